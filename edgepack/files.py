@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -34,6 +34,23 @@ def replacing(path: StrPath) -> Iterator[Path]:
 def write_atomic(path: StrPath, content: str | bytes) -> None:
     with replacing(path) as temporary:
         temporary.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def refuse_overwrite(outputs: Iterable[StrPath | None], inputs: Iterable[object]) -> None:
+    """No output may be one of the command's inputs, under any name or link, or another of its outputs.
+
+    `inputs` are arguments as the user gave them. Those that name no file (a module, a zoo name, None) pass.
+    """
+    named = [os.path.expanduser(each) for each in inputs if isinstance(each, str | os.PathLike)]
+    sources = [path for name in named for path in (name, name.rpartition(":")[0]) if os.path.exists(path)]
+    written: set[str] = set()
+    for output in filter(None, outputs):
+        for source in sources:
+            if os.path.exists(output) and os.path.samefile(output, source):
+                raise EdgepackError(f"writing {output} would destroy the input {source}; choose another name")
+        if os.path.realpath(output) in written:
+            raise EdgepackError(f"{output} is named for two outputs; give each its own name")
+        written.add(os.path.realpath(output))
 
 
 def cache_dir(name: str) -> Path:
