@@ -1,20 +1,28 @@
 """What a deployment makes of a model's outputs: files, and a classifier's top predictions."""
 
+from __future__ import annotations
+
 import io
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
 
 from edgepack.errors import EdgepackError
 from edgepack.measure.record import Prediction
-from edgepack.models.preprocessing import Preprocessing
+from edgepack.models.preprocessing import Preprocessing, for_pixels
+
+if TYPE_CHECKING:
+    from edgepack.models.model import Model
 
 _IMAGE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".bmp": "BMP", ".webp": "WEBP"}
 
 
-def output_paths(paths: Sequence[Path], shapes: Sequence[Sequence[int]]) -> list[Path]:
+def output_paths(
+    paths: Sequence[Path], shapes: Sequence[Sequence[int]], model: Model | None = None
+) -> list[Path]:
     """A file for each output, checked against its shape. One path for several outputs is numbered."""
     if len(paths) == 1 and len(shapes) > 1:
         paths = [paths[0].with_stem(f"{paths[0].stem}-{index}") for index in range(len(shapes))]
@@ -34,6 +42,8 @@ def output_paths(paths: Sequence[Path], shapes: Sequence[Sequence[int]]) -> list
                 f"cannot save an output of shape {tuple(shape)} as the image {path}, which takes "
                 "(1, 1 or 3, height, width); save it as .npy"
             )
+        if suffix != ".npy" and model:
+            for_pixels(model)
     return list(paths)
 
 
@@ -45,8 +55,9 @@ def encode_output(output: np.ndarray, path: Path, preprocessing: Preprocessing |
         return buffer.getvalue()
     pixels = output[0].transpose(1, 2, 0)
     # A one-channel map of a colour picture is a mask or a depth, to which its normalisation does not apply.
-    if preprocessing and max(len(preprocessing.mean), len(preprocessing.std)) in (1, pixels.shape[2]):
-        pixels = pixels * np.array(preprocessing.std) + np.array(preprocessing.mean)
+    mean, std = (preprocessing.mean, preprocessing.std) if preprocessing else (None, None)
+    if mean and std and max(len(mean), len(std)) in (1, pixels.shape[2]):
+        pixels = pixels * np.array(std) + np.array(mean)
     levels = np.rint(np.clip(pixels, 0, 1) * 255).astype(np.uint8)
     image = Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)
     image.save(buffer, _IMAGE_FORMATS[path.suffix.lower()], quality=95)

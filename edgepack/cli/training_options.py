@@ -1,4 +1,4 @@
-"""The options that `compress`, `train` and `eval` share."""
+"""The options for data, preprocessing and training that several commands share."""
 
 from __future__ import annotations
 
@@ -34,6 +34,9 @@ ResizeOption = Annotated[
 ClassesOption = Annotated[
     str | None, _data("--classes", "A,B,...", "Class names, in the order of the output.")
 ]
+TrustDataOption = Annotated[
+    bool, Option("--trust-data", help="Take data that the model does badly on.", rich_help_panel="Data")
+]
 OutputOption = Annotated[
     Path, Option("--output", "-o", metavar="OUT.epk", help="The file to write.", show_default=False)
 ]
@@ -52,6 +55,25 @@ PrecisionOption = Annotated[Precision, _training("auto is bfloat16 where the har
 SeedOption = Annotated[int, _training("Fixes every random choice.", "N")]
 
 
+def given_preprocessing(
+    mean: str | None, std: str | None, resize: int | None, classes: str | None = None
+) -> dict[str, Any]:
+    """The options that were given, as the `preprocessing` argument of the Python functions."""
+    given: dict[str, Any] = {} if resize is None else {"resize": resize}
+    if classes is not None:
+        given["classes"] = [part.strip() for part in classes.strip("()[] ").split(",")]
+    for name, text in (("mean", mean), ("std", std)):
+        if text is not None:
+            try:
+                ratios = [part.partition("/") for part in text.strip("()[] ").replace(",", " ").split()]
+                given[name] = [float(top) / float(bottom or 1) for top, _, bottom in ratios]
+            except (ValueError, ZeroDivisionError) as error:
+                raise EdgepackError(
+                    f"--{name} has {text!r}; give one number or one a channel, such as 0.5,0.4,0.3 or 1/255"
+                ) from error
+    return given
+
+
 def open_with_preprocessing(
     spec: str,
     weights: Path | None,
@@ -59,32 +81,14 @@ def open_with_preprocessing(
     mean: str | None,
     std: str | None,
     resize: int | None,
-    classes: str | None,
+    classes: str | None = None,
 ) -> Model:
     """The model, with whichever parts of its preprocessing were given on the command line replaced."""
-    from pydantic import ValidationError
-
-    from edgepack.models.preprocessing import Preprocessing
+    from edgepack.models.preprocessing import with_preprocessing
     from edgepack.models.sources import open_model
 
-    lists = {"mean": mean, "std": std, "classes": classes}
-    given: dict[str, Any] = {
-        name: [part.strip() for part in text.strip("()[] ").split(",")]
-        for name, text in lists.items()
-        if text is not None
-    }
-    if resize is not None:
-        given["resize"] = resize
-    model = open_model(spec, weights=weights, shape=shape)
-    if given:
-        try:
-            model.preprocessing = Preprocessing(
-                **(model.preprocessing or Preprocessing()).model_dump() | given
-            )
-        except ValidationError as error:
-            fault = error.errors()[0]
-            raise EdgepackError(f"--{fault['loc'][0]} has {fault['input']!r}: {fault['msg']}") from error
-    return model
+    given = given_preprocessing(mean, std, resize, classes)
+    return with_preprocessing(open_model(spec, weights=weights, shape=shape), given)
 
 
 def require_writable(path: Path) -> None:

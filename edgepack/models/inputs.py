@@ -18,8 +18,7 @@ from PIL import ExifTags, Image, ImageOps
 from edgepack.errors import EdgepackError
 from edgepack.files import StrPath
 from edgepack.models.graph import Shape
-from edgepack.models.preprocessing import Preprocessing
-from edgepack.progress import note
+from edgepack.models.preprocessing import Preprocessing, for_pixels
 
 if TYPE_CHECKING:
     from edgepack.models.model import Model
@@ -46,9 +45,7 @@ def read_inputs(model: Model, paths: Sequence[StrPath] | None = None) -> list[np
         if path.suffix.lower() in (".npy", ".npz"):
             array = read_array(path, shape)
         else:
-            array = normalise(read_pixels(path, shape, model.preprocessing), model.preprocessing)
-            if model.preprocessing is None:
-                note(f"{model.name} does not say how to normalise pictures; {path} is scaled to [0, 1].")
+            array = normalise(read_pixels(path, shape, model.preprocessing), for_pixels(model))
         arrays.append(np.array(np.broadcast_to(array, shape), order="C"))
     return arrays
 
@@ -144,9 +141,9 @@ def _centre(size: tuple[int, int], crop: tuple[int, int], shorter: int) -> tuple
     return starts[0], starts[1], ends[0], ends[1]
 
 
-def normalise(pixels: np.ndarray, preprocessing: Preprocessing | None) -> np.ndarray:
+def normalise(pixels: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
     """From uint8 `[..., height, width, channels]` to float32 `[..., channels, height, width]`."""
-    preprocessing = preprocessing or Preprocessing()
+    assert preprocessing.normalises
     mean, std = np.array(preprocessing.mean, np.float32), np.array(preprocessing.std, np.float32)
     if not {len(mean), len(std)} <= {1, pixels.shape[-1]}:
         raise EdgepackError(f"the model's mean and std do not fit its {pixels.shape[-1]} input channel(s)")

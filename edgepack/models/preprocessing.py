@@ -1,8 +1,17 @@
 """How a picture becomes a model's input, and what its outputs are called."""
 
-from typing import Annotated, Literal
+from __future__ import annotations
 
-from pydantic import BaseModel, ConfigDict, Field
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from edgepack.errors import EdgepackError
+
+if TYPE_CHECKING:
+    from edgepack.models.model import Model
 
 
 class Preprocessing(BaseModel):
@@ -10,10 +19,85 @@ class Preprocessing(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    mean: tuple[float, ...] = Field(default=(0.0,), min_length=1)
-    std: tuple[Annotated[float, Field(gt=0)], ...] = Field(default=(1.0,), min_length=1)
+    mean: Annotated[tuple[float, ...], Field(min_length=1)] | None = None
+    std: Annotated[tuple[Annotated[float, Field(gt=0)], ...], Field(min_length=1)] | None = None
+    """Both are None where nobody has said."""
     resize: Annotated[int, Field(gt=0, le=16384)] | None = None
     """Scale the shorter side to this, then crop the centre. None fits the whole picture to the input."""
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     classes: tuple[str, ...] | None = None
     """The class names, in the order of the output."""
+
+    @property
+    def normalises(self) -> bool:
+        return bool(self.mean and self.std)
+
+
+PreprocessingSource = Preprocessing | Mapping[str, Any] | None
+"""Some or all of the fields, as in `{"mean": 0.5, "std": 0.5}`."""
+
+CONVENTIONS: dict[str, tuple[tuple[float, ...], tuple[float, ...]]] = {
+    "ImageNet's (torchvision, timm)": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    "0 to 1 (ToTensor alone, YOLO)": ((0,), (1,)),
+    "-1 to 1 (Inception, TensorFlow)": ((0.5,), (0.5,)),
+    "0 to 255": ((0,), (1 / 255,)),
+}
+"""The usual means and standard deviations."""
+
+
+def as_options(mean: tuple[float, ...], std: tuple[float, ...]) -> str:
+    means, stds = (",".join("1/255" if x == 1 / 255 else f"{x:g}" for x in part) for part in (mean, std))
+    return f"--mean {means} --std {stds}"
+
+
+def with_preprocessing(model: Model, given: PreprocessingSource) -> Model:
+    """The model, with the given parts of its preprocessing replaced."""
+    parts = given.model_dump(exclude_unset=True) if isinstance(given, Preprocessing) else dict(given or {})
+    if not parts:
+        return model
+    for name in ("mean", "std"):
+        if isinstance(parts.get(name), int | float):
+            parts[name] = [parts[name]]
+    try:
+        steps = Preprocessing(**(model.preprocessing or Preprocessing()).model_dump() | parts)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise EdgepackError(f"--{fault['loc'][0]} has {fault['input']!r}: {fault['msg']}") from error
+    if bool(steps.mean) != bool(steps.std):
+        raise EdgepackError(f"--mean and --std go together; {_choices(model)}")
+    if "mean" in parts and steps.mean and max(steps.mean) > 1:
+        raise EdgepackError(
+            f"--mean has {max(steps.mean):g}, but applies to pixels scaled to [0, 1]; "
+            "divide the mean and the std by 255, as in --mean 127.5/255 --std 127.5/255"
+        )
+    return replace(model, preprocessing=steps)
+
+
+def is_untrained(model: Model) -> bool:
+    """Its weights are known to be random, or it has batch norms and none of them ever saw data."""
+    means = [getattr(part, "running_mean", None) for part in model.module.modules()]
+    seen = [bool(mean.any()) for mean in means if mean is not None]
+    return model.random_weights or (bool(seen) and not any(seen))
+
+
+def for_pixels(model: Model) -> Preprocessing:
+    """With a mean and a std. Any will do for random weights; a trained model's are never guessed."""
+    steps = model.preprocessing or Preprocessing()
+    if steps.normalises:
+        return steps
+    if is_untrained(model):
+        return steps.model_copy(update={"mean": (0.0,), "std": (1.0,)})
+    raise EdgepackError(
+        f"{model.name} does not say how pictures are normalised for it, and a wrong guess gives wrong "
+        f"answers; {_choices(model)}"
+    )
+
+
+def _choices(model: Model) -> str:
+    shape = model.input_shapes[0] if model.input_shapes else ()
+    lines = ["give those that it was trained with. The usual ones are:"]
+    for name, (mean, std) in CONVENTIONS.items():
+        if len(mean) == 1 or shape[1:2] == (len(mean),):
+            crop = " --resize 256" * (len(mean) > 1 and shape[2:] == (224, 224))
+            lines.append(f"  {name:32} {as_options(mean, std)}{crop}")
+    return "\n".join([*lines, 'In Python, pass preprocessing={"mean": ..., "std": ...}.'])

@@ -1,6 +1,8 @@
 """`edgepack.train` and `edgepack.evaluate`."""
 
 import copy
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -10,8 +12,9 @@ from torch import nn
 
 from edgepack.errors import EdgepackError
 from edgepack.files import StrPath
+from edgepack.models.graph import Shape
 from edgepack.models.model import Model
-from edgepack.models.preprocessing import Preprocessing
+from edgepack.models.preprocessing import PreprocessingSource, with_preprocessing
 from edgepack.models.sources import ModelSource, ShapeSource, open_model
 from edgepack.progress import note
 from edgepack.training.data import Data, open_data
@@ -23,13 +26,38 @@ from edgepack.training.recipe import Recipe
 from edgepack.training.samples import Samples
 
 
-def private_copy(
-    model: Model, preprocessing: Preprocessing | None = None, *, to_train: bool = False
-) -> Model:
-    """The model around a copy of its module in eval mode, which shares the weights unless `to_train`."""
+def private_copy(model: Model, preprocessing: PreprocessingSource = None, *, to_train: bool = False) -> Model:
+    """The model around a copy of its module in eval mode, which shares the weights unless `to_train`.
+
+    A `forward` that changes its input in place is given copies, until `released` takes that hook away.
+    """
     shared: dict[int, Any] = {} if to_train else {id(weight): weight for weight in model.module.parameters()}
     module = copy.deepcopy(model.module, shared).eval()
-    return model.with_module(module, preprocessing=preprocessing or model.preprocessing)
+    if _changes_its_inputs(module, model.input_shapes):
+        module.register_forward_pre_hook(_copy_inputs, prepend=True)
+    return with_preprocessing(model, preprocessing).with_module(module)
+
+
+def released(module: nn.Module) -> nn.Module:
+    """What was made from a private copy, fit to hand to the user."""
+    for part in module.modules():
+        for key in [key for key, hook in part._forward_pre_hooks.items() if hook is _copy_inputs]:
+            del part._forward_pre_hooks[key]
+    return module
+
+
+def _copy_inputs(_: nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    return tuple(x.clone() for x in inputs)
+
+
+@torch.no_grad()
+def _changes_its_inputs(module: nn.Module, shapes: Sequence[Shape]) -> bool:
+    generator = torch.Generator().manual_seed(0)
+    inputs = tuple(1000 * torch.randn(shape, generator=generator) for shape in shapes)
+    given = _copy_inputs(module, inputs)
+    with suppress(Exception):  # Whoever runs it next explains why it does not run.
+        module(*given)
+    return not all(map(torch.equal, inputs, given))
 
 
 def take_settings(kind: Any, settings: dict[str, Any]) -> Any:
@@ -50,7 +78,7 @@ def train(
     weights: StrPath | None = None,
     shape: ShapeSource | None = None,
     example_input: Any = None,
-    preprocessing: Preprocessing | None = None,
+    preprocessing: PreprocessingSource = None,
     from_scratch: bool = False,
     teacher: ModelSource | None = None,
     loss: Loss | None = None,
@@ -68,9 +96,10 @@ def train(
     refuse_leftovers(settings, Recipe)
     opened = open_model(model, weights=weights, shape=shape, example_input=example_input)
     student = private_copy(opened, preprocessing, to_train=True)
-    source = open_data(data, student, new_classes=True)
     if from_scratch:
         draw_weights(student.module, recipe.seed)
+        student.random_weights = True
+    source = open_data(data, student, new_classes=True, trains=bool(recipe.epochs))
     from_scratch = from_scratch or opened.random_weights
     fit(
         student.module,
@@ -88,7 +117,7 @@ def train(
         note(f"On {result.examples:,} held-out examples: {result}")
     random_weights = from_scratch and not recipe.epochs
     return student.with_module(
-        student.module, preprocessing=source.preprocessing, random_weights=random_weights
+        released(student.module), preprocessing=source.preprocessing, random_weights=random_weights
     ).module
 
 
@@ -120,7 +149,7 @@ def evaluate(
     weights: StrPath | None = None,
     shape: ShapeSource | None = None,
     example_input: Any = None,
-    preprocessing: Preprocessing | None = None,
+    preprocessing: PreprocessingSource = None,
     metric: Metric | None = None,
     held_out: bool = False,
     limit: int | None = None,

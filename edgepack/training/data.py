@@ -1,7 +1,8 @@
 """`--data`: from a folder, an .npz or a Dataset to training examples and held-out ones."""
 
+import hashlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from edgepack.errors import EdgepackError
 from edgepack.models.graph import Shape
 from edgepack.models.model import Model
-from edgepack.models.preprocessing import Preprocessing
+from edgepack.models.preprocessing import Preprocessing, for_pixels
 from edgepack.models.usercode import import_object, names_code, running
 from edgepack.progress import note
 from edgepack.training.arrays import ArrayReader, read_npz
@@ -41,6 +42,11 @@ class Data:
     whole: Samples | None = None
     """All examples, where the source has no test part and so `test` was taken out of them."""
 
+    def fingerprint(self) -> str:
+        """Changes with any example, label or preprocessing step, and not with where the files lie."""
+        parts = [part and part.fingerprint() for part in (self.train, self.validation, self.test)]
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
     def validation_and_test(self) -> tuple[Samples, Samples]:
         """Unseen examples to steer by, and others to report on. Training examples would flatter the model."""
         assert self.test
@@ -52,19 +58,28 @@ class Data:
         return shuffled.first(half), shuffled.select(slice(half, None))
 
 
-def open_data(source: Any, model: Model, *, new_classes: bool = False) -> Data:
+def open_data(
+    source: Any, model: Model, *, new_classes: bool = False, trains: bool = False, trust: bool = False
+) -> Data:
     """`source` is a path, `file.py:name`, a Dataset or DataLoader, or a (train, test) pair of those two.
 
     `model` is in eval mode on the CPU. `new_classes` lets a folder's class names replace the model's.
     """
+    data = _open(source, model, new_classes)
+    if data.preprocessing and not trains and not (model.preprocessing and model.preprocessing.normalises):
+        # What was chosen for random weights is theirs only once they are trained with it.
+        data = replace(data, preprocessing=data.preprocessing.model_copy(update={"mean": None, "std": None}))
+    return data
+
+
+def _open(source: Any, model: Model, new_classes: bool) -> Data:
     shape, output = _example_shapes(model)
-    steps = model.preprocessing or Preprocessing()
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         if source != "" and os.path.isdir(path):
-            return _from_folder(path.absolute(), shape, output, steps, new_classes)
+            return _from_folder(path.absolute(), shape, output, for_pixels(model), new_classes)
         if os.path.isfile(path) and path.suffix.lower() == ".npz":
-            return _from_npz(path, shape, output, model.preprocessing)
+            return _from_npz(path, shape, output, model)
         if not names_code(str(source)):
             raise EdgepackError(
                 f"--data {source} {'is of no known kind' if os.path.exists(path) else 'does not exist'}; "
@@ -109,16 +124,15 @@ def _assemble(where: str, parts: dict[str, Samples], steps: Preprocessing | None
     return Data(shuffled.select(slice(count, None)), shuffled.first(count) or None, steps, whole=whole)
 
 
-def _from_npz(path: Path, shape: Shape, output: Shape, steps: Preprocessing | None) -> Data:
-    arrays, parts = read_npz(path), {}
+def _from_npz(path: Path, shape: Shape, output: Shape, model: Model) -> Data:
+    arrays, parts, steps = read_npz(path), {}, model.preprocessing
     for suffix, name in (("_train", "train"), ("", "train"), ("_test", "test")):
         if (x := arrays.get(f"x{suffix}")) is not None:
+            steps = for_pixels(model) if x.dtype == np.uint8 else steps
             reader = ArrayReader(
                 str(path), x, arrays.get(f"y{suffix}"), shape, output, steps or Preprocessing()
             )
             parts[name] = Samples(reader, np.arange(len(x)))
-            if x.dtype == np.uint8:
-                steps = steps or Preprocessing()
     return _assemble(str(path), parts, steps)
 
 

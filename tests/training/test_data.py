@@ -119,7 +119,7 @@ def test_data_and_deployment_read_a_photograph_alike(tmp_path):
 def test_a_folder_is_not_held_in_memory(tmp_path):
     for number in range(300):
         Image.new("RGB", (4, 4)).save(tmp_path / f"{number}.png")
-    model = Model(nn.Conv2d(3, 1, 1), [(1, 3, 96, 96)])
+    model = Model(nn.Conv2d(3, 1, 1), [(1, 3, 96, 96)], preprocessing=toys.UNIT)
     tracemalloc.start()
     count = sum(len(x) for x, _ in open_data(tmp_path, model).train.batches(2))
     peak = tracemalloc.get_traced_memory()[1]

@@ -180,7 +180,9 @@ def test_two_processes_under_torchrun_match_one(npz, tmp_path):
     torch.manual_seed(0)
     # No batch norm, dropout or augmentation: then only the order of sums differs.
     module = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(144, 4))
-    edgepack.save(module, tmp_path / "start.epk", torch.zeros(toys.SHAPE))
+    edgepack.save(
+        Model(module, [toys.SHAPE], preprocessing=toys.UNIT).labelled_module(), tmp_path / "start.epk"
+    )
     settings = {"optimizer": "sgd", "augment": "none", "precision": "float32", "lr": 0.05, "device": "cpu"}
     command = [sys.executable, "-c", TORCHRUN, "-m", "edgepack", "train", "start.epk", "-o", "two.epk"]
     command += [f"--data={npz}", "--batch-size=32", *(f"--{key}={value}" for key, value in settings.items())]

@@ -9,9 +9,12 @@ from PIL import Image
 from torch import nn
 
 from edgepack.cli import main
+from edgepack.models.model import Model
+from edgepack.models.preprocessing import Preprocessing
 
 CLASSES = ("across", "checks", "down", "flat")
 SHAPE = (1, 3, 8, 8)
+UNIT = Preprocessing(mean=(0,), std=(1,))
 
 
 def network(seed=0):
@@ -69,7 +72,7 @@ def _trained_state():
 def trained():
     module = network()
     module.load_state_dict(_trained_state())
-    return module
+    return Model(module, [SHAPE], "Sequential", preprocessing=UNIT).labelled_module()
 
 
 @torch.no_grad()
