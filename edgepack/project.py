@@ -5,7 +5,7 @@ import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -58,6 +58,15 @@ class Project:
         is_file = spec and (".py:" in spec or spec.lower().endswith((".py", ".epk", ".pt2", ".onnx")))
         return str(self.path(spec)) if is_file else spec
 
+    def weights_and_shape(
+        self, model: object, weights: StrPath | None, shape: Any
+    ) -> tuple[StrPath | None, Any]:
+        """Those given, else the file's if `model` is the file's own model, however it is spelt."""
+        own = self.settings.model
+        if own and isinstance(model, str | os.PathLike) and model_key(model) == model_key(own, self.folder):
+            return weights or self.path(self.settings.weights), shape or self.settings.shape
+        return weights, shape
+
     def board_key(self, board: str) -> str:
         """One spelling for a board that the file names: in lower case, or its profile's full path."""
         if board.lower() in (*board_names(), "auto"):
@@ -75,6 +84,16 @@ class Project:
         name = board.name if isinstance(board, Profile) else str(board)
         tables = {self.board_key(key): table for key, table in self.settings.boards.items()}
         return tables.get(name.lower()) or tables.get(str(Path(name).resolve())) or BoardSettings()
+
+
+def model_key(spec: StrPath, folder: Path = Path()) -> str:
+    """One spelling for a model: its file's full path, with any `:NAME`. What names no file stays as it is."""
+    source, name = re.findall(r"(?s)(.*?)(:[\w.]+)?$", os.fspath(spec))[0]
+    for file in (os.path.expanduser(source), *[source.replace(".", "/") + ".py"] * bool(name)):
+        if (path := folder / file).suffix and os.path.isfile(path):
+            # The file itself may be a link that is moved from one version to the next.
+            return f"{path.parent.resolve() / path.name}{name}"
+    return os.fspath(spec)
 
 
 def load_project() -> Project:

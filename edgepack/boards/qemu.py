@@ -62,7 +62,13 @@ class QemuRunner:
             estimate_ms(self.profile, call.instructions, call.traffic_bytes or 0, threads, call.multiply_adds)
             for call in counts
         ]
-        return replace(result, samples_ms=[sum(kernel_ms)], kernel_ms=kernel_ms, kernel_counts=counts)
+        basis = self.profile.cost.model_dump(exclude={"source", "error", "threaded_error"}, exclude_none=True)
+        basis |= self.profile.model_dump(include={"clock_ghz", "cores", "l1_bytes", "llc_bytes"})
+        if any(call.traffic_bytes is not None for call in counts):
+            basis["warmup"] = int(job.warmup > 0)
+        return replace(
+            result, samples_ms=[sum(kernel_ms)], kernel_ms=kernel_ms, kernel_counts=counts, basis=basis
+        )
 
     def _count(self, job: Job, warm: bool) -> tuple[Result, list[Counts]]:
         profile = self.profile

@@ -70,6 +70,8 @@ class Result:
     peak_memory_bytes: int | None
     cpus: list[int] = field(default_factory=list)
     """The CPUs that the threads were allowed on; empty under `qemu-user`."""
+    basis: dict[str, float] = field(default_factory=dict)
+    """Of an estimate: every number but the counts that its time depends on."""
 
 
 class Runner(Protocol):

@@ -4,9 +4,9 @@ import json
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from edgepack.errors import EdgepackError
 from edgepack.files import StrPath
@@ -65,6 +65,8 @@ class Estimate(_Part):
     source: str
     error: float | None
     """The median relative error of their fit; None if it was never validated."""
+    basis: dict[str, float] = {}
+    """The coefficients, the caches' sizes and whether they were warm; empty where they were not recorded."""
 
 
 class Original(_Part):
@@ -99,8 +101,8 @@ class RunRecord(_Part):
     threads: Annotated[int, Field(ge=1)]
     cpus: list[int] = []
 
-    latency_ms: Annotated[float, Field(gt=0)]
-    """The median of `samples_ms`."""
+    latency_ms: Ms
+    """The median of `samples_ms`. The estimate for a model with nothing to compute is 0."""
     flop_predicted_ms: Ms
     modelled_ms: Ms | None = None
     latency_model: Estimate | None = None
@@ -139,12 +141,35 @@ class RunRecord(_Part):
     program_sha256: str = ""
     deployed_to: str | None = None
     """The program's path on the board."""
-    layers: Annotated[list[Layer], Field(min_length=1)]
+    layers: list[Layer]
+
+    @model_validator(mode="after")
+    def _work_takes_time(self) -> Self:
+        if (self.macs and not self.layers) or (self.layers and not self.latency_ms):
+            raise ValueError("a model that computes something needs layers, and a latency_ms above 0")
+        return self
 
     @property
     def setting(self) -> tuple[str, str, int]:
-        """Two times can be set against each other only if this is equal."""
         return self.board, self.timing, self.threads
+
+    def mismatch(self, other: "RunRecord") -> str | None:
+        """Why the two times cannot be set against each other, if they cannot."""
+        if self.setting != other.setting:
+            return "they differ in board, threads or kind of time"
+        if (self.isa, self.core) != (other.isa, other.core):
+            return "they ran on different cores"
+        if self.timing != "estimated":
+            return None
+        if (self.traffic_bytes is None) != (other.traffic_bytes is None):
+            return "cache misses were counted for only one, since the other's QEMU takes no plugin"
+        ours, theirs = (record.estimate or Estimate(source="", error=None) for record in (self, other))
+        if ours.basis and theirs.basis:
+            keys = [key for key in ours.basis | theirs.basis if ours.basis.get(key) != theirs.basis.get(key)]
+            return f"their estimates differ in {', '.join(keys)}" if keys else None
+        if (ours.source, ours.error, self.peak_gmacs) != (theirs.source, theirs.error, other.peak_gmacs):
+            return "their estimates come from different coefficients"
+        return None
 
     def as_original(self) -> Original:
         convolutions = [layer for layer in self.layers if layer.kind == "conv"]
