@@ -1,5 +1,6 @@
 """Writing a graph: checked nodes, named tensors, and the compound operations that importers share."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import inf, prod
@@ -15,6 +16,13 @@ from edgepack.models.vocabulary import Unsupported, Use, check_shape, output_sha
 MAX_NODES = 50_000
 FAULTS = (Unsupported, RuntimeError, ArithmeticError, LookupError, TypeError, ValueError, AttributeError)
 """What a rule raises on arguments that it cannot take, which a file is free to hold."""
+_QUANTISING = re.compile(r"\S*([qQ]uantize|fake_quant|QLinear|QGemm|ConvInteger|MatMulInteger|MatMulNBits)")
+
+
+def quantised(source: str) -> EdgepackError:
+    return EdgepackError(
+        f"{source} is quantised, and edgepack computes in float32; give the float model that it was made from"
+    )
 
 
 @dataclass(frozen=True)
@@ -95,6 +103,8 @@ class Builder:
 
     def finish(self, outputs: Sequence[Operand], source: str) -> Graph:
         """The graph of all that the outputs depend on, or one error that names all that was refused."""
+        if any(map(_QUANTISING.match, self._problems)):
+            raise quantised(source)
         if self._problems:
             lines = [f"  {problem}: in {', '.join(layers)}" for problem, layers in self._problems.items()]
             raise EdgepackError(

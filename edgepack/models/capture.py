@@ -1,6 +1,5 @@
 """From a live PyTorch module to a graph, through `torch.export`."""
 
-import copy
 import io
 import logging
 import operator
@@ -16,7 +15,9 @@ from torch import Tensor, fx, nn
 
 from edgepack.errors import EdgepackError
 from edgepack.models.aten import BLOCKS, Call, Layout, Program, Ref, module_path, translate
+from edgepack.models.builder import quantised
 from edgepack.models.graph import Graph, Shape
+from edgepack.models.reparametrised import copy_module
 
 LAYER_ANNOTATION = "edgepack_layer"
 
@@ -39,7 +40,7 @@ def as_float32(module: nn.Module) -> nn.Module:
     tensors = chain(module.parameters(), module.buffers())
     if all(t.is_cpu and (t.dtype == torch.float32 or not t.is_floating_point()) for t in tensors):
         return module
-    return copy.deepcopy(module).cpu().float()
+    return copy_module(module).cpu().float()
 
 
 @contextmanager
@@ -77,6 +78,8 @@ def _quiet_exporter() -> Iterator[None]:
 
 def _explain(error: Exception, module: nn.Module, inputs: tuple[Tensor, ...]) -> EdgepackError:
     """Tell a model that cannot run on these shapes from one that runs but cannot be exported."""
+    if any(hasattr(part, "_packed_params") for part in module.modules()):
+        return quantised("the model")
     try:
         module(*inputs)
     except Exception as plain:

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from edgepack.errors import EdgepackError
+from edgepack.models import foreign
+from edgepack.models.reparametrised import baked, baked_state
 from edgepack.progress import note
 
 State = dict[str, Tensor]
@@ -40,15 +42,23 @@ _BESIDE_THE_WEIGHTS = (
 )
 
 
-def load_weights(module: nn.Module, path: Path) -> None:
-    """Every weight of the module must be in the file, and the reverse. Nothing is changed otherwise."""
-    expected = module.state_dict(keep_vars=True)
-    found = {where: _rename(state, expected) for where, state in _states(_read(path), "")}
-    if not found:
+def load_weights(module: nn.Module, path: Path) -> nn.Module:
+    """Every weight of the module must be in the file, and the reverse. Nothing is changed otherwise.
+
+    Returns the module, or a plain copy of it where only one of the two has masks or weight norm.
+    """
+    states = dict(_states(_read(path), ""))
+    if not states:
         raise EdgepackError(f"{path} holds no weights; save them with torch.save(model.state_dict(), path)")
-    faults = {where: _faults(state, expected) for where, state in found.items()}
-    fitting = [where for where in found if not faults[where]]
-    if not fitting:
+    for plain in (False, True):
+        if plain:
+            module, states = baked(module), {where: baked_state(state) for where, state in states.items()}
+        expected = module.state_dict(keep_vars=True)
+        found = {where: _rename(state, expected) for where, state in states.items()}
+        faults = {where: _faults(state, expected) for where, state in found.items()}
+        if fitting := [where for where in found if not faults[where]]:
+            break
+    else:
         nearest = max(found, key=lambda where: len(found[where].keys() & expected.keys()))
         raise EdgepackError(
             "\n  ".join([f"the weights in {path} do not fit the model:", *faults[nearest]])
@@ -65,6 +75,7 @@ def load_weights(module: nn.Module, path: Path) -> None:
     if broken := [key for key, tensor in state.items() if tensor.is_meta or tensor.float().isnan().any()]:
         raise EdgepackError(f"{path} holds NaN or no data in {_some(broken)}; use an earlier checkpoint")
     module.load_state_dict(state, strict=False)
+    return module
 
 
 def _read(path: Path) -> object:
@@ -80,6 +91,8 @@ def _read(path: Path) -> object:
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise EdgepackError(f"cannot read the weights {path}: {error.strerror}; check the path") from error
     except Exception as error:  # A damaged file can fail anywhere in the unpickler.
+        if kind := foreign.describe(path):
+            raise EdgepackError(f"{path} is {kind}") from error
         named = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
         cause = (
             f"holds a pickled {named[1]}, and loading that could run code"

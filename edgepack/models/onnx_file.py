@@ -35,15 +35,16 @@ _DATA_DEPENDENT = ("NonZero", "NonMaxSuppression", "Compress", "Unique", "If", "
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization", "PRelu")
 
 
-def read_graph(path: Path, shapes: Sequence[Shape] | None = None) -> Graph:
-    """`shapes` fixes the dynamic axes of the inputs."""
+def read_graph(path: Path, shapes: Sequence[Shape] | None = None) -> tuple[Graph, dict[str, str]]:
+    """With the file's metadata. `shapes` fixes the dynamic axes of the inputs."""
     try:
         require(path.stat().st_size <= MAX_FILE_BYTES, "it is over the limit of 2 GiB")
         model = onnx.load(path, format="protobuf", load_external_data=False)
         require(model.graph.node, "it holds no graph")
         if model.functions:
             model = onnx.inliner.inline_local_functions(model)
-        return _Importer(model, path).run(shapes)
+        metadata = {entry.key: entry.value for entry in model.metadata_props}
+        return _Importer(model, path).run(shapes), metadata
     except OSError as error:
         raise EdgepackError(
             f"cannot read {error.filename or path}: {error.strerror}; check the path"

@@ -1,6 +1,5 @@
 """Every way to name a model: the zoo, Python code, and .epk, .pt2 and .onnx files."""
 
-import copy
 import importlib
 import importlib.util
 import os
@@ -16,13 +15,15 @@ from torch import nn
 
 from edgepack.errors import EdgepackError
 from edgepack.files import StrPath
-from edgepack.models import epk, pt2
+from edgepack.models import epk, foreign, pt2
 from edgepack.models.capture import as_float32
 from edgepack.models.checkpoints import load_weights
 from edgepack.models.graph import Shape
 from edgepack.models.model import Model, fingerprint
 from edgepack.models.rebuild import model_from_graph
+from edgepack.models.reparametrised import baked, copy_module
 from edgepack.models.shapes import parse_shapes
+from edgepack.models.stated import from_onnx_metadata, with_timm_config
 from edgepack.models.usercode import import_object, names_code, running
 from edgepack.models.zoo import ZOO
 
@@ -69,7 +70,7 @@ def _open(source: ModelSource, weights: StrPath | None, shapes: list[Shape] | No
     if isinstance(source, Model | nn.Module):
         model = source if isinstance(source, Model) else Model.of(_unwrap(source))
         if weights is not None:  # The caller's own module keeps its weights.
-            model = replace(model, module=copy.deepcopy(model.module))
+            model = replace(model, module=copy_module(model.module))
     elif isinstance(source, str | os.PathLike):
         model = _named(os.fspath(source), shapes, pretrained=weights is None)
         model.module.eval()
@@ -77,10 +78,11 @@ def _open(source: ModelSource, weights: StrPath | None, shapes: list[Shape] | No
         raise EdgepackError(
             f"a {type(source).__name__} is not a model; give a torch.nn.Module, a zoo name or a file's path"
         )
-    if weights is not None:
-        load_weights(model.module, Path(weights).expanduser())
-        model = replace(model, random_weights=False)
-    if (module := as_float32(model.module)) is not model.module:
+    checkpoint = None if weights is None else Path(weights).expanduser()
+    if checkpoint:
+        model = replace(model, module=load_weights(model.module, checkpoint), random_weights=False)
+    model = with_timm_config(model, checkpoint, source if isinstance(source, str) and source in ZOO else None)
+    if (module := as_float32(baked(model.module))) is not model.module:
         model = replace(model, module=module)
     return _reshaped(model, shapes) if shapes and shapes != model.input_shapes else model
 
@@ -97,6 +99,8 @@ def _unwrap(module: nn.Module) -> nn.Module:
 def _reshaped(model: Model, shapes: list[Shape]) -> Model:
     """A centre crop keeps its share of the picture at the new size."""
     preprocessing, sizes = model.preprocessing, [*model.input_shapes[:1], shapes[0]]
+    if len(sizes) == 2 and sizes[0][1:2] != sizes[1][1:2]:  # It was stated for other channels.
+        preprocessing = None
     if preprocessing and preprocessing.resize and list(map(len, sizes)) == [4, 4]:
         resize = round(preprocessing.resize * min(sizes[1][2:]) / min(sizes[0][2:]))
         preprocessing = preprocessing.model_copy(update={"resize": resize})
@@ -111,12 +115,11 @@ def _named(spec: str, shapes: list[Shape] | None, pretrained: bool) -> Model:
     if suffix in (".epk", ".pt2", ".onnx"):
         if not os.path.isfile(path):
             raise EdgepackError(f"there is no file {spec}; check the path")
-        if suffix == ".epk":
-            return epk.read(path)
-        reader = pt2 if suffix == ".pt2" else _onnx_reader()
-        return model_from_graph(reader.read_graph(path, shapes), path.stem)
+        return _from_file(path, shapes)
     if names_code(spec):
         return _from_code(spec, pretrained)
+    if kind := foreign.describe(path):
+        raise EdgepackError(f"{spec} is {kind}")
     if suffix in _CHECKPOINTS:
         raise EdgepackError(
             f"{spec} looks like weights without a network; name the network and add --weights {spec}, "
@@ -128,6 +131,19 @@ def _named(spec: str, shapes: list[Shape] | None, pretrained: bool) -> Model:
         f"unknown model {spec!r}; give one of {', '.join(ZOO)}, or FILE.py:NAME, PACKAGE.MODULE:NAME, "
         "or an .epk, .pt2 or .onnx file"
     )
+
+
+def _from_file(path: Path, shapes: list[Shape] | None) -> Model:
+    suffix = path.suffix.lower()
+    if kind := foreign.describe(path):
+        raise EdgepackError(f"{path} is {kind}")
+    if suffix == ".epk":
+        return epk.read(path)
+    if suffix == ".pt2":
+        return model_from_graph(pt2.read_graph(path, shapes), path.stem)
+    graph, metadata = _onnx_reader().read_graph(path, shapes)
+    preprocessing = from_onnx_metadata(metadata, graph.shapes[graph.inputs[0]])
+    return model_from_graph(graph, path.stem, preprocessing=preprocessing)
 
 
 def _onnx_reader() -> ModuleType:

@@ -196,7 +196,7 @@ def test_external_data_is_read_from_beside_the_model_only(tmp_path):
         open_model(path)
 
 
-@pytest.mark.parametrize("content", [b"", b"version https://git-lfs", b"\x08\x09\x3a\xff\x01ab"])
+@pytest.mark.parametrize("content", [b"", b"<!DOCTYPE html>", b"\x08\x09\x3a\xff\x01ab"])
 def test_other_files_are_refused(content, tmp_path):
     (tmp_path / "m.onnx").write_bytes(content)
     with pytest.raises(EdgepackError, match="as an ONNX model"):

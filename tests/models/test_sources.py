@@ -174,7 +174,7 @@ def test_safetensors_names_a_shared_tensor_once(tmp_path):
         (lambda s: {**s, "fc.bias": torch.full([3], torch.nan)}, "NaN or no data in fc.bias"),
         (lambda s: {"student": s, "teacher": s}, r"several sets of weights \(student, teacher\)"),
         (lambda s: {"epoch": 1}, "holds no weights"),
-        (lambda s: nn.Linear(1, 1), "pickled torch.nn.modules.linear.Linear"),
+        (lambda s: nn.Linear(1, 1), "whole pickled module"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_changes_nothing(content, message, tmp_path):

@@ -1,0 +1,120 @@
+"""The preprocessing that a model's source states: timm's configuration, or an ONNX file's metadata."""
+
+import ast
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from math import floor
+from pathlib import Path
+from typing import Any
+
+from edgepack.errors import EdgepackError
+from edgepack.models.graph import Shape
+from edgepack.models.model import Model
+from edgepack.models.preprocessing import Preprocessing
+from edgepack.models.vocabulary import Unsupported, check_shape
+
+_MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, SyntaxError, RecursionError, Unsupported)
+# ONNX's Image.NominalPixelRange, as the values that black and white take.
+_RANGES = {
+    "nominalrange_0_255": (0, 255),
+    "nominalrange_16_235": (16, 235),
+    "normalized_0_1": (0, 1),
+    "normalized_1_1": (-1, 1),
+}
+
+
+def with_timm_config(model: Model, weights: Path | None, architecture: str | None) -> Model:
+    """By the config.json beside the weights, unless it is another architecture's, or by the module's own."""
+    own = getattr(model.module, "pretrained_cfg", None)
+    own = own if isinstance(own, Mapping) else {}
+    beside = _config_beside(weights) if weights else {}
+    if weights and beside and (architecture or own.get("architecture")) in (None, beside["architecture"]):
+        config, source = beside, str(weights.with_name("config.json"))
+    elif "mean" in own and model.preprocessing is None and not model.input_shapes:
+        config, source = dict(own), f"the pretrained_cfg of {model.name}"
+    else:
+        return model
+    try:
+        shape = check_shape((1, *config["input_size"]))
+        shapes = model.input_shapes or [shape]
+        count = getattr(model.module, "num_classes", None)
+        preprocessing = _timm(config, shapes[0], count)
+    except _MALFORMED as error:
+        raise EdgepackError(
+            f"{source} has no usable input_size, mean, std, crop_pct and interpolation; correct or remove it"
+        ) from error
+    return replace(model, input_shapes=shapes, preprocessing=preprocessing)
+
+
+def _config_beside(weights: Path) -> dict[str, Any]:
+    """Empty unless there is a config.json of timm's. Older ones have no `pretrained_cfg` level."""
+    with suppress(OSError, AttributeError, *_MALFORMED):
+        whole = json.loads(weights.with_name("config.json").read_bytes())
+        config = {**whole.get("pretrained_cfg", {}), **whole}
+        if "architecture" in config and "mean" in config:
+            return config
+    return {}
+
+
+def _timm(config: Mapping[str, Any], shape: Shape, count: int | None) -> Preprocessing:
+    cropped = config.get("crop_mode") in (None, "center")
+    names = config.get("label_names")
+    return Preprocessing(
+        mean=config["mean"],
+        std=config["std"],
+        resize=floor(min(shape[2:]) / (config.get("crop_pct") or 0.875)) if cropped else None,
+        interpolation="bilinear" if config.get("interpolation") == "bilinear" else "bicubic",
+        classes=_names(names) if names and count in (None, len(names)) else None,  # The head may be new.
+    )
+
+
+def _names(names: Any) -> tuple[str, ...]:
+    """From a list, or from a mapping of each index to its name."""
+    if isinstance(names, Mapping):
+        indexed = {int(index): name for index, name in names.items()}
+        names = [indexed[index] for index in range(len(indexed))]
+    return tuple(map(str, names))
+
+
+def from_onnx_metadata(metadata: Mapping[str, str], shape: Shape) -> Preprocessing | None:
+    """None unless the metadata settles the scale of the pixels in one way. Its keys are anyone's to use."""
+    stated = {key.lower(): value.strip() for key, value in metadata.items()}
+    with suppress(*_MALFORMED):
+        options = _onnx_scale(stated, shape)
+        if options is None or stated.get("image.colorspacegamma", "srgb").lower() != "srgb":
+            return None
+        if stated.get("image.bitmappixelformat", "").lower().startswith("bgr"):
+            return None
+        with suppress(*_MALFORMED):
+            names = _literal(stated, "names", "class_names", "classes", "labels", "label_names", "id2label")
+            options["classes"] = _names(names) if isinstance(names, list | tuple | dict) else None
+        return Preprocessing(**options)
+    return None
+
+
+def _literal(stated: Mapping[str, str], *keys: str) -> Any:
+    texts = [stated[key] for key in keys if key in stated]
+    return ast.literal_eval(texts[0]) if texts else None
+
+
+def _onnx_scale(stated: Mapping[str, str], shape: Shape) -> dict[str, Any] | None:
+    mean, std = (_literal(stated, key, f"image_{key}") for key in ("mean", "std"))
+    span = stated.get("image.nominalpixelrange")
+    if len(shape) != 4 or (mean is None) != (std is None) or (span and mean is not None):
+        return None
+    if span:
+        black, white = _RANGES[span.lower()]
+        return {"mean": [-black / (white - black)], "std": [1 / (white - black)]}
+    if mean is not None:
+        mean, std = (list(each) if isinstance(each, list | tuple) else [each] for each in (mean, std))
+        unit = 255 if min(std) > 1 else 1
+        # A mean in levels with a std of 1 is Caffe's convention, whose channel order is left unsaid.
+        if max(mean + std) > unit or not {len(mean), len(std)} <= {1, shape[1]}:
+            return None
+        return {"mean": [each / unit for each in mean], "std": [each / unit for each in std]}
+    if stated.get("author") == "Ultralytics":  # All its models take RGB in [0, 1]; classifiers a centre crop.
+        crop = min(shape[2:]) if stated.get("task") == "classify" else None
+        return {"mean": [0], "std": [1], "resize": crop}
+    return None
