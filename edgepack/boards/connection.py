@@ -9,9 +9,11 @@ import threading
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import paramiko
+from paramiko.kex_curve25519 import KexCurve25519
+from paramiko.ssh_exception import IncompatiblePeer
 
 from edgepack.boards.login import KnownKeys, authenticate
 from edgepack.boards.sshconfig import Destination, SshOptions, resolve
@@ -116,6 +118,52 @@ def _lost() -> EdgepackError:
     return EdgepackError("the connection was lost; check the board's power and network, and try again")
 
 
+class _Transport(paramiko.Transport):
+    """One that offers only the algorithms that the configuration allows, in its order."""
+
+    # paramiko knows this exchange only by its older name.
+    _kex_info: ClassVar = paramiko.Transport._kex_info | {"curve25519-sha256": KexCurve25519}  # type: ignore[attr-defined]
+
+    def restrict(self, destination: Destination) -> None:
+        security = self.get_security_options()
+        offers = {
+            "KexAlgorithms": ("kex", self._kex_info),
+            "Ciphers": ("ciphers", security.ciphers),
+            "MACs": ("digests", security.digests),
+            "HostKeyAlgorithms": ("key_types", security.key_types),
+        }
+        for setting, (option, supported) in offers.items():
+            allowed = [name for name in destination.algorithms[setting] if name in supported]
+            if not allowed:
+                raise EdgepackError(
+                    f"the SSH configuration's {setting} allows nothing that edgepack has; for this host, add "
+                    f"one of {', '.join(supported)}"
+                )
+            setattr(security, option, allowed)
+
+
+def _dial(destination: Destination) -> socket.socket:
+    """`socket.create_connection`, which cannot keep to one address family."""
+    failure = OSError()
+    for family, kind, _, _, address in socket.getaddrinfo(
+        destination.hostname, destination.port, destination.family, socket.SOCK_STREAM
+    ):
+        try:
+            with ExitStack() as stack:
+                direct = stack.enter_context(socket.socket(family, kind))
+                direct.settimeout(destination.connect_timeout_s)
+                if destination.bind_address:
+                    direct.bind((destination.bind_address, 0))
+                direct.connect(address)
+                stack.pop_all()
+                return direct
+        except OSError as error:
+            # An address of the wrong family to bind to is no fault of the host's name.
+            bound = f" from the BindAddress {destination.bind_address}" * bool(destination.bind_address)
+            failure = OSError(f"{error.strerror or error}{bound}")
+    raise failure
+
+
 class Connection:
     """A verified login. Its errors do not name the host; the caller's do."""
 
@@ -154,23 +202,31 @@ class Connection:
         known = KnownKeys(destination)
         address = f"{destination.hostname} port {destination.port}"
         try:
-            transport = paramiko.Transport(self._reach(destination, depth))
+            transport = _Transport(self._reach(destination, depth))
             self._stack.callback(transport.close)
             transport.banner_timeout = transport.handshake_timeout = destination.connect_timeout_s
+            transport.restrict(destination)
             known.prefer(transport)
             transport.start_client(timeout=2 * destination.connect_timeout_s)
             key = transport.get_remote_server_key()
+            is_direct = not (destination.jumps or destination.proxy_command)
+            peer = transport.getpeername()[0] if is_direct else None
+        except IncompatiblePeer as error:
+            raise EdgepackError(
+                f"{address} has no algorithm that both edgepack and the SSH configuration allow ({error}); "
+                "compare KexAlgorithms, HostKeyAlgorithms, Ciphers and MACs with the server's"
+            ) from error
         except socket.gaierror as error:
             raise EdgepackError(
-                f"the name {destination.hostname} is not known ({error.strerror}); check its spelling, or "
-                "use the board's IP address"
+                f"the name {destination.hostname} is not known ({error.strerror}); check its spelling"
+                f"{' and AddressFamily' * bool(destination.family)}, or use the board's IP address"
             ) from error
         except (*_FAILURES, UnicodeError) as error:
             raise EdgepackError(
                 f"cannot reach {address}: {getattr(error, 'strerror', None) or str(error) or 'it hung up'}; "
                 "check that the board is on, on this network, and running an SSH server"
             ) from error
-        known.check(key)
+        known.check(key, peer)
         try:
             authenticate(transport, destination)
         except _FAILURES as error:
@@ -203,7 +259,7 @@ class Connection:
             self._stack.callback(proxy.wait)
             self._stack.callback(proxy.kill)
             return ours
-        direct = socket.create_connection(address, destination.connect_timeout_s)
+        direct = _dial(destination)
         direct.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if hasattr(socket, "TCP_USER_TIMEOUT"):
             # A board that loses power sends nothing; this turns unanswered keepalives into an error.

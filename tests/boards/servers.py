@@ -104,7 +104,7 @@ class Server:
 
 
 @contextmanager
-def openssh(folder):
+def openssh(folder, *settings):
     """An sshd for the current user, whose sessions have a home directory of their own."""
     need("sshd", "ssh", "ssh-keygen")
     if os.geteuid() == 0:
@@ -115,7 +115,8 @@ def openssh(folder):
     (folder / "authorized_keys").write_text(make_key(folder / "key") + "\n")
     port = free_port()
     (folder / "sshd_config").write_text(
-        f"""ListenAddress 127.0.0.1:{port}
+        "".join(f"{line}\n" for line in settings)
+        + f"""ListenAddress 127.0.0.1:{port}
         HostKey {folder}/host_key
         HostKey {folder}/host_key_ecdsa
         AuthorizedKeysFile {folder}/authorized_keys
