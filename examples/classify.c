@@ -1,4 +1,4 @@
-/* Classifies raw float32 inputs from stdin, with a model that has one input and one output.
+/* Classifies raw, normalised float32 inputs from stdin, with a model that has one input and one output.
  *
  *     cc classify.c -I BUNDLE -L BUNDLE -ledgepack_model -Wl,-rpath,BUNDLE -o classify
  */
@@ -17,7 +17,8 @@ int main(void) {
     }
     const float *inputs[] = {input};
     float *outputs[] = {scores};
-    while (fread(input, sizeof *input, input_size, stdin) == input_size) {
+    size_t bytes;
+    while ((bytes = fread(input, 1, input_size * sizeof *input, stdin)) == input_size * sizeof *input) {
         edgepack_run(model, inputs, outputs);
         size_t best = 0;
         for (size_t i = 1; i < classes; i++)
@@ -27,5 +28,6 @@ int main(void) {
     edgepack_free(model);
     free(input);
     free(scores);
-    return 0;
+    if (bytes) fprintf(stderr, "%zu bytes are left over; give %zu floats for each input\n", bytes, input_size);
+    return bytes != 0;
 }

@@ -54,11 +54,17 @@ class Model:
         """The output, or a tuple of several. A batch dimension of 1 may be left off an input."""
         if len(inputs) != len(self.input_shapes):
             raise ValueError(f"the model takes {len(self.input_shapes)} input(s), not {len(inputs)}")
-        arrays = [np.asarray(array, np.float32, order="C") for array in inputs]
+        arrays = [np.asarray(array) for array in inputs]
         for index, array in enumerate(arrays):
+            if array.dtype.kind != "f":
+                raise ValueError(
+                    f"input {index} holds {array.dtype} values, and the model takes floats; scale and "
+                    "normalise them as in training, such as (pixels / 255 - mean) / std"
+                )
             wanted = self.input_shapes[index]
             if wanted not in (array.shape, (1, *array.shape)):
                 raise ValueError(f"input {index} has shape {array.shape}; the model takes {wanted}")
+        arrays = [np.asarray(array, np.float32, order="C") for array in arrays]
         outputs = [np.empty(shape, np.float32) for shape in self.output_shapes]
         with self._lock:
             if not self._free.alive:

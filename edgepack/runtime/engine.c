@@ -54,37 +54,16 @@ static bool lay_out(ep_engine *engine) {
     return true;
 }
 
-/* Gives each thread one core of the cluster, from the top: Linux serves most interrupts on the first. */
-static void deal_cores(ep_engine *engine, cpu_set_t *homes) {
-    cpu_set_t cluster = engine->cpus;
-    CPU_ZERO(&engine->cpus);
-    for (int cpu = CPU_SETSIZE - 1, thread = 0; thread < engine->threads; cpu--) {
-        if (!CPU_ISSET(cpu, &cluster)) continue;
-        CPU_ZERO(&homes[thread]);
-        CPU_SET(cpu, &homes[thread]);
-        CPU_SET(cpu, &engine->cpus);
-        thread++;
-    }
+/* Threads are bound to the cluster, never to a core: only the kernel knows which cores other programs use. */
+static bool start_threads(ep_engine *engine, bool bind_caller) {
+    const cpu_set_t *cluster = engine->has_cluster ? &engine->cpus : NULL;
+    if (cluster && bind_caller) sched_setaffinity(0, sizeof *cluster, cluster);
+    if (engine->threads == 1) return true;
+    engine->pool = ep_pool_start(engine->threads, cluster, engine->threads > CPU_COUNT(&engine->cpus));
+    return engine->pool != NULL;
 }
 
-static bool start_threads(ep_engine *engine, bool pin_caller) {
-    bool crowded = engine->threads > CPU_COUNT(&engine->cpus);
-    cpu_set_t *homes = NULL;
-    if (engine->has_cluster) {
-        homes = malloc(engine->threads * sizeof *homes);
-        if (!homes) return false;
-        for (int thread = 0; thread < engine->threads; thread++) homes[thread] = engine->cpus;
-        if (pin_caller && !crowded) deal_cores(engine, homes);
-    }
-    if (engine->threads > 1) engine->pool = ep_pool_start(engine->threads, homes, crowded);
-    int error = errno;
-    if (homes && pin_caller) sched_setaffinity(0, sizeof homes[0], &homes[0]);
-    free(homes);
-    errno = error;
-    return engine->threads == 1 || engine->pool;
-}
-
-ep_engine *ep_engine_create(const ep_model *model, int threads, bool pin_caller) {
+ep_engine *ep_engine_create(const ep_model *model, int threads, bool bind_caller) {
     if (threads < 0 || threads > EP_MAX_THREADS) {
         errno = EINVAL;
         return NULL;
@@ -98,7 +77,7 @@ ep_engine *ep_engine_create(const ep_model *model, int threads, bool pin_caller)
         threads = usable > 0 && usable < model->threads ? usable : model->threads;
     }
     engine->threads = threads < EP_MAX_THREADS ? threads : EP_MAX_THREADS;
-    if (lay_out(engine) && start_threads(engine, pin_caller)) return engine;
+    if (lay_out(engine) && start_threads(engine, bind_caller)) return engine;
     int error = errno;
     ep_engine_free(engine);
     errno = error;

@@ -17,10 +17,9 @@ typedef struct {
     void **args;
 } ep_engine;
 
-/* With 0 threads, takes the model's default or as many as there are CPUs for. With `pin_caller`, the calling
- * thread is bound to the cluster for good, and each thread gets a core of its own. NULL and errno on failure.
- */
-ep_engine *ep_engine_create(const ep_model *model, int threads, bool pin_caller);
+/* With 0 threads, takes the model's default or as many as there are CPUs for. With `bind_caller`, the calling
+ * thread is bound to the cluster for good. NULL and errno on failure. */
+ep_engine *ep_engine_create(const ep_model *model, int threads, bool bind_caller);
 void ep_engine_free(ep_engine *engine);
 
 /* One inference. */

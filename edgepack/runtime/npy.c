@@ -157,7 +157,10 @@ ep_npy ep_npy_open(const char *path, const ep_tensor *tensor) {
     header h = read_header(&input);
     input.doubles = strcmp(h.type, "<f8") == 0;
     if (!input.doubles && strcmp(h.type, "<f4") != 0)
-        ep_fail(EP_FAILED, "%s holds '%s' values, not float32 or float64; " REMEDY, path, h.type);
+        ep_fail(EP_FAILED,
+                "%s holds '%s' values, not float32 or float64; scale and normalise them as in training, "
+                "then " REMEDY,
+                path, h.type);
     if (h.fortran_order) ep_fail(EP_FAILED, "%s is in Fortran order; " REMEDY, path);
     input.batches = count_batches(&h, tensor);
     if (input.batches == 0) {

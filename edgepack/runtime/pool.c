@@ -24,8 +24,6 @@ typedef struct {
     _Alignas(CACHE_LINE) _Atomic uint64_t range; /* end << 32 | begin */
     ep_pool *pool;
     pthread_t thread;
-    bool pinned;
-    cpu_set_t cpus;
 } member;
 
 struct ep_pool {
@@ -33,6 +31,7 @@ struct ep_pool {
     _Alignas(CACHE_LINE) _Atomic int32_t unfinished;
     _Alignas(CACHE_LINE) int threads;
     int started, spins;
+    const cpu_set_t *cpus;
     atomic_bool sleepers, stopping;
     pthread_mutex_t lock;
     pthread_cond_t alarm;
@@ -123,7 +122,7 @@ static void wake_all(ep_pool *pool) {
 static void *work(void *argument) {
     member *self = argument;
     ep_pool *pool = self->pool;
-    if (self->pinned) sched_setaffinity(0, sizeof self->cpus, &self->cpus);
+    if (pool->cpus) sched_setaffinity(0, sizeof *pool->cpus, pool->cpus);
     ep_flush_denormals();
     while (await_tasks(pool, self)) take_part(pool, (int)(self - pool->members));
     return NULL;
@@ -157,6 +156,7 @@ ep_pool *ep_pool_start(int threads, const cpu_set_t *cpus, bool crowded) {
     if (!pool) return NULL;
     memset(pool, 0, bytes);
     pool->threads = threads;
+    pool->cpus = cpus;
     pool->started = 1;
     pool->spins = crowded ? 0 : SPINS;
     pthread_mutex_init(&pool->lock, NULL);
@@ -176,8 +176,6 @@ ep_pool *ep_pool_start(int threads, const cpu_set_t *cpus, bool crowded) {
     while (!error && pool->started < threads) {
         member *worker = &pool->members[pool->started];
         worker->pool = pool;
-        worker->pinned = cpus != NULL;
-        if (cpus) worker->cpus = cpus[pool->started];
         error = pthread_create(&worker->thread, &attributes, work, worker);
         if (!error) pool->started++;
     }

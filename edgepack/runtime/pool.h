@@ -19,8 +19,9 @@ typedef struct {
     int32_t round, stage;
 } ep_stage;
 
-/* Starts threads - 1 workers; the thread that calls ep_pool_run is thread 0. Unless `cpus` is NULL, worker i
- * stays on cpus[i]. `crowded` says that there are more threads than CPUs. NULL and errno on failure. */
+/* Starts threads - 1 workers; the thread that calls ep_pool_run is thread 0. They stay on `cpus`, which
+ * must outlive the pool, unless it is NULL. `crowded` says that there are more threads than CPUs. NULL and
+ * errno on failure. */
 ep_pool *ep_pool_start(int threads, const cpu_set_t *cpus, bool crowded);
 
 /* Returns when tasks [0, tasks) are done. */

@@ -41,6 +41,8 @@ def test_c_example_builds_with_the_system_compiler(objects, tmp_path):
     flags = ["-Wall", "-Werror", "-I", tmp_path, "-L", tmp_path, "-ledgepack_model", f"-Wl,-rpath,{tmp_path}"]
     subprocess.run(["cc", EXAMPLES / "classify.c", *flags, "-o", tmp_path / "classify"], check=True)
     assert printed([tmp_path / "classify"], input=images.tobytes()) == expected
+    pixels = subprocess.run([tmp_path / "classify"], input=bytes(21), capture_output=True)
+    assert pixels.returncode == 1 and b"give 21 floats" in pixels.stderr
 
 
 @pytest.mark.parametrize("board", CROSS_GLIBC)
@@ -91,6 +93,9 @@ def test_wrapper_converts_what_it_can_and_refuses_the_rest(wrap):
         np.testing.assert_array_equal(model(np.asfortranarray(x, np.float64))[0], model(x)[0])
         with pytest.raises(ValueError, match=r"shape \(1, 7, 3\); the model takes \(1, 3, 7\)"):
             model(x.reshape(1, 7, 3))
+        for kind in ("uint8", "int64", "bool", "complex64"):
+            with pytest.raises(ValueError, match=f"holds {kind} values.*normalise"):
+                model(np.ones(x.shape, kind))
         with pytest.raises(ValueError, match="takes 1 input"):
             model(x, x)
     with pytest.raises(ValueError, match="closed"):

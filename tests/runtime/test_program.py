@@ -263,6 +263,8 @@ def test_deadline_and_interruption_leave_nothing(objects, tmp_path, tmp_path_fac
         (["0xc07", "0xc0f"], [0, 1], None, [1]),
         (["0xc0f", "0xc07"], [0, 1], 3, [0]),
         (["0xc0f", "0xc0f"], [0, 1], None, [0, 1]),
+        # Were each thread given a core, two such programs would share one and leave the other idle.
+        (["0xc0f", "0xc0f"], [0, 1], 1, [0, 1]),
         (["0xc0f", "0xc0f"], [0], None, [0]),
         (["0xc07", "0xc0f"], [0], None, [0]),
         (["0xd08", "0xd08"], [0, 1], 1, [0, 1]),
