@@ -43,6 +43,11 @@ def _cpu_list(text: str) -> set[int]:
     }
 
 
+def _letters(name: str) -> str:
+    """Kernels spell one board as `Odroid XU4` and as `ODROID-XU4`."""
+    return re.sub(r"[\W_]", "", name).lower()
+
+
 def _kilobytes(pattern: str, text: str) -> int | None:
     found = re.search(pattern, text, re.MULTILINE)
     return int(found[1]) << 10 if found else None
@@ -133,17 +138,22 @@ class Probe:
         return None
 
     def _best_profile(self) -> Profile | None:
-        """That of the fastest cluster, for the system's own ABI."""
+        """That of the fastest cluster that this login may use, for the system's own ABI."""
         fitting = [
             profile
             for profile in list_boards()
             if not self._mismatch(profile)
             and (profile.isa == "armv7") == self.is_32bit_system
-            and (profile.only_model or "").lower() in self.model.lower()
+            and _letters(profile.only_model or "") in _letters(self.model)
         ]
         return max(
             fitting,
-            key=lambda profile: (profile.cpu_part != 0, profile.macs_per_cycle, bool(profile.only_model)),
+            key=lambda profile: (
+                bool(self.cluster(profile)),
+                profile.cpu_part != 0,
+                profile.macs_per_cycle,
+                bool(profile.only_model),
+            ),
             default=None,
         )
 

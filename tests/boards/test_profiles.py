@@ -137,6 +137,17 @@ def test_a_cluster_is_found_by_part_within_the_inherited_mask():
         probe(xu4, "armv7l", status="Cpus_allowed_list:\t0").choose(load_profile("odroid"))
 
 
+@pytest.mark.parametrize("model", ["Hardkernel Odroid XU4", "Hardkernel ODROID-XU4"])
+def test_an_odroid_with_only_its_little_cores_is_no_pi(model):
+    assert probe(cpuinfo(*[0xC07] * 4), "armv7l", model=model).choose(None).name == "odroid-little"
+    both = cpuinfo(0xC07, 0xC0F)
+    assert probe(both, "armv7l", model=model).choose(None).name == "odroid"
+    assert (
+        probe(both, "armv7l", model=model, status="Cpus_allowed_list:\t0").choose(None).name
+        == "odroid-little"
+    )
+
+
 def test_the_model_and_the_system_decide_among_profiles_of_one_core():
     a53 = cpuinfo(*[0xD03] * 4, features="fp asimd")
     assert probe(a53, "aarch64", model="Raspberry Pi Zero 2 W Rev 1.0\0").choose(None).name == "pi-zero2"
