@@ -46,7 +46,7 @@ def report(
     if baseline:
         comparisons = compare_runs(records, baseline, 5 if max_slowdown is None else max_slowdown)
         print(*comparisons, sep="\n")
-        records = [*read_records(baseline), *records]
+        runs = [baseline, *runs]
     else:
         print_runs(records)
     if out or not baseline:
@@ -54,7 +54,7 @@ def report(
             from edgepack.report.write import write_report
 
             folder = out or new_folder("report")
-            page = write_report(records, folder, title=title, figure_format="png" if png else "svg")
+            page = write_report(runs, folder, title=title, figure_format="png" if png else "svg")
         note(f"Report: {page}")
     if not all(comparison.passed for comparison in comparisons):
         raise Exit(SLOWER_STATUS)

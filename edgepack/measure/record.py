@@ -2,7 +2,7 @@
 
 import json
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -141,6 +141,8 @@ class RunRecord(_Part):
     program_sha256: str = ""
     deployed_to: str | None = None
     """The program's path on the board."""
+    not_deployed: str | None = None
+    """Why a run on a board was only a trial."""
     layers: list[Layer]
 
     @model_validator(mode="after")
@@ -190,15 +192,24 @@ def records_json(records: Sequence[RunRecord], as_list: bool) -> str:
     return json.dumps(data if as_list else data[0], indent=2) + "\n"
 
 
-def read_records(runs: Runs) -> list[RunRecord]:
-    """The records in these `run.json` files, or in the folders that hold one."""
+def record_files(runs: Runs) -> Iterator[RunRecord | Path]:
+    """Each of these runs: a record as it is, else its file, which in a folder is `run.json`."""
     if isinstance(runs, RunRecord):
-        return [runs]
-    if not isinstance(runs, str) and isinstance(runs, Iterable):
-        return [record for run in runs for record in read_records(run)]
-    path = Path(runs)
-    if path.is_dir():
-        path /= "run.json"
+        yield runs
+    elif not isinstance(runs, str) and isinstance(runs, Iterable):
+        for run in runs:
+            yield from record_files(run)
+    else:
+        yield Path(runs, "run.json") if Path(runs).is_dir() else Path(runs)
+
+
+def read_records(runs: Runs) -> list[RunRecord]:
+    return [
+        record for run in record_files(runs) for record in (_read(run) if isinstance(run, Path) else [run])
+    ]
+
+
+def _read(path: Path) -> list[RunRecord]:
     try:
         data = json.loads(read_text(path, "a run record", _MAX_BYTES))
     except (ValueError, RecursionError) as error:

@@ -16,6 +16,8 @@ class Run:
     record: RunRecord
     original: Original | None
     """What it is set against; None for a run that is itself a reference."""
+    group: int
+    """Equal for runs whose times can be set against each other."""
 
     @property
     def ratios(self) -> tuple[float, float] | None:
@@ -79,24 +81,33 @@ def _labels(records: Sequence[RunRecord]) -> list[str]:
     ]
 
 
+def _groups(records: Sequence[RunRecord]) -> list[int]:
+    """For each record, the first group with all of whose members it can be compared."""
+    groups: list[int] = []
+    for record in records:
+        closed = {group for group, other in zip(groups, records, strict=False) if record.mismatch(other)}
+        groups.append(min(set(range(len(records))) - closed))
+    return groups
+
+
 def relate(records: Sequence[RunRecord]) -> list[Run]:
     """Give each record its original.
 
     A record may name its own. Where none of a board's records does, the first is the original of the
     rest. A compressed model that has no other to be set against is set against its dense twin.
-    Times of different boards, threads or kinds are never divided by one another.
+    Times of different boards, threads, kinds or bases are never divided by one another.
     """
-    runs = []
-    for label, record in zip(_labels(records), records, strict=True):
-        peers = [other for other in records if other.setting == record.setting]
+    runs, groups = [], _groups(records)
+    for label, record, group in zip(_labels(records), records, groups, strict=True):
+        peers = [other for other, its in zip(records, groups, strict=True) if its == group]
         original = record.original
         first = peers[0]
         is_same_model = (first.model, first.macs) == (record.model, record.macs)
-        if not any(peer.original for peer in peers) and not is_same_model:
+        if first.layers and not any(peer.original for peer in peers) and not is_same_model:
             original = first.as_original()
         if not original and len({(peer.model, peer.macs) for peer in peers}) == 1:
             original = record.dense_twin
-        runs.append(Run(label, record, original))
+        runs.append(Run(label, record, original, group))
     return runs
 
 

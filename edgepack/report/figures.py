@@ -84,7 +84,7 @@ def _normalised(
     runs: Sequence[Run], ratios: Callable[[Run], tuple[float, float] | None], axes: Axes
 ) -> Legend:
     """Figure 8 of the ENC paper: latency against FLOPs, both as shares of the original's."""
-    series: dict[str, list[tuple[float, float]]] = {}
+    series: dict[tuple[str, int], list[tuple[float, float]]] = {}
     for run in runs:
         if run.original and (point := ratios(run)):
             name = run.label
@@ -92,12 +92,12 @@ def _normalised(
                 name = words.printable(f"{run.original.model}, {run.record.method}")
                 name += " (random weights)" * run.record.random_weights
             name += ", against a modelled dense twin" * run.original.modelled
-            series.setdefault(f"{name}; {words.setting(run.record)}", []).append(point)
+            series.setdefault((f"{name}; {words.setting(run.record)}", run.group), []).append(point)
     right, top = np.max([(1, 1), *itertools.chain(*series.values())], axis=0) * 1.08
     axes.axhspan(1, top, color="#D55E00", alpha=0.07, linewidth=0)
     axes.text(0.02 * right, top, "slower than the original", va="top", fontsize=8, color="#9a4500")
     legend: Legend = []
-    for index, (name, points) in enumerate(series.items()):
+    for index, ((name, _), points) in enumerate(series.items()):
         x, y = np.transpose(sorted([*points, (1, 1)]))
         legend.append((axes.plot(x, y, linewidth=1.3, markersize=5, **_look(index))[0], name))
     axes.plot(1, 1, "o", color="black", markersize=7)
@@ -243,12 +243,12 @@ def charts(runs: Sequence[Run]) -> list[Chart]:
                 lambda axes: _normalised(runs, lambda run: run.conv_ratios, axes),
             )
         )
-    settings = dict.fromkeys(run.record.setting for run in runs)
-    for number, setting in enumerate(settings, 1):
-        peers = [run for run in runs if run.record.setting == setting]
+    groups = dict.fromkeys(run.group for run in runs)
+    for number, group in enumerate(groups, 1):
+        peers = [run for run in runs if run.group == group]
         for chart in _setting_charts(peers):
             title = f"{chart.title}: {words.printable(peers[0].record.board)}"
             found.append(
-                replace(chart, name=f"{chart.name}-{number}", title=title) if len(settings) > 1 else chart
+                replace(chart, name=f"{chart.name}-{number}", title=title) if len(groups) > 1 else chart
             )
     return found

@@ -18,6 +18,8 @@ class Comparison:
 
     @property
     def slowdown_percent(self) -> float:
+        if not self.baseline.latency_ms:
+            return math.inf if self.run.latency_ms else 0
         return 100 * (self.run.latency_ms / self.baseline.latency_ms - 1)
 
     @property
@@ -43,8 +45,6 @@ class Comparison:
         ]
         if run.instructions and baseline.instructions:
             lines.append(f"instructions: {run.instructions:,} against {baseline.instructions:,}")
-        if run.estimate != baseline.estimate:
-            lines.append("the profile's coefficients have changed since; store a new baseline")
         for name, record in (("this run", run), ("the stored run", baseline)):
             lines += [f"{name} is suspect: {words.printable(reason)}" for reason in record.suspect]
         if not self.passed:
@@ -53,7 +53,7 @@ class Comparison:
 
 
 def compare_runs(runs: Runs, baseline: Runs, max_slowdown_percent: float = 5) -> list[Comparison]:
-    """Set each run against the stored one of the same board, threads and kind of time."""
+    """Set each run against the stored one of the same board, threads, and kind and basis of time."""
     if not (math.isfinite(max_slowdown_percent) and max_slowdown_percent >= 0):
         raise EdgepackError(f"the allowed slowdown is {max_slowdown_percent}; give a percentage of 0 or more")
     stored = read_records(baseline)
@@ -71,6 +71,12 @@ def compare_runs(runs: Runs, baseline: Runs, max_slowdown_percent: float = 5) ->
             raise EdgepackError(
                 f"the run ({words.setting(run)}) cannot be compared with the baseline ({held}); "
                 "deploy with the same --board, --threads and --host, or store a new baseline"
+            )
+        nearest, matches = matches[0], [record for record in matches if not run.mismatch(record)]
+        if not matches:
+            raise EdgepackError(
+                f"the run ({words.setting(run)}) cannot be compared with the baseline: "
+                f"{run.mismatch(nearest)}; store a new baseline, made in the same way as the run"
             )
         if len(matches) > 1:
             raise EdgepackError(

@@ -43,7 +43,7 @@ def overview(runs: Sequence[Run]) -> Grid:
 
 
 def _error(predicted_ms: float, run: Run) -> float:
-    return predicted_ms / run.record.latency_ms - 1
+    return predicted_ms / run.record.latency_ms - 1 if run.record.latency_ms else 0
 
 
 def predictions(runs: Sequence[Run]) -> Grid:
@@ -84,9 +84,15 @@ def warnings(runs: Sequence[Run], failures: Sequence[str] = ()) -> list[str]:
     if len(slower) > 2:
         names = "; ".join(run.label for run in runs if run.is_slower)
         slower = [f"{len(slower)} models have fewer MACs than their originals, yet are slower: {names}."]
+    apart = []
+    for run in runs:
+        first = next(other for other in runs if other.record.setting == run.record.setting)
+        if reason := run.record.mismatch(first.record):
+            apart.append(f"{run.label} is not compared with {first.label}: {reason}.")
     return [
         *(f"Failed: {failure}" for failure in failures),
         *slower,
+        *apart,
         *(
             f"The time of {run.label} is suspect: {'; '.join(run.record.suspect)}."
             for run in runs

@@ -130,5 +130,6 @@ def facts(record: RunRecord) -> dict[str, str]:
             f"{printable(top.label)} {top.probability:.1%}" for top in record.predictions
         ),
         "Deployed to": record.deployed_to and printable(f"{record.host}, as {record.deployed_to}"),
+        "Not deployed": record.not_deployed and printable(record.not_deployed),
     }
     return {name: str(text) for name, text in rows.items() if text}

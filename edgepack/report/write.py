@@ -9,8 +9,8 @@ from typing import Literal
 import jinja2
 
 from edgepack.errors import EdgepackError
-from edgepack.files import StrPath, write_atomic
-from edgepack.measure.record import RunRecord, Runs, read_records
+from edgepack.files import StrPath, refuse_overwrite, write_atomic
+from edgepack.measure.record import RunRecord, Runs, read_records, record_files
 from edgepack.report import summary, tables, words
 from edgepack.report.analysis import losses, relate
 from edgepack.report.figures import charts
@@ -84,9 +84,12 @@ def write_report(
 
     Returns the path of `report.html`. Unless the records name their originals, give the original first.
     """
+    runs = list(record_files(runs))
     records = read_records(runs)
     if not records:
         raise EdgepackError("there are no runs to report on; give the folders that `deploy` wrote")
-    for name, content in report_files(records, title=title, figure_format=figure_format).items():
+    files = report_files(records, title=title, figure_format=figure_format)
+    refuse_overwrite([Path(out, name) for name in files], runs)
+    for name, content in files.items():
         write_atomic(Path(out) / name, content)
     return Path(out) / "report.html"

@@ -204,6 +204,55 @@ def test_a_slowdown_past_the_threshold_fails_and_names_the_layer():
         edgepack.compare_runs(HALF.model_copy(update={"threads": 4}), DENSE)
 
 
+def estimated(base, traffic_bytes=1000, source="a fit", **basis):
+    estimate = Estimate(source=source, error=0.1).model_copy(update={"basis": basis})
+    fields = {"timing": "estimated", "estimate": estimate, "traffic_bytes": traffic_bytes}
+    return base.model_copy(update=fields)
+
+
+@pytest.mark.parametrize(
+    ("stored", "run", "cause"),
+    [
+        (estimated(DENSE, None), estimated(SLOW), "cache misses were counted for only one"),
+        (estimated(DENSE), estimated(SLOW, source="another fit"), "different coefficients"),
+        (estimated(DENSE), estimated(SLOW).model_copy(update={"peak_gmacs": 8}), "different coefficients"),
+        (estimated(DENSE, traffic_gb_s=2), estimated(SLOW, traffic_gb_s=3), "differ in traffic_gb_s"),
+        (DENSE, SLOW.model_copy(update={"core": "znver3"}), "different cores"),
+    ],
+)
+def test_times_on_different_bases_are_never_compared(stored, run, cause):
+    with pytest.raises(EdgepackError, match=f"{cause}.*store a new baseline"):
+        edgepack.compare_runs(run, stored)
+    runs = relate([stored, run])
+    assert [each.ratios for each in runs] == [None, None]
+    (warning,) = summary.warnings(runs)
+    assert "slow is not compared with dense" in warning and cause in warning
+    assert {chart.name for chart in charts(runs)} == {"layers-1", "layers-2", "roofline-1", "roofline-2"}
+
+
+def test_a_baseline_that_holds_no_basis_still_serves():
+    (comparison,) = edgepack.compare_runs(estimated(SLOW, traffic_gb_s=2), estimated(DENSE))
+    assert comparison.slowdown_percent == pytest.approx(20)
+
+
+def test_a_model_with_nothing_to_compute_is_reported_and_compared(tmp_path, capsys):
+    empty = record("view", timing="estimated")
+    for runs in ([empty], [empty, estimated(DENSE, None)], [DENSE, record("view", latency_ms=2e-5)]):
+        assert "view" in Page(edgepack.write_report(runs, tmp_path)).text
+        print_runs(runs)
+        assert "view" in capsys.readouterr().out
+    assert edgepack.compare_runs(empty, empty, 0)[0].passed
+    assert not edgepack.compare_runs(DENSE.model_copy(update={"timing": "estimated"}), empty)[0].passed
+
+
+def test_a_report_never_overwrites_a_record_that_it_reads(tmp_path):
+    stored = tmp_path / "runs.csv"
+    stored.write_text(records_json([DENSE], as_list=False))
+    with pytest.raises(EdgepackError, match="would destroy the input"):
+        edgepack.write_report([stored], tmp_path)
+    assert read_records(stored) == [DENSE] and list(tmp_path.iterdir()) == [stored]
+
+
 def test_the_command_needs_neither_torch_nor_tvm(tmp_path):
     for name, run in (("old", DENSE), ("new", SLOW)):
         (tmp_path / name).write_text(records_json([run], as_list=False))
