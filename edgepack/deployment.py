@@ -12,22 +12,27 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from edgepack.boards.claim import Claim
 from edgepack.boards.profile import Profile
 from edgepack.boards.select import AnyRunner, Hosts, Target, find_target, runner_here, ssh_options
 from edgepack.boards.ssh import SshRunner, naming
-from edgepack.compiler.bundle import Bundle, open_bundle
+from edgepack.compiler.bundle import MANIFEST, Bundle, open_bundle
 from edgepack.errors import EdgepackError
-from edgepack.files import StrPath, write_atomic
-from edgepack.measure.record import RunRecord, Runs, read_records, records_json
+from edgepack.files import StrPath, refuse_overwrite, write_atomic
+from edgepack.measure.record import RunRecord, Runs, read_records, record_files, records_json
+from edgepack.models.preprocessing import PreprocessingSource, with_preprocessing
 from edgepack.outputs import encode_output, output_paths, top_predictions
 from edgepack.progress import note, step
-from edgepack.project import RUNS_FOLDER, Project, load_project, new_folder
+from edgepack.project import RUNS_FOLDER, load_project, new_folder
 
 if TYPE_CHECKING:
     import torch
 
     from edgepack.measure.trial import Trial
     from edgepack.models.model import Model
+
+
+_REPORT_FILES = ("run.json", "report.html", "layers.csv")
 
 
 class HostsFailed(EdgepackError):
@@ -47,6 +52,7 @@ def deploy(
     example_input: Any = None,
     weights: StrPath | None = None,
     shape: str | Sequence[int] | None = None,
+    preprocessing: PreprocessingSource = None,
     bundle: StrPath | Bundle | None = None,
     inputs: Any = None,
     save_output: StrPath | Sequence[StrPath] | None = None,
@@ -56,6 +62,7 @@ def deploy(
     original: Runs | None = None,
     out: StrPath | None = None,
     emulate: bool = False,
+    replace: bool | None = None,
     identity: StrPath | None = None,
     known_hosts: StrPath | None = None,
     ssh_config: StrPath | None = None,
@@ -66,12 +73,19 @@ def deploy(
 
     The arguments are those of `edgepack deploy`, and `edgepack.toml` fills in what is missing. A module
     needs an `example_input`. `inputs` is a file, an array or a tensor, or a list with one for each input.
+    `preprocessing` is a dict with any of `mean`, `std`, `resize` and `classes`.
     `bundle` is an earlier build of the model, to run in place of a new one.
+
+    On a host, the model replaces only an earlier version of itself, and random or shipped weights replace
+    nothing. `replace=True` deploys it whatever the board holds, and `replace=False` never does.
 
     Returns the record, or a list of them for several hosts. If only some of those fail, the report is
     written all the same, and `HostsFailed` carries the records of the rest.
     """
     project = load_project()
+    model = project.model if model is None else model
+    weights, known_shape = project.weights_and_shape(model, weights, shape)
+    shape = known_shape if example_input is None else shape
     prebuilt = (
         open_bundle(bundle.directory if isinstance(bundle, Bundle) else Path(bundle)) if bundle else None
     )
@@ -86,21 +100,31 @@ def deploy(
     saved = [Path(path) for path in _listed(save_output)]
     for folder in (Path(out or RUNS_FOLDER), *(path.parent for path in saved)):
         _check_writable(folder)
-    originals = read_records(original) if original else []
+    original = list(record_files(original or []))
+    originals = read_records(original)
+    sources = [model, weights, board, *_listed(inputs), *original]
+    sources += [prebuilt.program, prebuilt.directory / MANIFEST] if prebuilt else []
+    reports = [Path(out, name) for name in _REPORT_FILES] if out else []
+    refuse_overwrite([*saved, *reports], sources)
+    if replace and not target.hosts:
+        raise EdgepackError("--replace needs a board to deploy to; give --host, or drop it")
 
     with ExitStack() as stack:
         # Before the slow imports and the build, so that a prompt or a wrong address comes at once.
         runners, failures = _connect(target, stack)
-        opened = _open(model, project, example_input=example_input, weights=weights, shape=shape)
+        opened = _open(model, example_input=example_input, weights=weights, shape=shape)
+        opened = with_preprocessing(with_preprocessing(opened, project.preprocessing(model)), preprocessing)
         from edgepack.measure.trial import Trial
 
         trial = Trial(
             opened, _read_inputs(opened, inputs), threads or target.threads, runs, warmup, timeout_s
         )
-        saved = output_paths(saved, [opened.graph.shapes[name] for name in opened.graph.outputs])
+        saved = output_paths(saved, [opened.graph.shapes[name] for name in opened.graph.outputs], opened)
+        refuse_overwrite([*saved, *reports], sources)
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="edgepack-")))
         bundles = _build(opened, [runner.profile for runner in runners], prebuilt, folder)
-        outcomes = _run_all(trial, runners, bundles, failures if len(target.hosts) > 1 else None)
+        claim = Claim.of(model, weights, opened, project, replace)
+        outcomes = _run_all(trial, runners, bundles, claim, failures if len(target.hosts) > 1 else None)
     if not outcomes:
         raise HostsFailed(failures, [])
 
@@ -113,11 +137,14 @@ def deploy(
         )
         for record, outputs in outcomes
     ]
-    if not originals:
+    if not all(record.original for record in records):
         from edgepack.measure.twin import with_dense_twin
 
         profiles = {runner.profile.name: runner.profile for runner in runners}
-        records = [with_dense_twin(record, opened.graph, profiles[record.board]) for record in records]
+        records = [
+            record if record.original else with_dense_twin(record, opened.graph, profiles[record.board])
+            for record in records
+        ]
     files = {
         path: encode_output(output, path, opened.preprocessing)
         for path, output in zip(saved, outcomes[0][1], strict=False)
@@ -160,16 +187,12 @@ def _connect(target: Target, stack: ExitStack) -> tuple[list[AnyRunner], list[st
     return runners, failures
 
 
-def _open(model: Any, project: Project, *, example_input: Any, weights: Any, shape: Any) -> Model:
+def _open(model: Any, *, example_input: Any, weights: Any, shape: Any) -> Model:
     with step("Opening the model"):
         from edgepack.models.sources import open_model
         from edgepack.models.zoo import DEFAULT
 
-        # The project's weights and shape belong to the project's model alone.
-        if model is None:
-            model = project.model or DEFAULT
-            weights = weights or project.path(project.settings.weights)
-            shape = shape or project.settings.shape
+        model = DEFAULT if model is None else model
         return open_model(model, weights=weights, shape=shape, example_input=example_input)
 
 
@@ -214,9 +237,13 @@ def _build(
 
 
 def _run_all(
-    trial: Trial, runners: list[AnyRunner], bundles: dict[Profile, Bundle], failures: list[str] | None
+    trial: Trial,
+    runners: list[AnyRunner],
+    bundles: dict[Profile, Bundle],
+    claim: Claim,
+    failures: list[str] | None,
 ) -> list[tuple[RunRecord, list[np.ndarray]]]:
-    """Run side by side, and deploy on each host that passes. Errors go to `failures`, if that is a list."""
+    """Run side by side, and settle the claim on each host. Errors go to `failures`, if that is a list."""
 
     def run_one(runner: AnyRunner) -> tuple[RunRecord, list[np.ndarray]]:
         bundle = bundles[runner.profile]
@@ -225,7 +252,7 @@ def _run_all(
         # Closed at once, since another of the hosts may be the same board, waiting for its lock.
         with runner, naming(runner.host):
             record, outputs = trial.run(runner, bundle)
-            return record.model_copy(update={"deployed_to": runner.activate(bundle)}), outputs
+            return record.model_copy(update=claim.settle(runner, bundle)), outputs
 
     with step("Running, and checking against PyTorch"):
         if failures is None:
@@ -245,12 +272,14 @@ def _run_all(
 
 
 def _with_original(record: RunRecord, originals: list[RunRecord]) -> RunRecord:
-    peers = [other for other in originals if other.setting == record.setting]
+    peers = [other for other in originals if other.layers and not record.mismatch(other)]
     if peers:
         nearest = max(peers, key=lambda other: other.host == record.host)
         return record.model_copy(update={"original": nearest.as_original()})
     if originals:
-        note("warning: the --original run has another board, thread count or kind of time, so it is left out")
+        nearest = max(originals, key=lambda other: other.setting == record.setting)
+        reason = record.mismatch(nearest) or "that one computes nothing"
+        note(f"warning: the run on {record.board} is not compared with --original: {reason}")
     return record
 
 

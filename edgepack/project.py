@@ -38,6 +38,9 @@ class Settings(BaseModel):
     model: Text | None = None
     weights: Text | None = None
     shape: Text | list[int] | None = None
+    mean: float | list[float] | None = None
+    std: float | list[float] | None = None
+    resize: int | None = None
     board: Text | None = None
     boards: dict[str, BoardSettings] = {}
 
@@ -58,12 +61,23 @@ class Project:
         is_file = spec and (".py:" in spec or spec.lower().endswith((".py", ".epk", ".pt2", ".onnx")))
         return str(self.path(spec)) if is_file else spec
 
+    def _is_own(self, model: object) -> bool:
+        """Whether this is the file's model, however it is spelt. None stands for it."""
+        own = self.settings.model
+        if own and isinstance(model, str | os.PathLike):
+            return model_key(model) == model_key(own, self.folder)
+        return model is None
+
+    def preprocessing(self, model: object) -> dict[str, Any]:
+        """The parts that the file gives, if `model` is its own."""
+        parts = self.settings.model_dump(include={"mean", "std", "resize"}, exclude_none=True)
+        return parts if self._is_own(model) else {}
+
     def weights_and_shape(
         self, model: object, weights: StrPath | None, shape: Any
     ) -> tuple[StrPath | None, Any]:
-        """Those given, else the file's if `model` is the file's own model, however it is spelt."""
-        own = self.settings.model
-        if own and isinstance(model, str | os.PathLike) and model_key(model) == model_key(own, self.folder):
+        """Those given, else the file's if `model` is its own."""
+        if self._is_own(model):
             return weights or self.path(self.settings.weights), shape or self.settings.shape
         return weights, shape
 

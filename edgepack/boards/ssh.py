@@ -156,10 +156,17 @@ class SshRunner(SshBoard):
         runner.check_status(finished.status, finished.stderr, "on the board", command)
         return finished.stdout
 
-    def activate(self, bundle: Bundle) -> str:
+    def obstacle(self, bundle: Bundle, origin: str) -> str | None:
+        """Why the bundle must not replace the deployed program unasked. The lock keeps the answer true."""
+        self.session()
+        live = self.versions().get("run")
+        difference = live and live.difference(bundle.manifest, origin)
+        return f"the board's program, {live}, {difference}" if difference else None
+
+    def activate(self, bundle: Bundle, origin: str) -> str:
         """Make the bundle the board's current deployment, and return its program's path there."""
         self.stage(bundle.program)
         with naming(self.host):
-            self.session().activate(bundle.manifest.sha256, bundle.manifest.model_dump_json())
+            self.session().activate(bundle.manifest, origin)
         self._staged = None
         return f"{self.session().directory.rstrip('/')}/run"

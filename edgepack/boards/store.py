@@ -2,7 +2,7 @@
 
     run -> versions/SHA256/run         the deployed program
     previous -> versions/SHA256/run    the one before, for `rollback`
-    versions/SHA256/                   run and bundle.json
+    versions/SHA256/                   run, bundle.json, and the model's origins, one a line
     job-TOKEN/, lock                   only while a session lasts
 
 A program waits in the job directory until it has been checked. Renaming the link `run` then deploys it
@@ -19,12 +19,14 @@ import shlex
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from edgepack.boards.connection import Connection, Finished, Script, shell_path
 from edgepack.boards.probe import split_sections
 from edgepack.boards.sshconfig import SshOptions
+from edgepack.compiler.bundle import Manifest
 from edgepack.errors import EdgepackError
 from edgepack.progress import note
 
@@ -44,10 +46,31 @@ intact() { [ -f "$1" ] && [ "$(sha256sum <"$1")" = "$2  -" ]; }
 @dataclass(frozen=True)
 class Version:
     sha256: str
-    model: str
+    manifest: dict[str, Any] = field(repr=False, hash=False)
+    """Its bundle.json; empty if that cannot be read."""
+    origins: tuple[str, ...] = field(repr=False)
+
+    @property
+    def model(self) -> str:
+        return str(self.manifest.get("model", "an unknown model"))
 
     def __str__(self) -> str:
         return f"{self.model} ({self.sha256[:12]})"
+
+    def difference(self, new: Manifest, origin: str) -> str | None:
+        """What makes `new` another model, and not a later version of this one."""
+
+        def differs(*keys: str) -> bool:
+            return any(self.manifest.get(key) != getattr(new, key) for key in keys)
+
+        if new.sha256 == self.sha256:
+            return None
+        # A version that was stored without an origin is known by its name and size.
+        if origin not in self.origins if self.origins else differs("model", "parameters", "macs"):
+            return "is another model, or came from another file"
+        if differs("input_shapes", "output_shapes"):
+            return "has other input or output shapes"
+        return "is built for other cores" if differs("isa", "core") else None
 
 
 def deployed_versions(connection: Connection, options: SshOptions) -> dict[str, Version]:
@@ -55,15 +78,17 @@ def deployed_versions(connection: Connection, options: SshOptions) -> dict[str, 
     script = f"""cd {shell_path(options.remote_dir)} || exit 0
     for link in run previous; do
         target=$(readlink $link) || continue
-        echo @$link; echo "$target"; cat "${{target%/run}}/bundle.json"; echo
+        folder=${{target%/run}}
+        echo @$link; echo "$target" $(cat "$folder/origins"); cat "$folder/bundle.json"; echo
     done"""
     versions = {}
     for link, text in split_sections(connection.run(script).stdout.decode(errors="replace")).items():
-        target, _, manifest = text.partition("\n")
-        model = "an unknown model"
-        with suppress(ValueError, KeyError, TypeError):
-            model = str(json.loads(manifest)["model"])
-        versions[link] = Version(Path(target).parent.name, model)
+        first_line, _, rest = text.partition("\n")
+        target, *origins = first_line.split(" ")
+        manifest = {}
+        with suppress(ValueError, TypeError):
+            manifest = dict(json.loads(rest))
+        versions[link] = Version(Path(target).parent.name, manifest, tuple(origins))
     return versions
 
 
@@ -165,14 +190,15 @@ class Session:
         self._checked("write to", "chmod 755 program")
         return len(program)
 
-    def activate(self, sha256: str, manifest: str) -> None:
+    def activate(self, manifest: Manifest, origin: str) -> None:
         """Deploy the staged program, keep the one that it replaces, and remove all others."""
-        self.put("bundle.json", manifest.encode())
-        version = shlex.quote(f"versions/{sha256}")
+        self.put("bundle.json", manifest.model_dump_json().encode())
+        version, origin = shlex.quote(f"versions/{manifest.sha256}"), shlex.quote(origin)
         script = f"""trap '' HUP PIPE; set -e; cd ..
         mkdir -p {version}
         mv -f {self._job}/bundle.json {version}/
         [ -L {self._job}/program ] || mv -f {self._job}/program {version}/run
+        grep -qsx {origin} {version}/origins || echo {origin} >>{version}/origins
         sync {version}/*
         old=$(readlink run) || true
         if [ "$old" != {version}/run ]; then

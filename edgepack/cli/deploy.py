@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
+from edgepack.cli import training_options as shared
 from edgepack.cli.options import (
     HostsOption,
     IdentityOption,
@@ -34,6 +35,10 @@ def deploy(
         list[Path] | None,
         Option("--input", metavar="FILE", help="A .npy file or an image, for each input; by default random."),
     ] = None,
+    mean: shared.MeanOption = None,
+    std: shared.StdOption = None,
+    resize: shared.ResizeOption = None,
+    classes: shared.ClassesOption = None,
     save_output: Annotated[
         list[Path] | None, Option(metavar="FILE", help="Keep the board's output, as .npy or as an image.")
     ] = None,
@@ -51,6 +56,15 @@ def deploy(
         Path | None, Option(metavar="DIR", help="Run this earlier build of MODEL in place of a new one.")
     ] = None,
     emulate: Annotated[bool, Option("--emulate", help="Pass over the hosts in edgepack.toml.")] = False,
+    replace: Annotated[
+        bool | None,
+        Option(
+            "--replace/--no-replace",
+            help="Make it the board's program whatever is there, or never. By default a model replaces only "
+            "an earlier version of itself.",
+            show_default=False,
+        ),
+    ] = None,
     out: Annotated[
         Path | None, Option("--out", "-o", metavar="DIR", help="By default a new folder in ./edgepack-runs.")
     ] = None,
@@ -83,6 +97,7 @@ def deploy(
                 host=host,
                 weights=weights,
                 shape=shape,
+                preprocessing=shared.given_preprocessing(mean, std, resize, classes),
                 bundle=bundle,
                 inputs=inputs,
                 save_output=save_output,
@@ -92,6 +107,7 @@ def deploy(
                 original=original,
                 out=out,
                 emulate=emulate,
+                replace=replace,
                 identity=identity,
                 known_hosts=known_hosts,
                 ssh_config=ssh_config,

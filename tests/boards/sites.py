@@ -62,7 +62,7 @@ class Site:
         with self.runner(**changes) as runner:
             result = runner.run(self.job(rounds))
             np.testing.assert_allclose(result.outputs, programs.expected(X, rounds), atol=1e-5)
-            runner.activate(self.bundles.get(self.board, rounds))
+            runner.activate(self.bundles.get(self.board, rounds), "rotate")
             return runner.sent_bytes
 
     def shell(self, script):

@@ -27,6 +27,7 @@ from edgepack.measure.record import read_records
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import Preprocessing
 from edgepack.outputs import output_paths, top_predictions
+from edgepack.project import load_project
 from tests.boards.servers import Relay, make_key
 from tests.boards.sites import EDGEPACK, on
 
@@ -322,6 +323,40 @@ def test_a_mistake_in_the_project_file_is_never_a_silent_emulation(text, message
     Path("edgepack.toml").write_text(text)
     with pytest.raises(EdgepackError, match=message):
         find_target("odroid")
+
+
+def test_the_project_file_gives_its_model_weights_shape_and_preprocessing_by_any_name(monkeypatch, command):
+    Path("net.py").write_text("import torch\ndef Net():\n    return torch.nn.Conv2d(3, 1, 1, bias=False)\n")
+    torch.save({"weight": torch.ones(1, 3, 1, 1)}, "net.pt")
+    Path("below").mkdir()
+    Image.new("RGB", (4, 4), "white").save("below/in.png")
+    text = "model = 'net.py:Net'\nweights = 'net.pt'\nshape = [1, 3, 4, 4]\n"
+    Path("edgepack.toml").write_text(text)
+    monkeypatch.chdir("below")
+    deploy = ("deploy", "../below/../net.py:Net", "--board=host", "--input=in.png", "--save-output=y.npy")
+    assert "does not say how pictures are normalised" in command(*deploy)[2]
+    Path("../edgepack.toml").write_text(f"{text}mean = 0.5\nstd = [0.25]\n")
+    for flags, value in (([], 6), (["--mean=0", "--std=1"], 3)):
+        assert command(*deploy, *flags)[0] == 0
+        np.testing.assert_allclose(np.load("y.npy"), np.full((1, 1, 4, 4), value))
+    assert load_project().weights_and_shape("resnet18", None, None) == (None, None)
+
+
+def test_no_output_overwrites_an_input(epk, built, command):
+    np.save("x.npy", np.ones(SHAPE, np.float32))
+    Path("link.npy").symlink_to("x.npy")
+    deploy = ("deploy", epk, "--bundle", built.directory)
+    assert command(*deploy, "-o", "dense")[0] == 0
+    before = [path.read_bytes() for path in (Path("x.npy"), Path("dense/run.json"))]
+    for flags in (
+        ["--input=x.npy", "--save-output=./x.npy"],
+        ["--input=link.npy", "--save-output=x.npy"],
+        ["--original=dense", "--out=dense"],
+        ["--original=dense/run.json", "--out=dense/../dense"],
+    ):
+        status, _, stderr = command(*deploy, *flags)
+        assert status == 1 and "would destroy the input" in stderr
+    assert before == [path.read_bytes() for path in (Path("x.npy"), Path("dense/run.json"))]
 
 
 def test_doctor_runs_a_kernel_on_the_board_and_deploys_nothing(site, command):

@@ -161,7 +161,7 @@ def test_a_cut_while_switching_leaves_one_whole_version_or_the_other(site):
             runner.stage(site.job(2).program)
             relay.cut_after = relay.sent + relay.received + passed_bytes
             with suppress(EdgepackError):
-                runner.activate(site.bundles.get(site.board, 2))
+                runner.activate(site.bundles.get(site.board, 2), "rotate")
         site.assert_clean()
         is_new = site.bundles.get(site.board, 2).manifest.sha256 in site.shell("readlink run")
         site.assert_runs(2 if is_new else 1)
