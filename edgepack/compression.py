@@ -12,6 +12,7 @@ from edgepack.files import StrPath
 from edgepack.methods import api
 from edgepack.methods.api import Compression
 from edgepack.models.sources import ModelSource
+from edgepack.progress import note
 from edgepack.project import load_project
 
 TIMED_METHODS = ("lowrank", "basis")
@@ -21,9 +22,12 @@ TIMED_METHODS = ("lowrank", "basis")
 def compress(model: ModelSource, method: str = "lowrank", **arguments: Any) -> nn.Module:
     """A compressed copy of the model, as in `compress(model, flops=0.5, example_input=x)`.
 
-    It takes the arguments of `compress_with_plan`, which also returns the plan and the scores.
+    It takes the arguments of `compress_with_plan`, which also returns the plan, the scores, and the
+    agreement with the original that this prints on stderr.
     """
-    return compress_with_plan(model, method, **arguments).model.module
+    result = compress_with_plan(model, method, **arguments)
+    note("\n".join(result.findings()))
+    return result.model.module
 
 
 def compress_with_plan(

@@ -1,9 +1,11 @@
 """`edgepack.sweep`: one model under several methods and budgets, on several boards, in one report.
 
 Each compressed model and each run is stored as soon as it is done, so the same command goes on from there.
+Each has a key, made of all that it depends on, and is made again when that changes.
 """
 
-import hashlib
+import platform
+import secrets
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -15,21 +17,29 @@ from urllib.parse import quote
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
+from edgepack.boards.counting import takes_plugin
 from edgepack.boards.profile import Profile
+from edgepack.boards.qemu import QemuRunner, find_qemu
 from edgepack.boards.select import AnyRunner, find_target, open_runner
+from edgepack.boards.ssh import SshRunner
 from edgepack.boards.sshconfig import SshOptions
 from edgepack.compiler.build import build
+from edgepack.compiler.tuning import Tuning
 from edgepack.compression import TIMED_METHODS, compress_with_plan
 from edgepack.errors import EdgepackError
-from edgepack.files import StrPath, write_atomic
+from edgepack.files import StrPath, refuse_overwrite, write_atomic
+from edgepack.kernels.core import Core
 from edgepack.measure.clock import parse_latency
+from edgepack.measure.latency import read_calibration
 from edgepack.measure.record import RunRecord, read_records, records_json
 from edgepack.measure.trial import Trial
 from edgepack.methods.api import METHODS
 from edgepack.methods.layers import Budget, macs
+from edgepack.methods.reuse import code_digest, digest, model_digest
 from edgepack.models.epk import save
 from edgepack.models.inputs import read_inputs
 from edgepack.models.model import Model
+from edgepack.models.preprocessing import PreprocessingSource
 from edgepack.models.sources import ModelSource, ShapeSource, open_model
 from edgepack.progress import note, step
 from edgepack.report.write import report_files
@@ -77,7 +87,7 @@ class Point:
 
 
 class _Settings(BaseModel):
-    """What every stored result of a sweep depends on."""
+    """What a sweep is of. Its folder is never used for another."""
 
     version: Literal[1] = 1
     model: str
@@ -90,6 +100,7 @@ class _Scored(BaseModel):
 
     version: Literal[1] = 1
     top1: float | None
+    key: str = ""
 
 
 def points_of(methods: Sequence[str], goals: Mapping[str, Sequence[float | str]]) -> list[Point]:
@@ -131,6 +142,8 @@ def sweep(
     shape: ShapeSource | None = None,
     example_input: Any = None,
     data: Any = None,
+    preprocessing: PreprocessingSource = None,
+    trust_data: bool = False,
     threads: int | None = None,
     host: str | None = None,
     ssh: SshOptions | None = None,
@@ -149,13 +162,15 @@ def sweep(
         raise EdgepackError("give one --board with --host, or several with their hosts in edgepack.toml")
     if settings.get("epochs") and data is None:
         raise EdgepackError("--epochs needs examples to train on; give --data")
+    refuse_overwrite([out], [model, weights, data, *boards])
     targets = [find_target(board, host, ssh, emulate=emulate) for board in dict.fromkeys(boards)]
     with step("Opening the model"):
-        original = private_copy(open_model(model, weights=weights, shape=shape, example_input=example_input))
+        opened = open_model(model, weights=weights, shape=shape, example_input=example_input)
+        original = private_copy(opened, preprocessing)
 
     records: list[RunRecord] = []
     failures: list[str] = []
-    with _Store(Path(out), original, data, settings) as store:
+    with _Store(Path(out), original, data, trust_data, settings) as store:
         for target in targets:
             try:
                 with open_runner(
@@ -187,30 +202,40 @@ def sweep(
     return records
 
 
-def _fingerprint(model: Model) -> str:
-    graph = model.graph
-    digest = hashlib.sha256(repr([graph.nodes, model.input_shapes, model.preprocessing]).encode())
-    # Random weights may be drawn anew by each run, and one draw is as good as another.
-    for tensor in [] if model.random_weights else graph.tensors.values():
-        digest.update(tensor.detach().contiguous().numpy().tobytes())
-    return f"{model.name} {digest.hexdigest()[:16]}"
+def _board_key(runner: AnyRunner, threads: int | None) -> str:
+    """All that a time on this board depends on, besides the model and edgepack itself."""
+    profile = runner.profile
+    if isinstance(runner, SshRunner):
+        machine: object = runner.host, runner.timing, runner.cpus, runner.probe.model
+    elif isinstance(runner, QemuRunner):
+        machine = takes_plugin(find_qemu(profile)[0], profile.isa)
+    else:
+        machine = platform.uname()
+    return digest(profile, threads, Tuning.load(Core.of(profile)).records, read_calibration(profile), machine)
 
 
 class _Store(ExitStack):
     """The sweep's folder: `models/` and `runs/`, each entry made when it is first wanted."""
 
-    def __init__(self, folder: Path, original: Model, data: Any, settings: dict[str, Any]) -> None:
+    def __init__(
+        self, folder: Path, original: Model, data: Any, trust: bool, settings: dict[str, Any]
+    ) -> None:
         super().__init__()
         self.folder, self.original, self.data, self.settings = folder, original, data, settings
-        self._samples = None if data is None else open_data(data, original).test
+        self.trust = trust
+        source = None if data is None else open_data(data, original, trust=trust)
+        self._samples = source and source.test
+        # A user's loss or metric may read anything, so what was made with one is never taken for the same.
+        opaque = secrets.token_hex() if any(map(callable, settings.values())) else None
+        self._basis = digest(code_digest(), source and source.fingerprint(), original.random_weights, opaque)
         described = type(data).__name__
         if isinstance(data, str | Path):
             described = str(Path(data).resolve() if Path(data).exists() else data)
         texts = {name: getattr(value, "__name__", None) or str(value) for name, value in settings.items()}
         texts.pop("device", None)  # A sweep may go on elsewhere.
-        self._claim(
-            _Settings(model=_fingerprint(original), data=None if data is None else described, settings=texts)
-        )
+        # Random weights may be drawn anew by each run, and one draw is as good as another.
+        identity = f"{original.name} {model_digest(original, weights=not original.random_weights)}"
+        self._claim(_Settings(model=identity, data=None if data is None else described, settings=texts))
         self._failed: dict[str, EdgepackError] = {}
 
     def _claim(self, now: _Settings) -> None:
@@ -241,14 +266,16 @@ class _Store(ExitStack):
         profile = runner.profile
         name = point.name if point else "dense"
         setting = f"{profile.name}-{threads or 'all'}"
-        where = getattr(runner, "host", "here")
-        path = self.folder / "runs" / f"{quote(f'{name}-{setting}-{where}', safe='')}.json"
-        if path.exists():
-            note(f"{name} on {profile.name} is done already.")
-            return read_records(path)[0]
+        board, timed = _board_key(runner, threads), point and point.goal == "latency"
         note(f"{name} on {profile.name}:")
-        timed = point and point.goal == "latency"
-        model, top1 = self._model(point, f"{name}-{setting}" if timed else name, profile, threads)
+        key = digest(self._basis, board if timed else None)
+        model, top1 = self._model(point, f"{name}-{setting}" if timed else name, key, profile, threads)
+        where = getattr(runner, "host", "here")
+        key = digest(key, board, top1, point and model_digest(model))
+        path = self.folder / "runs" / f"{quote(f'{name}-{setting}-{where}', safe='')}-{key}.json"
+        if path.exists():
+            note("It is done already.")
+            return read_records(path)[0]
         with tempfile.TemporaryDirectory(prefix="edgepack-sweep-") as folder:
             bundle = build(model, profile, folder, library=False)
             with step("Running, and checking against PyTorch"):
@@ -258,23 +285,34 @@ class _Store(ExitStack):
         return record
 
     def _model(
-        self, point: Point | None, name: str, profile: Profile, threads: int | None
+        self, point: Point | None, name: str, key: str, profile: Profile, threads: int | None
     ) -> tuple[Model, float | None]:
         """With its top-1, if there are labelled examples."""
         stem = self.folder / "models" / quote(name, safe="")
         path, scored = Path(f"{stem}.epk"), Path(f"{stem}.json")
         if name in self._failed:
             raise self._failed[name]
-        if not scored.exists() or (point and not path.exists()):
+        what = "a sweep's score"
+        stored = (
+            validate(_Scored, read_json(scored, what, 1 << 20), scored, what) if scored.exists() else None
+        )
+        if stored and stored.key != key:
+            # It may have taken hours to train, so it is kept.
+            aside = stem.parent / "superseded" / f"{stem.name}-{secrets.token_hex(4)}"
+            note(f"Something that {name} depends on has changed; the earlier one moves to {aside}.")
+            for old in (path, path.with_suffix(".plan.json"), scored):
+                if old.exists():
+                    write_atomic(aside / old.name, old.read_bytes())
+                    old.unlink()
+        if not stored or stored.key != key or (point and not path.exists()):
             try:
                 top1 = self._compress(point, path, profile, threads) if point else self._score_original()
             except EdgepackError as error:
                 self._failed[name] = error
                 raise
-            write_atomic(scored, _Scored(top1=top1).model_dump_json() + "\n")
-        what = "a sweep's score"
-        top1 = validate(_Scored, read_json(scored, what, 1 << 20), scored, what).top1
-        return open_model(path) if point else self.original, top1
+            stored = _Scored(top1=top1, key=key)
+            write_atomic(scored, stored.model_dump_json() + "\n")
+        return open_model(path) if point else self.original, stored.top1
 
     def _score_original(self) -> float | None:
         if not self._samples:
@@ -293,11 +331,13 @@ class _Store(ExitStack):
             self.original,
             point.method,
             data=self.data,
+            trust_data=self.trust,
             checkpoint=checkpoint,
             score_original=False,
             **goal,
             **self.settings,
         )
+        note("\n".join(result.findings()))
         save(replace(result.model, name=f"{self.original.name}-{point.name}"), path)
         result.plan.save(path.with_suffix(".plan.json"))
         remove_checkpoints(checkpoint)

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,6 +22,10 @@ from edgepack.methods.binary.options import BinaryOptions, Criterion
 from edgepack.methods.dct.options import DctOptions
 from edgepack.methods.lowrank.options import Curve, Form, LowRankOptions, Search
 from edgepack.training.recipe import Recipe
+
+PlainOption = Annotated[
+    bool, Option("--plain", help="Work from the weights alone, which costs a trained model much accuracy.")
+]
 
 
 def _goal(metavar: str, text: str) -> Any:
@@ -46,6 +51,7 @@ def compress(
         list[str] | None, Option(metavar="LAYER", help="Leave a layer, a block or a glob alone. Repeatable.")
     ] = None,
     save_plan: Annotated[Path | None, Option(metavar="FILE", help="Write the plan as JSON, to edit.")] = None,
+    plain: PlainOption = False,
     device: shared.DeviceOption = None,
     as_json: JsonOption = False,
     flops: Annotated[
@@ -60,13 +66,15 @@ def compress(
     accuracy: Annotated[
         str | None, _goal("F|lossless", "As far as keeps this top-1 (0 to 1), or the original's.")
     ] = None,
+    tolerance: Annotated[
+        float | None, _goal("F", "How far short of --accuracy the true score may fall; by default 0.01.")
+    ] = None,
     plan: Annotated[Path | None, _goal("FILE", "Replay a saved plan.")] = None,
     search: Annotated[Search | None, _lowrank("How ranks are chosen.", LowRankOptions.search)] = None,
     curve: Annotated[
-        Curve | None, _lowrank("What ranks are judged by.", "output with data, else pca")
+        Curve | None, _lowrank("What ranks are judged by.", "output, or pca with --plain")
     ] = None,
     form: Annotated[Form | None, _lowrank("How convolutions are split.", LowRankOptions.form)] = None,
-    plain: Annotated[bool, _lowrank("Factorise from the weights alone.", None, "--plain")] = False,
     rank_step: Annotated[
         int | None, _lowrank("Ranks are multiples of this.", LowRankOptions.rank_step, metavar="N")
     ] = None,
@@ -115,6 +123,7 @@ def compress(
     std: shared.StdOption = None,
     resize: shared.ResizeOption = None,
     classes: shared.ClassesOption = None,
+    trust_data: shared.TrustDataOption = False,
     epochs: shared.EpochsOption = 0,
     batch_size: shared.BatchSizeOption = Recipe.batch_size,
     optimizer: shared.OptimizerOption = Recipe.optimizer,
@@ -125,19 +134,23 @@ def compress(
     precision: shared.PrecisionOption = Recipe.precision,
     seed: shared.SeedOption = Recipe.seed,
 ) -> None:
-    """Compress a model into an .epk file. With --data it keeps far more accuracy."""
+    """Compress a model into an .epk file. It calibrates on --data, or on inputs that it synthesises."""
     checkpoint = shared.checkpoint_beside(output)
     if save_plan:
         shared.require_writable(save_plan)
 
     from edgepack.compression import compress_with_plan
+    from edgepack.files import refuse_overwrite
+    from edgepack.methods.api import checkpoints_of
     from edgepack.models.epk import save
     from edgepack.training.checkpoint import remove_checkpoints
     from edgepack.training.devices import process_rank
 
+    refuse_overwrite([output, save_plan, *checkpoints_of(checkpoint)], [model, weights, data, plan, board])
     # Only those that were given are passed on, so that a method refuses the options of another.
     method_options: dict[str, Any] = {
         "accuracy": accuracy,
+        "tolerance": tolerance,
         "search": search,
         "curve": curve,
         "form": form,
@@ -173,6 +186,7 @@ def compress(
         plan=plan,
         exclude=exclude or (),
         data=data,
+        trust_data=trust_data,
         device=device,
         checkpoint=checkpoint,
         epochs=epochs,
@@ -202,11 +216,12 @@ def compress(
         summary = {"output": str(output), "random_weights": result.model.random_weights, **shares}
         summary["bytes"] = output.stat().st_size
         summary |= {name: value and value.as_dict() for name, value in scores.items()}
+        summary["agreement"] = asdict(result.agreement)
+        summary["difference"] = result.difference and asdict(result.difference)
         print(json.dumps({**summary, "plan": result.plan.model_dump()}))
         return
     print(result.plan)
-    if result.before and result.after:
-        print(f"On {result.after.examples:,} held-out examples: {result.after} (before: {result.before})")
+    print(*result.findings(), sep="\n")
     random = " (random weights)" if result.model.random_weights else ""
     costs = f"{shares['flops']:.1%} of the MACs, {shares['params']:.1%} of the weights"
     print(f"Wrote {output}{random}: {costs}, {output.stat().st_size:,} bytes")

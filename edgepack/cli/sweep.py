@@ -9,6 +9,7 @@ from typer import Option
 
 from edgepack.cli import options as o
 from edgepack.cli import training_options as shared
+from edgepack.cli.compress import PlainOption
 from edgepack.errors import EdgepackError
 
 
@@ -54,6 +55,8 @@ def sweep(
     std: shared.StdOption = None,
     resize: shared.ResizeOption = None,
     classes: shared.ClassesOption = None,
+    trust_data: shared.TrustDataOption = False,
+    plain: PlainOption = False,
     epochs: shared.EpochsOption = 0,
     host: Annotated[
         str | None,
@@ -67,7 +70,8 @@ def sweep(
     """Compress a model in several ways, run each result on each board, and write one report."""
     budgets = {"flops": flops, "params": params, "prune": prune, "ratio": ratio}
     arguments: dict[str, Any] = {name: _numbers(name, given) for name, given in budgets.items()}
-    arguments |= {name: value for name, value in (("epochs", epochs), ("device", device)) if value}
+    given = {"epochs": epochs, "device": device, "plain": plain}
+    arguments |= {name: value for name, value in given.items() if value}
 
     from edgepack import sweeping
     from edgepack.boards.select import ssh_options
@@ -90,6 +94,7 @@ def sweep(
                 methods=_words(method) or "lowrank",
                 latency=_words(latency),
                 data=data,
+                trust_data=trust_data,
                 threads=threads,
                 host=host,
                 ssh=ssh_options(identity, known_hosts, ssh_config, remote_dir),

@@ -1,19 +1,24 @@
 """The one way into every method. `edgepack.compression` adds what needs a board."""
 
+import glob
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from math import prod
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from edgepack.errors import EdgepackError
-from edgepack.files import StrPath
+from edgepack.files import StrPath, refuse_overwrite
 from edgepack.methods import layers
+from edgepack.methods.access import accessible
 from edgepack.methods.basis import method as basis
 from edgepack.methods.basis.options import BasisOptions
 from edgepack.methods.binary import method as binary
 from edgepack.methods.binary.options import BinaryOptions
+from edgepack.methods.comparison import Agreement, Inputs, Interval, agreement
 from edgepack.methods.dct import method as dct
 from edgepack.methods.dct.options import DctOptions
 from edgepack.methods.job import Job, Outcome
@@ -23,15 +28,16 @@ from edgepack.methods.lowrank.options import LowRankOptions
 from edgepack.methods.plan import Plan
 from edgepack.models.epk import remembered_coding
 from edgepack.models.model import Model
-from edgepack.models.preprocessing import Preprocessing
+from edgepack.models.preprocessing import PreprocessingSource, is_untrained
 from edgepack.models.sources import ModelSource, ShapeSource, open_model
 from edgepack.progress import note, step
-from edgepack.training.api import private_copy, refuse_leftovers, take_settings
-from edgepack.training.data import open_data
+from edgepack.training.api import private_copy, refuse_leftovers, released, take_settings
+from edgepack.training.data import Data, open_data
 from edgepack.training.devices import pick_device, process_rank
 from edgepack.training.evaluation import Metric, Scores
 from edgepack.training.losses import Loss
 from edgepack.training.recipe import Recipe
+from edgepack.training.samples import Samples
 
 # Each method's dataclass of settings, and its function.
 METHODS: dict[str, tuple[type, Callable[[Job, Any], Outcome]]] = {
@@ -40,6 +46,9 @@ METHODS: dict[str, tuple[type, Callable[[Job, Any], Outcome]]] = {
     "binary": (BinaryOptions, binary.run),
     "dct": (DctOptions, dct.run),
 }
+
+_COMPARED = 1000
+_RANDOM_VALUES = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,19 @@ class Compression:
     """Both on held-out examples, and None without any."""
     trained: bool = False
     original: Model = field(kw_only=True)
+    agreement: Agreement = field(kw_only=True)
+    difference: Interval | None = field(default=None, kw_only=True)
+    """After an accuracy goal: the result's score less the original's, on examples that did not steer it."""
+
+    def findings(self) -> list[str]:
+        """What compression did to the model's answers, in words."""
+        lines = [str(self.agreement)]
+        if self.after:
+            before = f" (before: {self.before})" if self.before else ""
+            lines.append(f"On {self.after.examples:,} held-out examples: {self.after}{before}")
+        if self.difference:
+            lines.append(f"Difference from the original: {self.difference}")
+        return lines
 
 
 def compress_with_plan(
@@ -67,7 +89,8 @@ def compress_with_plan(
     plan: Plan | StrPath | None = None,
     exclude: str | Sequence[str] = (),
     data: Any = None,
-    preprocessing: Preprocessing | None = None,
+    preprocessing: PreprocessingSource = None,
+    trust_data: bool = False,
     epochs: int = 0,
     loss: Loss | None = None,
     metric: Metric | None = None,
@@ -88,6 +111,7 @@ def compress_with_plan(
     options, recipe = take_settings(kind, settings), take_settings(Recipe, settings)
     refuse_leftovers(settings, kind, Recipe)
     device = pick_device(device)
+    refuse_overwrite(checkpoints_of(checkpoint), [model, weights, data, plan])
     if epochs and data is None:
         raise EdgepackError("--epochs needs examples to train on; give --data")
     shares = (("flops", layers.macs, flops), ("params", layers.weights, params))
@@ -100,15 +124,21 @@ def compress_with_plan(
         original = private_copy(
             open_model(model, weights=weights, shape=shape, example_input=example_input), preprocessing
         )
-        found = layers.survey(original, [exclude] if isinstance(exclude, str) else exclude)
-    if method != "dct" and remembered_coding(original.module, original.graph):
+        packed = remembered_coding(original.module, original.graph)
+        patterns = [exclude] if isinstance(exclude, str) else exclude
+        calibrates = data is not None or not (options.plain or is_untrained(original))
+        original, found = accessible(original, patterns, needs_batches=calibrates)
+    if method != "dct" and packed:
         raise EdgepackError(
             f"{original.name} is DCT-packed, and --method {method} would undo that; "
             "apply it to the unpacked model, and pack last"
         )
     if original.random_weights:
         note(f"{original.name} has random weights; give trained ones with --weights.")
-    source = None if data is None else open_data(data, original)
+    source = unseen = None
+    if data is not None:
+        trains = bool(epochs) or method == "binary"  # Pruning retrains.
+        source, unseen = _set_aside(open_data(data, original, trains=trains, trust=trust_data))
     if budget_for:
         budgets.append(budget_for(original, found))
     job = Job(original, found, budgets, plan, source, recipe, loss, metric, device)
@@ -117,19 +147,54 @@ def compress_with_plan(
 
     before = after = None
     held_out = outcome.report_on or (source and source.test)
-    if not held_out:
-        reason = "no labelled examples could be held out" if source else "there is no --data"
-        note(f"Accuracy is unchecked, since {reason}. Check it with `edgepack eval`.")
-    elif loss and not metric:
-        note("Accuracy is unchecked, since the loss is your own. Pass a metric to go with it.")
-    elif process_rank() == 0:
+    if held_out and (metric or not loss) and process_rank() == 0:
         if score_original:
             before = job.score(original.module, held_out, "Scoring the original")
         after = job.score(outcome.module, held_out, "Scoring the result")
+    inputs = _inputs_to_compare(job, held_out or unseen, options.plain)
+    agrees = agreement(original.module, outcome.module, *inputs, device)
+    released(original.module)
     result = original.with_module(
-        outcome.module,
+        released(outcome.module),
         name=f"{original.name}-{outcome.label or method + str(round(100 * outcome.plan.share('macs')))}",
         preprocessing=source.preprocessing if source else original.preprocessing,
         random_weights=original.random_weights and not epochs,
     )
-    return Compression(result, outcome.plan, before, after, job.trainings > 0, original=original)
+    return Compression(
+        result,
+        outcome.plan,
+        before,
+        after,
+        job.trainings > 0,
+        original=original,
+        agreement=agrees,
+        difference=outcome.difference,
+    )
+
+
+def checkpoints_of(path: StrPath | None) -> list[Path]:
+    """The files that a compression with this checkpoint would replace or remove."""
+    return [Path(path), *map(Path, glob.glob(f"{glob.escape(str(path))}.[0-9]*"))] if path else []
+
+
+def _set_aside(data: Data) -> tuple[Data, Samples | None]:
+    """Where no labelled examples are held out, some others are, to compare the result on."""
+    count = min(max(len(data.train) // 10, min(len(data.train) // 4, 32)), _COMPARED)
+    if data.test or not count:
+        return data, None
+    shuffled = data.train.shuffled(0)
+    return replace(data, train=shuffled.select(slice(count, None))), shuffled.first(count)
+
+
+def _inputs_to_compare(
+    job: Job, held_out: Samples | None, plain: bool
+) -> tuple[Samples | list[list[Tensor]], Inputs]:
+    if held_out:
+        return held_out.shuffled(0).first(
+            _COMPARED
+        ), "held-out" if held_out.labelled else "unlabelled held-out"
+    if job.synthesises(plain):
+        return job.synthetic.unseen, "synthesised"
+    shapes, generator = job.model.input_shapes, torch.Generator().manual_seed(job.recipe.seed ^ 1)
+    calls = min(max(_RANDOM_VALUES // sum(map(prod, shapes)), 1), 32)
+    return [[torch.randn(shape, generator=generator) for shape in shapes] for _ in range(calls)], "random"

@@ -11,9 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from edgepack.errors import EdgepackError
+from edgepack.methods import synthesis
+from edgepack.methods.comparison import Interval
 from edgepack.methods.layers import Budget, Layer
 from edgepack.methods.plan import Plan
 from edgepack.models.model import Model
+from edgepack.models.preprocessing import is_untrained
 from edgepack.training.checkpoint import numbered
 from edgepack.training.data import Data
 from edgepack.training.evaluation import Metric, Scores, score
@@ -52,9 +56,31 @@ class Job:
 
     @cached_property
     def search_samples(self) -> Samples:
-        """The training examples in a fixed random order. Accuracy is reported on none of them."""
-        assert self.data
-        return self.data.train.shuffled(self.recipe.seed)
+        """The training examples in a fixed random order, or synthesised ones. Nothing is reported on them."""
+        if self.data:
+            return self.data.train.shuffled(self.recipe.seed)
+        return self.synthetic.calibration
+
+    @cached_property
+    def synthetic(self) -> synthesis.Synthetic:
+        return synthesis.synthetic(self.model, self.recipe.seed)
+
+    def synthesises(self, plain: bool) -> bool:
+        """Whether inputs made from the batch norms stand in for data."""
+        return not (plain or self.data or is_untrained(self.model) or synthesis.obstacle(self.model))
+
+    def calibration_count(self, samples: int, plain: bool) -> int:
+        """How many examples make a method data-aware. With 0 it works from the weights alone."""
+        if (self.data and not plain) or self.synthesises(plain):
+            return samples
+        if plain or is_untrained(self.model):
+            return 0
+        data = "give --data (it needs no labels), or " if len(self.model.input_shapes) == 1 else "give "
+        raise EdgepackError(
+            f"{self.model.name} {synthesis.obstacle(self.model)}, so no calibration inputs can be "
+            f"synthesised for it, and a trained model loses much of its accuracy without any; "
+            f"{data}--plain to compress from the weights alone"
+        )
 
     def calibration_images(self, count: int) -> Tensor:
         """One batch of up to `count`, fewer where the model's activations are large."""
@@ -99,3 +125,5 @@ class Outcome:
     """What is left of the held-out examples, if the method used some to steer by."""
     label: str | None = None
     """What the result's name ends in, where the method and the share of MACs would say too little."""
+    difference: Interval | None = None
+    """The result's score less the original's, on `report_on`."""

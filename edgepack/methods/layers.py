@@ -13,6 +13,9 @@ from edgepack.models.counts import node_macs
 from edgepack.models.graph import Node, Shape
 from edgepack.models.model import Model
 
+NEGLIGIBLE = 0.02
+"""Layers that hold less than this share of a cost are not worth compressing."""
+
 
 @dataclass(frozen=True, eq=False)
 class Layer:

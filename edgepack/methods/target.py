@@ -1,15 +1,119 @@
 """The accuracy target, or "lossless" mode: the smallest budget whose model still scores enough."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from math import ceil
 from typing import TypeVar
 
+from torch import nn
+
 from edgepack.errors import EdgepackError
+from edgepack.methods.comparison import Interval, Marks, marks
+from edgepack.methods.job import Job, Outcome
 from edgepack.progress import note
+from edgepack.training.data import Data
+from edgepack.training.devices import from_first_process
+from edgepack.training.samples import Samples
 
 T = TypeVar("T")
 
 _RESOLUTION = 0.01
 _MAX_MISSES = 4
+
+
+class Goal:
+    """`--accuracy`: steered on validation examples, and borne out on others that the search never saw."""
+
+    def __init__(self, job: Job, accuracy: float | str, tolerance: float) -> None:
+        if not job.data or not job.data.test:
+            raise EdgepackError("--accuracy needs labelled examples to measure it on; give them with --data")
+        if job.loss and not job.metric:
+            raise EdgepackError(
+                "--accuracy cannot score a task with your own loss; pass a metric to go with it"
+            )
+        self.job, self.lossless, self.tolerance = job, accuracy == "lossless", tolerance
+        self._require_examples(job.data)
+        self.validation, self.test = job.data.validation_and_test()
+        self.original = self._marks(job.model.module, self.validation)
+        self.slack, own = tolerance * self.original.scale, self.original.interval()
+        self.target = own.value if self.lossless else float(accuracy)
+        if own.name == "top1" and not 0 < self.target <= 1:
+            raise EdgepackError(
+                f"--accuracy is {self.target:g}; give a share above 0 and at most 1, such as 0.9"
+            )
+        if not job.recipe.epochs and self._credit(self.original) < self.target:
+            if self.target >= own.value:
+                raise EdgepackError(
+                    f"--accuracy {self.target:g} is not under the original's own {own.value:.4f} on "
+                    f"{own.examples} validation examples; lower it, or fine-tune with --epochs"
+                )
+            raise EdgepackError(
+                f"{own.examples:,} validation examples are too few to show that even the original "
+                f"({own.value:.4f}) scores {self.target:g}; give about "
+                f"{_enough(own, max(own.value - self.target, self.slack)):,}, or lower --accuracy"
+            )
+        note(f"Aiming at a {own.name} of {self.target:.4f} on {own.examples:,} validation examples")
+
+    def _require_examples(self, data: Data) -> None:
+        """With fewer, two examples that change their answer would use up the whole tolerance."""
+        assert data.test
+        needed, held = max(ceil(4 / self.tolerance), 30), len(data.test)
+        if (min(len(data.validation), held) if data.validation else held // 2) < needed:
+            has = f"{len(data.validation):,} and {held:,}" if data.validation else f"{held:,} in all"
+            whole = f" (a tenth of its {len(data.whole):,}, as it has no test part)" if data.whole else ""
+            raise EdgepackError(
+                f"--accuracy needs at least {2 * needed:,} held-out examples, {needed:,} to steer by and "
+                f"{needed:,} to confirm on, and the data has {has}{whole}; give more, accept a larger "
+                f"--tolerance than {self.tolerance:g}, or give a budget such as --flops"
+            )
+
+    def _marks(self, module: nn.Module, samples: Samples) -> Marks:
+        return from_first_process(marks(module, samples, self.job.metric, self.job.device))
+
+    def _credit(self, found: Marks) -> float:
+        """The score, or the low end of its interval where that is wider than the tolerance. Otherwise the
+        search would settle on whichever candidate was luckiest."""
+        known = found.interval(self.original if self.lossless else None)
+        credit = known.value if known.value - known.low <= self.slack else known.low
+        return credit + self.target * self.lossless
+
+    def smallest(self, lowest: float, make: Callable[[float], Outcome]) -> Outcome:
+        """`make(share)` compresses to a share of the MACs from `lowest` to 1."""
+        job = self.job
+        outcome = smallest_reaching(
+            self.target,
+            lowest,
+            make,
+            lambda candidate: self._credit(self._marks(candidate.module, self.validation)),
+            (lambda candidate: job.finetune(candidate.module)) if job.recipe.epochs else None,
+        )
+        original = self._marks(job.model.module, self.test)
+        # Each look passes a model that falls short 2.5% of the time at most, so two keep the claim at 95%.
+        for second in (False, True):
+            if second:
+                note("The test examples do not bear that out; trying half of its saving")
+                outcome = make((1 + outcome.plan.share("macs")) / 2)
+                job.finetune(outcome.module)
+            found = self._marks(outcome.module, self.test)
+            difference = found.interval(original)
+            known, floor = (difference, 0.0) if self.lossless else (found.interval(), self.target)
+            if (floor := floor - self.slack) <= known.low:
+                return replace(outcome, report_on=self.test, difference=difference)
+        more = (
+            f"give about {_enough(known, known.value - floor):,} test examples, "
+            if known.value > floor
+            else ""
+        )
+        raise EdgepackError(
+            f"the test examples do not bear out --accuracy: even at {outcome.plan.share('macs'):.0%} "
+            f"of the MACs the result scores {found.interval().value:.4f}, a difference of {difference}; "
+            f"{more}raise --tolerance or --epochs, or give a budget such as --flops"
+        )
+
+
+def _enough(known: Interval, room: float) -> int:
+    """How many examples narrow the interval to this much on either side."""
+    return ceil(known.examples * ((known.value - known.low) / room) ** 2)
 
 
 def smallest_reaching(
@@ -30,7 +134,7 @@ def smallest_reaching(
     def before(share: float) -> float:
         if share not in known:
             known[share] = measure(make(share))
-            note(f"At {share:.1%} of the cost it scores {known[share]:.4f}")
+            note(f"At {share:.1%} of the cost it is good for {known[share]:.4f}")
         return known[share]
 
     def bisect(threshold: float) -> float:
@@ -52,7 +156,7 @@ def smallest_reaching(
             if after[share] >= target:
                 reached[share] = candidate
             if finetune:
-                note(f"At {share:.1%} of the cost it scores {after[share]:.4f} after fine-tuning")
+                note(f"At {share:.1%} of the cost it is good for {after[share]:.4f} after fine-tuning")
 
     threshold = target
     if finetune:
@@ -71,7 +175,7 @@ def smallest_reaching(
     if not reached or min(reached) >= 1:
         best = max((score for share, score in (known | after).items() if share < 1), default=0.0)
         raise EdgepackError(
-            f"no smaller model reaches a score of {target:.4f} (the best tried scores {best:.4f}); "
-            "lower --accuracy, or raise --epochs"
+            f"no smaller model reaches a score of {target:.4f} (the best tried is good for {best:.4f}); "
+            "lower --accuracy, raise --epochs or --tolerance, or give more validation examples"
         )
     return reached[min(reached)]

@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from edgepack.models.model import Model
+
 SHAPE = (1, 3, 8, 8)
 
 
@@ -12,4 +14,5 @@ def network():
         layers = [nn.Conv2d(3, 32, 3, padding=1), nn.ReLU()]
         for _ in range(3):
             layers += [nn.Conv2d(32, 32, 3, padding=1), nn.ReLU()]
-        return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 4)).eval()
+        module = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 4)).eval()
+    return Model(module, [SHAPE], "Sequential", random_weights=True).labelled_module()

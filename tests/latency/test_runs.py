@@ -1,14 +1,19 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import edgepack
 from edgepack import EdgepackError, sweeping
+from edgepack.boards.profile import load_profile
 from edgepack.cli import main
+from edgepack.compiler.tuning import Tuning, project_folder, write_records
+from edgepack.kernels.core import Core
 from edgepack.measure.latency import LatencyModel
+from edgepack.measure.trial import Trial
 from edgepack.measure.variants import dense_twin
 from edgepack.models.counts import total_macs
 from edgepack.models.sources import open_model
@@ -89,6 +94,40 @@ def test_a_sweep_goes_on_where_it_stopped_and_outlives_a_bad_point(monkeypatch, 
 
     with pytest.raises(EdgepackError, match="a sweep of other model"):
         edgepack.sweep(toys.network(), "pi4", "out", flops=[0.5], shape=toys.SHAPE, data="toy.npz")
+
+
+def test_a_sweep_makes_again_what_a_change_bears_on(monkeypatch):
+    """Only the first program is built and run; its record stands in for the others."""
+    pixels, labels = toys.pictures(160)
+    np.savez("toy.npz", x=pixels, y=labels)
+    profile, real_run, real_build, runs, first = load_profile("pi4"), Trial.run, sweeping.build, [], []
+
+    def run(trial, runner, bundle):
+        runs.append(trial.model.name)
+        first[:] = first or real_run(trial, runner, bundle)
+        return first
+
+    def swept():
+        """How many programs ran, how many earlier models were set aside, and the original's top-1."""
+        runs.clear()
+        records = edgepack.sweep(toys.trained(), profile, "out", flops=[0.5], data="toy.npz", threads=1)
+        return len(runs), len(list(Path("out/models").glob("superseded/*/*.epk"))), records[0].top1
+
+    monkeypatch.setattr(Trial, "run", run)
+    monkeypatch.setattr(sweeping, "build", lambda *args, **options: first or real_build(*args, **options))
+    assert swept() == (2, 0, 1.0)
+    assert swept() == (0, 0, 1.0)
+    profile = profile.model_copy(update={"clock_ghz": 1.0})
+    assert swept() == (2, 0, 1.0)
+    core = Core.of(profile)
+    key, record = next(iter(Tuning.load(core).records.items()))
+    write_records(project_folder(), core, {key: record.model_copy(update={"rows": record.rows + 1})})
+    assert swept() == (2, 0, 1.0)
+    labels[np.random.default_rng(0).permutation(160)[:4]] ^= 1  # Four of the 16 that are held out.
+    np.savez("toy.npz", x=pixels, y=labels)
+    assert swept() == (2, 1, 0.75)
+    monkeypatch.setattr(sweeping, "code_digest", lambda: "another release")
+    assert swept() == (2, 2, 0.75)
 
 
 @pytest.mark.slow

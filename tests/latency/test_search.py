@@ -112,7 +112,8 @@ def test_the_search_finds_the_form_that_a_layer_really_has(data):
         plan=Plan(method="lowrank", layers=(LayerPlan(name="4", form="basis2", rank=8),))
     ).plan.times
     latency = times.after_ms / times.before_ms * 1.01
-    result = compressed(module, latency=latency, data=toys.write_npz("toy.npz", 96) if data else None)
+    source = {"data": toys.write_npz("toy.npz", 96), "trust_data": True} if data else {"plain": True}
+    result = compressed(module, latency=latency, preprocessing=toys.UNIT, **source)
     assert [(row.name, row.form, row.rank) for row in result.plan.layers if row.rank] == [("4", "basis2", 8)]
     x = toys.as_inputs(toys.pictures(4, seed=3)[0])
     torch.testing.assert_close(result.model.module[:6](x), module[:6](x), atol=2e-4, rtol=0)
@@ -125,7 +126,9 @@ def test_a_planned_basis_has_the_stated_macs_and_gains_from_data():
     np.savez("x.npz", x=toys.pictures(256)[0])
     errors = []
     for data in (None, "x.npz"):
-        result = compress_with_plan(module, shape=SHAPE, plan=plan, data=data)
+        result = compress_with_plan(
+            module, shape=SHAPE, plan=plan, data=data, plain=not data, preprocessing=toys.UNIT
+        )
         errors.append((result.model.module(x) - module(x)).square().mean())
     with FlopCounterMode(display=False) as counter:
         result.model.module(x[:1])

@@ -253,7 +253,7 @@ def test_a_shared_basis_stays_one_tensor_through_training_and_files(npz, tmp_pat
 def test_a_shared_basis_is_in_the_program_once(splits, tmp_path):
     convs = [nn.Conv2d(inputs, outputs, 3, 1, 1) for inputs, outputs in pairwise([3, 16, 16, 16, 16, 3])]
     network = nn.Sequential(*(part for conv in convs for part in (conv, nn.ReLU())))
-    module = compressed(network, basis_size=8, share="network", splits=splits).model.module
+    module = compressed(network, basis_size=8, share="network", splits=splits, plain=True).model.module
 
     def weight_bytes():
         return edgepack.build(module, "odroid", tmp_path, library=False).manifest.weight_bytes
@@ -276,13 +276,13 @@ def test_layers_that_cannot_have_a_basis_are_named_and_left_to_lowrank():
         *(nn.Conv2d(3, 32, 3), nn.Conv2d(32, 32, 1), nn.Conv2d(32, 32, 3, groups=2)),
         *(nn.Conv2d(32, 32, 3, padding=1, padding_mode="reflect"), nn.Flatten(), nn.Linear(512, 4)),
     )
-    result = compressed(network, basis_size=8)
+    result = compressed(network, basis_size=8, plain=True)
     reasons = ["the first layer", None, "grouped", "has reflect padding", "not a convolution"]
     assert [layer.reason for layer in result.plan.layers] == reasons
-    both = edgepack.compress(result.model, params=0.5)
+    both = edgepack.compress(result.model, params=0.5, plain=True)
     assert isinstance(both[1], BasisConv2d) and isinstance(both[3], LowRankConv2d)
     with pytest.raises(EdgepackError, match=r"no layer of .* can have a basis .*already compressed"):
-        compressed(both, params=0.9, exclude="2")
+        compressed(both, params=0.9, exclude="2", plain=True)
 
 
 def plan_of(*rows):

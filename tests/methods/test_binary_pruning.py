@@ -124,7 +124,7 @@ def test_msf_ranks_once_or_after_each_retraining(binary, npz):
         return layer.weight.abs().mean((1, 2, 3)).topk(count).indices.sort().values
 
     old = binary.module
-    new = pruned(binary, plan=plan_of(10, 7), criterion="msf-layerwise").model.module
+    new = pruned(binary, plan=plan_of(10, 7), criterion="msf-layerwise", plain=True).model.module
     assert torch.equal(
         new[6].weight.sign(), old[6].weight.sign()[strongest(old[6], 7)][:, strongest(old[3], 10)]
     )
@@ -146,7 +146,7 @@ def test_every_criterion_replays_a_plans_counts(criterion, steps, binary, npz, t
 
 
 def test_budgets_count_the_layers_that_lose_inputs_too(binary):
-    result = pruned(binary, flops=0.6, params=0.45, criterion="msf-cascade", filter_step=1)
+    result = pruned(binary, flops=0.6, params=0.45, criterion="msf-cascade", filter_step=1, plain=True)
     assert result.plan.share("macs") <= 0.6 and 0.4 < result.plan.share("weights") <= 0.45
 
 
@@ -165,7 +165,12 @@ def test_an_interrupted_run_resumes_to_the_same_weights(binary, npz, tmp_path, m
 
 def test_unlabelled_pictures_are_enough(binary, tmp_path):
     np.savez(tmp_path / "x.npz", x=toys.pictures(640)[0])
-    assert toys.accuracy(pruned(binary, data=tmp_path / "x.npz", plan=plan_of(24, 12)).model.module) > 0.9
+    assert (
+        toys.accuracy(
+            pruned(binary, data=tmp_path / "x.npz", plan=plan_of(24, 12), retrain_epochs=2).model.module
+        )
+        > 0.9
+    )
 
 
 @pytest.mark.parametrize(
@@ -228,8 +233,10 @@ def test_the_pruned_program_matches_pytorch_in_fewer_instructions(board, npz, tm
         *(nn.Conv2d(3, 16, 3, 2, 1), nn.ReLU(), nn.Conv2d(16, 64, 3, padding=1), nn.ReLU()),
         *(nn.Conv2d(64, 32, 3, padding=1), nn.ReLU(), nn.Flatten(), nn.Linear(32 * 16, 4)),
     )
-    whole = pruned(module, shape=toys.SHAPE, data=npz, epochs=1).model
-    cut = pruned(whole, data=npz, prune=0.4, criterion="msf-layerwise").model
+    whole = pruned(
+        module, shape=toys.SHAPE, data=npz, epochs=1, preprocessing=toys.UNIT, trust_data=True
+    ).model
+    cut = pruned(whole, data=npz, trust_data=True, prune=0.4, criterion="msf-layerwise").model
     records = [edgepack.deploy(model, board=board, threads=1) for model in (whole, cut)]
     assert all(record.max_abs_error <= record.tolerance < 1e-2 for record in records)
     assert [sum(layer.binary for layer in record.layers) for record in records] == [2, 2]

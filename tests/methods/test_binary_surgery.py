@@ -45,7 +45,7 @@ def xnor(x, weight, **options):
 
 
 def converted(module, shape=SHAPE, **arguments):
-    return compress_with_plan(module, "binary", shape=shape, **arguments)
+    return compress_with_plan(module, "binary", shape=shape, plain=True, **arguments)
 
 
 def test_resnet18_has_the_papers_counts():

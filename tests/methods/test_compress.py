@@ -1,4 +1,6 @@
 import json
+import re
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -59,12 +61,11 @@ def test_a_flop_budget_is_kept_and_used(options, npz):
     assert result.after.examples == 64
 
 
-def test_data_keeps_more_than_the_plain_svd_and_needs_no_labels(tmp_path, capsys):
+def test_data_keeps_more_than_the_plain_svd_and_needs_no_labels(tmp_path):
     np.savez(tmp_path / "unlabelled.npz", x=toys.pictures(256)[0])
     aware = compressed(flops=0.4, data=tmp_path / "unlabelled.npz", search="inf", candidates=2)
-    assert "Accuracy is unchecked" in capsys.readouterr().err and aware.after is None
-    plain = compressed(flops=0.4)
-    assert "Accuracy is unchecked" in capsys.readouterr().err
+    assert aware.after is None
+    plain = compressed(flops=0.4, plain=True)
     x, original = toys.as_inputs(toys.pictures(200, seed=5)[0]), toys.trained()
     errors = [(r.model.module(x) - original(x)).square().mean() for r in (aware, plain)]
     assert errors[0] < errors[1] / 3
@@ -77,7 +78,7 @@ def test_both_budgets_at_once(search):
         *(nn.Conv2d(3, 32, 3, padding=1), nn.Conv2d(32, 32, 3, padding=1), nn.MaxPool2d(2), nn.Flatten()),
         *(nn.Linear(512, 256), nn.Linear(256, 4)),
     )
-    result = compressed(module, flops=0.5, params=0.25, search=search).model.module
+    result = compressed(module, flops=0.5, params=0.25, search=search, plain=True).model.module
     assert isinstance(result[4], LowRankLinear)
     assert 0.45 < counted_macs(result) / counted_macs(module) <= 0.5
     assert 0.22 < counted_weights(result) / counted_weights(module) <= 0.25
@@ -125,7 +126,7 @@ class Awkward(nn.Module):
         self.depthwise = nn.Conv2d(32, 32, 3, padding=1, groups=32)
         self.twice, self.tied, self.twin = (nn.Conv2d(32, 32, 3, padding=1) for _ in range(3))
         self.twin.weight = self.tied.weight
-        self.custom = self.Scaled(32, 32, 3, padding=1)
+        self.custom = self.Scaled(32, 32, 1, groups=2)
         self.done = LowRankConv2d(32, 32, 3, padding=1, rank=8)
         self.block = nn.Sequential(nn.Conv2d(32, 32, 3, padding=1))
 
@@ -220,18 +221,9 @@ def test_searches_never_read_the_test_part():
     log = []
     data = (Watched(64, 1, log), Watched(40, 2, log))
     compressed(flops=0.5, data=data, search="inf", curve="combined", candidates=2, epochs=1)
-    # Once for the original's score and once for the result's; the first is also probed for its shape.
-    assert all(log.count((2, index)) == 2 for index in range(1, 40))
-
-
-@pytest.mark.parametrize("epochs", [0, 1])
-def test_an_accuracy_target_is_met_and_reported_on_other_examples(epochs):
-    log = []
-    data = (Watched(128, 1, log), Watched(200, 2, log))
-    result = compressed(accuracy=0.85, data=data, samples=64, epochs=epochs, batch_size=32)
-    assert result.plan.share("macs") < 0.6
-    assert result.after.examples == 100 and result.after.top1 > 0.75
-    assert sum(log.count((2, index)) == 2 for index in range(200)) >= 98
+    searched, log[:] = Counter(index for seed, index in log if seed == 2), []
+    compressed(flops=0.5, data=data, epochs=1, plain=True)  # It reads them only to report.
+    assert searched == Counter(index for seed, index in log if seed == 2)
 
 
 def test_the_commands_from_compress_to_eval(tmp_path, npz, capsys):
@@ -262,3 +254,29 @@ def test_resnet56_keeps_its_accuracy_at_half_the_flops(shared_data):
     weights, images = shared_data / "checkpoints/resnet56.th", shared_data / "cifar10"
     module = edgepack.compress("resnet56", weights=weights, flops=0.5, data=images / "exact-train-2000.npz")
     assert edgepack.evaluate(module, images / "exact-test-1000.npz").top1 >= 0.905
+
+
+@pytest.mark.parametrize(
+    "outputs",
+    [
+        "-o m.epk",
+        "-o link.epk",
+        "-o new.epk --save-plan m.epk",
+        "-o new.epk --save-plan plan.json",
+        "-o new.epk --save-plan toy.npz",
+        "-o new.epk --save-plan new.epk",
+        "-o out.epk --weights out.epk.checkpoint.2",
+    ],
+)
+def test_no_output_is_an_input(outputs, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    edgepack.save(toys.trained(), "m.epk")
+    (tmp_path / "link.epk").symlink_to("m.epk")
+    torch.save(toys.trained().state_dict(), "out.epk.checkpoint.2")
+    Plan(method="lowrank", layers=[{"name": "3", "form": "spatial", "rank": 8}]).save("plan.json")
+    toys.write_npz("toy.npz", 40)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(SystemExit) as stop:
+        main(f"compress m.epk --plan plan.json --data toy.npz {outputs}".split())
+    assert stop.value.code == 1 and re.search("destroy the input|two outputs", capsys.readouterr().err)
+    assert before == {path: path.read_bytes() for path in tmp_path.iterdir()}

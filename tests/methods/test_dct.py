@@ -218,11 +218,10 @@ class Odd(nn.Module):
 @pytest.mark.parametrize("with_data", [False, True])
 def test_any_kind_of_weight_is_packed_or_named(with_data, npz, tmp_path):
     network, x = Odd(), torch.rand(4, 3, 8, 8)
-    result = compressed(
-        network, ratio=2, centres=3, exclude="head", data=npz if with_data else None, samples=32
-    )
-    assert [row.form for row in result.plan.layers] == ["dct"] * 5 + ["dense"] * 2
-    assert result.plan.layers[5].reason == "excluded" and "computed" in result.plan.layers[6].reason
+    source = {"data": npz, "preprocessing": toys.UNIT, "trust_data": True} if with_data else {"plain": True}
+    result = compressed(network, ratio=2, centres=3, exclude="head", samples=32, **source)
+    assert [row.form for row in result.plan.layers] == ["dct"] * 5 + ["dense", "dct"]
+    assert result.plan.layers[5].reason == "excluded"
     assert ratio_on_disk(result.model, tmp_path / "m.epk") >= 2
     torch.testing.assert_close(edgepack.load(tmp_path / "m.epk")(x), network(x), atol=0.01, rtol=0)
 

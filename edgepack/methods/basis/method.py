@@ -62,7 +62,7 @@ def run(job: Job, options: BasisOptions) -> Outcome:
 class _Bases:
     def __init__(self, job: Job, options: BasisOptions, layers: list[Layer]) -> None:
         self.job, self.options, self.layers = job, options, layers
-        self.samples = options.samples if job.data and not options.plain else 0
+        self.samples = job.calibration_count(options.samples, options.plain)
         self.offered = [layout.layouts(one, options.splits) for one in layout.families(layers, options.share)]
         self.spectrum = cache(lambda one: Spectrum(one, self.targets))
 

@@ -21,7 +21,7 @@ class BasisOptions:
     gamma: float = 0.0
     """The weight, in fine-tuning, of each layer's relative squared distance from its original."""
     plain: bool = False
-    """Start from the SVD of the weights alone, even though there is data."""
+    """Start from the SVD of the weights alone."""
     rank_step: int = 4
     samples: int = 512
 

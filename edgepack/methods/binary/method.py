@@ -18,7 +18,8 @@ from edgepack.methods.job import Job, Outcome
 from edgepack.methods.layers import Layer, macs, survey, weights
 from edgepack.methods.plan import LayerPlan, Plan
 from edgepack.models.model import Model
-from edgepack.progress import note, step
+from edgepack.models.preprocessing import is_untrained
+from edgepack.progress import step
 from edgepack.training.api import draw_weights
 
 
@@ -32,10 +33,12 @@ def run(job: Job, options: BinaryOptions) -> Outcome:
     real = reasons_to_stay_real(model.graph, layers, excluded, unplanned)
     _check_layers(job, layers, real, planned)
     if chosen := [x.name for x in layers if x.name not in real and x.nodes[0].op == "conv2d"]:
+        if not job.recipe.epochs:
+            _require_plain(
+                job, options, "made binary is near chance until it is trained", "--data and --epochs"
+            )
         with step(f"Making {len(chosen)} convolutions binary"):
             model = binarise(model, chosen, _calibration_inputs(job))
-        if not (job.recipe.epochs or job.model.random_weights):
-            note("A network made binary is near chance until it is trained; give --data and --epochs.")
 
     # The counts are checked against the layers before any time goes into training.
     whole = excluded | {name for name, why in real.items() if why == FIRST}
@@ -54,8 +57,10 @@ def run(job: Job, options: BinaryOptions) -> Outcome:
     prunes = bool(options.alpha or (removals and any(removals.values())))
     if prunes and options.criterion == "gates" and not job.data:
         raise EdgepackError(
-            "the gates are learned from examples; give --data, or --criterion msf-layerwise, which needs none"
+            "the gates are learned from examples; give --data, or --criterion msf-layerwise and --plain"
         )
+    if prunes and not job.data:
+        _require_plain(job, options, "that loses filters needs retraining", "--data")
 
     runs = Runs(job, options)
     if options.criterion == "scratch":
@@ -74,6 +79,11 @@ def run(job: Job, options: BinaryOptions) -> Outcome:
     plan = _describe(job, layers, real, model, unpruned)
     pfr = plan.figures["pfr"]
     return Outcome(model.module, plan, label=f"binary-pfr{100 * pfr:.0f}" if pfr else "binary")
+
+
+def _require_plain(job: Job, options: BinaryOptions, harm: str, remedy: str) -> None:
+    if not (options.plain or is_untrained(job.model)):
+        raise EdgepackError(f"a network {harm}; give {remedy}, or --plain to get it untrained")
 
 
 def _check_goal(job: Job, options: BinaryOptions) -> None:

@@ -25,6 +25,8 @@ class BinaryOptions:
     """For each layer."""
     filter_step: int = 16
     """Layers keep a multiple of this many filters, which is what the packed kernels' cost falls by."""
+    plain: bool = False
+    """Convert or prune a trained model even though no training follows to win its accuracy back."""
 
     def __post_init__(self) -> None:
         require_choice("criterion", self.criterion, Criterion)

@@ -16,7 +16,7 @@ class DctOptions:
     shrink: float = 0.0
     """The paper's threshold lambda / 2, in quantisation steps. Rounding alone drops all under half a step."""
     plain: bool = False
-    """Round each coefficient on its own, as the paper does, even though there is data."""
+    """Round each coefficient on its own, as the paper does."""
     samples: int = 512
 
     def __post_init__(self) -> None:

@@ -66,7 +66,7 @@ class Packer:
         masks: Mapping[Weight, Tensor],
     ) -> None:
         self.job, self.options, self.module, self.centres, self.masks = job, options, module, centres, masks
-        self.samples = options.samples if job.data and not options.plain else 0
+        self.samples = job.calibration_count(options.samples, options.plain)
         if self.samples:
             calibration = job.search_samples.first(self.samples)
             self.sensitivities = sensitivity.from_data(module, weights, calibration, job.recipe.seed)

@@ -7,13 +7,10 @@ from torch import nn
 
 from edgepack.errors import EdgepackError
 from edgepack.methods.landing import TimeBudget, time_budget
-from edgepack.methods.layers import Budget, Layer, Option
+from edgepack.methods.layers import NEGLIGIBLE, Budget, Layer, Option
 from edgepack.methods.lowrank import forms
 from edgepack.methods.plan import LayerPlan, Plan
 
-# The first convolution, or the dense layers together, are left alone when they hold less than this share of
-# every budgeted cost: they are the most fragile layers, and there is nothing to win.
-_NEGLIGIBLE = 0.02
 # A basis shallower than this has too few filters to choose from, and never wins.
 _BASIS_DEPTH = 16
 
@@ -29,8 +26,9 @@ def menus(
 ) -> tuple[dict[str, list[Option]], dict[str, str]]:
     """Each layer's options, of which the last is `dense`, and the reason for each layer that has no other."""
 
+    # The first convolution and the dense layers are the most fragile, so stay where there is little to win.
     def negligible(part: list[Layer]) -> bool:
-        return all(b.original(part) - b.fixed < _NEGLIGIBLE * b.original(layers) for b in budgets)
+        return all(b.original(part) - b.fixed < NEGLIGIBLE * b.original(layers) for b in budgets)
 
     dense_layers = [layer for layer in layers if isinstance(layer.module, nn.Linear)]
     skip_dense = negligible(dense_layers)
@@ -41,7 +39,7 @@ def menus(
         if layer.obstacle:
             reasons[layer.name] = layer.obstacle
         elif skip_dense if layer in dense_layers else layer.reads_input and negligible([layer]):
-            reasons[layer.name] = f"under {_NEGLIGIBLE:.0%} of the cost"
+            reasons[layer.name] = f"under {NEGLIGIBLE:.0%} of the cost"
         elif not (found := [o for f in _forms(layer, form) for o in _ladder(layer, f, step)]):
             conv = layer.module
             depthwise = isinstance(conv, nn.Conv2d) and 1 < conv.groups == conv.in_channels

@@ -1,6 +1,5 @@
 """The low-rank method from end to end: choose or replay the ranks, factorise, fine-tune."""
 
-from dataclasses import replace
 from functools import partial
 
 from edgepack.errors import EdgepackError
@@ -11,8 +10,8 @@ from edgepack.methods.lowrank import menu
 from edgepack.methods.lowrank.factoriser import Factoriser
 from edgepack.methods.lowrank.options import LowRankOptions
 from edgepack.methods.lowrank.ranks import Menus, RankChooser, smallest_shares
-from edgepack.methods.target import smallest_reaching
-from edgepack.progress import note, step
+from edgepack.methods.target import Goal
+from edgepack.progress import step
 from edgepack.training.devices import from_first_process
 
 
@@ -29,7 +28,7 @@ def run(job: Job, options: LowRankOptions) -> Outcome:
     if job.plan:
         choices, reasons = menu.choices_of(job.plan, job.layers)
         wanted = [(name, option.form) for name, option in choices.items() if option.rank]
-        module = Factoriser(job, wanted, _calibration_samples(job, options)).build(choices)
+        module = Factoriser(job, wanted, job.calibration_count(options.samples, options.plain)).build(choices)
         outcome = Outcome(module, menu.describe(job.model.name, job.layers, choices, reasons))
     else:
         outcome = LowRank(job, options, job.budgets).within(job.budgets)
@@ -42,7 +41,7 @@ class LowRank:
 
     def __init__(self, job: Job, options: LowRankOptions, budgets: list[Budget]) -> None:
         self.job, self.options = job, options
-        samples = _calibration_samples(job, options)
+        samples = job.calibration_count(options.samples, options.plain)
         form, timed = options.form, landing.time_budget(budgets)
         if timed and form == "auto" and options.curve != "pca" and options.search != "uniform":
             form = "all"
@@ -56,7 +55,7 @@ class LowRank:
             raise EdgepackError(
                 f"--form {form} compares forms by their error; use neither --search uniform nor the pca curve"
             )
-        if not job.data and (options.search == "inf" or self.curve not in ("pca", "weight")):
+        if not job.data and (options.search == "inf" or self.curve in ("measured", "combined")):
             asked = "--search inf" if options.search == "inf" else f"--curve {self.curve}"
             raise EdgepackError(f"{asked} measures accuracy; give --data")
         menus, self.reasons = menu.menus(job.layers, budgets, form, options.rank_step)
@@ -84,32 +83,10 @@ def _require_reachable(job: Job, menus: Menus, budget: landing.TimeBudget) -> No
         raise landing.out_of_reach(budget, share)
 
 
-def _calibration_samples(job: Job, options: LowRankOptions) -> int:
-    return options.samples if job.data and not options.plain else 0
-
-
 def _to_accuracy(job: Job, options: LowRankOptions) -> Outcome:
-    if not job.data or not job.data.test:
-        raise EdgepackError("--accuracy needs labelled examples to measure it on; give them with --data")
-    validation, report_on = job.data.validation_and_test()
-    original = job.score(job.model.module, validation)
-    target = original.value if options.accuracy == "lossless" else float(options.accuracy or 0)
-    if original.name == "top1" and not 0 < target <= 1:
-        raise EdgepackError(f"--accuracy is {target:g}; give a share above 0 and at most 1, such as 0.9")
-    if target > original.value and not job.recipe.epochs:
-        raise EdgepackError(
-            f"--accuracy {target:g} is above the original's own {original.value:.4f} on {len(validation)} "
-            "validation examples; lower it, or fine-tune with --epochs"
-        )
-    note(f"Aiming at a {original.name} of {target:.4f} on {len(validation)} validation examples")
+    assert options.accuracy is not None
+    goal = Goal(job, options.accuracy, options.tolerance)
     lowrank = LowRank(job, options, [Budget("flops", macs, 1.0)])
     if lowrank.smallest[0] >= 1:
         raise EdgepackError(f"no layer of {job.model.name} gains by factorising; lower --rank-step")
-    outcome = smallest_reaching(
-        target,
-        lowrank.smallest[0],
-        lambda share: lowrank.within([Budget("flops", macs, share)]),
-        lambda candidate: from_first_process(job.score(candidate.module, validation).value),
-        (lambda candidate: job.finetune(candidate.module)) if job.recipe.epochs else None,
-    )
-    return replace(outcome, report_on=report_on)
+    return goal.smallest(lowrank.smallest[0], lambda share: lowrank.within([Budget("flops", macs, share)]))

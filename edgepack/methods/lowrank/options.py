@@ -15,13 +15,15 @@ Form = Literal["auto", "spatial", "channel", "best", "all"]
 class LowRankOptions:
     accuracy: float | Literal["lossless"] | None = None
     """In place of a budget: the cheapest model that scores this much, or as much as the original."""
+    tolerance: float = 0.01
+    """How far short of `accuracy` the true score may fall: in top-1, tens of dB, or a metric's share."""
     search: Search = "model"
     curve: Curve | None = None
     """By default `output` where the factorisation is data-aware, else `pca`, or `weight` to compare forms."""
     form: Form = "auto"
     """`best` lets the search choose between spatial and channel; `all`, as a budget of time, adds a basis."""
     plain: bool = False
-    """Factorise as the paper does, from the weights alone, even though there is data."""
+    """Factorise as the paper does, from the weights alone."""
     rank_step: int = 4
     candidates: int = 20
     """How many of ENC-Model's best ENC-Inf tries."""
@@ -35,5 +37,10 @@ class LowRankOptions:
             require_choice("curve", self.curve, Curve)
         for name, low, high in (("rank_step", 1, 1024), ("candidates", 1, 200), ("samples", 2, 10**6)):
             require_count(name, getattr(self, name), low, high)
+        if not 0 < self.tolerance <= 0.2:
+            raise EdgepackError(
+                f"--tolerance is {self.tolerance:g}; give a share above 0 and at most 0.2, "
+                "such as 0.02 for 2 points"
+            )
         if isinstance(self.accuracy, str) and self.accuracy != "lossless":
             raise EdgepackError(f"--accuracy is {self.accuracy!r}; give a share such as 0.9, or lossless")
