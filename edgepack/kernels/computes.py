@@ -14,6 +14,7 @@ from edgepack.kernels.core import ceil_div
 
 Tensor = Any
 Shape = Sequence[int]
+Index = tuple[Expr, ...]
 
 
 def vector_width(extent: int, lanes: int) -> int:
@@ -25,11 +26,11 @@ def _sizes(x: Tensor) -> list[int]:
     return [int(size) for size in x.shape]
 
 
-def _put(index: Sequence[Expr], changes: dict[int, Expr]) -> tuple[Expr, ...]:
+def _put(index: Sequence[Expr], changes: dict[int, Expr]) -> Index:
     return tuple(changes.get(axis, value) for axis, value in enumerate(index))
 
 
-def _compute(shape: Shape, body: Callable[[tuple[Expr, ...]], Expr], name: str) -> Tensor:
+def _compute(shape: Shape, body: Callable[[Index], Expr], name: str) -> Tensor:
     return te.compute(tuple(tirx.const(size, "int64") for size in shape), lambda *index: body(index), name)
 
 
@@ -38,7 +39,7 @@ def pointwise(
 ) -> Tensor:
     """With NumPy's broadcasting. An image flagged in `one_channel` also broadcasts its first lane."""
 
-    def read(x: Tensor, index: tuple[Expr, ...], first_lane: bool) -> Expr:
+    def read(x: Tensor, index: Index, first_lane: bool) -> Expr:
         sizes = [*_sizes(x)[:-1], 1] if first_lane else _sizes(x)
         places = zip(index[-len(sizes) :], sizes, shape[-len(sizes) :], strict=True)
         return x(*(place if size == full else 0 for place, size, full in places))
@@ -55,7 +56,7 @@ def permute(x: Tensor, shape: Shape, axes: Sequence[int]) -> Tensor:
 
 
 def concat(parts: Sequence[Tensor], shape: Shape, axis: int) -> Tensor:
-    def choose(index: tuple[Expr, ...], parts: Sequence[Tensor], start: int) -> Expr:
+    def choose(index: Index, parts: Sequence[Tensor], start: int) -> Expr:
         if len(parts) == 1:
             return parts[0][_put(index, {axis: index[axis] - start})]
         half = len(parts) // 2
@@ -70,7 +71,7 @@ def concat(parts: Sequence[Tensor], shape: Shape, axis: int) -> Tensor:
 def pad(x: Tensor, shape: Shape, before: Shape, mode: str, value: float) -> Tensor:
     """Negative amounts crop."""
 
-    def body(index: tuple[Expr, ...]) -> Expr:
+    def body(index: Index) -> Expr:
         places, inside = [], []
         for place, lead, size, total in zip(index, before, _sizes(x), shape, strict=True):
             place = place - lead
@@ -101,18 +102,44 @@ def _axis(size: int) -> Any:
     return te.reduce_axis((tirx.const(0, "int64"), tirx.const(size, "int64")), "k")
 
 
+def _fold(
+    shape: Shape, op: str, counts: Shape, term: Callable[[Index, Index], Expr], block: int = 16
+) -> Tensor:
+    """At each index i, `op` over `term(i, k)` for all k below `counts`.
+
+    A running float32 sum loses a digit for each tenfold of its length. So a long one is taken in blocks,
+    whose sums are summed in the same way.
+    """
+    if op not in ("sum", "mean") or math.prod(counts) <= 4 * block:
+        over = tuple(map(_axis, counts))
+        return _compute(shape, lambda i: _reducer(op)(term(i, over), axis=list(over)), op)
+    # The axes after `cut` fit a block whole, and that one is split: evenly, if it can be.
+    cut = max(axis for axis in range(len(counts)) if math.prod(counts[axis:]) > block)
+    count, room = counts[cut], block // math.prod(counts[cut + 1 :])
+    size = next((n for n in range(2 * room, room // 2, -1) if count % n == 0), room)
+    outer = (*counts[:cut], ceil_div(count, size))
+
+    def within_block(i: Index, k: Index) -> Expr:
+        place = i[cut] * size + k[0]
+        value = term(i[cut + 1 :], (*i[:cut], place, *k[1:]))
+        return tirx.if_then_else(place < count, value, tirx.const(0, "float32")) if count % size else value
+
+    blocks = _fold((*outer, *shape), op, (size, *counts[cut + 1 :]), within_block, block)
+    return _fold(shape, op, outer, lambda i, k: blocks[*k, *i])
+
+
 def reduce(x: Tensor, op: str, axes: Sequence[int], lanes: int) -> Tensor:
     """The axes stay, with length 1. The last axis is first reduced to one vector, in vectors."""
-    sizes, last = _sizes(x), x.ndim - 1
+    sizes, last, axes = _sizes(x), x.ndim - 1, sorted(axes)
     shape = _put(sizes, dict.fromkeys(axes, 1))
     width = vector_width(sizes[last], lanes) if last in axes and sizes[last] > lanes else 1
-    over = {axis: _axis(sizes[axis] // (width if axis == last else 1)) for axis in axes}
 
-    def body(i: tuple[Expr, ...]) -> Expr:
-        places = over | ({last: over[last] * width + i[last]} if width > 1 else {})
-        return _reducer(op)(x[_put(i, places)], axis=list(over.values()))
+    def term(i: Index, k: Index) -> Expr:
+        places = dict(zip(axes, k, strict=True))
+        return x[_put(i, places | ({last: places[last] * width + i[last]} if width > 1 else {}))]
 
-    total = _compute((*shape[:-1], shape[-1] * width), body, op)
+    counts = [sizes[axis] // (width if axis == last else 1) for axis in axes]
+    total = _fold((*shape[:-1], shape[-1] * width), op, counts, term)
     if width > 1:
         total = reduce(total, "sum" if op == "mean" else op, [last], lanes)
     if op != "mean":
@@ -133,14 +160,16 @@ def softmax(x: Tensor, axis: int, logarithm: bool, lanes: int, exp: Callable[[Ex
 
 def matmul(a: Tensor, b: Tensor, shape: Shape) -> Tensor:
     """Of matrices, or of stacks of them that broadcast."""
-    k = _axis(_sizes(a)[-1])
+    depth = _sizes(a)[-1]
 
-    def stack(x: Tensor, index: tuple[Expr, ...]) -> list[Expr]:
+    def stack(x: Tensor, index: Index) -> list[Expr]:
         return [place if size > 1 else 0 for place, size in zip(index[-x.ndim : -2], _sizes(x), strict=False)]
 
-    return _compute(
-        shape, lambda i: te.sum(a[*stack(a, i), i[-2], k] * b[*stack(b, i), k, i[-1]], k), "matmul"
-    )
+    def term(i: Index, k: Index) -> Expr:
+        return a[*stack(a, i), i[-2], *k] * b[*stack(b, i), *k, i[-1]]
+
+    # Each block's sums take as much scratch as the result.
+    return _fold(shape, "sum", [depth], term, max(128, math.isqrt(depth)))
 
 
 def adaptive_pool(image: Tensor, shape: Shape, op: str) -> Tensor:
@@ -154,22 +183,18 @@ def adaptive_pool(image: Tensor, shape: Shape, op: str) -> Tensor:
     def longest(axis: int) -> int:
         return max(stop - start for start, stop in (span(axis, place) for place in range(shape[axis])))
 
-    over = {axis: _axis(longest(axis)) for axis in (1, 2)}
-
-    def body(i: tuple[Expr, ...]) -> Expr:
-        places = {axis: span(axis, i[axis])[0] + k for axis, k in over.items()}
+    def term(i: Index, k: Index) -> Expr:
+        places = {axis: span(axis, i[axis])[0] + k[axis - 1] for axis in (1, 2)}
         inside = tirx.all(*(place < span(axis, i[axis])[1] for axis, place in places.items()))
         neutral = tirx.const(0 if op == "mean" else -math.inf, "float32")
-        return _reducer(op)(
-            tirx.if_then_else(inside, image[_put(i, places)], neutral), axis=list(over.values())
-        )
+        return tirx.if_then_else(inside, image[_put(i, places)], neutral)
 
-    total = _compute(shape, body, "pool")
+    total = _fold(shape, op, [longest(1), longest(2)], term)
     if op != "mean":
         return total
 
-    def mean(i: tuple[Expr, ...]) -> Expr:
-        rows, columns = (span(axis, i[axis])[1] - span(axis, i[axis])[0] for axis in over)
+    def mean(i: Index) -> Expr:
+        rows, columns = (span(axis, i[axis])[1] - span(axis, i[axis])[0] for axis in (1, 2))
         return total[i] * (1.0 / (rows * columns).astype("float32"))
 
     return _compute(shape, mean, "divide")
@@ -179,7 +204,7 @@ def resize(image: Tensor, shape: Shape, tables: Sequence[Tensor], bilinear: bool
     """Each table gives, for an output row or column, its input's index and the weight of the one after."""
     sizes = _sizes(image)
 
-    def sample(i: tuple[Expr, ...], axis: int, chosen: dict[int, Expr]) -> Expr:
+    def sample(i: Index, axis: int, chosen: dict[int, Expr]) -> Expr:
         if axis == 3:
             return image[_put(i, chosen)]
         table = tables[axis - 1]
@@ -197,7 +222,7 @@ def depth_to_space(image: Tensor, shape: Shape, factor: Sequence[int]) -> Tensor
     """From an image whose channels are ordered by row phase, column phase, then padded channel."""
     down, across = factor
 
-    def body(i: tuple[Expr, ...]) -> Expr:
+    def body(i: Index) -> Expr:
         vector = (i[1] % down * across + i[2] % across) * shape[3] + i[3]
         return image[i[0], i[1] // down, i[2] // across, vector, i[4]]
 

@@ -19,6 +19,10 @@ from edgepack.kernels.builder import Builder, Expr, Ptr, Walk, splat
 from edgepack.kernels.core import Core, Pair, ceil_div
 from edgepack.kernels.tile import Tile, pool_size, weights_per_load
 
+_LONG_SUM = 2304
+"""Products beyond which a tile sums in blocks: a 3x3 convolution on 256 channels has this many."""
+_BLOCK = 512
+
 
 @dataclass(frozen=True)
 class Gemm:
@@ -80,7 +84,7 @@ class Gemm:
             tile = replace(self.tile, rows=rows, vectors=vectors)
             pointers = [a + start * tile.lda, w, c + start * tile.ldc, *extra[:1]]
             pointers += [residual + start * tile.ldc for residual in extra[1:]]
-            emit_tile(b, tile, *pointers)
+            (_blocked_tile if self.depth > _LONG_SUM and not tile.binary else emit_tile)(b, tile, *pointers)
 
     def arithmetic(self, pixels: int) -> int:
         return pixels * self.depth * self.vectors
@@ -145,6 +149,32 @@ def emit_tile(b: Builder, tile: Tile, *pointers: Ptr) -> None:
         b.call(*neon.microkernel(b.core, tile), *pointers)
     else:
         _portable_tile(b, tile, *pointers)
+
+
+def _blocked_tile(
+    b: Builder, tile: Tile, a: Ptr, w: Ptr, c: Ptr, bias: Ptr | None = None, residual: Ptr | None = None
+) -> None:
+    """A running sum's error grows with its length. Here each block starts from zero, and passes through c."""
+    lanes, width = b.core.lanes, tile.vectors * b.core.lanes
+    totals = {
+        i * tile.ldc + j: b.register(b.load(bias + j) if bias else splat(0, lanes))
+        for i in range(tile.rows)
+        for j in range(0, width, lanes)
+    }
+    with ExitStack() as loops:
+        tap: Expr = 0
+        for count, stride in tile.taps:
+            index = loops.enter_context(b.loop(count))
+            a, tap = a + index * stride, tap * count + index
+        w += tap * ((tile.run + tile.skip) * width)
+        for start, run in b.tiles(tile.run, _BLOCK):
+            block = Tile(tile.rows, tile.vectors, run, (), tile.lda, tile.ldc)
+            emit_tile(b, block, a + start, w + start * width, c)
+            for at, total in totals.items():
+                total.set(total.get() + b.load(c + at))
+    for at, total in totals.items():
+        value = total.get() + b.load(residual + at) if residual else total.get()
+        b.store(c + at, VectorMath(b.core).clamp(value, *tile.bounds))
 
 
 def _portable_tile(

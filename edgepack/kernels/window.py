@@ -17,6 +17,9 @@ from edgepack.kernels.builder import Builder, Expr, splat, within
 from edgepack.kernels.core import Core, ceil_div
 from edgepack.kernels.strips import Conv, ConvMethod, Method, Pass, Strip, Window
 
+_LONG_WINDOW = 128
+"""Beyond this many taps each row is summed apart, since a running sum's error grows with its length."""
+
 
 class _Sliding(Method):
     """Subclasses say how a sum starts, takes in a value and ends."""
@@ -42,6 +45,7 @@ class _Sliding(Method):
     def passes(self, rows: int, together: bool) -> list[Pass]:
         window, lanes, pitch, tile = self.window, self.core.lanes, self.in_pitch, self.tile
         (height, width), (tap_rows, taps) = window.size, window.kernel
+        by_rows = tap_rows * taps > _LONG_WINDOW and not isinstance(self, MaxPool)
         kinds = []
         for left in range(0, window.out[1], tile):
             count = min(tile, window.out[1] - left)
@@ -64,11 +68,14 @@ class _Sliding(Method):
                                 row * self.in_row + x * window.stride[1] * pitch + channel
                             )
                             factors = self.factors(b, strip, channel, tap_row)
+                            sums = [b.register(splat(0.0, lanes)) for _ in totals] if by_rows else totals
                             for column in sorted({window.tap(1, i, j) for i, j in reach}):
                                 value = b.load(source + column * pitch)
                                 for i, j in reach:
                                     if window.tap(1, i, j) == column:
-                                        totals[i].set(self.take(totals[i].get(), value, factors[j]))
+                                        sums[i].set(self.take(sums[i].get(), value, factors[j]))
+                            for total, part in zip(totals, sums, strict=True) if by_rows else ():
+                                total.set(total.get() + part.get())
                     for i, total in enumerate(totals):
                         at = unit * self.out_row + (x + i) * pitch + channel
                         b.store(strip.target + at, self.end(b, strip, total.get(), y, x + i, at))
