@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from edgepack.cli import options as o
+from edgepack.cli import training_options as shared
 
 
 def build(
@@ -14,8 +15,12 @@ def build(
     out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The folder for the program.")],
     weights: o.WeightsOption = None,
     shape: o.ShapeOption = None,
+    mean: shared.MeanOption = None,
+    std: shared.StdOption = None,
+    resize: shared.ResizeOption = None,
     library: Annotated[bool, Option(help="Also build the C library and its Python wrapper.")] = True,
     tuned: Annotated[bool, Option(help="Use the tuning records.")] = True,
+    check: Annotated[bool, Option(help="Run the program, here or under QEMU, against PyTorch.")] = True,
 ) -> None:
     """Compile a model into a program that runs alone on the board."""
     from edgepack.boards.profile import load_profile
@@ -23,10 +28,22 @@ def build(
     profile = load_profile(board)
     from edgepack.compiler.build import build
 
-    bundle = build(model, profile, out, weights=weights, shape=shape, library=library, tuned=tuned)
+    bundle = build(
+        model,
+        profile,
+        out,
+        weights=weights,
+        shape=shape,
+        preprocessing=shared.given_preprocessing(mean, std, resize),
+        library=library,
+        tuned=tuned,
+        check=check,
+    )
     manifest = bundle.manifest
     label = manifest.model + " (random weights)" * manifest.random_weights
     print(f"Built {label} for {manifest.board}: {bundle.program}")
+    error = bundle.max_abs_error
+    print("Not checked against PyTorch" if error is None else f"Within {error:.1e} of PyTorch on noise")
     print(
         f"{manifest.macs / 1e6:.1f} M MACs in {len(manifest.kernels)} calls; "
         f"{manifest.weight_bytes / 1e6:.1f} MB of packed weights, "
@@ -39,6 +56,9 @@ def tune(
     board: o.OptionalBoardOption = None,
     weights: o.WeightsOption = None,
     shape: o.ShapeOption = None,
+    mean: shared.MeanOption = None,
+    std: shared.StdOption = None,
+    resize: shared.ResizeOption = None,
     threads: o.ThreadsOption = None,
     trials: Annotated[int, Option(min=1, max=64, metavar="N", help="Schedules to try for each shape.")] = 8,
     out: Annotated[
@@ -60,6 +80,7 @@ def tune(
         board,
         weights=weights,
         shape=shape,
+        preprocessing=shared.given_preprocessing(mean, std, resize),
         hosts=hosts,
         identity=identity,
         known_hosts=known_hosts,

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from edgepack.errors import EdgepackError
 from edgepack.files import StrPath
 from edgepack.kernels.base import Work
+from edgepack.models.preprocessing import Preprocessing
 from edgepack.validation import read_json, validate
 
 MANIFEST = "bundle.json"
@@ -50,6 +51,8 @@ class Manifest(BaseModel):
     core: str
     input_shapes: list[list[int]]
     output_shapes: list[list[int]]
+    preprocessing: Preprocessing | None = None
+    """How the caller is to turn a picture into the input."""
     macs: int
     parameters: int
     weight_bytes: int
@@ -60,6 +63,8 @@ class Manifest(BaseModel):
     """Whether checking it needs the program's `--trace`, as a binary network does."""
     sha256: str
     """Of `run`."""
+    companions: dict[str, str] = {}
+    """The checksums of the library's header and wrapper."""
     kernels: list[KernelInfo]
 
 
@@ -67,6 +72,8 @@ class Manifest(BaseModel):
 class Bundle:
     directory: Path
     manifest: Manifest
+    max_abs_error: float | None = None
+    """From PyTorch's output, if this build was checked just now."""
 
     @property
     def program(self) -> Path:
@@ -78,11 +85,14 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def read_manifest(directory: StrPath) -> Manifest:
+    path, what = Path(directory) / MANIFEST, "a bundle's description"
+    return validate(Manifest, read_json(path, what, _MAX_MANIFEST_BYTES), path, what)
+
+
 def open_bundle(directory: StrPath) -> Bundle:
     """The bundle in a folder, once its program is found to be the one that was built."""
-    path, what = Path(directory) / MANIFEST, "a bundle's description"
-    data = read_json(path, what, _MAX_MANIFEST_BYTES)
-    bundle = Bundle(Path(directory), validate(Manifest, data, path, what))
+    bundle = Bundle(Path(directory), read_manifest(directory))
     if not bundle.program.is_file() or checksum(bundle.program) != bundle.manifest.sha256:
         raise EdgepackError(
             f"{bundle.program} is missing, or its checksum is not the one in {MANIFEST}; build it again"

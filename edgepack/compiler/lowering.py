@@ -31,8 +31,10 @@ def lower(original: Graph, core: Core, tuning: Tuning) -> Network:
 
     def output(name: str) -> Var:
         var = values.plain(name)
-        # An output lies in the arena, so a constant one is copied there.
-        return function.copy(values.producers[name], var) if function.is_constant(var) else var
+        # An output lies in the arena, so a constant one is copied there. And every program makes a call.
+        if function.is_constant(var) or function.is_empty:
+            return function.copy(Node("copy", "output", (name,), name), var)
+        return var
 
     def body() -> tuple[list[Var], list[Var]]:
         for name in graph.inputs:

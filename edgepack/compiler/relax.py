@@ -73,6 +73,10 @@ class RelaxFunction:
             self._constants.add(view)
         return view
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self._steps or self._nodes)
+
     def is_constant(self, var: Var) -> bool:
         return var in self._constants
 

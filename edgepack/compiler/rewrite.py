@@ -25,12 +25,45 @@ def live_nodes(graph: Graph) -> list[Node]:
     return nodes[::-1]
 
 
+def with_stable_logarithms(graph: Graph) -> Graph:
+    """The logarithm of a softmax, a sigmoid or an exponential, without the tiny value in between."""
+    result = replace(graph, nodes=[], shapes=dict(graph.shapes), tensors=dict(graph.tensors))
+    producers = {node.output: node for node in graph.nodes}
+
+    def logarithm(name: str, layer: str, output: str) -> list[Node]:
+        """The nodes that compute it, if there is a better way than `log`."""
+        source = producers.get(name)
+        if source is None:
+            return []
+        first, second, sign = (f"{output}\0{part}" for part in ("first", "second", "sign"))
+        result.shapes[output] = result.shapes[first] = result.shapes[second] = graph.shapes[name]
+        if source.op in ("softmax", "exp"):
+            op = "log_softmax" if source.op == "softmax" else "reshape"
+            return [replace(source, op=op, output=output)]
+        if source.op == "sigmoid":
+            result.shapes[sign], result.tensors[sign] = (), torch.tensor(-1.0)
+            return [
+                Node("constant", layer, (), sign, {"trainable": False}, {"value": sign}),
+                Node("mul", layer, (*source.inputs, sign), first),
+                Node("softplus", layer, (first,), second, {"beta": 1.0, "threshold": 40.0}),
+                Node("mul", layer, (second, sign), output),
+            ]
+        moves = source.op in ("reshape", "permute", "slice", "dropout")
+        before = logarithm(source.inputs[0], layer, first) if moves else []
+        return before and [*before, replace(source, inputs=(first,), output=output)]
+
+    for node in graph.nodes:
+        result.nodes += (node.op == "log" and logarithm(node.inputs[0], node.layer, node.output)) or [node]
+    return result
+
+
 def simplify(graph: Graph) -> Graph:
     """The same function without dropout, transposed convolution or padding modes.
 
     Nodes with multiply-adds get the attribute `macs`, counted before the rewrite. `pixel_shuffle` gets a
     factor for each axis.
     """
+    graph = with_stable_logarithms(graph)
     result = Graph(graph.inputs, [], [], dict(graph.shapes), dict(graph.tensors))
     aliases: dict[str, str] = {}
     pads: dict[str, Node] = {}

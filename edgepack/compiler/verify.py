@@ -1,24 +1,40 @@
 """The check of a program's output against PyTorch."""
 
+import copy
 import math
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from edgepack.compiler.rewrite import live_nodes
+from edgepack.boards.runner import Job, Runner
+from edgepack.compiler.reference import InBands, exact_outputs, rounded_outputs
 from edgepack.errors import EdgepackError
 from edgepack.kernels.binary import unpack_bits, words
 from edgepack.models.capture import as_float32, evaluating
-from edgepack.models.graph import Graph, Node
+from edgepack.models.graph import Node
+from edgepack.models.inputs import read_inputs
 from edgepack.models.model import Model
-from edgepack.models.ops import run_node
 
-TOLERANCE = 1e-4
-"""As a share of the largest magnitude in PyTorch's output."""
+_MARGIN = 8
+"""How many times further from float64 than float32 PyTorch a program may be."""
+_DRAWS = 24
+"""One draw of PyTorch's error may be small by chance, so a program fails only against this many."""
+_FLOOR = 1e-30
+"""NEON flushes denormals, and our sigmoid ends at 2e-35."""
+_SIGN_ROUNDING = 1e-4
+"""The share of a binary layer's largest input within which a value may have either sign."""
 
 _REMEDY = "build it again; if it still differs, report the model as a fault in edgepack"
+
+
+class UndefinedOutput(EdgepackError):
+    """PyTorch itself gives NaN for this input."""
 
 
 @dataclass(frozen=True)
@@ -26,80 +42,135 @@ class Agreement:
     max_abs_error: float
     max_abs_output: float
     tolerance: float
+    """The widest limit of any of the output's values."""
 
 
-def verify(
-    model: Model, inputs: list[np.ndarray], outputs: list[np.ndarray], trace: bytes | None = None
-) -> Agreement:
-    """Raise unless each output is within the tolerance. Returns the figures of the one nearest to it."""
-    agreements = []
-    for number, (want, got) in enumerate(zip(_reference(model, inputs, trace), outputs, strict=True)):
-        label = f"output {number}" if len(outputs) > 1 else "the output"
-        if got.shape != want.shape:
-            raise EdgepackError(f"{label} has shape {got.shape}, but {want.shape} in PyTorch; {_REMEDY}")
-        if np.isnan(want).any():
-            raise EdgepackError(
-                f"{label} of {model.name} holds NaN in PyTorch itself, so the program cannot be checked; "
-                "check the weights and the input"
-            )
-        largest = float(np.abs(want[np.isfinite(want)]).max(initial=0))
-        differs = got != want
-        error = float(np.abs(got[differs] - want[differs]).max(initial=0))
-        if not error <= TOLERANCE * largest:
-            raise EdgepackError(
-                f"{label} differs from PyTorch's by {error:.3g}, and the limit is {TOLERANCE * largest:.3g} "
-                f"({TOLERANCE:g} of its largest value), so no time is reported; {_REMEDY}"
-            )
-        agreements.append(Agreement(error, largest, TOLERANCE * largest))
-    return max(agreements, key=lambda each: each.max_abs_error / (each.tolerance or 1))
+def check_program(model: Model, program: Path, runner: Runner, traced: bool) -> Agreement:
+    """Run it once on noise, and `verify` it. A model that takes a root or a logarithm gets positive noise."""
+
+    def attempt(inputs: list[np.ndarray]) -> Agreement:
+        result = runner.run(Job(program, inputs, len(model.graph.outputs), runs=0, warmup=0, trace=traced))
+        return verify(model, inputs, result.outputs, result.trace)
+
+    noise = read_inputs(model)
+    try:
+        return attempt(noise)
+    except UndefinedOutput:
+        return attempt([np.abs(np.tanh(x)) for x in noise])
 
 
 @torch.no_grad()
-def _reference(model: Model, inputs: list[np.ndarray], trace: bytes | None) -> list[np.ndarray]:
+def verify(
+    model: Model, inputs: list[np.ndarray], outputs: list[np.ndarray], trace: bytes | None = None
+) -> Agreement:
+    """Raise unless each output is as near to float64 as rounding allows. Gives the tightest's figures."""
+    graph, signs = model.graph, _Trace(trace or b"")
     tensors = [torch.tensor(np.asarray(array), dtype=torch.float32) for array in inputs]
-    if any(node.op == "binary_conv2d" for node in model.graph.nodes):
-        results = _following_trace(model.graph, tensors, trace or b"")
+    exact = exact_outputs(graph, tensors, signs)
+    plain = [each.float() for each in exact] if signs.layers else _run(as_float32(model.module), tensors)
+    comparisons = [
+        _Comparison(f"output {number}" if len(outputs) > 1 else "the output", model.name, *each)
+        for number, each in enumerate(zip(map(torch.tensor, outputs), exact, plain, strict=True))
+    ]
+    for seed in range(_DRAWS):
+        for each, rounded in zip(comparisons, rounded_outputs(graph, tensors, signs, seed), strict=True):
+            each.allow(rounded)
+        if not any(each.fault() for each in comparisons):
+            break
     else:
-        results = _running_module(model.module, tensors)
-    return [tensor.detach().numpy() for tensor in results]
+        # Some of PyTorch's float32 operators, such as a long norm, are further off than our graph of them.
+        with suppress(Exception), InBands():  # Not every forward() takes float64.
+            wide = _run(copy.deepcopy(model.module).cpu().double(), [x.double() for x in tensors])
+            for each, output in zip(comparisons, wide, strict=True):
+                each.capture_error = each.capture_error.fmin(_distance(output, each.exact))
+        if fault := next(filter(None, (each.fault() for each in comparisons)), None):
+            raise EdgepackError(fault)
+    agreements = (each.agreement() for each in comparisons)
+    return max(agreements, key=lambda each: each.max_abs_error / each.tolerance)
 
 
-def _running_module(module: torch.nn.Module, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    """The user's own module, not our graph of it, so that a fault in capturing it shows too."""
-    module = as_float32(module)
+def _distance(a: Tensor, exact: Tensor) -> Tensor:
+    return torch.where(a == exact.float(), 0, (a - exact).abs())
+
+
+class _Comparison:
+    """One output: the program's, the graph's in float64, and the user's own module's in float32."""
+
+    def __init__(self, label: str, name: str, got: Tensor, exact: Tensor, plain: Tensor) -> None:
+        if got.shape != plain.shape:
+            raise EdgepackError(
+                f"{label} has shape {tuple(got.shape)}, but {tuple(plain.shape)} in PyTorch; {_REMEDY}"
+            )
+        if plain.isnan().any():
+            raise UndefinedOutput(
+                f"{label} of {name} holds NaN in PyTorch itself, so the program cannot be checked; "
+                "check the weights and the input"
+            )
+        self.label, self.exact, self.plain = label, exact, plain
+        self.error = torch.where((got == plain) & ~plain.isfinite(), 0, _distance(got, exact))
+        # The module is held to the same limit, so that a fault in capturing it shows too.
+        self.capture_error = _distance(plain, exact)
+        self.limit = torch.full_like(exact, _FLOOR)
+
+    def allow(self, rounded: Tensor) -> None:
+        """A value's limit comes from the quietest slice through it, so that boxes do not hide scores."""
+        error = (rounded - self.exact).abs().nan_to_num(0, 0)
+        axes = range(error.ndim)
+        slices = [error.amax([other for other in axes if other != axis], keepdim=True) for axis in axes]
+        quietest = reduce(torch.minimum, slices) if error.ndim > 1 else error
+        self.limit = self.limit.maximum(_MARGIN * quietest)
+        self.capture_error[(rounded == self.plain) & ~rounded.isfinite()] = 0
+
+    def fault(self) -> str | None:
+        error = self.error.maximum(self.capture_error).flatten()
+        worst = (error / self.limit.flatten()).argmax()
+        if error[worst] <= (limit := self.limit.flatten()[worst]):
+            return None
+        place = [int(i) for i in np.unravel_index(int(worst), self.exact.shape)]
+        return (
+            f"{self.label} differs from PyTorch's by {error[worst]:.3g} at {place}, where the value is "
+            f"{self.plain.flatten()[worst]:.3g} and rounding explains {limit:.3g}; {_REMEDY}"
+        )
+
+    def agreement(self) -> Agreement:
+        largest = self.exact.float().nan_to_num(0, 0, 0).abs().max()
+        return Agreement(float(self.error.max()), float(largest), float(self.limit.max()))
+
+
+def _run(module: torch.nn.Module, inputs: list[Tensor]) -> list[Tensor]:
     with evaluating(module):
-        return [leaf for leaf in tree_leaves(module(*inputs)) if isinstance(leaf, torch.Tensor)]
+        results = module(*(x.clone() for x in inputs))
+    return [leaf.detach() for leaf in tree_leaves(results) if isinstance(leaf, Tensor)]
 
 
-def _following_trace(graph: Graph, inputs: list[torch.Tensor], trace: bytes) -> list[torch.Tensor]:
-    """Run the graph with each binary layer reading the bits that it read in the program.
+class _Trace:
+    """Gives each binary layer the bits that it read in the program.
 
     One sign that rounding tips the other way changes everything after it, so comparing the final outputs
-    alone would fail right programs. Instead each layer's bits are checked against what PyTorch computes from
-    the program's earlier bits.
+    alone would fail right programs. Instead each layer's bits are checked, the first time that they are
+    asked for, against what PyTorch computes from the program's earlier bits.
     """
-    values = dict(zip(graph.inputs, inputs, strict=True))
-    packed = np.frombuffer(trace, "<u2", len(trace) // 2)
-    for node in live_nodes(graph):
-        operands = [values[name] for name in node.inputs]
-        if node.op == "binary_conv2d":
-            batch, channels, height, width = operands[0].shape
-            shape = (batch, height, width, words(channels))
-            own, packed = np.split(packed, [math.prod(shape)])
-            if own.size < math.prod(shape):
-                raise EdgepackError(f"the program's trace ends before {node.layer}; {_REMEDY}")
-            bits = torch.from_numpy(unpack_bits(own.reshape(shape), channels)).permute(0, 3, 1, 2)
-            _check_bits(node, operands[0], bits)
-            operands = [bits.float() * 2 - 1]
-        values[node.output] = run_node(graph, node, *operands)
-    return [values[name] for name in graph.outputs]
 
+    def __init__(self, trace: bytes) -> None:
+        self._unread = np.frombuffer(trace, "<u2", len(trace) // 2)
+        self.layers: dict[str, Tensor] = {}
 
-def _check_bits(node: Node, x: torch.Tensor, bits: torch.Tensor) -> None:
-    rounding = TOLERANCE * x.abs().max()
-    wrong = (bits != (x >= 0)) & ~(x.abs() <= rounding)
-    if wrong.any():
-        raise EdgepackError(
-            f"{node.layer}: {int(wrong.sum())} of its {bits.numel()} input bits differ from PyTorch's by "
-            f"more than rounding, so no time is reported; {_REMEDY}"
-        )
+    def __call__(self, node: Node, x: Tensor) -> Tensor:
+        if node.output not in self.layers:
+            self.layers[node.output] = self._read(node, x)
+        return self.layers[node.output].to(x.dtype) * 2 - 1
+
+    def _read(self, node: Node, x: Tensor) -> Tensor:
+        batch, channels, height, width = x.shape
+        shape = (batch, height, width, words(channels))
+        own, self._unread = np.split(self._unread, [math.prod(shape)])
+        if own.size < math.prod(shape):
+            raise EdgepackError(f"the program's trace ends before {node.layer}; {_REMEDY}")
+        bits = torch.from_numpy(unpack_bits(own.reshape(shape), channels)).permute(0, 3, 1, 2)
+        wrong = (bits != (x >= 0)) & ~(x.abs() <= _SIGN_ROUNDING * x.abs().max())
+        if wrong.any():
+            raise EdgepackError(
+                f"{node.layer}: {int(wrong.sum())} of its {bits.numel()} input bits differ from PyTorch's by "
+                f"more than rounding; {_REMEDY}"
+            )
+        return bits

@@ -76,7 +76,9 @@ def make_record(
         flop_predicted_ms=manifest.macs / rate,
         modelled_ms=total("modelled_ms"),
         latency_model=Estimate(source=model.source, error=model.error) if total("modelled_ms") else None,
-        estimate=Estimate(source=profile.cost.source, error=error) if is_estimate else None,
+        estimate=Estimate(source=profile.cost.source, error=error, basis=result.basis)
+        if is_estimate
+        else None,
         spread_ms=spread(result.samples_ms),
         samples_ms=[] if is_estimate else result.samples_ms,
         cold_ms=result.cold_ms,

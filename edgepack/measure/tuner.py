@@ -18,19 +18,21 @@ from edgepack.boards.select import AnyRunner, Hosts, open_runner, ssh_options
 from edgepack.compiler import link, tuning
 from edgepack.compiler.assemble import assemble
 from edgepack.compiler.lowering import lower
-from edgepack.compiler.verify import TOLERANCE
 from edgepack.errors import EdgepackError
-from edgepack.files import StrPath, cache_dir
+from edgepack.files import StrPath, cache_dir, refuse_overwrite
 from edgepack.kernels.core import Core
 from edgepack.kernels.direct import Direct
 from edgepack.kernels.schedules import Chain, Schedule, conv_kernel, ranked_schedules, schedule_cost
 from edgepack.kernels.winograd import Winograd
 from edgepack.measure.problem import Problem
+from edgepack.models.preprocessing import PreprocessingSource, with_preprocessing
 from edgepack.models.sources import open_model
 
 _RUNS = 30
 _PROGRAM_BYTES = 160 << 20
 """For all candidates of a shape together, so that the smallest board can hold them."""
+_TOLERANCE = 1e-4
+"""Of the largest output, for one chain on noise."""
 _NOISE = 1.01
 """A gain below this may be chance, and the default stays."""
 _HOPELESS = 1.3
@@ -53,6 +55,7 @@ def tune(
     weights: StrPath | None = None,
     shape: Any = None,
     example_input: Any = None,
+    preprocessing: PreprocessingSource = None,
     hosts: Hosts = None,
     identity: StrPath | None = None,
     known_hosts: StrPath | None = None,
@@ -68,10 +71,13 @@ def tune(
     Each result is saved as it is found, and shapes that have one are skipped unless `again` is set, so an
     interrupted run resumes. A measured run also replaces estimated records.
     """
-    graph = open_model(model, weights=weights, shape=shape, example_input=example_input).graph
+    opened = open_model(model, weights=weights, shape=shape, example_input=example_input)
+    graph = with_preprocessing(opened, preprocessing).graph
     folder = Path(out) if out else tuning.project_folder()
     with open_runner(board, hosts, ssh_options(identity, known_hosts, ssh_config, remote_dir)) as runner:
         core = Core.of(runner.profile)
+        path = tuning.records_path(folder, core)
+        refuse_overwrite([path], [model, weights, board, identity, known_hosts, ssh_config])
         steps = lower(graph, core, tuning.Tuning(core, {})).steps
         chains = {step.chain.key: step.chain for step in steps if step.chain}
         records = tuning.read_records(folder, core)
@@ -83,7 +89,7 @@ def tune(
             with FileLock(cache_dir("locks") / "tuning.lock"):
                 records = tuning.read_records(folder, core) | {key: record}
                 tuning.write_records(folder, core, records)
-    return Tuned(tuning.records_path(folder, core), {key: records[key] for key in chains}, len(missing))
+    return Tuned(path, {key: records[key] for key in chains}, len(missing))
 
 
 def candidates(core: Core, chain: Chain) -> Iterator[Schedule]:
@@ -135,7 +141,7 @@ def _tune_chain(
             ms * work.blended_cost(core) / work.cost(core) for ms, work in zip(scores, works, strict=True)
         ]
     expected = problem.expected()
-    limit = TOLERANCE * np.abs(expected).max()
+    limit = _TOLERANCE * np.abs(expected).max()
     right = [i for i, output in enumerate(result.outputs) if np.abs(output - expected).max() <= limit]
     if 1 not in right:
         raise EdgepackError(

@@ -42,7 +42,7 @@ def count(name, board, tuned=True, traffic=False):
     """Millions of instructions and MB of traffic, of a run whose output is right."""
     model, x = workload(name), WORKLOADS[name].example_input()
     with tempfile.TemporaryDirectory() as folder:
-        bundle = edgepack.build(model, board, folder, library=False, tuned=tuned)
+        bundle = edgepack.build(model, board, folder, library=False, tuned=tuned, check=False)
         job = Job(bundle.program, [x], threads=1, trace=bundle.manifest.traced)
         result = QemuRunner(load_profile(board), cache=traffic).run(job)
     verify(model, [x], result.outputs, result.trace)

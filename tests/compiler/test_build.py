@@ -13,16 +13,18 @@ from torch import nn
 import edgepack
 from edgepack import EdgepackError
 from edgepack.boards.profile import board_names, load_profile
+from edgepack.cli import main
 from edgepack.compiler import codegen
 from edgepack.compiler.assemble import plan_arena
 from edgepack.compiler.bundle import open_bundle
 from edgepack.compiler.steps import Buffer
 from edgepack.compiler.verify import verify
+from edgepack.kernels.direct import Direct
 from edgepack.measure.latency import LatencyModel
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model
 from edgepack.nn import BasisConv2d, BinaryConv2d, LowRankConv2d
-from tests.kernels.harness import Built, batch_norm
+from tests.kernels.harness import Built, Lambda, batch_norm
 
 SHAPE = (1, 3, 8, 8)
 
@@ -153,11 +155,82 @@ def test_a_build_replaces_an_earlier_one_and_nothing_else(tmp_path):
     assert first != second == open_bundle(tmp_path).manifest.sha256
     assert sorted(path.name for path in tmp_path.iterdir()) == ["bundle.json", "notes.txt", "run"]
 
+    (tmp_path / "bundle.json").write_text('{"name": "my web page"}')
+    with pytest.raises(EdgepackError, match=r"bundle\.json exists and is not from an earlier build"):
+        build(small(), tmp_path)
+
     (tmp_path / "bundle.json").unlink()
     (tmp_path / "run").write_text("my script")
     with pytest.raises(EdgepackError, match="run exists and is not from an earlier build"):
         build(small(), tmp_path)
     assert (tmp_path / "run").read_text() == "my script"
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("listed", [True, False], ids=["listed", "manifest-without-companions"])
+def test_no_library_outlives_its_program_and_an_edited_wrapper_is_the_users(tmp_path, listed):
+    model, wrapper = Model(small(), [SHAPE]), tmp_path / "edgepack_model.py"
+    edgepack.build(model, "host", tmp_path, check=False)
+    if not listed:
+        manifest = json.loads((tmp_path / "bundle.json").read_text())
+        del manifest["companions"], manifest["preprocessing"]
+        (tmp_path / "bundle.json").write_text(json.dumps(manifest))
+    else:
+        build(small(), tmp_path)
+        assert set(contents(tmp_path)) == {"run", "bundle.json"}
+        edgepack.build(model, "host", tmp_path, check=False)
+    wrapper.write_text(edited := wrapper.read_text() + "# mine\n")
+    with pytest.raises(EdgepackError, match=r"edgepack_model\.py exists .* or was changed since"):
+        edgepack.build(model, "host", tmp_path)
+    build(small(), tmp_path)
+    assert "libedgepack_model.so" not in contents(tmp_path)
+    assert wrapper.read_text() == edited
+
+
+@pytest.mark.parametrize("board", ["host", "odroid"])
+def test_a_program_that_differs_from_pytorch_replaces_nothing(tmp_path, monkeypatch, board):
+    model = Model(small(), [SHAPE])
+    assert 0 < edgepack.build(model, board, tmp_path, library=False).max_abs_error < 1e-5
+    before = contents(tmp_path)
+    monkeypatch.setattr(Direct, "pack", lambda self, weight, pack=Direct.pack: pack(self, weight * 1.001))
+    with pytest.raises(EdgepackError, match="differs from PyTorch"):
+        edgepack.build(model, board, tmp_path, library=False)
+    assert contents(tmp_path) == before
+
+
+def test_without_qemu_the_command_says_that_it_did_not_check(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    edgepack.save(Model(small(), [SHAPE]), path := tmp_path / "m.epk")
+    options = ["--board", "odroid", "--no-library", "--mean", "0.5", "--std", "0.25"]
+    with pytest.raises(SystemExit, match="0"):
+        main(["build", str(path), "-o", str(tmp_path), *options])
+    printed = capsys.readouterr()
+    assert "Not checked" in printed.out and "qemu-arm" in printed.err
+    assert open_bundle(tmp_path).manifest.preprocessing.std == (0.25,)
+
+
+def test_a_model_of_positive_inputs_is_checked_on_them(tmp_path):
+    assert build(Lambda(lambda x: x.sqrt()), tmp_path).max_abs_error < 1e-6
+    assert build(Lambda(lambda x: (x - 9).sqrt()), tmp_path).max_abs_error is None
+
+
+def test_no_output_is_an_input(tmp_path):
+    build(small(), tmp_path)
+    torch.save(small().state_dict(), tmp_path / "run")
+    with pytest.raises(EdgepackError, match="would destroy the input"):
+        build(small(), tmp_path, weights=tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("module", "board"), [(nn.Flatten(), "host"), (nn.Identity(), "odroid"), (Lambda(lambda x: x * 1), "pi4")]
+)
+def test_a_model_with_nothing_to_compute_deploys(module, board, tmp_path):
+    x = torch.randn(SHAPE)
+    edgepack.deploy(module, board, example_input=x, inputs=x, save_output=tmp_path / "y.npy", out=tmp_path)
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), module(x))
 
 
 @pytest.mark.parametrize(
@@ -174,15 +247,6 @@ def test_a_damaged_bundle_is_refused(tmp_path, name, damage, message):
     (tmp_path / name).write_bytes(damage((tmp_path / name).read_bytes()))
     with pytest.raises(EdgepackError, match=message):
         open_bundle(tmp_path)
-
-
-def test_the_check_fails_a_wrong_or_nan_output():
-    model, x = Model(small().eval(), [SHAPE]), np.ones(SHAPE, np.float32)
-    right = model.module(torch.from_numpy(x)).detach().numpy()
-    assert verify(model, [x], [right * (1 + 5e-5)]).max_abs_error > 0
-    for wrong in (right * (1 + 2e-4), right * np.nan):
-        with pytest.raises(EdgepackError, match="differs from PyTorch"):
-            verify(model, [x], [wrong])
 
 
 @pytest.mark.parametrize(

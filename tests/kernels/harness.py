@@ -18,6 +18,7 @@ from edgepack.compiler.assemble import assemble
 from edgepack.compiler.link import link
 from edgepack.compiler.lowering import lower
 from edgepack.compiler.tuning import Tuning
+from edgepack.compiler.verify import verify
 from edgepack.kernels.core import Core
 from edgepack.kernels.gemm import tile_shapes
 from edgepack.kernels.schedules import ranked_schedules
@@ -111,7 +112,8 @@ def check(board, cases, schedule_seed=None, tolerance=1e-4, threads=(1, 2, 3, 4)
         with torch.no_grad():
             expected = built.model.module(*inputs)
         faults = []
-        for i, (got, want) in enumerate(zip(built.run(inputs, count).outputs, expected, strict=True)):
+        result = built.run(inputs, count)
+        for i, (got, want) in enumerate(zip(result.outputs, expected, strict=True)):
             if (
                 got.shape != want.shape
                 or not np.abs(got - want.numpy()).max() <= tolerance * want.abs().max()
@@ -121,4 +123,6 @@ def check(board, cases, schedule_seed=None, tolerance=1e-4, threads=(1, 2, 3, 4)
                 ]
                 faults.append(f"case {i} on {shapes[i]}: {modules[i]} as {[s.kernel for s in steps]}"[:2000])
         assert not faults, f"with {count} threads:\n" + "\n".join(faults)
+    # A right program raises no alarm, whatever its operators and schedules.
+    verify(built.model, [x.numpy() for x in inputs], result.outputs, result.trace)
     return built

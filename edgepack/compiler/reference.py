@@ -1,0 +1,87 @@
+"""What a program's outputs are held against: the model in float64, and how far rounding may move it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from edgepack.compiler.rewrite import CONVOLUTIONS, live_nodes, with_stable_logarithms
+from edgepack.models.graph import Graph, Node
+from edgepack.models.ops import run_node
+
+Signs = Callable[[Node, Tensor], Tensor]
+"""From a binary layer and its input, the signs that it is to read."""
+
+_JITTER = 2**-19
+"""32 roundings of float32: room for another order of a sum, Winograd's transforms and polynomials."""
+_BAND_VALUES = 1 << 24
+
+
+class InBands(TorchFunctionMode):
+    """PyTorch's float64 convolution unfolds its whole input, which at 1080p takes 10 GB."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if function is not F.conv2d or len(args) < 7 or isinstance(args[4], str):
+            return function(*args, **kwargs or {})
+        x, weight, bias, stride, (top, left), dilation, groups = args
+        x, reach = F.pad(x, (0, 0, top, top)), (weight.shape[2] - 1) * dilation[0] + 1
+        step = stride[0] * max(1, _BAND_VALUES // (x[:, :, 0].numel() * weight[0, 0].numel()))
+        bands = (x[:, :, y : y + step - stride[0] + reach] for y in range(0, x.shape[2] - reach + 1, step))
+        return torch.cat([function(b, weight, bias, stride, (0, left), dilation, groups) for b in bands], 2)
+
+
+def _run(graph: Graph, inputs: list[Tensor], signs: Signs, compute: Callable[..., Tensor]) -> list[Tensor]:
+    nodes, values = live_nodes(graph), dict(zip(graph.inputs, inputs, strict=True))
+    last_reader = {name: node for node in nodes for name in node.inputs if name not in graph.outputs}
+    for node in nodes:
+        operands = [values[name] for name in node.inputs]
+        if node.op == "binary_conv2d":
+            operands = [signs(node, *operands)]
+        values[node.output] = compute(node, *operands)
+        for name in {name for name in node.inputs if last_reader.get(name) is node}:
+            del values[name]
+    return [values[name] for name in graph.outputs]
+
+
+def exact_outputs(graph: Graph, inputs: list[Tensor], signs: Signs) -> list[Tensor]:
+    graph = with_stable_logarithms(graph)
+
+    def compute(node: Node, *operands: Tensor) -> Tensor:
+        own = {key: graph.tensors[key] for key in node.tensors.values()}
+        wide = {key: tensor.double() if tensor.is_floating_point() else tensor for key, tensor in own.items()}
+        return run_node(replace(graph, tensors=wide), node, *operands)
+
+    with InBands():
+        return _run(graph, [x.double() for x in inputs], signs, compute)
+
+
+def _may_use_winograd(graph: Graph, node: Node) -> bool:
+    if node.op != "conv2d":
+        return node.op in (*CONVOLUTIONS, "conv_transpose2d")
+    _, depth, *kernel = graph.tensors[node.tensors["weight"]].shape
+    return kernel != [1, 1] and (depth > 1 or node.attrs["groups"] == 1)
+
+
+def rounded_outputs(graph: Graph, inputs: list[Tensor], signs: Signs, seed: int) -> list[Tensor]:
+    """By PyTorch in float32, with every value jittered as another right implementation might round it."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def jittered(x: Tensor, size: Tensor) -> Tensor:
+        noise = torch.empty(x.shape).uniform_(-_JITTER, _JITTER, generator=generator)
+        return noise.mul_(size.nan_to_num(0, 0, 0)).add_(x)
+
+    def compute(node: Node, *operands: Tensor) -> Tensor:
+        if _may_use_winograd(graph, node):
+            # Winograd's algorithm spreads the rounding of a large pixel over its neighbours.
+            operands = (jittered(operands[0], operands[0].abs().amax((2, 3), keepdim=True)),)
+        y = run_node(graph, node, *operands)
+        # GELU's tail is the difference of two numbers of its input's size.
+        return jittered(y, operands[0] if node.op == "gelu" else y)
+
+    return _run(graph, [jittered(x, x) for x in inputs], signs, compute)
