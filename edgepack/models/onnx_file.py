@@ -1,9 +1,11 @@
 """Reading .onnx files into a graph. Needs the optional `onnx` package."""
 
 import ast
+import heapq
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from graphlib import TopologicalSorter
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -13,13 +15,14 @@ import onnx
 import onnx.inliner
 import torch
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from onnx.reference import ReferenceEvaluator
 from torch import Tensor
 
 from edgepack.errors import EdgepackError
+from edgepack.models import onnx_reference
 from edgepack.models.builder import FAULTS, Builder, Names, Unknown, Value
 from edgepack.models.graph import Graph, Shape
-from edgepack.models.onnx_rules import RULES
+from edgepack.models.onnx_check import Checker
+from edgepack.models.onnx_rules import RESIZES, RULES, Attrs, apply_rule, require_known
 from edgepack.models.shapes import fix_input_shapes
 from edgepack.models.vocabulary import MAX_ELEMENTS, Unsupported, require
 
@@ -28,8 +31,8 @@ MAX_FILE_BYTES = 4 * MAX_ELEMENTS
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
 # Beyond the rules, these are computed when all their inputs are known: mostly arithmetic on shapes.
 _FOLDABLE = re.compile(
-    "Constant|ConstantOfShape|CastLike|Range|Equal|Greater|Less|Not|And|Or|Where|Floor|Ceil|Round|Mod|Sin|Cos"
-    "|Shape|Size|ReduceProd|DequantizeLinear"
+    "Constant|ConstantOfShape|Range|Equal|Greater|Less|Not|And|Or|Where|Floor|Ceil|Round|Mod|Sin|Cos"
+    "|ReduceProd|DequantizeLinear"
 )
 _DATA_DEPENDENT = ("NonZero", "NonMaxSuppression", "Compress", "Unique", "If", "Loop", "Scan")
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization", "PRelu")
@@ -87,6 +90,23 @@ def _scope(node: Any) -> str:
     return ".".join(path)
 
 
+def _in_order(nodes: Sequence[Any]) -> list[Any]:
+    """Each after those that it reads, and otherwise as in the file, where casts may come last."""
+    writers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    sorter = TopologicalSorter(
+        {i: {writers[x] for x in n.input if x in writers} for i, n in enumerate(nodes)}
+    )
+    sorter.prepare()
+    ready: list[int] = []
+    ordered = []
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
+        ordered.append(nodes[ready[0]])
+        sorter.done(heapq.heappop(ready))
+    return ordered
+
+
 class _Importer:
     def __init__(self, model: Any, path: Path) -> None:
         self.model, self.path = model, path
@@ -96,6 +116,7 @@ class _Importer:
         """The values that depend on those of an input."""
         self.owners: dict[str, object] = {}
         self.opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=1)
+        self.checker = Checker(self.opset)
         scopes = {_scope(node) for node in model.graph.node}
         self.parents = {""} | {path[:i] for path in scopes for i, c in enumerate(path) if c == "."}
         self.names = Names(scopes | self.parents)
@@ -112,16 +133,13 @@ class _Importer:
             self.values[stored.name] = self.stored(stored.name, tensor)
         inputs = [value for value in graph.input if value.name not in self.values]
         self.varying.update(value.name for value in inputs)
-        problems = [
-            ("an input that is not floating-point", value.name)
-            for value in inputs
-            if value.type.tensor_type.elem_type not in _FLOATS
-        ]
+        others = [value.name for value in inputs if value.type.tensor_type.elem_type not in _FLOATS]
+        problems = [("an input that is not floating-point", name) for name in others]
         for name, shape in fix_input_shapes({v.name: _sizes(v) for v in inputs}, shapes, problems).items():
-            self.values[name] = Unknown() if shape is None else builder.input(shape)
+            self.values[name] = Unknown() if shape is None or name in others else builder.input(shape)
         for problem, where in problems:
             builder.refuse(problem, where)
-        for node in graph.node:
+        for node in _in_order(graph.node):
             try:
                 results = self.execute(node)
             except FAULTS as error:
@@ -157,23 +175,25 @@ class _Importer:
         foldable = standard and (op in RULES or (not varies and _FOLDABLE.fullmatch(op)))
         if foldable and any(isinstance(x, Unknown) for x in inputs):
             return [Unknown() for _ in node.output]
-        if standard and op == "Shape":
-            return [torch.tensor(inputs[0].shape[attrs.get("start") : attrs.get("end")], dtype=torch.int64)]
-        if standard and op == "Size":
-            return [torch.tensor(prod(inputs[0].shape))]
-        if standard and op == "Identity" and isinstance(inputs[0], Tensor):
-            return [self.stored(node.output[0], inputs[0].detach())]
-        if standard and op == "CastLike" and isinstance(inputs[1], Value):
-            return [inputs[0] if isinstance(inputs[0], Value) else inputs[0].float()]
-        if foldable and not any(isinstance(x, Value) for x in inputs):
-            return self.fold(node, inputs)
-        builder.layer = self.name_layer(node)
-        if not standard or op not in RULES:
+        fixed = foldable and not any(isinstance(x, Value) for x in inputs)
+        if fixed and op in RESIZES and onnx_reference.leaves_gaps(attrs):
+            fixed, inputs[0] = False, builder.value(inputs[0])
+        if not fixed and op not in ("Shape", "Size", "CastLike"):
+            builder.layer = self.name_layer(node)
+        if not fixed and (not standard or op not in RULES):
             raise Unsupported("a dynamic shape or branch" if op in _DATA_DEPENDENT else "")
+        outputs = max((index + 1 for index, name in enumerate(node.output) if name), default=1)
+        require_known(op, attrs, len(inputs), outputs, self.opset, fixed)
+        if fixed and op == "Identity":
+            return [self.stored(node.output[0], inputs[0].detach())]
+        if fixed and op not in ("Shape", "Size"):
+            return self.fold(node, attrs, inputs)
         if op in _WEIGHTED:
             inputs = self.untied(node, inputs)
-        result = RULES[op](builder, {**attrs, "opset": self.opset, "outputs": len(node.output)}, *inputs)
-        return result if isinstance(result, list) else [result]
+        results = apply_rule(builder, op, attrs, inputs, self.opset, len(node.output))
+        if isinstance(results[0], Value):
+            self.checker.check(op, attrs, inputs, results)
+        return results
 
     def stored(self, name: str, tensor: Tensor) -> Tensor:
         return self.builder.label(tensor, name, trainable=name.endswith(("weight", "bias")))
@@ -190,15 +210,13 @@ class _Importer:
             for i, (name, x) in enumerate(zip(node.input, inputs, strict=True))
         ]
 
-    def fold(self, node: Any, inputs: list[Any]) -> list[Tensor]:
+    def fold(self, node: Any, attrs: Attrs, inputs: list[Any]) -> list[Tensor]:
         if node.op_type in ("ConstantOfShape", "Expand", "Tile"):
             require(prod(inputs[-1].tolist()) <= MAX_ELEMENTS, "its result is too large")
         require(not any(a.t.external_data for a in node.attribute), "its value is stored externally")
-        feeds = {name: x.numpy() for name, x in zip(node.input, inputs, strict=True) if name}
-        # Within a graph, unlike alone, a node is evaluated by the rules of the model's own opset.
-        untyped = onnx.helper.make_empty_tensor_value_info
-        graph = onnx.helper.make_graph([node], "fold", [*map(untyped, feeds)], [*map(untyped, node.output)])
-        results = [_to_tensor(r) for r in ReferenceEvaluator(graph, opsets={"": self.opset}).run(None, feeds)]
+        arrays = [None if x is None else x.numpy() for x in inputs]
+        computed = onnx_reference.evaluate(node.op_type, attrs, arrays, self.opset, len(node.output))
+        results = [_to_tensor(result) for result in computed]
         if node.op_type in ("Transpose", "Reshape", "Unsqueeze", "Squeeze", "Cast"):
             self.builder.derived(inputs[0], results[0])
         return results

@@ -1,24 +1,74 @@
 """How each ONNX operator is written in the vocabulary.
 
-A rule takes the builder, the node's attributes, and its inputs, with None for one that is left out.
+A rule takes the builder, the node's attributes, and its inputs, with None for one that is left out. It
+declares the versions and attributes that it knows, and any other is refused before it runs.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
 from functools import partial, reduce
+from itertools import product
 from math import ceil, floor, prod
 from typing import Any
 
+import numpy as np
+import onnx
 import torch
 from torch import Tensor
 
 from edgepack.models.aten_rules import RULES as ATEN
 from edgepack.models.builder import Builder, Operand, Value
 from edgepack.models.ops import run_operator
-from edgepack.models.vocabulary import Unsupported, broadcast, require
+from edgepack.models.vocabulary import Unsupported, broadcast, check_shape, require
 
 Attrs = dict[str, Any]
-"""With two more entries: `opset`, and the number of `outputs`."""
-Rule = Callable[..., Any]
+"""A rule finds two more entries: `opset`, and the number of `outputs`."""
+
+NEWEST_OPSET = 29
+"""The rules were held to every version of their operators up to here."""
+RESIZES = ("Resize", "Upsample")
+_EVAL = "it was exported in training mode; call model.eval() first"
+
+
+@dataclass(frozen=True)
+class Rule:
+    apply: Callable[..., Any]
+    attrs: str = ""
+    """Those that it honours, or that cannot change its result. `name=a|b` lists all the known values."""
+    since: int = 1
+    """The oldest version of the operator that it knows."""
+
+
+def require_known(op: str, attrs: Attrs, inputs: int, outputs: int, opset: int, fixed: bool) -> None:
+    """The node must fit ONNX's schema, and unless all its inputs are `fixed`, its rule too."""
+    installed = onnx.defs.onnx_opset_version()
+    require(opset <= installed, f"the onnx package knows opsets up to {installed}, not {opset}; upgrade it")
+    require(onnx.defs.has(op, opset), f"opset {opset} has no such operator")
+    schema, rule = onnx.defs.get_schema(op, opset), RULES.get(op)
+    require(schema.min_input <= inputs <= schema.max_input, f"it has {inputs} inputs")
+    require(schema.min_output <= outputs <= schema.max_output, f"it has {outputs} outputs")
+    if rule and not rule.since <= schema.since_version <= NEWEST_OPSET:
+        raise Unsupported(
+            f"its version {schema.since_version} is not known; export with an opset from 7 to {NEWEST_OPSET}"
+        )
+    known = dict(
+        e.partition("=")[::2] for e in (rule.attrs.split() if rule and not fixed else schema.attributes)
+    )
+    for name, value in attrs.items():
+        require(name in known and name in schema.attributes, f"its attribute {name} is not known")
+        if known[name] and str(value) not in known[name].split("|"):
+            raise Unsupported(f"its {name} of {value!s:.40} is not supported")
+    require(opset >= 7 or "is_test" not in known or attrs.get("is_test"), _EVAL)
+    if op == "BatchNormalization":  # Before `training_mode`, further outputs said so.
+        require(not attrs.get("training_mode") and outputs == 1, _EVAL)
+
+
+def apply_rule(
+    b: Builder, op: str, attrs: Attrs, inputs: Sequence[Any], opset: int, outputs: int
+) -> list[Any]:
+    result = RULES[op].apply(b, {**attrs, "opset": opset, "outputs": outputs}, *inputs)
+    return result if isinstance(result, list) else [result]
 
 
 def _fixed(a: Attrs, name: str, given: object, default: Any = None) -> Any:
@@ -34,8 +84,13 @@ def _window(a: Attrs, x: Value, kernel: Sequence[int]) -> tuple[list[int], Attrs
     require(axes in (1, 2) and len(kernel) == axes, "only 1-D and 2-D forms are supported")
     stride, dilation = a.get("strides", [1] * axes), a.get("dilations", [1] * axes)
     pads = a.get("pads", [0] * 2 * axes)
+    require(list(kernel) == a.get("kernel_shape", list(kernel)), "its kernel_shape is not its weight's")
+    spans = list(zip(x.shape[2:], kernel, stride, dilation, strict=True))
+    if a.get("auto_pad") == "VALID":
+        require(not any(pads), "it has both pads and an auto_pad of VALID")
+        partial_window = a.get("ceil_mode") and any((n - d * (k - 1) - 1) % s for n, k, s, d in spans)
+        require(not partial_window, "runtimes disagree on ceil_mode with an auto_pad of VALID")
     if a.get("auto_pad", "").startswith("SAME"):
-        spans = zip(x.shape[2:], kernel, stride, dilation, strict=True)
         totals = [max(0, (ceil(n / s) - 1) * s + d * (k - 1) + 1 - n) for n, k, s, d in spans]
         pads = _halves(totals, a["auto_pad"] == "SAME_UPPER")
     if axes == 1:
@@ -71,6 +126,9 @@ def _conv_transpose(b: Builder, a: Attrs, x: Value, weight: Tensor, bias: Tensor
         if "output_shape" in a:
             wanted = [1, *a["output_shape"][2 - x.ndim :]][-2:]
         pads = _halves([n - m for n, m in zip(whole, wanted, strict=True)], a.get("auto_pad") == "SAME_UPPER")
+        for axis in range(2 * ("output_shape" in a)):  # A larger output is output padding.
+            extra[axis], pads[axis + 2] = extra[axis] - min(pads[axis + 2], 0), max(pads[axis + 2], 0)
+        require(min(pads) >= 0, "its output is larger than its kernel reaches")
     # PyTorch crops opposite sides alike. What one side loses beyond that is sliced off.
     even = [min(pads[0], pads[2]), min(pads[1], pads[3])]
     attrs.update(padding=even * 2, output_padding=extra, groups=a.get("group", 1))
@@ -102,9 +160,11 @@ def _batch_norm(b: Builder, a: Attrs, x: Value, *vectors: Tensor) -> Value:
     return b.emit("batch_norm", x, tensors=tensors, eps=a.get("epsilon", 1e-5), momentum=momentum)
 
 
-def _layer_norm(b: Builder, a: Attrs, x: Value, weight: Operand, bias: Operand | None = None) -> Value:
-    axes = range(x.axis(a.get("axis", -1)), x.ndim)
-    return b.affine(b.standardise(x, axes, a.get("epsilon", 1e-5)), weight, bias)
+def _layer_norm(b: Builder, a: Attrs, x: Value, weight: Operand, bias: Operand | None = None) -> list[Value]:
+    scaled = b.standardise(x, range(x.axis(a.get("axis", -1)), x.ndim), a.get("epsilon", 1e-5))
+    centred, inverse_deviation = b.operands(b.producers[scaled.name])
+    mean = b.operands(b.producers[centred.name])[1]
+    return [b.affine(scaled, weight, bias), mean, inverse_deviation][: a["outputs"]]
 
 
 def _group_norm(b: Builder, a: Attrs, x: Value, weight: Tensor, bias: Tensor) -> Value:
@@ -123,74 +183,98 @@ def _local_response_norm(b: Builder, a: Attrs, x: Value) -> Value:
 
 
 def _gemm(b: Builder, a: Attrs, x: Value | Tensor, y: Value | Tensor, bias: Operand | None = None) -> Value:
-    if a.get("transA"):
-        x = b.transpose(b.value(x), 0, 1)
+    require(y.ndim == 2, "its second operand is not a matrix")
+    if a.get("transA") and x.ndim > 1:
+        x = b.transpose(b.value(x), -1, -2)
     if a.get("transB"):
         y = b.derived(y, y.t()) if isinstance(y, Tensor) else b.transpose(y, 0, 1)
-    if bias is None:
+    if bias is None or a.get("beta") == 0:
         return b.scale(b.matmul(x, y), a.get("alpha", 1))
     return ATEN["addmm"](b, bias, x, y, a.get("beta", 1), a.get("alpha", 1))
 
 
-def _source_positions(a: Attrs, size: int, resized: int, scale: float) -> list[float]:
-    """Where each output pixel lies in the input."""
-    mode = a.get("coordinate_transformation_mode", "half_pixel")
-    formulas: dict[str, Callable[[int], float]] = {
-        "half_pixel": lambda i: (i + 0.5) / scale - 0.5,
-        "pytorch_half_pixel": lambda i: (i + 0.5) / scale - 0.5 if resized > 1 else 0,
+def _source_positions(mode: str, size: int, resized: int, scale: Any) -> list[Any]:
+    """Where each output pixel lies in the input, in the arithmetic of the scale's type."""
+    number = type(scale)
+    wide = float if number is np.float32 else number  # as in ONNX Runtime
+    half, offset = number(0.5), number(size) / 2 * (1 - resized / (scale * size))
+    formulas: dict[str, Callable[[Any], Any]] = {
+        "half_pixel": lambda i: (i + half) / scale - half,
+        "half_pixel_symmetric": lambda i: number(wide(offset) + wide(i + half) / wide(scale) - wide(half)),
+        "pytorch_half_pixel": lambda i: (i + half) / scale - half if resized > 1 else 0,
         "align_corners": lambda i: i * (size - 1) / max(resized - 1, 1),
         "asymmetric": lambda i: i / scale,
-        "tf_half_pixel_for_nn": lambda i: (i + 0.5) / scale,
+        "tf_half_pixel_for_nn": lambda i: (i + half) / scale,
     }
-    require(mode in formulas and resized <= 1 << 16, f"{mode} to a size of {resized} is not supported")
-    return [min(max(formulas[mode](i), 0), size - 1) for i in range(resized)]
+    require(resized <= 1 << 16, f"a size of {resized} is not supported")
+    return [float(min(max(formulas[mode](number(i)), 0), size - 1)) for i in range(resized)]
 
 
 _ROUNDINGS: dict[str, Callable[[float], int]] = {
-    "round_prefer_floor": lambda x: ceil(x - 0.5 - 1e-9),
-    "round_prefer_ceil": lambda x: floor(x + 0.5 + 1e-9),
-    "floor": lambda x: floor(x + 1e-9),
-    "ceil": lambda x: ceil(x - 1e-9),
+    "round_prefer_floor": lambda x: ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: floor(x + 0.5),
+    "floor": floor,
+    "ceil": ceil,
 }
+
+
+def _pixels_read(a: Attrs, size: int, resized: int, scale: Any) -> list[Any]:
+    if scale == 1:
+        return list(range(size))
+    old = a["opset"] < 11
+    mode = a.get("coordinate_transformation_mode", "asymmetric" if old else "half_pixel")
+    positions = _source_positions(mode, size, resized, scale)
+    if a.get("mode", "nearest") != "nearest":
+        return positions
+    rounding = ("ceil" if scale < 1 else "floor") if old else a.get("nearest_mode", "round_prefer_floor")
+    return list(map(_ROUNDINGS[rounding], positions))
+
+
+def _intended(scale: float) -> Fraction:
+    """A file holds 1/3 as 0.33333334, by which 1 / scale falls short of 3."""
+    simple = Fraction(scale).limit_denominator(1000)
+    return simple if np.float32(simple) == np.float32(scale) else Fraction(scale)
 
 
 def _resize(b: Builder, a: Attrs, x: Value, *inputs: Any) -> Value:
     """ONNX has many conventions. Work out which pixels are read, and find PyTorch's mode for that."""
-    if a["opset"] < 11:
-        a = {**a, "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-        inputs = (None, *inputs)
-    _, given_scales, given_sizes = (*inputs, None, None, None)[:3]
-    mode, sizes = a.get("mode", "nearest"), _fixed(a, "sizes", given_sizes)
-    require(
-        x.ndim == 4 and mode != "cubic" and not a.get("antialias"),
-        "only 2-D nearest and linear are supported",
+    # The region is for tf_crop_and_resize alone.
+    _region, given_scales, given_sizes = (*[None] * (a["opset"] < 11), *inputs, None, None, None)[:3]
+    sizes, factors = _fixed(a, "sizes", given_sizes), _fixed(a, "scales", given_scales)
+    require(x.ndim == 4, "only the 2-D form is supported")
+    require(bool(sizes) != bool(factors), "it needs either scales or sizes")
+    shape, scales = list(x.shape), [Fraction(1)] * 4
+    for axis, amount in zip(a.get("axes", range(4)), sizes or factors, strict=True):
+        scales[axis] = Fraction(amount, x.shape[axis]) if sizes else _intended(amount)
+        shape[axis] = amount if sizes else floor(x.shape[axis] * np.float32(amount))
+    if tuple(shape) == x.shape:  # Runtimes copy, whatever the scale.
+        return x
+    require(scales[:2] == [1, 1], "only the height and width can be resized")
+    # A position on a pixel's edge can fall to either side. ONNX Runtime's float32 decides, unless
+    # exact arithmetic and PyTorch are both against it.
+    rounded, exact = (
+        [_pixels_read(a, x.shape[i], shape[i], number(scales[i])) for i in (2, 3)]
+        for number in (np.float32, Fraction)
     )
-    require(
-        a.get("keep_aspect_ratio_policy", "stretch") == "stretch", "an aspect ratio policy is not supported"
-    )
-    shape, scales = list(x.shape), [1.0] * 4
-    for axis, amount in zip(a.get("axes", range(4)), sizes or _fixed(a, "scales", given_scales), strict=True):
-        scales[axis] = amount / x.shape[axis] if sizes else amount
-        shape[axis] = amount if sizes else floor(x.shape[axis] * amount)
-    require(tuple(shape[:2]) == x.shape[:2], "only the height and width can be resized")
-    wanted = [_source_positions(a, x.shape[i], shape[i], scales[i]) for i in (2, 3)]
-    if mode == "nearest":
-        wanted = [list(map(_ROUNDINGS[a.get("nearest_mode", "round_prefer_floor")], axis)) for axis in wanted]
+    nearest = a.get("mode", "nearest") == "nearest"
     kinds = (
         [("nearest", False), ("nearest-exact", False)]
-        if mode == "nearest"
+        if nearest
         else [("bilinear", False), ("bilinear", True)]
     )
-    for kind, corners in kinds:
-        for factors in ([] if sizes else [scales[2:]]) + [None]:
-            attrs: Attrs = {"mode": kind, "align_corners": corners, "scales": factors}
-            if all(_reads(attrs, x.shape[2 + i], i, wanted[i]) for i in range(2)):
-                return b.emit("resize", x, shape=shape, **attrs)
-    if mode == "nearest":
-        return b.take(b.take(x, 2, list(map(int, wanted[0]))), 3, list(map(int, wanted[1])))
+    stated = [float(scale) for scale in scales[2:]]
+    scalable = factors and [floor(n * s) for n, s in zip(x.shape[2:], stated, strict=True)] == shape[2:]
+    for wanted, (kind, corners), by in product(
+        (rounded, exact), kinds, [stated, None] if scalable else [None]
+    ):
+        attrs: Attrs = {"mode": kind, "align_corners": corners, "scales": by}
+        if all(_reads(attrs, x.shape[2 + i], i, wanted[i]) for i in range(2)):
+            return b.emit("resize", x, shape=shape, **attrs)
+    if nearest:
+        return b.take(b.take(x, 2, rounded[0]), 3, rounded[1])
     # Otherwise each axis is multiplied by its matrix of interpolation weights.
     rows, columns = (
-        (1 - (torch.tensor(wanted[i])[:, None] - torch.arange(x.shape[2 + i])).abs()).clamp(min=0).float()
+        (1 - (torch.tensor(exact[i])[:, None] - torch.arange(x.shape[2 + i])).abs()).clamp(min=0).float()
         for i in range(2)
     )
     return b.emit("matmul", rows, b.emit("matmul", x, columns.t()))
@@ -215,7 +299,12 @@ def _pad(b: Builder, a: Attrs, x: Value, pads: Any = None, value: Any = None, ax
 
 
 def _reshape(b: Builder, a: Attrs, x: Value, shape: Any = None) -> Value:
-    return b.reshape(x, [size or x.shape[i] for i, size in enumerate(_fixed(a, "shape", shape, []))])
+    sizes = _fixed(a, "shape", shape, [])
+    return b.reshape(x, sizes if a.get("allowzero") else [n or x.shape[i] for i, n in enumerate(sizes)])
+
+
+def _expand(b: Builder, a: Attrs, x: Value, shape: Any) -> Value:
+    return b.expand(x, broadcast(x.shape, check_shape(_fixed(a, "sizes", shape, []))))
 
 
 def _unsqueeze(b: Builder, a: Attrs, x: Value, axes: Any = None) -> Value:
@@ -237,8 +326,11 @@ def _slice(b: Builder, a: Attrs, x: Value, *inputs: Any) -> Value:
 
 
 def _split(b: Builder, a: Attrs, x: Value, sizes: Any = None) -> list[Value]:
-    axis = a.get("axis", 0)
-    return b.split(x, axis, _fixed(a, "split", sizes) or ceil(x.shape[axis] / a["outputs"]))
+    axis, count, sizes = a.get("axis", 0), a["outputs"], _fixed(a, "split", sizes)
+    require(not sizes or sum(sizes) == x.shape[axis], "its parts do not add up to its input")
+    parts = b.split(x, axis, sizes or ceil(x.shape[axis] / count))
+    require(len(parts) == count == a.get("num_outputs", count), f"it cannot have {count} parts")
+    return parts
 
 
 def _gather(b: Builder, a: Attrs, x: Value, indices: Tensor) -> Value:
@@ -260,7 +352,8 @@ def _depth_to_space(b: Builder, a: Attrs, x: Value) -> Value:
 
 
 def _space_to_depth(b: Builder, a: Attrs, x: Value) -> Value:
-    return _swap_channels(b, b.emit("pixel_unshuffle", x, factor=a["blocksize"]), x.shape[1])
+    y = b.emit("pixel_unshuffle", x, factor=a["blocksize"])
+    return _swap_channels(b, y, x.shape[1]) if a.get("mode", "DCR") == "DCR" else y
 
 
 def _softmax(op: str, b: Builder, a: Attrs, x: Value) -> Value:
@@ -273,8 +366,7 @@ def _softmax(op: str, b: Builder, a: Attrs, x: Value) -> Value:
 def _reduce(op: str, b: Builder, a: Attrs, x: Value, axes: Any = None) -> Value:
     chosen, keepdim = _fixed(a, "axes", axes), a.get("keepdims", 1)
     if not chosen and a.get("noop_with_empty_axes"):
-        require(op not in ("1", "2"), "it needs axes")
-        return x
+        return b.emit("abs", x) if op in ("1", "2") else x
     return b.norm(x, int(op), chosen, keepdim) if op in ("1", "2") else b.reduce(op, x, chosen, keepdim)
 
 
@@ -283,6 +375,11 @@ def _hard_sigmoid(b: Builder, a: Attrs, x: Value) -> Value:
     if abs(slope - 1 / 6) < 1e-7 and offset == 0.5:
         return b.emit("hardsigmoid", x)
     return b.clamp(b.emit("add", b.scale(x, slope), offset), 0, 1)
+
+
+def _swish(b: Builder, a: Attrs, x: Value) -> Value:
+    slope = a.get("alpha", 1)
+    return b.emit("silu", x) if slope == 1 else b.emit("mul", x, b.emit("sigmoid", b.scale(x, slope)))
 
 
 def _clip(b: Builder, a: Attrs, x: Value, low: Operand | None = None, high: Operand | None = None) -> Value:
@@ -294,8 +391,10 @@ def _prelu(b: Builder, a: Attrs, x: Value, slope: Tensor) -> Value:
     return b.prelu(x, slope)
 
 
-def _dropout(b: Builder, a: Attrs, x: Value, ratio: Any = None, _training: Any = None) -> Value:
-    return ATEN["dropout"](b, x, _fixed({}, "ratios", ratio, [a.get("ratio", 0.5)])[0])
+def _dropout(b: Builder, a: Attrs, x: Value, ratio: Any = None, training: Any = None) -> Value:
+    share = _fixed({}, "ratios", ratio, [a.get("ratio", 0.5)])[0]
+    require(not (share and _fixed({}, "modes", training, [False])[0]), _EVAL)
+    return ATEN["dropout"](b, x, share)
 
 
 def _cast(b: Builder, a: Attrs, x: Value) -> Value:
@@ -304,78 +403,100 @@ def _cast(b: Builder, a: Attrs, x: Value) -> Value:
     return x
 
 
+def _cast_like(b: Builder, a: Attrs, x: Value | Tensor, other: Value | Tensor) -> Value | Tensor:
+    require(isinstance(other, Value), "edgepack computes in float32")
+    return x if isinstance(x, Value) else x.float()
+
+
 def _fold(op: str, b: Builder, a: Attrs, *terms: Operand) -> Operand:
-    require(not a.get("broadcast"), "the broadcasting of opsets below 7 is not supported")
     return reduce(partial(b.emit, op), terms)
 
 
-def _as_aten(name: str, **defaults: Any) -> Rule:
+def _as_aten(name: str, since: int = 1, **defaults: Any) -> Rule:
     """The ATen operator that takes the same inputs, and then these attributes."""
-    return lambda b, a, *inputs: ATEN[name](
-        b, *inputs, *(a.get(key, value) for key, value in defaults.items())
-    )
 
+    def apply(b: Builder, a: Attrs, *inputs: Any) -> Any:
+        return ATEN[name](b, *inputs, *(a.get(key, value) for key, value in defaults.items()))
+
+    return Rule(apply, " ".join(defaults), since)
+
+
+_WINDOW = "auto_pad=|NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations kernel_shape pads strides"
+_POOL = f"{_WINDOW} ceil_mode=0|1"
+_BLOCKS = "blocksize mode=DCR|CRD"
+_NORM = "epsilon stash_type=1|11"
+_FLOAT8 = "saturate round_mode"  # They bear only on 8-bit floats.
+_RESIZE = (
+    "mode=nearest|linear axes antialias=0 keep_aspect_ratio_policy=stretch "
+    f"nearest_mode={'|'.join(_ROUNDINGS)} coordinate_transformation_mode=half_pixel|half_pixel_symmetric"
+    "|pytorch_half_pixel|align_corners|asymmetric|tf_half_pixel_for_nn "
+    "cubic_coeff_a exclude_outside extrapolation_value"  # These three bear only on other modes.
+)
+_REDUCTIONS = {"Mean": "mean", "Sum": "sum", "Max": "amax", "Min": "amin", "L1": "1", "L2": "2"}
 
 RULES: dict[str, Rule] = {
-    "Conv": _conv,
-    "ConvTranspose": _conv_transpose,
-    "Gemm": _gemm,
+    "Conv": Rule(_conv, f"{_WINDOW} group"),
+    "ConvTranspose": Rule(_conv_transpose, f"{_WINDOW} group output_padding output_shape"),
+    "Gemm": Rule(_gemm, "alpha beta transA transB broadcast"),
     "MatMul": _as_aten("matmul"),
-    "MaxPool": partial(_pool, "max_pool2d"),
-    "AveragePool": partial(_pool, "avg_pool2d"),
-    "GlobalAveragePool": partial(_global_pool, "adaptive_avg_pool2d"),
-    "GlobalMaxPool": partial(_global_pool, "adaptive_max_pool2d"),
-    "BatchNormalization": _batch_norm,
-    "InstanceNormalization": lambda b, a, x, w, bias: b.group_norm(
-        x, x.shape[1], w, bias, a.get("epsilon", 1e-5)
+    "MaxPool": Rule(partial(_pool, "max_pool2d"), f"{_POOL} storage_order"),
+    "AveragePool": Rule(partial(_pool, "avg_pool2d"), f"{_POOL} count_include_pad"),
+    "GlobalAveragePool": Rule(partial(_global_pool, "adaptive_avg_pool2d")),
+    "GlobalMaxPool": Rule(partial(_global_pool, "adaptive_max_pool2d")),
+    "BatchNormalization": Rule(_batch_norm, "epsilon momentum spatial=1 is_test training_mode", 6),
+    "InstanceNormalization": Rule(
+        lambda b, a, x, w, bias: b.group_norm(x, x.shape[1], w, bias, a.get("epsilon", 1e-5)), "epsilon"
     ),
-    "GroupNormalization": _group_norm,
-    "LayerNormalization": _layer_norm,
-    "LRN": _local_response_norm,
-    "Resize": _resize,
-    "Upsample": _resize,
-    "DepthToSpace": _depth_to_space,
-    "SpaceToDepth": _space_to_depth,
-    "Pad": _pad,
-    "Reshape": _reshape,
-    "Flatten": lambda b, a, x: b.reshape(x, (prod(x.shape[: a.get("axis", 1)]), -1)),
-    "Squeeze": lambda b, a, x, axes=None: b.squeeze(x, _fixed(a, "axes", axes)),
-    "Unsqueeze": _unsqueeze,
-    "Transpose": lambda b, a, x: b.permute(x, a.get("perm", range(x.ndim)[::-1])),
-    "Expand": lambda b, a, x, shape: b.expand(x, broadcast(x.shape, tuple(_fixed(a, "sizes", shape, [])))),
-    "Tile": lambda b, a, x, counts: b.repeat(x, _fixed(a, "repeats", counts)),
-    "Slice": _slice,
-    "Split": _split,
-    "Gather": _gather,
-    "Concat": lambda b, a, *parts: b.concat(parts, a["axis"]),
-    "Identity": lambda b, a, x: x,
-    "Dropout": _dropout,
-    "Cast": _cast,
-    "Softmax": partial(_softmax, "softmax"),
-    "LogSoftmax": partial(_softmax, "log_softmax"),
-    "Clip": _clip,
-    "PRelu": _prelu,
-    "HardSigmoid": _hard_sigmoid,
+    "GroupNormalization": Rule(_group_norm, f"{_NORM} num_groups"),
+    "LayerNormalization": Rule(_layer_norm, f"{_NORM} axis"),
+    "LRN": Rule(_local_response_norm, "size alpha beta bias"),
+    "Resize": Rule(_resize, _RESIZE),
+    "Upsample": Rule(
+        lambda b, a, *inputs: _resize(b, {**a, "opset": 9}, *inputs), "mode=nearest|linear scales", 7
+    ),
+    "DepthToSpace": Rule(_depth_to_space, _BLOCKS),
+    "SpaceToDepth": Rule(_space_to_depth, _BLOCKS),
+    "Pad": Rule(_pad, "pads value mode=constant|reflect|edge|wrap", 2),
+    "Shape": Rule(lambda b, a, x: torch.tensor(x.shape[a.get("start") : a.get("end")]).long(), "start end"),
+    "Size": Rule(lambda b, a, x: torch.tensor(prod(x.shape))),
+    "Reshape": Rule(_reshape, "shape allowzero"),
+    "Flatten": Rule(lambda b, a, x: b.reshape(x, (prod(x.shape[: a.get("axis", 1)]), -1)), "axis"),
+    "Squeeze": Rule(lambda b, a, x, axes=None: b.squeeze(x, _fixed(a, "axes", axes)), "axes"),
+    "Unsqueeze": Rule(_unsqueeze, "axes"),
+    "Transpose": Rule(lambda b, a, x: b.permute(x, a.get("perm", range(x.ndim)[::-1])), "perm"),
+    "Expand": Rule(_expand),
+    "Tile": Rule(lambda b, a, x, counts: b.repeat(x, _fixed(a, "repeats", counts)), since=6),
+    "Slice": Rule(_slice, "starts ends axes"),
+    "Split": Rule(_split, "axis split num_outputs", 2),
+    "Gather": Rule(_gather, "axis"),
+    "Concat": Rule(lambda b, a, *parts: b.concat(parts, a["axis"]), "axis", 4),
+    "Identity": Rule(lambda b, a, x: x),
+    "Dropout": Rule(_dropout, "ratio seed is_test"),
+    "Cast": Rule(_cast, f"to {_FLOAT8}", 6),
+    "CastLike": Rule(_cast_like, _FLOAT8),
+    "Softmax": Rule(partial(_softmax, "softmax"), "axis"),
+    "LogSoftmax": Rule(partial(_softmax, "log_softmax"), "axis"),
+    "Clip": Rule(_clip, "min max"),
+    "PRelu": Rule(_prelu, since=7),
+    "HardSigmoid": Rule(_hard_sigmoid, "alpha beta"),
     "Pow": _as_aten("pow.Tensor_Tensor"),
     "LeakyRelu": _as_aten("leaky_relu", alpha=0.01),
     "Elu": _as_aten("elu", alpha=1.0),
     "Celu": _as_aten("celu", alpha=1.0),
-    "Selu": _as_aten("elu", alpha=1.6732632423543772, gamma=1.0507009873554805),
+    "Selu": _as_aten("elu", since=6, alpha=1.6732632423543772, gamma=1.0507009873554805),
     "Gelu": _as_aten("gelu", approximate="none"),
-    "Softplus": _as_aten("softplus", beta=1.0, threshold=20.0),
-    "Mean": lambda b, a, *terms: b.scale(_fold("add", b, a, *terms), 1 / len(terms)),
-    **{name: partial(_fold, name.lower()) for name in ("Add", "Sub", "Mul", "Div")},
-    **{name: partial(_fold, op) for name, op in {"Sum": "add", "Max": "maximum", "Min": "minimum"}.items()},
+    "Swish": Rule(_swish, "alpha"),
+    "Softplus": Rule(lambda b, a, x: ATEN["softplus"](b, x, 1, 20)),
+    "Mean": Rule(lambda b, a, *terms: b.scale(_fold("add", b, a, *terms), 1 / len(terms))),
+    # Below opset 7, an `axis` aligned the operands otherwise.
+    **{name: Rule(partial(_fold, name.lower()), "broadcast") for name in ("Add", "Sub", "Mul", "Div")},
     **{
-        f"Reduce{name}": partial(_reduce, op)
-        for name, op in {
-            "Mean": "mean",
-            "Sum": "sum",
-            "Max": "amax",
-            "Min": "amin",
-            "L1": "1",
-            "L2": "2",
-        }.items()
+        name: Rule(partial(_fold, op))
+        for name, op in {"Sum": "add", "Max": "maximum", "Min": "minimum"}.items()
+    },
+    **{
+        f"Reduce{name}": Rule(partial(_reduce, op), "axes keepdims noop_with_empty_axes")
+        for name, op in _REDUCTIONS.items()
     },
     **{name: _as_aten(name.lower()) for name in ("Relu", "Sigmoid", "Tanh", "HardSwish", "Mish", "Erf")},
     **{name: _as_aten(name.lower()) for name in ("Exp", "Log", "Sqrt", "Abs", "Neg", "Reciprocal")},
