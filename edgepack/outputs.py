@@ -58,6 +58,8 @@ def encode_output(output: np.ndarray, path: Path, preprocessing: Preprocessing |
     mean, std = (preprocessing.mean, preprocessing.std) if preprocessing else (None, None)
     if mean and std and max(len(mean), len(std)) in (1, pixels.shape[2]):
         pixels = pixels * np.array(std) + np.array(mean)
+    if preprocessing and preprocessing.bgr:
+        pixels = pixels[..., ::-1]
     levels = np.rint(np.clip(pixels, 0, 1) * 255).astype(np.uint8)
     image = Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)
     image.save(buffer, _IMAGE_FORMATS[path.suffix.lower()], quality=95)

@@ -22,6 +22,7 @@ def evaluate(
     board: Annotated[
         str | None, Option(metavar="NAME", help="Score the compiled program for this board, not PyTorch.")
     ] = None,
+    trust_data: shared.TrustDataOption = False,
     as_json: options.JsonOption = False,
     mean: shared.MeanOption = None,
     std: shared.StdOption = None,
@@ -42,7 +43,15 @@ def evaluate(
     opened = shared.open_with_preprocessing(model, weights, shape, mean, std, resize, classes)
     ssh = SshOptions(identity=identity, known_hosts=known_hosts, ssh_config=ssh_config, remote_dir=remote_dir)
     scores = api.evaluate(
-        opened, data, held_out=held_out, limit=limit, device=device, board=board, host=host, ssh=ssh
+        opened,
+        data,
+        trust_data=trust_data,
+        held_out=held_out,
+        limit=limit,
+        device=device,
+        board=board,
+        host=host,
+        ssh=ssh,
     )
     if as_json:
         about = {"model": opened.name, "random_weights": opened.random_weights, "board": board, "host": host}

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from edgepack.cli import training_options as shared
 from edgepack.cli.options import JsonOption, ModelArgument, ShapeOption, WeightsOption
 from edgepack.columns import align
 
@@ -18,12 +19,14 @@ def inspect(
     shape: ShapeOption = None,
     everything: Annotated[bool, Option("--all", help="Also list the layers that have no MACs.")] = False,
     as_json: JsonOption = False,
+    mean: shared.MeanOption = None,
+    std: shared.StdOption = None,
+    resize: shared.ResizeOption = None,
 ) -> None:
     """List a model's layers with their shapes, ranks, MACs, parameters and bytes."""
     from edgepack.models.counts import layer_counts
-    from edgepack.models.sources import open_model
 
-    opened = open_model(model, weights=weights, shape=shape)
+    opened = shared.open_with_preprocessing(model, weights, shape, mean, std, resize)
     graph = opened.graph
     factorised = {
         node.layer: {
@@ -59,7 +62,8 @@ def _text(summary: dict[str, Any], everything: bool) -> str:
     if steps := summary["preprocessing"]:
         resize = f", shorter side to {steps['resize']} and centre crop" if steps["resize"] else ""
         classes = f", {len(steps['classes'])} named classes" if steps["classes"] else ""
-        lines.append(f"Preprocessing: mean {steps['mean']}, std {steps['std']}{resize}{classes}")
+        scale = f"mean {steps['mean']}, std {steps['std']}" if steps["mean"] else "mean and std unknown"
+        lines.append(f"Preprocessing: {'BGR, ' * ('bgr' in steps)}{scale}{resize}{classes}")
 
     rows = [["layer", "operator", "output", "share", "MACs", "parameters", "bytes"]]
     for layer in summary["layers"]:

@@ -8,6 +8,7 @@ from typer import Option
 from edgepack.cli import training_options as shared
 from edgepack.cli.options import ModelArgument, ShapeOption, WeightsOption
 from edgepack.errors import EdgepackError
+from edgepack.files import refuse_overwrite
 from edgepack.training.recipe import Recipe
 
 
@@ -36,9 +37,11 @@ def train(
     std: shared.StdOption = None,
     resize: shared.ResizeOption = None,
     classes: shared.ClassesOption = None,
+    trust_data: shared.TrustDataOption = False,
 ) -> None:
     """Train or fine-tune a model. After an interruption, the same command resumes."""
     checkpoint = shared.checkpoint_beside(output)
+    refuse_overwrite([output, checkpoint], [model, weights, data, teacher, teacher_weights])
     if teacher_weights and not teacher:
         raise EdgepackError("--teacher-weights needs the model that they belong to; give --teacher")
 
@@ -53,6 +56,8 @@ def train(
     trained = api.train(
         student,
         data,
+        preprocessing=shared.given_preprocessing(mean, std, resize, classes),
+        trust_data=trust_data,
         from_scratch=from_scratch,
         teacher=open_model(teacher, weights=teacher_weights, shape=shape) if teacher else None,
         device=device,

@@ -86,9 +86,14 @@ def open_with_preprocessing(
     """The model, with whichever parts of its preprocessing were given on the command line replaced."""
     from edgepack.models.preprocessing import with_preprocessing
     from edgepack.models.sources import open_model
+    from edgepack.project import load_project
 
     given = given_preprocessing(mean, std, resize, classes)
-    return with_preprocessing(open_model(spec, weights=weights, shape=shape), given)
+    project = load_project()
+    found, sizes = project.weights_and_shape(spec, weights, shape)
+    return with_preprocessing(
+        open_model(spec, weights=found, shape=sizes), project.preprocessing(spec) | given
+    )
 
 
 def require_writable(path: Path) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import io
 import os
+import re
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +16,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.lib import format as npy
 from PIL import ExifTags, Image, ImageOps
+from PIL.ImageFile import ImageFile
 
 from edgepack.errors import EdgepackError
 from edgepack.files import StrPath
@@ -23,7 +26,7 @@ from edgepack.models.preprocessing import Preprocessing, for_pixels
 if TYPE_CHECKING:
     from edgepack.models.model import Model
 
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # Pillow's, from ITU-R 601.
 _MAX_HEADER_BYTES = 1 << 14
 
 
@@ -44,10 +47,23 @@ def read_inputs(model: Model, paths: Sequence[StrPath] | None = None) -> list[np
     for path, shape in zip(map(Path, map(os.path.expanduser, paths)), shapes, strict=True):
         if path.suffix.lower() in (".npy", ".npz"):
             array = read_array(path, shape)
+            refuse_raw_pixels(array.reshape(-1, *shape[1:]) if len(shape) == 4 else array, model, path)
         else:
             array = normalise(read_pixels(path, shape, model.preprocessing), for_pixels(model))
         arrays.append(np.array(np.broadcast_to(array, shape), order="C"))
     return arrays
+
+
+def refuse_raw_pixels(inputs: np.ndarray, model: Model, where: object) -> None:
+    """Values from 0 to 255, for a model whose preprocessing gives nothing of that size."""
+    steps = model.preprocessing
+    if steps and steps.mean and steps.std and inputs.ndim == 4:
+        most = max(1 - min(steps.mean), max(steps.mean)) / min(steps.std)
+        if inputs.min() >= 0 and inputs.max() > 10 * most:
+            raise EdgepackError(
+                f"{where} has values from {inputs.min():g} to {inputs.max():g}, which look like raw pixels, "
+                f"and {model.name} takes none above {most:.3g}; normalise them, or give pictures"
+            )
 
 
 def read_array(path: Path, shape: Shape) -> np.ndarray:
@@ -88,11 +104,54 @@ def _check_header(path: Path, stored: Shape, dtype: np.dtype, shape: Shape) -> N
 
 
 def read_pixels(path: StrPath, shape: Shape, preprocessing: Preprocessing | None = None) -> np.ndarray:
-    """A picture file as uint8 `[height, width, channels]`: upright, and at the size of an NCHW `shape`."""
+    """A picture file as `[height, width, channels]`: upright, and at the size of an NCHW `shape`.
+
+    Pixels run from 0 to 255: as uint8, or as float32 where the file has finer levels.
+    """
     with _picture(path) as image:
         if image.mode == "F":
             raise EdgepackError(f"{path} has floating-point pixels of unknown range; give an .npy")
-        return fit_picture(ImageOps.exif_transpose(image), shape, preprocessing)
+        wanted = shape[1] if len(shape) == 4 else 0
+        if wanted == 4 and not (image.mode == "CMYK" or image.has_transparency_data):
+            raise EdgepackError(
+                f"{path} has no fourth channel, and the model takes four; give RGBA or an .npy"
+            )
+        if image.mode.startswith("I"):
+            levels = np.asarray(ImageOps.exif_transpose(image))[..., None]
+            if not 0 <= levels.min() <= levels.max() < 1 << 16:
+                raise EdgepackError(f"{path} has signed or 32-bit pixels of unknown range; give an .npy")
+            pixels = levels / np.float32(257)
+        elif _has_deep_colour(image):
+            pixels = (np.asarray(ImageOps.exif_transpose(image)) * np.float32(256) + _low_bytes(path)) / 257
+        else:
+            mode = {1: "L", 4: "CMYK" if image.mode == "CMYK" else "RGBA"}.get(wanted, "RGB")
+            pixels = np.atleast_3d(np.asarray(ImageOps.exif_transpose(image).convert(mode)))
+    return fit_pixels(pixels, shape, preprocessing)
+
+
+def _has_deep_colour(image: ImageFile) -> bool:
+    """Pillow has no mode for more than 8 bits a colour, and keeps only the top 8."""
+    bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, [8])
+    return max(bits) > 8 or any(
+        re.search(";16[BLN]", str(args)) or (codec.startswith("ppm") and args[-1] > 255)
+        for codec, _, _, args in image.tile
+        if image.mode != "1"
+    )
+
+
+def _low_bytes(path: StrPath) -> np.ndarray:
+    """Told the other byte order, Pillow keeps the other half of each value."""
+    with _picture(path) as image:
+        for number, tile in enumerate(image.tile):
+            layout, *rest = tile.args if isinstance(tile.args, tuple) else (tile.args,)
+            if not re.fullmatch("RGB[AX]?;16[BLN]", str(layout)):
+                raise EdgepackError(
+                    f"{path} has over 8 bits a colour in a rare layout; save it as a 16-bit PNG"
+                )
+            is_big = layout[-1] == "B" or (layout[-1] == "N" and sys.byteorder == "big")
+            other = layout[:-1] + "BL"[is_big]
+            image.tile[number] = tile._replace(args=(other, *rest) if rest else other)
+        return np.asarray(ImageOps.exif_transpose(image))
 
 
 def picture_size(path: StrPath) -> tuple[int, int]:
@@ -104,7 +163,7 @@ def picture_size(path: StrPath) -> tuple[int, int]:
 
 
 @contextmanager
-def _picture(path: StrPath) -> Iterator[Image.Image]:
+def _picture(path: StrPath) -> Iterator[ImageFile]:
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
             yield image
@@ -115,18 +174,38 @@ def _picture(path: StrPath) -> Iterator[Image.Image]:
         ) from error
 
 
-def fit_picture(image: Image.Image, shape: Shape, preprocessing: Preprocessing | None = None) -> np.ndarray:
-    """As uint8 `[height, width, channels]` for an NCHW `shape`. Alpha is dropped, as in torchvision."""
-    if len(shape) != 4 or shape[1] not in _MODES:
-        raise EdgepackError(f"an input of shape {list(shape)} cannot come from a picture; give an .npy")
+def fit_pixels(pixels: np.ndarray, shape: Shape, preprocessing: Preprocessing | None = None) -> np.ndarray:
+    """`[height, width, channels]`, fitted to an NCHW `shape`. An unwanted alpha is dropped."""
+    if len(shape) != 4 or shape[1] not in (1, 3, 4) or shape[1] == 4 != pixels.shape[2]:
+        raise EdgepackError(
+            f"an input of shape {list(shape)} cannot come from a picture of {pixels.shape[2]} channel(s); "
+            "give it as an array of floats"
+        )
     _, channels, height, width = shape
-    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
+    if channels == 1 < pixels.shape[2]:
+        grey = pixels[..., :3] @ _LUMA[:, None]
+        pixels = grey.round().astype(np.uint8) if pixels.dtype == np.uint8 else grey
     preprocessing = preprocessing or Preprocessing()
-    box = _centre(image.size, (width, height), preprocessing.resize) if preprocessing.resize else None
-    method = Image.Resampling[preprocessing.interpolation.upper()]
-    fitted = image.convert(_MODES[channels]).resize((width, height), method, box)
-    return np.array(fitted).reshape(height, width, channels)
+    size = pixels.shape[1], pixels.shape[0]
+    box = _centre(size, (width, height), preprocessing.resize) if preprocessing.resize else None
+    if box or size != (width, height):
+        pixels = resized(pixels[..., :channels], height, width, preprocessing.interpolation, box)
+    return pixels.repeat(channels, 2) if pixels.shape[2] < channels else pixels[..., :channels]
+
+
+def resized(
+    pixels: np.ndarray,
+    height: int,
+    width: int,
+    interpolation: str,
+    box: tuple[float, float, float, float] | None = None,
+) -> np.ndarray:
+    """Channel by channel: Pillow would take a fourth for alpha, and weight the others by it."""
+    method = Image.Resampling[interpolation.upper()]
+    planes = [pixels] if pixels.shape[2] == 3 and pixels.dtype == np.uint8 else np.moveaxis(pixels, 2, 0)
+    return np.dstack([Image.fromarray(plane).resize((width, height), method, box) for plane in planes]).clip(
+        0, 255
+    )
 
 
 def _centre(size: tuple[int, int], crop: tuple[int, int], shorter: int) -> tuple[float, float, float, float]:
@@ -142,9 +221,11 @@ def _centre(size: tuple[int, int], crop: tuple[int, int], shorter: int) -> tuple
 
 
 def normalise(pixels: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
-    """From uint8 `[..., height, width, channels]` to float32 `[..., channels, height, width]`."""
+    """From pixels `[..., height, width, channels]` to float32 `[..., channels, height, width]`."""
     assert preprocessing.normalises
     mean, std = np.array(preprocessing.mean, np.float32), np.array(preprocessing.std, np.float32)
     if not {len(mean), len(std)} <= {1, pixels.shape[-1]}:
         raise EdgepackError(f"the model's mean and std do not fit its {pixels.shape[-1]} input channel(s)")
+    if preprocessing.bgr and pixels.shape[-1] >= 3:
+        pixels = pixels[..., [2, 1, 0, *range(3, pixels.shape[-1])]]
     return np.moveaxis((pixels.astype(np.float32) / 255 - mean) / std, -1, -3)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_serializer
 
 from edgepack.errors import EdgepackError
 
@@ -27,10 +27,23 @@ class Preprocessing(BaseModel):
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     classes: tuple[str, ...] | None = None
     """The class names, in the order of the output."""
+    bgr: bool = False
+    """The model takes blue first. The mean and std are in the model's order."""
+    trained_on: tuple[str, ...] = ()
+    """Digests of the sources with no test part that edgepack trained it on, which `eval` must not score."""
+
+    @model_serializer(mode="wrap")
+    def _without_unused(self, dump: Callable[[Preprocessing], dict[str, Any]]) -> dict[str, Any]:
+        return {
+            name: value for name, value in dump(self).items() if value or name not in ("bgr", "trained_on")
+        }
 
     @property
     def normalises(self) -> bool:
         return bool(self.mean and self.std)
+
+    def unnormalised(self) -> Preprocessing:
+        return self.model_copy(update={"mean": None, "std": None})
 
 
 PreprocessingSource = Preprocessing | Mapping[str, Any] | None

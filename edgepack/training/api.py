@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +11,23 @@ import torch
 from torch import nn
 
 from edgepack.errors import EdgepackError
-from edgepack.files import StrPath
+from edgepack.files import StrPath, refuse_overwrite
 from edgepack.models.graph import Shape
 from edgepack.models.model import Model
-from edgepack.models.preprocessing import PreprocessingSource, with_preprocessing
+from edgepack.models.preprocessing import (
+    Preprocessing,
+    PreprocessingSource,
+    for_pixels,
+    is_untrained,
+    with_preprocessing,
+)
 from edgepack.models.sources import ModelSource, ShapeSource, open_model
 from edgepack.progress import note
-from edgepack.training.data import Data, open_data
+from edgepack.training.checkpoint import weights_digest
+from edgepack.training.data import Data, open_data, read_data, verify
 from edgepack.training.devices import process_rank
 from edgepack.training.evaluation import Metric, Scores, score, scores_on
+from edgepack.training.fitness import check_fitness
 from edgepack.training.loop import Extension, fit
 from edgepack.training.losses import Loss
 from edgepack.training.recipe import Recipe
@@ -79,6 +87,7 @@ def train(
     shape: ShapeSource | None = None,
     example_input: Any = None,
     preprocessing: PreprocessingSource = None,
+    trust_data: bool = False,
     from_scratch: bool = False,
     teacher: ModelSource | None = None,
     loss: Loss | None = None,
@@ -94,23 +103,31 @@ def train(
     """
     recipe = take_settings(Recipe, settings)
     refuse_leftovers(settings, Recipe)
+    refuse_overwrite([checkpoint], [model, weights, data, teacher])
     opened = open_model(model, weights=weights, shape=shape, example_input=example_input)
     student = private_copy(opened, preprocessing, to_train=True)
     if from_scratch:
         draw_weights(student.module, recipe.seed)
         student.random_weights = True
-    source = open_data(data, student, new_classes=True, trains=bool(recipe.epochs))
-    from_scratch = from_scratch or opened.random_weights
+    from_scratch = student.random_weights
+    taught_by = None if teacher is None else _open_teacher(teacher, student, preprocessing)
+    source = open_data(data, student, new_classes=True, trains=bool(recipe.epochs), trust=trust_data)
+    if taught_by:
+        if source.train.reader.from_pixels:
+            for_pixels(taught_by)
+        if not trust_data:
+            check_fitness(taught_by, source.train, labels=False, adapts=True)
     fit(
         student.module,
         source.train,
         recipe,
-        teacher=None if teacher is None else _open_teacher(teacher, student),
+        teacher=taught_by.module if taught_by else None,
         loss=loss,
         extension=extension,
         from_scratch=from_scratch,
         device=device,
         checkpoint=Path(checkpoint) if checkpoint else None,
+        context={"student": weights_digest(student.module)} if checkpoint and taught_by else None,
     )
     if source.test and process_rank() == 0 and (metric or not loss):
         result = score(student.module, source.test, metric=metric, device=device, title="Scoring")
@@ -129,17 +146,26 @@ def draw_weights(module: nn.Module, seed: int) -> None:
                 reset()
 
 
-def _open_teacher(source: ModelSource, student: Model) -> nn.Module:
-    teacher = open_model(source, shape=student.input_shapes)
+def _open_teacher(source: ModelSource, student: Model, given: PreprocessingSource) -> Model:
+    """Both see the same batches. A student with random weights and no preprocessing takes the teacher's."""
+    teacher = private_copy(open_model(source, shape=student.input_shapes))
     if teacher.random_weights:
         raise EdgepackError(f"the teacher {teacher.name} has random weights; give --teacher-weights")
-    ours, theirs = student.preprocessing, teacher.preprocessing
-    if ours and theirs and (ours.mean, ours.std) != (theirs.mean, theirs.std):
+    if not (teacher.preprocessing and teacher.preprocessing.normalises):
+        teacher = with_preprocessing(teacher, given)
+    ours, theirs = (model.preprocessing or Preprocessing() for model in (student, teacher))
+    if theirs.normalises and not ours.normalises and is_untrained(student):
+        ours = student.preprocessing = theirs.model_copy(update=ours.model_dump(exclude_defaults=True))
+    if ours.normalises and theirs.normalises and _scale(ours) != _scale(theirs):
         raise EdgepackError(
-            f"the teacher expects inputs with mean {theirs.mean} and std {theirs.std}, and the model "
-            f"{ours.mean} and {ours.std}; give the teacher's with --mean and --std"
+            f"the teacher expects inputs with {_scale(theirs)}, and the model with {_scale(ours)}; "
+            "give the teacher's with --mean and --std"
         )
-    return private_copy(teacher).module
+    return teacher
+
+
+def _scale(steps: Preprocessing) -> str:
+    return f"mean {steps.mean} and std {steps.std}{', blue first' * steps.bgr}"
 
 
 def evaluate(
@@ -150,6 +176,7 @@ def evaluate(
     shape: ShapeSource | None = None,
     example_input: Any = None,
     preprocessing: PreprocessingSource = None,
+    trust_data: bool = False,
     metric: Metric | None = None,
     held_out: bool = False,
     limit: int | None = None,
@@ -167,11 +194,15 @@ def evaluate(
     if opened.random_weights:
         note(f"{opened.name} has random weights, so its score means nothing.")
     opened = private_copy(opened, preprocessing)
-    samples = _scored_part(open_data(data, opened), held_out)
+    source = read_data(data, opened)
+    samples = _scored_part(source, held_out)
     if limit is not None:
         if limit < 1:
             raise EdgepackError(f"--limit is {limit}; give 1 or more")
         samples = samples.shuffled(0).first(limit)
+    verify(samples)
+    if not trust_data:
+        check_fitness(replace(opened, preprocessing=source.preprocessing), samples, labels=metric is None)
     if board is None and host is None:
         return score(opened.module, samples, metric=metric, device=device, title="Scoring")
     from edgepack.training.board import board_predictions
@@ -181,7 +212,16 @@ def evaluate(
 
 def _scored_part(data: Data, held_out: bool) -> Samples:
     if data.whole and not held_out:
-        return data.whole
+        seen = data.preprocessing.trained_on if data.preprocessing else ()
+        if seen and data.whole.content() in seen:
+            note("The model was trained on this data, so only the part that was held out is scored.")
+        elif data.only_training and data.whole.labelled:
+            raise EdgepackError(
+                "the data has a training part and no labelled test part, and a score on training examples "
+                "flatters a model; add a test part, or score the tenth that is set aside with --held-out"
+            )
+        else:
+            return data.whole
     if not data.test:
         raise EdgepackError("the data has no labelled examples held out; give labelled data, or more of it")
     return data.test

@@ -1,42 +1,77 @@
 """Examples from an .npz file: pixels as uint8, or inputs that are ready for the model as floats."""
 
+import hashlib
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
 
 from edgepack.errors import EdgepackError
 from edgepack.models.graph import Shape
-from edgepack.models.inputs import fit_picture, normalise
+from edgepack.models.inputs import fit_pixels, normalise
 from edgepack.models.preprocessing import Preprocessing
+from edgepack.training.parts import assign_parts, part_named
 from edgepack.training.samples import Batch, Reader
 
 _MAX_BYTES = 16 << 30
-_KEYS = ("x", "y", "x_train", "y_train", "x_test", "y_test")
+_KINDS = {"x": "xs?|images?|imgs?|inputs?|features|data", "y": "ys?|labels?|targets?"}
 
 
-def read_npz(path: Path) -> dict[str, np.ndarray]:
-    """The arrays `x` and `y`, or Keras's `x_train`, `y_train`, `x_test` and `y_test`. No pickles."""
+def read_npz(path: Path) -> dict[str, tuple[np.ndarray, np.ndarray | None]]:
+    """The inputs and targets of each part, or under "whole" those of data that is not split. No pickles."""
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             assert archive.zip
             if sum(entry.file_size for entry in archive.zip.infolist()) > _MAX_BYTES:
                 raise EdgepackError(f"{path} unpacks to over {_MAX_BYTES >> 30} GB; use an image folder")
-            found = {key.lower(): archive[key] for key in archive.files if key.lower() in _KEYS}
-            if "x" not in found and "x_train" not in found:
-                raise EdgepackError(
-                    f"{path} holds the arrays {', '.join(archive.files) or '(none)'}; "
-                    "save it as np.savez(path, x=images, y=labels)"
-                )
+            return _parts(path, archive)
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         raise EdgepackError(
             f"cannot read {path} as an .npz of numeric arrays: {error}; write it with np.savez"
         ) from error
-    return found
+
+
+def _meaning(key: str) -> tuple[str, str] | None:
+    """The kind and part of `x`, `X_train`, `val_labels`, `testY` and the like."""
+    for kind, words in _KINDS.items():
+        for pattern in (f"(?:{words})(.*)", f"(.*?)(?:{words})"):
+            match = re.fullmatch(pattern, key, re.IGNORECASE)
+            if match and (part := part_named(match[1]) if match[1] else "whole"):
+                return kind, part
+    return None
+
+
+def _parts(path: Path, archive: np.lib.npyio.NpzFile) -> dict[str, tuple[np.ndarray, np.ndarray | None]]:
+    meanings = {key: meaning for key in archive.files if (meaning := _meaning(key))}
+    # Beside parts that have names, a plain `x` is what is trained on.
+    plain = "train" if any(part != "whole" for _, part in meanings.values()) else "whole"
+    xs, ys = (
+        assign_parts(
+            path, [(key, plain if p == "whole" else p) for key, (k, p) in meanings.items() if k == kind]
+        )
+        for kind in _KINDS
+    )
+    remedy = "save it as np.savez(path, x=images, y=labels), or with x_train, y_train, x_test and y_test"
+    if not xs or ys.keys() - xs.keys():
+        raise EdgepackError(f"{path} holds the arrays {', '.join(archive.files) or '(none)'}; {remedy}")
+    parts = {part: (archive[key], archive[ys[part]] if part in ys else None) for part, key in xs.items()}
+    for key in sorted(set(archive.files) - meanings.keys()):
+        with suppress(ValueError):  # Pickled objects are no examples.
+            other = np.asarray(archive[key])
+            for x, y in parts.values():
+                like_inputs = other.ndim > 1 and other.shape[1:] == x.shape[1:]
+                like_labels = y is None and other.dtype.kind in "iu" and other.shape[:1] == x.shape[:1]
+                if like_inputs or like_labels:
+                    raise EdgepackError(
+                        f"{path} has examples or labels under the unknown name {key}; {remedy}"
+                    )
+    return parts
 
 
 class ArrayReader(Reader):
@@ -61,14 +96,29 @@ class ArrayReader(Reader):
         self.augmentable = (
             len(shape) == 3 and self.y is not None and self.y.ndim == 1 and self.y.dtype == np.int64
         )
+        if x.dtype == np.uint8:
+            self.preprocesses(shape, steps)
+
+    def verify(self, indices: np.ndarray) -> list[str]:
+        return []
+
+    def digest(self, indices: np.ndarray) -> bytes:
+        return self._arrays_digest
+
+    @cached_property
+    def _arrays_digest(self) -> bytes:
+        digest = hashlib.sha256(f"{self.x.shape} {self.x.dtype}".encode())
+        for array in (self.x,) if self.y is None else (self.x, self.y):
+            for start in range(0, len(array), 64):
+                digest.update(array[start : start + 64].tobytes())
+        return digest.digest()
 
     def read(self, batches: Sequence[np.ndarray]) -> Iterator[Batch]:
         for indices in batches:
             x = self.x[indices]
             if x.dtype == np.uint8:
                 if x.shape[1:] != (*self.shape[1:], self.shape[0]) or self.steps.resize:
-                    images = (Image.fromarray(item[..., 0] if item.shape[2] == 1 else item) for item in x)
-                    x = np.stack([fit_picture(image, (1, *self.shape), self.steps) for image in images])
+                    x = np.stack([fit_pixels(item, (1, *self.shape), self.steps) for item in x])
                 x = normalise(x, self.steps)
             targets = None if self.y is None else torch.from_numpy(self.y[indices])
             yield torch.from_numpy(np.ascontiguousarray(x, np.float32)), targets

@@ -12,14 +12,22 @@ from torch import nn
 from edgepack.errors import EdgepackError
 from edgepack.files import replacing
 
-VERSION = 1
+VERSION = 2
 
 
 def weights_digest(module: nn.Module) -> str:
-    digest = hashlib.sha256()
-    for parameter in module.parameters():
-        digest.update(parameter.detach().cpu().contiguous().numpy().tobytes())
+    """Of its layers' kinds and all its tensors, batch norms' statistics included."""
+    digest = hashlib.sha256(repr([type(part).__name__ for part in module.modules()]).encode())
+    for tensor in (*module.parameters(), *module.buffers()):
+        digest.update(tensor.numpy(force=True).tobytes())
     return digest.hexdigest()
+
+
+def _same(saved: Any, now: Any) -> bool:
+    """A tensor holds figures that are computed anew on resuming, and may then differ in their last bits."""
+    if isinstance(now, torch.Tensor):
+        return getattr(saved, "shape", None) == now.shape and saved.allclose(now, 1e-3, 1e-6, equal_nan=True)
+    return saved == now
 
 
 def write_checkpoint(path: Path, run: dict[str, Any], state: dict[str, Any]) -> None:
@@ -39,9 +47,10 @@ def read_checkpoint(path: Path, run: dict[str, Any]) -> dict[str, Any] | None:
         raise EdgepackError(f"{path} is damaged or is not an edgepack checkpoint; {remedy}") from error
     if version != VERSION:
         raise EdgepackError(
-            f"{path} has checkpoint version {version}, and this edgepack reads {VERSION}; {remedy}"
+            f"{path} has checkpoint version {version}, and this edgepack reads {VERSION}; "
+            f"finish that run with the edgepack that began it, or {remedy}"
         )
-    if changed := [key.replace("_", " ") for key in run if saved_run.get(key) != run[key]]:
+    if changed := [key.replace("_", " ") for key in run if not _same(saved_run.get(key), run[key])]:
         raise EdgepackError(
             f"{path} is the checkpoint of a run that differs in: {', '.join(changed)}. "
             f"Repeat that run's settings to resume it, or {remedy}"

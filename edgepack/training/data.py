@@ -12,21 +12,18 @@ import torch
 from edgepack.errors import EdgepackError
 from edgepack.models.graph import Shape
 from edgepack.models.model import Model
-from edgepack.models.preprocessing import Preprocessing, for_pixels
+from edgepack.models.preprocessing import Preprocessing, for_pixels, is_untrained
 from edgepack.models.usercode import import_object, names_code, running
 from edgepack.progress import note
 from edgepack.training.arrays import ArrayReader, read_npz
 from edgepack.training.datasets import dataset_samples, is_dataset
-from edgepack.training.folders import FolderReader, image_names, subfolders
+from edgepack.training.fitness import check_fitness, hits
+from edgepack.training.folders import FolderReader, image_names, refuse_faults
+from edgepack.training.layout import Listing, find_parts, labellings, list_classes
 from edgepack.training.losses import tensors_of
 from edgepack.training.samples import Samples
 from edgepack.training.upscaling import TileReader, hold_out_pictures, scale_of
 
-_PARTS = {
-    "train": ("train", "training"),
-    "validation": ("val", "valid", "validation"),
-    "test": ("test", "testing"),
-}
 _MAX_HELD_OUT = 10_000
 
 
@@ -41,6 +38,8 @@ class Data:
     validation: Samples | None = None
     whole: Samples | None = None
     """All examples, where the source has no test part and so `test` was taken out of them."""
+    only_training: bool = False
+    """Whether `whole` is a training part by its name."""
 
     def fingerprint(self) -> str:
         """Changes with any example, label or preprocessing step, and not with where the files lie."""
@@ -59,25 +58,53 @@ class Data:
 
 
 def open_data(
-    source: Any, model: Model, *, new_classes: bool = False, trains: bool = False, trust: bool = False
+    source: Any,
+    model: Model,
+    *,
+    new_classes: bool = False,
+    trains: bool = False,
+    trust: bool = False,
+    own_task: bool = False,
 ) -> Data:
+    """`read_data`, checked before long work: all of it is read if the caller `trains`, else what is held out.
+
+    Data that a trained model does not recognise is refused, unless the user vouches for it with `trust`.
+    With `own_task` (a loss or metric of the user's), the labels may mean anything.
+    """
+    data = read_data(source, model, new_classes)
+    verify(data.validation, data.test, data.train if trains else None, datasets=trains)
+    if not trust:
+        reading, split = replace(model, preprocessing=data.preprocessing), data.test and not data.whole
+        for part in [data.test, data.train] if split else [data.whole or data.train]:
+            assert part
+            # A training part may be saved in another way than the test part. Its labels may be noisy.
+            labels = not (new_classes or own_task or (split and part is data.train))
+            check_fitness(reading, part, labels=labels, adapts=new_classes)
+    steps = data.preprocessing
+    if trains and data.whole and data.test:
+        steps = steps or Preprocessing()
+        steps = steps.model_copy(update={"trained_on": (*steps.trained_on, data.whole.content())})
+    elif steps and not trains and not (model.preprocessing and model.preprocessing.normalises):
+        steps = steps.unnormalised()  # What was chosen for random weights is theirs only once they learn it.
+    return replace(data, preprocessing=steps)
+
+
+def verify(*parts: Samples | None, datasets: bool = False) -> None:
+    """Name every picture that cannot be read. With `datasets`, also run through a user's Dataset."""
+    wanted = [part for part in parts if part and (datasets or part.reader.from_pixels)]
+    refuse_faults([fault for part in wanted for fault in part.reader.verify(part.indices)])
+
+
+def read_data(source: Any, model: Model, new_classes: bool = False) -> Data:
     """`source` is a path, `file.py:name`, a Dataset or DataLoader, or a (train, test) pair of those two.
 
     `model` is in eval mode on the CPU. `new_classes` lets a folder's class names replace the model's.
     """
-    data = _open(source, model, new_classes)
-    if data.preprocessing and not trains and not (model.preprocessing and model.preprocessing.normalises):
-        # What was chosen for random weights is theirs only once they are trained with it.
-        data = replace(data, preprocessing=data.preprocessing.model_copy(update={"mean": None, "std": None}))
-    return data
-
-
-def _open(source: Any, model: Model, new_classes: bool) -> Data:
     shape, output = _example_shapes(model)
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         if source != "" and os.path.isdir(path):
-            return _from_folder(path.absolute(), shape, output, for_pixels(model), new_classes)
+            return _from_folder(path.absolute(), shape, output, model, new_classes)
         if os.path.isfile(path) and path.suffix.lower() == ".npz":
             return _from_npz(path, shape, output, model)
         if not names_code(str(source)):
@@ -113,26 +140,29 @@ def _example_shapes(model: Model) -> tuple[Shape, Shape]:
 def _assemble(where: str, parts: dict[str, Samples], steps: Preprocessing | None) -> Data:
     for name, part in parts.items():
         if not len(part):
-            raise EdgepackError(f"{where} has no {name} examples; give some")
-    scored = [parts[name] for name in ("test", "validation") if name in parts and parts[name].labelled]
-    if "train" in parts and scored:
-        return Data(parts["train"], scored[0], steps, scored[1] if len(scored) > 1 else None)
-    whole = parts.get("train") or (scored or list(parts.values()))[0]
+            raise EdgepackError(f"{where} has no {name} examples; give some".replace("whole ", ""))
+    scored = [name for name in ("test", "validation") if name in parts and parts[name].labelled]
+    order = [name for name in ("whole", "train", "validation", "test") if name in parts]
+    fitted = next((name for name in order if name not in scored[:1]), order[0])
+    for name in set(parts) - {fitted, *scored}:
+        note(f"The {name} part of {where} has no labels, so nothing is scored on it.")
+    if scored and fitted != scored[0]:
+        steering = parts[scored[1]] if scored[1:] not in ([], [fitted]) else None
+        return Data(parts[fitted], parts[scored[0]], steps, steering)
+    whole = parts[fitted]
     # A fixed tenth, whatever the seed, so that every command holds out the same examples.
     count = min(len(whole) // 10, _MAX_HELD_OUT) if whole.labelled else 0
     shuffled = whole.shuffled(0)
-    return Data(shuffled.select(slice(count, None)), shuffled.first(count) or None, steps, whole=whole)
+    train, test = shuffled.select(slice(count, None)), shuffled.first(count) or None
+    return Data(train, test, steps, whole=whole, only_training=fitted == "train")
 
 
 def _from_npz(path: Path, shape: Shape, output: Shape, model: Model) -> Data:
-    arrays, parts, steps = read_npz(path), {}, model.preprocessing
-    for suffix, name in (("_train", "train"), ("", "train"), ("_test", "test")):
-        if (x := arrays.get(f"x{suffix}")) is not None:
-            steps = for_pixels(model) if x.dtype == np.uint8 else steps
-            reader = ArrayReader(
-                str(path), x, arrays.get(f"y{suffix}"), shape, output, steps or Preprocessing()
-            )
-            parts[name] = Samples(reader, np.arange(len(x)))
+    parts, steps = {}, model.preprocessing
+    for name, (x, y) in read_npz(path).items():
+        steps = for_pixels(model) if x.dtype == np.uint8 else steps
+        reader = ArrayReader(str(path), x, y, shape, output, steps or Preprocessing())
+        parts[name] = Samples(reader, np.arange(len(x)))
     return _assemble(str(path), parts, steps)
 
 
@@ -149,92 +179,55 @@ def _from_datasets(where: str, source: Any, shape: Shape, steps: Preprocessing |
             f"{where} is a {type(source).__name__}; give a Dataset or DataLoader, or a (train, test) pair"
         )
     parts = [dataset_samples(where, part, shape) for part in given]
-    return _assemble(where, dict(zip(("train", "test"), parts, strict=False)), steps)
+    return _assemble(
+        where, dict(zip(("train", "test") if len(parts) > 1 else ("whole",), parts, strict=True)), steps
+    )
 
 
-def _from_folder(root: Path, shape: Shape, output: Shape, steps: Preprocessing, new_classes: bool) -> Data:
+def _from_folder(root: Path, shape: Shape, output: Shape, model: Model, new_classes: bool) -> Data:
     if len(shape) != 3:
         raise EdgepackError(f"the model's input of shape {shape} is not a picture; give an .npz or a Dataset")
-    inside = subfolders(root)
-    folders = {part: f for part, names in _PARTS.items() for f in inside if f.name.lower() in names}
-    # A lone `train` among other folders is a class: the kind that runs on rails.
-    if not folders or (len(folders) == 1 and len(inside) > 1 and not subfolders(*folders.values())):
-        folders = {"train": root}
+    steps = for_pixels(model)
+    folders = find_parts(root, steps.classes)
     if scale := scale_of(shape, output):
-        return _for_upscaling(root, folders, shape, scale, steps)
+        readers = {
+            n: TileReader(root, image_names(f, root, True), shape, scale, steps) for n, f in folders.items()
+        }
+        data = _assemble(str(root), {name: reader.samples() for name, reader in readers.items()}, steps)
+        if not data.whole:
+            return data
+        train, test = hold_out_pictures(data.whole)
+        return replace(data, train=train, test=test)
 
-    listings = {part: _list_classes(folder, root) for part, folder in folders.items()}
-    names = sorted({name for listing in listings.values() for name in listing if name})
     # Pictures for a model that is no classifier are unlabelled, however they are filed.
     outputs = output[0] if output and np.prod(output) == output[0] > 1 else 0
-    labels: dict[str, int] = {}
-    if outputs and names:
-        labels, classes = _label(root, names, outputs, steps.classes, new_classes)
-        steps = steps.model_copy(update={"classes": classes})
-
-    parts = {}
-    for part, listing in listings.items():
-        targets = None
-        if labels and "" not in listing:
-            targets = np.repeat(
-                np.array([labels[n] for n in listing], np.int32), list(map(len, listing.values()))
-            )
-        files = np.concatenate(list(listing.values()))
-        parts[part] = Samples(FolderReader(root, files, targets, shape, steps), np.arange(len(files)))
-    return _assemble(str(root), parts, steps)
-
-
-def _for_upscaling(
-    root: Path, folders: dict[str, Path], shape: Shape, scale: int, steps: Preprocessing
-) -> Data:
-    parts = {}
-    for part, folder in folders.items():
-        if not len(names := image_names(folder, root, True)):
-            raise EdgepackError(f"{folder} holds no pictures; give a folder of *.png or *.jpg")
-        parts[part] = TileReader(root, names, shape, scale, steps).samples()
-    data = _assemble(str(root), parts, steps)
-    return Data(*hold_out_pictures(data.whole), steps, whole=data.whole) if data.whole else data
-
-
-def _list_classes(folder: Path, root: Path) -> dict[str, np.ndarray]:
-    """The pictures of each class, or under the name "" those of a folder with no classes."""
-    listing = {sub.name: files for sub in subfolders(folder) if len(files := image_names(sub, root, True))}
-    loose = image_names(folder, root, False)
-    if not listing and not len(loose):
-        raise EdgepackError(f"{folder} holds no pictures; give a folder of CLASS/*.jpg or *.png")
-    if listing and len(loose):
-        note(f"Skipping {len(loose)} picture(s) that lie in {folder} outside any class folder.")
-    return listing or {"": loose}
-
-
-def _label(
-    root: Path, names: list[str], outputs: int, known: tuple[str, ...] | None, new_classes: bool
-) -> tuple[dict[str, int], tuple[str, ...] | None]:
-    """Each folder's output, and the class names to store. Where names disagree, it does not guess."""
-    if known and len(known) != outputs:
-        raise EdgepackError(
-            f"{len(known)} classes are named, and the model has {outputs} outputs; mend --classes"
+    listings: dict[str, Listing] = {}
+    for part in sorted(folders, key=lambda part: part != "train"):
+        known = [*(steps.classes or ()), *listings.get("train", ())]
+        listings[part] = (
+            list_classes(folders[part], root, known)
+            if outputs
+            else {"": image_names(folders[part], root, True)}
         )
-    index = {name.casefold(): number for number, name in enumerate(known or ())}
-    strangers = [name for name in names if name.casefold() not in index]
-    if not strangers:
-        return {name: index[name.casefold()] for name in names}, known
-    if len(names) == 1:
-        note(f"Taking the pictures in {root} as unlabelled, since {names[0]!r} is their only folder.")
-        return {}, known
-    if not new_classes and {str(number) for number in range(outputs)}.issuperset(names) and known:
-        return {name: int(name) for name in names}, known
-    if known and not new_classes:
+    names = sorted({name for listing in listings.values() for name in listing if name})
+    taught = set(listings.get("train", names))
+    if new_classes and "" not in taught and (untaught := set(names) - taught - set(steps.classes or ())):
         raise EdgepackError(
-            f"{root} has the class {strangers[0]!r}, which the model lacks (it has {', '.join(known[:10])}"
-            f"{', ...' * (len(known) > 10)}); rename the folder, or name the model's outputs with --classes"
+            f"{root} has the class {min(untaught)!r}, but not in its training part; name its folders alike"
         )
-    if len(names) > outputs or (len(names) < outputs and not new_classes):
-        raise EdgepackError(
-            f"{root} has {len(names)} classes and the model {outputs} outputs; give a folder for each "
-            "output, or name the outputs with --classes"
-        )
-    if not new_classes and all(map(str.isdecimal, names)) and names != sorted(names, key=int):
-        note("Class folders are in alphabetical order, as in PyTorch: 10 before 2. --classes gives another.")
-    unused = [f"(unused {number})" for number in range(len(names), outputs)]
-    return {name: number for number, name in enumerate(names)}, (*names, *unused)
+
+    def labelled(labels: dict[str, int], classes: tuple[str, ...] | None) -> Data:
+        parts = {}
+        for part, listing in listings.items():
+            counts, files = list(map(len, listing.values())), np.concatenate(list(listing.values()))
+            y = None if "" in listing else np.repeat(np.array([labels[n] for n in listing], np.int32), counts)
+            parts[part] = Samples(FolderReader(root, files, y, shape, steps), np.arange(len(files)))
+        return _assemble(str(root), parts, steps.model_copy(update={"classes": classes}))
+
+    ways = labellings(root, names, outputs, steps.classes, new_classes) if names else [({}, steps.classes)]
+    if len(ways) == 1 or is_untrained(model):
+        return labelled(*ways[0])
+    # PyTorch's ImageFolder puts 10 before 2, and an index puts it after 9. The model knows which it learnt.
+    return max(
+        (labelled(*way) for way in ways), key=lambda data: hits(model, data.whole or data.test or data.train)
+    )

@@ -1,11 +1,14 @@
 """Image folders. Only file names are held in memory; pictures are decoded as batches ask for them."""
 
+import hashlib
 import os
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cached_property
+from itertools import chain
 from math import prod
 from pathlib import Path
 
@@ -17,9 +20,12 @@ from edgepack.files import cache_dir
 from edgepack.models.graph import Shape
 from edgepack.models.inputs import normalise, read_pixels
 from edgepack.models.preprocessing import Preprocessing
+from edgepack.progress import track
 from edgepack.training.samples import Batch, Reader
 
-_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
+# Pillow reads HEIC only with a plugin. Such pictures are then an error, rather than passed over.
+_FORMATS = "jpg jpeg jpe jfif jp2 png bmp webp avif heic heif tif tiff ppm pgm pbm pnm gif tga"
+_SUFFIXES = tuple(f".{name}" for name in _FORMATS.split())
 _MAX_CACHE_BYTES = 2 << 30
 
 
@@ -36,24 +42,74 @@ def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
         raise EdgepackError(f"cannot list {folder}: {error.strerror}; check its permissions") from error
 
 
-def subfolders(folder: Path) -> list[Path]:
-    return sorted((Path(entry.path) for entry in _entries(folder) if entry.is_dir()), key=lambda p: p.name)
+def _pictures(folder: Path, nested: bool, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """Links to folders are followed, unless they lead back up."""
+    if (real := os.path.realpath(folder)) not in above:
+        for entry in _entries(folder):
+            if entry.is_dir():
+                yield from _pictures(Path(entry.path), True, (*above, real)) if nested else ()
+            elif entry.name.lower().endswith(_SUFFIXES):
+                yield entry.path
+
+
+def picture_folders(folder: Path) -> list[Path]:
+    """Its subfolders that have a picture somewhere inside, by name."""
+    inside = sorted(Path(entry.path) for entry in _entries(folder) if entry.is_dir())
+    return [each for each in inside if any(_pictures(each, True, (os.path.realpath(folder),)))]
 
 
 def image_names(folder: Path, root: Path, nested: bool) -> np.ndarray:
     """Sorted paths from `root`, as one array of bytes: a million take tens of megabytes."""
     start = len(os.fsencode(os.path.join(root, "")))
-    names, pending = [], [folder]
-    while pending:
-        for entry in _entries(pending.pop()):
-            if nested and entry.is_dir(follow_symlinks=False):
-                pending.append(Path(entry.path))
-            elif entry.name.lower().endswith(_SUFFIXES):
-                names.append(os.fsencode(entry.path)[start:])
-    return np.sort(np.array(names, bytes))
+    return np.sort(np.array([os.fsencode(path)[start:] for path in _pictures(folder, nested)], bytes))
 
 
-class FolderReader(Reader):
+def faults(read: Callable[[int], object], numbers: Sequence[int]) -> list[str]:
+    """The error of each picture that cannot be read."""
+
+    def attempt(chunk: Sequence[int]) -> list[str]:
+        found = []
+        for number in chunk:
+            try:
+                read(number)
+            except EdgepackError as error:
+                found.append(str(error))
+        return found
+
+    chunks = [numbers[start : start + 64] for start in range(0, len(numbers), 64)]
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return list(
+            chain.from_iterable(track(pool.map(attempt, chunks), "Reading the pictures", len(chunks)))
+        )
+
+
+def refuse_faults(found: list[str]) -> None:
+    if found:
+        raise EdgepackError(
+            "\n  ".join([f"{len(found)} picture(s) are unusable; mend or remove them:", *found])
+        )
+
+
+class FileReader(Reader):
+    root: Path
+    names: np.ndarray
+
+    def path(self, number: int) -> Path:
+        return self.root / os.fsdecode(self.names[number])
+
+    def digest(self, indices: np.ndarray) -> bytes:
+        return self._files_digest
+
+    @cached_property
+    def _files_digest(self) -> bytes:
+        digest = hashlib.sha256()
+        for number in range(len(self.names)):
+            with suppress(OSError):  # Reported when the picture is wanted.
+                digest.update(hashlib.sha256(self.path(number).read_bytes()).digest())
+        return digest.digest()
+
+
+class FolderReader(FileReader):
     """Up to 2 GB of decoded pixels are kept in a nameless file, so that later epochs decode nothing."""
 
     def __init__(
@@ -61,9 +117,19 @@ class FolderReader(Reader):
     ) -> None:
         self.root, self.names, self.labels, self.shape, self.steps = root, names, labels, shape, steps
         self.augmentable = True
+        self.preprocesses(shape, steps)
         self._cached = np.zeros(min(len(names), _MAX_CACHE_BYTES // prod(shape)), bool)
         self._cache = tempfile.TemporaryFile(dir=cache_dir("images"))  # noqa: SIM115
         weakref.finalize(self, self._cache.close)
+
+    def has_targets(self, indices: np.ndarray) -> bool:
+        return self.labels is not None
+
+    def verify(self, indices: np.ndarray) -> list[str]:
+        return faults(self._pixels, np.sort(indices).tolist())
+
+    def digest(self, indices: np.ndarray) -> bytes:
+        return super().digest(indices) + (b"" if self.labels is None else self.labels.tobytes())
 
     def read(self, batches: Sequence[np.ndarray]) -> Iterator[Batch]:
         # Pillow decodes without the GIL, so the next batch is read while this one is used.
@@ -82,8 +148,8 @@ class FolderReader(Reader):
         if fits and self._cached[index]:
             content = os.pread(self._cache.fileno(), size, int(index) * size)
             return np.frombuffer(content, np.uint8).reshape(height, width, channels)
-        pixels = read_pixels(self.root / os.fsdecode(self.names[index]), (1, *self.shape), self.steps)
-        if fits:
+        pixels = read_pixels(self.path(index), (1, *self.shape), self.steps)
+        if fits and pixels.dtype == np.uint8:
             with suppress(OSError):  # On a full disk, decode it again next time.
                 self._cached[index] = (
                     os.pwrite(self._cache.fileno(), pixels.tobytes(), int(index) * size) == size

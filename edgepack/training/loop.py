@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import tree_map_only
 
 from edgepack.errors import EdgepackError
 from edgepack.nn import BinaryConv2d
@@ -67,14 +69,10 @@ def fit(
     """
     if recipe.epochs == 0:
         return
-    # A student is made anew from its teacher on resuming, and may then differ in the last bit.
-    origin = weights_digest(module if teacher is None else teacher) if checkpoint else None
     where = devices.pick_device(device)
     with torch.random.fork_rng(devices=[where] if where.type == "cuda" else []):
         trainer = _Trainer(module, samples, recipe, teacher, loss, extension, from_scratch, where)
-        shapes = [list(tensor.shape) for tensor in trainer.trained.state_dict().values()]
-        run = {**asdict(recipe), "weights": origin, "layers": shapes, "data": samples.fingerprint()}
-        run |= context or {}
+        run = {**(context or {}), **trainer.dependencies(teacher)} if checkpoint else {}
         first_process = devices.process_rank() == 0
         saved = read_checkpoint(checkpoint, run) if checkpoint and first_process else None
         if saved:
@@ -138,6 +136,45 @@ class _Trainer:
         groups = self.extension.parameter_groups(module)
         self.optimizers = _optimizers(self.parameters, groups, recipe, from_scratch)
         self.bfloat16 = devices.uses_bfloat16(recipe.precision, device)
+        norms = (part for part in module.modules() if isinstance(part, _BatchNorm) and part.momentum)
+        self.fresh_norms = {
+            norm: norm.momentum
+            for norm in norms
+            if norm.running_mean is not None and not norm.running_mean.any()
+        }
+
+    @torch.no_grad()
+    def dependencies(self, teacher: nn.Module | None) -> dict[str, Any]:
+        """All that the result depends on. Code cannot be compared, so what it computes on noise is."""
+        inputs, targets = self.samples.first(4).seeded()
+        generator = torch.Generator().manual_seed(0)
+
+        def noise(like: Tensor) -> Tensor:
+            return torch.rand(like.shape, generator=generator).to(self.device)
+
+        outputs = self.module.eval()(noise(inputs))
+        tensors = [tensor for tensor in self.trained.state_dict().values() if isinstance(tensor, Tensor)]
+        # Sizes, where a compressed student's factors may come out with other signs.
+        sizes = [tensor.float().norm() for tensor in tensors]
+        # A last bit can flip a binary network's signs, and with them its output.
+        if not any(isinstance(part, BinaryConv2d) for part in self.module.modules()):
+            sizes += [output.norm() for output in tensors_of(outputs)]
+        run = {
+            **asdict(self.recipe),
+            "weights": weights_digest(self.module if teacher is None else teacher),
+            "starting_point": torch.tensor([float(size) for size in sizes]),
+            "layers": [list(tensor.shape) for tensor in tensors],
+            "frozen_layers": [not parameter.requires_grad for parameter in self.trained.parameters()],
+            "learning_rates": [group["peak_lr"] for each in self.optimizers for group in each.param_groups],
+            "method": type(self.extension).__name__,
+            "data": self.samples.fingerprint(),
+        }
+        if targets is not None and self.teacher_share < 1:
+            targets = noise(targets) if targets.is_floating_point() else targets.to(self.device)
+            # Cubed, to be far from uniform scores, on which many losses agree.
+            outputs = tree_map_only(Tensor, lambda output: noise(output) ** 3, outputs)
+            run["loss"] = torch.tensor(float(self.loss(outputs, targets)))
+        return run
 
     def state(self) -> dict[str, Any]:
         return {
@@ -173,7 +210,12 @@ class _Trainer:
 
     def _update(self, batch: Batch) -> float:
         self.trained.zero_grad()
+        # Else a short run would leave them with much of the variance of 1 that they start from.
+        for norm in self.fresh_norms if self.step == 0 else ():
+            norm.momentum = 1.0
         loss = self._loss(*batch)
+        for norm, momentum in self.fresh_norms.items():
+            norm.momentum = momentum
         loss.backward()
         value = loss.detach().float()
         if devices.process_count() > 1:

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import hashlib
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from edgepack.models.graph import Shape
+from edgepack.models.preprocessing import Preprocessing
+from edgepack.progress import track
 from edgepack.training.augment import augment
 
 Batch = tuple[Tensor, Tensor | None]
@@ -20,6 +26,10 @@ Batch = tuple[Tensor, Tensor | None]
 class Reader(ABC):
     augmentable = False
     """Whether these are labelled pictures that nobody else augments."""
+    from_pixels = False
+    """Whether edgepack normalises them, rather than the user."""
+    settings = ""
+    """What the batches depend on besides the source."""
 
     @abstractmethod
     def read(self, batches: Sequence[np.ndarray]) -> Iterator[Batch]:
@@ -27,6 +37,37 @@ class Reader(ABC):
 
     def augment(self, inputs: Tensor, targets: Tensor | None, flip: bool) -> Batch:
         return augment(inputs, flip).contiguous(), targets
+
+    def has_targets(self, indices: np.ndarray) -> bool:
+        return next(self.read([indices[:1]]))[1] is not None
+
+    def preprocesses(self, shape: Shape, steps: Preprocessing) -> None:
+        self.from_pixels = True
+        self.settings = f"{shape} {steps.model_dump(exclude={'classes', 'trained_on'})}"
+
+    def verify(self, indices: np.ndarray) -> list[str]:
+        """Read these examples once, so that none fails in the midst of long work. Returns the faults."""
+        self.digest(indices)
+        return []
+
+    def digest(self, indices: np.ndarray) -> bytes:
+        """Of at least these examples. What differs from one reading to the next, even seeded, is left out."""
+        key = hashlib.sha256(indices.tobytes()).digest()
+        if key not in self._digests:
+            samples, digest = Samples(self, indices), hashlib.sha256()
+            twice = zip(samples.first(16).seeded(), samples.first(16).seeded(), strict=True)
+            steady = [a is not None and b is not None and torch.equal(a, b) for a, b in twice]
+            with seeded_generators():
+                for batch in track(samples.batches(64), "Reading the data", samples.batch_count(64)):
+                    for part, is_steady in zip(batch, steady, strict=True):
+                        if part is not None and is_steady:
+                            digest.update(part.numpy(force=True).tobytes())
+            self._digests[key] = digest.digest()
+        return self._digests[key]
+
+    @cached_property
+    def _digests(self) -> dict[bytes, bytes]:
+        return {}
 
 
 @dataclass(frozen=True)
@@ -60,19 +101,34 @@ class Samples:
 
     @property
     def labelled(self) -> bool:
-        return self.example()[1] is not None
+        return self.reader.has_targets(self.indices)
+
+    def seeded(self) -> Batch:
+        """As one batch, and the same each time as far as the global generators decide."""
+        with seeded_generators():
+            return next(self.batches(len(self)))
+
+    def content(self) -> str:
+        """A digest of the source: its examples and labels, however they are then preprocessed."""
+        return hashlib.sha256(self.indices.tobytes() + self.reader.digest(self.indices)).hexdigest()
 
     def fingerprint(self) -> str:
-        """Tells one data set from another by its size and a few of its examples."""
-        digest = hashlib.sha256(self.indices.tobytes())
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
-            inputs, targets = next(self.shuffled(0).first(16).batches(16))
-        # A user's transforms may draw on generators that are not ours, so their pixels say nothing.
-        for part in (inputs if self.reader.augmentable else None, targets):
-            if part is not None and (self.reader.augmentable or not part.is_floating_point()):
-                digest.update(part.numpy().tobytes())
-        return digest.hexdigest()
+        """A digest of all that the batches depend on."""
+        return hashlib.sha256(f"{self.content()} {self.reader.settings}".encode()).hexdigest()
+
+
+@contextmanager
+def seeded_generators() -> Iterator[None]:
+    """Those that a user's transforms draw on. They are left as they were."""
+    states = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        try:
+            for seed in (torch.default_generator.manual_seed, random.seed, np.random.seed):
+                seed(0)
+            yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
 
 
 def is_class_index(targets: Tensor) -> bool:

@@ -1,21 +1,20 @@
 """Super-resolution from a plain folder of pictures: each tile is a target, and its reduction the input."""
 
-import os
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from edgepack.errors import EdgepackError
 from edgepack.models.graph import Shape
-from edgepack.models.inputs import normalise, picture_size, read_pixels
+from edgepack.models.inputs import normalise, picture_size, read_pixels, resized
 from edgepack.models.preprocessing import Preprocessing
 from edgepack.progress import note
-from edgepack.training.samples import Batch, Reader, Samples
+from edgepack.training.folders import FileReader, faults, refuse_faults
+from edgepack.training.samples import Batch, Samples
 
 _CACHE_BYTES = 2 << 30
 
@@ -29,27 +28,22 @@ def scale_of(shape: Shape, output: Shape) -> int | None:
     return None
 
 
-def _resized(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Bicubic, with antialiasing when it reduces."""
-    image = Image.fromarray(pixels.squeeze(2) if pixels.shape[2] == 1 else pixels)
-    return np.asarray(image.resize((width, height), Image.Resampling.BICUBIC)).reshape(height, width, -1)
-
-
-class TileReader(Reader):
+class TileReader(FileReader):
     """Each picture is cut into tiles of the model's output size. What is left at its edges is not used."""
 
     def __init__(self, root: Path, names: np.ndarray, shape: Shape, scale: int, steps: Preprocessing) -> None:
         self.shape, self.scale, self.steps = shape, scale, steps
         self.augmentable = True
-        self.paths = [root / os.fsdecode(name) for name in names]
-        self.sizes = np.array([picture_size(path) for path in self.paths])
+        self.root, self.names, self.sizes = root, names, np.zeros((len(names), 2), int)
+        self.preprocesses((*shape, scale), steps)
+        refuse_faults(faults(self._measure, range(len(names))))
         self.tile = np.array(shape[1:]) * scale
         self.grids = self.sizes // self.tile
         self.ends = self.grids.prod(1).cumsum()
         size = f"{self.tile[1]}x{self.tile[0]}"
         if not self.ends[-1]:
             raise EdgepackError(
-                f"{self.paths[0]} and the pictures with it are smaller than the model's output of {size}; "
+                f"{self.path(0)} and the pictures with it are smaller than the model's output of {size}; "
                 "give larger ones, or a smaller --shape"
             )
         if small := int((self.grids.prod(1) == 0).sum()):
@@ -64,6 +58,9 @@ class TileReader(Reader):
         for indices in batches:
             small, large = zip(*map(self._tiles, indices), strict=True)
             yield self._tensor(small), self._tensor(large)
+
+    def verify(self, indices: np.ndarray) -> list[str]:
+        return faults(self._pair, np.unique(np.searchsorted(self.ends, indices, side="right")).tolist())
 
     def augment(self, inputs: Tensor, targets: Tensor | None, flip: bool) -> Batch:
         """Mirror and turn input and target alike. Tiles are crops already."""
@@ -86,7 +83,7 @@ class TileReader(Reader):
     def bicubic(self, indices: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
         """The baseline: enlargements of the inputs, with the targets. Each sees its whole picture."""
         enlarged = lru_cache(1)(
-            lambda number: _resized(self._pair(number)[0], *self._pair(number)[1].shape[:2])
+            lambda number: resized(self._pair(number)[0], *self._size(number, self.scale), "bicubic")
         )
         for index in np.sort(indices):
             number, window = self._place(index, self.scale)
@@ -106,11 +103,18 @@ class TileReader(Reader):
         small, large = self._pair(number)
         return small[inner], large[outer]
 
+    def _measure(self, number: int) -> None:
+        self.sizes[number] = picture_size(self.path(number))
+
+    def _size(self, number: int, scale: int) -> tuple[int, int]:
+        height, width = (self.sizes[number] // self.scale * scale).tolist()
+        return height, width
+
     def _decode(self, number: int) -> tuple[np.ndarray, np.ndarray]:
-        pixels = read_pixels(self.paths[number], (1, self.shape[0], *self.sizes[number].tolist()))
-        height, width = (self.sizes[number] // self.scale).tolist()
+        pixels = read_pixels(self.path(number), (1, self.shape[0], *self.sizes[number].tolist()))
+        height, width = self._size(number, 1)
         large = pixels[: height * self.scale, : width * self.scale]
-        return _resized(large, height, width), large
+        return resized(large, height, width, "bicubic"), large
 
 
 def hold_out_pictures(whole: Samples) -> tuple[Samples, Samples | None]:

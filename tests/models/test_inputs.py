@@ -1,3 +1,6 @@
+import struct
+import zlib
+
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
@@ -7,6 +10,7 @@ from edgepack import EdgepackError
 from edgepack.models.inputs import read_inputs, read_pixels
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import Preprocessing
+from edgepack.outputs import encode_output, output_paths
 
 SHAPE = (2, 3, 4, 6)
 MODEL = Model(nn.Identity(), [SHAPE], preprocessing=Preprocessing(mean=(0.1, 0.2, 0.3), std=(0.5,)))
@@ -42,6 +46,8 @@ def test_arrays_as_people_have_them(array, tmp_path):
         (SAMPLE.transpose(1, 2, 0), "move the channels"),
         (SAMPLE[:2], r"has shape \[2, 4, 6\], but the model takes \[2, 3, 4, 6\]"),
         (PIXELS.transpose(2, 0, 1), "uint8"),
+        (PIXELS.transpose(2, 0, 1).astype("f4"), "look like raw pixels"),
+        (PIXELS.transpose(2, 0, 1).astype(int), "look like raw pixels"),
         (SAMPLE.astype(object), "object"),
         (SAMPLE * np.nan, "NaN"),
         (SAMPLE.astype("f8") * 1e300, "beyond float32"),
@@ -113,3 +119,68 @@ def test_missing_truncated_and_surplus_files_are_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:70])
     with pytest.raises(EdgepackError, match="as a picture"):
         read(path)
+
+
+def taking(channels, height, width, **steps):
+    steps = Preprocessing(mean=(0,), std=(1,), **steps)
+    return Model(nn.Identity(), [(1, channels, height, width)], preprocessing=steps)
+
+
+@pytest.mark.parametrize("steps", [None, Preprocessing(resize=8, classes=("a",)), Preprocessing(mean=(0.5,))])
+def test_pictures_neither_enter_nor_leave_by_a_guess(steps, tmp_path):
+    Image.fromarray(PIXELS).save(tmp_path / "x.png")
+    model = Model(nn.Identity(), [(1, 3, 4, 6)], preprocessing=steps)
+    with pytest.raises(EdgepackError, match=r"--mean 0\.485,0\.456,0\.406 --std 0\.229"):
+        read_inputs(model, [tmp_path / "x.png"])
+    with pytest.raises(EdgepackError, match="--mean 0 --std 1/255"):
+        output_paths([tmp_path / "y.png"], model.input_shapes, model)
+
+
+def deep_png(path, levels):
+    def chunk(kind, body):
+        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+    height, width, channels = levels.shape
+    header = struct.pack(">IIBBBBB", width, height, 16, {1: 0, 2: 4, 3: 2, 4: 6}[channels], 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in levels))
+    path.write_bytes(
+        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
+    )
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_sixteen_bit_pictures_keep_their_levels(channels, tmp_path):
+    levels = 29300 + np.arange(24 * channels).reshape(4, 6, channels)
+    deep_png(tmp_path / "x.png", levels)
+    (same,) = read_inputs(taking(channels, 4, 6), [tmp_path / "x.png"])
+    np.testing.assert_allclose(same[0] * 65535, levels.transpose(2, 0, 1), atol=0.02)
+    (dot,) = read_inputs(taking(channels, 1, 1), [tmp_path / "x.png"])
+    np.testing.assert_allclose(dot.ravel() * 65535, levels.mean((0, 1)), atol=0.02)
+
+
+def test_levels_that_would_be_lost_are_refused(tmp_path):
+    deep_png(tmp_path / "alpha.png", np.ones((4, 6, 2)))
+    Image.fromarray(np.full((4, 6), -5, np.int32)).save(tmp_path / "signed.tif")
+    (tmp_path / "deep.ppm").write_bytes(b"P6 1 1 65535 abcdef")
+    for path in tmp_path.iterdir():
+        with pytest.raises(EdgepackError, match=r"over 8 bits|unknown range"):
+            read(path)
+
+
+@pytest.mark.parametrize(("mode", "name"), [("RGBA", "x.png"), ("CMYK", "x.tif")])
+def test_four_channels_are_four_plain_channels(mode, name, tmp_path):
+    Image.new(mode, (16, 16), (200, 100, 50, 0)).save(tmp_path / name)
+    (halved,) = read_inputs(taking(4, 8, 8), [tmp_path / name])
+    np.testing.assert_allclose(halved[0, :, 0, 0] * 255, (200, 100, 50, 0), atol=1e-4)
+    Image.fromarray(PIXELS).save(tmp_path / name)
+    with pytest.raises(EdgepackError, match="no fourth channel"):
+        read_inputs(taking(4, 8, 8), [tmp_path / name])
+
+
+def test_a_model_that_takes_blue_first(tmp_path):
+    Image.fromarray(PIXELS).save(tmp_path / "x.png")
+    model = taking(3, 4, 6, bgr=True)
+    (inputs,) = read_inputs(model, [tmp_path / "x.png"])
+    np.testing.assert_allclose(inputs[0, 0] * 255, PIXELS[..., 2], atol=1e-4)
+    (tmp_path / "y.png").write_bytes(encode_output(inputs, tmp_path / "y.png", model.preprocessing))
+    np.testing.assert_array_equal(Image.open(tmp_path / "y.png"), PIXELS)

@@ -48,7 +48,11 @@ def test_an_npz_as_people_save_it(arrays, tmp_path):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"images": PIXELS}, "holds the arrays images"),
+        ({"photos": PIXELS}, "holds the arrays photos"),
+        ({"x": PIXELS, "y_test": LABELS}, "holds the arrays x, y_test"),
+        ({"x": PIXELS, "gt": LABELS}, "unknown name gt"),
+        ({"x_train": PIXELS, "x_extra": PIXELS}, "unknown name x_extra"),
+        ({"x": PIXELS, "x_train": PIXELS}, "two train parts"),
         ({"x": PIXELS, "y": LABELS[:5]}, "for all 40 examples"),
         ({"x": PIXELS, "y": LABELS + 1}, "runs from 1 to 4"),
         ({"x": PIXELS.astype(float), "y": LABELS}, "give pixels as uint8"),
@@ -121,7 +125,7 @@ def test_a_folder_is_not_held_in_memory(tmp_path):
         Image.new("RGB", (4, 4)).save(tmp_path / f"{number}.png")
     model = Model(nn.Conv2d(3, 1, 1), [(1, 3, 96, 96)], preprocessing=toys.UNIT)
     tracemalloc.start()
-    count = sum(len(x) for x, _ in open_data(tmp_path, model).train.batches(2))
+    count = sum(len(x) for x, _ in open_data(tmp_path, model, trust=True).train.batches(2))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 300 and peak < 300 * 3 * 96 * 96 / 4

@@ -90,6 +90,7 @@ def test_a_users_loss_and_metric_on_pictures(capsys):
     module = train(data, nn.Conv2d(3, 3, 1), loss=loss, metric=metric, epochs=40, optimizer="adam", lr=0.1)
     assert len(calls) == 40 * 5 and "metric -0.0" in capsys.readouterr().err
     with torch.no_grad():
+        data = (data, data)
         assert edgepack.evaluate(module, data, metric=metric).metric == pytest.approx(
             metric(module(x), 1 - x).item(), rel=1e-4
         )
@@ -101,7 +102,9 @@ def test_scores_match_a_count_by_hand():
     scores = torch.randn(300, 9, generator=torch.Generator().manual_seed(0))
     labels = torch.arange(300) % 9
     places = (scores > scores.gather(1, labels[:, None])).sum(1)
-    result = edgepack.evaluate(nn.ReLU6(), TensorDataset(scores / 2 + 3, labels), shape=(1, 9))
+    result = edgepack.evaluate(
+        nn.ReLU6(), TensorDataset(scores / 2 + 3, labels), shape=(1, 9), trust_data=True
+    )
     assert (result.top1, result.top5) == pytest.approx([int((places < k).sum()) / 300 for k in (1, 5)])
 
 
@@ -164,14 +167,14 @@ def test_a_run_killed_mid_epoch_resumes_to_the_same_weights(npz, tmp_path, capsy
                     os.kill(os.getpid(), signal.SIGKILL)
 
         module = toys.network()
-        data = open_data({str(npz)!r}, Model(module, [toys.SHAPE]))
+        data = open_data({str(npz)!r}, Model(module, [toys.SHAPE]), trains=True)
         recipe = Recipe(epochs=2, batch_size=32)
         saving = dict(checkpoint=Path("c"), checkpoint_seconds=0)
         fit(module, data.train, recipe, extension=Kill(), device="cpu", **saving)
     """
     child = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], cwd=tmp_path, env=ENVIRONMENT)
     assert child.returncode == -signal.SIGKILL
-    resumed = train(npz, epochs=2, checkpoint=tmp_path / "c")
+    resumed = train(npz, epochs=2, checkpoint=tmp_path / "c", extension=type("Kill", (Extension,), {})())
     assert "after step 24 of 36" in capsys.readouterr().err
     assert toys.same_weights(resumed, train(npz, epochs=2))
 

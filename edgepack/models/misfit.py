@@ -1,0 +1,81 @@
+"""How far inputs are from those that a model was trained on, as its first batch norm remembers them."""
+
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from math import inf
+
+import torch
+from torch import Tensor, nn
+
+from edgepack.models.inputs import normalise
+from edgepack.models.model import Model
+
+NEAR = 0.9
+"""ResNets for CIFAR-10 and ImageNet are within 0.85 of their own data, even of one class or in JPEG, and
+over 1.1 away from it in any other of the usual conventions."""
+
+
+class _Reached(Exception):
+    pass
+
+
+@torch.no_grad()
+def misfit(module: nn.Module, inputs: Tensor) -> float | None:
+    """The doublings by which the spread is off, plus the standard deviations by which the mean is.
+
+    None if no batch norm knows. The module is in eval mode, and runs only as far as that layer.
+    """
+    seen: list[tuple[nn.BatchNorm2d, Tensor]] = []
+
+    def stop(norm: nn.BatchNorm2d, args: tuple[Tensor, ...]) -> None:
+        seen.append((norm, args[0]))
+        raise _Reached
+
+    with ExitStack() as hooks:
+        for part in filter(_remembers, module.modules()):
+            hooks.enter_context(part.register_forward_pre_hook(stop))
+        if any(map(_remembers, module.modules())):
+            with suppress(_Reached):
+                module(inputs.clone())
+    if not seen:
+        return None
+    norm, values = seen[0]
+    variance, mean = torch.var_mean(values, (0, 2, 3))
+    usual_variance, usual_mean = norm.get_buffer("running_var"), norm.get_buffer("running_mean")
+    alive = usual_variance > 1e-3 * usual_variance.median()  # Weight decay leaves many filters at zero.
+    spread = (variance / usual_variance)[alive].sqrt().median()
+    shift = ((mean - usual_mean).square() / usual_variance)[alive].mean().sqrt()
+    return float((spread.log2().abs() + shift).nan_to_num(inf, inf))
+
+
+def _remembers(part: nn.Module) -> bool:
+    if not isinstance(part, nn.BatchNorm2d) or part.running_mean is None or not part.running_mean.any():
+        return False
+    # After only a few batches, the variance still holds much of the 1 that it started from.
+    batches = int(part.num_batches_tracked or 0)
+    start = (1 - part.momentum) ** batches if batches and part.momentum else 0
+    return bool(start < 0.2 * part.get_buffer("running_var").median())
+
+
+def as_far_as_confirmed(model: Model) -> Model:
+    """For a preprocessing that is merely usual: its mean and std stay only if the weights bear them out."""
+    steps = model.preprocessing
+    if steps is None or not steps.normalises:
+        return model
+    distance = misfit(
+        model.module, torch.from_numpy(normalise(_scenes(model.input_shapes[0]).numpy(), steps))
+    )
+    if distance is not None and distance < NEAR:
+        return model
+    return replace(model, preprocessing=steps.unnormalised())
+
+
+def _scenes(shape: tuple[int, ...]) -> Tensor:
+    """Noise with the brightness, contrast, saturation and 1/f spectrum of photographs, as pixels."""
+    _, channels, height, width = shape
+    noise = torch.randn(16, channels + 1, height, width, generator=torch.Generator().manual_seed(0))
+    frequency = torch.hypot(torch.fft.fftfreq(height)[:, None], torch.fft.rfftfreq(width))
+    falling = frequency.clamp(min=0.5 / max(height, width)) ** -1.2
+    fields = torch.fft.irfft2(torch.fft.rfft2(noise) * falling, (height, width))
+    fields = fields[:, :1] + 0.35 * fields[:, 1:]
+    return 255 * (0.45 + 0.25 * (fields - fields.mean((0, 2, 3), True)) / fields.std()).permute(0, 2, 3, 1)

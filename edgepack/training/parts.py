@@ -1,0 +1,36 @@
+"""The names that people give to the training, validation and test parts of their data."""
+
+import re
+from collections.abc import Iterable
+
+from edgepack.errors import EdgepackError
+
+_WORDS = {
+    "train": "train|training|trn|tr|learn|learning|trainval",
+    "validation": "val|valid|validate|validation|validating|dev|devel|development|va",
+    "test": "test|testing|tst|te|holdout|heldout",
+    "either": "eval|evaluation",
+}
+
+
+def part_named(name: str) -> str | None:
+    """For `train`, `training_set`, `seg_test`, `val2017`, `TestImages`, `hold-out` and the like."""
+    text = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    words = re.findall("[a-z]+", re.sub("(hold|held).out", "holdout", text))
+    for part, pattern in _WORDS.items():
+        if any(re.fullmatch(f"({pattern})(set|data|dataset|images|split)?", word) for word in words):
+            return part
+    return None
+
+
+def assign_parts(where: object, named: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """From (name, part) pairs to each part's name. `eval` is the test part, unless there is another."""
+    found: dict[str, str] = {}
+    for name, part in sorted(named, key=lambda pair: pair[1] == "either"):
+        if part == "either":
+            part = "validation" if "test" in found else "test"
+        if found.setdefault(part, name) != name:
+            raise EdgepackError(
+                f"{where} has two {part} parts, {found[part]} and {name}; merge them, or take one out"
+            )
+    return found
