@@ -1,0 +1,119 @@
+"""What users stored with the first release opens, whole. `write_version1.py` made the files with it."""
+
+import json
+import shutil
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import edgepack
+from edgepack.boards.profile import load_profile
+from edgepack.compiler.bundle import open_bundle
+from edgepack.compression import compress_with_plan
+from edgepack.measure.latency import LatencyModel
+from edgepack.measure.record import read_records
+from edgepack.methods.plan import Plan
+from edgepack.models.sources import open_model
+
+STORED = Path(__file__).with_name("version1")
+OUTPUTS = np.load(STORED / "outputs.npz")
+PLANS = ["lowrank", "split", "basis", "binary", "dct"]
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "project"))
+
+
+def stored(name):
+    return json.loads((STORED / name).read_text())
+
+
+def assert_holds(read, written, where="the file"):
+    """Every value that was written is there. Later releases may add others."""
+    if isinstance(written, dict):
+        for key, value in written.items():
+            assert_holds(read[key], value, f"{where}.{key}")
+    elif isinstance(written, list):
+        for index, pair in enumerate(zip(read, written, strict=True)):
+            assert_holds(*pair, f"{where}[{index}]")
+    else:
+        assert read == written, where
+
+
+@pytest.mark.parametrize("name", ["dense", *PLANS])
+def test_a_model_computes_what_it_did_and_survives_saving(name):
+    edgepack.save(edgepack.load(f"{name}.epk"), "again.epk")
+    for path in (f"{name}.epk", "again.epk"):
+        model = open_model(path)
+        output = model.module(torch.from_numpy(OUTPUTS["x"])).detach()
+        np.testing.assert_allclose(output, OUTPUTS[name], atol=1e-5)
+        steps = model.preprocessing
+        assert (steps.mean, steps.std, steps.resize) == ((0.5, 0.4, 0.3), (0.25,), 14)
+        assert steps.classes == ("a", "b", "c")
+    assert Path("again.epk").stat().st_size < 1.02 * Path(f"{name}.epk").stat().st_size
+
+
+@pytest.mark.parametrize("name", PLANS)
+def test_a_plan_is_read_and_replayed(name):
+    written = stored(f"{name}.plan.json")
+    if name != "split":  # Its `basis2` may be spelt otherwise once read.
+        assert_holds(Plan.load(f"{name}.plan.json").model_dump(mode="json"), written)
+    options = {"binary": {"criterion": "msf-layerwise"}, "dct": {"centres": 4}}.get(name, {})
+    result = compress_with_plan(
+        "dense.epk", written["method"], plan=f"{name}.plan.json", plain=True, **options
+    )
+    costs = [(layer.name, layer.macs_after, layer.weights_after) for layer in result.plan.layers]
+    assert costs == [(row["name"], row["macs_after"], row["weights_after"]) for row in written["layers"]]
+    output = result.model.module(torch.from_numpy(OUTPUTS["x"])).detach()
+    np.testing.assert_allclose(output, OUTPUTS[name], atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["estimated", "measured", "with-original"])
+def test_a_run_record_is_read_reported_and_compared(name):
+    (record,) = read_records(name)
+    assert_holds(record.model_dump(mode="json"), stored(f"{name}/run.json"))
+    edgepack.write_report(name, "report")
+    assert record.model in Path("report/report.html").read_text()
+    edgepack.compare_runs(name, name)
+
+
+def test_a_bundle_is_read_and_runs_as_it_did():
+    assert_holds(open_bundle("bundle").manifest.model_dump(mode="json"), stored("bundle/bundle.json"))
+    edgepack.deploy("lowrank.epk", bundle="bundle", inputs=OUTPUTS["x"], save_output="y.npy", out="run")
+    np.testing.assert_allclose(np.load("y.npy"), OUTPUTS["lowrank"], atol=1e-5)
+
+
+def test_tuning_records_steer_the_build():
+    path = Path("edgepack-tuning/aarch64-cortex-a72.json")
+    records = json.loads(path.read_text())["records"]
+    steps = [
+        step
+        for name in ("dense", "lowrank")
+        for step in LatencyModel.load("pi4").lower(open_model(f"{name}.epk").graph).steps
+        if step.chain
+    ]
+    assert all(step.tuned for step in steps)
+    assert len({step.chain.key for step in steps}) == len(records)
+    assert sorted(step.kernel.rows for step in {step.chain.key: step for step in steps}.values()) == sorted(
+        record["rows"] for record in records.values()
+    )
+
+
+def test_a_calibration_prices_its_board():
+    written = stored("edgepack-tuning/calibration-host.json")
+    profile = load_profile("pi4").model_copy(update={"name": "host", "core": written["core"]})
+    model = LatencyModel.load(profile, threads=1)
+    assert (model.source, model.error) == (written["source"], written["fits"]["1"]["error"])
+    assert_holds(model.fit.prices_ns, written["fits"]["1"]["prices_ns"])
+    assert model.total_ms(open_model("dense.epk").graph) > 0
+
+
+@pytest.mark.parametrize("name", ["slow-pi4.toml", "whole-odroid.toml"])
+def test_a_profile_is_read(name):
+    written = tomllib.loads(Path(name).read_text())
+    written.pop("base", None)
+    assert_holds(load_profile(name).model_dump(mode="json"), written)
