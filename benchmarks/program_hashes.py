@@ -1,0 +1,49 @@
+"""The SHA-256 of built programs, to show that a change to the code changes no program.
+
+    python -m benchmarks.program_hashes > before.txt
+    python -m benchmarks.program_hashes | diff before.txt -
+
+The models cover every form and every family of kernel, on each instruction set.
+"""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from scipy.fft import idctn
+from torch import nn
+
+import edgepack
+from benchmarks.workloads import WORKLOADS
+
+STORED = Path(__file__).parents[1] / "tests/released/version1"
+
+
+def models() -> Iterator[tuple[str, object, tuple[int, ...] | None]]:
+    for name in ("dense", "lowrank", "split", "basis", "binary", "dct"):
+        yield name, STORED / f"{name}.epk", None
+    for name in ("resnet20", "binary_nin", "edsr_small"):
+        yield name, name, None
+    for name in ("resnet56-lowrank", "basis-layer"):
+        yield name, WORKLOADS[name].create(), WORKLOADS[name].shape
+    yield "mobilenet_v2", "mobilenet_v2", (1, 3, 64, 64)
+    torch.manual_seed(0)
+    sparse = nn.Conv2d(64, 64, 3, padding=1)
+    levels = torch.randn(64, 64, 3, 3) * (torch.rand(64, 64, 3, 3) < 0.02)
+    sparse.weight.data = torch.from_numpy(idctn(levels.numpy(), axes=(2, 3), norm="ortho"))
+    yield "dct-sparse", nn.Sequential(sparse), (1, 64, 32, 32)
+
+
+def main() -> None:
+    for name, model, shape in models():
+        for board in ("pi4", "odroid", "pi3", "host"):
+            with tempfile.TemporaryDirectory() as folder:
+                manifest = edgepack.build(
+                    model, board, folder, shape=shape, library=False, check=False
+                ).manifest
+            print(manifest.sha256, board, name, flush=True)
+
+
+if __name__ == "__main__":
+    main()
