@@ -218,7 +218,7 @@ def _build(
 
     if prebuilt is None:
         return {
-            profile: build(model, profile, folder / str(index), library=False)
+            profile: build(model, profile, folder / str(index), library=False, check=False)
             for index, profile in enumerate(dict.fromkeys(profiles))
         }
     manifest = prebuilt.manifest
@@ -272,14 +272,15 @@ def _run_all(
 
 
 def _with_original(record: RunRecord, originals: list[RunRecord]) -> RunRecord:
-    peers = [other for other in originals if other.layers and not record.mismatch(other)]
+    peers = [other for other in originals if not record.mismatch(other)]
     if peers:
         nearest = max(peers, key=lambda other: other.host == record.host)
         return record.model_copy(update={"original": nearest.as_original()})
     if originals:
         nearest = max(originals, key=lambda other: other.setting == record.setting)
-        reason = record.mismatch(nearest) or "that one computes nothing"
-        note(f"warning: the run on {record.board} is not compared with --original: {reason}")
+        note(
+            f"warning: the run on {record.board} is not compared with --original: {record.mismatch(nearest)}"
+        )
     return record
 
 

@@ -81,7 +81,7 @@ def _small_convolution(runner: AnyRunner) -> str:
         torch.manual_seed(0)
         model = Model(torch.nn.Conv2d(16, 16, 3, padding=1), [(1, 16, 16, 16)], "doctor")
     with tempfile.TemporaryDirectory(prefix="edgepack-") as folder:
-        bundle = build(model, runner.profile, Path(folder, "bundle"), library=False)
+        bundle = build(model, runner.profile, Path(folder, "bundle"), library=False, check=False)
         record, _ = Trial(model, read_inputs(model, []), runs=3, timeout_s=60).run(runner, bundle)
     threads = words.plural(record.threads, "thread")
     return f"a convolution built for {record.board} ran on {threads}, {words.facts(record)['Check']}"

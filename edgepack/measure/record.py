@@ -4,9 +4,9 @@ import json
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field
 
 from edgepack.errors import EdgepackError
 from edgepack.files import StrPath
@@ -101,8 +101,8 @@ class RunRecord(_Part):
     threads: Annotated[int, Field(ge=1)]
     cpus: list[int] = []
 
-    latency_ms: Ms
-    """The median of `samples_ms`. The estimate for a model with nothing to compute is 0."""
+    latency_ms: Annotated[float, Field(gt=0)]
+    """The median of `samples_ms`."""
     flop_predicted_ms: Ms
     modelled_ms: Ms | None = None
     latency_model: Estimate | None = None
@@ -143,13 +143,7 @@ class RunRecord(_Part):
     """The program's path on the board."""
     not_deployed: str | None = None
     """Why a run on a board was only a trial."""
-    layers: list[Layer]
-
-    @model_validator(mode="after")
-    def _work_takes_time(self) -> Self:
-        if (self.macs and not self.layers) or (self.layers and not self.latency_ms):
-            raise ValueError("a model that computes something needs layers, and a latency_ms above 0")
-        return self
+    layers: Annotated[list[Layer], Field(min_length=1)]
 
     @property
     def setting(self) -> tuple[str, str, int]:

@@ -103,7 +103,7 @@ def relate(records: Sequence[RunRecord]) -> list[Run]:
         original = record.original
         first = peers[0]
         is_same_model = (first.model, first.macs) == (record.model, record.macs)
-        if first.layers and not any(peer.original for peer in peers) and not is_same_model:
+        if not any(peer.original for peer in peers) and not is_same_model:
             original = first.as_original()
         if not original and len({(peer.model, peer.macs) for peer in peers}) == 1:
             original = record.dense_twin

@@ -18,8 +18,6 @@ class Comparison:
 
     @property
     def slowdown_percent(self) -> float:
-        if not self.baseline.latency_ms:
-            return math.inf if self.run.latency_ms else 0
         return 100 * (self.run.latency_ms / self.baseline.latency_ms - 1)
 
     @property

@@ -43,7 +43,7 @@ def overview(runs: Sequence[Run]) -> Grid:
 
 
 def _error(predicted_ms: float, run: Run) -> float:
-    return predicted_ms / run.record.latency_ms - 1 if run.record.latency_ms else 0
+    return predicted_ms / run.record.latency_ms - 1
 
 
 def predictions(runs: Sequence[Run]) -> Grid:

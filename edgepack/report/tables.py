@@ -40,15 +40,14 @@ def runs_table(runs: Sequence[Run]) -> pd.DataFrame:
 
 
 def layers_table(runs: Sequence[Run]) -> pd.DataFrame:
-    rows = [
+    return pd.DataFrame(
         _identity(run)
         | {"layer": layer.name}
         | layer.model_dump(exclude={"name"})
         | {"fused": "; ".join(layer.fused)}
         for run in runs
         for layer in run.record.layers
-    ]
-    return pd.DataFrame(rows, columns=None if rows else ["run", *_RUN_COLUMNS, "layer"])
+    )
 
 
 def to_csv(table: pd.DataFrame) -> str:

@@ -81,6 +81,13 @@ static void find_target(ep_output *output) {
     snprintf(output->target, sizeof output->target, "%s/%s", strcmp(folder, "/") ? folder : "", name);
 }
 
+void ep_refuse_overwrite(const char *output, const char *input) {
+    struct stat a, b;
+    if (stat(output, &a) == 0 && stat(input, &b) == 0 && S_ISREG(a.st_mode) && a.st_dev == b.st_dev &&
+        a.st_ino == b.st_ino)
+        ep_fail(EP_BAD_USAGE, "writing %s would destroy the input %s; choose another name", output, input);
+}
+
 ep_output *ep_output_open(const char *path) {
     ep_output *output = ep_allocate(1, sizeof *output);
     output->path = path;

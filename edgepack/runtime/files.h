@@ -17,6 +17,9 @@ void *ep_allocate(size_t count, size_t size);
 /* From now on, unfinished outputs are removed on a fatal signal, or after `deadline_s` unless that is 0. */
 void ep_guard_outputs(unsigned deadline_s);
 
+/* Fails if the two paths lead to one regular file. */
+void ep_refuse_overwrite(const char *output, const char *input);
+
 ep_output *ep_output_open(const char *path);
 void ep_output_write(ep_output *output, const void *data, size_t bytes);
 

@@ -161,6 +161,11 @@ int main(int argc, char **argv) {
     ep_guard_outputs(options.deadline_s);
     ep_npy *inputs = open_inputs(model, options.inputs);
     int64_t batches = model->input_count > 0 ? inputs[0].batches : 1;
+    for (int i = 0; i < model->input_count; i++) {
+        for (int o = 0; o < model->output_count; o++)
+            ep_refuse_overwrite(options.outputs[o], options.inputs[i]);
+        if (options.trace) ep_refuse_overwrite(options.trace, options.inputs[i]);
+    }
     ep_output **outputs = ep_allocate(model->output_count, sizeof *outputs);
     for (int i = 0; i < model->output_count; i++) {
         outputs[i] = ep_output_open(options.outputs[i]);

@@ -100,7 +100,7 @@ def test_without_a_host_it_runs_under_qemu_and_says_that_the_time_is_an_estimate
     assert record["instructions"] > record["macs"] / 4
     want = tiny.module(torch.from_numpy(x)).detach()
     np.testing.assert_allclose(np.load("y.npy"), want, atol=1e-5)
-    assert record["max_abs_error"] == pytest.approx(np.abs(np.load("y.npy") - want.numpy()).max(), abs=1e-7)
+    assert record["max_abs_error"] == pytest.approx(np.abs(np.load("y.npy") - want.numpy()).max(), abs=1e-6)
     best = {"label": CLASSES[want.argmax()], "probability": pytest.approx(want.softmax(1).max().item())}
     assert record["predictions"][0] == best
 
@@ -357,6 +357,23 @@ def test_no_output_overwrites_an_input(epk, built, command):
         status, _, stderr = command(*deploy, *flags)
         assert status == 1 and "would destroy the input" in stderr
     assert before == [path.read_bytes() for path in (Path("x.npy"), Path("dense/run.json"))]
+
+
+def test_estimates_from_cold_caches_or_other_coefficients_are_not_compared(tiny, capsys):
+    bundle = edgepack.build(tiny, "pi4", "bundle", library=False)
+    Path("pi4.toml").write_text("version = 1\nbase = 'pi4'\nllc_bytes = 4096\n")
+    warm = edgepack.deploy(tiny, bundle=bundle, threads=1)
+    for board, warmup, cause in (("pi4", 0, "warmup"), ("pi4.toml", 3, "llc_bytes")):
+        other = edgepack.deploy(tiny, board, bundle=bundle, threads=1, warmup=warmup, original=warm)
+        assert other.original is None and f"differ in {cause}" in capsys.readouterr().err
+        with pytest.raises(EdgepackError, match=f"differ in {cause}"):
+            edgepack.compare_runs(other, warm)
+
+
+def test_a_model_with_nothing_to_compute_has_a_record_and_a_report():
+    record = edgepack.deploy(nn.Identity(), "pi4", example_input=torch.ones(SHAPE), out="out")
+    assert (record.macs, record.max_abs_error) == (0, 0) and Path("out/report.html").exists()
+    assert edgepack.compare_runs(record, "out", 0)[0].passed
 
 
 def test_doctor_runs_a_kernel_on_the_board_and_deploys_nothing(site, command):

@@ -3,14 +3,18 @@
 import os
 import socket
 import subprocess
+import threading
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import paramiko
 import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ed25519
 
+from edgepack.boards import login
 from edgepack.boards.connection import Connection
-from edgepack.boards.sshconfig import SshOptions
+from edgepack.boards.sshconfig import SshOptions, resolve
 from edgepack.errors import EdgepackError
 from tests.boards.servers import eventually, make_key, openssh, started
 from tests.boards.sites import EDGEPACK, at_terminal
@@ -171,6 +175,35 @@ def test_the_agent_gives_certificates_and_identities_only_limits_it(server, tmp_
         assert not ssh_gets_in()
         with pytest.raises(EdgepackError, match="refused"):
             log_in(options)
+
+
+class AsksInteractively(paramiko.ServerInterface):
+    """sshd does this only through PAM, which needs a real account."""
+
+    def get_allowed_auths(self, username):
+        return "keyboard-interactive"
+
+    def check_auth_interactive(self, username, submethods):
+        return paramiko.InteractiveQuery("", "", ("Password: ", False))
+
+    def check_auth_interactive_response(self, responses):
+        return paramiko.AUTH_SUCCESSFUL if responses == ["sesame"] else paramiko.AUTH_FAILED
+
+
+@pytest.mark.parametrize("allowed", ["yes", "no"])
+def test_a_password_is_given_interactively_only_if_that_is_allowed(server, allowed, monkeypatch):
+    answers = ["wrong", "sesame"]
+    monkeypatch.setattr(login, "_can_ask", lambda _: True)
+    monkeypatch.setattr("getpass.getpass", lambda _: answers.pop(0))
+    destination = resolve("pi", configure(server, f"KbdInteractiveAuthentication {allowed}"))
+    with ExitStack() as stack:
+        ours, theirs = (stack.enter_context(paramiko.Transport(end)) for end in socket.socketpair())
+        theirs.add_server_key(paramiko.ECDSAKey.generate())
+        theirs.start_server(threading.Event(), AsksInteractively())
+        ours.start_client()
+        with suppress(EdgepackError):
+            login.authenticate(ours, destination)
+        assert (ours.is_authenticated(), len(answers)) == ((True, 0) if allowed == "yes" else (False, 2))
 
 
 def test_an_encrypted_pkcs8_key_is_unlocked_and_no_password_is_asked_for_against_the_configuration(server):

@@ -98,7 +98,7 @@ def test_a_module_is_known_by_its_layers(site):
 
 
 def first_release_store(site):
-    """As release 0.1 leaves it after two deployments: no origins, and these keys in bundle.json."""
+    """As the first release leaves it after two deployments: no origins, and these keys in bundle.json."""
     root = Path(site.directory)
     for link, factor in (("previous", 2), ("run", 3)):
         program = edgepack.build(saved("model.epk", factor), "host", "built", library=False).program

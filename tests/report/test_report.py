@@ -235,16 +235,6 @@ def test_a_baseline_that_holds_no_basis_still_serves():
     assert comparison.slowdown_percent == pytest.approx(20)
 
 
-def test_a_model_with_nothing_to_compute_is_reported_and_compared(tmp_path, capsys):
-    empty = record("view", timing="estimated")
-    for runs in ([empty], [empty, estimated(DENSE, None)], [DENSE, record("view", latency_ms=2e-5)]):
-        assert "view" in Page(edgepack.write_report(runs, tmp_path)).text
-        print_runs(runs)
-        assert "view" in capsys.readouterr().out
-    assert edgepack.compare_runs(empty, empty, 0)[0].passed
-    assert not edgepack.compare_runs(DENSE.model_copy(update={"timing": "estimated"}), empty)[0].passed
-
-
 def test_a_report_never_overwrites_a_record_that_it_reads(tmp_path):
     stored = tmp_path / "runs.csv"
     stored.write_text(records_json([DENSE], as_list=False))

@@ -158,6 +158,8 @@ def test_an_altered_header_is_refused_or_read_as_before(program, tmp_path):
     [
         (FILES[:4], "has 2 outputs, but --output was given 1 time"),
         ([*FILES[:5], "./a.npy"], "named twice"),
+        ([*FILES[:5], "./x.npy"], "would destroy the input x.npy"),
+        ([*FILES, "--trace", "x.npy"], "would destroy the input x.npy"),
         ([*FILES, "--runs", "ten"], "--runs takes a whole number"),
         ([*FILES, "--runs", "9" * 30], "--runs takes a whole number"),
         ([*FILES, "--threads", "0"], "from 1 to 256"),
