@@ -28,6 +28,8 @@ class Record(BaseModel):
     """What chose it: the clock of real cores, or counts under QEMU."""
     gain: float
     """The default schedule's time over this one's."""
+    setting: str = ""
+    """A digest of the board's caches and cores, and of the threads and the trials that it was tuned with."""
 
     @property
     def schedule(self) -> Schedule:
@@ -65,7 +67,10 @@ def read_records(folder: Path, core: Core) -> dict[str, Record]:
 def write_records(folder: Path, core: Core, records: dict[str, Record]) -> None:
     """One record a line, in order, so that a change reads well in a diff."""
     head = json.dumps({"version": 1, "target": target_name(core), "tvm": tvm.__version__})
-    lines = [f"{json.dumps(key)}: {record.model_dump_json()}" for key, record in sorted(records.items())]
+    lines = [
+        f"{json.dumps(key)}: {each.model_dump_json(exclude_defaults=True)}"
+        for key, each in sorted(records.items())
+    ]
     write_atomic(records_path(folder, core), head[:-1] + ', "records": {\n' + ",\n".join(lines) + "\n}}\n")
 
 

@@ -70,6 +70,7 @@ def calibrate(
     calibration = Calibration(
         board=profile.name,
         core=profile.core,
+        hardware=latency.hardware_of(profile),
         source=f"a fit to {len(models)} networks measured on this board on {date.today()}",
         fits=(earlier.fits if earlier else {}) | fits,
     )

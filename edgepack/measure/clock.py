@@ -27,7 +27,7 @@ from edgepack.report.words import number, plural
 Latency = float | str
 """A share of the original's time (`0.7`, `"70%"`), or a time (`"25ms"`)."""
 
-_Shapes = frozenset[tuple[str, int | None, int]]
+_Shapes = frozenset[tuple[str, str, int | None, int]]
 
 
 def parse_latency(latency: Latency) -> tuple[float, bool]:
@@ -115,7 +115,9 @@ class Clock(ExitStack):
         return race.job_for(self.model, self._graph, self._folder / "original")
 
     def _measure(self, choices: Choices) -> tuple[float, float]:
-        key = frozenset((name, option.rank, option.macs) for name, option in choices.items() if option.rank)
+        key = frozenset(
+            (name, each.form, each.rank, each.macs) for name, each in choices.items() if each.rank
+        )
         if key not in self._measured:
             with step(f"Building and timing {'a candidate' if key else 'the original'} on this machine"):
                 jobs = [self._original_job]
@@ -139,7 +141,9 @@ class Clock(ExitStack):
     def with_times(self, plan: Plan, original: Graph, compressed: Graph) -> Plan:
         """The plan with each layer's time and the network's, and what they rest on."""
         before, after = self._by_layer(original), self._by_layer(compressed)
-        key = frozenset((layer.name, layer.rank, layer.macs_after) for layer in plan.layers if layer.rank)
+        key = frozenset(
+            (each.name, each.form, each.rank, each.macs_after) for each in plan.layers if each.rank
+        )
         measured = self._measured.get(key)
         before_ms, after_ms = measured or (sum(before.values()), sum(after.values()))
         times = Times(

@@ -7,7 +7,7 @@ counts, and those into time by the profile's coefficients, as a run under QEMU d
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 from urllib.parse import quote
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -58,6 +58,8 @@ class Calibration(BaseModel):
     version: Literal[1] = 1
     board: str
     core: str
+    hardware: dict[str, Any] | None = None
+    """The board's profile, as far as the prices depend on it."""
     source: str
     fits: dict[int, Fit]
     """By the number of threads."""
@@ -67,13 +69,21 @@ def calibration_path(profile: Profile) -> Path:
     return project_folder() / f"calibration-{quote(profile.name, safe='')}.json"
 
 
+def hardware_of(profile: Profile) -> dict[str, Any]:
+    fields = {"isa", "features", "vector_lanes", "l1_bytes", "l2_bytes", "llc_bytes"}
+    # This machine's clock is read as it is just now, and changes with the load.
+    return profile.model_dump(
+        mode="json", include=fields | ({"clock_ghz"} if profile.name != "host" else set())
+    )
+
+
 def read_calibration(profile: Profile) -> Calibration | None:
-    """The project's calibration of this board, if it has one, and of this kind of core."""
+    """The project's calibration of this board, if it has one, and the board is still what it was."""
     path, what = calibration_path(profile), "a calibration"
     if not path.exists():
         return None
     found = validate(Calibration, read_json(path, what, 1 << 20), path, what)
-    return found if found.core == profile.core else None
+    return found if found.core == profile.core and found.hardware in (None, hardware_of(profile)) else None
 
 
 def _missing(size: float, cache: float) -> float:

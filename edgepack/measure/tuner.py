@@ -1,5 +1,6 @@
 """`edgepack.tune`: try schedules for each kernel shape of a model, and record the best."""
 
+import hashlib
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -29,6 +30,7 @@ from edgepack.models.preprocessing import PreprocessingSource, with_preprocessin
 from edgepack.models.sources import open_model
 
 _RUNS = 30
+_SETTING = {"features", "vector_lanes", "cores", "l1_bytes", "l2_bytes", "llc_bytes"}
 _PROGRAM_BYTES = 160 << 20
 """For all candidates of a shape together, so that the smallest board can hold them."""
 _TOLERANCE = 1e-4
@@ -68,8 +70,9 @@ def tune(
 ) -> Tuned:
     """Find the best of `trials` schedules for each convolution and dense layer, and save it for later builds.
 
-    Each result is saved as it is found, and shapes that have one are skipped unless `again` is set, so an
-    interrupted run resumes. A measured run also replaces estimated records.
+    Each result is saved as it is found, and shapes that have one of the same board, threads and trials are
+    skipped unless `again` is set, so an interrupted run resumes. A measured run replaces estimated records,
+    but not the reverse.
     """
     opened = open_model(model, weights=weights, shape=shape, example_input=example_input)
     graph = with_preprocessing(opened, preprocessing).graph
@@ -81,10 +84,20 @@ def tune(
         steps = lower(graph, core, tuning.Tuning(core, {})).steps
         chains = {step.chain.key: step.chain for step in steps if step.chain}
         records = tuning.read_records(folder, core)
-        enough = ("measured", "estimated") if isinstance(runner, QemuRunner) else ("measured",)
-        missing = [key for key in chains if again or key not in records or records[key].timing not in enough]
+        timing = "estimated" if isinstance(runner, QemuRunner) else "measured"
+        setting = runner.profile.model_dump(include=_SETTING), threads or core.count, trials
+        digest = hashlib.sha256(repr(setting).encode()).hexdigest()[:12]
+        done = {
+            key
+            for key, record in records.items()
+            if (record.timing, record.setting) == (timing, digest)
+            or (record.timing, timing) == ("measured", "estimated")
+        }
+        missing = [key for key in chains if again or key not in done]
         for key in progress.track(missing, f"Tuning {len(missing)} of {len(chains)} shapes for {core.name}"):
-            record = _tune_chain(runner, core, chains[key], trials, threads)
+            record = _tune_chain(runner, core, chains[key], trials, threads).model_copy(
+                update={"setting": digest}
+            )
             # Another run may be tuning another model into the same file.
             with FileLock(cache_dir("locks") / "tuning.lock"):
                 records = tuning.read_records(folder, core) | {key: record}

@@ -60,6 +60,8 @@ def test_a_calibration_replaces_the_profiles_coefficients():
     assert model.fit == calibration.fits[1]
     assert "3 networks measured" in model.source
     assert model.total_ms(networks[2].graph) > 0
+    other = model.profile.model_copy(update={"l2_bytes": 2 * model.profile.l2_bytes})
+    assert LatencyModel.load(other, 1).fit is None
 
     path.write_text(path.read_text().replace('"calls"', '"cals"'))
     with pytest.raises(EdgepackError, match="cals"):

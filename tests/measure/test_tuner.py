@@ -51,6 +51,17 @@ def test_an_interrupted_run_resumes_and_builds_use_its_records(model, monkeypatc
     ]
 
 
+def test_a_record_is_reused_only_for_the_setting_that_made_it(model, monkeypatch):
+    def default(runner, core, chain, *_):
+        timing = "estimated" if runner.profile.qemu_cpu else "measured"
+        return tuning.Record(**vars(ranked_schedules(core, chain)[0]), timing=timing, gain=1)
+
+    monkeypatch.setattr(tuner, "_tune_chain", default)
+    smaller = load_profile("pi4").model_copy(update={"l2_bytes": 1 << 18})
+    for board, options in (("pi4", {}), ("pi4", {"threads": 1}), ("pi4", {"trials": 9}), (smaller, {})):
+        assert [edgepack.tune(model, board, **options).new for _ in range(2)] == [2, 0]
+
+
 def test_under_qemu_it_finds_the_better_schedule_and_drops_a_wrong_one(model, monkeypatch):
     def direct_first(core, chain):
         ranked = ranked_schedules(core, chain)
