@@ -2,13 +2,19 @@
 
 import hashlib
 import json
+import os
+import tempfile
 from dataclasses import asdict, dataclass
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
 import tvm
 
 from edgepack import kernels
+from edgepack.compiler.bundle import checksum
+from edgepack.compiler.zig import sources_digest
+from edgepack.errors import EdgepackError
 from edgepack.files import cache_dir, replacing, write_atomic
 from edgepack.kernels.base import Kernel, Launch
 from edgepack.kernels.builder import Builder
@@ -25,8 +31,8 @@ class Compiled:
 @cache
 def _generator_digest() -> str:
     """Of everything that decides a kernel's code, beside the kernel's own description."""
-    sources = [Path(__file__), *sorted(Path(kernels.__file__).parent.glob("*.py"))]
-    return hashlib.sha256(b"\0".join([tvm.__version__.encode(), *map(Path.read_bytes, sources)])).hexdigest()
+    tools = [version(name) for name in ("apache-tvm", "apache-tvm-ffi")]
+    return repr([*tools, checksum(Path(__file__)), sources_digest(Path(kernels.__file__).parent, "*.py")])
 
 
 def symbol_of(core: Core, kernel: Kernel) -> str:
@@ -49,9 +55,35 @@ def cached(symbol: str) -> Compiled | None:
 def generate(core: Core, kernel: Kernel, symbol: str) -> tvm.runtime.Module:
     builder = Builder(core)
     kernel.emit(builder)
-    target = tvm.target.Target(core.llvm_target())
+    _check_target(core)
+    return _compile(builder, symbol)
+
+
+def _compile(builder: Builder, symbol: str) -> tvm.runtime.Module:
+    target = tvm.target.Target(builder.core.llvm_target())
     module = tvm.IRModule({symbol: builder.finish(symbol).with_attr("target", target)})
     return tvm.get_global_func("target.build.llvm")(tvm.tirx.transform.LowerIntrin()(module), target)
+
+
+@cache
+def _check_target(core: Core) -> None:
+    """Given a core or a feature that it does not know, LLVM only complains, and compiles for another."""
+    builder = Builder(core)
+    builder.fence()
+    with tempfile.TemporaryFile() as log:
+        stderr = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            _compile(builder, "empty")
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
+        log.seek(0)
+        said = log.read().decode(errors="replace")
+    names = [f"the core {core.name}"] * (f"-mcpu={core.name}` is not valid" in said)
+    names += [f"the feature {each}" for each in core.features if f"'{each}' is not a recognized" in said]
+    if names:
+        raise EdgepackError(f"LLVM does not know {names[0]} on {core.isa}; correct the board's profile")
 
 
 def compile_kernel(core: Core, kernel: Kernel, symbol: str) -> Compiled:

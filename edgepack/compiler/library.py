@@ -16,14 +16,7 @@ def write_library(program: Program, profile: Profile, directory: Path) -> None:
     flags = zig.target_flags(profile.isa, glibc=True)
     runtime = runtime_objects(["library.c", *ENGINE_SOURCES], [*flags, "-fPIC"])
     # Only the header's functions are exported, so that two models in one process keep their own kernels.
-    flags += [
-        "-shared",
-        "-Wl,-z,defs",
-        "-Xlinker",
-        "--version-script",
-        "-Xlinker",
-        str(zig.RUNTIME / "library.map"),
-    ]
-    link_objects(program, profile, directory / LIBRARY, [*flags, f"-Wl,-soname,{LIBRARY}"], runtime)
+    options = ["--version-script", str(zig.RUNTIME / "library.map"), "-soname", LIBRARY, "-z", "defs"]
+    link_objects(program, profile, directory / LIBRARY, [*flags, "-shared"], options, runtime)
     for name in COMPANIONS:
         write_atomic(directory / name, (zig.RUNTIME / name).read_bytes())

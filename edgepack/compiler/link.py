@@ -35,12 +35,13 @@ def link(program: Program, profile: Profile, out: Path) -> None:
     """Write the program `out`. The same Program always gives the same bytes."""
     flags = zig.target_flags(profile.isa)
     runtime = runtime_objects([*PROGRAM_SOURCES, "memset.c"], flags)
-    link_objects(program, profile, out, [*flags, "-static"], runtime)
+    link_objects(program, profile, out, [*flags, "-static"], [], runtime)
 
 
 def link_objects(
-    program: Program, profile: Profile, out: Path, flags: list[str], runtime: list[Path]
+    program: Program, profile: Profile, out: Path, flags: list[str], options: list[str], runtime: list[Path]
 ) -> None:
+    """`flags` are for Zig, and `options` for its linker."""
     with replacing(out) as temporary, tempfile.TemporaryDirectory(prefix="edgepack-link-") as name:
         folder = Path(name)
         write_model_source(program, profile, folder)
@@ -51,9 +52,10 @@ def link_objects(
         (folder / "weights.bin").unlink()
         kernels = [path.absolute() for path in dict.fromkeys(program.objects)]
         # 64 KiB segments load under any ARM kernel's page size; the Pi 5's is 16 KiB.
-        layout = ["-Wl,-z,max-page-size=65536"] * (profile.isa != "x86_64")
+        options = options + ["-z", "max-page-size=65536"] * (profile.isa != "x86_64")
+        options += ["--fix-cortex-a53-843419"] * (profile.isa == "aarch64")
         objects = [*runtime, *kernels, Path("model.o")]
-        zig.run("cc", *flags, *layout, *objects, "-lm", "-o", temporary.absolute(), folder=folder)
+        zig.link(profile.isa, flags, options, objects, temporary.absolute(), folder)
 
 
 def runtime_objects(sources: Iterable[str], flags: list[str]) -> list[Path]:
@@ -64,7 +66,7 @@ def warm_up(profile: Profile, library: bool = True) -> None:
     """Have Zig build its libc for this board in the background, which the first link would wait for."""
     source = cache_dir("runtime") / "empty.c"
     if not source.exists():
-        write_atomic(source, "int main(void) { return 0; }\n")
+        write_atomic(source, zig.EMPTY_PROGRAM)
     for glibc in (False, True) if library else (False,):
         flags = [*zig.target_flags(profile.isa, glibc=glibc), "-shared" if glibc else "-static"]
         process = zig.start("cc", *flags, source, "-lm", "-o", f"empty-{profile.isa}{'.so' * glibc}")

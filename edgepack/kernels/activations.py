@@ -182,4 +182,5 @@ class VectorMath:
         if exponent in (0.5, 0.75):
             root = self.let(tirx.sqrt(x))
             return root if exponent == 0.5 else root * tirx.sqrt(root)
-        return tirx.power(x, _like(x, exponent))
+        # TVM's own `power` warns of a large exponent.
+        return tirx.call_llvm_pure_intrin(x.ty, "llvm.pow", x, _like(x, exponent))

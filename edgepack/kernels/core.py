@@ -67,11 +67,16 @@ class Core:
     def in_order(self) -> bool:
         return self.name in _IN_ORDER
 
+    @property
+    def may_be_a53(self) -> bool:
+        """In 64-bit mode, where a multiply-add just after a load or store can go wrong: erratum 835769."""
+        return self.isa == "aarch64" and self.name in ("cortex-a53", "generic")
+
     def padded(self, channels: int) -> int:
         return round_up(channels, self.lanes)
 
     def llvm_target(self) -> dict[str, object]:
-        features = [*(["+neon"] if self.is_arm else []), *self.features]
+        features = [*["+neon"] * self.is_arm, *["+fix-cortex-a53-835769"] * self.may_be_a53, *self.features]
         target: dict[str, object] = {"kind": "llvm", "mtriple": TRIPLES[self.isa], "mcpu": self.name}
         if self.isa == "armv7":
             target["mfloat-abi"] = "hard"

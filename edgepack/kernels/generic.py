@@ -85,7 +85,8 @@ def _schedule_block(schedule: Any, block: Any, lanes: int) -> None:
 class Activations:
     """Stands in for activations in compute definitions, so that TVM's passes need not read their formulas.
 
-    The stand-in is `pow(x, number)`, which TVM vectorises. A real power is itself an activation.
+    The stand-in is `pow(x, -number)`, which TVM vectorises; of a positive exponent it would warn. A real
+    power is itself an activation.
     """
 
     def __init__(self) -> None:
@@ -98,7 +99,7 @@ class Activations:
         if activation not in self._table:
             self._table.append(activation)
         return tirx.call_intrin(
-            "float32", "tirx.pow", x, tirx.const(self._table.index(activation), "float32")
+            "float32", "tirx.pow", x, tirx.const(-self._table.index(activation), "float32")
         )
 
     def instructions(self, op: str) -> int:
@@ -113,7 +114,7 @@ class Activations:
             if _operator(call) != "pow":
                 return call
             x, number = call.args
-            return self._table[int((number.value if isinstance(number, tirx.Broadcast) else number).value)](
+            return self._table[-int((number.value if isinstance(number, tirx.Broadcast) else number).value)](
                 b, x
             )
 

@@ -104,7 +104,8 @@ class _ARMv7(TileWriter):
 def microkernel(core: Core, tile: Tile) -> tuple[str, str]:
     """The name and LLVM IR of a function of a, w, c and, as far as the tile has them, bias and residual."""
     writer = (_AArch64 if core.isa == "aarch64" else _ARMv7)(core, tile)
-    text = "\\0A".join(writer.write())
+    # LLVM's fix for the A53 does not see the store that ends our assembly.
+    text = "\\0A".join(writer.write() + ["nop"] * core.may_be_a53)
     name = f"tile_{tile.rows}x{4 * tile.vectors}_{hashlib.sha256(repr(tile).encode()).hexdigest()[:12]}"
     count = 5 if tile.residual else 4 if tile.bias else 3
     scalars = [writer.STRIDE, writer.BACK, *writer.COUNTERS]

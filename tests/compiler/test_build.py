@@ -14,7 +14,7 @@ import edgepack
 from edgepack import EdgepackError
 from edgepack.boards.profile import board_names, load_profile
 from edgepack.cli import main
-from edgepack.compiler import codegen
+from edgepack.compiler import codegen, zig
 from edgepack.compiler.assemble import plan_arena
 from edgepack.compiler.bundle import open_bundle
 from edgepack.compiler.steps import Buffer
@@ -57,6 +57,30 @@ def test_an_unchanged_second_build_compiles_nothing(tmp_path, monkeypatch):
     first = build(module, tmp_path / "first")
     monkeypatch.setattr(codegen, "generate", lambda *_: pytest.fail("a kernel was compiled again"))
     assert build(module, tmp_path / "second").manifest.sha256 == first.manifest.sha256
+
+
+def test_the_cache_key_covers_sources_at_any_depth(tmp_path):
+    (tmp_path / "deep").mkdir()
+    digests = set()
+    for name, text in (("a.py", "1"), ("deep/b.py", "1"), ("deep/b.py", "2")):
+        (tmp_path / name).write_text(text)
+        digests.add(zig.sources_digest(tmp_path, "*.py"))
+    assert len(digests) == 3
+
+
+def test_the_compiler_prints_no_warnings(capfd):
+    module = Lambda(lambda x: (x.sigmoid() + x.tanh() + x.exp() + x.erf().abs()) ** 3.5)
+    (step,) = steps_of(module, (2, 7))
+    codegen.generate(step.kernel.core, step.kernel, "k").inspect_source("asm")
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("change", [{"core": "cortex-a999"}, {"features": ("+wings",)}])
+def test_a_core_or_feature_that_llvm_lacks_is_refused(change, capfd):
+    (step,) = steps_of(nn.ReLU(), (2, 7), load_profile("pi4").model_copy(update=change))
+    with pytest.raises(EdgepackError, match=r"does not know .*(a999|wings)"):
+        codegen.generate(step.kernel.core, step.kernel, "k")
+    assert capfd.readouterr().err == ""
 
 
 def test_a_resnet_is_one_call_a_convolution_under_the_users_names():
@@ -255,7 +279,7 @@ def test_a_damaged_bundle_is_refused(tmp_path, name, damage, message):
 )
 def test_the_trained_resnet56_and_its_low_rank_form_deploy(board, shared_data, tmp_path):
     dense = edgepack.load("resnet56", weights=shared_data / "checkpoints" / "resnet56.th")
-    edgepack.save(edgepack.compress(dense, flops=0.5), tmp_path / "half.epk")
+    edgepack.save(edgepack.compress(dense, flops=0.5, plain=True), tmp_path / "half.epk")
     for model in (dense, tmp_path / "half.epk"):
         record = edgepack.deploy(model, board, out=tmp_path / "run")
         assert 0 < record.max_abs_error <= 1e-4 * record.max_abs_output
