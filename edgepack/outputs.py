@@ -42,24 +42,29 @@ def output_paths(
                 f"cannot save an output of shape {tuple(shape)} as the image {path}, which takes "
                 "(1, 1 or 3, height, width); save it as .npy"
             )
-        if suffix != ".npy" and model:
+        if suffix != ".npy" and model and _is_picture(shape, model.input_shapes[0]):
             for_pixels(model)
     return list(paths)
 
 
-def encode_output(output: np.ndarray, path: Path, preprocessing: Preprocessing | None) -> bytes:
+def _is_picture(shape: Sequence[int], input_shape: Sequence[int]) -> bool:
+    """A one-channel map of a colour picture is a mask or a depth, to which no normalisation applies."""
+    return len(input_shape) != 4 or shape[1] > 1 or input_shape[1] == 1
+
+
+def encode_output(
+    output: np.ndarray, path: Path, preprocessing: Preprocessing | None, input_shape: Sequence[int] = ()
+) -> bytes:
     """As .npy, or as an image on the scale of the model's input."""
     buffer = io.BytesIO()
     if path.suffix.lower() == ".npy":
         np.save(buffer, output)
         return buffer.getvalue()
-    pixels = output[0].transpose(1, 2, 0)
-    # A one-channel map of a colour picture is a mask or a depth, to which its normalisation does not apply.
-    mean, std = (preprocessing.mean, preprocessing.std) if preprocessing else (None, None)
-    if mean and std and max(len(mean), len(std)) in (1, pixels.shape[2]):
-        pixels = pixels * np.array(std) + np.array(mean)
-    if preprocessing and preprocessing.bgr:
-        pixels = pixels[..., ::-1]
+    pixels, steps = output[0].transpose(1, 2, 0), preprocessing or Preprocessing()
+    if steps.mean and steps.std and _is_picture(output.shape, input_shape):
+        if max(len(steps.mean), len(steps.std)) in (1, pixels.shape[2]):
+            pixels = pixels * np.array(steps.std) + np.array(steps.mean)
+        pixels = pixels[..., ::-1] if steps.bgr else pixels
     levels = np.rint(np.clip(pixels, 0, 1) * 255).astype(np.uint8)
     image = Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)
     image.save(buffer, _IMAGE_FORMATS[path.suffix.lower()], quality=95)

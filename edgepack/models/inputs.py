@@ -50,6 +50,10 @@ def read_inputs(model: Model, paths: Sequence[StrPath] | None = None) -> list[np
             refuse_raw_pixels(array.reshape(-1, *shape[1:]) if len(shape) == 4 else array, model, path)
         else:
             array = normalise(read_pixels(path, shape, model.preprocessing), for_pixels(model))
+            if len(shapes) == 1:
+                from edgepack.models.misfit import refuse_stored_guess  # It imports this module.
+
+                refuse_stored_guess(model, array)
         arrays.append(np.array(np.broadcast_to(array, shape), order="C"))
     return arrays
 
@@ -133,9 +137,9 @@ def _has_deep_colour(image: ImageFile) -> bool:
     """Pillow has no mode for more than 8 bits a colour, and keeps only the top 8."""
     bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, [8])
     return max(bits) > 8 or any(
-        re.search(";16[BLN]", str(args)) or (codec.startswith("ppm") and args[-1] > 255)
+        re.search(";16[BLN]", str(args))
+        or (codec.startswith("ppm") and isinstance(args, tuple) and args[-1] > 255)
         for codec, _, _, args in image.tile
-        if image.mode != "1"
     )
 
 
@@ -203,9 +207,8 @@ def resized(
     """Channel by channel: Pillow would take a fourth for alpha, and weight the others by it."""
     method = Image.Resampling[interpolation.upper()]
     planes = [pixels] if pixels.shape[2] == 3 and pixels.dtype == np.uint8 else np.moveaxis(pixels, 2, 0)
-    return np.dstack([Image.fromarray(plane).resize((width, height), method, box) for plane in planes]).clip(
-        0, 255
-    )
+    images = [Image.fromarray(plane).resize((width, height), method, box) for plane in planes]
+    return np.dstack(list(map(np.asarray, images))).clip(0, 255)
 
 
 def _centre(size: tuple[int, int], crop: tuple[int, int], shorter: int) -> tuple[float, float, float, float]:

@@ -4,11 +4,15 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from math import inf
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from edgepack.errors import EdgepackError
+from edgepack.models.capture import evaluating
 from edgepack.models.inputs import normalise
 from edgepack.models.model import Model
+from edgepack.models.preprocessing import CONVENTIONS, Preprocessing, as_options
 
 NEAR = 0.9
 """ResNets for CIFAR-10 and ImageNet are within 0.85 of their own data, even of one class or in JPEG, and
@@ -23,7 +27,7 @@ class _Reached(Exception):
 def misfit(module: nn.Module, inputs: Tensor) -> float | None:
     """The doublings by which the spread is off, plus the standard deviations by which the mean is.
 
-    None if no batch norm knows. The module is in eval mode, and runs only as far as that layer.
+    None if no batch norm knows. The module runs only as far as that layer.
     """
     seen: list[tuple[nn.BatchNorm2d, Tensor]] = []
 
@@ -31,7 +35,7 @@ def misfit(module: nn.Module, inputs: Tensor) -> float | None:
         seen.append((norm, args[0]))
         raise _Reached
 
-    with ExitStack() as hooks:
+    with evaluating(module), ExitStack() as hooks:
         for part in filter(_remembers, module.modules()):
             hooks.enter_context(part.register_forward_pre_hook(stop))
         if any(map(_remembers, module.modules())):
@@ -60,20 +64,37 @@ def _remembers(part: nn.Module) -> bool:
 def as_far_as_confirmed(model: Model) -> Model:
     """For a preprocessing that is merely usual: its mean and std stay only if the weights bear them out."""
     steps = model.preprocessing
-    if steps is None or not steps.normalises:
-        return model
-    distance = misfit(
-        model.module, torch.from_numpy(normalise(_scenes(model.input_shapes[0]).numpy(), steps))
-    )
-    if distance is not None and distance < NEAR:
+    if steps is None or not steps.normalises or _on_scenes(model, steps) < NEAR:
         return model
     return replace(model, preprocessing=steps.unnormalised())
+
+
+def refuse_stored_guess(model: Model, picture: np.ndarray) -> None:
+    """Earlier releases stored 0 to 1 where nobody had said. A picture may be odd, so scenes must agree."""
+    steps = model.preprocessing
+    if not steps or (steps.mean, steps.std) != ((0,), (1,)) or model.random_weights:
+        return
+    if (misfit(model.module, torch.from_numpy(picture[None])) or 0) < NEAR or _on_scenes(model, steps) < NEAR:
+        return
+    for mean, std in CONVENTIONS.values():
+        if len(mean) in (1, len(picture)) and _on_scenes(model, Preprocessing(mean=mean, std=std)) < NEAR / 2:
+            raise EdgepackError(
+                f"{model.name} is set to take pictures from 0 to 1, but its batch norms were trained on "
+                f"another scale; give the right one, probably {as_options(mean, std)}, or an .npy as input"
+            )
+
+
+def _on_scenes(model: Model, steps: Preprocessing) -> float:
+    inputs = torch.from_numpy(normalise(_scenes(model.input_shapes[0]).numpy(), steps))
+    distance = misfit(model.module, inputs)
+    return inf if distance is None else distance
 
 
 def _scenes(shape: tuple[int, ...]) -> Tensor:
     """Noise with the brightness, contrast, saturation and 1/f spectrum of photographs, as pixels."""
     _, channels, height, width = shape
-    noise = torch.randn(16, channels + 1, height, width, generator=torch.Generator().manual_seed(0))
+    count = max(2, min(16, (1 << 20) // (height * width)))
+    noise = torch.randn(count, channels + 1, height, width, generator=torch.Generator().manual_seed(0))
     frequency = torch.hypot(torch.fft.fftfreq(height)[:, None], torch.fft.rfftfreq(width))
     falling = frequency.clamp(min=0.5 / max(height, width)) ** -1.2
     fields = torch.fft.irfft2(torch.fft.rfft2(noise) * falling, (height, width))

@@ -184,3 +184,10 @@ def test_a_model_that_takes_blue_first(tmp_path):
     np.testing.assert_allclose(inputs[0, 0] * 255, PIXELS[..., 2], atol=1e-4)
     (tmp_path / "y.png").write_bytes(encode_output(inputs, tmp_path / "y.png", model.preprocessing))
     np.testing.assert_array_equal(Image.open(tmp_path / "y.png"), PIXELS)
+
+
+def test_a_mask_is_saved_from_0_to_1_whatever_the_input_takes(tmp_path):
+    path, mask = tmp_path / "y.png", np.full((1, 1, 4, 6), 0.2, np.float32)
+    assert output_paths([path], [mask.shape], Model(nn.Identity(), [SHAPE])) == [path]
+    path.write_bytes(encode_output(mask, path, Preprocessing(mean=(0.5,), std=(0.5,)), SHAPE))
+    assert Image.open(path).getpixel((0, 0)) == 51

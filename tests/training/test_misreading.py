@@ -2,7 +2,10 @@
 
 import json
 import tarfile
+from dataclasses import replace
+from pathlib import Path
 
+import matplotlib
 import numpy as np
 import pytest
 import torch
@@ -13,6 +16,8 @@ from torch.utils.data import Dataset, TensorDataset
 import edgepack
 from edgepack import EdgepackError
 from edgepack.cli import main
+from edgepack.models.inputs import read_inputs
+from edgepack.models.misfit import as_far_as_confirmed
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import CONVENTIONS
 from edgepack.training.data import open_data
@@ -131,6 +136,31 @@ def test_published_checkpoints_on_cifar(name, shared_data, npz):
             EdgepackError, match=r"--mean 0\.485,0\.456,0\.406 --std 0\.229,0\.224,0\.225 fits"
         ):
             edgepack.evaluate(model, npz(x, y), preprocessing={"mean": mean, "std": std})
+
+
+def rescaled(factor):
+    """The shipped ResNet-20, as if it had been trained on inputs this many times as large."""
+    module = edgepack.load("resnet20")
+    module.bn1.running_mean *= factor
+    module.bn1.running_var *= factor**2
+    return Model.of(module)
+
+
+@pytest.mark.parametrize("factor", [1, 0.225, 0.45, 57], ids=["same", "0 to 1", "-1 to 1", "0 to 255"])
+def test_a_zoo_name_lends_its_normalisation_only_to_weights_that_fit_it(factor, tmp_path):
+    torch.save(rescaled(factor).module.state_dict(), tmp_path / "mine.pt")
+    steps = as_far_as_confirmed(
+        Model.of(edgepack.load("resnet20", weights=tmp_path / "mine.pt"))
+    ).preprocessing
+    assert steps.normalises == (factor == 1) and len(steps.classes) == 10
+
+
+def test_a_guess_that_an_earlier_release_stored_is_found_out():
+    photograph = [Path(matplotlib.get_data_path(), "sample_data/grace_hopper.jpg")]
+    with pytest.raises(EdgepackError, match=r"probably --mean 0\.485"):
+        read_inputs(replace(rescaled(1), preprocessing=toys.UNIT), photograph)
+    (right,) = read_inputs(replace(rescaled(0.225), preprocessing=toys.UNIT), photograph)
+    assert 0 <= right.min() < right.max() <= 1
 
 
 @pytest.mark.slow
