@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from edgepack.models.aten_rules import RULES, VIEWS, Greater, Rule
+from edgepack.models.aten_rules import RULES, VIEWS, Greater, Rule, require_float
 from edgepack.models.builder import FAULTS, Builder, Names, Unknown, Value
 from edgepack.models.graph import Graph, Shape
 from edgepack.models.vocabulary import MAX_ELEMENTS, Unsupported, require
@@ -63,6 +63,8 @@ class Program:
     """Of the values whose shape is fixed."""
     problems: list[tuple[str, str]] = field(default_factory=list)
     """What the reader already found wrong, and where."""
+    in_eval_mode: bool = False
+    """Known to be, so that a norm which takes the input's own statistics always does."""
 
 
 @dataclass
@@ -200,7 +202,7 @@ class _Interpreter:
         builder.layer = call.module or "the top level"
         given = list(call.args)
         if op is not None:
-            given += [call.kwargs.get(a.name, a.default_value) for a in op._schema.arguments[len(given) :]]
+            given = self.complete(call, op._schema.arguments)
         arguments = self.resolve(given)
         leaves = list(_leaves(arguments))
         unknown = any(isinstance(leaf, Unknown) for leaf in leaves)
@@ -237,7 +239,12 @@ class _Interpreter:
         if unknown:
             return self.give_up(call)
         require(name == "where" or not any(isinstance(x, Greater) for x in leaves), "it reads a comparison")
+        written = [arguments[0]] if in_place or name == "copy" else []
+        for kind in [*leaves, *(target.dtype for target in written if isinstance(target, Tensor))]:
+            if isinstance(kind, torch.dtype):
+                require_float(kind)
         result = rule(builder, *arguments)
+        self.require_recorded_shapes(call, result)
         if in_place and not view and first:
             first.write(builder, result)
             self.cells.update(dict.fromkeys(filter(None, call.results), first))
@@ -245,6 +252,25 @@ class _Interpreter:
             self.bind_views(call, result, first, view, arguments[1:])
         else:
             self.bind(call, result)
+
+    def complete(self, call: Call, schema: list[Any]) -> list[Any]:
+        """The arguments in the order of the operator's schema, with the defaults filled in."""
+        named = {a.name: call.kwargs.get(a.name, a.default_value) for a in schema}
+        named.update(zip(list(named), call.args, strict=False))
+        require(len(call.args) <= len(schema), f"it has {len(call.args)} arguments")
+        for name in call.kwargs:
+            require(name in named, f"its argument {name} is not known to PyTorch {torch.__version__}")
+        own_statistics = named.get("training") or named.get("use_input_stats")
+        if self.program.in_eval_mode and own_statistics and "running_mean" in named:
+            named.update(running_mean=None, running_var=None)
+        return list(named.values())
+
+    def require_recorded_shapes(self, call: Call, result: Any) -> None:
+        """The exporter saw what the call gives, which shows a rule that has misread it."""
+        for name, value in zip(call.results, _leaves(result), strict=False):
+            layout = self.program.layouts.get(name or "")
+            if layout and isinstance(value, Value) and value.shape != layout.shape:
+                raise Unsupported(f"edgepack makes its result {list(value.shape)}, not {list(layout.shape)}")
 
     def fold(
         self,

@@ -189,6 +189,7 @@ def _resize(mode: str, b: Builder, x: Value, size: Ints | None, *rest: Any) -> V
     corners, *factors = rest if mode == "bilinear" else (False, *rest)
     factors = list(factors[0]) if isinstance(factors[0], list | tuple) else factors
     axes = x.ndim - 2
+    require(len({factor is None for factor in factors}) == 1, "it has a scale for only one axis")
     scales = None if None in factors else [1.0, *map(float, factors)][-2:]
 
     def apply(y: Value) -> Value:
@@ -223,9 +224,11 @@ def _movedim(b: Builder, x: Value, source: int, destination: int) -> Value:
     return b.permute(x, axes)
 
 
-def _as_strided(b: Builder, x: Value, shape: Ints, *_: Any) -> Value:
+def _as_strided(b: Builder, x: Value, shape: Ints, strides: Ints, offset: int | None) -> Value:
     # Decomposed global pooling restates its [N, C, 1, 1] result in another memory format.
-    require(tuple(shape) == x.shape and prod(shape[2:]) == 1, "arbitrary strides are not supported")
+    in_order = all(size == 1 or strides[axis] == prod(shape[axis + 1 :]) for axis, size in enumerate(shape))
+    pooled = tuple(shape) == x.shape and tuple(shape[2:]) == (1, 1)
+    require(pooled and in_order and not offset, "arbitrary strides are not supported")
     return x
 
 
@@ -270,11 +273,14 @@ def _scatter(view: Rule, b: Builder, base: Operand, new: Operand, *where: Any) -
     return b.write_back(base, view(b, base, *where), b.value(new))
 
 
+def require_float(dtype: torch.dtype) -> None:
+    require(dtype.is_floating_point, f"it converts to {dtype}, and edgepack computes in float32")
+
+
 def _convert(b: Builder, x: Value, *options: Any) -> Value:
     for option in options:
-        dtype = option.dtype if isinstance(option, Tensor) else option
-        if isinstance(dtype, torch.dtype):
-            require(dtype.is_floating_point, f"it converts to {dtype}, and edgepack computes in float32")
+        if isinstance(option, Tensor):
+            require_float(option.dtype)
     return x
 
 

@@ -382,7 +382,7 @@ class Builder:
     def group_norm(
         self, x: Value, groups: int, weight: Operand | None, bias: Operand | None, eps: float
     ) -> Value:
-        if groups == x.shape[1]:
+        if groups == x.shape[1] and x.ndim > 2:
             return self.affine(self.standardise(x, range(2, x.ndim), eps), weight, bias, by_channel=True)
         grouped = self.standardise(self.reshape(x, (x.shape[0], groups, -1)), [2], eps)
         return self.affine(self.reshape(grouped, x.shape), weight, bias, by_channel=True)

@@ -111,7 +111,7 @@ def _describe(error: Exception, module: nn.Module, reason: str = "") -> str:
 
 
 def _read(exported: torch.export.ExportedProgram) -> Program:
-    program = Program()
+    program = Program(in_eval_mode=True)
     tensors = {**exported.state_dict, **exported.constants}
     for spec in exported.graph_signature.input_specs:
         tensor = tensors.get(spec.target or "")

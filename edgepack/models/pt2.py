@@ -5,6 +5,7 @@ graph is JSON and the tensors are raw bytes; the sample inputs, which are a pick
 """
 
 import json
+import re
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -143,16 +144,32 @@ class _Reader:
                 if not DTYPES.get(meta["dtype"], torch.int8).is_floating_point:
                     program.problems.append(("an input that is not floating-point", name))
         program.inputs = fix_input_shapes(inputs, shapes, program.problems)
+        for name, shape in program.inputs.items():
+            for size, axis in zip((shape or ())[1:], graph["tensor_values"][name]["sizes"][1:], strict=False):
+                self.require_in_range(size, axis, exported["range_constraints"])
         self.read_calls(graph, "", {})
         for spec in signature["output_specs"]:
             ((kind, body),) = spec.items()
             if kind == "user_output" and "as_tensor" in body["arg"]:
                 program.outputs.append(body["arg"]["as_tensor"]["name"])
+            elif kind == "parameter_mutation":
+                program.problems.append(("a parameter that changes on every run", body["parameter_name"]))
             elif kind == "buffer_mutation" and not body["buffer_name"].endswith(
                 ("running_mean", "running_var", "num_batches_tracked")
             ):
                 program.problems.append(("a buffer that changes on every run", body["buffer_name"]))
         return program
+
+    def require_in_range(self, size: int, axis: Json, ranges: Json) -> None:
+        """Outside the range that it was traced for, the model's code may have taken another branch."""
+        symbol = re.match(r"Symbol\('(\w+)'", axis.get("as_expr", {}).get("expr_str", ""))
+        bounds = ranges.get(symbol[1], {}) if symbol else {}
+        least, most = bounds.get("min_val") or 0, bounds.get("max_val") or MAX_ELEMENTS
+        if not least <= max(size, 2) <= most:  # The exporter's least of 2 admits 1.
+            raise EdgepackError(
+                f"{self.path} was exported for sizes from {least} to {most}, and --shape has {size}; "
+                "export it again for that size"
+            )
 
     def read_calls(self, graph: Json, prefix: str, bound: dict[str, Any]) -> None:
         """`bound` maps a nested graph's inputs to outer values; `prefix` keeps its own names apart."""

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from edgepack.errors import EdgepackError
+from edgepack.models.builder import FAULTS
 from edgepack.models.graph import Shape
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import Preprocessing
-from edgepack.models.vocabulary import Unsupported, check_shape
+from edgepack.models.vocabulary import check_shape
 
-_MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, SyntaxError, RecursionError, Unsupported)
+_MALFORMED = (*FAULTS, SyntaxError, MemoryError)
 # ONNX's Image.NominalPixelRange, as the values that black and white take.
 _RANGES = {
     "nominalrange_0_255": (0, 255),
@@ -50,7 +51,7 @@ def with_timm_config(model: Model, weights: Path | None, architecture: str | Non
 
 def _config_beside(weights: Path) -> dict[str, Any]:
     """Empty unless there is a config.json of timm's. Older ones have no `pretrained_cfg` level."""
-    with suppress(OSError, AttributeError, *_MALFORMED):
+    with suppress(OSError, *_MALFORMED):
         whole = json.loads(weights.with_name("config.json").read_bytes())
         config = {**whole.get("pretrained_cfg", {}), **whole}
         if "architecture" in config and "mean" in config:
@@ -79,19 +80,19 @@ def _names(names: Any) -> tuple[str, ...]:
 
 
 def from_onnx_metadata(metadata: Mapping[str, str], shape: Shape) -> Preprocessing | None:
-    """None unless the metadata settles the scale of the pixels in one way. Its keys are anyone's to use."""
+    """What the metadata settles in one way. Its keys are anyone's to use, so the rest is passed over."""
     stated = {key.lower(): value.strip() for key, value in metadata.items()}
+    options: dict[str, Any] = {}
     with suppress(*_MALFORMED):
-        options = _onnx_scale(stated, shape)
-        if options is None or stated.get("image.colorspacegamma", "srgb").lower() != "srgb":
-            return None
-        if stated.get("image.bitmappixelformat", "").lower().startswith("bgr"):
-            return None
-        with suppress(*_MALFORMED):
-            names = _literal(stated, "names", "class_names", "classes", "labels", "label_names", "id2label")
-            options["classes"] = _names(names) if isinstance(names, list | tuple | dict) else None
-        return Preprocessing(**options)
-    return None
+        if stated.get("image.colorspacegamma", "srgb").lower() == "srgb":
+            options = Preprocessing(**_onnx_scale(stated, shape)).model_dump(exclude_unset=True)
+    with suppress(*_MALFORMED):
+        names = _literal(stated, "names", "class_names", "classes", "labels", "label_names", "id2label")
+        if names and isinstance(names, list | tuple | dict):
+            options["classes"] = _names(names)
+    if stated.get("image.bitmappixelformat", "").lower().startswith("bgr"):
+        options["bgr"] = True
+    return Preprocessing(**options) if options else None
 
 
 def _literal(stated: Mapping[str, str], *keys: str) -> Any:
@@ -99,11 +100,11 @@ def _literal(stated: Mapping[str, str], *keys: str) -> Any:
     return ast.literal_eval(texts[0]) if texts else None
 
 
-def _onnx_scale(stated: Mapping[str, str], shape: Shape) -> dict[str, Any] | None:
+def _onnx_scale(stated: Mapping[str, str], shape: Shape) -> dict[str, Any]:
     mean, std = (_literal(stated, key, f"image_{key}") for key in ("mean", "std"))
     span = stated.get("image.nominalpixelrange")
     if len(shape) != 4 or (mean is None) != (std is None) or (span and mean is not None):
-        return None
+        return {}
     if span:
         black, white = _RANGES[span.lower()]
         return {"mean": [-black / (white - black)], "std": [1 / (white - black)]}
@@ -112,9 +113,9 @@ def _onnx_scale(stated: Mapping[str, str], shape: Shape) -> dict[str, Any] | Non
         unit = 255 if min(std) > 1 else 1
         # A mean in levels with a std of 1 is Caffe's convention, whose channel order is left unsaid.
         if max(mean + std) > unit or not {len(mean), len(std)} <= {1, shape[1]}:
-            return None
+            return {}
         return {"mean": [each / unit for each in mean], "std": [each / unit for each in std]}
     if stated.get("author") == "Ultralytics":  # All its models take RGB in [0, 1]; classifiers a centre crop.
         crop = min(shape[2:]) if stated.get("task") == "classify" else None
         return {"mean": [0], "std": [1], "resize": crop}
-    return None
+    return {}

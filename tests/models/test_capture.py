@@ -158,6 +158,33 @@ def test_everything_unsupported_is_named_at_once():
         assert expected in str(raised.value)
 
 
+def _into_integers(x):
+    return torch.zeros(x.shape, dtype=torch.int64).copy_(x) * 1.0
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x.sum(1, dtype=torch.int64), "converts to torch.int64"),
+        (_into_integers, "converts to torch.int64"),
+        (lambda x: x.as_strided((4, 4), (1, 4)), "arbitrary strides"),
+        (lambda x: torch.ops.aten.upsample_nearest2d(x[None, None], [9, 9], 2.0, 2.0), r"not \[1, 1, 9, 9\]"),
+    ],
+)
+def test_an_argument_that_a_rule_cannot_honour_is_refused(function, message):
+    with pytest.raises(EdgepackError, match=message):
+        capture(Net(lambda _, x: function(x)), [(4, 4)])
+
+
+def test_a_norm_that_takes_the_inputs_statistics_even_in_eval_mode():
+    def forward(net, x):
+        stored = net.bn.running_mean, net.bn.running_var
+        return F.batch_norm(x, *stored, training=True), F.instance_norm(x, *stored), F.group_norm(x[0, 0], 8)
+
+    module, x = Net(forward, bn=nn.BatchNorm2d(4)), torch.randn(SHAPE)
+    assert_same(run_graph(capture(module, [SHAPE]), x), module(x), tolerance=1e-4)
+
+
 def test_a_branch_on_values_is_named_with_its_layer(capfd):
     with pytest.raises(EdgepackError, match="dynamic shape or branch: in 1, "):
         capture(nn.Sequential(nn.ReLU(), Net(lambda _, x: x if x.sum() > 0 else -x)), [SHAPE])

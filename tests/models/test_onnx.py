@@ -341,6 +341,11 @@ def test_metadata_that_leaves_the_scale_open_states_none(metadata, tmp_path):
     assert stated is None or stated.mean is None
 
 
+def test_metadata_states_the_channel_order_and_classes_without_a_scale(tmp_path):
+    stated = with_metadata(tmp_path, {"Image.BitmapPixelFormat": "Bgr8", "labels": '["ant", "bee"]'})
+    assert (stated.bgr, stated.classes, stated.mean) == (True, ("ant", "bee"), None)
+
+
 def with_metadata(folder, metadata):
     model = onnx.load(one_node(folder, *case("Relu", shape=(1, 3, 4, 4)).values))
     onnx.helper.set_model_props(model, metadata)

@@ -175,3 +175,9 @@ def test_a_timm_config_beside_the_weights_outranks_the_zoos_convention(tmp_path)
     config.write_text(json.dumps({"architecture": "resnet20", **TIMM, "std": [0, 0, 0]}))
     with pytest.raises(EdgepackError, match=r"config\.json has no usable"):
         open_model("resnet20", weights=weights)
+
+
+def test_a_zoo_name_assumes_a_convention_only_where_its_checkpoints_are_published(tmp_path):
+    for name, assumed in (("resnet20", True), ("edsr_small", False)):
+        torch.save(edgepack.load(name).state_dict(), tmp_path / "w.pt")
+        assert (open_model(name, weights=tmp_path / "w.pt").preprocessing is not None) == assumed

@@ -69,6 +69,22 @@ def test_a_program_exported_in_training_mode_gives_the_eval_output(decompose, tm
     assert isinstance(loaded.fc, nn.Linear)
 
 
+def test_an_argument_from_a_later_pytorch_is_refused(plain, tmp_path):
+    def rename(name, content):
+        return content.replace(b'"name": "padding"', b'"name": "border"')
+
+    with pytest.raises(EdgepackError, match="its argument border is not known"):
+        open_model(rewritten(plain, tmp_path / "m.pt2", rename))
+
+
+def test_a_size_outside_the_exported_range_is_refused(tmp_path):
+    module = Net(lambda _, x: x * 2 if x.shape[3] <= 16 else x * 3)
+    path = export(module, tmp_path / "m.pt2", dynamic_shapes=(({3: torch.export.Dim("w", min=4, max=16)},),))
+    open_model(path, shape="1,4,6,16")
+    with pytest.raises(EdgepackError, match="sizes from 4 to 16, and --shape has 32"):
+        open_model(path, shape="1,4,6,32")
+
+
 def _frozen_stem(net, x):
     with torch.no_grad():
         y = net.conv(x).relu()
