@@ -175,7 +175,7 @@ class _Importer:
         foldable = standard and (op in RULES or (not varies and _FOLDABLE.fullmatch(op)))
         if foldable and any(isinstance(x, Unknown) for x in inputs):
             return [Unknown() for _ in node.output]
-        fixed = foldable and not any(isinstance(x, Value) for x in inputs)
+        fixed = bool(foldable) and not any(isinstance(x, Value) for x in inputs)
         if fixed and op in RESIZES and onnx_reference.leaves_gaps(attrs):
             fixed, inputs[0] = False, builder.value(inputs[0])
         if not fixed and op not in ("Shape", "Size", "CastLike"):

@@ -109,7 +109,7 @@ def _resize(op: str, a: Attrs, opset: int, x: np.ndarray, *inputs: Any) -> np.nd
         or a.get("keep_aspect_ratio_policy", "stretch") != "stretch"
     ):
         return _one(op, a, x, *inputs)
-    _, scales, sizes = (*inputs, None, None, None)[:3]
+    scales, sizes = [*inputs, *[np.empty(0)] * 3][1:3]
     old = opset < 11 or op == "Upsample"
     if old:
         scales = np.array(a.pop("scales"), np.float32) if "scales" in a else inputs[0]

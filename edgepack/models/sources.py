@@ -19,6 +19,7 @@ from edgepack.models import epk, foreign, pt2
 from edgepack.models.capture import as_float32
 from edgepack.models.checkpoints import load_weights
 from edgepack.models.graph import Shape
+from edgepack.models.misfit import as_far_as_confirmed
 from edgepack.models.model import Model, fingerprint
 from edgepack.models.rebuild import model_from_graph
 from edgepack.models.reparametrised import baked, copy_module
@@ -81,7 +82,11 @@ def _open(source: ModelSource, weights: StrPath | None, shapes: list[Shape] | No
     checkpoint = None if weights is None else Path(weights).expanduser()
     if checkpoint:
         model = replace(model, module=load_weights(model.module, checkpoint), random_weights=False)
-    model = with_timm_config(model, checkpoint, source if isinstance(source, str) and source in ZOO else None)
+    zoo_name = source if isinstance(source, str) and source in ZOO else None
+    if stated := with_timm_config(model, checkpoint, zoo_name):
+        model = stated
+    elif zoo_name and checkpoint:
+        model = as_far_as_confirmed(model)
     if (module := as_float32(baked(model.module))) is not model.module:
         model = replace(model, module=module)
     return _reshaped(model, shapes) if shapes and shapes != model.input_shapes else model

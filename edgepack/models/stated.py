@@ -26,7 +26,7 @@ _RANGES = {
 }
 
 
-def with_timm_config(model: Model, weights: Path | None, architecture: str | None) -> Model:
+def with_timm_config(model: Model, weights: Path | None, architecture: str | None) -> Model | None:
     """By the config.json beside the weights, unless it is another architecture's, or by the module's own."""
     own = getattr(model.module, "pretrained_cfg", None)
     own = own if isinstance(own, Mapping) else {}
@@ -36,7 +36,7 @@ def with_timm_config(model: Model, weights: Path | None, architecture: str | Non
     elif "mean" in own and model.preprocessing is None and not model.input_shapes:
         config, source = dict(own), f"the pretrained_cfg of {model.name}"
     else:
-        return model
+        return None
     try:
         shape = check_shape((1, *config["input_size"]))
         shapes = model.input_shapes or [shape]

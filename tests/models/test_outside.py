@@ -177,7 +177,7 @@ def test_a_timm_config_beside_the_weights_outranks_the_zoos_convention(tmp_path)
         open_model("resnet20", weights=weights)
 
 
-def test_a_zoo_name_assumes_a_convention_only_where_its_checkpoints_are_published(tmp_path):
+def test_a_zoo_name_assumes_a_convention_only_where_the_weights_bear_it_out(tmp_path):
     for name, assumed in (("resnet20", True), ("edsr_small", False)):
         torch.save(edgepack.load(name).state_dict(), tmp_path / "w.pt")
-        assert (open_model(name, weights=tmp_path / "w.pt").preprocessing is not None) == assumed
+        assert open_model(name, weights=tmp_path / "w.pt").preprocessing.normalises == assumed

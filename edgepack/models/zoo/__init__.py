@@ -30,7 +30,7 @@ class ZooEntry:
     preprocessing: Preprocessing
     """What the pretrained weights expect."""
     weights_preprocessing: Preprocessing
-    """What published checkpoints of this network usually expect, and so what goes with `--weights`."""
+    """What published checkpoints of this network usually expect: for `--weights` that bear it out."""
     pretrained: Callable[[], dict[str, Tensor]] | None = None
 
 
