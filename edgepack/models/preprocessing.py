@@ -87,10 +87,10 @@ def with_preprocessing(model: Model, given: PreprocessingSource) -> Model:
 
 
 def is_untrained(model: Model) -> bool:
-    """Its weights are known to be random, or it has batch norms and none of them ever saw data."""
+    """It has no weights, or random ones, or batch norms none of which ever saw data."""
     means = [getattr(part, "running_mean", None) for part in model.module.modules()]
     seen = [bool(mean.any()) for mean in means if mean is not None]
-    return model.random_weights or (bool(seen) and not any(seen))
+    return model.random_weights or not model.module.state_dict() or (bool(seen) and not any(seen))
 
 
 def for_pixels(model: Model) -> Preprocessing:

@@ -122,14 +122,14 @@ def test_missing_truncated_and_surplus_files_are_refused(tmp_path):
 
 
 def taking(channels, height, width, **steps):
-    steps = Preprocessing(mean=(0,), std=(1,), **steps)
-    return Model(nn.Identity(), [(1, channels, height, width)], preprocessing=steps)
+    """With no weights, it has no normalisation to know, and takes 0 to 1."""
+    return Model(nn.Identity(), [(1, channels, height, width)], preprocessing=Preprocessing(**steps))
 
 
 @pytest.mark.parametrize("steps", [None, Preprocessing(resize=8, classes=("a",)), Preprocessing(mean=(0.5,))])
 def test_pictures_neither_enter_nor_leave_by_a_guess(steps, tmp_path):
     Image.fromarray(PIXELS).save(tmp_path / "x.png")
-    model = Model(nn.Identity(), [(1, 3, 4, 6)], preprocessing=steps)
+    model = Model(nn.Conv2d(3, 3, 1), [(1, 3, 4, 6)], preprocessing=steps)
     with pytest.raises(EdgepackError, match=r"--mean 0\.485,0\.456,0\.406 --std 0\.229"):
         read_inputs(model, [tmp_path / "x.png"])
     with pytest.raises(EdgepackError, match="--mean 0 --std 1/255"):
@@ -179,7 +179,7 @@ def test_four_channels_are_four_plain_channels(mode, name, tmp_path):
 
 def test_a_model_that_takes_blue_first(tmp_path):
     Image.fromarray(PIXELS).save(tmp_path / "x.png")
-    model = taking(3, 4, 6, bgr=True)
+    model = taking(3, 4, 6, bgr=True, mean=(0,), std=(1,))
     (inputs,) = read_inputs(model, [tmp_path / "x.png"])
     np.testing.assert_allclose(inputs[0, 0] * 255, PIXELS[..., 2], atol=1e-4)
     (tmp_path / "y.png").write_bytes(encode_output(inputs, tmp_path / "y.png", model.preprocessing))
@@ -188,6 +188,6 @@ def test_a_model_that_takes_blue_first(tmp_path):
 
 def test_a_mask_is_saved_from_0_to_1_whatever_the_input_takes(tmp_path):
     path, mask = tmp_path / "y.png", np.full((1, 1, 4, 6), 0.2, np.float32)
-    assert output_paths([path], [mask.shape], Model(nn.Identity(), [SHAPE])) == [path]
+    assert output_paths([path], [mask.shape], Model(nn.Conv2d(3, 1, 1), [SHAPE])) == [path]
     path.write_bytes(encode_output(mask, path, Preprocessing(mean=(0.5,), std=(0.5,)), SHAPE))
     assert Image.open(path).getpixel((0, 0)) == 51
