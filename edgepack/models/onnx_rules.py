@@ -61,7 +61,7 @@ def require_known(op: str, attrs: Attrs, inputs: int, outputs: int, opset: int, 
             raise Unsupported(f"its {name} of {value!s:.40} is not supported")
     require(opset >= 7 or "is_test" not in known or attrs.get("is_test"), _EVAL)
     if op == "BatchNormalization":  # Before `training_mode`, further outputs said so.
-        require(not attrs.get("training_mode") and outputs == 1, _EVAL)
+        require(not attrs.get("training_mode") and outputs == 1, f"{_EVAL}, and track running statistics")
 
 
 def apply_rule(
