@@ -146,7 +146,7 @@ def deploy(
             for record in records
         ]
     files = {
-        path: encode_output(output, path, opened.preprocessing)
+        path: encode_output(output, path, opened.preprocessing, opened.input_shapes[0])
         for path, output in zip(saved, outcomes[0][1], strict=False)
     }
     _write(records, failures, len(target.hosts) > 1, Path(out) if out else None, files)

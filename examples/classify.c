@@ -28,6 +28,7 @@ int main(void) {
     edgepack_free(model);
     free(input);
     free(scores);
-    if (bytes) fprintf(stderr, "%zu bytes are left over; give %zu floats for each input\n", bytes, input_size);
+    if (bytes)
+        fprintf(stderr, "%zu bytes are left over; give %zu floats for each input\n", bytes, input_size);
     return bytes != 0;
 }

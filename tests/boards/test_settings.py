@@ -10,7 +10,7 @@ from pathlib import Path
 import paramiko
 import pytest
 from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric import ed25519
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 
 from edgepack.boards import login
 from edgepack.boards.connection import Connection
@@ -29,8 +29,15 @@ def server(tmp_path_factory):
     """It takes `key`, the keys in `accepted`, and certificates from `ca`. Its folder has all the files."""
     at = tmp_path_factory.mktemp("settings")
     settings = (f"TrustedUserCAKeys {at}/ca.pub", f"HostKey {at}/host_rsa", "PasswordAuthentication yes")
-    names = ("ca", "other", "signed", "stale", "damaged", "ecdsa", "lonely")
-    public = {name: make_key(at / name, kind="ecdsa" if name == "ecdsa" else "ed25519") for name in names}
+    names = ("ca", "other", "signed", "stale", "damaged", "lonely")
+    public = {name: make_key(at / name) for name in names}
+    # A scalar of 32 bytes and an empty comment leave the file without padding.
+    ecdsa = ec.derive_private_key(2**254, ec.SECP256R1())
+    form = (serialization.Encoding.PEM, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption())
+    (at / "ecdsa").touch(0o600)
+    (at / "ecdsa").write_bytes(ecdsa.private_bytes(*form))
+    keygen("-c", "-C", "board", "-f", at / "ecdsa")
+    keygen("-c", "-C", "", "-f", at / "ecdsa")
     for name in ("host_rsa", "rsa", "signed_rsa"):
         keygen("-t", "rsa", "-b", 1024, "-N", "", "-f", at / name)
     for name, kind in (("pkcs8_ecdsa", "ecdsa"), ("pkcs8_rsa", "rsa")):
