@@ -228,7 +228,10 @@ def normalise(pixels: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
     assert preprocessing.normalises
     mean, std = np.array(preprocessing.mean, np.float32), np.array(preprocessing.std, np.float32)
     if not {len(mean), len(std)} <= {1, pixels.shape[-1]}:
-        raise EdgepackError(f"the model's mean and std do not fit its {pixels.shape[-1]} input channel(s)")
+        raise EdgepackError(
+            f"the mean and std do not fit the model's {pixels.shape[-1]} input channel(s); "
+            "give --mean and --std one number, or one a channel"
+        )
     if preprocessing.bgr and pixels.shape[-1] >= 3:
         pixels = pixels[..., [2, 1, 0, *range(3, pixels.shape[-1])]]
     return np.moveaxis((pixels.astype(np.float32) / 255 - mean) / std, -1, -3)

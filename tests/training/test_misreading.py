@@ -17,7 +17,6 @@ import edgepack
 from edgepack import EdgepackError
 from edgepack.cli import main
 from edgepack.models.inputs import read_inputs
-from edgepack.models.misfit import as_far_as_confirmed
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import CONVENTIONS
 from edgepack.training.data import open_data
@@ -149,9 +148,7 @@ def rescaled(factor):
 @pytest.mark.parametrize("factor", [1, 0.225, 0.45, 57], ids=["same", "0 to 1", "-1 to 1", "0 to 255"])
 def test_a_zoo_name_lends_its_normalisation_only_to_weights_that_fit_it(factor, tmp_path):
     torch.save(rescaled(factor).module.state_dict(), tmp_path / "mine.pt")
-    steps = as_far_as_confirmed(
-        Model.of(edgepack.load("resnet20", weights=tmp_path / "mine.pt"))
-    ).preprocessing
+    steps = Model.of(edgepack.load("resnet20", weights=tmp_path / "mine.pt")).preprocessing
     assert steps.normalises == (factor == 1) and len(steps.classes) == 10
 
 
