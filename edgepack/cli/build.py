@@ -1,12 +1,23 @@
 """`edgepack build`, `tune` and `calibrate`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from edgepack.cli import options as o
 from edgepack.cli import training_options as shared
+
+
+def _model_options(
+    model: str, weights: Path | None, shape: str | None, preprocessing: dict[str, Any]
+) -> dict[str, Any]:
+    """With what `edgepack.toml` says of this model, where the command line is silent."""
+    from edgepack.project import load_project
+
+    project = load_project()
+    options = dict(zip(("weights", "shape"), project.weights_and_shape(model, weights, shape), strict=True))
+    return options | {"preprocessing": project.preprocessing(model) | preprocessing}
 
 
 def build(
@@ -28,17 +39,8 @@ def build(
     profile = load_profile(board)
     from edgepack.compiler.build import build
 
-    bundle = build(
-        model,
-        profile,
-        out,
-        weights=weights,
-        shape=shape,
-        preprocessing=shared.given_preprocessing(mean, std, resize),
-        library=library,
-        tuned=tuned,
-        check=check,
-    )
+    options = _model_options(model, weights, shape, shared.given_preprocessing(mean, std, resize))
+    bundle = build(model, profile, out, **options, library=library, tuned=tuned, check=check)
     manifest = bundle.manifest
     label = manifest.model + " (random weights)" * manifest.random_weights
     print(f"Built {label} for {manifest.board}: {bundle.program}")
@@ -78,9 +80,7 @@ def tune(
     tuned = tune(
         model,
         board,
-        weights=weights,
-        shape=shape,
-        preprocessing=shared.given_preprocessing(mean, std, resize),
+        **_model_options(model, weights, shape, shared.given_preprocessing(mean, std, resize)),
         hosts=hosts,
         identity=identity,
         known_hosts=known_hosts,

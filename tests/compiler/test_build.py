@@ -236,6 +236,16 @@ def test_without_qemu_the_command_says_that_it_did_not_check(tmp_path, monkeypat
     assert open_bundle(tmp_path).manifest.preprocessing.std == (0.25,)
 
 
+def test_the_command_takes_the_projects_weights_for_its_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "net.py").write_text("import torch\ndef Net(): return torch.nn.Conv2d(3, 4, 1)\n")
+    torch.save((layer := nn.Conv2d(3, 4, 1)).state_dict(), "w.pt")
+    (tmp_path / "edgepack.toml").write_text('model = "net.py:Net"\nweights = "w.pt"\nshape = "1,3,8,8"\n')
+    with pytest.raises(SystemExit, match="0"):
+        main(["build", "net.py:Net", "--board", "host", "--no-library", "-o", "out"])
+    assert open_bundle("out").manifest.sha256 == build(layer, tmp_path / "direct").manifest.sha256
+
+
 def test_a_model_of_positive_inputs_is_checked_on_them(tmp_path):
     assert build(Lambda(lambda x: x.sqrt()), tmp_path).max_abs_error < 1e-6
     assert build(Lambda(lambda x: (x - 9).sqrt()), tmp_path).max_abs_error is None
