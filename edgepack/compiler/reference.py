@@ -17,7 +17,7 @@ Signs = Callable[[Node, Tensor], Tensor]
 """From a binary layer and its input, the signs that it is to read."""
 
 _JITTER = 2**-19
-"""32 roundings of float32: room for another order of a sum, Winograd's transforms and polynomials."""
+"""32 roundings of float32: room for another order of a sum, and for polynomials."""
 _BAND_VALUES = 1 << 24
 
 
@@ -76,10 +76,13 @@ def rounded_outputs(graph: Graph, inputs: list[Tensor], signs: Signs, seed: int)
         noise = torch.empty(x.shape).uniform_(-_JITTER, _JITTER, generator=generator)
         return noise.mul_(size.nan_to_num(0, 0, 0)).add_(x)
 
+    def spread(x: Tensor) -> Tensor:
+        """Winograd's algorithm spreads the rounding of a large pixel over its tile, padding included."""
+        return jittered(x, 2 * x.abs().amax((2, 3), keepdim=True))
+
     def compute(node: Node, *operands: Tensor) -> Tensor:
         if _may_use_winograd(graph, node):
-            # Winograd's algorithm spreads the rounding of a large pixel over its neighbours.
-            operands = (jittered(operands[0], operands[0].abs().amax((2, 3), keepdim=True)),)
+            return spread(run_node(graph, node, spread(*operands)))
         y = run_node(graph, node, *operands)
         # GELU's tail is the difference of two numbers of its input's size.
         return jittered(y, operands[0] if node.op == "gelu" else y)
