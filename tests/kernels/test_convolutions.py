@@ -127,6 +127,7 @@ def test_filters_with_a_sparse_dct_run_in_the_frequency_domain(board, seed):
         channels, outputs = rng.choice([61, 64]), rng.choice([190, 201])
         layer = nn.Conv2d(channels, outputs, kernel, padding=rng.choice([0, 1, 2]))
         spectra = torch.randn_like(layer.weight) * (torch.rand_like(layer.weight) < density)
+        spectra /= (density * spectra[0].numel()) ** 0.5  # Outputs of the size of a clamp that may follow.
         spectra[3] = 0
         layer.weight.data = torch.from_numpy(idctn(spectra.numpy(), axes=(2, 3), norm="ortho"))
         cases.append(with_epilogue(rng, layer, channels, (rng.randint(9, 13), rng.randint(9, 17))))
