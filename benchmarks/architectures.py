@@ -77,7 +77,7 @@ def row(path: Path, boards: Sequence[str], flops: float) -> list[str]:
     dense = open_model(path)
     errors = [relative_error(in_pytorch(dense, x), expected)]
     with tempfile.TemporaryDirectory() as folder:  # through a file, as a user's compressed model goes
-        edgepack.save(edgepack.compress(dense, flops=flops), Path(folder, "lowrank.epk"))
+        edgepack.save(edgepack.compress(dense, flops=flops, plain=True), Path(folder, "lowrank.epk"))
         lowrank = open_model(Path(folder, "lowrank.epk"))
     cells = [f"`{path.name}`", str(reference["library"]).split()[0], "x".join(map(str, x.shape[2:]))]
     for form, model, outputs in (("dense", dense, expected), ("low-rank", lowrank, in_pytorch(lowrank, x))):

@@ -2,10 +2,11 @@
 
     python -m benchmarks.four_methods --data cifar10
 
-It is one `edgepack sweep`, whose folder is `--work`, and a table of what that found.
+It runs `edgepack sweep` in the folder `--work`, and makes a table of what that found.
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 import edgepack
@@ -24,17 +25,10 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default=REPORTS / "methods")
     args = parser.parse_args(arguments)
 
-    records = edgepack.sweep(
-        "resnet20",
-        args.board,
-        args.work,
-        methods=["lowrank", "basis", "binary", "dct"],
-        flops=[0.5],
-        ratio=[8],
-        data=args.data,
-        threads=1,
-        epochs=args.epochs,
-    )
+    sweep = partial(edgepack.sweep, "resnet20", args.board, data=args.data, threads=1, epochs=args.epochs)
+    *records, packed = sweep(args.work, methods=["lowrank", "basis", "dct"], flops=[0.5], ratio=[8])
+    # Only a plain conversion may go untrained, and the other methods must not be plain.
+    records += [sweep(args.work / "binary", methods="binary", plain=True)[1], packed]
     tuning = f"{args.epochs} epochs of fine-tuning" if args.epochs else "no fine-tuning"
     title = f"The four methods on ResNet-20, with {tuning}"
     write_study(records, args.out, title, ("network", "accuracy"))
@@ -43,7 +37,7 @@ def main(arguments: list[str] | None = None) -> None:
     rows = []
     for record in records:
         name = record.model.removeprefix("resnet20").lstrip("-") or "dense"
-        size = (args.work / "models" / f"{name}.epk").stat().st_size
+        size = next(args.work.glob(f"**/models/{name}.epk")).stat().st_size
         rows.append([name, f"{size / 1e3:,.0f}", number(record.weight_bytes / 1e3)])
     sizes = markdown("Sizes", ["Model", "File, kB", "Weights in the program, kB"], rows).removeprefix("#")
     page = args.out / "README.md"
