@@ -223,10 +223,11 @@ class _Store(ExitStack):
         super().__init__()
         self.folder, self.original, self.data, self.settings = folder, original, data, settings
         self.trust = trust
-        source = None if data is None else open_data(data, original, trust=trust)
-        self._samples = source and source.test
+        own_task = any(map(callable, settings.values()))
+        source = None if data is None else open_data(data, original, trust=trust, own_task=own_task)
+        self._samples = source.test if source and not own_task else None
         # A user's loss or metric may read anything, so what was made with one is never taken for the same.
-        opaque = secrets.token_hex() if any(map(callable, settings.values())) else None
+        opaque = secrets.token_hex() if own_task else None
         self._basis = digest(code_digest(), source and source.fingerprint(), original.random_weights, opaque)
         described = type(data).__name__
         if isinstance(data, str | Path):
@@ -277,7 +278,7 @@ class _Store(ExitStack):
             note("It is done already.")
             return read_records(path)[0]
         with tempfile.TemporaryDirectory(prefix="edgepack-sweep-") as folder:
-            bundle = build(model, profile, folder, library=False)
+            bundle = build(model, profile, folder, library=False, check=False)
             with step("Running, and checking against PyTorch"):
                 record, _ = Trial(model, read_inputs(model, []), threads).run(runner, bundle)
         record = record.model_copy(update={"top1": top1, "method": point.series if point else "dense"})

@@ -138,7 +138,8 @@ def compress_with_plan(
     source = unseen = None
     if data is not None:
         trains = bool(epochs) or method == "binary"  # Pruning retrains.
-        source, unseen = _set_aside(open_data(data, original, trains=trains, trust=trust_data))
+        opened = open_data(data, original, trains=trains, trust=trust_data, own_task=bool(loss or metric))
+        source, unseen = _set_aside(opened)
     if budget_for:
         budgets.append(budget_for(original, found))
     job = Job(original, found, budgets, plan, source, recipe, loss, metric, device)

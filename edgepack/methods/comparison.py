@@ -34,7 +34,8 @@ class Agreement:
     """For a classifier: the share of the inputs on which both name the same class."""
 
     def __str__(self) -> str:
-        same = "" if self.top1 is None else f"the same top-1 on {self.top1:.1%}, "
+        aside = " (real inputs are less borderline)" if self.inputs == "synthesised" else ""
+        same = "" if self.top1 is None else f"the same top-1 on {self.top1:.1%}{aside}, "
         return (
             f"Agreement with the original on {self.examples:,} {self.inputs} inputs: "
             f"{same}relative output error {self.relative_error:.3g}"

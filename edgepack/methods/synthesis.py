@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from math import inf, prod
+from math import inf, prod, sqrt
 from typing import Any
 
 import numpy as np
@@ -28,8 +28,8 @@ from edgepack.progress import track
 from edgepack.training.devices import from_first_process, prefer_channels_last
 from edgepack.training.samples import Batch, Reader, Samples
 
-_STEPS, _RATE = 40, 0.3
-_BATCH_VALUES = 1 << 20
+_STEPS, _RATE = 32, 0.3
+_BATCH_VALUES = 8 * 3 * 224 * 224
 _VIEWS = 4
 _LAYERS_A_NORM = 4  # With fewer batch norms, most of the network has no say in the inputs.
 
@@ -64,17 +64,20 @@ class Synthetic:
 
     @cached_property
     def calibration(self) -> Samples:
-        return self._samples(2, 0, "Synthesising calibration inputs")
+        return self._samples(2 if self._batch_size >= 16 else 4, 0, "Synthesising calibration inputs")
 
     @cached_property
     def unseen(self) -> Samples:
         """From other noise."""
         return self._samples(1, 1, "Synthesising inputs to check on")
 
+    @property
+    def _batch_size(self) -> int:
+        return int(np.clip(_BATCH_VALUES // prod(self.shape[1:]), 2, 32))
+
     def _samples(self, batches: int, draw: int, title: str) -> Samples:
         module: nn.Module = RebuiltModule(self.graph).requires_grad_(False)
-        shape = self.shape[1:]
-        size = int(np.clip(_BATCH_VALUES // prod(shape), 2, 32))
+        size, shape = self._batch_size, self.shape[1:]
         noise = torch.from_numpy(
             np.random.default_rng([self.seed, draw]).normal(size=(batches, size, *shape))
         )
@@ -135,7 +138,7 @@ def _low_pass(shape: Sequence[int], slope: float) -> Callable[[Tensor], Tensor]:
 @torch.inference_mode(False)
 @torch.enable_grad()
 def _descend(module: nn.Module, noise: Tensor, title: str) -> Tensor:
-    gaps: list[Tensor] = []
+    gaps: list[tuple[Tensor, float]] = []
 
     def compare(norm: Any, args: tuple[Tensor, ...]) -> None:
         if args[0].requires_grad and norm.running_mean.any():
@@ -144,8 +147,9 @@ def _descend(module: nn.Module, noise: Tensor, title: str) -> Tensor:
             gap = (mean - norm.running_mean) ** 2 / wanted + (
                 ((variance + norm.eps) / wanted).sqrt() - 1
             ) ** 2
-            # The root keeps the layers that are furthest off from drowning the rest.
-            gaps.append((gap.mean() + 1e-12).sqrt())
+            # A large map's statistics vary less between real batches, so they count for more. Otherwise the
+            # deep layers are satisfied with fine noise that no real input has.
+            gaps.append(((gap.mean() + 1e-12).sqrt(), sqrt(prod(args[0].shape[2:]))))
 
     prefer_channels_last(module, noise)
     hooks = [p.register_forward_pre_hook(compare) for p in module.modules() if isinstance(p, _BatchNorm)]
@@ -153,7 +157,7 @@ def _descend(module: nn.Module, noise: Tensor, title: str) -> Tensor:
     def mismatch(x: Tensor) -> Tensor:
         gaps.clear()
         module(x)
-        return torch.stack(gaps).mean()
+        return torch.stack([gap * weight for gap, weight in gaps]).sum() / sum(weight for _, weight in gaps)
 
     # It starts with a photograph's spectrum and mostly grey, and moves fastest at low frequencies.
     smooth, shared = _low_pass(noise.shape, 0.5), 0.9 * noise[:, :1].flip(0) if noise.ndim == 4 else noise

@@ -120,8 +120,7 @@ def test_unlabelled_examples_are_compared_on_but_not_fitted_to():
 def test_every_way_in_reports_the_agreement(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     edgepack.compress(toys.trained(), flops=0.5)
-    line = capsys.readouterr().err.splitlines()[-1]
-    assert "synthesised inputs: the same top-1 on" in line
+    assert "synthesised inputs: the same top-1 on" in capsys.readouterr().err
     edgepack.save(toys.trained(), "m.epk")
     command = ["compress", "m.epk", "--flops", "0.5", "-o", "half.epk"]
     toys.command(command)
@@ -132,7 +131,7 @@ def test_every_way_in_reports_the_agreement(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "dense"), [("resnet20", 0.912), ("resnet56", 0.926)])
+@pytest.mark.parametrize(("name", "dense"), [("resnet20", 0.915), ("resnet56", 0.926)])
 def test_a_resnet_at_half_the_flops_loses_at_most_three_points(name, dense, shared_data):
     module = edgepack.compress(name, weights=shared_data / f"checkpoints/{name}.th", flops=0.5)
     assert edgepack.evaluate(module, shared_data / "cifar10/exact-test-1000.npz").top1 >= dense - 0.03
