@@ -48,7 +48,7 @@ METHODS: dict[str, tuple[type, Callable[[Job, Any], Outcome]]] = {
 }
 
 _COMPARED = 1000
-_RANDOM_VALUES = 1 << 19
+_RANDOM_VALUES = 1 << 21
 
 
 @dataclass(frozen=True)
