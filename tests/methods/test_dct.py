@@ -164,7 +164,7 @@ def test_a_checkpoint_resumes_to_the_same_weights_and_only_at_its_own_ratio(npz,
     arguments = {"data": npz, "plain": True, "epochs": 1, "checkpoint": tmp_path / "run.checkpoint"}
     first, second = (compressed(ratio=5, **arguments).model.module for _ in range(2))
     assert "Resuming" in capsys.readouterr().err and toys.same_weights(first, second)
-    with pytest.raises(EdgepackError, match="differs in: .*ratio"):
+    with pytest.raises(EdgepackError, match="differs in: ratio"):
         compressed(ratio=6, **arguments)
 
 
