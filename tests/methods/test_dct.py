@@ -152,7 +152,10 @@ def test_the_weights_are_the_plans_levels_and_data_keeps_more(npz):
 
 
 @pytest.mark.parametrize("centres", [0, 4])
-def test_fine_tuning_keeps_dropped_coefficients_and_the_size(centres, npz, tmp_path):
+def test_fine_tuning_keeps_dropped_coefficients_and_the_size(centres, tmp_path):
+    # With a test part of its own, the trained file has nothing more to record, so both pack alike.
+    (x, y), npz = toys.pictures(320), tmp_path / "split.npz"
+    np.savez(npz, x_train=x[32:], y_train=y[32:], x_test=x[:32], y_test=y[:32])
     arguments = {"ratio": 6, "centres": centres, "data": npz, "samples": 64, "batch_size": 32, "lr": 0.02}
     start, tuned = (compressed(epochs=epochs, **arguments) for epochs in (0, 1))
     unmoved = np.isclose(*(spectrum(result.model.module[6].weight) for result in (start, tuned)), 0, 1e-6)
