@@ -18,14 +18,14 @@ import numpy as np
 import torch
 
 import edgepack
-from edgepack.boards.profile import load_profile
 from edgepack.boards.qemu import QemuRunner
 from edgepack.boards.runner import Job
-from edgepack.errors import EdgepackError
-from edgepack.models.counts import total_macs
+from edgepack.graph.counts import total_macs
+from edgepack.hardware.catalogue import load_profile
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model
-from edgepack.progress import note
+from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import note
 
 TOLERANCE = 1e-4
 """Of the largest reference value in each output."""

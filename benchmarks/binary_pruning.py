@@ -21,24 +21,24 @@ import edgepack
 from benchmarks.binary_network import Network
 from benchmarks.tables import markdown
 from edgepack.boards import runner
-from edgepack.boards.profile import load_profile
 from edgepack.boards.qemu import QemuRunner
-from edgepack.files import write_atomic
+from edgepack.hardware.catalogue import load_profile
 from edgepack.methods.api import compress_with_plan
 from edgepack.methods.binary.accounting import accounts
-from edgepack.methods.binary.channels import Channels
 from edgepack.methods.binary.options import BinaryOptions
 from edgepack.methods.binary.rebuild import editable, latent_weights
 from edgepack.methods.binary.runs import Runs
-from edgepack.methods.job import Job
+from edgepack.methods.channels import Channels
+from edgepack.methods.context import Context
 from edgepack.methods.layers import survey
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model
 from edgepack.models.zoo import ZOO
-from edgepack.progress import note
 from edgepack.training.data import open_data
 from edgepack.training.evaluation import Scores
 from edgepack.training.recipe import Recipe
+from edgepack.util.files import write_atomic
+from edgepack.util.progress import note
 
 ROWS = ("float", "unpruned", "gates", "msf-layerwise", "msf-cascade", "scratch", "control")
 
@@ -105,7 +105,7 @@ class Experiment:
         model, _ = editable(self.model("unpruned"))
         recipe = Recipe(epochs=0, seed=self.args.seed)
         runs = Runs(
-            Job(model, survey(model), [], None, open_data(self.args.data, model), recipe), BinaryOptions()
+            Context(model, survey(model), [], None, open_data(self.args.data, model), recipe), BinaryOptions()
         )
         after = dict(zip(latent_weights(model), widths(self.model("gates")), strict=True))
         channels = Channels(model.graph, ["stem"])

@@ -25,12 +25,13 @@ from benchmarks import peers, tables
 from benchmarks.convert import convert
 from benchmarks.workloads import WORKLOADS
 from edgepack.boards.local import LocalRunner
-from edgepack.boards.profile import Profile, load_profile
 from edgepack.boards.qemu import QemuRunner
 from edgepack.boards.runner import Counts, Job, Result, Runner
-from edgepack.errors import EdgepackError
-from edgepack.files import cache_dir, write_atomic
-from edgepack.progress import note
+from edgepack.hardware.catalogue import load_profile
+from edgepack.hardware.profile import Profile
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import cache_dir, write_atomic
+from edgepack.util.progress import note
 
 HOST_THREADS = (1, 2)
 WARMUP, RUNS = 5, 20
@@ -76,8 +77,8 @@ class Contest:
 
     def build(self, profile: Profile, runner: Runner) -> Callable[[int], Result]:
         """A function that runs edgepack's program on so many threads."""
-        from edgepack.compiler.build import build
         from edgepack.compiler.verify import verify
+        from edgepack.deployment.build import build
         from edgepack.models.sources import open_model
 
         inputs = [self.workload.example_input()]

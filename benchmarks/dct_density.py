@@ -10,16 +10,16 @@ from pathlib import Path
 import numpy as np
 from scipy.fft import idctn
 
-from edgepack.boards.profile import load_profile
 from edgepack.boards.runner import Job
 from edgepack.boards.select import runner_here
 from edgepack.compiler.assemble import assemble
 from edgepack.compiler.link import link
-from edgepack.kernels.core import Core
+from edgepack.hardware.catalogue import load_profile
+from edgepack.hardware.core import Core
 from edgepack.kernels.frequency import Frequency
 from edgepack.kernels.schedules import Chain, conv_kernel, ranked_schedules, single_kernel
 from edgepack.kernels.strips import Conv, Window
-from edgepack.measure.problem import Problem
+from edgepack.measure.tuning_case import TuningCase
 
 LAYERS = [(16, 32), (64, 8), (64, 28), (256, 14)]
 """The channels and the side of each 3x3 layer."""
@@ -32,18 +32,18 @@ def time_ratios(board: str, channels: int, side: int) -> tuple[list[float], list
     core, runner, rng = Core.of(profile), runner_here(profile), np.random.default_rng(0)
     conv = Conv(Window((side, side), (3, 3), padding=(1, 1, 1, 1)), channels, channels, channels)
     chain = Chain(1, (conv,))
-    dense, problem = conv_kernel(core, chain, ranked_schedules(core, chain)[0]), Problem(chain)
-    spectra, bias = problem.filters[0]
+    dense, case = conv_kernel(core, chain, ranked_schedules(core, chain)[0]), TuningCase(chain)
+    spectra, bias = case.filters[0]
     ratios, chosen = [], []
     for density in DENSITIES:
         kept = rng.random(spectra.shape) < density
-        problem.filters = [(idctn(spectra * kept, axes=(2, 3), norm="ortho"), bias)]
+        case.filters = [(idctn(spectra * kept, axes=(2, 3), norm="ortho"), bias)]
         sparse = single_kernel(Frequency(core, conv, int(kept.sum())), 1)
         with tempfile.TemporaryDirectory() as folder:
             program = Path(folder) / "run"
-            link(assemble(problem.network([dense, sparse]), core, quiet=True), profile, program)
-            result = runner.run(Job(program, problem.inputs, 2, 1, runs=200, warmup=0))
-        expected = problem.expected()
+            link(assemble(case.network([dense, sparse]), core, quiet=True), profile, program)
+            result = runner.run(Job(program, case.inputs, 2, 1, runs=200, warmup=0))
+        expected = case.expected()
         np.testing.assert_allclose(result.outputs, [expected] * 2, atol=1e-4 * np.abs(expected).max())
         ratios.append(result.kernel_ms[3] / result.kernel_ms[1])
         chosen.append(sparse.work.blended_cost(core) < dense.work.blended_cost(core))

@@ -18,23 +18,23 @@ import numpy as np
 import torch
 
 from benchmarks.studies import REPORTS, write_study
-from edgepack.boards.profile import load_profile
 from edgepack.boards.qemu import QemuRunner
 from edgepack.boards.select import AnyRunner, open_runner
-from edgepack.compiler.build import build
-from edgepack.compiler.bundle import Bundle
-from edgepack.files import cache_dir, write_atomic
-from edgepack.measure.record import RunRecord, read_records, records_json
-from edgepack.measure.trial import Trial
+from edgepack.deployment.build import build
+from edgepack.deployment.trial import Trial
+from edgepack.formats.bundle import Bundle
+from edgepack.formats.record import RunRecord, read_records, records_json
+from edgepack.hardware.catalogue import load_profile
 from edgepack.methods import search
-from edgepack.methods.job import Job
+from edgepack.methods.context import Context
 from edgepack.methods.layers import Budget, macs, survey
-from edgepack.methods.lowrank import forms, menu
+from edgepack.methods.lowrank import candidates, forms
 from edgepack.methods.lowrank.ranks import cost_tables, uniform_tables
 from edgepack.models.inputs import read_inputs
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model
 from edgepack.training.recipe import Recipe
+from edgepack.util.files import cache_dir, write_atomic
 
 # Past this, nothing stays in a board's cache from one inference to the next, so QEMU needs no warm-up.
 _COLD_BYTES = 32 << 20
@@ -42,7 +42,7 @@ _COLD_BYTES = 32 << 20
 
 def uniformly_factorised(model: Model, flops: float) -> Model:
     layers, budgets = survey(model), [Budget("flops", macs, flops)]
-    menus, _ = menu.menus(layers, budgets, "auto", 4)
+    menus, _ = candidates.menus(layers, budgets, "auto", 4)
     limits = np.array([budgets[0].limit(layers)])
     pick = search.enc_map(uniform_tables(cost_tables(layers, menus, budgets), limits), limits)
     generator, pairs = torch.Generator().manual_seed(0), {}
@@ -55,7 +55,7 @@ def uniformly_factorised(model: Model, flops: float) -> Model:
             first = torch.randn(groups, rows, option.rank, generator=generator) * dense.weight.std().item()
             second = torch.randn(groups, option.rank, columns, generator=generator) / option.rank**0.5
             pairs[layer.name] = forms.make_pair(dense, option.form, first, second, dense.bias)
-    module = Job(model, layers, budgets, None, None, Recipe(epochs=0)).replaced(pairs)
+    module = Context(model, layers, budgets, None, None, Recipe(epochs=0)).replaced(pairs)
     return model.with_module(module, name=f"{model.name}-lowrank{100 * flops:.0f}")
 
 

@@ -16,10 +16,11 @@ from scipy.optimize import least_squares
 
 from benchmarks.published import counted, emulated_core
 from benchmarks.tables import markdown
-from edgepack.boards.profile import Cost, Profile, load_profile
-from edgepack.errors import EdgepackError
-from edgepack.files import cache_dir, shipped_dir, write_atomic
-from edgepack.measure.estimate import estimate_ms
+from edgepack.hardware.catalogue import load_profile
+from edgepack.hardware.cost import estimate_ms
+from edgepack.hardware.profile import Cost, Profile
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import cache_dir, shipped_dir, write_atomic
 
 # For each profile: the published board that it takes its coefficients from, and how it differs from that.
 _32_BIT = "extrapolated from 64-bit code"

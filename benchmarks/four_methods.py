@@ -12,8 +12,8 @@ from pathlib import Path
 import edgepack
 from benchmarks.studies import REPORTS, write_study
 from benchmarks.tables import markdown
-from edgepack.files import write_atomic
-from edgepack.report.words import number
+from edgepack.util.files import write_atomic
+from edgepack.util.formatting import number
 
 
 def main(arguments: list[str] | None = None) -> None:

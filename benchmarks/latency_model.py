@@ -16,8 +16,8 @@ import numpy as np
 import edgepack
 from benchmarks.workloads import WORKLOADS
 from edgepack.boards.runner import Job
+from edgepack.measure.interleaved import race, undisturbed_ms
 from edgepack.measure.latency import LatencyModel
-from edgepack.measure.race import race, undisturbed_ms
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model
 from edgepack.models.zoo import ZOO

@@ -17,31 +17,31 @@ from pathlib import Path
 from benchmarks.tables import markdown
 from edgepack.boards.local import LocalRunner
 from edgepack.boards.select import runner_here
-from edgepack.compiler.build import build
 from edgepack.compression import compress_with_plan
-from edgepack.measure import race
+from edgepack.compression.latency_budget import with_choices
+from edgepack.deployment.build import build
+from edgepack.deployment.trial import Trial
+from edgepack.graph.counts import total_macs
+from edgepack.measure import interleaved
 from edgepack.measure.latency import LatencyModel
-from edgepack.measure.trial import Trial
-from edgepack.measure.variants import with_choices
-from edgepack.methods.job import Job
+from edgepack.methods.context import Context
 from edgepack.methods.layers import Budget, macs, survey
 from edgepack.methods.lowrank.method import LowRank
 from edgepack.methods.lowrank.options import LowRankOptions
-from edgepack.models.counts import total_macs
 from edgepack.models.inputs import read_inputs
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model
-from edgepack.progress import note
-from edgepack.report.words import number, plural
 from edgepack.training.data import open_data
 from edgepack.training.recipe import Recipe
+from edgepack.util.formatting import number, plural
+from edgepack.util.progress import note
 
 
 def flop_rival(original: Model, data: str, latency: LatencyModel, ms: float) -> tuple[Model, float | None]:
     """With its top-1."""
     source = open_data(data, original)
-    job = Job(original, survey(original), [], None, source, Recipe(epochs=0))
-    method = LowRank(job, LowRankOptions(), [Budget("flops", macs, 1.0)])
+    context = Context(original, survey(original), [], None, source, Recipe(epochs=0))
+    method = LowRank(context, LowRankOptions(), [Budget("flops", macs, 1.0)])
 
     def too_slow(flops: float) -> bool:
         choices = method.chooser.choose([Budget("flops", macs, flops)], "model", method.curve)
@@ -50,7 +50,7 @@ def flop_rival(original: Model, data: str, latency: LatencyModel, ms: float) -> 
     shares = [step / 400 for step in range(1, 400) if step / 400 >= method.smallest[0]]
     flops = shares[max(bisect_left(shares, True, key=too_slow) - 1, 0)]
     module = method.within([Budget("flops", macs, flops)]).module
-    top1 = job.score(module, source.test, "Scoring the rival").top1 if source.test else None
+    top1 = context.score(module, source.test, "Scoring the rival").top1 if source.test else None
     return original.with_module(module, name=f"--flops {flops:g}"), top1
 
 
@@ -58,8 +58,13 @@ def built_times(models: list[Model], latency: LatencyModel, turns: int) -> list[
     runner = runner_here(latency.profile)
     with tempfile.TemporaryDirectory(prefix="edgepack-target-") as name:
         if isinstance(runner, LocalRunner):
-            jobs = [race.job_for(latency, model.graph, Path(name, str(i))) for i, model in enumerate(models)]
-            return [statistics.median(times) for times in race.race(latency.profile, jobs, turns)]
+            jobs = [
+                interleaved.job_for(latency, model.graph, Path(name, str(i)))
+                for i, model in enumerate(models)
+            ]
+            return [
+                statistics.median(times) for times in interleaved.time_in_turns(latency.profile, jobs, turns)
+            ]
         return [
             Trial(model, read_inputs(model, []), latency.threads)
             .run(runner, build(model, latency.profile, name, library=False))[0]

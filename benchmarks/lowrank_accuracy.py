@@ -11,15 +11,15 @@ import json
 from functools import cache
 from pathlib import Path
 
-from edgepack.files import write_atomic
-from edgepack.methods.job import Job
+from edgepack.methods.context import Context
 from edgepack.methods.layers import Budget, macs, survey
 from edgepack.methods.lowrank.method import LowRank
 from edgepack.methods.lowrank.options import LowRankOptions
 from edgepack.models.sources import open_model
-from edgepack.progress import note
 from edgepack.training.data import open_data
 from edgepack.training.recipe import Recipe
+from edgepack.util.files import write_atomic
+from edgepack.util.progress import note
 
 
 def main() -> None:
@@ -43,14 +43,14 @@ def main() -> None:
 
     model = open_model(args.model, weights=args.weights)
     data = open_data(args.data, model)
-    job = Job(model, survey(model), [], None, data, Recipe(epochs=0))
+    context = Context(model, survey(model), [], None, data, Recipe(epochs=0))
     results = json.loads(args.results.read_text()) if args.results.exists() else {}
     cells = results.setdefault(f"{args.model} {args.weights} {args.data} {args.candidates}", {})
 
     @cache
     def method(kind: str) -> LowRank:
         options = LowRankOptions(plain=kind == "plain", candidates=args.candidates)
-        return LowRank(job, options, [Budget("flops", macs, 1.0)])
+        return LowRank(context, options, [Budget("flops", macs, 1.0)])
 
     def top1(kind: str, search: str, flops: float) -> float:
         key = f"{kind} {search} {flops}"
@@ -59,7 +59,7 @@ def main() -> None:
             ranks = [layer.rank for layer in outcome.plan.layers]
             # Searches often agree, and the same ranks give the same network.
             twins = [c["top1"] for c in cells.values() if (c["kind"], c["ranks"]) == (kind, ranks)]
-            accuracy = twins[0] if twins else job.score(outcome.module, data.test).top1
+            accuracy = twins[0] if twins else context.score(outcome.module, data.test).top1
             cells[key] = {"kind": kind, "top1": accuracy, "flops": outcome.plan.share("macs"), "ranks": ranks}
             write_atomic(args.results, json.dumps(results))
             note(f"{key}: {accuracy:.2%}")

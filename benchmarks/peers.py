@@ -9,10 +9,10 @@ from pathlib import Path
 
 from benchmarks.sysroot import board_prefix, call, debian_root, made_once
 from edgepack.boards import counting
-from edgepack.boards.profile import Profile
 from edgepack.boards.qemu import find_qemu
 from edgepack.boards.runner import Counts
-from edgepack.errors import EdgepackError
+from edgepack.hardware.profile import Profile
+from edgepack.util.errors import EdgepackError
 
 VERSIONS = {"ncnn": "1.0.20261020", "onnxruntime": "1.32.0"}
 DRIVER = Path(__file__).with_name("peer_driver.py")

@@ -10,10 +10,11 @@ import numpy as np
 import pandas as pd
 
 from benchmarks import peers
-from edgepack.boards.profile import Profile, load_profile
-from edgepack.errors import EdgepackError
-from edgepack.files import write_atomic
-from edgepack.progress import track
+from edgepack.hardware.catalogue import load_profile
+from edgepack.hardware.profile import Profile
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import write_atomic
+from edgepack.util.progress import track
 
 _CORTEX_A17 = {"core": "cortex-a17", "cpu_part": 0xC0E, "l2_bytes": 1 << 20, "llc_bytes": 1 << 20}
 

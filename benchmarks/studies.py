@@ -3,10 +3,10 @@
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from edgepack.files import write_atomic
-from edgepack.measure.record import RunRecord
+from edgepack.formats.record import RunRecord
 from edgepack.report.terminal import print_runs
 from edgepack.report.write import report_files
+from edgepack.util.files import write_atomic
 
 REPORTS = Path(__file__).parents[1] / "reports"
 

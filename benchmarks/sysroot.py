@@ -8,10 +8,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from edgepack.boards.profile import Profile
-from edgepack.errors import EdgepackError
-from edgepack.files import StrPath, cache_dir
-from edgepack.progress import step
+from edgepack.hardware.profile import Profile
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import StrPath, cache_dir
+from edgepack.util.progress import step
 
 _DEBIAN_NAMES = {"aarch64": "arm64", "armv7": "armhf"}
 

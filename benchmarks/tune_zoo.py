@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.workloads import WORKLOADS
-from edgepack.boards.profile import load_profile
+from edgepack.graph.counts import total_macs
+from edgepack.hardware.catalogue import load_profile
 from edgepack.measure.tuner import tune
-from edgepack.models.counts import total_macs
 from edgepack.models.model import Model
 from edgepack.models.zoo import ZOO
 

@@ -3,25 +3,25 @@
 from importlib import import_module
 from typing import Any
 
-from edgepack.errors import EdgepackError
+from edgepack.util.errors import EdgepackError
 
 # Imported on first use: torch and TVM take seconds to load, and `edgepack --help` needs neither.
 _HOMES = {
     "load": "edgepack.models.sources",
-    "save": "edgepack.models.epk",
+    "save": "edgepack.models.sources",
     "compress": "edgepack.compression",
     "train": "edgepack.training.api",
-    "evaluate": "edgepack.training.api",
-    "build": "edgepack.compiler.build",
+    "evaluate": "edgepack.deployment.evaluate",
+    "build": "edgepack.deployment.build",
     "calibrate": "edgepack.measure.calibration",
     "tune": "edgepack.measure.tuner",
-    "deploy": "edgepack.deployment",
+    "deploy": "edgepack.deployment.deploy",
     "sweep": "edgepack.sweeping",
     "write_report": "edgepack.report.write",
     "compare_runs": "edgepack.report.regression",
-    "list_boards": "edgepack.boards.profile",
-    "doctor": "edgepack.boards.doctor",
-    "rollback": "edgepack.boards.rollback",
+    "list_boards": "edgepack.hardware.catalogue",
+    "doctor": "edgepack.deployment.doctor",
+    "rollback": "edgepack.deployment.rollback",
 }
 
 __all__ = ["EdgepackError", *_HOMES]

@@ -18,36 +18,35 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from edgepack.boards.counting import takes_plugin
-from edgepack.boards.profile import Profile
 from edgepack.boards.qemu import QemuRunner, find_qemu
 from edgepack.boards.select import AnyRunner, find_target, open_runner
 from edgepack.boards.ssh import SshRunner
 from edgepack.boards.sshconfig import SshOptions
-from edgepack.compiler.build import build
 from edgepack.compiler.tuning import Tuning
 from edgepack.compression import TIMED_METHODS, compress_with_plan
-from edgepack.errors import EdgepackError
-from edgepack.files import StrPath, refuse_overwrite, write_atomic
-from edgepack.kernels.core import Core
-from edgepack.measure.clock import parse_latency
+from edgepack.compression.latency_budget import parse_latency
+from edgepack.deployment.build import build
+from edgepack.deployment.trial import Trial
+from edgepack.formats.preprocessing import PreprocessingSource
+from edgepack.formats.record import RunRecord, read_records, records_json
+from edgepack.hardware.core import Core
+from edgepack.hardware.profile import Profile
 from edgepack.measure.latency import read_calibration
-from edgepack.measure.record import RunRecord, read_records, records_json
-from edgepack.measure.trial import Trial
 from edgepack.methods.api import METHODS
 from edgepack.methods.layers import Budget, macs
 from edgepack.methods.reuse import code_digest, digest, model_digest
-from edgepack.models.epk import save
 from edgepack.models.inputs import read_inputs
 from edgepack.models.model import Model
-from edgepack.models.preprocessing import PreprocessingSource
-from edgepack.models.sources import ModelSource, ShapeSource, open_model
-from edgepack.progress import note, step
+from edgepack.models.sources import ModelSource, ShapeSource, open_model, save
 from edgepack.report.write import report_files
 from edgepack.training.api import private_copy
 from edgepack.training.checkpoint import remove_checkpoints
 from edgepack.training.data import open_data
 from edgepack.training.evaluation import score
-from edgepack.validation import read_json, validate
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import StrPath, refuse_overwrite, write_atomic
+from edgepack.util.progress import note, step
+from edgepack.util.validation import read_json, validate
 
 Board = StrPath | Profile
 

@@ -1,1 +1,1 @@
-"""Board profiles, and the ways to run a program."""
+"""The ways to run a program: here, under QEMU, or over SSH."""

@@ -17,7 +17,7 @@ from paramiko.ssh_exception import IncompatiblePeer
 
 from edgepack.boards.login import KnownKeys, authenticate
 from edgepack.boards.sshconfig import Destination, SshOptions, resolve
-from edgepack.errors import EdgepackError
+from edgepack.util.errors import EdgepackError
 
 # Or paramiko prints a traceback of its own for every failure that we go on to explain.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())

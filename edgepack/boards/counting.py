@@ -19,9 +19,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import BinaryIO
 
-from edgepack.boards.profile import Profile
 from edgepack.boards.runner import Counts
-from edgepack.compiler import zig
+from edgepack.hardware.profile import Profile
+from edgepack.runtime import zig
 
 MARK_START, MARK_BOUNDARY, MARK_STOP = -7700001, -7700002, -7700003
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from edgepack.boards import runner
-from edgepack.boards.profile import Profile
 from edgepack.boards.runner import Job, Result
-from edgepack.errors import EdgepackError
+from edgepack.hardware.profile import Profile
+from edgepack.util.errors import EdgepackError
 
 
 class LocalRunner:

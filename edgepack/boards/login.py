@@ -21,8 +21,8 @@ from paramiko.agent import AgentKey, AgentSSH
 from paramiko.pkey import PublicBlob
 
 from edgepack.boards.sshconfig import Destination, expand, openssh_tool
-from edgepack.errors import EdgepackError
-from edgepack.progress import note
+from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import note
 
 _CERTIFIED = "-cert-v01@openssh.com"
 _RSA_SIGNATURES = ("rsa-sha2-512", "rsa-sha2-256")

@@ -3,9 +3,10 @@
 import re
 from dataclasses import dataclass
 
-from edgepack.boards.cpuinfo import ARM_CORES, X86_LEVELS, CpuInfo, parse_cpuinfo
-from edgepack.boards.profile import Profile, list_boards
-from edgepack.errors import EdgepackError
+from edgepack.hardware.catalogue import list_boards
+from edgepack.hardware.cpuinfo import ARM_CORES, X86_LEVELS, CpuInfo, parse_cpuinfo
+from edgepack.hardware.profile import Profile
+from edgepack.util.errors import EdgepackError
 
 # What the scripts in this package call, beyond the shell itself. BusyBox and coreutils have them all.
 _TOOLS = "cat chmod grep ln ls mkdir mv readlink rm sha256sum sync timeout"

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from edgepack.boards import counting
 from edgepack.boards.local import run_here
-from edgepack.boards.profile import Profile
 from edgepack.boards.runner import Counts, Job, Result
-from edgepack.errors import EdgepackError
-from edgepack.measure.estimate import estimate_ms
-from edgepack.progress import note
+from edgepack.hardware.cost import estimate_ms
+from edgepack.hardware.profile import Profile
+from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import note
 
 
 def find_qemu(profile: Profile) -> list[str]:

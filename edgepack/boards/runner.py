@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from edgepack.errors import EdgepackError
+from edgepack.util.errors import EdgepackError
 
 Timing = Literal["measured", "estimated", "emulated"]
 

@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from edgepack.boards.local import LocalRunner
-from edgepack.boards.profile import Profile, load_profile
 from edgepack.boards.qemu import QemuRunner
 from edgepack.boards.ssh import SshRunner
 from edgepack.boards.sshconfig import SshOptions
-from edgepack.errors import EdgepackError
-from edgepack.files import StrPath
-from edgepack.progress import note
-from edgepack.project import Project, load_project
+from edgepack.formats.project import Project, load_project
+from edgepack.hardware.catalogue import load_profile
+from edgepack.hardware.profile import Profile
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import StrPath
+from edgepack.util.progress import note
 
 Hosts = str | Sequence[str] | None
 AnyRunner = LocalRunner | QemuRunner | SshRunner

@@ -4,7 +4,7 @@ import re
 import subprocess
 
 from edgepack.boards.probe import split_sections
-from edgepack.measure.record import Conditions
+from edgepack.formats.record import Conditions
 
 
 def sensor_script(cpu: int, sys_root: str = "/sys") -> str:

@@ -9,14 +9,14 @@ from typing import Self
 
 from edgepack.boards import probe, runner
 from edgepack.boards.connection import Connection, NoAnswer, shell_path
-from edgepack.boards.profile import Profile
 from edgepack.boards.runner import Job, Result, Timing
 from edgepack.boards.sensors import parse_conditions, sensor_script
 from edgepack.boards.sshconfig import InvalidHost, SshOptions
 from edgepack.boards.store import Session, Version, deployed_versions
-from edgepack.compiler.bundle import Bundle
-from edgepack.errors import EdgepackError
-from edgepack.measure.record import Conditions
+from edgepack.formats.bundle import Bundle
+from edgepack.formats.record import Conditions
+from edgepack.hardware.profile import Profile
+from edgepack.util.errors import EdgepackError
 
 # The program ends itself at its deadline. This much later we stop waiting for that, and kill it.
 _GRACE_S = 3

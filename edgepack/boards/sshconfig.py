@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgepack.errors import EdgepackError
+from edgepack.util.errors import EdgepackError
 
 # No leading dash and nothing that a shell acts on: both parts may end up in a ProxyCommand.
 _HOST = re.compile(

@@ -26,9 +26,9 @@ from typing import Any
 from edgepack.boards.connection import Connection, Finished, Script, shell_path
 from edgepack.boards.probe import split_sections
 from edgepack.boards.sshconfig import SshOptions
-from edgepack.compiler.bundle import Manifest
-from edgepack.errors import EdgepackError
-from edgepack.progress import note
+from edgepack.formats.bundle import Manifest
+from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import note
 
 SILENCE_S = 90
 """The board ends a session that has sent no heartbeat for this long."""

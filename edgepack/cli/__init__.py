@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from edgepack.errors import EdgepackError
-from edgepack.progress import note
+from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import note
 
 # Each command's "module:function" in this package, in the order of `--help`.
 _COMMANDS = {

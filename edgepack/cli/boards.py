@@ -18,7 +18,7 @@ from edgepack.cli.options import (
 
 def boards(as_json: JsonOption = False) -> None:
     """List the boards that edgepack has profiles for."""
-    from edgepack.boards.profile import list_boards
+    from edgepack.hardware.catalogue import list_boards
     from edgepack.report.summary import Grid
     from edgepack.report.terminal import grid_table, stdout_console
 
@@ -52,7 +52,7 @@ def doctor(
     from rich.table import Table
     from rich.text import Text
 
-    from edgepack.boards.doctor import doctor
+    from edgepack.deployment.doctor import doctor
     from edgepack.report.terminal import stdout_console
 
     checks = doctor(
@@ -86,7 +86,7 @@ def rollback(
     remote_dir: RemoteDirOption = None,
 ) -> None:
     """Put a board's previous deployment back. A second rollback undoes the first."""
-    from edgepack.boards.rollback import rollback
+    from edgepack.deployment.rollback import rollback
 
     rollback(
         board,

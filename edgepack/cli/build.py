@@ -13,7 +13,7 @@ def _model_options(
     model: str, weights: Path | None, shape: str | None, preprocessing: dict[str, Any]
 ) -> dict[str, Any]:
     """With what `edgepack.toml` says of this model, where the command line is silent."""
-    from edgepack.project import load_project
+    from edgepack.formats.project import load_project
 
     project = load_project()
     options = dict(zip(("weights", "shape"), project.weights_and_shape(model, weights, shape), strict=True))
@@ -34,10 +34,10 @@ def build(
     check: Annotated[bool, Option(help="Run the program, here or under QEMU, against PyTorch.")] = True,
 ) -> None:
     """Compile a model into a program that runs alone on the board."""
-    from edgepack.boards.profile import load_profile
+    from edgepack.hardware.catalogue import load_profile
 
     profile = load_profile(board)
-    from edgepack.compiler.build import build
+    from edgepack.deployment.build import build
 
     options = _model_options(model, weights, shape, shared.given_preprocessing(mean, std, resize))
     bundle = build(model, profile, out, **options, library=library, tuned=tuned, check=check)

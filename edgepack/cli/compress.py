@@ -140,11 +140,11 @@ def compress(
         shared.require_writable(save_plan)
 
     from edgepack.compression import compress_with_plan
-    from edgepack.files import refuse_overwrite
     from edgepack.methods.api import checkpoints_of
-    from edgepack.models.epk import save
+    from edgepack.models.sources import save
     from edgepack.training.checkpoint import remove_checkpoints
     from edgepack.training.devices import process_rank
+    from edgepack.util.files import refuse_overwrite
 
     refuse_overwrite([output, save_plan, *checkpoints_of(checkpoint)], [model, weights, data, plan, board])
     # Only those that were given are passed on, so that a method refuses the options of another.

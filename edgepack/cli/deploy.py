@@ -78,8 +78,8 @@ def deploy(
     import sys
     from contextlib import redirect_stdout
 
-    from edgepack import deployment
-    from edgepack.measure.record import RunRecord, read_records, records_json
+    from edgepack.deployment import deploy
+    from edgepack.formats.record import RunRecord, read_records, records_json
     from edgepack.report.terminal import print_runs
 
     def show(result: RunRecord | list[RunRecord]) -> None:
@@ -91,7 +91,7 @@ def deploy(
     try:
         # A user's model file may print, and stdout is for the result alone.
         with redirect_stdout(sys.stderr):
-            result = deployment.deploy(
+            result = deploy.deploy(
                 model,
                 board,
                 host=host,
@@ -114,7 +114,7 @@ def deploy(
                 remote_dir=remote_dir,
                 timeout_s=timeout,
             )
-    except deployment.HostsFailed as error:
+    except deploy.HostsFailed as error:
         show(error.records)
         raise
     show(result)

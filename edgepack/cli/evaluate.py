@@ -38,11 +38,11 @@ def evaluate(
 ) -> None:
     """Score a model on labelled data, in PyTorch or as compiled for a board."""
     from edgepack.boards.sshconfig import SshOptions
-    from edgepack.training import api
+    from edgepack.deployment.evaluate import evaluate
 
     opened = shared.open_with_preprocessing(model, weights, shape, mean, std, resize, classes)
     ssh = SshOptions(identity=identity, known_hosts=known_hosts, ssh_config=ssh_config, remote_dir=remote_dir)
-    scores = api.evaluate(
+    scores = evaluate(
         opened,
         data,
         trust_data=trust_data,

@@ -8,7 +8,7 @@ from typer import Option
 
 from edgepack.cli import training_options as shared
 from edgepack.cli.options import JsonOption, ModelArgument, ShapeOption, WeightsOption
-from edgepack.columns import align
+from edgepack.util.columns import align
 
 _TOTALS = ("macs", "parameters", "weight_bytes")
 
@@ -24,7 +24,7 @@ def inspect(
     resize: shared.ResizeOption = None,
 ) -> None:
     """List a model's layers with their shapes, ranks, MACs, parameters and bytes."""
-    from edgepack.models.counts import layer_counts
+    from edgepack.graph.counts import layer_counts
 
     opened = shared.open_with_preprocessing(model, weights, shape, mean, std, resize)
     graph = opened.graph

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from edgepack.errors import EdgepackError
-from edgepack.progress import note, step
+from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import note, step
 
 SLOWER_STATUS = 3
 
@@ -34,8 +34,8 @@ def report(
     ] = None,
 ) -> None:
     """Compare runs in one report, or check a run against a stored one."""
-    from edgepack.measure.record import read_records
-    from edgepack.project import new_folder
+    from edgepack.formats.project import new_folder
+    from edgepack.formats.record import read_records
     from edgepack.report.regression import compare_runs
     from edgepack.report.terminal import print_runs
 

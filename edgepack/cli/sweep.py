@@ -10,7 +10,7 @@ from typer import Option
 from edgepack.cli import options as o
 from edgepack.cli import training_options as shared
 from edgepack.cli.compress import PlainOption
-from edgepack.errors import EdgepackError
+from edgepack.util.errors import EdgepackError
 
 
 def _list(metavar: str, text: str) -> Any:
@@ -75,7 +75,7 @@ def sweep(
 
     from edgepack import sweeping
     from edgepack.boards.select import ssh_options
-    from edgepack.measure.record import RunRecord, records_json
+    from edgepack.formats.record import RunRecord, records_json
     from edgepack.report.terminal import print_runs
 
     def show(records: list[RunRecord]) -> None:

@@ -7,9 +7,9 @@ from typer import Option
 
 from edgepack.cli import training_options as shared
 from edgepack.cli.options import ModelArgument, ShapeOption, WeightsOption
-from edgepack.errors import EdgepackError
-from edgepack.files import refuse_overwrite
 from edgepack.training.recipe import Recipe
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import refuse_overwrite
 
 
 def train(
@@ -45,8 +45,7 @@ def train(
     if teacher_weights and not teacher:
         raise EdgepackError("--teacher-weights needs the model that they belong to; give --teacher")
 
-    from edgepack.models.epk import save
-    from edgepack.models.sources import open_model
+    from edgepack.models.sources import open_model, save
     from edgepack.training import api
     from edgepack.training.checkpoint import remove_checkpoints
     from edgepack.training.devices import process_rank

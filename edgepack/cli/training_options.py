@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from edgepack.errors import EdgepackError
 from edgepack.training.recipe import Augmentation, Optimizer, Precision
+from edgepack.util.errors import EdgepackError
 
 if TYPE_CHECKING:
     from edgepack.models.model import Model
@@ -84,9 +84,9 @@ def open_with_preprocessing(
     classes: str | None = None,
 ) -> Model:
     """The model, with whichever parts of its preprocessing were given on the command line replaced."""
+    from edgepack.formats.project import load_project
     from edgepack.models.preprocessing import with_preprocessing
     from edgepack.models.sources import open_model
-    from edgepack.project import load_project
 
     given = given_preprocessing(mean, std, resize, classes)
     project = load_project()

@@ -4,12 +4,12 @@ import bisect
 
 import numpy as np
 
-from edgepack import progress
 from edgepack.compiler import codegen
 from edgepack.compiler.program import Arg, Call, Port, Program
 from edgepack.compiler.steps import Buffer, Constant, Network, Operand
+from edgepack.hardware.core import Core, round_up
 from edgepack.kernels.base import OVERREAD_BYTES
-from edgepack.kernels.core import Core, round_up
+from edgepack.util import progress
 
 _ALIGNMENT = 64
 

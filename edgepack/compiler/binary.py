@@ -11,12 +11,12 @@ from edgepack.compiler.epilogue import as_affine, find_epilogue
 from edgepack.compiler.relax import Var
 from edgepack.compiler.steps import Constant, Step
 from edgepack.compiler.values import Values
-from edgepack.errors import EdgepackError
+from edgepack.graph.graph import Graph, Node
+from edgepack.graph.ops import run_node
 from edgepack.kernels.activations import POINTWISE
 from edgepack.kernels.binary import MAX_PRODUCTS, BinaryConv, PackSigns, words
 from edgepack.kernels.schedules import single_kernel
-from edgepack.models.graph import Graph, Node
-from edgepack.models.ops import run_node
+from edgepack.util.errors import EdgepackError
 
 
 def check_widths(graph: Graph) -> None:

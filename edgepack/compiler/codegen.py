@@ -12,13 +12,11 @@ from pathlib import Path
 import tvm
 
 from edgepack import kernels
-from edgepack.compiler.bundle import checksum
-from edgepack.compiler.zig import sources_digest
-from edgepack.errors import EdgepackError
-from edgepack.files import cache_dir, replacing, write_atomic
+from edgepack.hardware.core import Core
 from edgepack.kernels.base import Kernel, Launch
 from edgepack.kernels.builder import Builder
-from edgepack.kernels.core import Core
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import cache_dir, checksum, replacing, sources_digest, write_atomic
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ from edgepack.compiler.rewrite import LINEARS
 from edgepack.compiler.steps import Constant, Step
 from edgepack.compiler.tuning import Tuning
 from edgepack.compiler.values import Values, nchw
+from edgepack.graph.graph import Graph, Node
+from edgepack.hardware.core import Core
 from edgepack.kernels import frequency
 from edgepack.kernels.activations import Activation
-from edgepack.kernels.core import Core
 from edgepack.kernels.schedules import Chain, conv_kernel, ranked_schedules, single_kernel
 from edgepack.kernels.strips import Conv, ConvMethod, StripKernel, Window
-from edgepack.models.graph import Graph, Node
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgepack.compiler.values import Values
+from edgepack.graph.graph import Node
 from edgepack.kernels.activations import POINTWISE, Activation
-from edgepack.models.graph import Node
 
 Affine = tuple[np.ndarray, np.ndarray]
 """A scale and a shift for each channel, in float64."""

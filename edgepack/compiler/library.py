@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from edgepack.boards.profile import Profile
-from edgepack.compiler import zig
 from edgepack.compiler.link import ENGINE_SOURCES, link_objects, runtime_objects
 from edgepack.compiler.program import Program
-from edgepack.files import write_atomic
+from edgepack.hardware.profile import Profile
+from edgepack.runtime import zig
+from edgepack.util.files import write_atomic
 
 LIBRARY = "libedgepack_model.so"
 COMPANIONS = ("edgepack.h", "edgepack_model.py")

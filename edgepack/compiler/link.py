@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from edgepack.boards.profile import Profile
-from edgepack.compiler import zig
 from edgepack.compiler.program import Call, Port, Program
-from edgepack.errors import EdgepackError
-from edgepack.files import cache_dir, replacing, write_atomic
+from edgepack.hardware.profile import Profile
+from edgepack.runtime import zig
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import cache_dir, replacing, write_atomic
 
 ENGINE_SOURCES = ("engine.c", "pool.c", "cpus.c")
 PROGRAM_SOURCES = ("main.c", "options.c", "npy.c", "files.c", *ENGINE_SOURCES)

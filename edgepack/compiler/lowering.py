@@ -8,8 +8,8 @@ from edgepack.compiler.rewrite import CONVOLUTIONS, LINEARS, simplify
 from edgepack.compiler.steps import Network
 from edgepack.compiler.tuning import Tuning
 from edgepack.compiler.values import Values
-from edgepack.kernels.core import Core
-from edgepack.models.graph import Graph, Node
+from edgepack.graph.graph import Graph, Node
+from edgepack.hardware.core import Core
 
 
 def lower(original: Graph, core: Core, tuning: Tuning) -> Network:

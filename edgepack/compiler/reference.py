@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from edgepack.compiler.rewrite import CONVOLUTIONS, live_nodes, with_stable_logarithms
-from edgepack.models.graph import Graph, Node
-from edgepack.models.ops import run_node
+from edgepack.graph.graph import Graph, Node
+from edgepack.graph.ops import run_node
 
 Signs = Callable[[Node, Tensor], Tensor]
 """From a binary layer and its input, the signs that it is to read."""

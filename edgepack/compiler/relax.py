@@ -9,10 +9,10 @@ import numpy as np
 from tvm import relax
 
 from edgepack.compiler.steps import Buffer, Constant, Operand, Step
+from edgepack.graph.graph import Node, Shape
+from edgepack.hardware.core import Core
 from edgepack.kernels import computes
-from edgepack.kernels.core import Core
 from edgepack.kernels.generic import Activations, Generic
-from edgepack.models.graph import Node, Shape
 
 Var = Any
 """A Relax variable."""

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from edgepack.kernels.core import ceil_div
-from edgepack.models.counts import node_macs
-from edgepack.models.graph import Graph, Node, Shape
+from edgepack.graph.counts import node_macs
+from edgepack.graph.graph import Graph, Node, Shape
+from edgepack.hardware.core import ceil_div
 
 CONVOLUTIONS = ("conv2d", "lowrank_conv2d", "basis_conv2d")
 LINEARS = ("linear", "lowrank_linear")

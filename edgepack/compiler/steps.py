@@ -6,9 +6,9 @@ from typing import Literal
 
 import numpy as np
 
+from edgepack.graph.graph import Node, Shape
 from edgepack.kernels.base import Kernel
 from edgepack.kernels.schedules import Chain
-from edgepack.models.graph import Node, Shape
 
 Kind = Literal["conv", "linear", "pool", "layout", "other"]
 

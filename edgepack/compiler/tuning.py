@@ -8,11 +8,11 @@ from typing import Literal
 import tvm
 from pydantic import BaseModel, ConfigDict
 
-from edgepack.files import shipped_dir, write_atomic
-from edgepack.kernels.core import Core, Pair
+from edgepack.formats.project import load_project
+from edgepack.hardware.core import Core, Pair
 from edgepack.kernels.schedules import Chain, Schedule, is_valid
-from edgepack.project import load_project
-from edgepack.validation import read_json, validate
+from edgepack.util.files import shipped_dir, write_atomic
+from edgepack.util.validation import read_json, validate
 
 PROJECT_FOLDER = "edgepack-tuning"
 _MAX_BYTES = 16 << 20

@@ -18,9 +18,9 @@ import numpy as np
 
 from edgepack.compiler.relax import RelaxFunction, Var
 from edgepack.compiler.steps import Step
-from edgepack.kernels.core import Core, ceil_div
+from edgepack.graph.graph import Graph, Node, Shape
+from edgepack.hardware.core import Core, ceil_div
 from edgepack.kernels.layout import GatherChannels, Transpose
-from edgepack.models.graph import Graph, Node, Shape
 
 Origin = tuple[str, int] | None
 """A value and one of its channels, or None for zero."""

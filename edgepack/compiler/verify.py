@@ -5,21 +5,18 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from edgepack.boards.runner import Job, Runner
 from edgepack.compiler.reference import InBands, exact_outputs, rounded_outputs
-from edgepack.errors import EdgepackError
+from edgepack.graph.graph import Node
+from edgepack.importers.capture import as_float32, evaluating
 from edgepack.kernels.binary import unpack_bits, words
-from edgepack.models.capture import as_float32, evaluating
-from edgepack.models.graph import Node
-from edgepack.models.inputs import read_inputs
 from edgepack.models.model import Model
+from edgepack.util.errors import EdgepackError
 
 _MARGIN = 8
 """How many times further from float64 than float32 PyTorch a program may be."""
@@ -43,20 +40,6 @@ class Agreement:
     max_abs_output: float
     tolerance: float
     """The widest limit of any of the output's values."""
-
-
-def check_program(model: Model, program: Path, runner: Runner, traced: bool) -> Agreement:
-    """Run it once on noise, and `verify` it. A model that takes a root or a logarithm gets positive noise."""
-
-    def attempt(inputs: list[np.ndarray]) -> Agreement:
-        result = runner.run(Job(program, inputs, len(model.graph.outputs), runs=0, warmup=0, trace=traced))
-        return verify(model, inputs, result.outputs, result.trace)
-
-    noise = read_inputs(model)
-    try:
-        return attempt(noise)
-    except UndefinedOutput:
-        return attempt([np.abs(np.tanh(x)) for x in noise])
 
 
 @torch.no_grad()

@@ -11,8 +11,8 @@ from typing import Any
 
 from tvm import tirx
 
+from edgepack.hardware.core import Core
 from edgepack.kernels.builder import Builder, Expr, lanes_of, splat, typed_like
-from edgepack.kernels.core import Core
 
 
 @dataclass(frozen=True)

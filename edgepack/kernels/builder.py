@@ -15,7 +15,7 @@ import numpy as np
 from tvm import tirx
 from tvm.ir import PointerType, PrimType, StringImm
 
-from edgepack.kernels.core import Core
+from edgepack.hardware.core import Core
 
 Expr = Any
 """A TensorIR expression, or a Python number that stands for one."""

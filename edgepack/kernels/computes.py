@@ -9,8 +9,8 @@ from typing import Any
 
 from tvm import te, tirx
 
+from edgepack.hardware.core import ceil_div
 from edgepack.kernels.builder import Expr
-from edgepack.kernels.core import ceil_div
 
 Tensor = Any
 Shape = Sequence[int]

@@ -6,8 +6,8 @@ Loop order: group, panel of output channels, row, tile of pixels; then, in regis
 
 import numpy as np
 
+from edgepack.hardware.core import Core, Pair, ceil_div
 from edgepack.kernels.builder import Builder, Expr
-from edgepack.kernels.core import Core, Pair, ceil_div
 from edgepack.kernels.gemm import Gemm
 from edgepack.kernels.strips import Conv, ConvMethod, Pass, Strip
 from edgepack.kernels.tile import Tile

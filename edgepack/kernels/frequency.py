@@ -16,9 +16,9 @@ import numpy as np
 from scipy.fft import dct
 from tvm import tirx
 
-from edgepack.kernels.base import Family
+from edgepack.hardware.core import Core, ceil_div, round_up
+from edgepack.hardware.cost import Family
 from edgepack.kernels.builder import Builder, Expr, Ptr, Walk, splat
-from edgepack.kernels.core import Core, ceil_div, round_up
 from edgepack.kernels.layout import transposed
 from edgepack.kernels.strips import Conv, ConvMethod, Pass, Strip
 

@@ -13,10 +13,10 @@ from functools import cache
 import numpy as np
 from tvm import tirx
 
+from edgepack.hardware.core import Core, Pair, ceil_div
 from edgepack.kernels import neon
 from edgepack.kernels.activations import VectorMath
 from edgepack.kernels.builder import Builder, Expr, Ptr, Walk, splat
-from edgepack.kernels.core import Core, Pair, ceil_div
 from edgepack.kernels.tile import Tile, pool_size, weights_per_load
 
 _LONG_SUM = 2304

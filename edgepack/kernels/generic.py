@@ -16,11 +16,12 @@ import numpy as np
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
+from edgepack.hardware.core import Core, round_up
+from edgepack.hardware.cost import Work
 from edgepack.kernels.activations import Activation
-from edgepack.kernels.base import Kernel, Launch, Work
+from edgepack.kernels.base import Kernel, Launch
 from edgepack.kernels.builder import Builder, Expr
 from edgepack.kernels.computes import vector_width
-from edgepack.kernels.core import Core, round_up
 
 _TASKS = 32
 _MIN_PARALLEL_STEPS = 16_384

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from edgepack.kernels.base import Kernel, Launch, Work
+from edgepack.hardware.core import Core, ceil_div
+from edgepack.hardware.cost import Work
+from edgepack.kernels.base import Kernel, Launch
 from edgepack.kernels.builder import Builder, Expr, Ptr, splat
-from edgepack.kernels.core import Core, ceil_div
 
 Origin = tuple[int, int] | None
 """An input's number and one of its channels, or None for zero."""

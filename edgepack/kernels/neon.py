@@ -3,7 +3,7 @@
 import hashlib
 from functools import cache
 
-from edgepack.kernels.core import Core
+from edgepack.hardware.core import Core
 from edgepack.kernels.tile import UNROLL, Tile, TileWriter
 
 

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass
 from functools import cache, partial
 
-from edgepack.kernels.core import Core, Pair, ceil_div
+from edgepack.hardware.core import Core, Pair, ceil_div
 from edgepack.kernels.direct import Direct
 from edgepack.kernels.gemm import tile_shapes
 from edgepack.kernels.strips import Conv, ConvMethod, Method, StripKernel

@@ -17,10 +17,11 @@ from functools import cached_property
 import numpy as np
 from tvm import tirx
 
+from edgepack.hardware.core import Core, Pair, ceil_div, round_up
+from edgepack.hardware.cost import Family, Work
 from edgepack.kernels.activations import Activation
-from edgepack.kernels.base import Family, Kernel, Launch, Work
+from edgepack.kernels.base import Kernel, Launch
 from edgepack.kernels.builder import Builder, Expr, Ptr, within
-from edgepack.kernels.core import Core, Pair, ceil_div, round_up
 
 _SYNC_INSTRUCTIONS = 3000
 """What a barrier between threads is worth."""

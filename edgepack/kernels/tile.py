@@ -14,7 +14,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from edgepack.kernels.core import Core, ceil_div
+from edgepack.hardware.core import Core, ceil_div
 
 UNROLL = 16
 """Steps of the reduction in a loop's body."""

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
+from edgepack.hardware.core import Core, ceil_div
 from edgepack.kernels.activations import VectorMath
 from edgepack.kernels.builder import Builder, Expr, splat, within
-from edgepack.kernels.core import Core, ceil_div
 from edgepack.kernels.strips import Conv, ConvMethod, Method, Pass, Strip, Window
 
 _LONG_WINDOW = 128

@@ -12,9 +12,9 @@ from itertools import zip_longest
 
 import numpy as np
 
+from edgepack.hardware.core import Core, Pair, ceil_div, round_up
 from edgepack.kernels import cook_toom
 from edgepack.kernels.builder import Builder, Expr, Ptr, Walk, splat, within
-from edgepack.kernels.core import Core, Pair, ceil_div, round_up
 from edgepack.kernels.gemm import Gemm
 from edgepack.kernels.strips import Conv, ConvMethod, Pass, Strip
 from edgepack.kernels.tile import Tile

@@ -1,1 +1,1 @@
-"""Run records, latency estimates and the tuner."""
+"""The latency model, its calibration, and the tuner."""

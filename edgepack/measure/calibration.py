@@ -12,23 +12,23 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import nnls
 
-from edgepack import progress
 from edgepack.boards.local import LocalRunner
-from edgepack.boards.profile import Profile
 from edgepack.boards.qemu import QemuRunner
 from edgepack.boards.runner import Job
 from edgepack.boards.select import AnyRunner, Hosts, open_runner, ssh_options
 from edgepack.compiler import link
 from edgepack.compiler.assemble import assemble
 from edgepack.compiler.verify import verify
-from edgepack.errors import EdgepackError
-from edgepack.files import StrPath, write_atomic
-from edgepack.kernels.core import Core
+from edgepack.hardware.core import Core
+from edgepack.hardware.profile import Profile
 from edgepack.measure import latency
+from edgepack.measure.interleaved import undisturbed_ms
 from edgepack.measure.latency import TERMS, Calibration, Fit, LatencyModel
 from edgepack.measure.probes import probe_networks
-from edgepack.measure.race import undisturbed_ms
 from edgepack.models.model import Model
+from edgepack.util import progress
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import StrPath, write_atomic
 
 _RUNS = 10
 _TURNS = 9

@@ -12,19 +12,19 @@ from urllib.parse import quote
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from edgepack.boards.profile import Profile, load_profile
 from edgepack.compiler.convolutions import chain_of
 from edgepack.compiler.lowering import lower
 from edgepack.compiler.steps import Network
 from edgepack.compiler.tuning import Tuning, project_folder
-from edgepack.files import StrPath
-from edgepack.kernels.base import Family, Work
-from edgepack.kernels.core import Core
+from edgepack.graph.forms import factorised
+from edgepack.graph.graph import Graph, Node
+from edgepack.hardware.catalogue import load_profile
+from edgepack.hardware.core import Core
+from edgepack.hardware.cost import Family, Work, estimate_error, estimate_ms
+from edgepack.hardware.profile import Profile
 from edgepack.kernels.schedules import conv_kernel, ranked_schedules
-from edgepack.measure.estimate import estimate_error, estimate_ms
-from edgepack.measure.variants import factorised
-from edgepack.models.graph import Graph, Node
-from edgepack.validation import read_json, validate
+from edgepack.util.files import StrPath
+from edgepack.util.validation import read_json, validate
 
 Term = Literal[
     Family,

@@ -11,23 +11,24 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from edgepack import progress
-from edgepack.boards.profile import Profile
 from edgepack.boards.qemu import QemuRunner
 from edgepack.boards.runner import Job
 from edgepack.boards.select import AnyRunner, Hosts, open_runner, ssh_options
 from edgepack.compiler import link, tuning
 from edgepack.compiler.assemble import assemble
 from edgepack.compiler.lowering import lower
-from edgepack.errors import EdgepackError
-from edgepack.files import StrPath, cache_dir, refuse_overwrite
-from edgepack.kernels.core import Core
+from edgepack.formats.preprocessing import PreprocessingSource
+from edgepack.hardware.core import Core
+from edgepack.hardware.profile import Profile
 from edgepack.kernels.direct import Direct
 from edgepack.kernels.schedules import Chain, Schedule, conv_kernel, ranked_schedules, schedule_cost
 from edgepack.kernels.winograd import Winograd
-from edgepack.measure.problem import Problem
-from edgepack.models.preprocessing import PreprocessingSource, with_preprocessing
+from edgepack.measure.tuning_case import TuningCase
+from edgepack.models.preprocessing import with_preprocessing
 from edgepack.models.sources import open_model
+from edgepack.util import progress
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import StrPath, cache_dir, refuse_overwrite
 
 _RUNS = 30
 _SETTING = {"features", "vector_lanes", "cores", "l1_bytes", "l2_bytes", "llc_bytes"}
@@ -137,13 +138,13 @@ def _tune_chain(
     schedules = list(islice(candidates(core, chain), fitting))
     # The first call alone finds the scratch out of cache, so the default runs twice and counts once.
     schedules.insert(0, schedules[0])
-    problem = Problem(chain)
-    network = problem.network([conv_kernel(core, chain, schedule) for schedule in schedules])
+    case = TuningCase(chain)
+    network = case.network([conv_kernel(core, chain, schedule) for schedule in schedules])
     counted = isinstance(runner, QemuRunner)
     with tempfile.TemporaryDirectory(prefix="edgepack-tune-") as folder:
         program = Path(folder) / "run"
         link.link(assemble(network, core, quiet=True), runner.profile, program)
-        job = Job(program, problem.inputs, len(schedules), threads, runs=_RUNS, warmup=3)
+        job = Job(program, case.inputs, len(schedules), threads, runs=_RUNS, warmup=3)
         result = runner.run(replace(job, threads=1, warmup=0) if counted else job)
 
     scores = result.kernel_ms[1::2]
@@ -153,7 +154,7 @@ def _tune_chain(
         scores = [
             ms * work.blended_cost(core) / work.cost(core) for ms, work in zip(scores, works, strict=True)
         ]
-    expected = problem.expected()
+    expected = case.expected()
     limit = _TOLERANCE * np.abs(expected).max()
     right = [i for i, output in enumerate(result.outputs) if np.abs(output - expected).max() <= limit]
     if 1 not in right:

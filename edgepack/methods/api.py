@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from edgepack.errors import EdgepackError
-from edgepack.files import StrPath, refuse_overwrite
+from edgepack.formats.preprocessing import PreprocessingSource
 from edgepack.methods import layers
 from edgepack.methods.access import accessible
 from edgepack.methods.basis import method as basis
@@ -19,18 +18,17 @@ from edgepack.methods.basis.options import BasisOptions
 from edgepack.methods.binary import method as binary
 from edgepack.methods.binary.options import BinaryOptions
 from edgepack.methods.comparison import Agreement, Inputs, Interval, agreement
+from edgepack.methods.context import Context, Outcome
 from edgepack.methods.dct import method as dct
 from edgepack.methods.dct.options import DctOptions
-from edgepack.methods.job import Job, Outcome
 from edgepack.methods.layers import Budget
 from edgepack.methods.lowrank import method as lowrank
 from edgepack.methods.lowrank.options import LowRankOptions
 from edgepack.methods.plan import Plan
 from edgepack.models.epk import remembered_coding
 from edgepack.models.model import Model
-from edgepack.models.preprocessing import PreprocessingSource, is_untrained
+from edgepack.models.preprocessing import is_untrained
 from edgepack.models.sources import ModelSource, ShapeSource, open_model
-from edgepack.progress import note, step
 from edgepack.training.api import private_copy, refuse_leftovers, released, take_settings
 from edgepack.training.data import Data, open_data
 from edgepack.training.devices import pick_device, process_rank
@@ -38,9 +36,12 @@ from edgepack.training.evaluation import Metric, Scores
 from edgepack.training.losses import Loss
 from edgepack.training.recipe import Recipe
 from edgepack.training.samples import Samples
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import StrPath, refuse_overwrite
+from edgepack.util.progress import note, step
 
 # Each method's dataclass of settings, and its function.
-METHODS: dict[str, tuple[type, Callable[[Job, Any], Outcome]]] = {
+METHODS: dict[str, tuple[type, Callable[[Context, Any], Outcome]]] = {
     "lowrank": (LowRankOptions, lowrank.run),
     "basis": (BasisOptions, basis.run),
     "binary": (BinaryOptions, binary.run),
@@ -142,17 +143,17 @@ def compress_with_plan(
         source, unseen = _set_aside(opened)
     if budget_for:
         budgets.append(budget_for(original, found))
-    job = Job(original, found, budgets, plan, source, recipe, loss, metric, device)
-    job.checkpoint = Path(checkpoint) if checkpoint else None
-    outcome = run(job, options)
+    context = Context(original, found, budgets, plan, source, recipe, loss, metric, device)
+    context.checkpoint = Path(checkpoint) if checkpoint else None
+    outcome = run(context, options)
 
     before = after = None
     held_out = outcome.report_on or (source and source.test)
     if held_out and (metric or not loss) and process_rank() == 0:
         if score_original:
-            before = job.score(original.module, held_out, "Scoring the original")
-        after = job.score(outcome.module, held_out, "Scoring the result")
-    inputs = _inputs_to_compare(job, held_out or unseen, options.plain)
+            before = context.score(original.module, held_out, "Scoring the original")
+        after = context.score(outcome.module, held_out, "Scoring the result")
+    inputs = _inputs_to_compare(context, held_out or unseen, options.plain)
     agrees = agreement(original.module, outcome.module, *inputs, device)
     released(original.module)
     result = original.with_module(
@@ -166,7 +167,7 @@ def compress_with_plan(
         outcome.plan,
         before,
         after,
-        job.trainings > 0,
+        context.trainings > 0,
         original=original,
         agreement=agrees,
         difference=outcome.difference,
@@ -188,14 +189,14 @@ def _set_aside(data: Data) -> tuple[Data, Samples | None]:
 
 
 def _inputs_to_compare(
-    job: Job, held_out: Samples | None, plain: bool
+    context: Context, held_out: Samples | None, plain: bool
 ) -> tuple[Samples | list[list[Tensor]], Inputs]:
     if held_out:
         return held_out.shuffled(0).first(
             _COMPARED
         ), "held-out" if held_out.labelled else "unlabelled held-out"
-    if job.synthesises(plain):
-        return job.synthetic.unseen, "synthesised"
-    shapes, generator = job.model.input_shapes, torch.Generator().manual_seed(job.recipe.seed ^ 1)
+    if context.synthesises(plain):
+        return context.synthetic.unseen, "synthesised"
+    shapes, generator = context.model.input_shapes, torch.Generator().manual_seed(context.recipe.seed ^ 1)
     calls = min(max(_RANDOM_VALUES // sum(map(prod, shapes)), 1), 32)
     return [[torch.randn(shape, generator=generator) for shape in shapes] for _ in range(calls)], "random"

@@ -10,11 +10,11 @@ from scipy.stats import t as student
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from edgepack.errors import EdgepackError
 from edgepack.training.evaluation import Metric, predictions
 from edgepack.training.losses import IGNORED, is_class_scores, tensors_of
 from edgepack.training.samples import Samples, is_class_index
 from edgepack.training.upscaling import TileReader
+from edgepack.util.errors import EdgepackError
 
 Inputs = Literal["held-out", "unlabelled held-out", "synthesised", "random"]
 Device = str | torch.device | None

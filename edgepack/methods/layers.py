@@ -8,10 +8,10 @@ from math import ceil
 
 from torch import nn
 
-from edgepack.errors import EdgepackError
-from edgepack.models.counts import node_macs
-from edgepack.models.graph import Node, Shape
+from edgepack.graph.counts import node_macs
+from edgepack.graph.graph import Node, Shape
 from edgepack.models.model import Model
+from edgepack.util.errors import EdgepackError
 
 NEGLIGIBLE = 0.02
 """Layers that hold less than this share of a cost are not worth compressing."""

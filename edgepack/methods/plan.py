@@ -7,10 +7,10 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from edgepack.columns import align
-from edgepack.errors import EdgepackError
-from edgepack.files import StrPath, write_atomic
-from edgepack.validation import read_json, validate
+from edgepack.util.columns import align
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import StrPath, write_atomic
+from edgepack.util.validation import read_json, validate
 
 _WHAT = "a compression plan"
 # Columns that only some methods fill.

@@ -17,16 +17,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from edgepack.errors import EdgepackError
+from edgepack.graph.graph import Graph, Shape
 from edgepack.methods.access import takes_any_batch
 from edgepack.methods.binary.rebuild import weighted_nodes
 from edgepack.methods.reuse import model_digest
-from edgepack.models.graph import Graph, Shape
 from edgepack.models.model import Model
 from edgepack.models.rebuild import RebuiltModule
-from edgepack.progress import track
 from edgepack.training.devices import from_first_process, prefer_channels_last
 from edgepack.training.samples import Batch, Reader, Samples
+from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import track
 
 _STEPS, _RATE = 32, 0.3
 _BATCH_VALUES = 8 * 3 * 224 * 224

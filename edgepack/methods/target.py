@@ -7,13 +7,13 @@ from typing import TypeVar
 
 from torch import nn
 
-from edgepack.errors import EdgepackError
 from edgepack.methods.comparison import Interval, Marks, marks
-from edgepack.methods.job import Job, Outcome
-from edgepack.progress import note
+from edgepack.methods.context import Context, Outcome
 from edgepack.training.data import Data
 from edgepack.training.devices import from_first_process
 from edgepack.training.samples import Samples
+from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import note
 
 T = TypeVar("T")
 
@@ -24,24 +24,24 @@ _MAX_MISSES = 4
 class Goal:
     """`--accuracy`: steered on validation examples, and borne out on others that the search never saw."""
 
-    def __init__(self, job: Job, accuracy: float | str, tolerance: float) -> None:
-        if not job.data or not job.data.test:
+    def __init__(self, context: Context, accuracy: float | str, tolerance: float) -> None:
+        if not context.data or not context.data.test:
             raise EdgepackError("--accuracy needs labelled examples to measure it on; give them with --data")
-        if job.loss and not job.metric:
+        if context.loss and not context.metric:
             raise EdgepackError(
                 "--accuracy cannot score a task with your own loss; pass a metric to go with it"
             )
-        self.job, self.lossless, self.tolerance = job, accuracy == "lossless", tolerance
-        self._require_examples(job.data)
-        self.validation, self.test = job.data.validation_and_test()
-        self.original = self._marks(job.model.module, self.validation)
+        self.context, self.lossless, self.tolerance = context, accuracy == "lossless", tolerance
+        self._require_examples(context.data)
+        self.validation, self.test = context.data.validation_and_test()
+        self.original = self._marks(context.model.module, self.validation)
         self.slack, own = tolerance * self.original.scale, self.original.interval()
         self.target = own.value if self.lossless else float(accuracy)
         if own.name == "top1" and not 0 < self.target <= 1:
             raise EdgepackError(
                 f"--accuracy is {self.target:g}; give a share above 0 and at most 1, such as 0.9"
             )
-        if not job.recipe.epochs and self._credit(self.original) < self.target:
+        if not context.recipe.epochs and self._credit(self.original) < self.target:
             if self.target >= own.value:
                 raise EdgepackError(
                     f"--accuracy {self.target:g} is not under the original's own {own.value:.4f} on "
@@ -68,7 +68,7 @@ class Goal:
             )
 
     def _marks(self, module: nn.Module, samples: Samples) -> Marks:
-        return from_first_process(marks(module, samples, self.job.metric, self.job.device))
+        return from_first_process(marks(module, samples, self.context.metric, self.context.device))
 
     def _credit(self, found: Marks) -> float:
         """The score, or the low end of its interval where that is wider than the tolerance. Otherwise the
@@ -79,21 +79,21 @@ class Goal:
 
     def smallest(self, lowest: float, make: Callable[[float], Outcome]) -> Outcome:
         """`make(share)` compresses to a share of the MACs from `lowest` to 1."""
-        job = self.job
+        context = self.context
         outcome = smallest_reaching(
             self.target,
             lowest,
             make,
             lambda candidate: self._credit(self._marks(candidate.module, self.validation)),
-            (lambda candidate: job.finetune(candidate.module)) if job.recipe.epochs else None,
+            (lambda candidate: context.finetune(candidate.module)) if context.recipe.epochs else None,
         )
-        original = self._marks(job.model.module, self.test)
+        original = self._marks(context.model.module, self.test)
         # Each look passes a model that falls short 2.5% of the time at most, so two keep the claim at 95%.
         for second in (False, True):
             if second:
                 note("The test examples do not bear that out; trying half of its saving")
                 outcome = make((1 + outcome.plan.share("macs")) / 2)
-                job.finetune(outcome.module)
+                context.finetune(outcome.module)
             found = self._marks(outcome.module, self.test)
             difference = found.interval(original)
             known, floor = (difference, 0.0) if self.lossless else (found.interval(), self.target)

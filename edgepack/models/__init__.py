@@ -1,1 +1,1 @@
-"""Models: their sources, their graph, and the .epk file."""
+"""Models: their sources, their inputs, the zoo, and the .epk file."""

@@ -12,10 +12,10 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from edgepack.errors import EdgepackError
+from edgepack.importers.reparametrised import baked, baked_state
 from edgepack.models import foreign
-from edgepack.models.reparametrised import baked, baked_state
-from edgepack.progress import note
+from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import note
 
 State = dict[str, Tensor]
 

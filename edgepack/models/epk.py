@@ -18,16 +18,10 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
 from torch import Tensor, nn
 
-from edgepack.errors import EdgepackError
-from edgepack.files import StrPath, replacing
-from edgepack.models import packed as dct
-from edgepack.models.builder import MAX_NODES
-from edgepack.models.capture import capture
-from edgepack.models.graph import Graph, Node, Shape
-from edgepack.models.model import Model
-from edgepack.models.preprocessing import Preprocessing
-from edgepack.models.rebuild import model_from_graph
-from edgepack.models.vocabulary import (
+from edgepack.formats.preprocessing import Preprocessing
+from edgepack.graph.builder import MAX_NODES
+from edgepack.graph.graph import Graph, Node, Shape
+from edgepack.graph.vocabulary import (
     MAX_AXES,
     MAX_ELEMENTS,
     Unsupported,
@@ -36,8 +30,14 @@ from edgepack.models.vocabulary import (
     output_shape,
     require,
 )
-from edgepack.progress import note
-from edgepack.validation import validate
+from edgepack.importers.capture import capture
+from edgepack.models import packed as dct
+from edgepack.models.model import Model
+from edgepack.models.rebuild import model_from_graph
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import StrPath, replacing
+from edgepack.util.progress import note
+from edgepack.util.validation import validate
 
 VERSION = 1
 MAGIC = b"\x89EPK\r\n\x1a\n"
@@ -145,13 +145,7 @@ class _Manifest(_Entry):
     tensors: list[_TensorEntry] = Field(max_length=4 * MAX_NODES, fail_fast=True)
 
 
-def save(model: Any, path: StrPath, example_input: Any = None) -> None:
-    """Write a model as an .epk. `example_input` gives the input shapes, unless edgepack loaded the model."""
-    from edgepack.models.sources import open_model
-
-    if Path(path).suffix.lower() != ".epk":
-        raise EdgepackError(f"cannot save a model as {path}: the name must end in .epk")
-    model = open_model(model, example_input=example_input)
+def write_current(model: Model, path: StrPath) -> None:
     # Captured afresh: the module may have been trained since `model.graph` was taken.
     graph = capture(model.module, model.input_shapes)
     coded = remembered_coding(model.module, graph)

@@ -8,7 +8,7 @@ import numpy as np
 from bitarray import bitarray
 from bitarray.util import canonical_decode, canonical_huffman
 
-from edgepack.models.vocabulary import Unsupported, require
+from edgepack.graph.vocabulary import Unsupported, require
 
 _HEADER = struct.Struct("<IBB")  # bytes of code words, the longest word's bits, bytes of a table entry
 _CHUNK = 1 << 20

@@ -18,10 +18,11 @@ from numpy.lib import format as npy
 from PIL import ExifTags, Image, ImageOps
 from PIL.ImageFile import ImageFile
 
-from edgepack.errors import EdgepackError
-from edgepack.files import StrPath
-from edgepack.models.graph import Shape
-from edgepack.models.preprocessing import Preprocessing, for_pixels
+from edgepack.formats.preprocessing import Preprocessing
+from edgepack.graph.graph import Shape
+from edgepack.models.preprocessing import for_pixels
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import StrPath
 
 if TYPE_CHECKING:
     from edgepack.models.model import Model

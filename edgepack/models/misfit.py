@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from edgepack.errors import EdgepackError
-from edgepack.models.capture import evaluating
+from edgepack.formats.preprocessing import Preprocessing
+from edgepack.importers.capture import evaluating
 from edgepack.models.inputs import normalise
 from edgepack.models.model import Model
-from edgepack.models.preprocessing import CONVENTIONS, Preprocessing, as_options
+from edgepack.models.preprocessing import CONVENTIONS, as_options
+from edgepack.util.errors import EdgepackError
 
 NEAR = 0.9
 """ResNets for CIFAR-10 and ImageNet are within 0.85 of their own data, even of one class or in JPEG, and

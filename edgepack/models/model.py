@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from edgepack.models.graph import Graph, Shape
-from edgepack.models.preprocessing import Preprocessing
+from edgepack.formats.preprocessing import Preprocessing
+from edgepack.graph.graph import Graph, Shape
 
 _ORIGIN = "_edgepack_origin"
 
@@ -28,7 +28,7 @@ class Model:
     @cached_property
     def graph(self) -> Graph:
         """A snapshot of the module, taken on first use. After changing the module, use `with_module`."""
-        from edgepack.models.capture import capture
+        from edgepack.importers.capture import capture
 
         return capture(self.module, self.input_shapes)
 

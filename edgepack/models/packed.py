@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from edgepack.graph.graph import Shape
+from edgepack.graph.vocabulary import require
 from edgepack.models import huffman
-from edgepack.models.graph import Shape
-from edgepack.models.vocabulary import require
 
 MAX_KERNEL_SIDE = 256
 MAX_CENTRES = 256

@@ -1,53 +1,18 @@
-"""How a picture becomes a model's input, and what its outputs are called."""
+"""Giving a model its preprocessing, and refusing to guess it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_serializer
+from pydantic import ValidationError
 
-from edgepack.errors import EdgepackError
+from edgepack.formats.preprocessing import Preprocessing, PreprocessingSource
+from edgepack.util.errors import EdgepackError
 
 if TYPE_CHECKING:
     from edgepack.models.model import Model
 
-
-class Preprocessing(BaseModel):
-    """Pixels are scaled to [0, 1], then normalised as `(x - mean) / std`, by channel or all alike."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    mean: Annotated[tuple[float, ...], Field(min_length=1)] | None = None
-    std: Annotated[tuple[Annotated[float, Field(gt=0)], ...], Field(min_length=1)] | None = None
-    """Both are None where nobody has said."""
-    resize: Annotated[int, Field(gt=0, le=16384)] | None = None
-    """Scale the shorter side to this, then crop the centre. None fits the whole picture to the input."""
-    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
-    classes: tuple[str, ...] | None = None
-    """The class names, in the order of the output."""
-    bgr: bool = False
-    """The model takes blue first. The mean and std are in the model's order."""
-    trained_on: tuple[str, ...] = ()
-    """Digests of the sources with no test part that edgepack trained it on, which `eval` must not score."""
-
-    @model_serializer(mode="wrap")
-    def _without_unused(self, dump: Callable[[Preprocessing], dict[str, Any]]) -> dict[str, Any]:
-        return {
-            name: value for name, value in dump(self).items() if value or name not in ("bgr", "trained_on")
-        }
-
-    @property
-    def normalises(self) -> bool:
-        return bool(self.mean and self.std)
-
-    def unnormalised(self) -> Preprocessing:
-        return self.model_copy(update={"mean": None, "std": None})
-
-
-PreprocessingSource = Preprocessing | Mapping[str, Any] | None
-"""Some or all of the fields, as in `{"mean": 0.5, "std": 0.5}`."""
 
 CONVENTIONS: dict[str, tuple[tuple[float, ...], tuple[float, ...]]] = {
     "ImageNet's (torchvision, timm)": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),

@@ -19,16 +19,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from edgepack.errors import EdgepackError
-from edgepack.models.builder import Names
-from edgepack.models.capture import LAYER_ANNOTATION
-from edgepack.models.graph import Graph, Node, Shape
+from edgepack.formats.preprocessing import Preprocessing
+from edgepack.graph.builder import Names
+from edgepack.graph.graph import Graph, Node, Shape
+from edgepack.graph.ops import run_operator
+from edgepack.graph.vocabulary import BINARY, REDUCTIONS
+from edgepack.importers.capture import LAYER_ANNOTATION
 from edgepack.models.model import Model
-from edgepack.models.ops import run_operator
-from edgepack.models.preprocessing import Preprocessing
-from edgepack.models.vocabulary import BINARY, REDUCTIONS
 from edgepack.nn import BasisConv2d, BinaryConv2d, LowRankConv2d, LowRankLinear
 from edgepack.nn.options import sides
+from edgepack.util.errors import EdgepackError
 
 _CONVOLUTIONS = ("conv2d", "lowrank_conv2d", "basis_conv2d", "binary_conv2d")
 _MODULES = (*_CONVOLUTIONS, "conv_transpose2d", "linear", "lowrank_linear", "batch_norm", "prelu", "dropout")

@@ -13,20 +13,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from edgepack.errors import EdgepackError
-from edgepack.files import StrPath
-from edgepack.models import epk, foreign, pt2
-from edgepack.models.capture import as_float32
+from edgepack.graph.graph import Shape
+from edgepack.importers import pt2
+from edgepack.importers.capture import as_float32
+from edgepack.importers.reparametrised import baked, copy_module
+from edgepack.importers.shapes import parse_shapes
+from edgepack.models import epk, foreign
 from edgepack.models.checkpoints import load_weights
-from edgepack.models.graph import Shape
 from edgepack.models.misfit import as_far_as_confirmed
 from edgepack.models.model import Model, fingerprint
 from edgepack.models.rebuild import model_from_graph
-from edgepack.models.reparametrised import baked, copy_module
-from edgepack.models.shapes import parse_shapes
 from edgepack.models.stated import from_onnx_metadata, with_timm_config
 from edgepack.models.usercode import import_object, names_code, running
 from edgepack.models.zoo import ZOO
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import StrPath
 
 ModelSource = StrPath | nn.Module | Model
 ShapeSource = str | Sequence[Any]
@@ -154,7 +155,7 @@ def _from_file(path: Path, shapes: list[Shape] | None) -> Model:
 def _onnx_reader() -> ModuleType:
     if importlib.util.find_spec("onnx") is None:
         raise EdgepackError("reading .onnx files needs the onnx package: pip install 'edgepack[onnx]'")
-    return importlib.import_module("edgepack.models.onnx_file")
+    return importlib.import_module("edgepack.importers.onnx_file")
 
 
 @contextmanager
@@ -196,3 +197,10 @@ def _untrained(module: nn.Module, create: Callable[[], nn.Module] | None) -> boo
         return True
     with _seeded(1):
         return create is not None and fingerprint(create()) != fingerprint(module)
+
+
+def save(model: Any, path: StrPath, example_input: Any = None) -> None:
+    """Write a model as an .epk. `example_input` gives the input shapes, unless edgepack loaded the model."""
+    if Path(path).suffix.lower() != ".epk":
+        raise EdgepackError(f"cannot save a model as {path}: the name must end in .epk")
+    epk.write_current(open_model(model, example_input=example_input), path)

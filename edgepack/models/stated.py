@@ -9,12 +9,12 @@ from math import floor
 from pathlib import Path
 from typing import Any
 
-from edgepack.errors import EdgepackError
-from edgepack.models.builder import FAULTS
-from edgepack.models.graph import Shape
+from edgepack.formats.preprocessing import Preprocessing
+from edgepack.graph.builder import FAULTS
+from edgepack.graph.graph import Shape
+from edgepack.graph.vocabulary import check_shape
 from edgepack.models.model import Model
-from edgepack.models.preprocessing import Preprocessing
-from edgepack.models.vocabulary import check_shape
+from edgepack.util.errors import EdgepackError
 
 _MALFORMED = (*FAULTS, SyntaxError, MemoryError)
 # ONNX's Image.NominalPixelRange, as the values that black and white take.

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from edgepack.errors import EdgepackError
+from edgepack.util.errors import EdgepackError
 
 
 def names_code(spec: str) -> bool:

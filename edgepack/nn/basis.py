@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from edgepack.errors import EdgepackError
 from edgepack.nn import functional
 from edgepack.nn.options import Size2, convolution_options, require_positive, sides
+from edgepack.util.errors import EdgepackError
 
 
 def _draw_basis(filters: Tensor) -> Tensor:

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from edgepack.errors import EdgepackError
 from edgepack.nn import functional  # noqa: F401  (registers torch.ops.edgepack)
 from edgepack.nn.options import Size2, convolution_options, require_positive, sides
+from edgepack.util.errors import EdgepackError
 
 
 def _exports_whole(first: nn.Module, second: nn.Module, kind: type[nn.Module]) -> bool:

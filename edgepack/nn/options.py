@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from edgepack.errors import EdgepackError
+from edgepack.util.errors import EdgepackError
 
 Size2 = int | Sequence[int]
 

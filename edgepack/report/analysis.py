@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from edgepack.measure.record import Layer, Original, RunRecord
-from edgepack.report import words
-from edgepack.report.words import count, number, printable, size
+from edgepack.formats.record import Layer, Original, RunRecord
+from edgepack.report import formatting
+from edgepack.util.formatting import count, number, plural, printable, size
 
 
 @dataclass(frozen=True)
@@ -62,10 +62,10 @@ class Run:
 
 def _labels(records: Sequence[RunRecord]) -> list[str]:
     """The models' names, with as much added as it takes to tell the runs apart."""
-    labels = [words.model_name(record) for record in records]
+    labels = [formatting.model_name(record) for record in records]
     details: list[Callable[[RunRecord], str]] = [
         lambda record: f" on {record.board}",
-        lambda record: f", {words.plural(record.threads, 'thread')}",
+        lambda record: f", {plural(record.threads, 'thread')}",
         lambda record: f", {record.host or record.timing}",
         lambda record: f", {count(record.macs)} MACs",
     ]
@@ -94,7 +94,7 @@ def relate(records: Sequence[RunRecord]) -> list[Run]:
     """Give each record its original.
 
     A record may name its own. Where none of a board's records does, the first is the original of the
-    rest. A compressed model that has no other to be set against is set against its dense twin.
+    rest. A compressed model that has no other to be set against is set against its dense baseline.
     Times of different boards, threads, kinds or bases are never divided by one another.
     """
     runs, groups = [], _groups(records)

@@ -15,9 +15,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from edgepack.measure.record import Layer
-from edgepack.report import words
+from edgepack.formats.record import Layer
+from edgepack.report import formatting
 from edgepack.report.analysis import Run, moved_bytes
+from edgepack.util.formatting import number, printable
 
 _STYLE: Any = {
     "font.size": 9.5,
@@ -89,10 +90,10 @@ def _normalised(
         if run.original and (point := ratios(run)):
             name = run.label
             if run.record.method:
-                name = words.printable(f"{run.original.model}, {run.record.method}")
+                name = printable(f"{run.original.model}, {run.record.method}")
                 name += " (random weights)" * run.record.random_weights
-            name += ", against a modelled dense twin" * run.original.modelled
-            series.setdefault((f"{name}; {words.setting(run.record)}", run.group), []).append(point)
+            name += ", against a modelled dense baseline" * run.original.modelled
+            series.setdefault((f"{name}; {formatting.setting(run.record)}", run.group), []).append(point)
     right, top = np.max([(1, 1), *itertools.chain(*series.values())], axis=0) * 1.08
     axes.axhspan(1, top, color="#D55E00", alpha=0.07, linewidth=0)
     axes.text(0.02 * right, top, "slower than the original", va="top", fontsize=8, color="#9a4500")
@@ -157,7 +158,7 @@ def _roofline(runs: Sequence[Run], axes: Axes) -> Legend:
     line = axes.plot(x, np.minimum(x * record.bandwidth_gb_s, record.peak_gmacs), **_IDEAL)[0]
     _log_axes(axes, x[::2], _limits(*axes.dataLim.intervaly))
     axes.set(xlabel="MACs per byte of weights and activations", ylabel=f"GMAC/s, {record.timing}")
-    roof = f"roof: {words.number(record.bandwidth_gb_s)} GB/s, {words.number(record.peak_gmacs)} GMAC/s"
+    roof = f"roof: {number(record.bandwidth_gb_s)} GB/s, {number(record.peak_gmacs)} GMAC/s"
     return [*legend, (line, roof)]
 
 
@@ -174,7 +175,7 @@ def _accuracy(runs: Sequence[Run], axes: Axes) -> Legend:
     series: dict[str, list[tuple[float, float]]] = {}
     for run in runs:
         if run.record.top1 is not None:
-            name = words.printable(run.record.method or run.label)
+            name = printable(run.record.method or run.label)
             series.setdefault(name, []).append((run.record.latency_ms, 100 * run.record.top1))
     legend: Legend = [
         (axes.scatter([x for x, _ in points], [y for _, y in points], s=36, zorder=3, **_look(index)), name)
@@ -199,7 +200,7 @@ def _samples(runs: Sequence[Run], axes: Axes) -> Legend:
 
 
 def _setting_charts(runs: Sequence[Run]) -> Iterator[Chart]:
-    setting = words.setting(runs[0].record)
+    setting = formatting.setting(runs[0].record)
     if sum(run.record.top1 is not None for run in runs) > 1:
         caption = f"{setting}. Up and to the left is better."
         yield _chart("accuracy", "Accuracy against latency", caption, lambda axes: _accuracy(runs, axes))
@@ -244,11 +245,11 @@ def charts(runs: Sequence[Run]) -> list[Chart]:
             )
         )
     groups = dict.fromkeys(run.group for run in runs)
-    for number, group in enumerate(groups, 1):
+    for index, group in enumerate(groups, 1):
         peers = [run for run in runs if run.group == group]
         for chart in _setting_charts(peers):
-            title = f"{chart.title}: {words.printable(peers[0].record.board)}"
+            title = f"{chart.title}: {printable(peers[0].record.board)}"
             found.append(
-                replace(chart, name=f"{chart.name}-{number}", title=title) if len(groups) > 1 else chart
+                replace(chart, name=f"{chart.name}-{index}", title=title) if len(groups) > 1 else chart
             )
     return found

@@ -4,10 +4,11 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from edgepack.errors import EdgepackError
-from edgepack.measure.record import RunRecord, Runs, read_records
-from edgepack.report import words
-from edgepack.report.words import number
+from edgepack.formats.record import RunRecord, Runs, read_records
+from edgepack.report import formatting
+from edgepack.report.formatting import model_name, setting
+from edgepack.util.errors import EdgepackError
+from edgepack.util.formatting import number, printable
 
 
 @dataclass(frozen=True)
@@ -37,16 +38,16 @@ class Comparison:
     def __str__(self) -> str:
         run, baseline = self.run, self.baseline
         lines = [
-            f"{'ok' if self.passed else 'SLOWER'}: {words.model_name(run)} ({words.setting(run)}) takes "
+            f"{'ok' if self.passed else 'SLOWER'}: {model_name(run)} ({setting(run)}) takes "
             f"{number(run.latency_ms)} ms against {number(baseline.latency_ms)} stored: "
             f"{self.slowdown_percent:+.1f}%, with {self.max_slowdown_percent:g}% allowed"
         ]
         if run.instructions and baseline.instructions:
             lines.append(f"instructions: {run.instructions:,} against {baseline.instructions:,}")
         for name, record in (("this run", run), ("the stored run", baseline)):
-            lines += [f"{name} is suspect: {words.printable(reason)}" for reason in record.suspect]
+            lines += [f"{name} is suspect: {printable(reason)}" for reason in record.suspect]
         if not self.passed:
-            lines += [f"{words.printable(name)}: +{number(ms)} ms" for name, ms in self.layer_changes()[:5]]
+            lines += [f"{printable(name)}: +{number(ms)} ms" for name, ms in self.layer_changes()[:5]]
         return "\n  ".join(lines)
 
 
@@ -65,20 +66,20 @@ def compare_runs(runs: Runs, baseline: Runs, max_slowdown_percent: float = 5) ->
         for key in ("model", "host"):
             matches = [record for record in matches if getattr(record, key) == getattr(run, key)] or matches
         if not matches:
-            held = "; ".join(dict.fromkeys(map(words.setting, stored)))
+            held = "; ".join(dict.fromkeys(map(formatting.setting, stored)))
             raise EdgepackError(
-                f"the run ({words.setting(run)}) cannot be compared with the baseline ({held}); "
+                f"the run ({setting(run)}) cannot be compared with the baseline ({held}); "
                 "deploy with the same --board, --threads and --host, or store a new baseline"
             )
         nearest, matches = matches[0], [record for record in matches if not run.mismatch(record)]
         if not matches:
             raise EdgepackError(
-                f"the run ({words.setting(run)}) cannot be compared with the baseline: "
+                f"the run ({setting(run)}) cannot be compared with the baseline: "
                 f"{run.mismatch(nearest)}; store a new baseline, made in the same way as the run"
             )
         if len(matches) > 1:
             raise EdgepackError(
-                f"{len(matches)} stored runs could be the baseline of {words.model_name(run)}; store just one"
+                f"{len(matches)} stored runs could be the baseline of {model_name(run)}; store just one"
             )
         comparisons.append(Comparison(run, matches[0], max_slowdown_percent))
     return comparisons

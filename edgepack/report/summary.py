@@ -4,9 +4,9 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from edgepack.report import words
+from edgepack.report import formatting
 from edgepack.report.analysis import Run
-from edgepack.report.words import count, number
+from edgepack.util.formatting import count, number, printable
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def overview(runs: Sequence[Run]) -> Grid:
         [
             {
                 "Run": run.label,
-                "Board": words.printable(run.record.board) if several_boards else None,
+                "Board": printable(run.record.board) if several_boards else None,
                 "ms": number(run.record.latency_ms),
                 "Timing": run.record.timing + ", suspect" * bool(run.record.suspect),
                 "MACs": count(run.record.macs),
@@ -102,4 +102,4 @@ def warnings(runs: Sequence[Run], failures: Sequence[str] = ()) -> list[str]:
 
 
 def timing_notes(runs: Sequence[Run]) -> list[str]:
-    return list(dict.fromkeys(words.timing_note(run.record) for run in runs))
+    return list(dict.fromkeys(formatting.timing_note(run.record) for run in runs))

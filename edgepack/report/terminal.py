@@ -6,11 +6,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from edgepack.measure.record import RunRecord
-from edgepack.report import summary, words
+from edgepack.formats.record import RunRecord
+from edgepack.report import formatting, summary
 from edgepack.report.analysis import relate
 from edgepack.report.summary import Grid
-from edgepack.report.words import count, number, printable
+from edgepack.util.formatting import count, number, printable
 
 _MAX_ROWS = 30
 
@@ -77,7 +77,7 @@ def print_runs(records: Sequence[RunRecord]) -> None:
     if len(runs) == 1:
         console.print(f"{runs[0].label} on {printable(records[0].board)}\n", style="bold")
         console.print(
-            _layers_table(records[0], console.width >= 110), "", facts_table(words.facts(records[0])), ""
+            _layers_table(records[0], console.width >= 110), "", facts_table(formatting.facts(records[0])), ""
         )
     else:
         console.print(grid_table(summary.overview(runs)), "")

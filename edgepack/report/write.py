@@ -8,18 +8,19 @@ from typing import Literal
 
 import jinja2
 
-from edgepack.errors import EdgepackError
-from edgepack.files import StrPath, refuse_overwrite, write_atomic
-from edgepack.measure.record import RunRecord, Runs, read_records, record_files
-from edgepack.report import summary, tables, words
+from edgepack.formats.record import RunRecord, Runs, read_records, record_files
+from edgepack.report import formatting, summary, tables
 from edgepack.report.analysis import losses, relate
 from edgepack.report.figures import charts
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import StrPath, refuse_overwrite, write_atomic
+from edgepack.util.formatting import count, number, plural, printable
 
 FigureFormat = Literal["svg", "png"]
 
 
 def _markdown_text(value: object) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", words.printable(str(value)))
+    return re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", formatting.printable(str(value)))
 
 
 def _render(template: str, **context: object) -> bytes:
@@ -35,7 +36,16 @@ def _render(template: str, **context: object) -> bytes:
     )
     return (
         environment.get_template(template)
-        .render(words=words, summary=summary, losses=losses, **context)
+        .render(
+            formatting=formatting,
+            printable=printable,
+            number=number,
+            count=count,
+            plural=plural,
+            summary=summary,
+            losses=losses,
+            **context,
+        )
         .encode()
     )
 
@@ -56,7 +66,7 @@ def report_files(
     figures = [chart for chart in charts(runs) if only is None or chart.name in only]
     svgs = {chart.name: chart.render("svg") for chart in figures}
     if title is None and len(runs) == 1:
-        title = f"{runs[0].label} on {words.printable(records[0].board)}"
+        title = f"{runs[0].label} on {formatting.printable(records[0].board)}"
     context = {
         "title": title or "Latency against FLOPs",
         "runs": runs,

@@ -3,35 +3,29 @@
 import copy
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from edgepack.errors import EdgepackError
-from edgepack.files import StrPath, refuse_overwrite
-from edgepack.models.graph import Shape
+from edgepack.formats.preprocessing import Preprocessing, PreprocessingSource
+from edgepack.graph.graph import Shape
 from edgepack.models.model import Model
-from edgepack.models.preprocessing import (
-    Preprocessing,
-    PreprocessingSource,
-    for_pixels,
-    is_untrained,
-    with_preprocessing,
-)
+from edgepack.models.preprocessing import for_pixels, is_untrained, with_preprocessing
 from edgepack.models.sources import ModelSource, ShapeSource, open_model
-from edgepack.progress import note
 from edgepack.training.checkpoint import weights_digest
-from edgepack.training.data import Data, open_data, read_data, verify
+from edgepack.training.data import open_data
 from edgepack.training.devices import process_rank
-from edgepack.training.evaluation import Metric, Scores, score, scores_on
+from edgepack.training.evaluation import Metric, score
 from edgepack.training.fitness import check_fitness
 from edgepack.training.loop import Extension, fit
 from edgepack.training.losses import Loss
 from edgepack.training.recipe import Recipe
-from edgepack.training.samples import Samples
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import StrPath, refuse_overwrite
+from edgepack.util.progress import note
 
 
 def private_copy(model: Model, preprocessing: PreprocessingSource = None, *, to_train: bool = False) -> Model:
@@ -166,62 +160,3 @@ def _open_teacher(source: ModelSource, student: Model, given: PreprocessingSourc
 
 def _scale(steps: Preprocessing) -> str:
     return f"mean {steps.mean} and std {steps.std}{', blue first' * steps.bgr}"
-
-
-def evaluate(
-    model: ModelSource,
-    data: Any,
-    *,
-    weights: StrPath | None = None,
-    shape: ShapeSource | None = None,
-    example_input: Any = None,
-    preprocessing: PreprocessingSource = None,
-    trust_data: bool = False,
-    metric: Metric | None = None,
-    held_out: bool = False,
-    limit: int | None = None,
-    device: str | torch.device | None = None,
-    board: Any = None,
-    host: str | None = None,
-    ssh: Any = None,
-) -> Scores:
-    """Score the model on the data's test part or, if it has none, on all of it.
-
-    `held_out` takes, from data with no test part, only what `train` and `compress` set aside. `limit` takes
-    a fixed random choice of that many. With `board` or `host`, the compiled program is what is scored.
-    """
-    opened = open_model(model, weights=weights, shape=shape, example_input=example_input)
-    if opened.random_weights:
-        note(f"{opened.name} has random weights, so its score means nothing.")
-    opened = private_copy(opened, preprocessing)
-    source = read_data(data, opened)
-    samples = _scored_part(source, held_out)
-    if limit is not None:
-        if limit < 1:
-            raise EdgepackError(f"--limit is {limit}; give 1 or more")
-        samples = samples.shuffled(0).first(limit)
-    verify(samples)
-    if not trust_data:
-        check_fitness(replace(opened, preprocessing=source.preprocessing), samples, labels=metric is None)
-    if board is None and host is None:
-        return score(opened.module, samples, metric=metric, device=device, title="Scoring")
-    from edgepack.training.board import board_predictions
-
-    return scores_on(samples, board_predictions(opened, samples, board, host, ssh), metric)
-
-
-def _scored_part(data: Data, held_out: bool) -> Samples:
-    if data.whole and not held_out:
-        seen = data.preprocessing.trained_on if data.preprocessing else ()
-        if seen and data.whole.content() in seen:
-            note("The model was trained on this data, so only the part that was held out is scored.")
-        elif data.only_training and data.whole.labelled:
-            raise EdgepackError(
-                "the data has a training part and no labelled test part, and a score on training examples "
-                "flatters a model; add a test part, or score the tenth that is set aside with --held-out"
-            )
-        else:
-            return data.whole
-    if not data.test:
-        raise EdgepackError("the data has no labelled examples held out; give labelled data, or more of it")
-    return data.test

@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from edgepack.errors import EdgepackError
-from edgepack.models.graph import Shape
+from edgepack.formats.preprocessing import Preprocessing
+from edgepack.graph.graph import Shape
 from edgepack.models.inputs import fit_pixels, normalise
-from edgepack.models.preprocessing import Preprocessing
 from edgepack.training.parts import assign_parts, part_named
 from edgepack.training.samples import Batch, Reader
+from edgepack.util.errors import EdgepackError
 
 _MAX_BYTES = 16 << 30
 _KINDS = {"x": "xs?|images?|imgs?|inputs?|features|data", "y": "ys?|labels?|targets?"}

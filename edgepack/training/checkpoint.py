@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from edgepack.errors import EdgepackError
-from edgepack.files import replacing
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import replacing
 
 VERSION = 2
 

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from edgepack.errors import EdgepackError
-from edgepack.models.graph import Shape
+from edgepack.formats.preprocessing import Preprocessing
+from edgepack.graph.graph import Shape
 from edgepack.models.model import Model
-from edgepack.models.preprocessing import Preprocessing, for_pixels, is_untrained
+from edgepack.models.preprocessing import for_pixels, is_untrained
 from edgepack.models.usercode import import_object, names_code, running
-from edgepack.progress import note
 from edgepack.training.arrays import ArrayReader, read_npz
 from edgepack.training.datasets import dataset_samples, is_dataset
 from edgepack.training.fitness import check_fitness, hits
@@ -23,6 +22,8 @@ from edgepack.training.layout import Listing, find_parts, labellings, list_class
 from edgepack.training.losses import tensors_of
 from edgepack.training.samples import Samples
 from edgepack.training.upscaling import TileReader, hold_out_pictures, scale_of
+from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import note
 
 _MAX_HELD_OUT = 10_000
 

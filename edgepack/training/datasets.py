@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, WeightedRandomSampler
 
-from edgepack.errors import EdgepackError
-from edgepack.files import cache_dir
-from edgepack.models.graph import Shape
-from edgepack.progress import track
+from edgepack.graph.graph import Shape
 from edgepack.training.samples import Batch, Reader, Samples
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import cache_dir
+from edgepack.util.progress import track
 
 _MAX_STREAM_BYTES = 16 << 30
 

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from edgepack.errors import EdgepackError
 from edgepack.training.recipe import Precision
+from edgepack.util.errors import EdgepackError
 
 T = TypeVar("T")
 

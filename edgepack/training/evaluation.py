@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from edgepack.errors import EdgepackError
-from edgepack.progress import track
 from edgepack.training import devices
 from edgepack.training.losses import IGNORED, is_class_scores, task_loss, tensors_of
 from edgepack.training.samples import Samples, batch_size_for, is_class_index
 from edgepack.training.upscaling import TileReader
+from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import track
 
 Metric = Callable[[Any, Tensor], Tensor | float]
 """From a batch's outputs and targets to their mean score. Higher is better."""

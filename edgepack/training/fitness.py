@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from scipy.special import bdtr
 from torch import Tensor
 
-from edgepack.errors import EdgepackError
 from edgepack.models.inputs import refuse_raw_pixels
 from edgepack.models.misfit import NEAR, misfit
 from edgepack.models.model import Model
@@ -17,6 +16,7 @@ from edgepack.models.preprocessing import CONVENTIONS, as_options, is_untrained
 from edgepack.training.evaluation import predictions
 from edgepack.training.losses import IGNORED, is_class_scores, tensors_of
 from edgepack.training.samples import Samples, batch_size_for, is_class_index
+from edgepack.util.errors import EdgepackError
 
 # Misfits that need no explanation to be refused. Pictures at half their brightness reach 1.6.
 _FAR, _FAR_TO_TRAIN = 2.0, 5.0

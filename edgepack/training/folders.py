@@ -15,13 +15,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from edgepack.errors import EdgepackError
-from edgepack.files import cache_dir
-from edgepack.models.graph import Shape
+from edgepack.formats.preprocessing import Preprocessing
+from edgepack.graph.graph import Shape
 from edgepack.models.inputs import normalise, read_pixels
-from edgepack.models.preprocessing import Preprocessing
-from edgepack.progress import track
 from edgepack.training.samples import Batch, Reader
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import cache_dir
+from edgepack.util.progress import track
 
 # Pillow reads HEIC only with a plugin. Such pictures are then an error, rather than passed over.
 _FORMATS = "jpg jpeg jpe jfif jp2 png bmp webp avif heic heif tif tiff ppm pgm pbm pnm gif tga"

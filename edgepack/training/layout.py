@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from edgepack.errors import EdgepackError
 from edgepack.training.folders import image_names, picture_folders
 from edgepack.training.parts import assign_parts, part_named
+from edgepack.util.errors import EdgepackError
 
 Listing = dict[str, np.ndarray]
 """The pictures of each class, or under the name "" those that have none."""

@@ -18,15 +18,15 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map_only
 
-from edgepack.errors import EdgepackError
 from edgepack.nn import BinaryConv2d
-from edgepack.progress import note, track
 from edgepack.training import devices
 from edgepack.training.checkpoint import read_checkpoint, weights_digest, write_checkpoint
 from edgepack.training.losses import Loss, distillation_loss, task_loss, tensors_of
 from edgepack.training.muon import Muon
 from edgepack.training.recipe import Recipe
 from edgepack.training.samples import Batch, Samples
+from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import note, track
 
 
 class Extension(nn.Module):

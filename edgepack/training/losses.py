@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from edgepack.errors import EdgepackError
 from edgepack.training.samples import is_class_index
+from edgepack.util.errors import EdgepackError
 
 Loss = Callable[[Any, Tensor], Tensor]
 """From a batch's outputs and targets to their mean loss."""

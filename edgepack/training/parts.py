@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from edgepack.errors import EdgepackError
+from edgepack.util.errors import EdgepackError
 
 _WORDS = {
     "train": "train|training|trn|tr|learn|learning|trainval",

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from edgepack.errors import EdgepackError
+from edgepack.util.errors import EdgepackError
 
 Optimizer = Literal["muon", "sgd", "adam"]
 Augmentation = Literal["crop-flip", "crop", "none"]

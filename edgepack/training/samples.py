@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgepack.models.graph import Shape
-from edgepack.models.preprocessing import Preprocessing
-from edgepack.progress import track
+from edgepack.formats.preprocessing import Preprocessing
+from edgepack.graph.graph import Shape
 from edgepack.training.augment import augment
+from edgepack.util.progress import track
 
 Batch = tuple[Tensor, Tensor | None]
 """Inputs as the model reads them, and their targets if there are any."""

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgepack.errors import EdgepackError
-from edgepack.models.graph import Shape
+from edgepack.formats.preprocessing import Preprocessing
+from edgepack.graph.graph import Shape
 from edgepack.models.inputs import normalise, picture_size, read_pixels, resized
-from edgepack.models.preprocessing import Preprocessing
-from edgepack.progress import note
 from edgepack.training.folders import FileReader, faults, refuse_faults
 from edgepack.training.samples import Batch, Samples
+from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import note
 
 _CACHE_BYTES = 2 << 30
 

@@ -3,9 +3,9 @@
 import hashlib
 from dataclasses import replace
 
-from edgepack.boards.profile import load_profile
-from edgepack.compiler.bundle import Bundle, KernelInfo, Manifest
 from edgepack.compiler.program import Arg, Call
+from edgepack.formats.bundle import Bundle, KernelInfo, Manifest
+from edgepack.hardware.catalogue import load_profile
 from tests.runtime import programs
 
 SHAPE = (1, 3, 7)

@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 
-from edgepack.boards.profile import load_profile
 from edgepack.boards.runner import Job
 from edgepack.boards.ssh import SshRunner
+from edgepack.hardware.catalogue import load_profile
 from tests.boards.bundles import SHAPE, Bundles
 from tests.boards.servers import Server, eventually
 from tests.runtime import programs

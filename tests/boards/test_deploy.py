@@ -22,12 +22,12 @@ from edgepack.boards.select import find_target, open_runner
 from edgepack.boards.ssh import SshRunner
 from edgepack.cli import main
 from edgepack.deployment import HostsFailed
-from edgepack.errors import EdgepackError
-from edgepack.measure.record import read_records
+from edgepack.deployment.outputs import output_paths, top_predictions
+from edgepack.formats.preprocessing import Preprocessing
+from edgepack.formats.project import load_project
+from edgepack.formats.record import read_records
 from edgepack.models.model import Model
-from edgepack.models.preprocessing import Preprocessing
-from edgepack.outputs import output_paths, top_predictions
-from edgepack.project import load_project
+from edgepack.util.errors import EdgepackError
 from tests.boards.servers import Relay, make_key
 from tests.boards.sites import EDGEPACK, on
 

@@ -13,7 +13,7 @@ import pytest
 from edgepack.boards.connection import Connection
 from edgepack.boards.ssh import SshBoard
 from edgepack.boards.sshconfig import SshOptions, resolve
-from edgepack.errors import EdgepackError
+from edgepack.util.errors import EdgepackError
 from tests.boards import machines
 from tests.boards.servers import eventually, make_key, openssh, started
 from tests.boards.sites import EDGEPACK, at_terminal, on

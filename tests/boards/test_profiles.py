@@ -6,14 +6,14 @@ import sys
 
 import pytest
 
-from edgepack.boards.cpuinfo import parse_cpuinfo
 from edgepack.boards.probe import Probe
-from edgepack.boards.profile import board_names, list_boards, load_profile
 from edgepack.boards.sensors import local_conditions
-from edgepack.errors import EdgepackError
-from edgepack.files import shipped_dir
-from edgepack.measure.estimate import estimate_ms
-from edgepack.measure.record import Conditions, suspicions
+from edgepack.formats.record import Conditions, suspicions
+from edgepack.hardware.catalogue import board_names, list_boards, load_profile
+from edgepack.hardware.cost import estimate_ms
+from edgepack.hardware.cpuinfo import parse_cpuinfo
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import shipped_dir
 
 FOUR = [0, 1, 2, 3]
 

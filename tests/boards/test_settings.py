@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 from edgepack.boards import login
 from edgepack.boards.connection import Connection
 from edgepack.boards.sshconfig import SshOptions, resolve
-from edgepack.errors import EdgepackError
+from edgepack.util.errors import EdgepackError
 from tests.boards.servers import eventually, make_key, openssh, started
 from tests.boards.sites import EDGEPACK, at_terminal
 

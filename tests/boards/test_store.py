@@ -12,7 +12,7 @@ import pytest
 
 import edgepack
 from edgepack.boards import store
-from edgepack.errors import EdgepackError
+from edgepack.util.errors import EdgepackError
 from tests.boards.servers import Relay, eventually
 from tests.boards.sites import EDGEPACK, on
 

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 import edgepack
-from edgepack.compiler.bundle import checksum
-from edgepack.errors import EdgepackError
 from edgepack.models.model import Model
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import checksum
 
 SHAPE = (1, 1, 4, 4)
 NET = "import torch\ndef Net():\n    return torch.nn.Conv2d(1, 1, 1, bias=False)\n"

@@ -7,10 +7,10 @@ import pytest
 
 import edgepack
 from benchmarks.workloads import WORKLOADS
-from edgepack.boards.profile import load_profile
 from edgepack.boards.qemu import QemuRunner
 from edgepack.boards.runner import Job
 from edgepack.compiler.verify import verify
+from edgepack.hardware.catalogue import load_profile
 from edgepack.models.model import Model
 
 BOARDS = ("pi4", "odroid")

@@ -12,18 +12,19 @@ from torch import nn
 
 import edgepack
 from edgepack import EdgepackError
-from edgepack.boards.profile import board_names, load_profile
 from edgepack.cli import main
-from edgepack.compiler import codegen, zig
+from edgepack.compiler import codegen
 from edgepack.compiler.assemble import plan_arena
-from edgepack.compiler.bundle import open_bundle
 from edgepack.compiler.steps import Buffer
 from edgepack.compiler.verify import verify
+from edgepack.formats.bundle import open_bundle
+from edgepack.hardware.catalogue import board_names, load_profile
 from edgepack.kernels.direct import Direct
 from edgepack.measure.latency import LatencyModel
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model
 from edgepack.nn import BasisConv2d, BinaryConv2d, LowRankConv2d
+from edgepack.util.files import sources_digest
 from tests.kernels.harness import Built, Lambda, batch_norm
 
 SHAPE = (1, 3, 8, 8)
@@ -64,7 +65,7 @@ def test_the_cache_key_covers_sources_at_any_depth(tmp_path):
     digests = set()
     for name, text in (("a.py", "1"), ("deep/b.py", "1"), ("deep/b.py", "2")):
         (tmp_path / name).write_text(text)
-        digests.add(zig.sources_digest(tmp_path, "*.py"))
+        digests.add(sources_digest(tmp_path, "*.py"))
     assert len(digests) == 3
 
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from torch import nn
 
-from edgepack.boards.profile import load_profile
 from edgepack.boards.runner import Job
-from edgepack.compiler import zig
 from edgepack.compiler.library import LIBRARY, write_library
-from edgepack.kernels.core import Core
+from edgepack.hardware.catalogue import load_profile
+from edgepack.hardware.core import Core
+from edgepack.runtime import zig
 from tests.kernels.harness import Branches, Built, Lambda
 from tests.runtime import programs
 

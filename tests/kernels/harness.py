@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from edgepack.boards.local import LocalRunner
-from edgepack.boards.profile import load_profile
 from edgepack.boards.qemu import QemuRunner
 from edgepack.boards.runner import Job
 from edgepack.compiler.assemble import assemble
@@ -19,7 +18,8 @@ from edgepack.compiler.link import link
 from edgepack.compiler.lowering import lower
 from edgepack.compiler.tuning import Tuning
 from edgepack.compiler.verify import verify
-from edgepack.kernels.core import Core
+from edgepack.hardware.catalogue import load_profile
+from edgepack.hardware.core import Core
 from edgepack.kernels.gemm import tile_shapes
 from edgepack.kernels.schedules import ranked_schedules
 from edgepack.models.model import Model

@@ -8,14 +8,14 @@ from torch import nn
 
 import edgepack
 from edgepack import EdgepackError, sweeping
-from edgepack.boards.profile import load_profile
 from edgepack.cli import main
 from edgepack.compiler.tuning import Tuning, project_folder, write_records
-from edgepack.kernels.core import Core
+from edgepack.deployment.trial import Trial
+from edgepack.graph.counts import total_macs
+from edgepack.graph.forms import dense_baseline
+from edgepack.hardware.catalogue import load_profile
+from edgepack.hardware.core import Core
 from edgepack.measure.latency import LatencyModel
-from edgepack.measure.trial import Trial
-from edgepack.measure.variants import dense_twin
-from edgepack.models.counts import total_macs
 from edgepack.models.sources import open_model
 from edgepack.nn import BasisConv2d, BinaryConv2d, LowRankConv2d, LowRankLinear
 from edgepack.report.analysis import relate
@@ -41,15 +41,15 @@ def test_the_dense_twin_takes_as_long_as_the_dense_network():
         nn.Conv2d(64, 32, 3, bias=False),
         nn.Linear(1152, 10),
     )
-    model, twin = LatencyModel.load("odroid"), dense_twin(compressed)
+    model, twin = LatencyModel.load("odroid"), dense_baseline(compressed)
     assert (total_macs(twin), model.total_ms(twin)) == (total_macs(dense), model.total_ms(dense))
-    assert dense_twin(dense) is None
+    assert dense_baseline(dense) is None
 
 
 def test_a_plain_deployment_says_that_fewer_flops_made_it_slower():
     slower = edgepack.compress(network(), flops=0.9, shape=SHAPE)
     record = edgepack.deploy(slower, "pi4", threads=1, out="slower")
-    assert "of its dense twin, yet it is slower" in Path("slower/report.html").read_text()
+    assert "of its dense baseline, yet it is slower" in Path("slower/report.html").read_text()
     assert relate([record])[0].verdict.endswith("(modelled).")
     assert record.modelled_ms == pytest.approx(sum(layer.modelled_ms for layer in record.layers))
     assert record.modelled_ms == pytest.approx(record.latency_ms, rel=0.15)

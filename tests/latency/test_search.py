@@ -11,11 +11,11 @@ import edgepack
 from edgepack import EdgepackError
 from edgepack.cli import main
 from edgepack.compression import compress_with_plan
-from edgepack.measure import race
-from edgepack.measure.clock import parse_latency
+from edgepack.compression.latency_budget import parse_latency
+from edgepack.measure import interleaved
 from edgepack.measure.latency import LatencyModel
-from edgepack.methods.landing import TimeBudget, land
 from edgepack.methods.plan import LayerPlan, Plan
+from edgepack.methods.time_budget import TimeBudget, land
 from edgepack.nn import BasisConv2d
 from tests.latency.networks import SHAPE, network
 from tests.training import toys
@@ -138,7 +138,7 @@ def test_a_planned_basis_has_the_stated_macs_and_gains_from_data():
 
 def test_on_the_host_the_clock_overrules_the_model(monkeypatch):
     """The programs are really built and run; only the times are replaced, by ones that the model lacks."""
-    real_job, real_race, times = race.job_for, race.race, {}
+    real_job, real_race, times = interleaved.job_for, interleaved.race, {}
 
     def job_for(model, graph, program):
         pairs = sum(node.op in ("lowrank_conv2d", "basis_conv2d") for node in graph.nodes)
@@ -149,8 +149,8 @@ def test_on_the_host_the_clock_overrules_the_model(monkeypatch):
         assert all(turns[0] > 0 for turns in real_race(profile, jobs, 1))
         return [[times[job.program]] * 7 for job in jobs]
 
-    monkeypatch.setattr(race, "job_for", job_for)
-    monkeypatch.setattr(race, "race", fixed_race)
+    monkeypatch.setattr(interleaved, "job_for", job_for)
+    monkeypatch.setattr(interleaved, "time_in_turns", fixed_race)
     plan = compressed(latency="5.6ms", board="host", form="spatial", exclude="0").plan
     assert (plan.times.timing, plan.times.before_ms, plan.times.after_ms) == ("measured", 10, 5.5)
     assert "edgepack calibrate" in str(plan) and "error is unknown" in str(plan)

@@ -6,9 +6,9 @@ from torch import nn
 
 import edgepack
 from edgepack import EdgepackError
-from edgepack.boards.profile import load_profile
 from edgepack.compiler import tuning
-from edgepack.kernels.core import Core
+from edgepack.hardware.catalogue import load_profile
+from edgepack.hardware.core import Core
 from edgepack.kernels.schedules import ranked_schedules
 from edgepack.measure import tuner
 from edgepack.measure.latency import LatencyModel

@@ -12,12 +12,12 @@ from benchmarks import binary_pruning
 from edgepack import EdgepackError
 from edgepack.cli import main
 from edgepack.methods.api import compress_with_plan
-from edgepack.methods.binary.channels import Channels
 from edgepack.methods.binary.gates import Gates, learn_gates
 from edgepack.methods.binary.options import BinaryOptions
 from edgepack.methods.binary.rebuild import editable
 from edgepack.methods.binary.runs import Runs
-from edgepack.methods.job import Job
+from edgepack.methods.channels import Channels
+from edgepack.methods.context import Context
 from edgepack.methods.layers import survey
 from edgepack.methods.plan import LayerPlan, Plan
 from edgepack.models.sources import open_model
@@ -51,7 +51,9 @@ def filters(result):
 
 def runs_for(model, npz, **options):
     recipe = Recipe(epochs=0, batch_size=32, precision="float32")
-    return Runs(Job(model, survey(model), [], None, open_data(npz, model), recipe), BinaryOptions(**options))
+    return Runs(
+        Context(model, survey(model), [], None, open_data(npz, model), recipe), BinaryOptions(**options)
+    )
 
 
 def test_a_converted_network_learns_within_the_latent_constraints(binary):

@@ -10,15 +10,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import edgepack
 from edgepack import EdgepackError
+from edgepack.graph.counts import total_macs
+from edgepack.graph.vocabulary import Unsupported
 from edgepack.methods.api import compress_with_plan
 from edgepack.methods.dct.rounding import Feedback, quantise, round_levels
 from edgepack.methods.plan import LayerPlan, Plan
 from edgepack.models import epk, huffman, packed
-from edgepack.models.counts import total_macs
 from edgepack.models.model import Model
 from edgepack.models.packed import Centres, Packed
 from edgepack.models.sources import open_model
-from edgepack.models.vocabulary import Unsupported
 from edgepack.models.zoo import ZOO
 from edgepack.nn import BinaryConv2d
 from tests.training import toys

@@ -3,10 +3,10 @@ import itertools
 import numpy as np
 import pytest
 
-from edgepack.errors import EdgepackError
 from edgepack.methods.lowrank import curves
 from edgepack.methods.search import Table, enc_map, enc_model, total_cost, total_score
 from edgepack.methods.target import smallest_reaching
+from edgepack.util.errors import EdgepackError
 
 
 def test_the_two_layer_toy():

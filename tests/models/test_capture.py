@@ -8,11 +8,11 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from edgepack import EdgepackError
-from edgepack.models.capture import capture
-from edgepack.models.counts import layer_counts, total_macs
-from edgepack.models.ops import run_graph, run_node
+from edgepack.graph.counts import layer_counts, total_macs
+from edgepack.graph.ops import run_graph, run_node
+from edgepack.graph.vocabulary import OPERATORS
+from edgepack.importers.capture import capture
 from edgepack.models.rebuild import RebuiltModule
-from edgepack.models.vocabulary import OPERATORS
 from tests.models import networks
 from tests.models.networks import FAMILIES, SHAPE, Net, assert_same, outputs_of, randomised
 

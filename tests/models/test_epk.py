@@ -15,9 +15,9 @@ from torch import nn
 
 import edgepack
 from edgepack import EdgepackError
+from edgepack.formats.preprocessing import Preprocessing
 from edgepack.models import epk
 from edgepack.models.model import Model
-from edgepack.models.preprocessing import Preprocessing
 from edgepack.models.sources import open_model
 from tests.models import networks
 from tests.models.networks import SHAPE, assert_same, randomised

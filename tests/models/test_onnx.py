@@ -15,7 +15,7 @@ from tests.models.networks import SHAPE, assert_same, randomised
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
-onnx_rules = pytest.importorskip("edgepack.models.onnx_rules")
+onnx_rules = pytest.importorskip("edgepack.importers.onnx_rules")
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 GENERATOR = np.random.default_rng(0)

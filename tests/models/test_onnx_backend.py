@@ -11,7 +11,7 @@ from edgepack import EdgepackError
 from tests.models.networks import outputs_of
 
 onnx = pytest.importorskip("onnx")
-onnx_rules = pytest.importorskip("edgepack.models.onnx_rules")
+onnx_rules = pytest.importorskip("edgepack.importers.onnx_rules")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 LEAST_PASSES = 710

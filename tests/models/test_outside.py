@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations, prune
 
 import edgepack
 from edgepack import EdgepackError
-from edgepack.models.ops import run_graph
+from edgepack.graph.ops import run_graph
 from edgepack.models.sources import open_model
 from tests.models.networks import SHAPE, Net, Touch, assert_same
 

@@ -8,8 +8,8 @@ from torch import nn
 
 import edgepack
 from edgepack import EdgepackError
-from edgepack.models import pt2
-from edgepack.models.capture import capture
+from edgepack.importers import pt2
+from edgepack.importers.capture import capture
 from edgepack.models.sources import open_model
 from tests.models import networks
 from tests.models.networks import FAMILIES, SHAPE, Net, Touch, assert_same, randomised

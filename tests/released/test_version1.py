@@ -10,11 +10,11 @@ import pytest
 import torch
 
 import edgepack
-from edgepack.boards.profile import load_profile
-from edgepack.compiler.bundle import open_bundle
 from edgepack.compression import compress_with_plan
+from edgepack.formats.bundle import open_bundle
+from edgepack.formats.record import read_records
+from edgepack.hardware.catalogue import load_profile
 from edgepack.measure.latency import LatencyModel
-from edgepack.measure.record import read_records
 from edgepack.methods.plan import Plan
 from edgepack.models.sources import open_model
 

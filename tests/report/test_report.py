@@ -11,12 +11,12 @@ import pytest
 from PIL import Image
 
 import edgepack
-from edgepack.errors import EdgepackError
-from edgepack.measure.record import Estimate, Layer, RunRecord, read_records, records_json
-from edgepack.report import summary, words
+from edgepack.formats.record import Estimate, Layer, RunRecord, read_records, records_json
+from edgepack.report import formatting, summary
 from edgepack.report.analysis import losses, relate
 from edgepack.report.figures import charts, pareto_front
 from edgepack.report.terminal import print_runs
+from edgepack.util.errors import EdgepackError
 
 PEAK_GMACS = 10
 
@@ -120,7 +120,7 @@ def test_an_estimate_shows_its_error_and_random_weights_are_labelled():
     fields = {"timing": "estimated", "estimate": Estimate(source="a fit", error=0.12), "random_weights": True}
     (run,) = relate([DENSE.model_copy(update=fields)])
     assert run.label == "dense (random weights)"
-    assert words.facts(run.record)["Latency"] == "20.0 ms estimated (±12% or more)"
+    assert formatting.facts(run.record)["Latency"] == "20.0 ms estimated (±12% or more)"
     assert "not measured" in summary.timing_notes([run])[0]
 
 

@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 
-from edgepack.boards.profile import load_profile
+from edgepack.hardware.catalogue import load_profile
 from tests.runtime import programs
 
 

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from edgepack.boards.local import LocalRunner
-from edgepack.boards.profile import load_profile
 from edgepack.boards.qemu import QemuRunner
-from edgepack.compiler import zig
 from edgepack.compiler.link import link
 from edgepack.compiler.program import Arg, Call, Port, Program
+from edgepack.hardware.catalogue import load_profile
+from edgepack.runtime import zig
 
 KERNELS = Path(__file__).with_name("kernels.c")
 SLOT = 4096

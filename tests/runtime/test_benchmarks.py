@@ -7,7 +7,8 @@ import torch
 
 from benchmarks import compare, fit_profiles, tables
 from benchmarks.workloads import WORKLOADS
-from edgepack.boards.profile import Cost, load_profile
+from edgepack.hardware.catalogue import load_profile
+from edgepack.hardware.profile import Cost
 from edgepack.nn import BinaryConv2d
 
 

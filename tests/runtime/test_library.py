@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from edgepack.boards.profile import load_profile
 from edgepack.boards.qemu import find_qemu
-from edgepack.compiler import zig
 from edgepack.compiler.library import LIBRARY, write_library
+from edgepack.hardware.catalogue import load_profile
+from edgepack.runtime import zig
 from tests.runtime import programs
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

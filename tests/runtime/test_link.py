@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from edgepack.boards.profile import board_names, load_profile
 from edgepack.boards.runner import Job
-from edgepack.compiler import zig
 from edgepack.compiler.program import Arg, Port
-from edgepack.errors import EdgepackError
+from edgepack.hardware.catalogue import board_names, load_profile
+from edgepack.runtime import zig
+from edgepack.util.errors import EdgepackError
 from tests.runtime import programs
 
 PT_LOAD, PT_DYNAMIC, PT_INTERP = 1, 2, 3

@@ -14,10 +14,10 @@ from functools import cache
 import numpy as np
 import pytest
 
-from edgepack.boards.profile import load_profile
 from edgepack.boards.qemu import find_qemu
-from edgepack.compiler import zig
 from edgepack.compiler.link import PROGRAM_SOURCES, write_model_source
+from edgepack.hardware.catalogue import load_profile
+from edgepack.runtime import zig
 from tests.runtime import programs
 
 FILES = ["--input", "x.npy", "--output", "a.npy", "--output", "b.npy"]

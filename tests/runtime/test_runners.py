@@ -8,12 +8,12 @@ import pytest
 
 from edgepack.boards import counting, runner
 from edgepack.boards.local import LocalRunner
-from edgepack.boards.profile import load_profile
 from edgepack.boards.qemu import QemuRunner, find_qemu
 from edgepack.boards.runner import Job
 from edgepack.compiler.program import Port
-from edgepack.errors import EdgepackError
-from edgepack.measure.estimate import estimate_ms
+from edgepack.hardware.catalogue import load_profile
+from edgepack.hardware.cost import estimate_ms
+from edgepack.util.errors import EdgepackError
 from tests.runtime import programs
 
 ARM = ["pi4", "odroid"]

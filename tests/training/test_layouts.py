@@ -6,8 +6,8 @@ from PIL import Image
 
 import edgepack
 from edgepack import EdgepackError
+from edgepack.formats.preprocessing import Preprocessing
 from edgepack.models.model import Model
-from edgepack.models.preprocessing import Preprocessing
 from edgepack.training.data import open_data
 from tests.training import toys
 

@@ -11,8 +11,8 @@ from torch import nn
 
 import edgepack
 from edgepack import EdgepackError
+from edgepack.formats.preprocessing import Preprocessing
 from edgepack.models.model import Model
-from edgepack.models.preprocessing import Preprocessing
 from edgepack.models.zoo import ZOO
 from edgepack.training.data import open_data
 from tests.training import toys

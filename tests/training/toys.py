@@ -9,8 +9,8 @@ from PIL import Image
 from torch import nn
 
 from edgepack.cli import main
+from edgepack.formats.preprocessing import Preprocessing
 from edgepack.models.model import Model
-from edgepack.models.preprocessing import Preprocessing
 
 CLASSES = ("across", "checks", "down", "flat")
 SHAPE = (1, 3, 8, 8)

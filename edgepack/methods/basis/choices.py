@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from torch import Tensor
 
-from edgepack.errors import EdgepackError
-from edgepack.methods import landing, search
+from edgepack.methods import search, time_budget
 from edgepack.methods.basis.layout import Layout, conv_of, obstacle
 from edgepack.methods.layers import Budget, Layer, Option
 from edgepack.methods.plan import LayerPlan, Plan
-from edgepack.progress import track
+from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import track
 
 Choice = tuple[Layout, int]
 """With the basis size."""
@@ -42,7 +42,7 @@ class Menu:
         least = self.untouched + sum(costs.min(0) for costs in self.costs)
         self.smallest = [budget.share_of(cost, layers) for budget, cost in zip(budgets, least, strict=True)]
         for budget, cost, share in zip(budgets, least, self.smallest, strict=True):
-            if cost > budget.limit(layers) and not isinstance(budget, landing.TimeBudget):
+            if cost > budget.limit(layers) and not isinstance(budget, time_budget.TimeBudget):
                 raise EdgepackError(
                     f"--{budget.name} {budget.share:g} is out of reach: the smallest bases leave "
                     f"{min(share, 1):g}. Ask for that or more, lower --rank-step, or use --method lowrank, "
@@ -65,7 +65,7 @@ class Menu:
             picks = zip(self.choices, search.enc_model(tables, limits)[0], strict=True)
             return [choice for choices, index in picks if (choice := choices[index])]
 
-        return landing.land(self.budgets, self.smallest, choose, options_of)
+        return time_budget.within_time(self.budgets, self.smallest, choose, options_of)
 
 
 def options_of(choices: Sequence[Choice]) -> dict[str, Option]:

@@ -8,43 +8,43 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from edgepack.errors import EdgepackError
 from edgepack.methods.basis import choices, layout
 from edgepack.methods.basis.choices import Choice
 from edgepack.methods.basis.fitting import Spectrum, Target, refit_coefficients
 from edgepack.methods.basis.options import BasisOptions
 from edgepack.methods.batchnorm import recalibrate
 from edgepack.methods.bottom_up import fit_bottom_up
-from edgepack.methods.job import Job, Outcome
+from edgepack.methods.context import Context, Outcome
 from edgepack.methods.layers import Layer
 from edgepack.methods.lowrank.calibration import collect_moments
 from edgepack.nn import BasisConv2d
-from edgepack.progress import step
 from edgepack.training.devices import from_first_process
 from edgepack.training.loop import Extension
+from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import step
 
 
-def run(job: Job, options: BasisOptions) -> Outcome:
-    goals = {"a budget": job.budgets, "--basis-size": options.basis_size, "--plan": job.plan}
+def run(context: Context, options: BasisOptions) -> Outcome:
+    goals = {"a budget": context.budgets, "--basis-size": options.basis_size, "--plan": context.plan}
     given = [name for name, goal in goals.items() if goal]
     if len(given) != 1:
         raise EdgepackError(
             (f"{' and '.join(given)} contradict each other" if given else "nothing says how far to compress")
             + "; give one of a budget (any of --params, --flops, --latency), --basis-size, or --plan"
         )
-    if options.gamma and not job.recipe.epochs:
+    if options.gamma and not context.recipe.epochs:
         raise EdgepackError("--gamma weighs a term of the fine-tuning loss; give --epochs, or omit it")
-    if job.plan:
-        chosen = choices.from_plan(job.plan, job.layers)
-        reasons = {layer.name: reason for layer in job.layers if (reason := layout.obstacle(layer))}
-        bases = _Bases(job, options, [layer for one, _ in chosen for layer in one.layers])
+    if context.plan:
+        chosen = choices.from_plan(context.plan, context.layers)
+        reasons = {layer.name: reason for layer in context.layers if (reason := layout.obstacle(layer))}
+        bases = _Bases(context, options, [layer for one, _ in chosen for layer in one.layers])
         otherwise = "dense in the plan"
     else:
-        reasons = layout.reasons_to_leave(job.layers)
-        bases = _Bases(job, options, [layer for layer in job.layers if layer.name not in reasons])
+        reasons = layout.reasons_to_leave(context.layers)
+        bases = _Bases(context, options, [layer for layer in context.layers if layer.name not in reasons])
         if not bases.layers:
             raise EdgepackError(
-                f"no layer of {job.model.name} can have a basis "
+                f"no layer of {context.model.name} can have a basis "
                 f"({'; '.join(dict.fromkeys(reasons.values()))}). Start from the uncompressed model, "
                 "or use --method lowrank"
             )
@@ -55,14 +55,14 @@ def run(job: Job, options: BasisOptions) -> Outcome:
     with step("Fitting the bases"):
         module = bases.build(chosen)
     originals = {layer.name: layout.conv_of(layer).weight for one, _ in chosen for layer in one.layers}
-    job.finetune(module, JointLoss(originals, options.gamma) if options.gamma else None, asdict(options))
-    return Outcome(module, choices.describe(job.model.name, job.layers, chosen, reasons, otherwise))
+    context.finetune(module, JointLoss(originals, options.gamma) if options.gamma else None, asdict(options))
+    return Outcome(module, choices.describe(context.model.name, context.layers, chosen, reasons, otherwise))
 
 
 class _Bases:
-    def __init__(self, job: Job, options: BasisOptions, layers: list[Layer]) -> None:
-        self.job, self.options, self.layers = job, options, layers
-        self.samples = job.calibration_count(options.samples, options.plain)
+    def __init__(self, context: Context, options: BasisOptions, layers: list[Layer]) -> None:
+        self.context, self.options, self.layers = context, options, layers
+        self.samples = context.calibration_count(options.samples, options.plain)
         self.offered = [layout.layouts(one, options.splits) for one in layout.families(layers, options.share)]
         self.spectrum = cache(lambda one: Spectrum(one, self.targets))
 
@@ -74,8 +74,8 @@ class _Bases:
         moments = {}
         if self.samples:
             wanted = [(layer.name, "channel") for layer in self.layers]
-            samples = self.job.search_samples.first(self.samples)
-            moments = collect_moments(self.job.model.module, wanted, samples, self.job.recipe.seed)
+            samples = self.context.search_samples.first(self.samples)
+            moments = collect_moments(self.context.model.module, wanted, samples, self.context.recipe.seed)
         return {layer.name: Target(layer, moments.get((layer.name, "channel"))) for layer in self.layers}
 
     def of_size(self, size: int) -> list[Choice]:
@@ -90,7 +90,7 @@ class _Bases:
         return chosen
 
     def within_budgets(self) -> list[Choice]:
-        menu = choices.Menu(self.job.layers, self.offered, self.job.budgets, self.options.rank_step)
+        menu = choices.Menu(self.context.layers, self.offered, self.context.budgets, self.options.rank_step)
         _ = self.targets  # Its progress bar cannot run inside the search's.
         chosen = menu.best(lambda one: self.spectrum(one).errors(one.largest_saving_size))
         # Machines may round an SVD differently, and all have to train the same shapes.
@@ -103,10 +103,10 @@ class _Bases:
         for one, size in chosen:
             new |= self.spectrum(one).layers(size)
         if not self.samples or not new:
-            return self.job.replaced(new)
-        original, images = self.job.model.module, self.job.calibration_images(self.samples)
+            return self.context.replaced(new)
+        original, images = self.context.model.module, self.context.calibration_images(self.samples)
         fit_bottom_up(original, new, images, lambda name, x, wanted: refit_coefficients(new[name], x, wanted))
-        module = self.job.replaced(new)
+        module = self.context.replaced(new)
         recalibrate(module, original, images)
         return module
 

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from edgepack.errors import EdgepackError
 from edgepack.training.recipe import require_choice, require_count
+from edgepack.util.errors import EdgepackError
 
 Sharing = Literal["none", "block", "stage", "network"]
 Splits = int | Literal["optimal", "search"]

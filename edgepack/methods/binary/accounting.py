@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from edgepack.models.counts import layer_counts, node_macs, total_macs
-from edgepack.models.graph import Graph
+from edgepack.graph.counts import layer_counts, node_macs, total_macs
+from edgepack.graph.graph import Graph
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ from math import prod
 import torch
 from torch import Tensor
 
-from edgepack.errors import EdgepackError
+from edgepack.graph.builder import Names
+from edgepack.graph.graph import Graph, Node
 from edgepack.methods.binary.rebuild import latent_weights, rebuilt, set_statistics, weighted_nodes
 from edgepack.methods.layers import Layer
-from edgepack.models.builder import Names
-from edgepack.models.graph import Graph, Node
 from edgepack.models.model import Model
 from edgepack.nn.functional import binary_scale
+from edgepack.util.errors import EdgepackError
 
 FIRST = "the first layer"
 _FLOAT_OPS = ("conv2d", "conv_transpose2d", "linear", "matmul")

@@ -6,9 +6,9 @@ from math import floor
 
 import numpy as np
 
-from edgepack.errors import EdgepackError
-from edgepack.methods.binary.channels import Channels, Group
+from edgepack.methods.channels import Channels, Group
 from edgepack.methods.layers import Budget, Layer, Option
+from edgepack.util.errors import EdgepackError
 
 Removals = dict[tuple[str, ...], int]
 """By a group's layers, which identify it from one cut to the next."""

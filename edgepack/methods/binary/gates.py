@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
-from edgepack.methods.binary.channels import Channels, Group
 from edgepack.methods.binary.runs import Held, Runs, parts_below
+from edgepack.methods.channels import Channels, Group
 from edgepack.models.model import Model
 from edgepack.nn import BinaryConv2d
 from edgepack.nn.functional import sign
@@ -129,7 +129,7 @@ def learn_gates(
             np.add.at(weights, channels.makers[name], model.module.get_parameter(f"{name}.weight")[0].numel())
         # The loop's loss is (CE + beta * distillation) / (1 + beta).
         prices = weights[numbers] * (options.alpha or 0.0) / (1 + options.beta)
-    gates = Gates(channels.count, numbers, runs.job.recipe.seed, prices, closed)
+    gates = Gates(channels.count, numbers, runs.context.recipe.seed, prices, closed)
     student = gated(model, channels, gates)
     # Batch norms above the gates use each batch's statistics, as retraining will: a filter is then judged by
     # what it says, and not by the shift in the mean that its absence causes. The copy takes the drift.

@@ -5,98 +5,99 @@ from dataclasses import asdict
 
 import torch
 
-from edgepack.errors import EdgepackError
 from edgepack.methods.binary import pruning
 from edgepack.methods.binary.accounting import accounts
-from edgepack.methods.binary.channels import Channels
 from edgepack.methods.binary.convert import FIRST, binarise, reasons_to_stay_real
 from edgepack.methods.binary.counts import Target, planned_removals, without
 from edgepack.methods.binary.options import BinaryOptions
 from edgepack.methods.binary.rebuild import editable
 from edgepack.methods.binary.runs import Runs
-from edgepack.methods.job import Job, Outcome
+from edgepack.methods.channels import Channels
+from edgepack.methods.context import Context, Outcome
 from edgepack.methods.layers import Layer, macs, survey, weights
 from edgepack.methods.plan import LayerPlan, Plan
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import is_untrained
-from edgepack.progress import step
 from edgepack.training.api import draw_weights
+from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import step
 
 
-def run(job: Job, options: BinaryOptions) -> Outcome:
-    _check_goal(job, options)
-    model, renamed = editable(job.model)
+def run(context: Context, options: BinaryOptions) -> Outcome:
+    _check_goal(context, options)
+    model, renamed = editable(context.model)
     layers = survey(model)
-    excluded = {renamed[layer.name] for layer in job.layers if layer.obstacle == "excluded"}
-    planned = _read_plan(job.plan, layers) if job.plan else None
+    excluded = {renamed[layer.name] for layer in context.layers if layer.obstacle == "excluded"}
+    planned = _read_plan(context.plan, layers) if context.plan else None
     unplanned = set() if planned is None else {layer.name for layer in layers} - set(planned)
     real = reasons_to_stay_real(model.graph, layers, excluded, unplanned)
-    _check_layers(job, layers, real, planned)
+    _check_layers(context, layers, real, planned)
     if chosen := [x.name for x in layers if x.name not in real and x.nodes[0].op == "conv2d"]:
-        if not job.recipe.epochs:
+        if not context.recipe.epochs:
             _require_plain(
-                job, options, "made binary is near chance until it is trained", "--data and --epochs"
+                context, options, "made binary is near chance until it is trained", "--data and --epochs"
             )
         with step(f"Making {len(chosen)} convolutions binary"):
-            model = binarise(model, chosen, _calibration_inputs(job))
+            model = binarise(model, chosen, _calibration_inputs(context))
 
     # The counts are checked against the layers before any time goes into training.
     whole = excluded | {name for name, why in real.items() if why == FIRST}
     channels, unpruned = Channels(model.graph, whole), accounts(model.graph).filters
     removals = None if planned is None else planned_removals(channels, planned)
     target = None
-    if options.prune or options.alpha or job.budgets:
+    if options.prune or options.alpha or context.budgets:
         if not channels.groups:
             raise EdgepackError(
-                f"no binary filter of {job.model.name} can be removed: each is tied to the first layer, an "
-                "output, an excluded layer or an operator that mixes channels. Leave out the pruning goal"
+                f"no binary filter of {context.model.name} can be removed: each is tied to the first "
+                "layer, an output, an excluded layer or an operator that mixes channels. "
+                "Leave out the pruning goal"
             )
         if not options.alpha:
-            target = Target(channels, layers, options.prune, job.budgets, options.filter_step)
+            target = Target(channels, layers, options.prune, context.budgets, options.filter_step)
             removals = target.removals()
     prunes = bool(options.alpha or (removals and any(removals.values())))
-    if prunes and options.criterion == "gates" and not job.data:
+    if prunes and options.criterion == "gates" and not context.data:
         raise EdgepackError(
             "the gates are learned from examples; give --data, or --criterion msf-layerwise and --plain"
         )
-    if prunes and not job.data:
-        _require_plain(job, options, "that loses filters needs retraining", "--data")
+    if prunes and not context.data:
+        _require_plain(context, options, "that loses filters needs retraining", "--data")
 
-    runs = Runs(job, options)
+    runs = Runs(context, options)
     if options.criterion == "scratch":
         model = channels.cut(model, without(channels, removals or {}))
-        draw_weights(model.module, job.recipe.seed)
+        draw_weights(model.module, context.recipe.seed)
         model = runs.train(model, from_scratch=True)
     else:
-        if job.recipe.epochs:
-            model = runs.train(model, from_scratch=job.model.random_weights)
+        if context.recipe.epochs:
+            model = runs.train(model, from_scratch=context.model.random_weights)
         if prunes and removals and options.criterion == "msf-layerwise":
             model = pruning.all_at_once(runs, model, Channels(model.graph, whole), removals)
         elif prunes:
             if target and options.criterion == "gates":
                 removals = pruning.share_out(runs, model, target)
             model = pruning.bottom_up(runs, model, whole, removals)
-    plan = _describe(job, layers, real, model, unpruned)
+    plan = _describe(context, layers, real, model, unpruned)
     pfr = plan.figures["pfr"]
     return Outcome(model.module, plan, label=f"binary-pfr{100 * pfr:.0f}" if pfr else "binary")
 
 
-def _require_plain(job: Job, options: BinaryOptions, harm: str, remedy: str) -> None:
-    if not (options.plain or is_untrained(job.model)):
+def _require_plain(context: Context, options: BinaryOptions, harm: str, remedy: str) -> None:
+    if not (options.plain or is_untrained(context.model)):
         raise EdgepackError(f"a network {harm}; give {remedy}, or --plain to get it untrained")
 
 
-def _check_goal(job: Job, options: BinaryOptions) -> None:
-    targets = ["--prune"] * bool(options.prune) + [f"--{budget.name}" for budget in job.budgets]
-    goals = targets[:1] + ["--alpha"] * bool(options.alpha) + ["--plan"] * bool(job.plan)
+def _check_goal(context: Context, options: BinaryOptions) -> None:
+    targets = ["--prune"] * bool(options.prune) + [f"--{budget.name}" for budget in context.budgets]
+    goals = targets[:1] + ["--alpha"] * bool(options.alpha) + ["--plan"] * bool(context.plan)
     if len(goals) > 1:
         raise EdgepackError(f"{goals[0]} and {goals[1]} each decide how many filters go; give one of them")
-    for budget in job.budgets:
+    for budget in context.budgets:
         if budget.cost not in (macs, weights):
             raise EdgepackError(
                 f"binary pruning cannot aim at --{budget.name}; give --prune, --flops or --params"
             )
-    if options.criterion == "scratch" and not job.recipe.epochs:
+    if options.criterion == "scratch" and not context.recipe.epochs:
         raise EdgepackError("--criterion scratch draws new weights; give --data and --epochs to train them")
 
 
@@ -115,7 +116,7 @@ def _read_plan(plan: Plan, layers: Sequence[Layer]) -> dict[str, int]:
 
 
 def _check_layers(
-    job: Job, layers: Sequence[Layer], real: Mapping[str, str], planned: Mapping[str, int] | None
+    context: Context, layers: Sequence[Layer], real: Mapping[str, str], planned: Mapping[str, int] | None
 ) -> None:
     for layer in layers if planned is not None else ():
         if layer.name in real and layer.name in (planned or ()):
@@ -128,20 +129,20 @@ def _check_layers(
     if len(real) == len(layers):
         reasons = ", ".join(dict.fromkeys(real.values()))
         raise EdgepackError(
-            f"no layer of {job.model.name} can be made binary ({reasons}); it needs an ungrouped convolution "
-            "between its first and last layers. Try --method lowrank"
+            f"no layer of {context.model.name} can be made binary ({reasons}); it needs an "
+            "ungrouped convolution between its first and last layers. Try --method lowrank"
         )
 
 
-def _calibration_inputs(job: Job) -> list[torch.Tensor]:
-    if job.data:
-        return [job.calibration_images(128)]
-    generator = torch.Generator().manual_seed(job.recipe.seed)
-    return [torch.randn(shape, generator=generator) for shape in job.model.input_shapes]
+def _calibration_inputs(context: Context) -> list[torch.Tensor]:
+    if context.data:
+        return [context.calibration_images(128)]
+    generator = torch.Generator().manual_seed(context.recipe.seed)
+    return [torch.randn(shape, generator=generator) for shape in context.model.input_shapes]
 
 
 def _describe(
-    job: Job, layers: Sequence[Layer], real: Mapping[str, str], result: Model, unpruned: int
+    context: Context, layers: Sequence[Layer], real: Mapping[str, str], result: Model, unpruned: int
 ) -> Plan:
     rows = [
         LayerPlan(
@@ -157,7 +158,7 @@ def _describe(
         )
         for old, new in zip(layers, survey(result), strict=True)
     ]
-    before, after = accounts(job.model.graph), accounts(result.graph)
+    before, after = accounts(context.model.graph), accounts(result.graph)
     removed = unpruned - after.filters
     figures = {f"{name}_after": value for name, value in asdict(after).items()}
     figures |= {f"{name}_before": value for name, value in asdict(before).items()}
@@ -173,4 +174,4 @@ def _describe(
         f"Memory bits as the paper counts them: {change('memory_bits')}",
         f"Bytes stored: {change('stored_bytes')}. `edgepack deploy` measures the program.",
     )
-    return Plan(method="binary", model=job.model.name, layers=tuple(rows), notes=notes, figures=figures)
+    return Plan(method="binary", model=context.model.name, layers=tuple(rows), notes=notes, figures=figures)

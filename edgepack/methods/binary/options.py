@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from edgepack.errors import EdgepackError
 from edgepack.training.recipe import require_choice
+from edgepack.util.errors import EdgepackError
 
 Criterion = Literal["gates", "msf-layerwise", "msf-cascade", "scratch"]
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from edgepack.models.counts import node_macs
-from edgepack.models.graph import Graph, Node
+from edgepack.graph.counts import node_macs
+from edgepack.graph.graph import Graph, Node
 from edgepack.models.model import Model
 from edgepack.models.rebuild import RebuiltModule, model_from_graph
 from edgepack.nn import BinaryConv2d

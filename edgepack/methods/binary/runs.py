@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from edgepack.methods.binary.options import BinaryOptions
 from edgepack.methods.binary.rebuild import set_statistics
-from edgepack.methods.job import Job
+from edgepack.methods.context import Context
 from edgepack.models.model import Model
 from edgepack.nn import BinaryConv2d
 from edgepack.training.loop import Extension, fit
@@ -44,31 +44,31 @@ def parts_below(model: Model, layers: Collection[str]) -> list[nn.Module]:
 
 
 class Runs:
-    def __init__(self, job: Job, options: BinaryOptions) -> None:
-        self.job, self.options = job, options
+    def __init__(self, context: Context, options: BinaryOptions) -> None:
+        self.context, self.options = context, options
 
     def train(self, model: Model, *, from_scratch: bool) -> Model:
         """All of it, for the recipe's epochs, with the original as the teacher if that was ever trained."""
-        job = self.job
-        teacher = None if job.model.random_weights else job.model.module
+        context = self.context
+        teacher = None if context.model.random_weights else context.model.module
         rate = 1.0 if from_scratch else CONVERSION_RATE
-        self.fit(model.module, job.recipe.epochs, 0, teacher, rate, from_scratch=from_scratch)
+        self.fit(model.module, context.recipe.epochs, 0, teacher, rate, from_scratch=from_scratch)
         return model.with_module(model.module)
 
     def retrain(
         self, model: Model, layers: Collection[str], epochs: float, stage: int, teacher: Model
     ) -> Model:
         """From the first of these layers upwards, by the labels alone if there are any."""
-        if not (self.job.data and epochs):
+        if not (self.context.data and epochs):
             return model
         frozen = parts_below(model, layers)
         # The running means would take tens of steps to forget the channels that are gone.
         above = set(model.module.modules()) - set(frozen)
-        set_statistics(model.module, above, [self.job.calibration_images(128)])
+        set_statistics(model.module, above, [self.context.calibration_images(128)])
         for part in frozen:
             part.requires_grad_(False)
         still = [part for part in frozen if not isinstance(part, BinaryConv2d)]
-        stand_in = None if self.job.data.train.labelled else teacher.module
+        stand_in = None if self.context.data.train.labelled else teacher.module
         self.fit(Held(model.module, still), epochs, 2 * stage + 2, stand_in, RETRAINING_RATE)
         return model.with_module(model.module.requires_grad_(True))
 
@@ -85,25 +85,25 @@ class Runs:
         **changes: Any,
     ) -> None:
         """Runs with the same `draw` and length see the same batches. `changes` are made to the recipe."""
-        job, recipe = self.job, self.job.recipe
-        if not (job.data and epochs):
+        context, recipe = self.context, self.context.recipe
+        if not (context.data and epochs):
             return
-        samples, passes, seed = job.data.train, ceil(epochs), (recipe.seed + draw) % 2**63
+        samples, passes, seed = context.data.train, ceil(epochs), (recipe.seed + draw) % 2**63
         if passes != epochs:
             count = max(round(len(samples) * epochs / passes), recipe.batch_size)
             samples = samples.shuffled(seed).first(count)
         lr = recipe.lr or rate * recipe.peak_lr(from_scratch=True)
-        goal = asdict(self.options) | {budget.name: budget.share for budget in job.budgets}
-        goal["plan"] = job.plan and [[row.name, row.filters] for row in job.plan.layers]
+        goal = asdict(self.options) | {budget.name: budget.share for budget in context.budgets}
+        goal["plan"] = context.plan and [[row.name, row.filters] for row in context.plan.layers]
         fit(
             module,
             samples,
             replace(recipe, epochs=passes, seed=seed, lr=lr, **changes),
             teacher=teacher,
-            loss=job.loss,
+            loss=context.loss,
             extension=extension,
             from_scratch=from_scratch,
-            device=job.device,
-            checkpoint=job.next_checkpoint(),
+            device=context.device,
+            checkpoint=context.next_checkpoint(),
             context=goal if draw else None,  # The first run is the same whatever is pruned after it.
         )

@@ -9,9 +9,9 @@ import torch
 from scipy.cluster.vq import kmeans2, vq
 from torch import Tensor
 
-from edgepack.errors import EdgepackError
 from edgepack.methods.dct.weights import Weight
 from edgepack.models.packed import Centres, kernel_of, resized
+from edgepack.util.errors import EdgepackError
 
 _MAX_KERNELS = 50_000  # k-means sees a random choice of this many.
 _WEAK = 0.05  # Of a layer's root mean square.

@@ -5,63 +5,65 @@ from dataclasses import asdict
 
 from torch import Tensor, nn
 
-from edgepack.errors import EdgepackError
+from edgepack.methods.context import Context, Outcome
 from edgepack.methods.dct.centres import cluster
 from edgepack.methods.dct.masking import MaskedTraining
 from edgepack.methods.dct.options import DctOptions
 from edgepack.methods.dct.packer import Packer, Packing, file_bytes, float_bytes, require_reachable
 from edgepack.methods.dct.weights import Weight, find_weights
-from edgepack.methods.job import Job, Outcome
 from edgepack.methods.plan import LayerPlan, Plan
 from edgepack.training.devices import from_first_process
+from edgepack.util.errors import EdgepackError
 
 
-def run(job: Job, options: DctOptions) -> Outcome:
-    if job.budgets:
+def run(context: Context, options: DctOptions) -> Outcome:
+    if context.budgets:
         raise EdgepackError(
             f"--method dct shrinks the file and leaves the layers' shapes, so it cannot keep "
-            f"--{job.budgets[0].name}; give --ratio. For both, compress with lowrank or basis, "
+            f"--{context.budgets[0].name}; give --ratio. For both, compress with lowrank or basis, "
             "then pack the result"
         )
-    if bool(options.ratio) == bool(job.plan):
-        fault = "--ratio and --plan contradict each other" if job.plan else "nothing says how far to compress"
+    if bool(options.ratio) == bool(context.plan):
+        fault = (
+            "--ratio and --plan contradict each other" if context.plan else "nothing says how far to compress"
+        )
         raise EdgepackError(f"{fault}; give --ratio (such as 10, for a tenth of the size) or --plan")
-    weights, reasons = find_weights(job.model, job.layers)
-    steps = _steps_of(job.plan, job, weights) if job.plan else {}
-    if job.plan:
+    weights, reasons = find_weights(context.model, context.layers)
+    steps = _steps_of(context.plan, context, weights) if context.plan else {}
+    if context.plan:
         reasons |= {weight.layer.name: "dense in the plan" for weight in weights}
         weights = list(steps)
     if not weights:
         raise EdgepackError(
-            f"{job.model.name} has no weight to pack ({'; '.join(dict.fromkeys(reasons.values()))}); "
+            f"{context.model.name} has no weight to pack ({'; '.join(dict.fromkeys(reasons.values()))}); "
             "leave some convolution or dense layer in"
         )
-    original = job.model.module
-    centres = cluster({w: w.coefficients(original) for w in weights}, options.centres, job.recipe.seed)
+    original = context.model.module
+    centres = cluster({w: w.coefficients(original) for w in weights}, options.centres, context.recipe.seed)
     # Machines may cluster differently, and all have to train around the same centres.
     shared = from_first_process([centres.get(weight) for weight in weights])
     centres = {weight: own for weight, own in zip(weights, shared, strict=True) if own}
     if options.ratio:
-        require_reachable(job, weights, centres, options.ratio)
+        require_reachable(context, weights, centres, options.ratio)
 
     def pack(module: nn.Module, masks: Mapping[Weight, Tensor]) -> tuple[nn.Module, Packing]:
-        packer = Packer(job, options, module, weights, centres, masks)
+        packer = Packer(context, options, module, weights, centres, masks)
         packing = packer.at_ratio(options.ratio) if options.ratio else packer.at_steps(steps)
         return packer.build(packing), packing
 
     module, packing = pack(original, {})
-    if job.recipe.epochs:
+    if context.recipe.epochs:
         training = MaskedTraining(packing)
-        job.finetune(module, training, asdict(options) | {"steps": list(steps.values())})
+        context.finetune(module, training, asdict(options) | {"steps": list(steps.values())})
         module, packing = pack(module, training.masks())
-    ratio = float_bytes(job) / file_bytes(job, packing)
-    return Outcome(module, _describe(job, packing, reasons, ratio), label=f"dct{ratio:.0f}x")
+    ratio = float_bytes(context) / file_bytes(context, packing)
+    return Outcome(module, _describe(context, packing, reasons, ratio), label=f"dct{ratio:.0f}x")
 
 
-def _steps_of(plan: Plan, job: Job, weights: Sequence[Weight]) -> dict[Weight, float]:
+def _steps_of(plan: Plan, context: Context, weights: Sequence[Weight]) -> dict[Weight, float]:
     """Check a plan against the model. Weights that it does not list stay float32."""
     by_name, steps = {weight.name: weight for weight in weights}, {}
-    excluded = {layer.name for layer in job.layers if layer.obstacle == "excluded"}
+    excluded = {layer.name for layer in context.layers if layer.obstacle == "excluded"}
     for entry in plan.layers:
         if entry.form == "dense" or excluded & {entry.name, entry.name.rpartition(".")[0]}:
             continue
@@ -75,10 +77,10 @@ def _steps_of(plan: Plan, job: Job, weights: Sequence[Weight]) -> dict[Weight, f
     return steps
 
 
-def _describe(job: Job, packing: Packing, reasons: Mapping[str, str], ratio: float) -> Plan:
+def _describe(context: Context, packing: Packing, reasons: Mapping[str, str], ratio: float) -> Plan:
     """A row a packed tensor. A layer's MACs and weights, which packing leaves, stand in its first."""
     rows = []
-    for layer in job.layers:
+    for layer in context.layers:
         own = [
             LayerPlan(
                 name=weight.name,
@@ -98,7 +100,7 @@ def _describe(job: Job, packing: Packing, reasons: Mapping[str, str], ratio: flo
     density = kept / sum(packed.levels.numel() for packed in packing.values())
     summary = (
         f"The file is {ratio:.2f} times smaller than the "
-        f"{float_bytes(job):,} bytes of float32 parameters. Coded weights take "
+        f"{float_bytes(context):,} bytes of float32 parameters. Coded weights take "
         f"{sum(row.bytes or 0 for row in rows):,} bytes of it; {density:.1%} of their levels are not zero."
     )
-    return Plan(method="dct", model=job.model.name, layers=tuple(rows), notes=(summary,))
+    return Plan(method="dct", model=context.model.name, layers=tuple(rows), notes=(summary,))

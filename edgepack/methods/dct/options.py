@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from edgepack.errors import EdgepackError
 from edgepack.training.recipe import require_count
+from edgepack.util.errors import EdgepackError
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from edgepack.errors import EdgepackError
 from edgepack.methods.batchnorm import recalibrate
+from edgepack.methods.context import Context
 from edgepack.methods.dct import sensitivity
 from edgepack.methods.dct.options import DctOptions
 from edgepack.methods.dct.rounding import MAX_LEVEL, round_levels
 from edgepack.methods.dct.weights import Weight
-from edgepack.methods.job import Job
 from edgepack.models import epk
 from edgepack.models.packed import Centres, Packed, kernel_of
-from edgepack.progress import step
+from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import step
 
 Packing = dict[Weight, Packed]
 
@@ -27,28 +27,30 @@ _TOLERANCE = 0.004
 _MAX_TRIALS = 24
 
 
-def file_bytes(job: Job, packing: Packing) -> int:
+def file_bytes(context: Context, packing: Packing) -> int:
     """Of the whole .epk: graph, batch norms, biases and tables included."""
-    model = replace(job.model, preprocessing=job.data.preprocessing) if job.data else job.model
+    model = (
+        replace(context.model, preprocessing=context.data.preprocessing) if context.data else context.model
+    )
     coded = {weight.path: epk.Coded("dct", packed.streams()) for weight, packed in packing.items()}
-    return sum(map(len, epk.serialise(model, job.model.graph, "the packed model", coded))) + _NAME_BYTES
+    return sum(map(len, epk.serialise(model, context.model.graph, "the packed model", coded))) + _NAME_BYTES
 
 
-def float_bytes(job: Job) -> int:
-    return 4 * sum(parameter.numel() for parameter in job.model.module.parameters())
+def float_bytes(context: Context) -> int:
+    return 4 * sum(parameter.numel() for parameter in context.model.module.parameters())
 
 
 def require_reachable(
-    job: Job, weights: list[Weight], centres: Mapping[Weight, Centres], ratio: float
+    context: Context, weights: list[Weight], centres: Mapping[Weight, Centres], ratio: float
 ) -> None:
     empty = {
         w: Packed(w.kernels(torch.zeros(w.shape, dtype=torch.int8)), 1.0, centres.get(w)) for w in weights
     }
-    least = file_bytes(job, empty)
-    if least >= float_bytes(job) / ratio:
+    least = file_bytes(context, empty)
+    if least >= float_bytes(context) / ratio:
         raise EdgepackError(
             f"--ratio {ratio:g} is out of reach: with every packed coefficient dropped, the file still takes "
-            f"{least:,} bytes, a ratio of {float_bytes(job) / least:.3g}. Ask for well under that"
+            f"{least:,} bytes, a ratio of {float_bytes(context) / least:.3g}. Ask for well under that"
             + (", or for fewer --centres" if centres else "")
         )
 
@@ -58,18 +60,24 @@ class Packer:
 
     def __init__(
         self,
-        job: Job,
+        context: Context,
         options: DctOptions,
         module: nn.Module,
         weights: list[Weight],
         centres: Mapping[Weight, Centres],
         masks: Mapping[Weight, Tensor],
     ) -> None:
-        self.job, self.options, self.module, self.centres, self.masks = job, options, module, centres, masks
-        self.samples = job.calibration_count(options.samples, options.plain)
+        self.context, self.options, self.module, self.centres, self.masks = (
+            context,
+            options,
+            module,
+            centres,
+            masks,
+        )
+        self.samples = context.calibration_count(options.samples, options.plain)
         if self.samples:
-            calibration = job.search_samples.first(self.samples)
-            self.sensitivities = sensitivity.from_data(module, weights, calibration, job.recipe.seed)
+            calibration = context.search_samples.first(self.samples)
+            self.sensitivities = sensitivity.from_data(module, weights, calibration, context.recipe.seed)
         else:
             self.sensitivities = sensitivity.from_weights(module, weights)
         self.residuals = {weight: weight.coefficients(module) for weight in weights}
@@ -92,7 +100,7 @@ class Packer:
         `cost * step^2` is the same in all layers, and only that one level is searched for."""
         units = {weight: (one.cost + 1e-30) ** -0.5 for weight, one in self.sensitivities.items()}
         count = sum(residuals.numel() for residuals in self.residuals.values())
-        limit = float_bytes(self.job) / ratio
+        limit = float_bytes(self.context) / ratio
         aim = limit * (1 - _TOLERANCE / 2)
         # Levels are log2 of the factor on `units`. The first guess takes the coefficients for Gaussian.
         energy = sum(float(r.square().sum()) / units[weight] ** 2 for weight, r in self.residuals.items())
@@ -102,7 +110,7 @@ class Packer:
         with step("Searching for the quantisation steps"):
             for _ in range(_MAX_TRIALS):
                 packing = self.at_steps({weight: unit * 2**level for weight, unit in units.items()})
-                size = file_bytes(self.job, packing)
+                size = file_bytes(self.context, packing)
                 if size <= limit:
                     fits, best = level, packing
                     if size >= limit * (1 - _TOLERANCE) or (last and size == last[1]):
@@ -129,5 +137,5 @@ class Packer:
             stored.append((decoded, epk.Coded("dct", packed.streams())))
         epk.remember_coding(module, stored)
         if self.samples:
-            recalibrate(module, self.module, self.job.calibration_images(self.samples))
+            recalibrate(module, self.module, self.context.calibration_images(self.samples))
         return module

@@ -12,9 +12,9 @@ from edgepack.methods.dct.weights import Weight
 from edgepack.methods.lowrank.calibration import collect_moments
 from edgepack.methods.lowrank.spectrum import Moments
 from edgepack.models.packed import dct, kernel_of
-from edgepack.progress import track
 from edgepack.training.losses import tensors_of
 from edgepack.training.samples import Samples, batch_size_for
+from edgepack.util.progress import track
 
 
 @dataclass(frozen=True)

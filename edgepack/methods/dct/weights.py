@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from edgepack.errors import EdgepackError
+from edgepack.graph.graph import Shape
 from edgepack.methods.layers import Layer
-from edgepack.models.graph import Shape
 from edgepack.models.model import Model
 from edgepack.models.packed import dct, kernel_of
+from edgepack.util.errors import EdgepackError
 
 _ROLES = ("weight", "first", "second", "basis", "coefficients")
 

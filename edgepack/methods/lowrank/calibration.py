@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from edgepack.methods.bottom_up import fit_bottom_up
 from edgepack.methods.lowrank import forms
 from edgepack.methods.lowrank.spectrum import Moment, Moments, balance
-from edgepack.progress import track
 from edgepack.training.losses import tensors_of
 from edgepack.training.samples import Samples, batch_size_for
+from edgepack.util.progress import track
 
 Factors = tuple[Tensor, Tensor]
 

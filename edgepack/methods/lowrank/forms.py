@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from edgepack.models.graph import Shape
+from edgepack.graph.graph import Shape
 from edgepack.nn import BasisConv2d, LowRankConv2d, LowRankLinear
 
 Dense = nn.Conv2d | nn.Linear

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from edgepack.errors import EdgepackError
 from edgepack.training.recipe import require_choice, require_count
+from edgepack.util.errors import EdgepackError
 
 Search = Literal["uniform", "map", "model", "inf"]
 Curve = Literal["output", "weight", "pca", "measured", "combined"]

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from edgepack.errors import EdgepackError
 from edgepack.methods import search
-from edgepack.methods.job import Job
+from edgepack.methods.context import Context
 from edgepack.methods.layers import Budget, Layer, Option
 from edgepack.methods.lowrank import curves, forms
 from edgepack.methods.lowrank.factoriser import Choices, Factoriser
 from edgepack.methods.search import Pick, Table
-from edgepack.progress import track
 from edgepack.training.evaluation import Judge
+from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import track
 
 Menus = Mapping[str, Sequence[Option]]
 _POOL = 40  # How many of the best under each half of the combined metric are scored by the whole.
@@ -50,13 +50,13 @@ def smallest_shares(layers: Sequence[Layer], menus: Menus, budgets: Sequence[Bud
 
 
 class RankChooser:
-    def __init__(self, job: Job, menus: Menus, factoriser: Factoriser, samples: int) -> None:
-        self.job, self.menus, self.factoriser, self.samples = job, menus, factoriser, samples
+    def __init__(self, context: Context, menus: Menus, factoriser: Factoriser, samples: int) -> None:
+        self.context, self.menus, self.factoriser, self.samples = context, menus, factoriser, samples
         self._curves: dict[str, dict[tuple[str, str], np.ndarray]] = {}
 
     def choose(self, budgets: Sequence[Budget], method: str, curve: str, candidates: int = 1) -> Choices:
-        costs = cost_tables(self.job.layers, self.menus, budgets)
-        limits = np.array([budget.limit(self.job.layers) for budget in budgets])
+        costs = cost_tables(self.context.layers, self.menus, budgets)
+        limits = np.array([budget.limit(self.context.layers) for budget in budgets])
         if method == "uniform":
             return self._choices(search.enc_map(uniform_tables(costs, limits), limits))
         if method == "map":
@@ -113,7 +113,7 @@ class RankChooser:
 
     def _measure(self) -> dict[tuple[str, str], np.ndarray]:
         """Truncate one layer at a time. The others stay dense, which is what r_max means in a result."""
-        module: Any = nn.ModuleDict({"model": self.job.replaced({})})
+        module: Any = nn.ModuleDict({"model": self.context.replaced({})})
         baseline = self._judge(module.model)[0]
         if not baseline > 0:
             raise EdgepackError(
@@ -139,5 +139,5 @@ class RankChooser:
     @cached_property
     def _judge(self) -> Judge:
         """On the end of the training examples, where calibration takes the start."""
-        samples = self.job.search_samples.select(slice(-self.samples, None))
-        return Judge(self.job.model.module, samples, self.job.metric, self.job.device)
+        samples = self.context.search_samples.select(slice(-self.samples, None))
+        return Judge(self.context.model.module, samples, self.context.metric, self.context.device)

@@ -8,16 +8,16 @@ from pathlib import Path
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from edgepack.errors import EdgepackError
-from edgepack.models.graph import Shape
-from edgepack.models.preprocessing import Preprocessing
+from edgepack.formats.preprocessing import Preprocessing
+from edgepack.graph.graph import Shape
 from edgepack.models.zoo.binary import BinaryNIN, BinaryResNet18, BinaryVGG11
 from edgepack.models.zoo.cifar import CifarDenseNet, CifarVGG16
 from edgepack.models.zoo.mobilenet import MobileNetV2
 from edgepack.models.zoo.plain import VGG16, AlexNet
 from edgepack.models.zoo.resnet import BasicBlock, Bottleneck, CifarResNet, ResNet
 from edgepack.models.zoo.upscalers import EDSR, SRResNet
-from edgepack.progress import step
+from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import step
 
 DEFAULT = "resnet20"
 

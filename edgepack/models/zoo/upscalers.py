@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from edgepack.errors import EdgepackError
+from edgepack.util.errors import EdgepackError
 
 
 def _conv(inputs: int, outputs: int, size: int = 3, bias: bool = True) -> nn.Conv2d:

@@ -1,0 +1,63 @@
+"""`edgepack.compress`: the methods, joined to a board's latency where one is named."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from edgepack.formats.project import load_project
+from edgepack.hardware.profile import Profile
+from edgepack.methods import api
+from edgepack.methods.api import Compression
+from edgepack.models.sources import ModelSource
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import StrPath
+from edgepack.util.progress import note
+
+TIMED_METHODS = ("lowrank", "basis")
+"""Those that can search under a budget of time."""
+
+
+def compress(model: ModelSource, method: str = "lowrank", **arguments: Any) -> nn.Module:
+    """A compressed copy of the model, as in `compress(model, flops=0.5, example_input=x)`.
+
+    It takes the arguments of `compress_with_plan`, which also returns the plan, the scores, and the
+    agreement with the original that this prints on stderr.
+    """
+    result = compress_with_plan(model, method, **arguments)
+    note("\n".join(result.findings()))
+    return result.model.module
+
+
+def compress_with_plan(
+    model: ModelSource,
+    method: str = "lowrank",
+    *,
+    latency: float | str | None = None,
+    board: StrPath | Profile | None = None,
+    threads: int | None = None,
+    **arguments: Any,
+) -> Compression:
+    """`latency` is the share of the time on `board` that may remain, or a time such as `"25ms"`.
+
+    With a board, the plan has the times before and after. The other arguments are those of
+    `edgepack.methods.api.compress_with_plan`.
+    """
+    if latency is None and board is None and threads is None:
+        return api.compress_with_plan(model, method, **arguments)
+    if board is None and not load_project().settings.board:
+        raise EdgepackError("a time is that of some board; give --board (`edgepack boards` lists them)")
+    from edgepack.compression.latency_budget import BoardTimes, parse_latency  # It imports TVM.
+
+    if latency is not None:
+        parse_latency(latency)
+        if method in api.METHODS and method not in TIMED_METHODS:
+            raise EdgepackError(
+                f"--method {method} cannot search by time; use --latency with {' or '.join(TIMED_METHODS)}, "
+                "or give --board alone to see the result's time"
+            )
+    with BoardTimes(board, threads) as times:
+        budget_for = None if latency is None else partial(times.budget, latency)
+        result = api.compress_with_plan(model, method, budget_for=budget_for, **arguments)
+        return replace(result, plan=times.with_times(result.plan, result.original.graph, result.model.graph))

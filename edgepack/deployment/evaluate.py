@@ -1,0 +1,107 @@
+"""Scoring the compiled program itself, on a board or under QEMU."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgepack.boards.runner import Job
+from edgepack.boards.select import Hosts, open_runner
+from edgepack.boards.sshconfig import SshOptions
+from edgepack.deployment.build import build
+from edgepack.formats.preprocessing import PreprocessingSource
+from edgepack.hardware.profile import Profile
+from edgepack.models.model import Model
+from edgepack.models.sources import ModelSource, ShapeSource, open_model
+from edgepack.training.api import private_copy
+from edgepack.training.data import Data, read_data, verify
+from edgepack.training.evaluation import Metric, Scores, score, scores_on
+from edgepack.training.fitness import check_fitness
+from edgepack.training.samples import Samples
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import StrPath
+from edgepack.util.progress import note, track
+
+_BYTES_A_RUN = 4 << 20  # The program holds a whole run's inputs, and a board may have little memory.
+
+
+def board_predictions(
+    model: Model, samples: Samples, board: StrPath | Profile | None, hosts: Hosts, ssh: SshOptions | None
+) -> Iterator[tuple[Tensor | list[Tensor], Tensor | None]]:
+    """Batches of the program's outputs, and their targets."""
+    built_for = model.input_shapes[0][0]
+    size = max(_BYTES_A_RUN // samples.example()[0].nbytes, built_for)
+    with tempfile.TemporaryDirectory() as folder, open_runner(board, hosts, ssh, count=False) as runner:
+        bundle = build(model, runner.profile, Path(folder, "bundle"), library=False)
+        output_count = len(bundle.manifest.output_shapes)
+        title = f"Scoring the program for {runner.profile.name}"
+        for inputs, targets in track(samples.batches(size), title, samples.batch_count(size)):
+            # The program takes whole batches of the size that it was built for.
+            filler = np.zeros((-len(inputs) % built_for, *inputs.shape[1:]), np.float32)
+            job = Job(
+                bundle.program, [np.concatenate([inputs.numpy(), filler])], output_count, runs=0, warmup=0
+            )
+            outputs = [torch.from_numpy(output[: len(inputs)]) for output in runner.run(job).outputs]
+            yield outputs[0] if output_count == 1 else outputs, targets
+
+
+def evaluate(
+    model: ModelSource,
+    data: Any,
+    *,
+    weights: StrPath | None = None,
+    shape: ShapeSource | None = None,
+    example_input: Any = None,
+    preprocessing: PreprocessingSource = None,
+    trust_data: bool = False,
+    metric: Metric | None = None,
+    held_out: bool = False,
+    limit: int | None = None,
+    device: str | torch.device | None = None,
+    board: Any = None,
+    host: str | None = None,
+    ssh: Any = None,
+) -> Scores:
+    """Score the model on the data's test part or, if it has none, on all of it.
+
+    `held_out` takes, from data with no test part, only what `train` and `compress` set aside. `limit` takes
+    a fixed random choice of that many. With `board` or `host`, the compiled program is what is scored.
+    """
+    opened = open_model(model, weights=weights, shape=shape, example_input=example_input)
+    if opened.random_weights:
+        note(f"{opened.name} has random weights, so its score means nothing.")
+    opened = private_copy(opened, preprocessing)
+    source = read_data(data, opened)
+    samples = _scored_part(source, held_out)
+    if limit is not None:
+        if limit < 1:
+            raise EdgepackError(f"--limit is {limit}; give 1 or more")
+        samples = samples.shuffled(0).first(limit)
+    verify(samples)
+    if not trust_data:
+        check_fitness(replace(opened, preprocessing=source.preprocessing), samples, labels=metric is None)
+    if board is None and host is None:
+        return score(opened.module, samples, metric=metric, device=device, title="Scoring")
+    return scores_on(samples, board_predictions(opened, samples, board, host, ssh), metric)
+
+
+def _scored_part(data: Data, held_out: bool) -> Samples:
+    if data.whole and not held_out:
+        seen = data.preprocessing.trained_on if data.preprocessing else ()
+        if seen and data.whole.content() in seen:
+            note("The model was trained on this data, so only the part that was held out is scored.")
+        elif data.only_training and data.whole.labelled:
+            raise EdgepackError(
+                "the data has a training part and no labelled test part, and a score on training examples "
+                "flatters a model; add a test part, or score the tenth that is set aside with --held-out"
+            )
+        else:
+            return data.whole
+    if not data.test:
+        raise EdgepackError("the data has no labelled examples held out; give labelled data, or more of it")
+    return data.test

@@ -1,0 +1,86 @@
+"""What a deployment makes of a model's outputs: files, and a classifier's top predictions."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from PIL import Image
+
+from edgepack.formats.preprocessing import Preprocessing
+from edgepack.formats.record import Prediction
+from edgepack.models.preprocessing import for_pixels
+from edgepack.util.errors import EdgepackError
+
+if TYPE_CHECKING:
+    from edgepack.models.model import Model
+
+_IMAGE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".bmp": "BMP", ".webp": "WEBP"}
+
+
+def output_paths(
+    paths: Sequence[Path], shapes: Sequence[Sequence[int]], model: Model | None = None
+) -> list[Path]:
+    """A file for each output, checked against its shape. One path for several outputs is numbered."""
+    if len(paths) == 1 and len(shapes) > 1:
+        paths = [paths[0].with_stem(f"{paths[0].stem}-{index}") for index in range(len(shapes))]
+    if paths and len(paths) != len(shapes):
+        raise EdgepackError(
+            f"--save-output names {len(paths)} files, and the model has {len(shapes)} outputs; "
+            "give one, or one for each"
+        )
+    for path, shape in zip(paths, shapes, strict=False):
+        suffix = path.suffix.lower()
+        if suffix != ".npy" and suffix not in _IMAGE_FORMATS:
+            raise EdgepackError(
+                f"cannot save an output as {path}; end the name in .npy, {', '.join(_IMAGE_FORMATS)}"
+            )
+        if suffix != ".npy" and not (len(shape) == 4 and shape[0] == 1 and shape[1] in (1, 3)):
+            raise EdgepackError(
+                f"cannot save an output of shape {tuple(shape)} as the image {path}, which takes "
+                "(1, 1 or 3, height, width); save it as .npy"
+            )
+        if suffix != ".npy" and model and _is_picture(shape, model.input_shapes[0]):
+            for_pixels(model)
+    return list(paths)
+
+
+def _is_picture(shape: Sequence[int], input_shape: Sequence[int]) -> bool:
+    """A one-channel map of a colour picture is a mask or a depth, to which no normalisation applies."""
+    return len(input_shape) != 4 or shape[1] > 1 or input_shape[1] == 1
+
+
+def encode_output(
+    output: np.ndarray, path: Path, preprocessing: Preprocessing | None, input_shape: Sequence[int] = ()
+) -> bytes:
+    """As .npy, or as an image on the scale of the model's input."""
+    buffer = io.BytesIO()
+    if path.suffix.lower() == ".npy":
+        np.save(buffer, output)
+        return buffer.getvalue()
+    pixels, steps = output[0].transpose(1, 2, 0), preprocessing or Preprocessing()
+    if steps.mean and steps.std and _is_picture(output.shape, input_shape):
+        if max(len(steps.mean), len(steps.std)) in (1, pixels.shape[2]):
+            pixels = pixels * np.array(steps.std) + np.array(steps.mean)
+        pixels = pixels[..., ::-1] if steps.bgr else pixels
+    levels = np.rint(np.clip(pixels, 0, 1) * 255).astype(np.uint8)
+    image = Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)
+    image.save(buffer, _IMAGE_FORMATS[path.suffix.lower()], quality=95)
+    return buffer.getvalue()
+
+
+def top_predictions(output: np.ndarray, classes: Sequence[str] | None, most: int = 5) -> list[Prediction]:
+    """For the first item of the batch; none unless the output has one score for each class."""
+    if not classes or output.ndim < 2 or output[0].size != len(classes) or not np.isfinite(output).all():
+        return []
+    scores = output[0].ravel().astype(np.float64)
+    # Unless the model ends in a softmax of its own.
+    if scores.min() < 0 or abs(scores.sum() - 1) > 1e-3:
+        scores = np.exp(scores - scores.max())
+        scores /= scores.sum()
+    return [
+        Prediction(label=classes[index], probability=scores[index]) for index in np.argsort(-scores)[:most]
+    ]

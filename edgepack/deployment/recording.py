@@ -1,0 +1,95 @@
+"""Turning what a runner returned into a run record."""
+
+import statistics
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Any
+
+from edgepack.boards.runner import Result
+from edgepack.formats.bundle import Manifest
+from edgepack.formats.record import Conditions, Estimate, Layer, RunRecord, spread, suspicions
+from edgepack.hardware.cost import estimate_error, estimate_parts_ms
+from edgepack.hardware.profile import Profile
+from edgepack.measure.latency import LatencyModel
+
+
+def make_record(
+    manifest: Manifest,
+    profile: Profile,
+    result: Result,
+    before: Conditions | None = None,
+    after: Conditions | None = None,
+    **fields: Any,
+) -> RunRecord:
+    """`fields` are the record's others, of which `max_abs_error` is required."""
+    rate = profile.peak_macs_per_ms(result.threads)
+    model = LatencyModel.load(profile, result.threads)
+    network_bytes = sum(kernel.work.weight_bytes for kernel in manifest.kernels if kernel.work)
+    layers = []
+    for index, (kernel, latency_ms) in enumerate(zip(manifest.kernels, result.kernel_ms, strict=True)):
+        counted: dict[str, Any] = {}
+        if result.kernel_counts:
+            counts = result.kernel_counts[index]
+            counted = {"instructions": counts.instructions, "traffic_bytes": counts.traffic_bytes}
+            if counts.traffic_bytes is not None:
+                counted["memory_ms"] = estimate_parts_ms(profile, 0, counts.traffic_bytes, result.threads)[1]
+        described = kernel.model_dump(include=set(Layer.model_fields))
+        layers.append(
+            Layer(
+                name=kernel.layer,
+                latency_ms=latency_ms,
+                flop_predicted_ms=kernel.macs / rate,
+                modelled_ms=model.kernel_ms(kernel.work, network_bytes) if kernel.work else None,
+                **described,
+                **counted,
+            )
+        )
+
+    def total(key: str) -> Any:
+        values = [getattr(layer, key) for layer in layers]
+        return None if None in values else sum(values)
+
+    is_estimate = result.timing == "estimated"
+    error = estimate_error(profile, result.threads)
+    return RunRecord(
+        edgepack_version=version("edgepack"),
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        **manifest.model_dump(
+            include={
+                "model",
+                "random_weights",
+                "isa",
+                "core",
+                "macs",
+                "parameters",
+                "weight_bytes",
+                "input_shapes",
+            }
+        ),
+        program_sha256=manifest.sha256,
+        board=profile.name,
+        board_description=profile.description,
+        timing=result.timing,
+        threads=result.threads,
+        cpus=result.cpus,
+        latency_ms=statistics.median(result.samples_ms),
+        flop_predicted_ms=manifest.macs / rate,
+        modelled_ms=total("modelled_ms"),
+        latency_model=Estimate(source=model.source, error=model.error) if total("modelled_ms") else None,
+        estimate=Estimate(source=profile.cost.source, error=error, basis=result.basis)
+        if is_estimate
+        else None,
+        spread_ms=spread(result.samples_ms),
+        samples_ms=[] if is_estimate else result.samples_ms,
+        cold_ms=result.cold_ms,
+        instructions=total("instructions"),
+        traffic_bytes=total("traffic_bytes"),
+        peak_memory_bytes=result.peak_memory_bytes,
+        before=before,
+        after=after,
+        suspect=suspicions(result.samples_ms, before, after) if result.timing == "measured" else [],
+        peak_gmacs=rate / 1e6,
+        bandwidth_gb_s=2 * profile.bandwidth_gb_s,
+        layers=layers,
+        **fields,
+    )

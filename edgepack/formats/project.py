@@ -1,0 +1,138 @@
+"""`edgepack.toml`: a project's model and the hosts of its boards, so that they need not be typed."""
+
+import os
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from edgepack.hardware.catalogue import board_names
+from edgepack.hardware.profile import Profile
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import StrPath
+from edgepack.util.validation import read_toml, validate
+
+FILE_NAME = "edgepack.toml"
+RUNS_FOLDER = Path("edgepack-runs")
+_STRICT = ConfigDict(frozen=True, extra="forbid", strict=True)
+Text = Annotated[str, Field(min_length=1)]
+
+
+class BoardSettings(BaseModel):
+    model_config = _STRICT
+
+    host: Text | Annotated[list[Text], Field(min_length=1)] | None = None
+    identity: Text | None = None
+    known_hosts: Text | None = None
+    ssh_config: Text | None = None
+    remote_dir: Text | None = None
+    threads: Annotated[int, Field(ge=1)] | None = None
+
+
+class Settings(BaseModel):
+    model_config = _STRICT
+
+    version: Literal[1] = 1
+    model: Text | None = None
+    weights: Text | None = None
+    shape: Text | list[int] | None = None
+    mean: float | list[float] | None = None
+    std: float | list[float] | None = None
+    resize: int | None = None
+    board: Text | None = None
+    boards: dict[str, BoardSettings] = {}
+
+
+@dataclass(frozen=True)
+class Project:
+    settings: Settings
+    folder: Path
+    """The file's. Its paths are relative to this."""
+
+    def path(self, text: str | None) -> Path | None:
+        return self.folder / os.path.expanduser(text) if text else None
+
+    @property
+    def model(self) -> str | None:
+        """The model's spec, with the path in it, if it has one, made absolute."""
+        spec = self.settings.model
+        is_file = spec and (".py:" in spec or spec.lower().endswith((".py", ".epk", ".pt2", ".onnx")))
+        return str(self.path(spec)) if is_file else spec
+
+    def _is_own(self, model: object) -> bool:
+        """Whether this is the file's model, however it is spelt. None stands for it."""
+        own = self.settings.model
+        if own and isinstance(model, str | os.PathLike):
+            return model_key(model) == model_key(own, self.folder)
+        return model is None
+
+    def preprocessing(self, model: object) -> dict[str, Any]:
+        """The parts that the file gives, if `model` is its own."""
+        parts = self.settings.model_dump(include={"mean", "std", "resize"}, exclude_none=True)
+        return parts if self._is_own(model) else {}
+
+    def weights_and_shape(
+        self, model: object, weights: StrPath | None, shape: Any
+    ) -> tuple[StrPath | None, Any]:
+        """Those given, else the file's if `model` is its own."""
+        if self._is_own(model):
+            return weights or self.path(self.settings.weights), shape or self.settings.shape
+        return weights, shape
+
+    def board_key(self, board: str) -> str:
+        """One spelling for a board that the file names: in lower case, or its profile's full path."""
+        if board.lower() in (*board_names(), "auto"):
+            return board.lower()
+        path = self.folder / os.path.expanduser(board)
+        if not path.is_file():
+            # Ignoring a misspelt board would emulate a run that was meant for hardware.
+            raise EdgepackError(
+                f"{self.folder / FILE_NAME} names the board {board!r}, which is neither a profile's path nor "
+                f"one of {', '.join(board_names())} and auto; correct it"
+            )
+        return str(path.resolve())
+
+    def for_board(self, board: StrPath | Profile) -> BoardSettings:
+        name = board.name if isinstance(board, Profile) else str(board)
+        tables = {self.board_key(key): table for key, table in self.settings.boards.items()}
+        return tables.get(name.lower()) or tables.get(str(Path(name).resolve())) or BoardSettings()
+
+
+def model_key(spec: StrPath, folder: Path = Path()) -> str:
+    """One spelling for a model: its file's full path, with any `:NAME`. What names no file stays as it is."""
+    source, name = re.findall(r"(?s)(.*?)(:[\w.]+)?$", os.fspath(spec))[0]
+    for file in (os.path.expanduser(source), *[source.replace(".", "/") + ".py"] * bool(name)):
+        if (path := folder / file).suffix and os.path.isfile(path):
+            # The file itself may be a link that is moved from one version to the next.
+            return f"{path.parent.resolve() / path.name}{name}"
+    return os.fspath(spec)
+
+
+def load_project() -> Project:
+    """The nearest `edgepack.toml`, here or above; an empty project if there is none."""
+    here = Path.cwd()
+    for folder in (here, *here.parents):
+        path = folder / FILE_NAME
+        # It can name code to run, so one that another user left in /tmp must not count.
+        if path.is_file() and (folder == here or path.stat().st_uid == os.getuid()):
+            project = Project(
+                validate(Settings, read_toml(path, "a project file"), path, "a project file"), folder
+            )
+            if len(set(map(project.board_key, project.settings.boards))) < len(project.settings.boards):
+                raise EdgepackError(f"{path} has two tables for one board; merge them")
+            return project
+    return Project(Settings(), here)
+
+
+def new_folder(name: str) -> Path:
+    """A folder under ./edgepack-runs that does not exist yet."""
+    name = re.sub(r"[^\w.-]+", "-", name)[:60].strip("-")
+    folder = first = RUNS_FOLDER / f"{time.strftime('%Y%m%d-%H%M%S')}-{name}"
+    count = 1
+    while folder.exists():
+        count += 1
+        folder = first.with_name(f"{first.name}-{count}")
+    return folder

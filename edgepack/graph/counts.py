@@ -1,0 +1,85 @@
+"""Exact multiply-accumulate, parameter and byte counts."""
+
+from dataclasses import dataclass
+from math import prod
+
+from torch import Tensor
+
+from edgepack.graph.graph import Graph, Node, Shape
+
+
+@dataclass
+class LayerCount:
+    layer: str
+    op: str
+    output_shape: Shape
+    macs: int = 0
+    parameters: int = 0
+    """Trainable values, as PyTorch counts them. A shared tensor counts at its first use only."""
+    weight_bytes: int = 0
+    """All that the layer stores, running statistics included, with eight binary weights to a byte."""
+    activation_bytes: int = 0
+    """Its inputs and its output, as float32."""
+
+
+def node_macs(graph: Graph, node: Node) -> int:
+    """Of convolutions and matrix products, over the whole batch. Bias, BN and activations count as none.
+
+    Taps that fall on padding count, and a binary MAC counts as one.
+    """
+    output = graph.shapes[node.output]
+    source = graph.shapes[node.inputs[0]] if node.inputs else ()
+
+    def weights(role: str) -> int:
+        return graph.tensors[node.tensors[role]].numel()
+
+    pixels = prod(output[:1] + output[2:])
+    match node.op:
+        case "conv2d" | "binary_conv2d":
+            return pixels * weights("weight")
+        case "conv_transpose2d":
+            return prod(source[:1] + source[2:]) * weights("weight")
+        case "linear":
+            return prod(output[:-1]) * weights("weight")
+        case "lowrank_linear":
+            return prod(output[:-1]) * (weights("first") + weights("second"))
+        case "lowrank_conv2d":
+            # The spatial form's middle map keeps the width of the input.
+            middle = output[0] * output[2] * source[3] if node.attrs["form"] == "spatial" else pixels
+            return middle * weights("first") + pixels * weights("second")
+        case "basis_conv2d":
+            size, _, height, width = graph.tensors[node.tensors["basis"]].shape
+            return pixels * (size * source[1] * height * width + weights("coefficients"))
+        case "matmul":
+            return prod(output) * source[-1]
+    return 0
+
+
+def total_macs(graph: Graph) -> int:
+    return sum(node_macs(graph, node) for node in graph.nodes)
+
+
+def tensor_bytes(tensor: Tensor) -> int:
+    return tensor.nbytes if tensor.is_floating_point() else -(-tensor.numel() // 8)
+
+
+def layer_counts(graph: Graph) -> list[LayerCount]:
+    """One row a layer name, in order of first use. A layer of several nodes takes the costliest one's op."""
+    layers: dict[str, LayerCount] = {}
+    seen: set[str] = set()
+    for node in graph.nodes:
+        shape, macs = graph.shapes[node.output], node_macs(graph, node)
+        count = layers.setdefault(node.layer, LayerCount(node.layer, node.op, shape))
+        if macs > count.macs or count.op == "constant":
+            count.op = node.op
+        count.output_shape = shape
+        count.macs += macs
+        if node.inputs:
+            count.activation_bytes += 4 * sum(prod(graph.shapes[v]) for v in (*node.inputs, node.output))
+        for role, key in node.tensors.items():
+            if key not in seen:
+                seen.add(key)
+                count.weight_bytes += tensor_bytes(graph.tensors[key])
+                if role not in ("running_mean", "running_var", "scale") and node.attrs.get("trainable", True):
+                    count.parameters += graph.tensors[key].numel()
+    return list(layers.values())

@@ -1,0 +1,154 @@
+"""What each operator of the vocabulary computes, in PyTorch and in eval mode."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from edgepack.graph.graph import Graph, Node, Shape
+from edgepack.graph.vocabulary import BINARY, REDUCTIONS, UNARY
+from edgepack.nn import functional
+
+
+def run_node(graph: Graph, node: Node, *inputs: Tensor) -> Tensor:
+    tensors = {role: graph.tensors[key] for role, key in node.tensors.items()}
+    return run_operator(node.op, inputs, {**node.attrs, **tensors}, graph.shapes[node.output])
+
+
+def run_graph(graph: Graph, *inputs: Tensor) -> list[Tensor]:
+    values = dict(zip(graph.inputs, inputs, strict=True))
+    for node in graph.nodes:
+        values[node.output] = run_node(graph, node, *(values[name] for name in node.inputs))
+    return [values[name] for name in graph.outputs]
+
+
+def run_operator(op: str, inputs: Sequence[Tensor], options: Mapping[str, Any], shape: Shape) -> Tensor:
+    """`options` holds a node's attrs and tensors by name; `shape` is that of its output."""
+    if op in _SHAPED:
+        return _SHAPED[op](*inputs, shape, **options)
+    return _PLAIN[op](*inputs, **options)
+
+
+def _conv_transpose2d(x: Tensor, padding: list[int], **options: Any) -> Tensor:
+    return F.conv_transpose2d(x, padding=padding[:2], **options)
+
+
+def _binary_conv2d(x: Tensor, weight: Tensor, scale: Tensor, **window: Any) -> Tensor:
+    signs = torch.where(weight, 1.0, -1.0).to(x.dtype)
+    return functional.conv2d(functional.sign(x), signs, None, **window) * scale[:, None, None]
+
+
+def _native(kernel: list[int], padding: list[int]) -> bool:
+    """PyTorch's pools pad opposite sides alike, and by at most half a window."""
+    return padding[:2] == padding[2:] and all(2 * p <= k for p, k in zip(padding, kernel, strict=False))
+
+
+def _padded_pool(pool: Callable[[Tensor], Tensor], x: Tensor, padding: list[int], fill: float) -> Tensor:
+    top, left, bottom, right = padding
+    return pool(F.pad(x, (left, right, top, bottom), value=fill))
+
+
+def _max_pool2d(
+    x: Tensor, shape: Shape, kernel: list[int], stride: list[int], padding: list[int], **options: Any
+) -> Tensor:
+    if _native(kernel, padding):
+        return F.max_pool2d(x, kernel, stride, padding[:2], **options)
+    pooled = _padded_pool(lambda y: F.max_pool2d(y, kernel, stride, **options), x, padding, -torch.inf)
+    return pooled[..., : shape[2], : shape[3]] if options["ceil_mode"] else pooled
+
+
+def _avg_pool2d(
+    x: Tensor,
+    shape: Shape,
+    kernel: list[int],
+    stride: list[int],
+    padding: list[int],
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor: int | None,
+) -> Tensor:
+    if _native(kernel, padding):
+        return F.avg_pool2d(x, kernel, stride, padding[:2], ceil_mode, count_include_pad, divisor)
+
+    def pool(y: Tensor) -> Tensor:
+        pooled = F.avg_pool2d(y, kernel, stride, 0, ceil_mode, True, divisor)
+        return pooled[..., : shape[2], : shape[3]] if ceil_mode else pooled
+
+    means = _padded_pool(pool, x, padding, 0)
+    if count_include_pad or divisor:
+        return means
+    return means / _padded_pool(pool, x.new_ones(1, 1, *x.shape[2:]), padding, 0)
+
+
+def _resize(x: Tensor, shape: Shape, mode: str, align_corners: bool, scales: list[float] | None) -> Tensor:
+    corners = align_corners if mode == "bilinear" else None
+    return F.interpolate(x, None if scales else shape[2:], scales, mode, corners)
+
+
+def _pad(x: Tensor, before: list[int], after: list[int], mode: str, value: float) -> Tensor:
+    widths = [width for axis in reversed(range(x.ndim)) for width in (before[axis], after[axis])]
+    if mode == "constant":
+        return F.pad(x, widths, value=value)
+    if 3 <= x.ndim <= 5 and not any(before[:2] + after[:2]):
+        return F.pad(x, widths[:-4], mode)
+    for axis, size in enumerate(x.shape):  # F.pad leaves the first two axes alone in these modes
+        places = F.pad(torch.arange(size)[None], (before[axis], after[axis]), mode)[0]
+        x = x.index_select(axis, places.to(x.device))
+    return x
+
+
+def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x, axes, keepdim: function(x, axes, keepdim)
+
+
+def _clamp(x: Tensor, min: float | None, max: float | None) -> Tensor:
+    # Unlike clamp, relu and hardtanh have no gradient at the bound, as in the network that was captured.
+    if min is not None and max is not None and min < max:
+        return F.hardtanh(x, min, max)
+    if max is None and not min:
+        return x if min is None else x.relu()
+    return x.clamp(min, max)
+
+
+_SHAPED: dict[str, Callable[..., Tensor]] = {
+    "max_pool2d": _max_pool2d,
+    "avg_pool2d": _avg_pool2d,
+    "adaptive_avg_pool2d": lambda x, shape: F.adaptive_avg_pool2d(x, shape[2:]),
+    "adaptive_max_pool2d": lambda x, shape: F.adaptive_max_pool2d(x, shape[2:]),
+    "resize": _resize,
+    "reshape": torch.reshape,
+    "expand": torch.broadcast_to,
+}
+
+_PLAIN: dict[str, Callable[..., Tensor]] = {
+    "conv2d": lambda x, bias=None, **options: functional.conv2d(x, bias=bias, **options),
+    "conv_transpose2d": _conv_transpose2d,
+    "linear": F.linear,
+    "lowrank_conv2d": lambda x, bias=None, **options: functional.lowrank_conv2d(x, bias=bias, **options),
+    "lowrank_linear": lambda x, bias=None, **factors: functional.lowrank_linear(x, bias=bias, **factors),
+    "basis_conv2d": lambda x, splits, bias=None, **options: functional.basis_conv2d(x, bias=bias, **options),
+    "binary_conv2d": _binary_conv2d,
+    "batch_norm": F.batch_norm,
+    "prelu": F.prelu,
+    "dropout": lambda x, p, channelwise: x,
+    "constant": lambda value, trainable: value,
+    "pixel_shuffle": lambda x, factor: F.pixel_shuffle(x, factor),
+    "pixel_unshuffle": lambda x, factor: F.pixel_unshuffle(x, factor),
+    "pad": _pad,
+    "permute": lambda x, axes: x.permute(axes),
+    "slice": lambda x, axis, start, stop, step: x[(*[slice(None)] * axis, slice(start, stop, step))],
+    "concat": lambda *parts, axis: torch.cat(parts, axis),
+    "softmax": lambda x, axis: x.softmax(axis),
+    "log_softmax": lambda x, axis: x.log_softmax(axis),
+    "matmul": torch.matmul,
+    "clamp": _clamp,
+    "leaky_relu": lambda x, slope: F.leaky_relu(x, slope),
+    "elu": F.elu,
+    "gelu": F.gelu,
+    "pow": torch.pow,
+    "softplus": F.softplus,
+    **{op: _reduction(getattr(torch, op)) for op in REDUCTIONS},
+    **{op: getattr(torch, op, None) or getattr(F, op) for op in BINARY + UNARY},
+}

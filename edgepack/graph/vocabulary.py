@@ -1,0 +1,361 @@
+"""The rules of each operator in `graph.py`: its inputs, options and tensors, and the shape that it gives."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from math import floor, prod
+from typing import Any
+
+from edgepack.graph.graph import Shape
+from edgepack.nn.options import sides
+
+MAX_AXES = 8
+MAX_ELEMENTS = 2**29
+"""Of one tensor: 2 GiB of float32."""
+
+
+class Unsupported(Exception):
+    """An operator, or a use of one, that a graph cannot hold. Whoever catches it adds the layer's name."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Unsupported(reason)
+
+
+@dataclass(frozen=True)
+class Use:
+    """All that decides the shape of a node's output."""
+
+    inputs: Sequence[Shape]
+    attrs: Mapping[str, Any]
+    tensors: Mapping[str, Shape]
+    stated: Shape
+    """The output's shape, for the operators that take it as given."""
+
+    @property
+    def x(self) -> Shape:
+        return self.inputs[0]
+
+    @property
+    def image(self) -> Shape:
+        require(len(self.x) == 4, f"its input is {list(self.x)}, not [batch, channels, height, width]")
+        return self.x
+
+    def tensor(self, role: str, axes: int) -> Shape:
+        shape = self.tensors[role]
+        require(len(shape) == axes, f"its {role} is {list(shape)}, which should have {axes} axes")
+        return shape
+
+    def vectors(self, size: int, *roles: str) -> None:
+        for role in roles:
+            require(self.tensors.get(role, (size,)) == (size,), f"its {role} should hold {size} values")
+
+    def channels(self, expected: int, axis: int = 1) -> None:
+        require(self.x[axis] == expected, f"it takes {expected} channels, but its input is {list(self.x)}")
+
+    def axis(self) -> int:
+        require(self.attrs["axis"] < len(self.x), f"its input has no axis {self.attrs['axis']}")
+        return self.attrs["axis"]
+
+
+def _windows(use: Use, kernel: Sequence[int]) -> Shape:
+    padding, dilation = use.attrs["padding"], use.attrs.get("dilation", (1, 1))
+    sizes = []
+    for axis, (size, stride) in enumerate(zip(use.image[2:], use.attrs["stride"], strict=True)):
+        room = size + padding[axis] + padding[axis + 2] - dilation[axis] * (kernel[axis] - 1) - 1
+        count = room // stride + 1
+        # ceil_mode adds a partial window; as in PyTorch, no window may then start beyond the input.
+        if use.attrs.get("ceil_mode"):
+            count = -(-room // stride) + 1
+            count -= (count - 1) * stride >= size + padding[axis]
+        require(count > 0, f"its input {list(use.x)} is smaller than its window")
+        sizes.append(count)
+    return tuple(sizes)
+
+
+def _check_border(mode: str, size: int, before: int, after: int) -> None:
+    reach = {"reflect": size - 1, "circular": size}.get(mode, MAX_ELEMENTS)
+    require(max(before, after) <= reach, f"its {mode} padding is wider than its input")
+
+
+def _convolved(use: Use, outputs: int, depth: int, kernel: Sequence[int], binary: bool = False) -> Shape:
+    groups, mode, padding = use.attrs.get("groups", 1), use.attrs.get("padding_mode"), use.attrs["padding"]
+    batch, _, height, width = use.image
+    use.channels(depth * groups)
+    use.vectors(outputs, "bias", "scale")
+    require(outputs % groups == 0, f"{groups} groups do not divide its {outputs} filters")
+    if mode not in (None, "zeros") or binary:
+        same = use.attrs["stride"] == [1, 1] and padding == sides("same", kernel, use.attrs["dilation"])
+        require(same or padding[:2] == padding[2:], "its padding differs between opposite sides")
+        _check_border(mode or "", height, *padding[0::2])
+        _check_border(mode or "", width, *padding[1::2])
+    return (batch, outputs, *_windows(use, kernel))
+
+
+def _conv(use: Use) -> Shape:
+    outputs, depth, *kernel = use.tensor("weight", 4)
+    return _convolved(use, outputs, depth, kernel, binary="scale" in use.tensors)
+
+
+def _lowrank_conv(use: Use) -> Shape:
+    middle, depth, height, width = use.tensor("first", 4)
+    outputs, rank, second_height, second_width = use.tensor("second", 4)
+    unit = width if use.attrs["form"] == "spatial" else second_width
+    require(middle == rank * use.attrs["groups"] and unit == second_height == 1, "its factors do not match")
+    return _convolved(use, outputs, depth, (height, width * second_width))
+
+
+def _basis_conv(use: Use) -> Shape:
+    size, depth, *kernel = use.tensor("basis", 4)
+    outputs, splits, combined = use.tensor("coefficients", 3)
+    require((splits, combined) == (use.attrs["splits"], size), "its coefficients do not match its basis")
+    return _convolved(use, outputs, splits * min(depth, use.image[1] // splits), kernel)
+
+
+def _conv_transpose(use: Use) -> Shape:
+    channels, outputs, *kernel = use.tensor("weight", 4)
+    stride, padding, extra, dilation, groups = (
+        use.attrs[name] for name in ("stride", "padding", "output_padding", "dilation", "groups")
+    )
+    batch, _, *sizes = use.image
+    use.channels(channels)
+    use.vectors(outputs * groups, "bias")
+    require(channels % groups == 0, f"{groups} groups do not divide its {channels} channels")
+    require(padding[:2] == padding[2:], "its padding differs between opposite sides")
+    for i in range(2):
+        require(extra[i] < max(stride[i], dilation[i]), "its output padding is not below its stride")
+        sizes[i] = (sizes[i] - 1) * stride[i] - 2 * padding[i] + dilation[i] * (kernel[i] - 1) + extra[i] + 1
+    return (batch, outputs * groups, *sizes)
+
+
+def _linear(use: Use) -> Shape:
+    if "weight" in use.tensors:
+        outputs, features = use.tensor("weight", 2)
+    else:
+        (rank, features), (outputs, second_rank) = use.tensor("first", 2), use.tensor("second", 2)
+        require(rank == second_rank, "its factors do not match")
+    require(use.x[-1:] == (features,), f"it takes {features} features, but its input is {list(use.x)}")
+    use.vectors(outputs, "bias")
+    return (*use.x[:-1], outputs)
+
+
+def _batch_norm(use: Use) -> Shape:
+    require(2 <= len(use.x) <= 5, f"its input is {list(use.x)}, which should have 2 to 5 axes")
+    use.channels(*use.tensor("running_mean", 1))
+    use.vectors(use.x[1], "weight", "bias", "running_var")
+    return use.x
+
+
+def _prelu(use: Use) -> Shape:
+    require(use.tensor("weight", 1) in ((1,), use.x[1:2]), "it needs one slope, or one for each channel")
+    return use.x
+
+
+def _pool(use: Use) -> Shape:
+    return (*use.image[:2], *_windows(use, use.attrs["kernel"]))
+
+
+def _resized(use: Use) -> Shape:
+    batch, channels, *sizes = use.image
+    if use.attrs.get("scales"):
+        return (batch, channels, *(floor(n * s) for n, s in zip(sizes, use.attrs["scales"], strict=True)))
+    require(len(use.stated) == 4, "its output should have 4 axes")
+    return (batch, channels, *use.stated[2:])
+
+
+def _pixel_shuffle(use: Use) -> Shape:
+    (batch, channels, height, width), factor = use.image, use.attrs["factor"]
+    require(channels % factor**2 == 0, f"{factor**2} does not divide its {channels} channels")
+    return (batch, channels // factor**2, height * factor, width * factor)
+
+
+def _pixel_unshuffle(use: Use) -> Shape:
+    (batch, channels, height, width), factor = use.image, use.attrs["factor"]
+    require(height % factor == width % factor == 0, f"{factor} does not divide its {height}x{width} input")
+    return (batch, channels * factor**2, height // factor, width // factor)
+
+
+def _pad(use: Use) -> Shape:
+    before, after = use.attrs["before"], use.attrs["after"]
+    require(len(before) == len(after) == len(use.x), "it needs a padding for each axis")
+    borders = list(zip(use.x, before, after, strict=True))
+    for border in borders:
+        _check_border(use.attrs["mode"], *border)
+    return tuple(map(sum, borders))
+
+
+def _reshape(use: Use) -> Shape:
+    require(prod(use.stated) == prod(use.x), f"{list(use.x)} cannot be reshaped to {list(use.stated)}")
+    return use.stated
+
+
+def broadcast(first: Shape, second: Shape) -> Shape:
+    axes = max(len(first), len(second))
+    pairs = list(zip(*((1,) * (axes - len(shape)) + shape for shape in (first, second)), strict=True))
+    require(all(a == b or 1 in (a, b) for a, b in pairs), f"{list(first)} and {list(second)} do not match")
+    return tuple(map(max, pairs))
+
+
+def _expand(use: Use) -> Shape:
+    require(broadcast(use.x, use.stated) == use.stated, f"{list(use.x)} cannot grow to {list(use.stated)}")
+    return use.stated
+
+
+def _permute(use: Use) -> Shape:
+    require(sorted(use.attrs["axes"]) == list(range(len(use.x))), "it should name every axis once")
+    return tuple(use.x[axis] for axis in use.attrs["axes"])
+
+
+def _slice(use: Use) -> Shape:
+    axis, (start, stop, step) = use.axis(), (use.attrs[name] for name in ("start", "stop", "step"))
+    require(start < stop <= use.x[axis], f"it takes {start}:{stop} of an axis of {use.x[axis]}")
+    return (*use.x[:axis], len(range(start, stop, step)), *use.x[axis + 1 :])
+
+
+def _concat(use: Use) -> Shape:
+    axis = use.axis()
+    rests = {(len(shape), shape[:axis], shape[axis + 1 :]) for shape in use.inputs}
+    require(len(rests) == 1, f"its inputs {[list(shape) for shape in use.inputs[:8]]} do not match")
+    return (*use.x[:axis], sum(shape[axis] for shape in use.inputs), *use.x[axis + 1 :])
+
+
+def _reduce(use: Use) -> Shape:
+    axes = use.attrs["axes"]
+    require(axes and len(set(axes)) == len(axes) and max(axes) < len(use.x), "its axes are not its input's")
+    return tuple(1 if i in axes else n for i, n in enumerate(use.x) if use.attrs["keepdim"] or i not in axes)
+
+
+def _softmax(use: Use) -> Shape:
+    use.axis()
+    return use.x
+
+
+def _matmul(use: Use) -> Shape:
+    a, b = use.inputs
+    require(min(len(a), len(b)) >= 2 and a[-1] == b[-2], f"{list(a)} and {list(b)} cannot be multiplied")
+    return (*broadcast(a[:-2], b[:-2]), a[-2], b[-1])
+
+
+@dataclass(frozen=True)
+class Operator:
+    shape: Callable[[Use], Shape] = lambda use: use.x
+    attrs: str = ""
+    tensors: str = ""
+    """Roles; one that ends in `?` may be absent."""
+    inputs: int | None = 1
+    """None for one or more."""
+
+
+BINARY = ("add", "sub", "mul", "div", "maximum", "minimum")
+UNARY = ("sigmoid", "silu", "tanh", "hardswish", "hardsigmoid", "mish", "exp", "log", "sqrt", "abs", "erf")
+REDUCTIONS = ("mean", "sum", "amax", "amin")
+_WINDOW = "stride padding dilation"
+
+OPERATORS: dict[str, Operator] = {
+    "conv2d": Operator(_conv, f"{_WINDOW} groups padding_mode", "weight bias?"),
+    "conv_transpose2d": Operator(_conv_transpose, f"{_WINDOW} output_padding groups", "weight bias?"),
+    "linear": Operator(_linear, "", "weight bias?"),
+    "lowrank_conv2d": Operator(_lowrank_conv, f"form {_WINDOW} groups padding_mode", "first second bias?"),
+    "lowrank_linear": Operator(_linear, "", "first second bias?"),
+    "basis_conv2d": Operator(_basis_conv, f"{_WINDOW} splits", "basis coefficients bias?"),
+    "binary_conv2d": Operator(_conv, _WINDOW, "weight scale"),
+    "batch_norm": Operator(_batch_norm, "eps momentum", "weight? bias? running_mean running_var"),
+    "prelu": Operator(_prelu, "", "weight"),
+    "dropout": Operator(attrs="p channelwise"),
+    "constant": Operator(lambda use: use.tensors["value"], "trainable", "value", inputs=0),
+    "max_pool2d": Operator(_pool, f"kernel {_WINDOW} ceil_mode"),
+    "avg_pool2d": Operator(_pool, "kernel stride padding ceil_mode count_include_pad divisor"),
+    "adaptive_avg_pool2d": Operator(_resized),
+    "adaptive_max_pool2d": Operator(_resized),
+    "resize": Operator(_resized, "mode align_corners scales"),
+    "pixel_shuffle": Operator(_pixel_shuffle, "factor"),
+    "pixel_unshuffle": Operator(_pixel_unshuffle, "factor"),
+    "pad": Operator(_pad, "before after mode value"),
+    "reshape": Operator(_reshape),
+    "expand": Operator(_expand),
+    "permute": Operator(_permute, "axes"),
+    "slice": Operator(_slice, "axis start stop step"),
+    "concat": Operator(_concat, "axis", inputs=None),
+    "softmax": Operator(_softmax, "axis"),
+    "log_softmax": Operator(_softmax, "axis"),
+    "matmul": Operator(_matmul, inputs=2),
+    "clamp": Operator(attrs="min max"),
+    "leaky_relu": Operator(attrs="slope"),
+    "elu": Operator(attrs="alpha"),
+    "gelu": Operator(attrs="approximate"),
+    "pow": Operator(attrs="exponent"),
+    "softplus": Operator(attrs="beta threshold"),
+    **dict.fromkeys(REDUCTIONS, Operator(_reduce, "axes keepdim")),
+    **dict.fromkeys(BINARY, Operator(lambda use: broadcast(*use.inputs), inputs=2)),
+    **dict.fromkeys(UNARY, Operator()),
+}
+
+_Check = Callable[[Any], bool]
+
+
+def _integer(least: int) -> _Check:
+    return lambda value: type(value) is int and least <= value <= MAX_ELEMENTS
+
+
+def _list(item: _Check, *lengths: int) -> _Check:
+    allowed = lengths or range(MAX_AXES + 1)
+    return lambda value: type(value) is list and len(value) in allowed and all(map(item, value))
+
+
+def _real(least: float = float("-inf"), most: float = float("inf")) -> _Check:
+    return lambda value: type(value) is float and least <= value <= most
+
+
+def _optional(check: _Check) -> _Check:
+    return lambda value: value is None or check(value)
+
+
+_OPTIONS: dict[str, _Check] = {
+    **dict.fromkeys(("stride", "dilation", "kernel"), _list(_integer(1), 2)),
+    **dict.fromkeys(("groups", "splits", "factor", "step"), _integer(1)),
+    **dict.fromkeys(("axis", "start", "stop"), _integer(0)),
+    **dict.fromkeys(("before", "after", "axes"), _list(_integer(0))),
+    **dict.fromkeys(("value", "slope", "alpha", "exponent", "beta", "threshold"), _real()),
+    **dict.fromkeys(("p", "momentum", "eps"), _real(0, 1)),
+    **dict.fromkeys(("min", "max"), _optional(_real())),
+    **dict.fromkeys(
+        ("channelwise", "trainable", "ceil_mode", "count_include_pad", "align_corners", "keepdim"),
+        lambda value: type(value) is bool,
+    ),
+    "padding": _list(_integer(0), 4),
+    "output_padding": _list(_integer(0), 2),
+    "divisor": _optional(_integer(1)),
+    "scales": _optional(_list(_real(1e-6, 1e6), 2)),
+    "form": ("spatial", "channel").__contains__,
+    "approximate": ("none", "tanh").__contains__,
+    "padding_mode": ("zeros", "reflect", "replicate", "circular").__contains__,
+    "pad.mode": ("constant", "reflect", "replicate", "circular").__contains__,
+    "resize.mode": ("nearest", "nearest-exact", "bilinear").__contains__,
+}
+
+
+def check_shape(shape: Sequence[int]) -> Shape:
+    require(len(shape) <= MAX_AXES, f"a tensor has {len(shape)} axes; the limit is {MAX_AXES}")
+    require(all(type(size) is int and size > 0 for size in shape), f"the shape {list(shape)} is empty")
+    require(prod(shape) <= MAX_ELEMENTS, f"the shape {list(shape)} has over {MAX_ELEMENTS:,} elements")
+    return tuple(shape)
+
+
+def output_shape(op: str, use: Use) -> Shape:
+    """Raises `Unsupported` unless this is a valid use of an operator of the vocabulary."""
+    require(op in OPERATORS, "it is not one of edgepack's operators")
+    operator = OPERATORS[op]
+    count = len(use.inputs)
+    require(count > 0 if operator.inputs is None else count == operator.inputs, f"it has {count} inputs")
+    require(
+        set(use.attrs) == set(operator.attrs.split()), f"its options should be: {operator.attrs or 'none'}"
+    )
+    for name, value in use.attrs.items():
+        if not (_OPTIONS.get(name) or _OPTIONS[f"{op}.{name}"])(value):
+            raise Unsupported(f"its {name} cannot be {value!r:.60}")
+    roles = operator.tensors.split()
+    needed, allowed = {role for role in roles if role[-1] != "?"}, {role.rstrip("?") for role in roles}
+    require(needed <= set(use.tensors) <= allowed, f"its tensors should be: {operator.tensors or 'none'}")
+    for shape in use.tensors.values():
+        check_shape(shape)
+    return check_shape(operator.shape(use))

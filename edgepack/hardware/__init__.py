@@ -1,0 +1,1 @@
+"""Facts about boards and cores, and what work costs on them."""

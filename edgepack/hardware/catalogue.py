@@ -1,0 +1,57 @@
+"""The boards that can be named: the shipped profiles, this machine, and a user's own file."""
+
+import difflib
+from pathlib import Path
+from typing import Any
+
+from edgepack.hardware.host import host_is_supported, host_profile
+from edgepack.hardware.profile import Profile
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import StrPath, shipped_dir
+from edgepack.util.validation import read_toml, validate
+
+
+def board_names() -> list[str]:
+    return [*sorted(path.stem for path in shipped_dir("targets").glob("*.toml")), "host"]
+
+
+def list_boards() -> list[Profile]:
+    """Every shipped profile, and this machine's where it can run programs."""
+    return [load_profile(name) for name in board_names() if name != "host" or host_is_supported()]
+
+
+def load_profile(board: StrPath | Profile) -> Profile:
+    """The profile with this name, or in this TOML file."""
+    if isinstance(board, Profile):
+        return board
+    path = Path(board)
+    if str(board).lower() not in board_names() and (path.suffix == ".toml" or path.is_file()):
+        return validate(Profile, _read(path), path, "a board profile")
+    return _named(str(board))
+
+
+def _named(name: str) -> Profile:
+    names = board_names()
+    if name.lower() == "host":
+        return host_profile()
+    if name.lower() in names:
+        return load_profile(shipped_dir("targets") / f"{name.lower()}.toml")
+    if name == "auto":
+        raise EdgepackError("the board `auto` is found by asking a host; give --host, or name the board")
+    guess = "".join(f" (did you mean {close}?)" for close in difflib.get_close_matches(name, names, 1))
+    raise EdgepackError(
+        f"unknown board {name!r}{guess}; choose one of {', '.join(names)}, or give the path of a profile"
+    )
+
+
+def _read(path: Path) -> dict[str, Any]:
+    """The file's keys, over those of the shipped profile that it names as its `base`."""
+    data = {"name": path.stem, **read_toml(path, "a board profile")}
+    if "base" not in data:
+        return data
+    base = _named(str(data.pop("base"))).model_dump(exclude={"version"})
+    if isinstance(data.get("cost"), dict):
+        # The base's source and error do not hold for other coefficients.
+        own = {"source": f"the profile {path.name}", "error": None, "threaded_error": None}
+        data["cost"] = base["cost"] | own | data["cost"]
+    return base | data

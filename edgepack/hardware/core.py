@@ -1,0 +1,83 @@
+"""What the kernels need to know of a processor core."""
+
+from dataclasses import dataclass, field
+
+from edgepack.hardware.profile import Isa, Profile
+
+TRIPLES = {"armv7": "armv7a-linux-musleabihf", "aarch64": "aarch64-linux-musl", "x86_64": "x86_64-linux-musl"}
+_IN_ORDER = ("cortex-a5", "cortex-a7", "cortex-a8", "cortex-a35", "cortex-a53", "cortex-a55")
+
+
+Pair = tuple[int, int]
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Core:
+    isa: Isa
+    name: str
+    features: tuple[str, ...]
+    lanes: int
+    """Floats in a vector. Images keep their channels padded to a multiple of it."""
+    # The rest steers the choice of a schedule but not the code of one, so it is no part of a cache key.
+    count: int = field(repr=False)
+    l1_bytes: int = field(repr=False)
+    cache_bytes: int = field(repr=False)
+    """The cache that a strip's working set should fit."""
+    outer_cache_bytes: int = field(repr=False)
+    """The level beyond it; 0 if there is none, and then the cores share that one."""
+    instructions_per_byte: float = field(repr=False)
+    """How many instructions take as long as one byte of traffic with memory."""
+
+    @classmethod
+    def of(cls, profile: Profile) -> "Core":
+        cost = profile.cost
+        # A fit tells the two kinds of instruction apart only roughly, and their mean well.
+        cycles = (
+            cost.cycles_per_instruction + (cost.cycles_per_multiply_add or cost.cycles_per_instruction)
+        ) / 2
+        return cls(
+            profile.isa,
+            profile.core,
+            profile.features,
+            profile.vector_lanes,
+            profile.cores,
+            profile.l1_bytes,
+            profile.l2_bytes,
+            profile.llc_bytes * (profile.llc_bytes > profile.l2_bytes),
+            profile.clock_ghz / cost.traffic_gb_s / cycles,
+        )
+
+    @property
+    def is_arm(self) -> bool:
+        return self.isa != "x86_64"
+
+    @property
+    def registers(self) -> int:
+        return 32 if self.isa == "aarch64" or self.lanes == 16 else 16
+
+    @property
+    def in_order(self) -> bool:
+        return self.name in _IN_ORDER
+
+    @property
+    def may_be_a53(self) -> bool:
+        """In 64-bit mode, where a multiply-add just after a load or store can go wrong: erratum 835769."""
+        return self.isa == "aarch64" and self.name in ("cortex-a53", "generic")
+
+    def padded(self, channels: int) -> int:
+        return round_up(channels, self.lanes)
+
+    def llvm_target(self) -> dict[str, object]:
+        features = [*["+neon"] * self.is_arm, *["+fix-cortex-a53-835769"] * self.may_be_a53, *self.features]
+        target: dict[str, object] = {"kind": "llvm", "mtriple": TRIPLES[self.isa], "mcpu": self.name}
+        if self.isa == "armv7":
+            target["mfloat-abi"] = "hard"
+        return target | ({"mattr": features} if features else {})

@@ -1,0 +1,96 @@
+"""Milliseconds from a call's counts under QEMU. The result is an estimate, and is always shown as one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from edgepack.hardware.core import Core
+from edgepack.hardware.profile import Profile
+
+
+def estimate_parts_ms(
+    profile: Profile, instructions: float, traffic_bytes: float, threads: int = 1, multiply_adds: float = 0
+) -> tuple[float, float]:
+    """The time that one call spends on instructions, and the time that it waits for memory.
+
+    The two add up: these cores' prefetchers and reorder buffers hide little of a miss. Threads share out
+    the instructions, imperfectly, but they also share one memory bus, so traffic gains little or nothing
+    from them. That is why four cores give a real network 1.4 to 2 times the speed of one, not 4.
+    """
+    cost = profile.cost
+    helpers = min(threads, profile.cores) - 1
+    cycles = (instructions - multiply_adds) * cost.cycles_per_instruction
+    cycles += multiply_adds * (cost.cycles_per_multiply_add or cost.cycles_per_instruction)
+    compute_ms = cycles / (profile.clock_ghz * 1e6)
+    memory_ms = traffic_bytes / (cost.traffic_gb_s * 1e6)
+    if helpers:
+        compute_ms = compute_ms / (1 + helpers * cost.thread_efficiency) + cost.sync_us / 1e3
+        memory_ms /= 1 + helpers * cost.thread_traffic_gain
+    return compute_ms, memory_ms
+
+
+def estimate_ms(
+    profile: Profile, instructions: float, traffic_bytes: float, threads: int = 1, multiply_adds: float = 0
+) -> float:
+    """The time of one call, from its counts on one thread. `multiply_adds` are among `instructions`."""
+    return sum(estimate_parts_ms(profile, instructions, traffic_bytes, threads, multiply_adds))
+
+
+def estimate_error(profile: Profile, threads: int = 1) -> float | None:
+    """The median relative error of the profile's fit, or None if it was never validated."""
+    return profile.cost.error if threads == 1 else profile.cost.threaded_error
+
+
+_L2_BYTES_PER_INSTRUCTION = 12
+
+Family = Literal["multiply_add", "tile", "transform", "window", "bits", "pointwise", "copy"]
+"""Vector multiply-adds in register tiles, after padding and Winograd; the tiles' other instructions;
+Winograd's transforms; depthwise and pooling windows; binary tiles; elementwise work; moving data."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a kernel does on one thread, counted from its schedule without compiling it."""
+
+    counts: Mapping[Family, float]
+    """Instructions, by what they are for."""
+    streamed_bytes: float = 0
+    """Activations read and written."""
+    written_bytes: float = 0
+    weight_bytes: float = 0
+    spilled_bytes: float = 0
+    """Further traffic, where a strip's working set does not fit the cache."""
+    span: float = 1
+    """The share of the instructions that the busiest of the board's cores executes."""
+    threaded_spilled_bytes: float = 0
+    scratch_bytes: float = 0
+    reread_bytes: float = 0
+    """Weights that each further tile of pixels reads again, from panels too large to stay near."""
+    l1_spilled_bytes: float = 0
+    """Scratch that leaves the L1 cache between two passes."""
+
+    @property
+    def instructions(self) -> float:
+        return sum(self.counts.values())
+
+    def _traffic_cost(self, core: Core, spilled_bytes: float) -> float:
+        """It leaves out the activations, which no schedule changes."""
+        if not core.outer_cache_bytes:
+            return (self.weight_bytes + spilled_bytes) * core.instructions_per_byte
+        # An outer cache serves the spills, and the weights of a network whose layers are this small.
+        near = spilled_bytes + self.weight_bytes * (self.weight_bytes < core.outer_cache_bytes / 32)
+        return (self.weight_bytes + spilled_bytes - 0.7 * near) * core.instructions_per_byte
+
+    def cost(self, core: Core) -> float:
+        """The time on one thread, in instructions."""
+        return self.instructions + self._traffic_cost(core, self.spilled_bytes)
+
+    def threaded_cost(self, core: Core) -> float:
+        """The same on all cores, which share one memory bus."""
+        return self.instructions * self.span + self._traffic_cost(core, self.threaded_spilled_bytes)
+
+    def blended_cost(self, core: Core) -> float:
+        """What schedules are chosen by, since one program serves every thread count."""
+        return (
+            self.cost(core) + self.threaded_cost(core) / 2 + self.l1_spilled_bytes / _L2_BYTES_PER_INSTRUCTION
+        )

@@ -1,0 +1,73 @@
+"""Board profiles: the facts about a board that compiling and estimating need, read from `targets/`."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+Isa = Literal["armv7", "aarch64", "x86_64"]
+
+# These names end up on the command lines of LLVM, Zig and QEMU.
+_TOOL_NAME = r"^[a-z][a-z0-9._-]*$"
+_STRICT = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class Cost(BaseModel):
+    """The coefficients that turn counts into time; `measure.estimate` has the formula."""
+
+    model_config = _STRICT
+
+    cycles_per_instruction: float = Field(gt=0)
+    cycles_per_multiply_add: float | None = Field(default=None, gt=0)
+    """For vector multiply-adds, if they differ from the other instructions."""
+    traffic_gb_s: float = Field(gt=0)
+    """The rate at which one thread's misses and write-backs of the last-level cache are served."""
+    thread_efficiency: float = Field(default=0.8, ge=0, le=1)
+    """What each thread after the first adds to the rate of instructions, as a share of one core."""
+    thread_traffic_gain: float = Field(default=0.0, ge=0, le=1)
+    """The same for the rate of traffic. Near zero where one core already saturates the memory."""
+    sync_us: float = Field(default=3.0, ge=0)
+    """What a call costs to share among threads."""
+    source: str
+    error: float | None = Field(default=None, ge=0)
+    """The median relative error of the fit on one thread; absent if it was never validated."""
+    threaded_error: float | None = Field(default=None, ge=0)
+
+
+class Profile(BaseModel):
+    model_config = _STRICT
+
+    version: Literal[1]
+    name: str = Field(min_length=1)
+    description: str = ""
+    isa: Isa
+    core: str = Field(pattern=_TOOL_NAME)
+    """LLVM's name for it."""
+    features: tuple[str, ...] = Field(default=(), strict=False)
+    """LLVM attributes beyond those that the core implies, such as `+dotprod`."""
+    cpu_part: int = Field(ge=0, le=0xFFF)
+    """The `CPU part` of /proc/cpuinfo that picks the cluster; 0 for any core."""
+    only_model: str | None = None
+    """`--board auto` picks this profile only for a board whose device-tree model holds this text."""
+    cores: int = Field(ge=1, le=1024)
+    clock_ghz: float = Field(gt=0, le=10)
+    vector_lanes: Literal[4, 8, 16] = 4
+    l1_bytes: int = Field(ge=1 << 10, le=1 << 24)
+    l2_bytes: int = Field(ge=1 << 10, le=1 << 30)
+    llc_bytes: int = Field(ge=1 << 10, le=1 << 32)
+    macs_per_cycle: float = Field(gt=0)
+    """Of one core, in fp32."""
+    bandwidth_gb_s: float = Field(gt=0)
+    """Of memcpy: this much is read and as much written."""
+    memory_bytes: int = Field(ge=1 << 20)
+    qemu_cpu: str | None = Field(default=None, pattern=_TOOL_NAME)
+    cost: Cost
+
+    @field_validator("features")
+    @classmethod
+    def _signed(cls, features: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(feature.startswith(("+", "-")) for feature in features):
+            raise ValueError("each feature begins with + or -")
+        return features
+
+    def peak_macs_per_ms(self, threads: int) -> float:
+        return self.macs_per_cycle * self.clock_ghz * 1e6 * min(threads, self.cores)

@@ -1,0 +1,222 @@
+"""Reading .onnx files into a graph. Needs the optional `onnx` package."""
+
+import ast
+import heapq
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from graphlib import TopologicalSorter
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+import torch
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from torch import Tensor
+
+from edgepack.graph.builder import FAULTS, Builder, Names, Unknown, Value
+from edgepack.graph.graph import Graph, Shape
+from edgepack.graph.vocabulary import MAX_ELEMENTS, Unsupported, require
+from edgepack.importers import onnx_reference
+from edgepack.importers.onnx_check import Checker
+from edgepack.importers.onnx_rules import RESIZES, RULES, Attrs, apply_rule, require_known
+from edgepack.importers.shapes import fix_input_shapes
+from edgepack.util.errors import EdgepackError
+
+MAX_FILE_BYTES = 4 * MAX_ELEMENTS
+
+_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
+# Beyond the rules, these are computed when all their inputs are known: mostly arithmetic on shapes.
+_FOLDABLE = re.compile(
+    "Constant|ConstantOfShape|Range|Equal|Greater|Less|Not|And|Or|Where|Floor|Ceil|Round|Mod|Sin|Cos"
+    "|ReduceProd|DequantizeLinear"
+)
+_DATA_DEPENDENT = ("NonZero", "NonMaxSuppression", "Compress", "Unique", "If", "Loop", "Scan")
+_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization", "PRelu")
+
+
+def read_graph(path: Path, shapes: Sequence[Shape] | None = None) -> tuple[Graph, dict[str, str]]:
+    """With the file's metadata. `shapes` fixes the dynamic axes of the inputs."""
+    try:
+        require(path.stat().st_size <= MAX_FILE_BYTES, "it is over the limit of 2 GiB")
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        require(model.graph.node, "it holds no graph")
+        if model.functions:
+            model = onnx.inliner.inline_local_functions(model)
+        metadata = {entry.key: entry.value for entry in model.metadata_props}
+        return _Importer(model, path).run(shapes), metadata
+    except OSError as error:
+        raise EdgepackError(
+            f"cannot read {error.filename or path}: {error.strerror}; check the path"
+        ) from error
+    except (DecodeError, onnx.checker.ValidationError, MemoryError, *FAULTS) as error:
+        raise EdgepackError(
+            f"cannot read {path} as an ONNX model: {error}. "
+            "Export it again, and keep any external data beside it."
+        ) from error
+
+
+def _sizes(value: Any) -> list[int | None]:
+    return [axis.dim_value if axis.dim_value > 0 else None for axis in value.type.tensor_type.shape.dim]
+
+
+def _to_tensor(array: Any) -> Tensor:
+    array = np.asarray(array)
+    return torch.from_numpy(np.array(array, dtype=None if array.dtype.kind in "iub" else np.float32))
+
+
+def _attribute(attribute: Any) -> Any:
+    value = onnx.helper.get_attribute_value(attribute)
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _scope(node: Any) -> str:
+    """The path of the PyTorch module that made a node, where the exporter recorded it."""
+    for entry in node.metadata_props:
+        if entry.key == "pkg.torch.onnx.name_scopes" and len(entry.value) < 4096:
+            with suppress(ValueError, SyntaxError, LookupError, TypeError):
+                return str(ast.literal_eval(entry.value)[-2])
+    if not node.name.startswith("/"):
+        return ""
+    # /layer1/layer1.0/conv1/Conv: a numbered child repeats the end of its parent's path.
+    path: list[str] = []
+    for level in node.name.split("/")[1:-1]:
+        parts = level.split(".")
+        shared = next((n for n in range(len(parts) - 1, 0, -1) if path[-n:] == parts[:n]), 0)
+        path += parts[shared:]
+    return ".".join(path)
+
+
+def _in_order(nodes: Sequence[Any]) -> list[Any]:
+    """Each after those that it reads, and otherwise as in the file, where casts may come last."""
+    writers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    sorter = TopologicalSorter(
+        {i: {writers[x] for x in n.input if x in writers} for i, n in enumerate(nodes)}
+    )
+    sorter.prepare()
+    ready: list[int] = []
+    ordered = []
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
+        ordered.append(nodes[ready[0]])
+        sorter.done(heapq.heappop(ready))
+    return ordered
+
+
+class _Importer:
+    def __init__(self, model: Any, path: Path) -> None:
+        self.model, self.path = model, path
+        self.builder = Builder()
+        self.values: dict[str, Any] = {"": None}
+        self.varying: set[str] = set()
+        """The values that depend on those of an input."""
+        self.owners: dict[str, object] = {}
+        self.opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=1)
+        self.checker = Checker(self.opset)
+        scopes = {_scope(node) for node in model.graph.node}
+        self.parents = {""} | {path[:i] for path in scopes for i, c in enumerate(path) if c == "."}
+        self.names = Names(scopes | self.parents)
+        self.declared = {value.name: _sizes(value) for value in model.graph.value_info}
+
+    def run(self, shapes: Sequence[Shape] | None) -> Graph:
+        graph, builder = self.model.graph, self.builder
+        require(
+            sum(abs(prod(t.dims)) for t in graph.initializer) <= MAX_ELEMENTS, "its weights are over 2 GiB"
+        )
+        for stored in graph.initializer:
+            # onnx refuses external data that lies outside the model's folder.
+            tensor = _to_tensor(onnx.numpy_helper.to_array(stored, str(self.path.parent)))
+            self.values[stored.name] = self.stored(stored.name, tensor)
+        inputs = [value for value in graph.input if value.name not in self.values]
+        self.varying.update(value.name for value in inputs)
+        others = [value.name for value in inputs if value.type.tensor_type.elem_type not in _FLOATS]
+        problems = [("an input that is not floating-point", name) for name in others]
+        for name, shape in fix_input_shapes({v.name: _sizes(v) for v in inputs}, shapes, problems).items():
+            self.values[name] = Unknown() if shape is None or name in others else builder.input(shape)
+        for problem, where in problems:
+            builder.refuse(problem, where)
+        for node in _in_order(graph.node):
+            try:
+                results = self.execute(node)
+            except FAULTS as error:
+                builder.refuse_call(node.op_type, error)
+                results = [builder.guess(self.declared.get(name)) for name in node.output]
+            for index, name in enumerate(node.output):
+                if name:
+                    withheld = Unknown(f"{node.op_type} (only its first result is supported)", builder.layer)
+                    self.values[name] = results[index] if index < len(results) else withheld
+        return builder.finish([builder.use(self.values[v.name]) for v in graph.output], str(self.path))
+
+    def name_layer(self, node: Any) -> str:
+        # The weight's name comes first: a convolution fused with its batch norm may carry the latter's scope.
+        if node.op_type in _WEIGHTED and len(node.input) > 1 and node.input[1].endswith(".weight"):
+            return node.input[1].removesuffix(".weight")
+        scope = _scope(node)
+        if scope not in self.parents:
+            return scope
+        if scope or not node.name or node.name.startswith(("/", "node_")):
+            return self.names.new(f"{scope}.{node.op_type.lower()}".lstrip("."))
+        return self.names.new(node.name)
+
+    def execute(self, node: Any) -> list[Any]:
+        builder, op = self.builder, node.op_type
+        builder.layer = node.name or op
+        require(all(name in self.values for name in node.input), "it reads a value that nothing has written")
+        inputs = [builder.use(self.values[name]) for name in node.input]
+        attrs = {attribute.name: _attribute(attribute) for attribute in node.attribute}
+        standard = node.domain in ("", "ai.onnx")
+        varies = op not in ("Shape", "Size") and not self.varying.isdisjoint(node.input)
+        if varies:
+            self.varying.update(filter(None, node.output))
+        foldable = standard and (op in RULES or (not varies and _FOLDABLE.fullmatch(op)))
+        if foldable and any(isinstance(x, Unknown) for x in inputs):
+            return [Unknown() for _ in node.output]
+        fixed = bool(foldable) and not any(isinstance(x, Value) for x in inputs)
+        if fixed and op in RESIZES and onnx_reference.leaves_gaps(attrs):
+            fixed, inputs[0] = False, builder.value(inputs[0])
+        if not fixed and op not in ("Shape", "Size", "CastLike"):
+            builder.layer = self.name_layer(node)
+        if not fixed and (not standard or op not in RULES):
+            raise Unsupported("a dynamic shape or branch" if op in _DATA_DEPENDENT else "")
+        outputs = max((index + 1 for index, name in enumerate(node.output) if name), default=1)
+        require_known(op, attrs, len(inputs), outputs, self.opset, fixed)
+        if fixed and op == "Identity":
+            return [self.stored(node.output[0], inputs[0].detach())]
+        if fixed and op not in ("Shape", "Size"):
+            return self.fold(node, attrs, inputs)
+        if op in _WEIGHTED:
+            inputs = self.untied(node, inputs)
+        results = apply_rule(builder, op, attrs, inputs, self.opset, len(node.output))
+        if isinstance(results[0], Value):
+            self.checker.check(op, attrs, inputs, results)
+        return results
+
+    def stored(self, name: str, tensor: Tensor) -> Tensor:
+        return self.builder.label(tensor, name, trainable=name.endswith(("weight", "bias")))
+
+    def untied(self, node: Any, inputs: list[Any]) -> list[Any]:
+        """Exporters store equal vectors once, such as zero biases. Training must not take them for shared."""
+        owner = tuple(node.input[1:]) if node.op_type in ("Conv", "ConvTranspose", "Gemm") else node.output[0]
+        return [
+            x.detach()
+            if isinstance(x, Tensor)
+            and x.ndim == 1
+            and self.owners.setdefault(name, (owner, i)) != (owner, i)
+            else x
+            for i, (name, x) in enumerate(zip(node.input, inputs, strict=True))
+        ]
+
+    def fold(self, node: Any, attrs: Attrs, inputs: list[Any]) -> list[Tensor]:
+        if node.op_type in ("ConstantOfShape", "Expand", "Tile"):
+            require(prod(inputs[-1].tolist()) <= MAX_ELEMENTS, "its result is too large")
+        require(not any(a.t.external_data for a in node.attribute), "its value is stored externally")
+        arrays = [None if x is None else x.numpy() for x in inputs]
+        computed = onnx_reference.evaluate(node.op_type, attrs, arrays, self.opset, len(node.output))
+        results = [_to_tensor(result) for result in computed]
+        if node.op_type in ("Transpose", "Reshape", "Unsqueeze", "Squeeze", "Cast"):
+            self.builder.derived(inputs[0], results[0])
+        return results

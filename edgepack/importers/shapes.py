@@ -1,0 +1,61 @@
+"""Input shapes, as users type them and as files declare them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from edgepack.graph.graph import Shape
+from edgepack.graph.vocabulary import Unsupported, check_shape
+from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import note
+
+
+def parse_shapes(shape: str | Sequence[Any]) -> list[Shape]:
+    """From `1,3,224,224` (also `1x3x224x224` or in brackets), several joined by `;` or `+`, or sequences."""
+    try:
+        if isinstance(shape, str):
+            parts = re.split(r"[;+]|(?<=[\])])[\s,]*(?=[\[(])", shape)
+            return [check_shape([_size(n) for n in re.split("[,xX]", p.strip("()[] \t,"))]) for p in parts]
+        if all(isinstance(size, int) for size in shape):
+            return [check_shape(list(map(int, shape)))]
+        return [each for part in shape for each in parse_shapes(part)]
+    except (ValueError, TypeError, Unsupported) as error:
+        cause = f" ({error})" if isinstance(error, Unsupported) else ""
+        raise EdgepackError(
+            f"{shape!r} is not a usable shape{cause}; write positive sizes, as in 1,3,224,224, "
+            "and join those of several inputs with +"
+        ) from error
+
+
+def _size(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise ValueError(text)
+    return int(text)
+
+
+def fix_input_shapes(
+    declared: Mapping[str, Sequence[int | None]],
+    given: Sequence[Shape] | None,
+    problems: list[tuple[str, str]],
+) -> dict[str, Shape | None]:
+    """Fill the dynamic axes (None) of a file's inputs from `--shape`. A dynamic batch alone becomes 1.
+
+    Fixed axes stay as the file has them. An input that remains dynamic is added to `problems`.
+    """
+    if given and list(map(len, given)) != list(map(len, declared.values())):
+        raise EdgepackError(
+            f"the shape {[list(shape) for shape in given]} does not fit the model's inputs, "
+            + " + ".join(",".join(str(size or "?") for size in sizes) for sizes in declared.values())
+        )
+    shapes: dict[str, Shape | None] = {}
+    for index, (name, sizes) in enumerate(declared.items()):
+        if not given and None in sizes[1:]:
+            pattern = ",".join(str(size or "?") for size in sizes)
+            problems.append((f"a dynamic shape, {pattern} (fix it with --shape)", f"the input {name}"))
+            shapes[name] = None
+            continue
+        if not given and None in sizes:
+            note(f"The input {name} has a dynamic batch size; using 1. --shape sets another.")
+        wanted = given[index] if given else (1,) * len(sizes)
+        shapes[name] = tuple(new if size is None else size for size, new in zip(sizes, wanted, strict=True))
+    return shapes

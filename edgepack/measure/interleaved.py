@@ -1,0 +1,47 @@
+"""Timing programs against each other on this machine, in turns, so that all meet the same disturbances."""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from edgepack.boards.local import LocalRunner
+from edgepack.boards.runner import Job
+from edgepack.compiler import link
+from edgepack.compiler.assemble import assemble
+from edgepack.graph.graph import Graph
+from edgepack.hardware.core import Core
+from edgepack.hardware.profile import Profile
+from edgepack.measure.latency import LatencyModel
+from edgepack.util.files import cache_dir
+
+_TURN_MS = 40
+
+
+def job_for(model: LatencyModel, graph: Graph, program: Path) -> Job:
+    """Compile the graph into `program`, for timing alone: its weights may be blank."""
+    network = model.lower(graph)
+    link.link(assemble(network, Core.of(model.profile), quiet=True), model.profile, program)
+    rng = np.random.default_rng(0)
+    inputs = [rng.standard_normal(graph.shapes[name], np.float32) for name in graph.inputs]
+    runs = int(np.clip(_TURN_MS / sum(model.network_ms(network)), 3, 50))
+    return Job(program, inputs, len(graph.outputs), model.threads, runs, warmup=2)
+
+
+def time_in_turns(profile: Profile, jobs: Sequence[Job], turns: int = 7) -> list[list[float]]:
+    """For each job, its median time in each turn."""
+    runner = LocalRunner(profile)
+    with FileLock(cache_dir("locks") / "benchmark"):
+        rows = [[statistics.median(runner.run(job).samples_ms) for job in jobs] for _ in range(turns)]
+    return [list(column) for column in zip(*rows, strict=True)]
+
+
+def undisturbed_ms(turns: Sequence[float]) -> float:
+    """Other work only ever adds time, so this is the median of the three quickest turns."""
+    return statistics.median(sorted(turns)[:3])
+
+
+def is_disturbed(turns: Sequence[float]) -> bool:
+    return statistics.median(turns) > 1.15 * min(turns)

@@ -1,0 +1,129 @@
+"""What a compression method is given, and what it gives back."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from edgepack.methods import synthesis
+from edgepack.methods.comparison import Interval
+from edgepack.methods.layers import Budget, Layer
+from edgepack.methods.plan import Plan
+from edgepack.models.model import Model
+from edgepack.models.preprocessing import is_untrained
+from edgepack.training.checkpoint import numbered
+from edgepack.training.data import Data
+from edgepack.training.evaluation import Metric, Scores, score
+from edgepack.training.loop import Extension, fit
+from edgepack.training.losses import Loss
+from edgepack.training.recipe import Recipe
+from edgepack.training.samples import Samples
+from edgepack.util.errors import EdgepackError
+
+# Calibration holds one activation of all its images at once; this keeps that to 256 MB.
+_CALIBRATION_VALUES = 1 << 26
+
+
+@dataclass
+class Context:
+    model: Model
+    """The original, in eval mode on the CPU. A method changes only the copies that `replaced` makes."""
+    layers: list[Layer]
+    budgets: list[Budget]
+    plan: Plan | None
+    """To replay, in place of a search."""
+    data: Data | None
+    recipe: Recipe
+    loss: Loss | None = None
+    metric: Metric | None = None
+    device: str | torch.device | None = None
+    checkpoint: Path | None = None
+    trainings: int = field(default=0, init=False)
+    """How many training runs it has started."""
+
+    def replaced(self, replacements: Mapping[str, nn.Module]) -> nn.Module:
+        """A copy of the original with these layers exchanged. The old ones are not copied."""
+        memo: dict[int, Any] = {
+            id(self.model.module.get_submodule(name)): new for name, new in replacements.items()
+        }
+        return copy.deepcopy(self.model.module, memo).eval()
+
+    @cached_property
+    def search_samples(self) -> Samples:
+        """The training examples in a fixed random order, or synthesised ones. Nothing is reported on them."""
+        if self.data:
+            return self.data.train.shuffled(self.recipe.seed)
+        return self.synthetic.calibration
+
+    @cached_property
+    def synthetic(self) -> synthesis.Synthetic:
+        return synthesis.synthetic(self.model, self.recipe.seed)
+
+    def synthesises(self, plain: bool) -> bool:
+        """Whether inputs made from the batch norms stand in for data."""
+        return not (plain or self.data or is_untrained(self.model) or synthesis.obstacle(self.model))
+
+    def calibration_count(self, samples: int, plain: bool) -> int:
+        """How many examples make a method data-aware. With 0 it works from the weights alone."""
+        if (self.data and not plain) or self.synthesises(plain):
+            return samples
+        if plain or is_untrained(self.model):
+            return 0
+        data = "give --data (it needs no labels), or " if len(self.model.input_shapes) == 1 else "give "
+        raise EdgepackError(
+            f"{self.model.name} {synthesis.obstacle(self.model)}, so no calibration inputs can be "
+            f"synthesised for it, and a trained model loses much of its accuracy without any; "
+            f"{data}--plain to compress from the weights alone"
+        )
+
+    def calibration_images(self, count: int) -> Tensor:
+        """One batch of up to `count`, fewer where the model's activations are large."""
+        largest = max(prod(shape[1:]) for layer in self.layers for call in layer.calls for shape in call)
+        samples = self.search_samples.first(min(count, max(2, _CALIBRATION_VALUES // largest)))
+        return next(samples.batches(len(samples)))[0]
+
+    def score(self, module: nn.Module, samples: Samples, title: str | None = None) -> Scores:
+        return score(module, samples, metric=self.metric, device=self.device, title=title)
+
+    def next_checkpoint(self) -> Path | None:
+        """Count a training run, and name its file."""
+        self.trainings += 1
+        return self.checkpoint and numbered(self.checkpoint, self.trainings)
+
+    def finetune(
+        self, module: nn.Module, extension: Extension | None = None, settings: dict[str, Any] | None = None
+    ) -> None:
+        """Train in place for the recipe's epochs, if any, with the original as the teacher.
+
+        `settings` holds the method's settings that a checkpoint must share to be resumed.
+        """
+        if self.data and self.recipe.epochs:
+            fit(
+                module,
+                self.data.train,
+                self.recipe,
+                teacher=self.model.module,
+                loss=self.loss,
+                extension=extension,
+                device=self.device,
+                checkpoint=self.next_checkpoint(),
+                context=settings,
+            )
+
+
+@dataclass(frozen=True)
+class Outcome:
+    module: nn.Module
+    plan: Plan
+    report_on: Samples | None = None
+    """What is left of the held-out examples, if the method used some to steer by."""
+    label: str | None = None
+    """What the result's name ends in, where the method and the share of MACs would say too little."""
+    difference: Interval | None = None
+    """The result's score less the original's, on `report_on`."""

@@ -1,0 +1,105 @@
+"""How numbers and a run's facts are worded, the same in the terminal, the page and the Markdown."""
+
+from edgepack.formats.record import Conditions, RunRecord
+from edgepack.util.formatting import count, number, plural, printable, size
+
+
+def model_name(record: RunRecord) -> str:
+    return printable(record.model) + " (random weights)" * record.random_weights
+
+
+def setting(record: RunRecord) -> str:
+    return f"{printable(record.board)}, {plural(record.threads, 'thread')}, {record.timing}"
+
+
+def timing_note(record: RunRecord) -> str:
+    """What kind of time this is, and how far to trust it."""
+    host = printable(record.host or "the machine that ran edgepack")
+    if record.timing == "measured":
+        return f"Measured on {host}."
+    if record.timing == "emulated":
+        return f"Emulated: {host} is a QEMU machine, whose clock says nothing of a board."
+    note = f"Estimated for {printable(record.board)} from counts under QEMU, not measured."
+    if record.estimate:
+        error = record.estimate.error
+        note += f" Coefficients: {printable(record.estimate.source).rstrip('.')}."
+        note += " Their error is unknown." if error is None else f" Median error of the fit: {error:.0%}."
+    if record.traffic_bytes is None:
+        note += " Cache misses were not counted, so the time is too low."
+    return note
+
+
+def latency(record: RunRecord) -> str:
+    error = record.estimate and record.estimate.error
+    return f"{number(record.latency_ms)} ms {record.timing}" + (f" (±{error:.0%} or more)" if error else "")
+
+
+def modelled(record: RunRecord) -> str | None:
+    """What the latency model said, how far off that was, and how far off it usually is."""
+    if not record.modelled_ms:
+        return None
+    text = f"{number(record.modelled_ms)} ms"
+    if record.timing != "emulated":
+        text += f", {record.modelled_ms / record.latency_ms - 1:+.0%} against the {record.timing} time"
+    if record.timing == "measured" and (model := record.latency_model):
+        error = "its error is unknown" if model.error is None else f"its median error is {model.error:.0%}"
+        text += f". The model is {printable(model.source)}; {error}"
+    elif record.timing == "estimated" and (model := record.latency_model) and model.error is not None:
+        text += f"; on a real board, the model's median error is {model.error:.0%} or more"
+    return text
+
+
+def state(conditions: Conditions) -> str:
+    flags = (conditions.throttle_word, conditions.under_voltage, conditions.thermal_limit)
+    if conditions.throttle_word is not None:
+        throttling = f"throttle word {conditions.throttle_word:#x}"
+    elif flags == (None, None, None):
+        throttling = "throttling unknown"
+    else:
+        throttling = "throttled" if any(flags) else "not throttled"
+    return ", ".join(
+        [
+            "temperature unknown"
+            if conditions.temperature_c is None
+            else f"{conditions.temperature_c:.0f} °C",
+            f"governor {printable(conditions.governor or 'unknown')}",
+            *([f"{conditions.clock_mhz:.0f} MHz"] if conditions.clock_mhz else []),
+            throttling,
+        ]
+    )
+
+
+def facts(record: RunRecord) -> dict[str, str]:
+    """The conditions and side results of a run, leaving out what it does not have."""
+    cpus = f" on CPUs {', '.join(map(str, record.cpus))}" if record.cpus else ""
+    untuned = [layer for layer in record.layers if layer.kernel.startswith("generic_")]
+    rows = {
+        "Latency": latency(record),
+        "Samples": record.spread_ms
+        and f"median of {len(record.samples_ms)}; 10th to 90th percentile {number(record.spread_ms[0])} to "
+        f"{number(record.spread_ms[1])} ms",
+        "Cold start": record.cold_ms and f"{number(record.cold_ms)} ms, not among the samples",
+        "FLOPs alone": f"{number(record.flop_predicted_ms)} ms: {count(record.macs)} MACs at the peak of "
+        f"{number(record.peak_gmacs)} GMAC/s",
+        "Modelled": modelled(record),
+        "Counted": record.instructions
+        and f"{count(record.instructions)} instructions"
+        + (f", {size(record.traffic_bytes)} of memory traffic" if record.traffic_bytes is not None else ""),
+        "Board": f"{printable(record.board_description or record.board)}: {printable(record.core)}, "
+        f"{plural(record.threads, 'thread')}{cpus}",
+        "Size": f"{count(record.parameters)} parameters, {size(record.weight_bytes)} as packed",
+        "Peak memory": record.peak_memory_bytes and size(record.peak_memory_bytes),
+        "Before": record.before and state(record.before),
+        "After": record.after and state(record.after),
+        "Generic rule": untuned
+        and f"{plural(len(untuned), 'kernel')} with no schedule of their own, "
+        f"{number(sum(layer.latency_ms for layer in untuned))} ms",
+        "Check": f"within {record.max_abs_error:.1e} of PyTorch (allowed {record.tolerance:.1e})",
+        "Top-1": record.top1 is not None and f"{record.top1:.2%}",
+        "Predictions": ", ".join(
+            f"{printable(top.label)} {top.probability:.1%}" for top in record.predictions
+        ),
+        "Deployed to": record.deployed_to and printable(f"{record.host}, as {record.deployed_to}"),
+        "Not deployed": record.not_deployed and printable(record.not_deployed),
+    }
+    return {name: str(text) for name, text in rows.items() if text}

@@ -1,0 +1,1 @@
+"""Errors, files, progress and text: what any package may use."""

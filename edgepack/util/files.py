@@ -1,0 +1,78 @@
+"""Atomic writes, and where edgepack's own files live."""
+
+import hashlib
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import platformdirs
+
+from edgepack.util.errors import EdgepackError
+
+StrPath = str | os.PathLike[str]
+
+
+@contextmanager
+def replacing(path: StrPath) -> Iterator[Path]:
+    """Yield a temporary path that becomes `path` if the block succeeds, and vanishes if it does not."""
+    path = Path(path)
+    temporary = path.parent / f".{secrets.token_hex(6)}.tmp{path.suffix}"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield temporary
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise EdgepackError(
+            f"cannot write {path}: {error.strerror or error}; choose a writable file path with free space"
+        ) from error
+
+
+def write_atomic(path: StrPath, content: str | bytes) -> None:
+    with replacing(path) as temporary:
+        temporary.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def refuse_overwrite(outputs: Iterable[StrPath | None], inputs: Iterable[object]) -> None:
+    """No output may be one of the command's inputs, under any name or link, or another of its outputs.
+
+    `inputs` are arguments as the user gave them. Those that name no file (a module, a zoo name, None) pass.
+    """
+    named = [os.path.expanduser(each) for each in inputs if isinstance(each, str | os.PathLike)]
+    sources = [path for name in named for path in (name, name.rpartition(":")[0]) if os.path.exists(path)]
+    written: set[str] = set()
+    for output in filter(None, outputs):
+        for source in sources:
+            if os.path.exists(output) and os.path.samefile(output, source):
+                raise EdgepackError(f"writing {output} would destroy the input {source}; choose another name")
+        if os.path.realpath(output) in written:
+            raise EdgepackError(f"{output} is named for two outputs; give each its own name")
+        written.add(os.path.realpath(output))
+
+
+def cache_dir(name: str) -> Path:
+    """A folder of things that can be made again. EDGEPACK_CACHE moves it."""
+    path = Path(os.environ.get("EDGEPACK_CACHE") or platformdirs.user_cache_dir("edgepack")).absolute() / name
+    path.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def shipped_dir(name: str) -> Path:
+    """`targets` or `tuning`: inside the package in a wheel, beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    return package / name if (package / name).is_dir() else package.parent / name
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def sources_digest(folder: Path, pattern: str) -> str:
+    """Of the names and contents of the files in it, at any depth."""
+    files = [(path.relative_to(folder).as_posix(), checksum(path)) for path in sorted(folder.rglob(pattern))]
+    return hashlib.sha256(repr(files).encode()).hexdigest()

@@ -1,0 +1,32 @@
+"""Numbers, sizes and users' text, as they are shown."""
+
+import math
+
+
+def printable(text: str) -> str:
+    """A user's name for something, with line breaks and terminal escapes spelt out."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def number(value: float) -> str:
+    """Three significant digits or four decimals, and never an exponent."""
+    if value == 0:
+        return "0"
+    if abs(value) < 1e-4:
+        return "<0.0001"
+    return f"{value:,.{min(4, max(0, 2 - math.floor(math.log10(abs(value)))))}f}"
+
+
+def count(value: float) -> str:
+    for suffix, scale in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if value >= scale:
+            return f"{number(value / scale)} {suffix}"
+    return f"{value:.0f}"
+
+
+def size(value: float) -> str:
+    return f"{count(value)}{'' if value >= 1e3 else ' '}B"
+
+
+def plural(amount: int, noun: str) -> str:
+    return f"{amount} {noun}{'s' * (amount != 1)}"
