@@ -1,0 +1,38 @@
+"""The type of a value's elements. Precision is a property of values, never a family of operators."""
+
+from dataclasses import dataclass
+
+from edgepack.util.errors import EdgepackError
+
+
+@dataclass(frozen=True)
+class DType:
+    name: str
+    """As files, tuning keys and reports spell it."""
+    bits: int
+    array: str
+    """NumPy's and PyTorch's name for the type of an array with one such element an entry."""
+    word: str
+    """NumPy's and TVM's name for what a kernel loads. It holds one element, or several packed."""
+    word_bytes: int
+
+    def nbytes(self, count: int) -> int:
+        """Of this many elements, packed."""
+        return -(-count * self.bits // 8)
+
+    @classmethod
+    def of(cls, array_type: object) -> "DType":
+        """From a NumPy or PyTorch dtype."""
+        name = str(array_type).removeprefix("torch.")
+        for dtype in DTYPES.values():
+            if dtype.array == name:
+                return dtype
+        known = ", ".join(dtype.array for dtype in DTYPES.values())
+        raise EdgepackError(f"edgepack does not compute in {name}; convert the values to one of {known}")
+
+
+FLOAT32 = DType("float32", 32, "float32", "float32", 4)
+BIT = DType("bit", 1, "bool", "uint16", 2)
+"""A sign: 1 stands for +1."""
+
+DTYPES = {dtype.name: dtype for dtype in (FLOAT32, BIT)}
