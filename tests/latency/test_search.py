@@ -15,7 +15,7 @@ from edgepack.compression.latency_budget import parse_latency
 from edgepack.measure import interleaved
 from edgepack.measure.latency import LatencyModel
 from edgepack.methods.plan import LayerPlan, Plan
-from edgepack.methods.time_budget import TimeBudget, land
+from edgepack.methods.time_budget import TimeBudget, within_time
 from edgepack.nn import BasisConv2d
 from tests.latency.networks import SHAPE, network
 from tests.training import toys
@@ -33,7 +33,7 @@ def time_share(result):
 
 def landed(whole, target, lowest=0.2):
     budget = TimeBudget("latency", None, target, whole=whole, original_ms=10, slack=0.02)
-    return whole(land([budget], [lowest], lambda budgets: budgets[0].share, lambda share: share))
+    return whole(within_time([budget], [lowest], lambda budgets: budgets[0].share, lambda share: share))
 
 
 @pytest.mark.parametrize(
