@@ -14,11 +14,12 @@ from edgepack.boards.runner import Job
 from edgepack.boards.select import runner_here
 from edgepack.compiler.assemble import assemble
 from edgepack.compiler.link import link
+from edgepack.graph.window import Window
 from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.core import Core
 from edgepack.kernels.frequency import Frequency
 from edgepack.kernels.schedules import Chain, conv_kernel, ranked_schedules, single_kernel
-from edgepack.kernels.strips import Conv, Window
+from edgepack.kernels.strips import Conv
 from edgepack.measure.tuning_case import TuningCase
 
 LAYERS = [(16, 32), (64, 8), (64, 28), (256, 14)]

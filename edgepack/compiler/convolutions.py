@@ -13,11 +13,12 @@ from edgepack.compiler.steps import Constant, Step
 from edgepack.compiler.tuning import Tuning
 from edgepack.compiler.values import Values, nchw
 from edgepack.graph.graph import Graph, Node
+from edgepack.graph.window import Window
 from edgepack.hardware.core import Core
 from edgepack.kernels import frequency
 from edgepack.kernels.activations import Activation
 from edgepack.kernels.schedules import Chain, conv_kernel, ranked_schedules, single_kernel
-from edgepack.kernels.strips import Conv, ConvMethod, StripKernel, Window
+from edgepack.kernels.strips import Conv, ConvMethod, StripKernel
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,12 @@ from edgepack.compiler.relax import Var, shape_of
 from edgepack.compiler.steps import Step
 from edgepack.compiler.values import Origin, Values, nchw
 from edgepack.graph.graph import Node, Shape
+from edgepack.graph.window import Window
 from edgepack.kernels import computes
 from edgepack.kernels.activations import POINTWISE, Activation, VectorMath
 from edgepack.kernels.builder import Expr
 from edgepack.kernels.schedules import single_kernel
-from edgepack.kernels.strips import Method, Window
+from edgepack.kernels.strips import Method
 from edgepack.kernels.window import AveragePool, MaxPool
 
 _IMAGE_AXES = {0: 0, 2: 1, 3: 2}

@@ -5,6 +5,7 @@ from math import prod
 
 from torch import Tensor
 
+from edgepack.graph.forms import form_of, kind_of
 from edgepack.graph.graph import Graph, Node, Shape
 
 
@@ -27,32 +28,14 @@ def node_macs(graph: Graph, node: Node) -> int:
 
     Taps that fall on padding count, and a binary MAC counts as one.
     """
-    output = graph.shapes[node.output]
-    source = graph.shapes[node.inputs[0]] if node.inputs else ()
-
-    def weights(role: str) -> int:
-        return graph.tensors[node.tensors[role]].numel()
-
-    pixels = prod(output[:1] + output[2:])
-    match node.op:
-        case "conv2d" | "binary_conv2d":
-            return pixels * weights("weight")
-        case "conv_transpose2d":
-            return prod(source[:1] + source[2:]) * weights("weight")
-        case "linear":
-            return prod(output[:-1]) * weights("weight")
-        case "lowrank_linear":
-            return prod(output[:-1]) * (weights("first") + weights("second"))
-        case "lowrank_conv2d":
-            # The spatial form's middle map keeps the width of the input.
-            middle = output[0] * output[2] * source[3] if node.attrs["form"] == "spatial" else pixels
-            return middle * weights("first") + pixels * weights("second")
-        case "basis_conv2d":
-            size, _, height, width = graph.tensors[node.tensors["basis"]].shape
-            return pixels * (size * source[1] * height * width + weights("coefficients"))
-        case "matmul":
-            return prod(output) * source[-1]
-    return 0
+    if kind_of(node.op, node.attrs):
+        return form_of(graph, node).macs
+    if node.op not in ("conv_transpose2d", "matmul"):
+        return 0
+    source = graph.shapes[node.inputs[0]]
+    if node.op == "matmul":
+        return prod(graph.shapes[node.output]) * source[-1]
+    return prod(source[:1] + source[2:]) * graph.tensors[node.tensors["weight"]].numel()
 
 
 def total_macs(graph: Graph) -> int:

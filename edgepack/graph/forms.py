@@ -1,59 +1,286 @@
-"""A graph with its layers in other forms and blank weights: all that a time depends on, without any SVD."""
+"""The forms of a weighted layer. Each is a chain of convolutions, its factors, described without weights.
+
+A layer's MACs, its tensors' shapes, its module, its kernels and its dense baseline all follow from that.
+"""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any, ClassVar
 
 import torch
+from torch import Tensor, nn
 
 from edgepack.graph.graph import Graph, Node, Shape
+from edgepack.graph.window import Window
+from edgepack.nn import BasisConv2d, BinaryConv2d, LowRankConv2d, LowRankLinear
+from edgepack.nn.options import sides
+from edgepack.util.dtype import BIT, FLOAT32, DType
 
 
-def _blank(graph: Graph, node: Node, op: str, shapes: Mapping[str, Shape], **attrs: object) -> Node:
-    """The node as another operator. Its new tensors, which take no memory, are added to the graph."""
-    keys = {role: f"{node.output}\0blank {role}" for role in shapes}
-    for role, shape in shapes.items():
-        # One tap in a corner has no zero in its DCT, so the compiler takes it for an ordinary filter.
-        taps = torch.zeros(shape[2:])
-        taps.view(-1)[0] = 1 / shape[1]
-        graph.tensors[keys[role]] = taps.expand(shape)
+@dataclass(frozen=True)
+class Factor:
+    """One convolution of a form. A matrix product is a 1x1 one down a column of pixels."""
+
+    role: str
+    """Of the tensor that holds its filters."""
+    window: Window
+    in_channels: int
+    out_channels: int
+    groups: int = 1
+    shared: bool = False
+    """The tensor holds the filters of one group, which all groups use."""
+    unread: int = 0
+    """Input channels at the end of the filters that only other layers read."""
+
+    @property
+    def shape(self) -> Shape:
+        """Of its filters: `[out, in / groups, height, width]`."""
+        filters = self.out_channels // self.groups if self.shared else self.out_channels
+        return filters, self.in_channels // self.groups + self.unread, *self.window.kernel
+
+    @property
+    def macs(self) -> int:
+        """For one image. Taps that fall on padding count."""
+        return (
+            prod((*self.window.out, *self.window.kernel, self.in_channels, self.out_channels)) // self.groups
+        )
+
+
+@dataclass(frozen=True)
+class Form:
+    """A layer in one form. The fields up to `padding_mode` are those of the dense layer that it computes."""
+
+    batch: int
+    window: Window
+    in_channels: int
+    out_channels: int
+    groups: int = 1
+    padding_mode: str = "zeros"
+    rank: int = 0
+    """The channels between the factors, in each group or split."""
+    splits: int = 1
+    unread: int = 0
+
+    name: ClassVar[str]
+    op: ClassVar[str]
+    layer: ClassVar[type[nn.Module]]
+    roles: ClassVar[dict[str, int]] = {"weight": 4}
+    """Each factor's tensor, with its number of axes."""
+    dtype: ClassVar[DType] = FLOAT32
+    """Of its weights, and of its input as it reads it."""
+    on_images: ClassVar[bool] = True
+    """If not, it works along the last axis."""
+
+    @property
+    def factors(self) -> list[Factor]:
+        """In the order of execution. The bias belongs to the last."""
+        return [Factor("weight", self.window, self.in_channels, self.out_channels, self.groups)]
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        """Of the factors' tensors as a graph and a module hold them, by role."""
+        return {factor.role: factor.shape[: self.roles[factor.role]] for factor in self.factors}
+
+    @property
+    def weights(self) -> int:
+        return sum(map(prod, self.shapes.values()))
+
+    @property
+    def macs(self) -> int:
+        return self.batch * sum(factor.macs for factor in self.factors)
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """Those of its node that are not a dense layer's."""
+        return {}
+
+    def to(self, name: str, rank: int = 0, splits: int = 1) -> "Form":
+        """The same layer in another form. That of a `Linear` may be called dense too."""
+        kind = Linear if name == "dense" and not self.on_images else FORMS[name]
+        channels = self.in_channels, self.out_channels, self.groups
+        return kind(self.batch, self.window, *channels, self.padding_mode, rank, splits)
+
+    @classmethod
+    def read(cls, source: Shape, attrs: Mapping[str, Any], shapes: Mapping[str, Shape]) -> "Form":
+        """From a node's input shape, attrs and tensor shapes. It is valid if `shapes` comes out the same."""
+        first, last = ((*shapes[list(cls.roles)[i]], 1, 1) for i in (0, -1))
+        rank, across = (last[1], last[3]) if len(cls.roles) > 1 else (0, 1)
+        if not cls.on_images:
+            return cls(1, Window((prod(source[:-1]), 1)), first[1], last[0], rank=rank)
+        window, groups = Window.of(attrs, source[2:], (first[2], first[3] * across)), attrs.get("groups", 1)
+        return cls(
+            source[0], window, first[1] * groups, last[0], groups, attrs.get("padding_mode", "zeros"), rank
+        )
+
+    def split_padding(self) -> tuple[tuple[int, int] | str, list[int] | None]:
+        """Its module's `padding` argument, and what that cannot express, as `F.pad` takes it."""
+        window = self.window
+        top, left, bottom, right = window.padding
+        if (top, left) == (bottom, right):
+            return (top, left), None
+        if window.stride == (1, 1) and list(window.padding) == sides("same", window.kernel, window.dilation):
+            return "same", None
+        rows, columns = min(top, bottom), min(left, right)
+        return (rows, columns), [left - columns, right - columns, top - rows, bottom - rows]
+
+    def module(self, tensors: Mapping[str, nn.Parameter]) -> nn.Module:
+        """The PyTorch layer that holds these parameters, by role. A binary one takes its latent weight."""
+        sizes: list[Any] = [self.in_channels, self.out_channels]
+        options = self._options("bias" in tensors)
+        if self.on_images:
+            sizes += [self.window.kernel, self.window.stride, self.split_padding()[0]]
+            options["dilation"] = self.window.dilation
+        with torch.device("meta"):  # Initialising would waste time, and draw on the caller's generator.
+            layer = self.layer(*sizes, **options)
+        paths = {"first": "first.weight", "second": "second.weight", "bias": "second.bias"}
+        for role, tensor in tensors.items():
+            owner, _, name = (paths[role] if "second" in self.roles else role).rpartition(".")
+            setattr(layer.get_submodule(owner), name, tensor)
+        return layer
+
+    def _options(self, bias: bool) -> dict[str, Any]:
+        """What `layer` takes besides its sizes and its window."""
+        grouping = {"groups": self.groups, "padding_mode": self.padding_mode} if self.on_images else {}
+        return {"bias": bias, **grouping, **self.attrs, **({"rank": self.rank} if self.rank else {})}
+
+
+class Dense(Form):
+    name, op, layer = "dense", "conv2d", nn.Conv2d
+
+
+class Linear(Form):
+    name, op, layer, roles, on_images = "linear", "linear", nn.Linear, {"weight": 2}, False
+
+
+class Binary(Form):
+    name, op, layer, dtype = "binary", "binary_conv2d", BinaryConv2d, BIT
+
+    def _options(self, bias: bool) -> dict[str, Any]:
+        return {}
+
+
+class Channel(Form):
+    """`kh x kw`, then 1x1."""
+
+    name, op, layer, roles = "channel", "lowrank_conv2d", LowRankConv2d, {"first": 4, "second": 4}
+
+    @property
+    def factors(self) -> list[Factor]:
+        (first, second), middle = self._windows(), self.rank * self.groups
+        return [
+            Factor("first", first, self.in_channels, middle, self.groups),
+            Factor("second", second, middle, self.out_channels, self.groups),
+        ]
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return {"form": self.name} if self.on_images else {}
+
+    def _windows(self) -> tuple[Window, Window]:
+        return self.window, Window(self.window.out)
+
+
+class Spatial(Channel):
+    """`kh x 1`, then `1 x kw`. The middle map keeps the input's width, which the paper overlooks."""
+
+    name = "spatial"
+
+    def _windows(self) -> tuple[Window, Window]:
+        whole = self.window
+        (ky, kx), (sy, sx), (dy, dx) = whole.kernel, whole.stride, whole.dilation
+        top, left, bottom, right = whole.padding
+        down = Window(whole.size, (ky, 1), (sy, 1), (top, 0, bottom, 0), (dy, 1))
+        return down, Window(down.out, (1, kx), (1, sx), (0, left, 0, right), (1, dx))
+
+
+class FullyConnected(Channel):
+    name, op, layer, roles = "fc", "lowrank_linear", LowRankLinear, {"first": 2, "second": 2}
+    on_images = False
+
+
+class Basis(Form):
+    """Every split of the input goes through the same `rank` filters, and a 1x1 combines the responses."""
+
+    name, op, layer, roles = "basis", "basis_conv2d", BasisConv2d, {"basis": 4, "coefficients": 3}
+
+    @property
+    def factors(self) -> list[Factor]:
+        middle = self.splits * self.rank
+        return [
+            Factor("basis", self.window, self.in_channels, middle, self.splits, True, self.unread),
+            Factor("coefficients", Window(self.window.out), middle, self.out_channels),
+        ]
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return super().shapes | {"coefficients": (self.out_channels, self.splits, self.rank)}
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return {"splits": self.splits}
+
+    @classmethod
+    def read(cls, source: Shape, attrs: Mapping[str, Any], shapes: Mapping[str, Shape]) -> "Form":
+        (rank, depth, *kernel), splits = shapes["basis"], attrs["splits"]
+        used = min(depth, source[1] // splits)
+        layer = source[0], Window.of(attrs, source[2:], kernel), splits * used, shapes["coefficients"][0]
+        return cls(*layer, rank=rank, splits=splits, unread=depth - used)
+
+    def _options(self, bias: bool) -> dict[str, Any]:
+        return {"bias": bias, "splits": self.splits, "basis_size": self.rank}
+
+
+FORMS = {kind.name: kind for kind in (Dense, Linear, Spatial, Channel, FullyConnected, Basis, Binary)}
+_BY_OP = {kind.op: kind for kind in FORMS.values()}
+
+
+def kind_of(op: str, attrs: Mapping[str, Any]) -> type[Form] | None:
+    """None if the operator is no weighted layer."""
+    return FORMS[attrs["form"]] if op == Channel.op else _BY_OP.get(op)
+
+
+def form_of(graph: Graph, node: Node) -> Form:
+    kind = kind_of(node.op, node.attrs)
+    assert kind, f"a {node.op} has no form"
+    shapes = {role: tuple(graph.tensors[node.tensors[role]].shape) for role in kind.roles}
+    return kind.read(graph.shapes[node.inputs[0]], node.attrs, shapes)
+
+
+def form_of_module(dense: nn.Conv2d | nn.Linear, source: Shape = (1, 1, 1, 1)) -> Form:
+    """`source` is its input's shape, on which only the MACs and the windows depend."""
+    shapes = {"weight": tuple(dense.weight.shape)}
+    if isinstance(dense, nn.Linear):
+        return Linear.read(source, {}, shapes)
+    padding = sides(dense.padding, dense.kernel_size, dense.dilation)
+    return Dense.read(source, vars(dense) | {"padding": padding}, shapes)
+
+
+def _blank(shape: Shape) -> Tensor:
+    # One tap in a corner has no zero in its DCT, so the compiler takes it for an ordinary filter.
+    taps = torch.zeros(shape[2:])
+    taps.view(-1)[0] = 1 / shape[1]
+    return taps.expand(shape)
+
+
+def factorised(graph: Graph, node: Node, name: str, rank: int = 0, splits: int = 1) -> Node:
+    """The node in another form, with blank weights: all that a time depends on, without any SVD.
+
+    Its new tensors, which take no memory, are added to the graph.
+    """
+    form = form_of(graph, node).to("basis" if name.startswith("basis") else name, rank, splits)
+    keys = {role: f"{node.output}\0blank {role}" for role in form.roles}
+    graph.tensors.update({keys[role]: _blank(shape) for role, shape in form.shapes.items()})
     if "bias" in node.tensors:
         keys["bias"] = node.tensors["bias"]
-    return replace(node, op=op, attrs=node.attrs | attrs, tensors=keys)
-
-
-def factorised(graph: Graph, node: Node, form: str, rank: int, splits: int = 1) -> Node:
-    """A `conv2d` or `linear` as spatial, channel, fc or basis. This adds tensors to the graph."""
-    outputs, inputs, *kernel = graph.tensors[node.tensors["weight"]].shape
-    if form.startswith("basis"):
-        shapes = {"basis": (rank, inputs // splits, *kernel), "coefficients": (outputs, splits, rank)}
-        return _blank(graph, node, "basis_conv2d", shapes, splits=splits)
-    if form == "fc":
-        return _blank(graph, node, "lowrank_linear", {"first": (rank, inputs), "second": (outputs, rank)})
-    across = kernel[1] if form == "spatial" else 1
-    first = (rank * node.attrs["groups"], inputs, kernel[0], kernel[1] // across)
-    return _blank(
-        graph, node, "lowrank_conv2d", {"first": first, "second": (outputs, rank, 1, across)}, form=form
-    )
+    return replace(node, op=form.op, attrs=node.attrs | form.attrs | {"groups": form.groups}, tensors=keys)
 
 
 def dense_baseline(compressed: Graph) -> Graph | None:
     """The same network with plain layers in place of the compressed ones; None if it has none."""
     graph = replace(compressed, tensors=dict(compressed.tensors))
-
-    def dense(node: Node) -> Node:
-        shape = {role: graph.tensors[key].shape for role, key in node.tensors.items()}
-        match node.op:
-            case "lowrank_linear":
-                return _blank(graph, node, "linear", {"weight": (shape["second"][0], shape["first"][1])})
-            case "lowrank_conv2d":
-                _, inputs, height, width = shape["first"]
-                weight = (shape["second"][0], inputs, height, width * shape["second"][3])
-                return _blank(graph, node, "conv2d", {"weight": weight})
-            case "basis_conv2d" | "binary_conv2d":
-                channels = graph.shapes[node.output][1], graph.shapes[node.inputs[0]][1]
-                kernel = (shape.get("basis") or shape["weight"])[2:]
-                return _blank(graph, node, "conv2d", {"weight": (*channels, *kernel)}, groups=1)
-        return node
-
-    graph.nodes = [dense(node) for node in compressed.nodes]
-    return None if graph.nodes == compressed.nodes else graph
+    nodes = [
+        node if kind_of(node.op, node.attrs) in (None, Dense, Linear) else factorised(graph, node, "dense")
+        for node in compressed.nodes
+    ]
+    return None if nodes == compressed.nodes else replace(graph, nodes=nodes)

@@ -20,13 +20,14 @@ from functools import cached_property
 import numpy as np
 from tvm import tirx
 
+from edgepack.graph.window import Window
 from edgepack.hardware.core import Core, ceil_div, round_up
 from edgepack.hardware.cost import Work
 from edgepack.kernels.activations import Activation
 from edgepack.kernels.base import Kernel, Launch
 from edgepack.kernels.builder import Builder, Expr, Ptr, splat, within
 from edgepack.kernels.gemm import emit_tile
-from edgepack.kernels.strips import Method, Pass, Strip, Window
+from edgepack.kernels.strips import Method, Pass, Strip
 from edgepack.kernels.tile import Tile
 
 WORD = 16

@@ -17,7 +17,8 @@ from functools import cached_property
 import numpy as np
 from tvm import tirx
 
-from edgepack.hardware.core import Core, Pair, ceil_div, round_up
+from edgepack.graph.window import Window
+from edgepack.hardware.core import Core, ceil_div, round_up
 from edgepack.hardware.cost import Family, Work
 from edgepack.kernels.activations import Activation
 from edgepack.kernels.base import Kernel, Launch
@@ -25,50 +26,6 @@ from edgepack.kernels.builder import Builder, Expr, Ptr, within
 
 _SYNC_INSTRUCTIONS = 3000
 """What a barrier between threads is worth."""
-
-
-@dataclass(frozen=True)
-class Window:
-    """How a window slides over an image."""
-
-    size: Pair
-    """Of the input."""
-    kernel: Pair = (1, 1)
-    stride: Pair = (1, 1)
-    padding: tuple[int, int, int, int] = (0, 0, 0, 0)
-    """Top, left, bottom, right."""
-    dilation: Pair = (1, 1)
-
-    def extent(self, axis: int, outputs: int) -> int:
-        """How many inputs, padding included, `outputs` consecutive outputs span."""
-        return (outputs - 1) * self.stride[axis] + (self.kernel[axis] - 1) * self.dilation[axis] + 1
-
-    @cached_property
-    def out(self) -> Pair:
-        height, width = (
-            (self.size[axis] + self.padding[axis] + self.padding[axis + 2] - self.extent(axis, 1))
-            // self.stride[axis]
-            + 1
-            for axis in (0, 1)
-        )
-        return height, width
-
-    def is_pointwise(self, axis: int) -> bool:
-        """Whether along this axis each output reads the input at its own place and no other."""
-        return (
-            self.kernel[axis] == self.stride[axis] == 1 and self.padding[axis] == self.padding[axis + 2] == 0
-        )
-
-    def reduction(
-        self, row_pitch: int, pitch: int, channels: int, merge: bool = True
-    ) -> tuple[int, tuple[Pair, ...]]:
-        """The window as a run of neighbouring elements, and the loops (count, step) around it."""
-        taps = [(self.kernel[0], self.dilation[0] * row_pitch), (self.kernel[1], self.dilation[1] * pitch)]
-        run = channels * taps.pop()[0] if merge and taps[1][1] == channels else channels
-        return run, tuple(tap for tap in taps if tap[0] > 1)
-
-    def tap(self, axis: int, output: Expr, tap: Expr) -> Expr:
-        return output * self.stride[axis] + tap * self.dilation[axis] - self.padding[axis]
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
+from edgepack.graph.window import Window
 from edgepack.hardware.core import Core, ceil_div
 from edgepack.kernels.activations import VectorMath
 from edgepack.kernels.builder import Builder, Expr, splat, within
-from edgepack.kernels.strips import Conv, ConvMethod, Method, Pass, Strip, Window
+from edgepack.kernels.strips import Conv, ConvMethod, Method, Pass, Strip
 
 _LONG_WINDOW = 128
 """Beyond this many taps each row is summed apart, since a running sum's error grows with its length."""
