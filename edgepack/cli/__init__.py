@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from edgepack.cli.groups import with_groups
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import note
 
@@ -32,7 +33,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 for _name, _home in _COMMANDS.items():
     _module, _function = _home.split(":")
-    app.command(_name)(getattr(import_module(f"{__name__}.{_module}"), _function))
+    app.command(_name)(with_groups(getattr(import_module(f"{__name__}.{_module}"), _function)))
 
 
 def _print_version(wanted: bool) -> None:

@@ -5,15 +5,7 @@ from dataclasses import asdict
 
 from typer import Exit
 
-from edgepack.cli.options import (
-    HostsOption,
-    IdentityOption,
-    JsonOption,
-    KnownHostsOption,
-    OptionalBoardOption,
-    RemoteDirOption,
-    SshConfigOption,
-)
+from edgepack.cli.options import JsonOption, OptionalBoardOption, SshGroup
 
 
 def boards(as_json: JsonOption = False) -> None:
@@ -39,15 +31,7 @@ def boards(as_json: JsonOption = False) -> None:
     stdout_console().print(grid_table(Grid(["Name", "Board", "ISA", "Cores", "GHz"], rows), text_columns=2))
 
 
-def doctor(
-    board: OptionalBoardOption = None,
-    host: HostsOption = None,
-    identity: IdentityOption = None,
-    known_hosts: KnownHostsOption = None,
-    ssh_config: SshConfigOption = None,
-    remote_dir: RemoteDirOption = None,
-    as_json: JsonOption = False,
-) -> None:
+def doctor(*, board: OptionalBoardOption = None, ssh: SshGroup, as_json: JsonOption = False) -> None:
     """Check the local tools, and a board if one is named."""
     from rich.table import Table
     from rich.text import Text
@@ -55,14 +39,7 @@ def doctor(
     from edgepack.deployment.doctor import doctor
     from edgepack.report.terminal import stdout_console
 
-    checks = doctor(
-        board,
-        host=host,
-        identity=identity,
-        known_hosts=known_hosts,
-        ssh_config=ssh_config,
-        remote_dir=remote_dir,
-    )
+    checks = doctor(board, **vars(ssh))
     if as_json:
         print(json.dumps([asdict(check) for check in checks], indent=2))
     else:
@@ -77,22 +54,8 @@ def doctor(
         raise Exit(1)
 
 
-def rollback(
-    board: OptionalBoardOption = None,
-    host: HostsOption = None,
-    identity: IdentityOption = None,
-    known_hosts: KnownHostsOption = None,
-    ssh_config: SshConfigOption = None,
-    remote_dir: RemoteDirOption = None,
-) -> None:
+def rollback(*, board: OptionalBoardOption = None, ssh: SshGroup) -> None:
     """Put a board's previous deployment back. A second rollback undoes the first."""
     from edgepack.deployment.rollback import rollback
 
-    rollback(
-        board,
-        host=host,
-        identity=identity,
-        known_hosts=known_hosts,
-        ssh_config=ssh_config,
-        remote_dir=remote_dir,
-    )
+    rollback(board, **vars(ssh))

@@ -1,34 +1,17 @@
 """`edgepack build`, `tune` and `calibrate`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
 from edgepack.cli import options as o
-from edgepack.cli import training_options as shared
-
-
-def _model_options(
-    model: str, weights: Path | None, shape: str | None, preprocessing: dict[str, Any]
-) -> dict[str, Any]:
-    """With what `edgepack.toml` says of this model, where the command line is silent."""
-    from edgepack.formats.project import load_project
-
-    project = load_project()
-    options = dict(zip(("weights", "shape"), project.weights_and_shape(model, weights, shape), strict=True))
-    return options | {"preprocessing": project.preprocessing(model) | preprocessing}
 
 
 def build(
-    model: o.ModelArgument,
+    model: o.ModelGroup,
     board: o.BoardOption,
     out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The folder for the program.")],
-    weights: o.WeightsOption = None,
-    shape: o.ShapeOption = None,
-    mean: shared.MeanOption = None,
-    std: shared.StdOption = None,
-    resize: shared.ResizeOption = None,
     library: Annotated[bool, Option(help="Also build the C library and its Python wrapper.")] = True,
     tuned: Annotated[bool, Option(help="Use the tuning records.")] = True,
     check: Annotated[bool, Option(help="Run the program, here or under QEMU, against PyTorch.")] = True,
@@ -39,8 +22,7 @@ def build(
     profile = load_profile(board)
     from edgepack.deployment.build import build
 
-    options = _model_options(model, weights, shape, shared.given_preprocessing(mean, std, resize))
-    bundle = build(model, profile, out, **options, library=library, tuned=tuned, check=check)
+    bundle = build(model.spec, profile, out, **model.keywords(), library=library, tuned=tuned, check=check)
     manifest = bundle.manifest
     label = manifest.model + " (random weights)" * manifest.random_weights
     print(f"Built {label} for {manifest.board}: {bundle.program}")
@@ -54,13 +36,8 @@ def build(
 
 
 def tune(
-    model: o.ModelArgument,
+    model: o.ModelGroup,
     board: o.OptionalBoardOption = None,
-    weights: o.WeightsOption = None,
-    shape: o.ShapeOption = None,
-    mean: shared.MeanOption = None,
-    std: shared.StdOption = None,
-    resize: shared.ResizeOption = None,
     threads: o.ThreadsOption = None,
     trials: Annotated[int, Option(min=1, max=64, metavar="N", help="Schedules to try for each shape.")] = 8,
     out: Annotated[
@@ -68,24 +45,17 @@ def tune(
         Option("--out", "-o", metavar="DIR", help="In place of the project's edgepack-tuning folder."),
     ] = None,
     again: Annotated[bool, Option("--again", help="Also tune the shapes that have a record.")] = False,
-    hosts: o.HostsOption = None,
-    identity: o.IdentityOption = None,
-    known_hosts: o.KnownHostsOption = None,
-    ssh_config: o.SshConfigOption = None,
-    remote_dir: o.RemoteDirOption = None,
+    *,
+    ssh: o.SshGroup,
 ) -> None:
     """Find the fastest schedule for each of a model's kernels, for later builds to use."""
     from edgepack.measure.tuner import tune
 
     tuned = tune(
-        model,
+        model.spec,
         board,
-        **_model_options(model, weights, shape, shared.given_preprocessing(mean, std, resize)),
-        hosts=hosts,
-        identity=identity,
-        known_hosts=known_hosts,
-        ssh_config=ssh_config,
-        remote_dir=remote_dir,
+        **model.keywords(),
+        **vars(ssh),
         threads=threads,
         trials=trials,
         out=out,
@@ -101,24 +71,13 @@ def calibrate(
     threads: Annotated[
         list[int] | None, Option(metavar="N", min=1, help="Repeatable. By default one, and all cores.")
     ] = None,
-    hosts: o.HostsOption = None,
-    identity: o.IdentityOption = None,
-    known_hosts: o.KnownHostsOption = None,
-    ssh_config: o.SshConfigOption = None,
-    remote_dir: o.RemoteDirOption = None,
+    *,
+    ssh: o.SshGroup,
 ) -> None:
     """Fit the latency model to times measured on your own board."""
     from edgepack.measure.calibration import calibrate
 
-    path, calibration = calibrate(
-        board,
-        hosts=hosts,
-        identity=identity,
-        known_hosts=known_hosts,
-        ssh_config=ssh_config,
-        remote_dir=remote_dir,
-        threads=threads,
-    )
+    path, calibration = calibrate(board, threads=threads, **vars(ssh))
     for count, fit in calibration.fits.items():
         print(
             f"{count} thread{'s' * (count > 1)}: median error {fit.error:.1%} on networks left out of the fit"

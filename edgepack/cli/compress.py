@@ -9,19 +9,11 @@ from typing import Annotated, Any
 from typer import Option
 
 from edgepack.cli import training_options as shared
-from edgepack.cli.options import (
-    JsonOption,
-    ModelArgument,
-    OptionalBoardOption,
-    ShapeOption,
-    ThreadsOption,
-    WeightsOption,
-)
+from edgepack.cli.options import ClassifierGroup, JsonOption, OptionalBoardOption, ThreadsOption
 from edgepack.methods.basis.options import BasisOptions, Sharing
 from edgepack.methods.binary.options import BinaryOptions, Criterion
 from edgepack.methods.dct.options import DctOptions
 from edgepack.methods.lowrank.options import Curve, Form, LowRankOptions, Search
-from edgepack.training.recipe import Recipe
 
 PlainOption = Annotated[
     bool, Option("--plain", help="Work from the weights alone, which costs a trained model much accuracy.")
@@ -42,11 +34,9 @@ def _panel(method: str, text: str, default: object, metavar: str | None = None) 
 
 
 def compress(
-    model: ModelArgument,
+    *,
     output: shared.OutputOption,
     method: Annotated[str, Option(metavar="NAME", help="The compression method.")] = "lowrank",
-    weights: WeightsOption = None,
-    shape: ShapeOption = None,
     exclude: Annotated[
         list[str] | None, Option(metavar="LAYER", help="Leave a layer, a block or a glob alone. Repeatable.")
     ] = None,
@@ -119,20 +109,10 @@ def compress(
         float | None, _panel("dct", "The threshold, in steps; more is sparser.", DctOptions.shrink, "F")
     ] = None,
     data: shared.OptionalDataOption = None,
-    mean: shared.MeanOption = None,
-    std: shared.StdOption = None,
-    resize: shared.ResizeOption = None,
-    classes: shared.ClassesOption = None,
+    model: ClassifierGroup,
     trust_data: shared.TrustDataOption = False,
     epochs: shared.EpochsOption = 0,
-    batch_size: shared.BatchSizeOption = Recipe.batch_size,
-    optimizer: shared.OptimizerOption = Recipe.optimizer,
-    lr: shared.LrOption = None,
-    weight_decay: shared.WeightDecayOption = None,
-    augment: shared.AugmentOption = Recipe.augment,
-    distill: shared.DistillOption = Recipe.distill,
-    precision: shared.PrecisionOption = Recipe.precision,
-    seed: shared.SeedOption = Recipe.seed,
+    recipe: shared.RecipeGroup,
 ) -> None:
     """Compress a model into an .epk file. It calibrates on --data, or on inputs that it synthesises."""
     checkpoint = shared.checkpoint_beside(output)
@@ -146,7 +126,9 @@ def compress(
     from edgepack.training.devices import process_rank
     from edgepack.util.files import refuse_overwrite
 
-    refuse_overwrite([output, save_plan, *checkpoints_of(checkpoint)], [model, weights, data, plan, board])
+    refuse_overwrite(
+        [output, save_plan, *checkpoints_of(checkpoint)], [model.spec, model.weights, data, plan, board]
+    )
     # Only those that were given are passed on, so that a method refuses the options of another.
     method_options: dict[str, Any] = {
         "accuracy": accuracy,
@@ -176,7 +158,7 @@ def compress(
     with suppress(ValueError):  # `lossless` stays a word.
         method_options["accuracy"] = None if accuracy is None else float(accuracy)
     result = compress_with_plan(
-        shared.open_with_preprocessing(model, weights, shape, mean, std, resize, classes),
+        model.open(),
         method,
         flops=flops,
         params=params,
@@ -190,14 +172,7 @@ def compress(
         device=device,
         checkpoint=checkpoint,
         epochs=epochs,
-        batch_size=batch_size,
-        optimizer=optimizer,
-        lr=lr,
-        weight_decay=weight_decay,
-        augment=augment,
-        distill=distill,
-        precision=precision,
-        seed=seed,
+        **vars(recipe),
         **{name: value for name, value in method_options.items() if value is not None},
     )
     if process_rank() != 0:

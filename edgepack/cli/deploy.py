@@ -5,44 +5,25 @@ from typing import Annotated
 
 from typer import Option
 
-from edgepack.cli import training_options as shared
-from edgepack.cli.options import (
-    HostsOption,
-    IdentityOption,
-    JsonOption,
-    KnownHostsOption,
-    OptionalModelArgument,
-    RemoteDirOption,
-    ShapeOption,
-    SshConfigOption,
-    ThreadsOption,
-    WeightsOption,
-)
+from edgepack.cli import options as o
 
 
 def deploy(
-    model: OptionalModelArgument = None,
+    model: o.OptionalModelGroup,
     board: Annotated[
         str | None,
         Option(
             metavar="NAME", help="A name from `edgepack boards`, a profile's path, or auto to ask the host."
         ),
     ] = None,
-    host: HostsOption = None,
-    weights: WeightsOption = None,
-    shape: ShapeOption = None,
     inputs: Annotated[
         list[Path] | None,
         Option("--input", metavar="FILE", help="A .npy file or an image, for each input; by default random."),
     ] = None,
-    mean: shared.MeanOption = None,
-    std: shared.StdOption = None,
-    resize: shared.ResizeOption = None,
-    classes: shared.ClassesOption = None,
     save_output: Annotated[
         list[Path] | None, Option(metavar="FILE", help="Keep the board's output, as .npy or as an image.")
     ] = None,
-    threads: ThreadsOption = None,
+    threads: o.ThreadsOption = None,
     runs: Annotated[
         int | None,
         Option(metavar="N", min=1, help="Timed inferences; by default 5 to 50, by the model's size."),
@@ -55,7 +36,7 @@ def deploy(
     bundle: Annotated[
         Path | None, Option(metavar="DIR", help="Run this earlier build of MODEL in place of a new one.")
     ] = None,
-    emulate: Annotated[bool, Option("--emulate", help="Pass over the hosts in edgepack.toml.")] = False,
+    emulate: o.EmulateOption = False,
     replace: Annotated[
         bool | None,
         Option(
@@ -65,14 +46,10 @@ def deploy(
             show_default=False,
         ),
     ] = None,
-    out: Annotated[
-        Path | None, Option("--out", "-o", metavar="DIR", help="By default a new folder in ./edgepack-runs.")
-    ] = None,
-    as_json: JsonOption = False,
-    identity: IdentityOption = None,
-    known_hosts: KnownHostsOption = None,
-    ssh_config: SshConfigOption = None,
-    remote_dir: RemoteDirOption = None,
+    out: o.RunFolderOption = None,
+    as_json: o.JsonOption = False,
+    *,
+    ssh: o.SshGroup,
 ) -> None:
     """Build a model, run it on a board, check it against PyTorch, and report latency against FLOPs."""
     import sys
@@ -92,12 +69,10 @@ def deploy(
         # A user's model file may print, and stdout is for the result alone.
         with redirect_stdout(sys.stderr):
             result = deploy.deploy(
-                model,
+                model.spec,
                 board,
-                host=host,
-                weights=weights,
-                shape=shape,
-                preprocessing=shared.given_preprocessing(mean, std, resize, classes),
+                **model.keywords(),
+                **vars(ssh),
                 bundle=bundle,
                 inputs=inputs,
                 save_output=save_output,
@@ -108,10 +83,6 @@ def deploy(
                 out=out,
                 emulate=emulate,
                 replace=replace,
-                identity=identity,
-                known_hosts=known_hosts,
-                ssh_config=ssh_config,
-                remote_dir=remote_dir,
                 timeout_s=timeout,
             )
     except deploy.HostsFailed as error:

@@ -10,10 +10,9 @@ from edgepack.cli import training_options as shared
 
 
 def evaluate(
-    model: options.ModelArgument,
     data: shared.DataOption,
-    weights: options.WeightsOption = None,
-    shape: options.ShapeOption = None,
+    model: options.ClassifierGroup,
+    ssh: options.OneHostGroup,
     held_out: Annotated[
         bool, Option("--held-out", help="Of data with no test part, only what train and compress set aside.")
     ] = False,
@@ -24,24 +23,13 @@ def evaluate(
     ] = None,
     trust_data: shared.TrustDataOption = False,
     as_json: options.JsonOption = False,
-    mean: shared.MeanOption = None,
-    std: shared.StdOption = None,
-    resize: shared.ResizeOption = None,
-    classes: shared.ClassesOption = None,
-    host: Annotated[
-        str | None, Option(metavar="[USER@]HOST[:PORT]", help="Where it runs.", rich_help_panel="SSH")
-    ] = None,
-    identity: options.IdentityOption = None,
-    known_hosts: options.KnownHostsOption = None,
-    ssh_config: options.SshConfigOption = None,
-    remote_dir: options.RemoteDirOption = None,
 ) -> None:
     """Score a model on labelled data, in PyTorch or as compiled for a board."""
     from edgepack.boards.sshconfig import SshOptions
     from edgepack.deployment.evaluate import evaluate
 
-    opened = shared.open_with_preprocessing(model, weights, shape, mean, std, resize, classes)
-    ssh = SshOptions(identity=identity, known_hosts=known_hosts, ssh_config=ssh_config, remote_dir=remote_dir)
+    opened = model.open()
+    host = ssh.host
     scores = evaluate(
         opened,
         data,
@@ -51,7 +39,7 @@ def evaluate(
         device=device,
         board=board,
         host=host,
-        ssh=ssh,
+        ssh=SshOptions(ssh.identity, ssh.known_hosts, ssh.ssh_config, ssh.remote_dir),
     )
     if as_json:
         about = {"model": opened.name, "random_weights": opened.random_weights, "board": board, "host": host}

@@ -6,27 +6,21 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from edgepack.cli import training_options as shared
-from edgepack.cli.options import JsonOption, ModelArgument, ShapeOption, WeightsOption
+from edgepack.cli.options import JsonOption, ModelGroup
 from edgepack.util.columns import align
 
 _TOTALS = ("macs", "parameters", "weight_bytes")
 
 
 def inspect(
-    model: ModelArgument,
-    weights: WeightsOption = None,
-    shape: ShapeOption = None,
+    model: ModelGroup,
     everything: Annotated[bool, Option("--all", help="Also list the layers that have no MACs.")] = False,
     as_json: JsonOption = False,
-    mean: shared.MeanOption = None,
-    std: shared.StdOption = None,
-    resize: shared.ResizeOption = None,
 ) -> None:
     """List a model's layers with their shapes, ranks, MACs, parameters and bytes."""
     from edgepack.graph.counts import layer_counts
 
-    opened = shared.open_with_preprocessing(model, weights, shape, mean, std, resize)
+    opened = model.open()
     graph = opened.graph
     factorised = {
         node.layer: {

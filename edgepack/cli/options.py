@@ -1,54 +1,122 @@
 """The arguments and options that several commands share."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from edgepack.util.errors import EdgepackError
+
+if TYPE_CHECKING:
+    from edgepack.models.model import Model
+
 _MODEL_HELP = "A zoo name, file.py:name, package.module:name, or a .pt2, .onnx or .epk file."
 _BOARD_HELP = "A name from `edgepack boards`, or the path of a profile."
-_SSH = "SSH"
 
-ModelArgument = Annotated[str, Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False)]
-OptionalModelArgument = Annotated[str | None, Argument(metavar="[MODEL]", help=_MODEL_HELP)]
-WeightsOption = Annotated[Path | None, Option("--weights", metavar="FILE", help="A checkpoint for MODEL.")]
-ShapeOption = Annotated[
-    str | None, Option("--shape", metavar="N,C,H,W", help="The shape of MODEL's input, such as 1,3,224,224.")
-]
+
+def data_option(metavar: str, text: str) -> Any:
+    return Option(metavar=metavar, help=text, rich_help_panel="Data", show_default=False)
+
+
+def _ssh(metavar: str, text: str) -> Any:
+    return Option(metavar=metavar, help=text, rich_help_panel="SSH")
+
+
 BoardOption = Annotated[str, Option("--board", metavar="NAME", help=_BOARD_HELP, show_default=False)]
 OptionalBoardOption = Annotated[str | None, Option("--board", metavar="NAME", help=_BOARD_HELP)]
 JsonOption = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
 ThreadsOption = Annotated[
     int | None, Option("--threads", metavar="N", min=1, help="By default, one for each core of the board.")
 ]
+EmulateOption = Annotated[bool, Option("--emulate", help="Pass over the hosts in edgepack.toml.")]
+RunFolderOption = Annotated[
+    Path | None, Option("--out", "-o", metavar="DIR", help="By default a new folder in ./edgepack-runs.")
+]
 
-HostsOption = Annotated[
-    list[str] | None,
-    Option(
-        "--host",
-        metavar="[USER@]HOST[:PORT]",
-        help="The board's address, or its name in ~/.ssh/config. Repeat it for several boards.",
-        rich_help_panel=_SSH,
-    ),
-]
-IdentityOption = Annotated[
-    Path | None,
-    Option("--identity", metavar="KEY", help="A private key to log in with.", rich_help_panel=_SSH),
-]
-KnownHostsOption = Annotated[
-    Path | None,
-    Option("--known-hosts", metavar="FILE", help="In place of ~/.ssh/known_hosts.", rich_help_panel=_SSH),
-]
-SshConfigOption = Annotated[
-    Path | None,
-    Option("--ssh-config", metavar="FILE", help="In place of ~/.ssh/config.", rich_help_panel=_SSH),
-]
-RemoteDirOption = Annotated[
-    str | None,
-    Option(
-        "--remote-dir",
-        metavar="DIR",
-        help="edgepack's own directory on the board; by default ~/.edgepack.",
-        rich_help_panel=_SSH,
-    ),
-]
+
+@dataclass
+class ModelGroup:
+    spec: Annotated[str, Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False)]
+    weights: Annotated[Path | None, Option(metavar="FILE", help="A checkpoint for MODEL.")] = None
+    shape: Annotated[
+        str | None, Option(metavar="N,C,H,W", help="The shape of MODEL's input, such as 1,3,224,224.")
+    ] = None
+    mean: Annotated[str | None, data_option("R,G,B", "Subtracted from pixels scaled to [0, 1].")] = None
+    std: Annotated[str | None, data_option("R,G,B", "What they are then divided by.")] = None
+    resize: Annotated[int | None, data_option("N", "Scale the shorter side to N, then crop the centre.")] = (
+        None
+    )
+
+    def preprocessing(self) -> dict[str, Any]:
+        """The parts that are on the command line."""
+        given: dict[str, Any] = {} if self.resize is None else {"resize": self.resize}
+        for name, text in (("mean", self.mean), ("std", self.std)):
+            if text is not None:
+                try:
+                    ratios = [part.partition("/") for part in text.strip("()[] ").replace(",", " ").split()]
+                    given[name] = [float(top) / float(bottom or 1) for top, _, bottom in ratios]
+                except (ValueError, ZeroDivisionError) as error:
+                    raise EdgepackError(
+                        f"--{name} has {text!r}; give one number or one a channel, "
+                        "such as 0.5,0.4,0.3 or 1/255"
+                    ) from error
+        return given
+
+    def keywords(self) -> dict[str, Any]:
+        """For the Python functions; from `edgepack.toml` where the command line is silent. Needs no torch."""
+        from edgepack.formats.project import load_project
+
+        given, project = self.preprocessing(), load_project()
+        weights, shape = project.weights_and_shape(self.spec, self.weights, self.shape)
+        return {"weights": weights, "shape": shape, "preprocessing": project.preprocessing(self.spec) | given}
+
+    def open(self) -> "Model":
+        keywords = self.keywords()
+        from edgepack.models.preprocessing import with_preprocessing
+        from edgepack.models.sources import open_model
+
+        preprocessing = keywords.pop("preprocessing")
+        return with_preprocessing(open_model(self.spec, **keywords), preprocessing)
+
+
+@dataclass
+class ClassifierGroup(ModelGroup):
+    """For the commands that read labels or print predictions."""
+
+    classes: Annotated[str | None, data_option("A,B,...", "Class names, in the order of the output.")] = None
+
+    def preprocessing(self) -> dict[str, Any]:
+        given = super().preprocessing()
+        if self.classes is not None:
+            given["classes"] = [part.strip() for part in self.classes.strip("()[] ").split(",")]
+        return given
+
+
+@dataclass
+class OptionalModelGroup(ClassifierGroup):
+    spec: Annotated[str | None, Argument(metavar="[MODEL]", help=_MODEL_HELP)] = None  # type: ignore[assignment]
+
+
+@dataclass
+class SshGroup:
+    """Its fields are the keywords of the Python functions."""
+
+    host: Annotated[
+        list[str] | None,
+        _ssh(
+            "[USER@]HOST[:PORT]",
+            "The board's address, or its name in ~/.ssh/config. Repeat it for several boards.",
+        ),
+    ] = None
+    identity: Annotated[Path | None, _ssh("KEY", "A private key to log in with.")] = None
+    known_hosts: Annotated[Path | None, _ssh("FILE", "In place of ~/.ssh/known_hosts.")] = None
+    ssh_config: Annotated[Path | None, _ssh("FILE", "In place of ~/.ssh/config.")] = None
+    remote_dir: Annotated[
+        str | None, _ssh("DIR", "edgepack's own directory on the board; by default ~/.edgepack.")
+    ] = None
+
+
+@dataclass
+class OneHostGroup(SshGroup):
+    host: Annotated[str | None, _ssh("[USER@]HOST[:PORT]", "The address of the one board.")] = None  # type: ignore[assignment]

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from edgepack.cli.options import RunFolderOption
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import note, step
 
@@ -18,9 +19,7 @@ def report(
             metavar="RUN...", help="Folders that `deploy` wrote, or run.json files; the original first."
         ),
     ],
-    out: Annotated[
-        Path | None, Option("--out", "-o", metavar="DIR", help="By default a new folder in ./edgepack-runs.")
-    ] = None,
+    out: RunFolderOption = None,
     title: Annotated[str | None, Option(metavar="TEXT", help="The report's heading.")] = None,
     png: Annotated[bool, Option("--png", help="Write the figures as PNG, not SVG.")] = False,
     baseline: Annotated[

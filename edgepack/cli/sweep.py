@@ -32,7 +32,7 @@ def _numbers(name: str, given: list[str] | None) -> list[float]:
 
 
 def sweep(
-    model: o.ModelArgument,
+    *,
     board: Annotated[list[str], _list("NAME", "Names from `edgepack boards`, or paths of profiles.")],
     out: Annotated[
         Path,
@@ -44,28 +44,16 @@ def sweep(
     latency: Annotated[list[str] | None, _list("F|Nms", "Shares of each board's time, or times.")] = None,
     prune: Annotated[list[str] | None, _list("F", "Shares of filters to remove, for binary.")] = None,
     ratio: Annotated[list[str] | None, _list("F", "How many times smaller the file is, for dct.")] = None,
-    weights: o.WeightsOption = None,
-    shape: o.ShapeOption = None,
     threads: o.ThreadsOption = None,
-    emulate: Annotated[bool, Option("--emulate", help="Pass over the hosts in edgepack.toml.")] = False,
+    emulate: o.EmulateOption = False,
     device: shared.DeviceOption = None,
     as_json: o.JsonOption = False,
     data: shared.OptionalDataOption = None,
-    mean: shared.MeanOption = None,
-    std: shared.StdOption = None,
-    resize: shared.ResizeOption = None,
-    classes: shared.ClassesOption = None,
+    model: o.ClassifierGroup,
     trust_data: shared.TrustDataOption = False,
     plain: PlainOption = False,
     epochs: shared.EpochsOption = 0,
-    host: Annotated[
-        str | None,
-        Option(metavar="[USER@]HOST[:PORT]", help="The address of the one board.", rich_help_panel="SSH"),
-    ] = None,
-    identity: o.IdentityOption = None,
-    known_hosts: o.KnownHostsOption = None,
-    ssh_config: o.SshConfigOption = None,
-    remote_dir: o.RemoteDirOption = None,
+    ssh: o.OneHostGroup,
 ) -> None:
     """Compress a model in several ways, run each result on each board, and write one report."""
     budgets = {"flops": flops, "params": params, "prune": prune, "ratio": ratio}
@@ -88,7 +76,7 @@ def sweep(
         # A user's model file may print, and stdout is for the result alone.
         with redirect_stdout(sys.stderr):
             records = sweeping.sweep(
-                shared.open_with_preprocessing(model, weights, shape, mean, std, resize, classes),
+                model.open(),
                 _words(board),
                 out,
                 methods=_words(method) or "lowrank",
@@ -96,8 +84,8 @@ def sweep(
                 data=data,
                 trust_data=trust_data,
                 threads=threads,
-                host=host,
-                ssh=ssh_options(identity, known_hosts, ssh_config, remote_dir),
+                host=ssh.host,
+                ssh=ssh_options(ssh.identity, ssh.known_hosts, ssh.ssh_config, ssh.remote_dir),
                 emulate=emulate,
                 **arguments,
             )

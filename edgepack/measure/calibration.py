@@ -47,7 +47,7 @@ class Timed:
 def calibrate(
     board: StrPath | Profile | None,
     *,
-    hosts: Hosts = None,
+    host: Hosts = None,
     identity: StrPath | None = None,
     known_hosts: StrPath | None = None,
     ssh_config: StrPath | None = None,
@@ -56,7 +56,7 @@ def calibrate(
     networks: Iterable[Model] | None = None,
 ) -> tuple[Path, Calibration]:
     """Measure the board, and save the result in the project, where every later prediction finds it."""
-    with open_runner(board, hosts, ssh_options(identity, known_hosts, ssh_config, remote_dir)) as runner:
+    with open_runner(board, host, ssh_options(identity, known_hosts, ssh_config, remote_dir)) as runner:
         profile = runner.profile
         if isinstance(runner, QemuRunner):
             raise EdgepackError(

@@ -59,7 +59,7 @@ def tune(
     shape: Any = None,
     example_input: Any = None,
     preprocessing: PreprocessingSource = None,
-    hosts: Hosts = None,
+    host: Hosts = None,
     identity: StrPath | None = None,
     known_hosts: StrPath | None = None,
     ssh_config: StrPath | None = None,
@@ -78,7 +78,7 @@ def tune(
     opened = open_model(model, weights=weights, shape=shape, example_input=example_input)
     graph = with_preprocessing(opened, preprocessing).graph
     folder = Path(out) if out else tuning.project_folder()
-    with open_runner(board, hosts, ssh_options(identity, known_hosts, ssh_config, remote_dir)) as runner:
+    with open_runner(board, host, ssh_options(identity, known_hosts, ssh_config, remote_dir)) as runner:
         core = Core.of(runner.profile)
         path = tuning.records_path(folder, core)
         refuse_overwrite([path], [model, weights, board, identity, known_hosts, ssh_config])
