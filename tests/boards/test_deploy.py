@@ -388,7 +388,7 @@ def test_doctor_runs_a_kernel_on_the_board_and_deploys_nothing(site, command):
 
 
 def test_the_documented_ci_workflow_passes_and_then_catches_a_slowdown(command):
-    page = (Path(edgepack.__file__).parents[1] / "docs" / "reports.md").read_text()
+    page = (Path(edgepack.__file__).parents[1] / "docs" / "deploy.md").read_text()
     steps = yaml.safe_load(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])["jobs"]["latency"]["steps"]
     lines = [
         line for step in steps for line in step.get("run", "").splitlines() if line.startswith("edgepack")
