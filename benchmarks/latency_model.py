@@ -16,7 +16,7 @@ import numpy as np
 import edgepack
 from benchmarks.workloads import WORKLOADS
 from edgepack.boards.runner import Job
-from edgepack.measure.interleaved import race, undisturbed_ms
+from edgepack.measure.interleaved import time_in_turns, undisturbed_ms
 from edgepack.measure.latency import LatencyModel
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model
@@ -64,7 +64,7 @@ def main() -> None:
             rows.append(
                 (bundle, model.total_ms(network.graph), Job(bundle.program, [x], 1, 1, runs=8, warmup=3))
             )
-        turns = race(model.profile, [job for *_, job in rows], TURNS)
+        turns = time_in_turns(model.profile, [job for *_, job in rows], TURNS)
     measured, modelled = (
         np.array([undisturbed_ms(each) for each in turns]),
         np.array([ms for _, ms, _ in rows]),
