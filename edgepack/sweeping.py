@@ -34,7 +34,7 @@ from edgepack.hardware.profile import Profile
 from edgepack.measure.latency import read_calibration
 from edgepack.methods.api import METHODS
 from edgepack.methods.layers import Budget, macs
-from edgepack.methods.reuse import code_digest, digest, model_digest
+from edgepack.methods.reuse import model_digest
 from edgepack.models.inputs import read_inputs
 from edgepack.models.model import Model
 from edgepack.models.sources import ModelSource, ShapeSource, open_model, save
@@ -43,6 +43,7 @@ from edgepack.training.api import private_copy
 from edgepack.training.checkpoint import remove_checkpoints
 from edgepack.training.data import open_data
 from edgepack.training.evaluation import score
+from edgepack.util.digests import code_digest, digest
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath, refuse_overwrite, write_atomic
 from edgepack.util.progress import note, step

@@ -1,5 +1,7 @@
 """The `edgepack` command. Each module here parses arguments and prints; the work is done elsewhere."""
 
+import atexit
+import gc
 import io
 import sys
 from importlib import import_module
@@ -50,6 +52,11 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if arguments is None:
+        # The process is ours. torch and TVM import a million lasting objects, which the collector would
+        # search several times on the way and once more at exit, for a quarter of a short command's time.
+        gc.set_threshold(10_000, 10, 100)
+        atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A layer's name may hold letters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")

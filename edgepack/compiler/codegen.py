@@ -15,8 +15,9 @@ from edgepack import kernels
 from edgepack.hardware.core import Core
 from edgepack.kernels.base import Kernel, Launch
 from edgepack.kernels.builder import Builder
+from edgepack.util.digests import checksum, sources_digest
 from edgepack.util.errors import EdgepackError
-from edgepack.util.files import cache_dir, checksum, replacing, sources_digest, write_atomic
+from edgepack.util.files import cache_dir, replacing, write_atomic
 
 
 @dataclass(frozen=True)

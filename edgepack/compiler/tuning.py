@@ -8,13 +8,12 @@ from typing import Literal
 import tvm
 from pydantic import BaseModel, ConfigDict
 
-from edgepack.formats.project import load_project
+from edgepack.formats.project import tuning_folder
 from edgepack.hardware.core import Core, Pair
 from edgepack.kernels.schedules import Chain, Schedule, is_valid
 from edgepack.util.files import shipped_dir, write_atomic
 from edgepack.util.validation import read_json, validate
 
-PROJECT_FOLDER = "edgepack-tuning"
 _MAX_BYTES = 16 << 20
 
 
@@ -49,10 +48,6 @@ def target_name(core: Core) -> str:
     return f"{core.isa}-{core.name}"
 
 
-def project_folder() -> Path:
-    return load_project().folder / PROJECT_FOLDER
-
-
 def records_path(folder: Path, core: Core) -> Path:
     return folder / f"{target_name(core)}.json"
 
@@ -84,7 +79,7 @@ class Tuning:
     @classmethod
     def load(cls, core: Core) -> "Tuning":
         """The shipped records, and over them the project's own."""
-        return cls(core, read_records(shipped_dir("tuning"), core) | read_records(project_folder(), core))
+        return cls(core, read_records(shipped_dir("tuning"), core) | read_records(tuning_folder(), core))
 
     def __call__(self, chain: Chain) -> Schedule | None:
         record = self.records.get(chain.key)

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from edgepack.compiler.library import COMPANIONS, LIBRARY
 from edgepack.formats.bundle import MANIFEST, read_manifest
+from edgepack.util.digests import checksum
 from edgepack.util.errors import EdgepackError
-from edgepack.util.files import checksum, replacing
+from edgepack.util.files import replacing
 
 # The checksums of the header and the wrapper beside a manifest that does not list them.
 _UNLISTED = {

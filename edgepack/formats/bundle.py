@@ -8,8 +8,9 @@ from pydantic import BaseModel, ConfigDict
 
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.hardware.cost import Work
+from edgepack.util.digests import checksum
 from edgepack.util.errors import EdgepackError
-from edgepack.util.files import StrPath, checksum
+from edgepack.util.files import StrPath
 from edgepack.util.validation import read_json, validate
 
 MANIFEST = "bundle.json"

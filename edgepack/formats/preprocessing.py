@@ -42,3 +42,7 @@ class Preprocessing(BaseModel):
 
 PreprocessingSource = Preprocessing | Mapping[str, Any] | None
 """Some or all of the fields, as in `{"mean": 0.5, "std": 0.5}`."""
+
+
+def given_parts(given: PreprocessingSource) -> dict[str, Any]:
+    return given.model_dump(exclude_unset=True) if isinstance(given, Preprocessing) else dict(given or {})

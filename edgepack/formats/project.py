@@ -136,3 +136,8 @@ def new_folder(name: str) -> Path:
         count += 1
         folder = first.with_name(f"{first.name}-{count}")
     return folder
+
+
+def tuning_folder() -> Path:
+    """Where the project keeps its tuning records and calibrations."""
+    return load_project().folder / "edgepack-tuning"

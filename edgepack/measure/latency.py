@@ -15,7 +15,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from edgepack.compiler.convolutions import chain_of
 from edgepack.compiler.lowering import lower
 from edgepack.compiler.steps import Network
-from edgepack.compiler.tuning import Tuning, project_folder
+from edgepack.compiler.tuning import Tuning
+from edgepack.formats.project import tuning_folder
 from edgepack.graph.forms import factorised
 from edgepack.graph.graph import Graph, Node
 from edgepack.hardware.catalogue import load_profile
@@ -66,7 +67,7 @@ class Calibration(BaseModel):
 
 
 def calibration_path(profile: Profile) -> Path:
-    return project_folder() / f"calibration-{quote(profile.name, safe='')}.json"
+    return tuning_folder() / f"calibration-{quote(profile.name, safe='')}.json"
 
 
 def hardware_of(profile: Profile) -> dict[str, Any]:

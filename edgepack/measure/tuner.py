@@ -18,6 +18,7 @@ from edgepack.compiler import link, tuning
 from edgepack.compiler.assemble import assemble
 from edgepack.compiler.lowering import lower
 from edgepack.formats.preprocessing import PreprocessingSource
+from edgepack.formats.project import tuning_folder
 from edgepack.hardware.core import Core
 from edgepack.hardware.profile import Profile
 from edgepack.kernels.direct import Direct
@@ -77,7 +78,7 @@ def tune(
     """
     opened = open_model(model, weights=weights, shape=shape, example_input=example_input)
     graph = with_preprocessing(opened, preprocessing).graph
-    folder = Path(out) if out else tuning.project_folder()
+    folder = Path(out) if out else tuning_folder()
     with open_runner(board, host, ssh_options(identity, known_hosts, ssh_config, remote_dir)) as runner:
         core = Core.of(runner.profile)
         path = tuning.records_path(folder, core)

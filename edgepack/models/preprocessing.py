@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
-from edgepack.formats.preprocessing import Preprocessing, PreprocessingSource
+from edgepack.formats.preprocessing import Preprocessing, PreprocessingSource, given_parts
 from edgepack.util.errors import EdgepackError
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def as_options(mean: tuple[float, ...], std: tuple[float, ...]) -> str:
 
 def with_preprocessing(model: Model, given: PreprocessingSource) -> Model:
     """The model, with the given parts of its preprocessing replaced."""
-    parts = given.model_dump(exclude_unset=True) if isinstance(given, Preprocessing) else dict(given or {})
+    parts = given_parts(given)
     if not parts:
         return model
     for name in ("mean", "std"):

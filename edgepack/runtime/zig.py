@@ -10,8 +10,9 @@ from pathlib import Path
 import ziglang  # type: ignore[import-untyped]
 from filelock import FileLock
 
+from edgepack.util.digests import sources_digest
 from edgepack.util.errors import EdgepackError
-from edgepack.util.files import StrPath, cache_dir, replacing, sources_digest
+from edgepack.util.files import StrPath, cache_dir, replacing
 
 HOME = Path(ziglang.__file__).parent
 RUNTIME = Path(__file__).parent

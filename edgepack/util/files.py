@@ -1,6 +1,5 @@
 """Atomic writes, and where edgepack's own files live."""
 
-import hashlib
 import os
 import secrets
 from collections.abc import Iterable, Iterator
@@ -65,14 +64,3 @@ def shipped_dir(name: str) -> Path:
     """`targets` or `tuning`: inside the package in a wheel, beside it in a checkout."""
     package = Path(__file__).parents[1]
     return package / name if (package / name).is_dir() else package.parent / name
-
-
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def sources_digest(folder: Path, pattern: str) -> str:
-    """Of the names and contents of the files in it, at any depth."""
-    files = [(path.relative_to(folder).as_posix(), checksum(path)) for path in sorted(folder.rglob(pattern))]
-    return hashlib.sha256(repr(files).encode()).hexdigest()

@@ -11,8 +11,8 @@ from torch import nn
 
 import edgepack
 from edgepack.models.model import Model
+from edgepack.util.digests import checksum
 from edgepack.util.errors import EdgepackError
-from edgepack.util.files import checksum
 
 SHAPE = (1, 1, 4, 4)
 NET = "import torch\ndef Net():\n    return torch.nn.Conv2d(1, 1, 1, bias=False)\n"

@@ -24,7 +24,7 @@ from edgepack.measure.latency import LatencyModel
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model
 from edgepack.nn import BasisConv2d, BinaryConv2d, LowRankConv2d
-from edgepack.util.files import sources_digest
+from edgepack.util.digests import sources_digest
 from tests.kernels.harness import Built, Lambda, batch_norm
 
 SHAPE = (1, 3, 8, 8)

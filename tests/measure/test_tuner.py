@@ -7,6 +7,7 @@ from torch import nn
 import edgepack
 from edgepack import EdgepackError
 from edgepack.compiler import tuning
+from edgepack.formats.project import tuning_folder
 from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.core import Core
 from edgepack.kernels.schedules import ranked_schedules
@@ -89,7 +90,7 @@ def test_a_record_that_the_kernels_cannot_run_is_passed_over(model):
     ]
     for schedule, used in [(good, 1), *((replace(good, **change), 0) for change in bad)]:
         record = tuning.Record(**vars(schedule), timing="measured", gain=1)
-        tuning.write_records(tuning.project_folder(), PI4, {chain.key: record})
+        tuning.write_records(tuning_folder(), PI4, {chain.key: record})
         assert len(tuned_calls(model, "pi4")) == used
 
 
@@ -99,7 +100,7 @@ def test_a_record_that_the_kernels_cannot_run_is_passed_over(model):
     ids=["truncated", "newer", "oversized"],
 )
 def test_a_damaged_file_is_refused(model, text, message):
-    path = tuning.records_path(tuning.project_folder(), PI4)
+    path = tuning.records_path(tuning_folder(), PI4)
     path.parent.mkdir()
     path.write_text(text)
     with pytest.raises(EdgepackError, match=message):

@@ -1,0 +1,61 @@
+"""Whole builds, kept by all that they depend on, so that repeating one loads neither torch nor TVM."""
+
+import json
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from edgepack.formats.bundle import Bundle, read_manifest
+from edgepack.formats.project import tuning_folder
+from edgepack.util.digests import checksum, code_digest, digest, sources_digest
+from edgepack.util.files import cache_dir, shipped_dir
+
+MAX_BYTES = 2 << 30
+_RECEIPT = "receipt.json"
+
+
+def key(model: object, *settings: object) -> str | None:
+    """None unless the model is one data file or a zoo name: code, and an ONNX file, can read other files."""
+    if not isinstance(model, str | os.PathLike):
+        return None
+    path = Path(os.path.expanduser(model))
+    is_file = path.suffix.lower() in (".epk", ".pt2")
+    if not is_file and not os.fspath(model).isidentifier():
+        return None
+    with suppress(OSError):  # Opening the model explains it.
+        tuning = [sources_digest(folder, "*.json") for folder in (shipped_dir("tuning"), tuning_folder())]
+        return digest(code_digest(), tuning, path.name, is_file and checksum(path), *settings)
+    return None
+
+
+def fetch(key: str, folder: Path) -> Bundle | None:
+    """Copy a kept build into the folder. One that is damaged is dropped."""
+    kept = cache_dir("builds") / key
+    with suppress(OSError, ValueError):
+        checksums, error = json.loads((kept / _RECEIPT).read_text())
+        for name in checksums:
+            shutil.copy(kept / name, folder)
+        if checksums == _checksums(folder):
+            os.utime(kept)
+            return Bundle(folder, read_manifest(folder), error)
+    shutil.rmtree(kept, ignore_errors=True)
+    return None
+
+
+def keep(key: str, bundle: Bundle) -> None:
+    """The builds used longest ago make room. A full disk, or another build at once, only loses time."""
+    home = cache_dir("builds")
+    with suppress(OSError), tempfile.TemporaryDirectory(dir=home) as name:
+        copy = shutil.copytree(bundle.directory, Path(name, key))
+        (copy / _RECEIPT).write_text(json.dumps([_checksums(copy), bundle.max_abs_error]))
+        copy.rename(home / key)
+        total = 0
+        for kept in sorted(home.iterdir(), key=os.path.getmtime, reverse=True):
+            if (total := total + sum(map(os.path.getsize, kept.iterdir()))) > MAX_BYTES:
+                shutil.rmtree(kept)
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    return {path.name: checksum(path) for path in folder.iterdir()}

@@ -1,0 +1,100 @@
+"""Compiling a model into a new bundle, and checking its program."""
+
+from pathlib import Path
+
+from edgepack.boards.local import LocalRunner
+from edgepack.boards.qemu import QemuRunner
+from edgepack.compiler import link
+from edgepack.compiler.assemble import assemble
+from edgepack.compiler.library import COMPANIONS, write_library
+from edgepack.compiler.lowering import lower
+from edgepack.compiler.program import Program
+from edgepack.compiler.steps import Buffer, Network
+from edgepack.compiler.tuning import Tuning
+from edgepack.compiler.verify import UndefinedOutput
+from edgepack.formats.bundle import MANIFEST, Bundle, KernelInfo, Manifest
+from edgepack.graph.counts import layer_counts, total_macs
+from edgepack.hardware.core import Core
+from edgepack.hardware.profile import Profile
+from edgepack.measure.check import check_program
+from edgepack.models.model import Model
+from edgepack.util import progress
+from edgepack.util.digests import checksum
+from edgepack.util.errors import EdgepackError
+
+
+def write_bundle(
+    model: Model, profile: Profile, folder: Path, *, library: bool, tuned: bool, check: bool
+) -> Bundle:
+    core = Core.of(profile)
+    with progress.step(f"Lowering {model.name} for {profile.name}"):
+        network = lower(model.graph, core, Tuning.load(core) if tuned else Tuning(core, {}))
+    program = assemble(network, core)
+    with progress.step("Linking (the first time for an architecture, Zig builds its C library)"):
+        link.link(program, profile, folder / "run")
+        if library:
+            write_library(program, profile, folder)
+    manifest = _describe(model, profile, network, program, folder)
+    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1))
+    return Bundle(folder, manifest, _checked(model, profile, Bundle(folder, manifest)) if check else None)
+
+
+def _checked(model: Model, profile: Profile, bundle: Bundle) -> float | None:
+    """The program's largest difference from PyTorch, or None if there is no way to find it here."""
+    try:
+        is_native = profile.qemu_cpu is None and profile.cpu_part == 0
+        runner = LocalRunner(profile) if is_native else QemuRunner(profile, count=False)
+    except EdgepackError as obstacle:
+        progress.note(f"The program is not checked: {obstacle}. `edgepack deploy` checks it on the board.")
+        return None
+    try:
+        with progress.step("Checking the program against PyTorch"):
+            return check_program(model, bundle.program, runner, bundle.manifest.traced).max_abs_error
+    except UndefinedOutput:
+        progress.note(
+            f"The program is not checked: {model.name} gives NaN for noise in PyTorch itself. "
+            "`edgepack deploy --input` checks it on a real input."
+        )
+        return None
+
+
+def _describe(model: Model, profile: Profile, network: Network, program: Program, folder: Path) -> Manifest:
+    sizes = {offset: array.nbytes for offset, array in program.weights}
+    kernels = [
+        KernelInfo(
+            layer=step.nodes[0].layer,
+            fused=[
+                name
+                for name in dict.fromkeys(node.layer for node in step.nodes)
+                if name != step.nodes[0].layer
+            ],
+            kind=step.kind,
+            kernel=step.kernel.name,
+            tuned=step.tuned,
+            macs=step.macs,
+            binary=step.binary,
+            work=step.kernel.work,
+            weight_bytes=sum(sizes[arg.offset] for arg in call.args if arg.space == "weights"),
+            activation_bytes=sum(each.size for each in set(step.operands) if isinstance(each, Buffer)),
+        )
+        for step, call in zip(network.steps, program.calls, strict=True)
+    ]
+    scratch = program.shared_scratch_bytes + profile.cores * program.thread_scratch_bytes
+    return Manifest(
+        model=model.name,
+        random_weights=model.random_weights,
+        board=profile.name,
+        isa=profile.isa,
+        core=profile.core,
+        input_shapes=[list(port.shape) for port in program.inputs],
+        output_shapes=[list(port.shape) for port in program.outputs],
+        preprocessing=model.preprocessing,
+        macs=total_macs(model.graph),
+        parameters=sum(count.parameters for count in layer_counts(model.graph)),
+        weight_bytes=program.weight_bytes,
+        working_bytes=program.arena_bytes + program.zeros_bytes + scratch,
+        traced=any(step.binary for step in network.steps),
+        sha256=checksum(folder / "run"),
+        companions={name: checksum(folder / name) for name in COMPANIONS if (folder / name).exists()},
+        kernels=kernels,
+    )

@@ -1,0 +1,29 @@
+"""Keys for results that are kept to be used again."""
+
+import hashlib
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+
+def digest(*parts: object) -> str:
+    """Of the parts' `repr`, which has to show all that they hold."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def sources_digest(folder: Path, pattern: str) -> str:
+    """Of the names and contents of the files in it, at any depth."""
+    files = sorted(path for path in folder.rglob(pattern) if path.is_file() and path.suffix != ".pyc")
+    return digest([(path.relative_to(folder).as_posix(), checksum(path)) for path in files])
+
+
+@cache
+def code_digest() -> str:
+    """Of edgepack's own files, as a checkout changes without a new version, and of what computes for it."""
+    tools = [version(name) for name in ("torch", "numpy", "scipy", "apache-tvm", "ziglang")]
+    return digest(sources_digest(Path(__file__).parents[1], "*"), tools)
