@@ -26,10 +26,10 @@ from edgepack.hardware.catalogue import load_profile
 from edgepack.methods.api import compress_with_plan
 from edgepack.methods.binary.accounting import accounts
 from edgepack.methods.binary.options import BinaryOptions
-from edgepack.methods.binary.rebuild import editable, latent_weights
 from edgepack.methods.binary.runs import Runs
 from edgepack.methods.channels import Channels
 from edgepack.methods.context import Context
+from edgepack.methods.editing import editable, latent_weights
 from edgepack.methods.layers import survey
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model

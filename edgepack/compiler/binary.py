@@ -16,6 +16,7 @@ from edgepack.graph.ops import run_node
 from edgepack.kernels.activations import POINTWISE
 from edgepack.kernels.binary import MAX_PRODUCTS, BinaryConv, PackSigns, words
 from edgepack.kernels.schedules import single_kernel
+from edgepack.util.dtype import BIT
 from edgepack.util.errors import EdgepackError
 
 
@@ -33,7 +34,7 @@ def check_widths(graph: Graph) -> None:
 
 def only_signs_matter(values: Values, name: str) -> bool:
     return name not in values.graph.outputs and all(
-        node.op == "binary_conv2d" for node in values.consumers[name]
+        node.op == "binary_conv2d" for node in values.graph.consumers[name]
     )
 
 
@@ -49,7 +50,7 @@ def lower_signs(values: Values, node: Node, name: str) -> Var:
     affine = as_affine(values, node, source) or (np.ones(channels), np.zeros(channels))
     kernel = PackSigns(values.core, batch * height * width, channels)
     operands = [values.image(source), Constant(partial(kernel.constants, *affine))]
-    bits = values.function.call(Step(kernel, "layout", [node]), operands, _bits_shape(values, name), "uint16")
+    bits = values.function.call(Step(kernel, "layout", [node]), operands, _bits_shape(values, name), BIT)
     values.define(name, "bits", bits)
     return bits
 
@@ -58,7 +59,7 @@ def _path_to_signs(values: Values, name: str) -> list[Node] | None:
     """The nodes from a value to the next binary layers, if each treats every element of a channel alike."""
     path = []
     while not only_signs_matter(values, name):
-        node = values.sole_consumer(name)
+        node = values.graph.sole_consumer(name)
         if node is None or not (node.op in POINTWISE or node.op == "prelu" or as_affine(values, node, name)):
             return None
         path.append(node)
@@ -113,4 +114,8 @@ def lower_binary(values: Values, node: Node, lower: Callable[[Node], None]) -> N
     step = Step(single_kernel(method, shape[0]), "conv", nodes, binary=True)
     operands = [bits, residual, "zeros", Constant(partial(method.pack, weight)), table]
     values.fuse(nodes)
-    values.define(nodes[-1].output, form, values.function.call(step, operands, out_shape, method.out_dtype))
+    values.define(
+        nodes[-1].output,
+        form,
+        values.function.call(step, operands, out_shape, BIT if form == "bits" else node.dtype),
+    )

@@ -239,8 +239,7 @@ class Convolutions:
         out_shape = values.graph.shapes[epilogue.output]
         if on_rows:
             rows = f"{epilogue.output}\0rows"
-            values.graph.shapes[rows] = (math.prod(out_shape[:-1]), out_shape[-1])
-            values.producers[rows] = node
+            values.declare(rows, (math.prod(out_shape[:-1]), out_shape[-1]), node)
             values.define(
                 rows,
                 "image",
@@ -262,7 +261,7 @@ class Convolutions:
             *leading, last = _factors(values.graph, node)
             factors += [*leading, last.folding(epilogue)]
             nodes += [node, *epilogue.nodes]
-            after = values.sole_consumer(epilogue.output)
+            after = values.graph.sole_consumer(epilogue.output)
             if len(factors) > 1 or epilogue.residual or after is None or after.op != node.op:
                 return nodes, factors, epilogue
             if not _joins(factors[0], _factors(values.graph, after)[0]):

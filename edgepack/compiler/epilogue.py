@@ -7,7 +7,8 @@ import numpy as np
 
 from edgepack.compiler.values import Values
 from edgepack.graph.graph import Node
-from edgepack.kernels.activations import POINTWISE, Activation
+from edgepack.graph.vocabulary import Trait, having
+from edgepack.kernels.activations import Activation
 
 Affine = tuple[np.ndarray, np.ndarray]
 """A scale and a shift for each channel, in float64."""
@@ -59,7 +60,7 @@ def find_epilogue(values: Values, node: Node, lower: Callable[[Node], None], axi
     """`lower` computes a node ahead of its turn, for a shortcut that the model writes after the branch."""
     shape = values.graph.shapes[node.output]
     found = Epilogue([], node.output, np.ones(shape[axis]), np.zeros(shape[axis]))
-    while (after := values.sole_consumer(found.output)) and (
+    while (after := values.graph.sole_consumer(found.output)) and (
         step := as_affine(values, after, found.output, axis)
     ):
         found.scale, found.shift = found.scale * step[0], found.shift * step[0] + step[1]
@@ -69,7 +70,7 @@ def find_epilogue(values: Values, node: Node, lower: Callable[[Node], None], axi
         if values.graph.shapes[other] == shape and _bring_forward(values, other, lower):
             found.residual = other
             found.take(after)
-    if (after := values.sole_consumer(found.output)) and after.op in POINTWISE:
+    if after := values.graph.sole_consumer(found.output, *having(Trait.POINTWISE)):
         found.activation = Activation.of(after.op, after.attrs)
         found.take(after)
     return found
@@ -78,7 +79,7 @@ def find_epilogue(values: Values, node: Node, lower: Callable[[Node], None], axi
 def _bring_forward(values: Values, name: str, lower: Callable[[Node], None]) -> bool:
     if values.is_done(name):
         return True
-    node = values.producers[name]
+    node = values.graph.producers[name]
     if node.op not in _SHORTCUT_OPS or not _bring_forward(values, node.inputs[0], lower):
         return False
     lower(node)

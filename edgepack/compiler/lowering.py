@@ -4,10 +4,11 @@ from edgepack.compiler.binary import check_widths, lower_binary
 from edgepack.compiler.convolutions import Convolutions
 from edgepack.compiler.operators import Operators
 from edgepack.compiler.relax import RelaxFunction, Var
-from edgepack.compiler.rewrite import CONVOLUTIONS, LINEARS, simplify
+from edgepack.compiler.rewrite import simplify
 from edgepack.compiler.steps import Network
 from edgepack.compiler.tuning import Tuning
 from edgepack.compiler.values import Values
+from edgepack.graph.forms import kind_of
 from edgepack.graph.graph import Graph, Node
 from edgepack.hardware.core import Core
 
@@ -20,10 +21,10 @@ def lower(original: Graph, core: Core, tuning: Tuning) -> Network:
     values = Values(graph, core, function)
 
     def lower_node(node: Node) -> None:
-        if node.op in CONVOLUTIONS or node.op in LINEARS:
-            convolutions.lower(node)
-        elif node.op == "binary_conv2d":
+        if node.op == "binary_conv2d":
             lower_binary(values, node, lower_node)
+        elif kind_of(node.op, node.attrs):
+            convolutions.lower(node)
         else:
             operators.lower(node)
 
@@ -38,7 +39,7 @@ def lower(original: Graph, core: Core, tuning: Tuning) -> Network:
 
     def body() -> tuple[list[Var], list[Var]]:
         for name in graph.inputs:
-            values.define(name, "plain", function.input(graph.shapes[name] or (1,)))
+            values.define(name, "plain", function.input(graph.shapes[name] or (1,), graph.dtype(name)))
         for node in graph.nodes:
             if not values.is_done(node.output):
                 lower_node(node)

@@ -11,15 +11,15 @@ import torch
 from tvm import tirx
 
 from edgepack.compiler.binary import lower_signs, only_signs_matter
-from edgepack.compiler.convolutions import window_of
 from edgepack.compiler.epilogue import as_affine
 from edgepack.compiler.relax import Var, shape_of
 from edgepack.compiler.steps import Step
 from edgepack.compiler.values import Origin, Values, nchw
 from edgepack.graph.graph import Node, Shape
+from edgepack.graph.vocabulary import Trait, having
 from edgepack.graph.window import Window
 from edgepack.kernels import computes
-from edgepack.kernels.activations import POINTWISE, Activation, VectorMath
+from edgepack.kernels.activations import Activation, VectorMath
 from edgepack.kernels.builder import Expr
 from edgepack.kernels.schedules import single_kernel
 from edgepack.kernels.strips import Method
@@ -39,29 +39,29 @@ class Operators:
 
     def lower(self, node: Node) -> None:
         families = {
-            **dict.fromkeys(POINTWISE, self.activation),
-            **dict.fromkeys((*_ARITHMETIC, "maximum", "minimum"), self.arithmetic),
-            **dict.fromkeys(("mean", "sum", "amax", "amin"), self.reduction),
+            **dict.fromkeys(having(Trait.POINTWISE), self.activation),
+            **dict.fromkeys(having(Trait.BROADCASTS), self.arithmetic),
+            **dict.fromkeys(having(Trait.REDUCES), self.reduction),
             **dict.fromkeys(("max_pool2d", "avg_pool2d"), self.pool),
             **dict.fromkeys(("adaptive_max_pool2d", "adaptive_avg_pool2d"), self.adaptive_pool),
             "log_softmax": self.softmax,
         }
         (families.get(node.op) or getattr(self, node.op))(node)
 
-    def _shape(self, node: Node, form: str) -> Shape:
+    def _shape(self, node: Node, layout: str) -> Shape:
         shape = self.shapes[node.output]
-        return self.values.image_shape(shape) if form == "image" else shape or (1,)
+        return self.values.image_shape(shape) if layout == "image" else shape or (1,)
 
-    def _define(self, node: Node, form: str, definition: Callable[..., Any], *operands: Var) -> None:
+    def _define(self, node: Node, layout: str, definition: Callable[..., Any], *operands: Var) -> None:
         """`definition` takes the output's shape, then the operands."""
-        shape, function = self._shape(node, form), self.values.function
+        shape, function = self._shape(node, layout), self.values.function
         var = function.compute(node, lambda *tensors: definition(shape, *tensors), *operands)
-        self.values.define(node.output, form, function.view(var, shape))
+        self.values.define(node.output, layout, function.view(var, shape))
 
-    def _read(self, name: str, form: str) -> Var:
-        return self.values.image(name) if form == "image" else self.values.plain(name)
+    def _read(self, name: str, layout: str) -> Var:
+        return self.values.image(name) if layout == "image" else self.values.plain(name)
 
-    def _form(self, node: Node, axes: Sequence[int] = ()) -> str:
+    def _layout(self, node: Node, axes: Sequence[int] = ()) -> str:
         """Where to run an operator that works along `axes`: on images, if an input is one and they allow."""
         fits = len(self.shapes[node.inputs[0]]) == 4 and 1 not in axes
         return "image" if fits and any(map(self.values.is_image, node.inputs)) else "plain"
@@ -90,9 +90,9 @@ class Operators:
             one_channel.append(
                 is_image and constant is None and self.shapes[name][1] < self.shapes[node.output][1]
             )
-        form = "image" if is_image else "plain"
+        layout = "image" if is_image else "plain"
         self._define(
-            node, form, lambda shape, *x: computes.pointwise(shape, function, x, one_channel), *operands
+            node, layout, lambda shape, *x: computes.pointwise(shape, function, x, one_channel), *operands
         )
 
     def activation(self, node: Node) -> None:
@@ -136,14 +136,9 @@ class Operators:
     def _shuffle_channels(self, split: Node) -> bool:
         """Take a reshape, permute and reshape that only reorder the channels, if that is what follows."""
         values, shape, grouped = self.values, self.shapes[split.inputs[0]], self.shapes[split.output]
-        swap = values.sole_consumer(split.output)
-        join = swap and values.sole_consumer(swap.output)
-        if not (
-            swap
-            and join
-            and (swap.op, join.op) == ("permute", "reshape")
-            and self.shapes[join.output] == shape
-        ):
+        swap = values.graph.sole_consumer(split.output, "permute")
+        join = swap and values.graph.sole_consumer(swap.output, "reshape")
+        if not (swap and join and self.shapes[join.output] == shape):
             return False
         axes = list(swap.attrs["axes"])
         if len(grouped) < 3 or axes != [0, 2, 1, *range(3, len(grouped))]:
@@ -184,10 +179,12 @@ class Operators:
             origins = self.values.origins(node.inputs[0])
             self.values.rearrange(node.output, origins[start::step][: self.shapes[node.output][1]])
             return
-        form = self._form(node, [axis])
-        axis = _IMAGE_AXES[axis] if form == "image" else axis
-        source = self._read(node.inputs[0], form)
-        self._define(node, form, lambda shape, x: computes.strided_slice(x, shape, axis, start, step), source)
+        layout = self._layout(node, [axis])
+        axis = _IMAGE_AXES[axis] if layout == "image" else axis
+        source = self._read(node.inputs[0], layout)
+        self._define(
+            node, layout, lambda shape, x: computes.strided_slice(x, shape, axis, start, step), source
+        )
 
     def concat(self, node: Node) -> None:
         axis = node.attrs["axis"]
@@ -196,10 +193,10 @@ class Operators:
                 node.output, [each for name in node.inputs for each in self.values.origins(name)]
             )
             return
-        form = self._form(node, [axis])
-        axis = _IMAGE_AXES[axis] if form == "image" else axis
-        parts = [self._read(name, form) for name in node.inputs]
-        self._define(node, form, lambda shape, *parts: computes.concat(parts, shape, axis), *parts)
+        layout = self._layout(node, [axis])
+        axis = _IMAGE_AXES[axis] if layout == "image" else axis
+        parts = [self._read(name, layout) for name in node.inputs]
+        self._define(node, layout, lambda shape, *parts: computes.concat(parts, shape, axis), *parts)
 
     def pad(self, node: Node) -> None:
         before, after, mode, value = (node.attrs[name] for name in ("before", "after", "mode", "value"))
@@ -208,10 +205,12 @@ class Operators:
             origins = dict(enumerate(self.values.origins(node.inputs[0]), before[1]))
             self.values.rearrange(node.output, [origins.get(i) for i in range(self.shapes[node.output][1])])
             return
-        form = self._form(node, axes)
-        before = [before[0], *before[2:], 0, 0] if form == "image" else before
-        source = self._read(node.inputs[0], form)
-        self._define(node, form, lambda shape, x: computes.pad(x, shape, before, mode, value or 0.0), source)
+        layout = self._layout(node, axes)
+        before = [before[0], *before[2:], 0, 0] if layout == "image" else before
+        source = self._read(node.inputs[0], layout)
+        self._define(
+            node, layout, lambda shape, x: computes.pad(x, shape, before, mode, value or 0.0), source
+        )
 
     def pixel_shuffle(self, node: Node) -> None:
         factor, channels = node.attrs["factor"], self.shapes[node.output][1]
@@ -230,7 +229,7 @@ class Operators:
         shape = (batch, height, width, factor, factor * pitch)
         moved = values.function.compute(node, lambda x: computes.permute(x, shape, [0, 1, 3, 2, 4]), blocks)
         phases = f"{node.output}\0phases"
-        self.shapes[phases] = (batch, factor * factor * pitch, height, width)
+        values.declare(phases, (batch, factor * factor * pitch, height, width), node)
         values.define(phases, "tight", moved)
         values.rearrange(
             node.output, [(phases, i * pitch + c) for c in range(channels) for i in range(factor**2)]
@@ -270,13 +269,13 @@ class Operators:
     def reduction(self, node: Node) -> None:
         axes = list(node.attrs["axes"]) or [0]
         keeps_channels = node.attrs["keepdim"] or sorted(axes) == [2, 3]
-        form = self._form(node, axes) if keeps_channels else "plain"
-        axes = [_IMAGE_AXES[axis] for axis in axes] if form == "image" else axes
+        layout = self._layout(node, axes) if keeps_channels else "plain"
+        axes = [_IMAGE_AXES[axis] for axis in axes] if layout == "image" else axes
         self._define(
             node,
-            form,
+            layout,
             lambda _, x: computes.reduce(x, node.op, axes, self.core.lanes),
-            self._read(node.inputs[0], form),
+            self._read(node.inputs[0], layout),
         )
 
     def softmax(self, node: Node) -> None:
@@ -298,7 +297,7 @@ class Operators:
 
     def pool(self, node: Node) -> None:
         size, out = self.shapes[node.inputs[0]][2:], self.shapes[node.output][2:]
-        given = window_of(node, size, node.attrs["kernel"])
+        given = Window.of(node.attrs, size, node.attrs["kernel"])
         # With ceil_mode the last window may reach past the padding.
         top, left, bottom, right = given.padding
         bottom = max(bottom, given.extent(0, out[0]) - size[0] - top)
@@ -316,10 +315,8 @@ class Operators:
             self._slide(node, AveragePool(self.core, window, pitch, counted, node.attrs["divisor"]))
 
     def _slide(self, node: Node, method: Method) -> None:
-        values = self.values
         step = Step(single_kernel(method, self.shapes[node.output][0]), "pool", [node])
-        operands = [values.image(node.inputs[0]), *["zeros"] * 4]
-        values.define(node.output, "image", values.function.call(step, operands, self._shape(node, "image")))
+        self.values.call(step, [self.values.image(node.inputs[0]), *["zeros"] * 4], node.output)
 
     def adaptive_pool(self, node: Node) -> None:
         (height, width), (rows, columns) = self.shapes[node.inputs[0]][2:], self.shapes[node.output][2:]

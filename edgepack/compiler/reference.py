@@ -9,12 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from edgepack.compiler.rewrite import CONVOLUTIONS, live_nodes, with_stable_logarithms
+from edgepack.compiler.rewrite import with_stable_logarithms
+from edgepack.graph.forms import form_of, kind_of
 from edgepack.graph.graph import Graph, Node
-from edgepack.graph.ops import run_node
+from edgepack.graph.ops import run_graph, run_node
+from edgepack.util.dtype import FLOAT32
 
-Signs = Callable[[Node, Tensor], Tensor]
-"""From a binary layer and its input, the signs that it is to read."""
+Traced = Callable[[Node, Tensor], Tensor]
+"""From a layer that rounds its input to an exact type, and that input: the values that it is to read."""
 
 _JITTER = 2**-19
 """32 roundings of float32: room for another order of a sum, and for polynomials."""
@@ -36,20 +38,16 @@ class InBands(TorchFunctionMode):
         return torch.cat([function(b, weight, bias, stride, (0, left), dilation, groups) for b in bands], 2)
 
 
-def _run(graph: Graph, inputs: list[Tensor], signs: Signs, compute: Callable[..., Tensor]) -> list[Tensor]:
-    nodes, values = live_nodes(graph), dict(zip(graph.inputs, inputs, strict=True))
-    last_reader = {name: node for node in nodes for name in node.inputs if name not in graph.outputs}
-    for node in nodes:
-        operands = [values[name] for name in node.inputs]
-        if node.op == "binary_conv2d":
-            operands = [signs(node, *operands)]
-        values[node.output] = compute(node, *operands)
-        for name in {name for name in node.inputs if last_reader.get(name) is node}:
-            del values[name]
-    return [values[name] for name in graph.outputs]
+def _run(graph: Graph, inputs: list[Tensor], traced: Traced, compute: Callable[..., Tensor]) -> list[Tensor]:
+    def run(graph: Graph, node: Node, *operands: Tensor) -> Tensor:
+        if (kind := kind_of(node.op, node.attrs)) and kind.dtype != FLOAT32:
+            return compute(node, traced(node, *operands))
+        return compute(node, *operands)
+
+    return run_graph(graph.live(), *inputs, compute=run)
 
 
-def exact_outputs(graph: Graph, inputs: list[Tensor], signs: Signs) -> list[Tensor]:
+def exact_outputs(graph: Graph, inputs: list[Tensor], traced: Traced) -> list[Tensor]:
     graph = with_stable_logarithms(graph)
 
     def compute(node: Node, *operands: Tensor) -> Tensor:
@@ -58,17 +56,18 @@ def exact_outputs(graph: Graph, inputs: list[Tensor], signs: Signs) -> list[Tens
         return run_node(replace(graph, tensors=wide), node, *operands)
 
     with InBands():
-        return _run(graph, [x.double() for x in inputs], signs, compute)
+        return _run(graph, [x.double() for x in inputs], traced, compute)
 
 
 def _may_use_winograd(graph: Graph, node: Node) -> bool:
     if node.op != "conv2d":
-        return node.op in (*CONVOLUTIONS, "conv_transpose2d")
-    _, depth, *kernel = graph.tensors[node.tensors["weight"]].shape
-    return kernel != [1, 1] and (depth > 1 or node.attrs["groups"] == 1)
+        kind = kind_of(node.op, node.attrs)
+        return kind.on_images and kind.dtype == FLOAT32 if kind else node.op == "conv_transpose2d"
+    form = form_of(graph, node)
+    return form.window.kernel != (1, 1) and (form.in_channels > form.groups or form.groups == 1)
 
 
-def rounded_outputs(graph: Graph, inputs: list[Tensor], signs: Signs, seed: int) -> list[Tensor]:
+def rounded_outputs(graph: Graph, inputs: list[Tensor], traced: Traced, seed: int) -> list[Tensor]:
     """By PyTorch in float32, with every value jittered as another right implementation might round it."""
     generator = torch.Generator().manual_seed(seed)
 
@@ -87,4 +86,4 @@ def rounded_outputs(graph: Graph, inputs: list[Tensor], signs: Signs, seed: int)
         # GELU's tail is the difference of two numbers of its input's size.
         return jittered(y, operands[0] if node.op == "gelu" else y)
 
-    return _run(graph, [jittered(x, x) for x in inputs], signs, compute)
+    return _run(graph, [jittered(x, x) for x in inputs], traced, compute)

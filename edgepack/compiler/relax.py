@@ -13,9 +13,11 @@ from edgepack.graph.graph import Node, Shape
 from edgepack.hardware.core import Core
 from edgepack.kernels import computes
 from edgepack.kernels.generic import Activations, Generic
+from edgepack.util.dtype import FLOAT32, DType
 
 Var = Any
 """A Relax variable."""
+Operands = Sequence[Var | Constant | Literal["zeros"]]
 
 _VIEW = "view"
 
@@ -35,7 +37,7 @@ class RelaxFunction:
         self._core = core
         self.activations = Activations()
         self._params: dict[Var, Operand] = {}
-        self._steps: list[tuple[Step, Sequence[Var | Constant | Literal["zeros"]]]] = []
+        self._steps: list[tuple[Step, Operands]] = []
         self._constants: set[Var] = set()
         self._nodes: list[Node] = []
         self._builder = relax.BlockBuilder()
@@ -53,14 +55,14 @@ class RelaxFunction:
         steps, results = self._read(grouped, relax.transform.FuseTIR()(grouped))
         return steps, [cast(Buffer, self._params[var]) for var in inputs], cast(list[Buffer], results)
 
-    def input(self, shape: Shape) -> Var:
-        var = relax.Var("v", relax.TensorType(shape, "float32"))
+    def input(self, shape: Shape, dtype: DType) -> Var:
+        var = relax.Var("v", relax.TensorType(shape, dtype.word))
         self._params[var] = _buffer(var)
         return var
 
-    def constant(self, array: np.ndarray) -> Var:
-        var = relax.Var("v", relax.TensorType(array.shape, "float32"))
-        self._params[var] = Constant(lambda: np.ascontiguousarray(array, np.float32))
+    def constant(self, array: np.ndarray, dtype: DType = FLOAT32) -> Var:
+        var = relax.Var("v", relax.TensorType(array.shape, dtype.word))
+        self._params[var] = Constant(lambda: np.ascontiguousarray(array, dtype.word))
         self._constants.add(var)
         return var
 
@@ -68,7 +70,7 @@ class RelaxFunction:
         """The start of the same memory in another shape. It costs nothing."""
         if shape_of(var) == shape:
             return var
-        view = self._opaque(_VIEW, [var], shape, "float32")
+        view = self._opaque(_VIEW, [var], shape, str(var.ty.dtype))
         if self.is_constant(var):
             self._constants.add(view)
         return view
@@ -83,16 +85,11 @@ class RelaxFunction:
     def copy(self, node: Node, var: Var) -> Var:
         return self.compute(node, lambda x: computes.strided_slice(x, shape_of(var), 0, 0, 1), var)
 
-    def call(
-        self,
-        step: Step,
-        operands: Sequence[Var | Constant | Literal["zeros"]],
-        shape: Shape,
-        dtype: str = "float32",
-    ) -> Var:
+    def call(self, step: Step, operands: Operands, shape: Shape, dtype: DType = FLOAT32) -> Var:
+        """`shape` counts the words of `dtype`."""
         self._steps.append((step, operands))
         variables = [operand for operand in operands if isinstance(operand, relax.Var)]
-        return self._opaque(f"step{len(self._steps) - 1}", variables, shape, dtype)
+        return self._opaque(f"step{len(self._steps) - 1}", variables, shape, dtype.word)
 
     def compute(self, node: Node, definition: Callable[..., Any], *operands: Var) -> Var:
         """`definition` maps `te` tensors to one."""
@@ -103,9 +100,9 @@ class RelaxFunction:
         )
         return self._builder.emit(call, "v")
 
-    def _opaque(self, name: str, operands: list[Var], shape: Shape, dtype: str) -> Var:
+    def _opaque(self, name: str, operands: list[Var], shape: Shape, word: str) -> Var:
         return self._builder.emit(
-            relax.call_dps_packed(name, tuple(operands), relax.TensorType(shape, dtype)), "v"
+            relax.call_dps_packed(name, tuple(operands), relax.TensorType(shape, word)), "v"
         )
 
     def _group(self, grouped: Any, name: str) -> list[Node]:

@@ -1,38 +1,35 @@
 """Rewrites of the graph that leave fewer forms for the kernels to cover."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from edgepack.graph.counts import node_macs
+from edgepack.graph.forms import kind_of
 from edgepack.graph.graph import Graph, Node, Shape
+from edgepack.graph.vocabulary import Trait, having
 from edgepack.hardware.core import ceil_div
+from edgepack.util.dtype import FLOAT32
 
-CONVOLUTIONS = ("conv2d", "lowrank_conv2d", "basis_conv2d")
 LINEARS = ("linear", "lowrank_linear")
 
 
-def live_nodes(graph: Graph) -> list[Node]:
-    """Those that some output depends on."""
-    needed, nodes = set(graph.outputs), []
-    for node in reversed(graph.nodes):
-        if node.output in needed:
-            needed.update(node.inputs)
-            nodes.append(node)
-    return nodes[::-1]
+def _rewritten(graph: Graph, rule: Callable[[Graph, Node], list[Node]]) -> Graph:
+    """A rule gives the nodes that replace one, and adds their shapes and tensors to the graph."""
+    return replace(graph, nodes=[each for node in graph.nodes for each in rule(graph, node)]).live()
 
 
 def with_stable_logarithms(graph: Graph) -> Graph:
     """The logarithm of a softmax, a sigmoid or an exponential, without the tiny value in between."""
-    result = replace(graph, nodes=[], shapes=dict(graph.shapes), tensors=dict(graph.tensors))
-    producers = {node.output: node for node in graph.nodes}
+    result = graph.copy()
 
     def logarithm(name: str, layer: str, output: str) -> list[Node]:
         """The nodes that compute it, if there is a better way than `log`."""
-        source = producers.get(name)
+        source = graph.producers.get(name)
         if source is None:
             return []
         first, second, sign = (f"{output}\0{part}" for part in ("first", "second", "sign"))
@@ -48,13 +45,13 @@ def with_stable_logarithms(graph: Graph) -> Graph:
                 Node("softplus", layer, (first,), second, {"beta": 1.0, "threshold": 40.0}),
                 Node("mul", layer, (second, sign), output),
             ]
-        moves = source.op in ("reshape", "permute", "slice", "dropout")
-        before = logarithm(source.inputs[0], layer, first) if moves else []
+        before = logarithm(source.inputs[0], layer, first) if source.op in having(Trait.VIEW) else []
         return before and [*before, replace(source, inputs=(first,), output=output)]
 
-    for node in graph.nodes:
-        result.nodes += (node.op == "log" and logarithm(node.inputs[0], node.layer, node.output)) or [node]
-    return result
+    def stable(_: Graph, node: Node) -> list[Node]:
+        return (node.op == "log" and logarithm(node.inputs[0], node.layer, node.output)) or [node]
+
+    return _rewritten(result, stable)
 
 
 def simplify(graph: Graph) -> Graph:
@@ -64,37 +61,36 @@ def simplify(graph: Graph) -> Graph:
     factor for each axis.
     """
     graph = with_stable_logarithms(graph)
-    result = Graph(graph.inputs, [], [], dict(graph.shapes), dict(graph.tensors))
-    aliases: dict[str, str] = {}
-    pads: dict[str, Node] = {}
-    for node in graph.nodes:
-        macs = node_macs(graph, node)
-        node = replace(node, inputs=tuple(aliases.get(name, name) for name in node.inputs))
-        if macs:
-            node = replace(node, attrs=node.attrs | {"macs": macs})
-        if node.op == "dropout":
-            aliases[node.output] = node.inputs[0]
-        elif node.op == "conv_transpose2d":
-            result.nodes += _as_subpixel_convolution(result, node)
-        elif node.op in CONVOLUTIONS and node.attrs.get("padding_mode", "zeros") != "zeros":
-            result.nodes += _with_explicit_padding(result, node)
-        elif node.op in CONVOLUTIONS and node.inputs[0] in pads:
-            result.nodes.append(_absorbing(pads[node.inputs[0]], node))
-        elif node.op == "pixel_shuffle":
-            result.nodes.append(replace(node, attrs={"factor": [node.attrs["factor"]] * 2}))
-        else:
-            result.nodes.append(node)
-            if _pads_rows_and_columns_with_zeros(node):
-                pads[node.output] = node
-    result.outputs = [aliases.get(name, name) for name in graph.outputs]
-    producers = {node.output: node for node in result.nodes}
-    result.nodes = [each for node in result.nodes for each in _sums_across_channels(result, producers, node)]
-    result.nodes = [each for node in live_nodes(result) for each in _stem_by_phases(result, node)]
-    return result
+
+    def undropped(name: str) -> str:
+        while dropout := graph.made_by(name, "dropout"):
+            name = dropout.inputs[0]
+        return name
+
+    def counted(graph: Graph, node: Node) -> list[Node]:
+        attrs = node.attrs | {"macs": macs} if (macs := node_macs(graph, node)) else node.attrs
+        return [replace(node, inputs=tuple(map(undropped, node.inputs)), attrs=attrs)]
+
+    result = _rewritten(replace(graph, outputs=list(map(undropped, graph.outputs))), counted)
+    return reduce(_rewritten, (_as_plain_operators, _sums_across_channels, _stem_by_phases), result)
+
+
+def _as_plain_operators(graph: Graph, node: Node) -> list[Node]:
+    if node.op == "conv_transpose2d":
+        return _as_subpixel_convolution(graph, node)
+    if node.op == "pixel_shuffle":
+        return [replace(node, attrs={"factor": [node.attrs["factor"]] * 2})]
+    kind = kind_of(node.op, node.attrs)
+    if not (kind and kind.on_images and kind.dtype == FLOAT32):  # The sign of a padded zero would count.
+        return [node]
+    if node.attrs.get("padding_mode", "zeros") != "zeros":
+        return _with_explicit_padding(graph, node)
+    pad = graph.made_by(node.inputs[0], "pad")
+    return [_absorbing(pad, node) if pad and _pads_rows_and_columns_with_zeros(pad) else node]
 
 
 def _pads_rows_and_columns_with_zeros(node: Node) -> bool:
-    if node.op != "pad" or node.attrs["mode"] != "constant" or node.attrs["value"]:
+    if node.attrs["mode"] != "constant" or node.attrs["value"]:
         return False
     before, after = node.attrs["before"], node.attrs["after"]
     return len(before) == 4 and not any([*before[:2], *after[:2]]) and min(*before, *after) >= 0
@@ -118,32 +114,28 @@ def _with_explicit_padding(graph: Graph, node: Node) -> list[Node]:
     ]
 
 
-def _sums_across_channels(graph: Graph, producers: dict[str, Node], node: Node) -> list[Node]:
+def _sums_across_channels(graph: Graph, node: Node) -> list[Node]:
     """Local response normalisation arrives as a pool down an image of one channel, which would fill one lane
     of each vector. Given the reshape that ends it, make it a sum of the real image's shifted channels."""
 
     def before_reshapes(name: str) -> Iterator[str]:
         yield name
-        if name in producers and producers[name].op == "reshape":
-            yield from before_reshapes(producers[name].inputs[0])
+        if reshape := graph.made_by(name, "reshape"):
+            yield from before_reshapes(reshape.inputs[0])
 
     shape = graph.shapes[node.output]
     if node.op != "reshape" or len(shape) != 4:
         return [node]
-    pool = producers.get([*before_reshapes(node.output)][-1])
-    if (
-        not pool
-        or pool.op != "avg_pool2d"
-        or graph.shapes[pool.output] != (shape[0], 1, shape[1], shape[2] * shape[3])
-    ):
+    pool = graph.made_by([*before_reshapes(node.output)][-1], "avg_pool2d")
+    if not pool or graph.shapes[pool.output] != (shape[0], 1, shape[1], shape[2] * shape[3]):
         return [node]
     (size, across), (lead, left, trail, right) = pool.attrs["kernel"], pool.attrs["padding"]
     counted = pool.attrs["count_include_pad"] and not pool.attrs["divisor"]
     if not counted or (across, left, right, *pool.attrs["stride"]) != (1, 0, 0, 1, 1):
         return [node]
     names = [*before_reshapes(pool.inputs[0])]
-    pad = producers.get(names[-1])
-    if pad and pad.op == "pad" and graph.shapes[pad.output][:3] == graph.shapes[pool.inputs[0]][:3]:
+    pad = graph.made_by(names[-1], "pad")
+    if pad and graph.shapes[pad.output][:3] == graph.shapes[pool.inputs[0]][:3]:
         before, after = pad.attrs["before"], pad.attrs["after"]
         if pad.attrs["mode"] == "constant" and not any(
             [pad.attrs["value"], *before[:2], *before[3:], *after[:2], *after[3:]]

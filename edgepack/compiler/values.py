@@ -16,7 +16,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from edgepack.compiler.relax import RelaxFunction, Var
+from edgepack.compiler.relax import Operands, RelaxFunction, Var
 from edgepack.compiler.steps import Step
 from edgepack.graph.graph import Graph, Node, Shape
 from edgepack.hardware.core import Core, ceil_div
@@ -33,25 +33,19 @@ def nchw(shape: Shape) -> Shape:
 class Values:
     def __init__(self, graph: Graph, core: Core, function: RelaxFunction) -> None:
         self.graph, self.core, self.function = graph, core, function
-        self.producers = {node.output: node for node in graph.nodes}
-        self.consumers: dict[str, list[Node]] = defaultdict(list)
-        for node in graph.nodes:
-            for name in node.inputs:
-                self.consumers[name].append(node)
         self.constants = {
             node.output: self.array(node, "value") for node in graph.nodes if node.op == "constant"
         }
-        self._forms: dict[str, dict[str, Var]] = defaultdict(dict)
+        self._layouts: dict[str, dict[str, Var]] = defaultdict(dict)
         self._origins: dict[str, list[Origin]] = {}
         self._done = set(self.constants)
 
     def array(self, node: Node, role: str) -> np.ndarray:
         return self.graph.tensors[node.tensors[role]].detach().numpy()
 
-    def sole_consumer(self, name: str) -> Node | None:
-        """The one node that reads a value, if nothing else needs it."""
-        consumers = self.consumers[name]
-        return consumers[0] if len(consumers) == 1 and name not in self.graph.outputs else None
+    def declare(self, name: str, shape: Shape, node: Node) -> None:
+        """A value inside a node, of the type of its output."""
+        self.graph.shapes[name], self.graph.producers[name] = shape, node
 
     def is_done(self, name: str) -> bool:
         """Whether the value is computed, or was fused away."""
@@ -60,18 +54,23 @@ class Values:
     def fuse(self, nodes: Sequence[Node]) -> None:
         self._done.update(node.output for node in nodes)
 
-    def define(self, name: str, form: str, var: Var) -> None:
-        self._forms[name][form] = var
+    def define(self, name: str, layout: str, var: Var) -> None:
+        self._layouts[name][layout] = var
         self._done.add(name)
 
-    def get(self, name: str, form: str) -> Var | None:
-        return self._forms[name].get(form)
+    def call(self, step: Step, operands: Operands, name: str) -> None:
+        """Define a value as the image that a kernel writes."""
+        shape, dtype = self.image_shape(self.graph.shapes[name]), self.graph.dtype(name)
+        self.define(name, "image", self.function.call(step, operands, shape, dtype))
+
+    def get(self, name: str, layout: str) -> Var | None:
+        return self._layouts[name].get(layout)
 
     def is_image(self, name: str) -> bool:
-        return "image" in self._forms[name] or name in self._origins
+        return "image" in self._layouts[name] or name in self._origins
 
     def origins(self, name: str) -> list[Origin]:
-        if name in self._origins and "image" not in self._forms[name]:
+        if name in self._origins and "image" not in self._layouts[name]:
             return self._origins[name]
         return [(name, channel) for channel in range(self.graph.shapes[name][1])]
 
@@ -93,37 +92,37 @@ class Values:
 
     def plain(self, name: str) -> Var:
         """A scalar has the shape (1,)."""
-        if "plain" not in self._forms[name]:
+        if "plain" not in self._layouts[name]:
             shape = self.graph.shapes[name] or (1,)
             if name in self.constants:
-                var = self.function.constant(self.constants[name].reshape(shape))
+                var = self.function.constant(self.constants[name].reshape(shape), self.graph.dtype(name))
             else:
                 var = self._transposed(name, self.image(name), shape, to_image=False)
             self.define(name, "plain", var)
-        return self._forms[name]["plain"]
+        return self._layouts[name]["plain"]
 
     def image(self, name: str) -> Var:
-        if "image" not in self._forms[name]:
+        if "image" not in self._layouts[name]:
             shape = self.image_shape(self.graph.shapes[name])
             if name in self._origins:
-                var = self.gather(self.producers[name], self._origins[name], shape[:3])
+                var = self.gather(self.graph.producers[name], self._origins[name], shape[:3])
             else:
                 var = self._transposed(name, self.plain(name), shape, to_image=True)
             self.define(name, "image", var)
-        return self._forms[name]["image"]
+        return self._layouts[name]["image"]
 
     def pixels(self, name: str) -> tuple[Var, int]:
-        """The value channels-last, in the cheapest form, and the pitch of its pixels."""
+        """The value channels-last, in the cheapest layout, and the pitch of its pixels."""
         batch, channels, height, width = nchw(self.graph.shapes[name])
-        if not self.is_image(name) and "tight" in self._forms[name]:
-            return self._forms[name]["tight"], channels
+        if not self.is_image(name) and "tight" in self._layouts[name]:
+            return self._layouts[name]["tight"], channels
         if not self.is_image(name) and (height * width == 1 or channels == 1):
             return self.plain(name), channels
         if self.is_image(name) or channels > 3:
             return self.image(name), self.core.padded(channels)
         shape = (batch, height, width, channels)
         self.define(name, "tight", self._transposed(name, self.plain(name), shape, to_image=True))
-        return self._forms[name]["tight"], channels
+        return self._layouts[name]["tight"], channels
 
     def _transposed(self, name: str, var: Var, shape: Shape, to_image: bool) -> Var:
         batch, channels, height, width = nchw(self.graph.shapes[name])
@@ -131,11 +130,13 @@ class Values:
         if height * width == 1 and (pitch == channels or (batch == 1 and not to_image)):
             return self.function.view(var, shape)
         kernel = Transpose(self.core, batch, channels, height * width, pitch, to_image)
-        node = self.producers.get(name) or self.consumers[name][0]
+        node = self.graph.producers.get(name) or self.graph.consumers[name][0]
         label = (
             "input" if name in self.graph.inputs else "output" if name in self.graph.outputs else node.layer
         )
-        return self.function.call(Step(kernel, "layout", [replace(node, layer=label)]), [var], shape)
+        return self.function.call(
+            Step(kernel, "layout", [replace(node, layer=label)]), [var], shape, self.graph.dtype(name)
+        )
 
     def gather(self, node: Node, origins: list[Origin], size: Shape) -> Var:
         """An image of `size` (batch, height, width) with these channels."""
@@ -146,6 +147,5 @@ class Values:
         pitches = tuple(pitch for _, pitch in sources)
         padded = (*numbered, *[None] * (-len(origins) % lanes))
         kernel = GatherChannels(self.core, size[0] * size[1] * size[2], pitches, padded)
-        return self.function.call(
-            Step(kernel, "layout", [node]), [var for var, _ in sources], (*size, len(padded) // lanes, lanes)
-        )
+        shape = (*size, len(padded) // lanes, lanes)
+        return self.function.call(Step(kernel, "layout", [node]), [v for v, _ in sources], shape, node.dtype)

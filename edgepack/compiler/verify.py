@@ -47,16 +47,16 @@ def verify(
     model: Model, inputs: list[np.ndarray], outputs: list[np.ndarray], trace: bytes | None = None
 ) -> Agreement:
     """Raise unless each output is as near to float64 as rounding allows. Gives the tightest's figures."""
-    graph, signs = model.graph, _Trace(trace or b"")
-    tensors = [torch.tensor(np.asarray(array), dtype=torch.float32) for array in inputs]
-    exact = exact_outputs(graph, tensors, signs)
-    plain = [each.float() for each in exact] if signs.layers else _run(as_float32(model.module), tensors)
+    graph, traced = model.graph, _Trace(trace or b"")
+    tensors = [torch.tensor(np.asarray(array, graph.input_dtype.array)) for array in inputs]
+    exact = exact_outputs(graph, tensors, traced)
+    plain = [each.float() for each in exact] if traced.layers else _run(as_float32(model.module), tensors)
     comparisons = [
         _Comparison(f"output {number}" if len(outputs) > 1 else "the output", model.name, *each)
         for number, each in enumerate(zip(map(torch.tensor, outputs), exact, plain, strict=True))
     ]
     for seed in range(_DRAWS):
-        for each, rounded in zip(comparisons, rounded_outputs(graph, tensors, signs, seed), strict=True):
+        for each, rounded in zip(comparisons, rounded_outputs(graph, tensors, traced, seed), strict=True):
             each.allow(rounded)
         if not any(each.fault() for each in comparisons):
             break

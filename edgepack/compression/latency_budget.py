@@ -190,10 +190,10 @@ class BoardTimes(ExitStack):
 def with_choices(original: Graph, choices: Mapping[str, Option]) -> Graph:
     """The graph that a method's choices, by layer name, would give."""
     graph = replace(original, tensors=dict(original.tensors))
-    graph.nodes = [
+    nodes = [
         factorised(graph, node, option.form, option.rank, option.splits)
         if (option := choices.get(node.layer)) and option.rank and node.op in ("conv2d", "linear")
         else node
         for node in original.nodes
     ]
-    return graph
+    return replace(graph, nodes=nodes)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from edgepack.graph.graph import Graph, Node, Shape
-from edgepack.graph.vocabulary import Unsupported, Use, check_shape, output_shape, require
+from edgepack.graph.vocabulary import Trait, Unsupported, Use, check_shape, having, output_shape, require
 from edgepack.util.errors import EdgepackError
 
 MAX_NODES = 50_000
@@ -48,10 +48,10 @@ Operand = Value | Tensor | float
 class Unknown:
     """Stands for what follows from a refused operator, or for a result that a graph cannot give.
 
-    The latter, such as the indices of a pool, has a `problem`, which counts only if the result is used.
+    The latter, such as the indices of a pool, has a `refusal`, which counts only if the result is used.
     """
 
-    problem: str = ""
+    refusal: str = ""
     layer: str = ""
 
 
@@ -79,19 +79,19 @@ class Builder:
         self._graph = Graph([], [], [], {}, {})
         self._keys = Names()
         self._labels: dict[int, tuple[Tensor, str, bool]] = {}
-        self._problems: dict[str, dict[str, None]] = {}
+        self._refusals: dict[str, dict[str, None]] = {}
 
-    def refuse(self, problem: str, layer: str | None = None) -> None:
+    def refuse(self, refusal: str, layer: str | None = None) -> None:
         """Note something that cannot be imported, and go on: `finish` reports all of them together."""
-        self._problems.setdefault(problem, {})[self.layer if layer is None else layer] = None
+        self._refusals.setdefault(refusal, {})[self.layer if layer is None else layer] = None
 
     def refuse_call(self, operator: str, error: Exception) -> None:
         reason = str(error).partition("\n")[0]
         self.refuse(f"{operator} ({reason})" if reason else operator)
 
     def use(self, content: Any) -> Any:
-        if isinstance(content, Unknown) and content.problem:
-            self.refuse(content.problem, content.layer)
+        if isinstance(content, Unknown) and content.refusal:
+            self.refuse(content.refusal, content.layer)
         return content
 
     def guess(self, shape: Sequence[Any] | None) -> Value | Unknown:
@@ -103,10 +103,10 @@ class Builder:
 
     def finish(self, outputs: Sequence[Operand], source: str) -> Graph:
         """The graph of all that the outputs depend on, or one error that names all that was refused."""
-        if any(map(_QUANTISING.match, self._problems)):
+        if any(map(_QUANTISING.match, self._refusals)):
             raise quantised(source)
-        if self._problems:
-            lines = [f"  {problem}: in {', '.join(layers)}" for problem, layers in self._problems.items()]
+        if self._refusals:
+            lines = [f"  {refusal}: in {', '.join(layers)}" for refusal, layers in self._refusals.items()]
             raise EdgepackError(
                 "\n".join([f"{source} holds what edgepack cannot compile:", *lines])
                 + "\nChange these layers, or leave them to your application. docs/models.md lists what works."
@@ -121,14 +121,7 @@ class Builder:
             if value.name in graph.inputs + graph.outputs or self.producers[value.name].op == "constant":
                 value = self.emit("reshape", value, shape=value.shape)
             graph.outputs.append(value.name)
-        live = {*graph.inputs, *graph.outputs}
-        for node in reversed(graph.nodes):
-            if node.output in live:
-                live.update(node.inputs)
-        nodes = [node for node in graph.nodes if node.output in live]
-        shapes = {name: shape for name, shape in graph.shapes.items() if name in live}
-        tensors = {key: graph.tensors[key] for node in nodes for key in node.tensors.values()}
-        return Graph(graph.inputs, graph.outputs, nodes, shapes, tensors)
+        return graph.live()
 
     def placeholder(self, shape: Sequence[int]) -> Value:
         """A value that no node computes."""
@@ -192,8 +185,8 @@ class Builder:
         values = [self.value(operand) for operand in inputs]
         keys = {role: self._store(role, t) for role, t in (tensors or {}).items() if t is not None}
         tensor_shapes = {role: tuple(self._graph.tensors[key].shape) for role, key in keys.items()}
-        use = Use([value.shape for value in values], attrs, tensor_shapes, tuple(shape))
-        output = self.placeholder(output_shape(op, use))
+        use = Use(op, [value.shape for value in values], attrs, tensor_shapes, tuple(shape))
+        output = self.placeholder(output_shape(use))
         node = Node(op, self.layer, tuple(value.name for value in values), output.name, attrs, keys)
         self._graph.nodes.append(node)
         self.producers[output.name] = node
@@ -398,7 +391,7 @@ class Builder:
         """`base` after `new` has been written over `view`, which reshapes, permutes and slices it."""
         while view != base:
             node = self.producers[view.name]
-            require(node.op in ("reshape", "permute", "slice", "dropout"), "it writes to a broadcast tensor")
+            require(node.op in having(Trait.VIEW), "it writes to a broadcast tensor")
             (view,) = self.operands(node)
             if node.op == "reshape":
                 new = self.reshape(new, view.shape)

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from math import prod
 
-from torch import Tensor
-
 from edgepack.graph.forms import form_of, kind_of
 from edgepack.graph.graph import Graph, Node, Shape
 
@@ -20,7 +18,7 @@ class LayerCount:
     weight_bytes: int = 0
     """All that the layer stores, running statistics included, with eight binary weights to a byte."""
     activation_bytes: int = 0
-    """Its inputs and its output, as float32."""
+    """Its inputs and its output."""
 
 
 def node_macs(graph: Graph, node: Node) -> int:
@@ -42,8 +40,8 @@ def total_macs(graph: Graph) -> int:
     return sum(node_macs(graph, node) for node in graph.nodes)
 
 
-def tensor_bytes(tensor: Tensor) -> int:
-    return tensor.nbytes if tensor.is_floating_point() else -(-tensor.numel() // 8)
+def weighted_nodes(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node_macs(graph, node)]
 
 
 def layer_counts(graph: Graph) -> list[LayerCount]:
@@ -58,11 +56,12 @@ def layer_counts(graph: Graph) -> list[LayerCount]:
         count.output_shape = shape
         count.macs += macs
         if node.inputs:
-            count.activation_bytes += 4 * sum(prod(graph.shapes[v]) for v in (*node.inputs, node.output))
+            count.activation_bytes += sum(map(graph.nbytes, (*node.inputs, node.output)))
         for role, key in node.tensors.items():
             if key not in seen:
                 seen.add(key)
-                count.weight_bytes += tensor_bytes(graph.tensors[key])
+                size = graph.tensors[key].numel()
+                count.weight_bytes += graph.tensor_dtype(key).nbytes(size)
                 if role not in ("running_mean", "running_var", "scale") and node.attrs.get("trainable", True):
-                    count.parameters += graph.tensors[key].numel()
+                    count.parameters += size
     return list(layers.values())

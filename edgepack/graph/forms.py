@@ -124,7 +124,7 @@ class Form:
         rows, columns = min(top, bottom), min(left, right)
         return (rows, columns), [left - columns, right - columns, top - rows, bottom - rows]
 
-    def module(self, tensors: Mapping[str, nn.Parameter]) -> nn.Module:
+    def module(self, tensors: Mapping[str, Tensor]) -> nn.Module:
         """The PyTorch layer that holds these parameters, by role. A binary one takes its latent weight."""
         sizes: list[Any] = [self.in_channels, self.out_channels]
         options = self._options("bias" in tensors)
@@ -278,7 +278,7 @@ def factorised(graph: Graph, node: Node, name: str, rank: int = 0, splits: int =
 
 def dense_baseline(compressed: Graph) -> Graph | None:
     """The same network with plain layers in place of the compressed ones; None if it has none."""
-    graph = replace(compressed, tensors=dict(compressed.tensors))
+    graph = compressed.copy()
     nodes = [
         node if kind_of(node.op, node.attrs) in (None, Dense, Linear) else factorised(graph, node, "dense")
         for node in compressed.nodes

@@ -1,6 +1,6 @@
 """The graph that every model becomes, whatever file it came from.
 
-A graph is data: a list of operators from the closed vocabulary below, float32 values in PyTorch's
+A graph is data: a list of operators from the closed vocabulary below, typed values in PyTorch's
 layout with static shapes, and named tensors. Each operator has one output. Axes are non-negative,
 2-D options are `[height, width]`, and `padding` is `[top, left, bottom, right]`.
 
@@ -45,8 +45,13 @@ written out in these operators. A basis is `[m, p, kh, kw]`, of which a layer re
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from math import prod
 from typing import TYPE_CHECKING, Any
+
+from edgepack.util.dtype import FLOAT32, DType
 
 if TYPE_CHECKING:
     import torch
@@ -64,13 +69,82 @@ class Node:
     attrs: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, str] = field(default_factory=dict)
     """From a role in the table above to a key of `Graph.tensors`. A shared tensor has one key."""
+    dtype: DType = FLOAT32
+    """Of its output."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Graph:
+    """Its wiring is worked out once, so for other nodes make another graph, with `replace`."""
+
     inputs: list[str]
     outputs: list[str]
     nodes: list[Node]
     """In the order of execution."""
     shapes: dict[str, Shape]
     tensors: dict[str, torch.Tensor]
+    input_dtype: DType = FLOAT32
+
+    def copy(self) -> Graph:
+        """One to which shapes and tensors can be added."""
+        return replace(self, shapes=dict(self.shapes), tensors=dict(self.tensors))
+
+    def dtype(self, name: str) -> DType:
+        return self.input_dtype if name in self.inputs else self.producers[name].dtype
+
+    def nbytes(self, name: str) -> int:
+        return self.dtype(name).nbytes(prod(self.shapes[name]))
+
+    def tensor_dtype(self, key: str) -> DType:
+        return DType.of(self.tensors[key].dtype)
+
+    @cached_property
+    def producers(self) -> dict[str, Node]:
+        return {node.output: node for node in self.nodes}
+
+    @cached_property
+    def consumers(self) -> dict[str, list[Node]]:
+        """A node that reads a value twice is listed twice."""
+        found: dict[str, list[Node]] = {name: [] for name in (*self.inputs, *self.producers)}
+        for node in self.nodes:
+            for name in node.inputs:
+                found[name].append(node)
+        return found
+
+    def sole_consumer(self, name: str, *ops: str) -> Node | None:
+        """The one node that reads a value, if nothing else needs it and it is one of any `ops` given."""
+        nodes = self.consumers[name]
+        alone = len(nodes) == 1 and name not in self.outputs
+        return nodes[0] if alone and (not ops or nodes[0].op in ops) else None
+
+    def made_by(self, name: str, *ops: str) -> Node | None:
+        node = self.producers.get(name)
+        return node if node and node.op in ops else None
+
+    def last_read_by(self, node: Node) -> set[str]:
+        """The values that nothing needs after this node."""
+        return {name for name in node.inputs if self.consumers[name][-1] is node} - set(self.outputs)
+
+    def sources(self, names: Iterable[str]) -> set[str]:
+        """These values, and all that they are computed from."""
+        found = set(names)
+        for node in reversed(self.nodes):
+            if node.output in found:
+                found.update(node.inputs)
+        return found
+
+    def dependents(self, names: Iterable[str]) -> set[str]:
+        """These values, and all that are computed from them."""
+        found = set(names)
+        for node in self.nodes:
+            if not found.isdisjoint(node.inputs):
+                found.add(node.output)
+        return found
+
+    def live(self) -> Graph:
+        """Without the nodes, shapes and tensors that no output depends on."""
+        needed = self.sources([*self.inputs, *self.outputs])
+        nodes = [node for node in self.nodes if node.output in needed]
+        shapes = {name: shape for name, shape in self.shapes.items() if name in needed}
+        tensors = {key: self.tensors[key] for node in nodes for key in node.tensors.values()}
+        return replace(self, nodes=nodes, shapes=shapes, tensors=tensors)

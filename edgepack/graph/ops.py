@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from edgepack.graph.graph import Graph, Node, Shape
-from edgepack.graph.vocabulary import BINARY, REDUCTIONS, UNARY
+from edgepack.graph.vocabulary import UNARY, Trait, having
 from edgepack.nn import functional
 
 
@@ -17,10 +17,12 @@ def run_node(graph: Graph, node: Node, *inputs: Tensor) -> Tensor:
     return run_operator(node.op, inputs, {**node.attrs, **tensors}, graph.shapes[node.output])
 
 
-def run_graph(graph: Graph, *inputs: Tensor) -> list[Tensor]:
+def run_graph(graph: Graph, *inputs: Tensor, compute: Callable[..., Tensor] = run_node) -> list[Tensor]:
     values = dict(zip(graph.inputs, inputs, strict=True))
     for node in graph.nodes:
-        values[node.output] = run_node(graph, node, *(values[name] for name in node.inputs))
+        values[node.output] = compute(graph, node, *(values[name] for name in node.inputs))
+        for name in graph.last_read_by(node):
+            del values[name]
     return [values[name] for name in graph.outputs]
 
 
@@ -149,6 +151,6 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
     "gelu": F.gelu,
     "pow": torch.pow,
     "softplus": F.softplus,
-    **{op: _reduction(getattr(torch, op)) for op in REDUCTIONS},
-    **{op: getattr(torch, op, None) or getattr(F, op) for op in BINARY + UNARY},
+    **{op: _reduction(getattr(torch, op)) for op in having(Trait.REDUCES)},
+    **{op: getattr(torch, op, None) or getattr(F, op) for op in having(Trait.BROADCASTS) + UNARY},
 }

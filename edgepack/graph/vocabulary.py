@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Flag, auto
+from functools import cache
 from math import floor, prod
 from typing import Any
 
+from edgepack.graph.forms import FORMS, Form, kind_of
 from edgepack.graph.graph import Shape
-from edgepack.nn.options import sides
+from edgepack.graph.window import Window
+from edgepack.util.dtype import FLOAT32, DType
 
 MAX_AXES = 8
 MAX_ELEMENTS = 2**29
@@ -26,6 +30,7 @@ def require(condition: object, reason: str) -> None:
 class Use:
     """All that decides the shape of a node's output."""
 
+    op: str
     inputs: Sequence[Shape]
     attrs: Mapping[str, Any]
     tensors: Mapping[str, Shape]
@@ -58,18 +63,13 @@ class Use:
         return self.attrs["axis"]
 
 
-def _windows(use: Use, kernel: Sequence[int]) -> Shape:
-    padding, dilation = use.attrs["padding"], use.attrs.get("dilation", (1, 1))
-    sizes = []
-    for axis, (size, stride) in enumerate(zip(use.image[2:], use.attrs["stride"], strict=True)):
-        room = size + padding[axis] + padding[axis + 2] - dilation[axis] * (kernel[axis] - 1) - 1
-        count = room // stride + 1
-        # ceil_mode adds a partial window; as in PyTorch, no window may then start beyond the input.
-        if use.attrs.get("ceil_mode"):
-            count = -(-room // stride) + 1
-            count -= (count - 1) * stride >= size + padding[axis]
-        require(count > 0, f"its input {list(use.x)} is smaller than its window")
-        sizes.append(count)
+def _windows(use: Use, window: Window) -> Shape:
+    sizes = list(window.out)
+    # ceil_mode adds a partial window; as in PyTorch, no window may then start beyond the input.
+    for axis in (0, 1) if use.attrs.get("ceil_mode") else ():
+        last = -(-window.room(axis) // window.stride[axis])
+        sizes[axis] = last + (window.tap(axis, last, 0) < window.size[axis])
+    require(min(sizes) > 0, f"its input {list(use.x)} is smaller than its window")
     return tuple(sizes)
 
 
@@ -78,38 +78,27 @@ def _check_border(mode: str, size: int, before: int, after: int) -> None:
     require(max(before, after) <= reach, f"its {mode} padding is wider than its input")
 
 
-def _convolved(use: Use, outputs: int, depth: int, kernel: Sequence[int], binary: bool = False) -> Shape:
-    groups, mode, padding = use.attrs.get("groups", 1), use.attrs.get("padding_mode"), use.attrs["padding"]
-    batch, _, height, width = use.image
-    use.channels(depth * groups)
-    use.vectors(outputs, "bias", "scale")
-    require(outputs % groups == 0, f"{groups} groups do not divide its {outputs} filters")
-    if mode not in (None, "zeros") or binary:
-        same = use.attrs["stride"] == [1, 1] and padding == sides("same", kernel, use.attrs["dilation"])
-        require(same or padding[:2] == padding[2:], "its padding differs between opposite sides")
-        _check_border(mode or "", height, *padding[0::2])
-        _check_border(mode or "", width, *padding[1::2])
-    return (batch, outputs, *_windows(use, kernel))
+def _form(use: Use, source: Shape) -> Form:
+    kind = kind_of(use.op, use.attrs)
+    assert kind
+    shapes = {role: use.tensor(role, axes) for role, axes in kind.roles.items()}
+    form = kind.read(source, use.attrs, shapes)
+    mismatch = "its coefficients do not match its basis" if "basis" in shapes else "its factors do not match"
+    require(form.shapes == shapes, mismatch)
+    use.vectors(form.out_channels, "bias", "scale")
+    return form
 
 
 def _conv(use: Use) -> Shape:
-    outputs, depth, *kernel = use.tensor("weight", 4)
-    return _convolved(use, outputs, depth, kernel, binary="scale" in use.tensors)
-
-
-def _lowrank_conv(use: Use) -> Shape:
-    middle, depth, height, width = use.tensor("first", 4)
-    outputs, rank, second_height, second_width = use.tensor("second", 4)
-    unit = width if use.attrs["form"] == "spatial" else second_width
-    require(middle == rank * use.attrs["groups"] and unit == second_height == 1, "its factors do not match")
-    return _convolved(use, outputs, depth, (height, width * second_width))
-
-
-def _basis_conv(use: Use) -> Shape:
-    size, depth, *kernel = use.tensor("basis", 4)
-    outputs, splits, combined = use.tensor("coefficients", 3)
-    require((splits, combined) == (use.attrs["splits"], size), "its coefficients do not match its basis")
-    return _convolved(use, outputs, splits * min(depth, use.image[1] // splits), kernel)
+    form = _form(use, use.image)
+    use.channels(form.in_channels)
+    outputs, groups = form.out_channels, form.groups
+    require(outputs % groups == 0, f"{groups} groups do not divide its {outputs} filters")
+    if form.padding_mode != "zeros" or form.dtype != FLOAT32:  # No zeros can be put in front of these.
+        require(form.split_padding()[1] is None, "its padding differs between opposite sides")
+        for axis, size in enumerate(form.window.size):
+            _check_border(form.padding_mode, size, *form.window.padding[axis::2])
+    return (form.batch, outputs, *_windows(use, form.window))
 
 
 def _conv_transpose(use: Use) -> Shape:
@@ -129,14 +118,10 @@ def _conv_transpose(use: Use) -> Shape:
 
 
 def _linear(use: Use) -> Shape:
-    if "weight" in use.tensors:
-        outputs, features = use.tensor("weight", 2)
-    else:
-        (rank, features), (outputs, second_rank) = use.tensor("first", 2), use.tensor("second", 2)
-        require(rank == second_rank, "its factors do not match")
+    form = _form(use, use.x)
+    features = form.in_channels
     require(use.x[-1:] == (features,), f"it takes {features} features, but its input is {list(use.x)}")
-    use.vectors(outputs, "bias")
-    return (*use.x[:-1], outputs)
+    return (*use.x[:-1], form.out_channels)
 
 
 def _batch_norm(use: Use) -> Shape:
@@ -152,7 +137,7 @@ def _prelu(use: Use) -> Shape:
 
 
 def _pool(use: Use) -> Shape:
-    return (*use.image[:2], *_windows(use, use.attrs["kernel"]))
+    return (*use.image[:2], *_windows(use, Window.of(use.attrs, use.image[2:], use.attrs["kernel"])))
 
 
 def _resized(use: Use) -> Shape:
@@ -236,6 +221,23 @@ def _matmul(use: Use) -> Shape:
     return (*broadcast(a[:-2], b[:-2]), a[-2], b[-1])
 
 
+class Trait(Flag):
+    NONE = 0
+    CHANNELWISE = auto()
+    """Each channel of its output comes from that channel of its one input."""
+    POINTWISE = auto()
+    """Each element comes from that element, by a function that needs no tensor: an activation."""
+    RECTIFIES = auto()
+    """Monotone about zero or nearly so: the sign of its input says which side of zero its output is on."""
+    BROADCASTS = auto()
+    """Element by element, between two inputs."""
+    REDUCES = auto()
+    VIEW = auto()
+    """It only selects or rearranges elements, each at most once."""
+    MODULE = auto()
+    """In a rebuilt model it is a submodule."""
+
+
 @dataclass(frozen=True)
 class Operator:
     shape: Callable[[Use], Shape] = lambda use: use.x
@@ -244,51 +246,82 @@ class Operator:
     """Roles; one that ends in `?` may be absent."""
     inputs: int | None = 1
     """None for one or more."""
+    traits: Trait = Trait.NONE
 
 
-BINARY = ("add", "sub", "mul", "div", "maximum", "minimum")
-UNARY = ("sigmoid", "silu", "tanh", "hardswish", "hardsigmoid", "mish", "exp", "log", "sqrt", "abs", "erf")
-REDUCTIONS = ("mean", "sum", "amax", "amin")
+def _layer(shape: Callable[[Use], Shape], attrs: str, tensors: str, traits: Trait = Trait.MODULE) -> Operator:
+    return Operator(shape, attrs, tensors, traits=traits)
+
+
+def _by_channel(shape: Callable[[Use], Shape], attrs: str = "") -> Operator:
+    return Operator(shape, attrs, traits=Trait.CHANNELWISE)
+
+
 _WINDOW = "stride padding dilation"
+_SCALING = Trait.MODULE | Trait.CHANNELWISE
+_ACTIVATION = Trait.POINTWISE | Trait.CHANNELWISE
+_RECTIFIER = _ACTIVATION | Trait.RECTIFIES
 
 OPERATORS: dict[str, Operator] = {
-    "conv2d": Operator(_conv, f"{_WINDOW} groups padding_mode", "weight bias?"),
-    "conv_transpose2d": Operator(_conv_transpose, f"{_WINDOW} output_padding groups", "weight bias?"),
-    "linear": Operator(_linear, "", "weight bias?"),
-    "lowrank_conv2d": Operator(_lowrank_conv, f"form {_WINDOW} groups padding_mode", "first second bias?"),
-    "lowrank_linear": Operator(_linear, "", "first second bias?"),
-    "basis_conv2d": Operator(_basis_conv, f"{_WINDOW} splits", "basis coefficients bias?"),
-    "binary_conv2d": Operator(_conv, _WINDOW, "weight scale"),
-    "batch_norm": Operator(_batch_norm, "eps momentum", "weight? bias? running_mean running_var"),
-    "prelu": Operator(_prelu, "", "weight"),
-    "dropout": Operator(attrs="p channelwise"),
+    "conv2d": _layer(_conv, f"{_WINDOW} groups padding_mode", "weight bias?"),
+    "conv_transpose2d": _layer(_conv_transpose, f"{_WINDOW} output_padding groups", "weight bias?"),
+    "linear": _layer(_linear, "", "weight bias?"),
+    "lowrank_conv2d": _layer(_conv, f"form {_WINDOW} groups padding_mode", "first second bias?"),
+    "lowrank_linear": _layer(_linear, "", "first second bias?"),
+    "basis_conv2d": _layer(_conv, f"{_WINDOW} splits", "basis coefficients bias?"),
+    "binary_conv2d": _layer(_conv, _WINDOW, "weight scale"),
+    "batch_norm": _layer(_batch_norm, "eps momentum", "weight? bias? running_mean running_var", _SCALING),
+    "prelu": _layer(_prelu, "", "weight", _SCALING | Trait.RECTIFIES),
+    "dropout": Operator(attrs="p channelwise", traits=_SCALING | Trait.VIEW),
     "constant": Operator(lambda use: use.tensors["value"], "trainable", "value", inputs=0),
-    "max_pool2d": Operator(_pool, f"kernel {_WINDOW} ceil_mode"),
-    "avg_pool2d": Operator(_pool, "kernel stride padding ceil_mode count_include_pad divisor"),
-    "adaptive_avg_pool2d": Operator(_resized),
-    "adaptive_max_pool2d": Operator(_resized),
-    "resize": Operator(_resized, "mode align_corners scales"),
+    "max_pool2d": _by_channel(_pool, f"kernel {_WINDOW} ceil_mode"),
+    "avg_pool2d": _by_channel(_pool, "kernel stride padding ceil_mode count_include_pad divisor"),
+    "adaptive_avg_pool2d": _by_channel(_resized),
+    "adaptive_max_pool2d": _by_channel(_resized),
+    "resize": _by_channel(_resized, "mode align_corners scales"),
     "pixel_shuffle": Operator(_pixel_shuffle, "factor"),
     "pixel_unshuffle": Operator(_pixel_unshuffle, "factor"),
     "pad": Operator(_pad, "before after mode value"),
-    "reshape": Operator(_reshape),
+    "reshape": Operator(_reshape, traits=Trait.VIEW),
     "expand": Operator(_expand),
-    "permute": Operator(_permute, "axes"),
-    "slice": Operator(_slice, "axis start stop step"),
+    "permute": Operator(_permute, "axes", traits=Trait.VIEW),
+    "slice": Operator(_slice, "axis start stop step", traits=Trait.VIEW),
     "concat": Operator(_concat, "axis", inputs=None),
     "softmax": Operator(_softmax, "axis"),
     "log_softmax": Operator(_softmax, "axis"),
     "matmul": Operator(_matmul, inputs=2),
-    "clamp": Operator(attrs="min max"),
-    "leaky_relu": Operator(attrs="slope"),
-    "elu": Operator(attrs="alpha"),
-    "gelu": Operator(attrs="approximate"),
-    "pow": Operator(attrs="exponent"),
-    "softplus": Operator(attrs="beta threshold"),
-    **dict.fromkeys(REDUCTIONS, Operator(_reduce, "axes keepdim")),
-    **dict.fromkeys(BINARY, Operator(lambda use: broadcast(*use.inputs), inputs=2)),
-    **dict.fromkeys(UNARY, Operator()),
+    "clamp": Operator(attrs="min max", traits=_RECTIFIER),
+    "leaky_relu": Operator(attrs="slope", traits=_RECTIFIER),
+    "elu": Operator(attrs="alpha", traits=_RECTIFIER),
+    "gelu": Operator(attrs="approximate", traits=_RECTIFIER),
+    "pow": Operator(attrs="exponent", traits=_ACTIVATION),
+    "softplus": Operator(attrs="beta threshold", traits=_ACTIVATION),
+    **dict.fromkeys(("silu", "hardswish", "mish"), Operator(traits=_RECTIFIER)),
+    **dict.fromkeys(
+        ("sigmoid", "tanh", "hardsigmoid", "exp", "log", "sqrt", "abs", "erf"), Operator(traits=_ACTIVATION)
+    ),
+    **dict.fromkeys(("mean", "sum", "amax", "amin"), Operator(_reduce, "axes keepdim", traits=Trait.REDUCES)),
+    **dict.fromkeys(
+        ("add", "sub", "mul", "div", "maximum", "minimum"),
+        Operator(lambda use: broadcast(*use.inputs), inputs=2, traits=Trait.BROADCASTS),
+    ),
 }
+
+
+@cache
+def having(trait: Trait) -> tuple[str, ...]:
+    return tuple(op for op, operator in OPERATORS.items() if trait in operator.traits)
+
+
+UNARY = tuple(op for op in having(Trait.POINTWISE) if not OPERATORS[op].attrs)
+"""The activations without options, which PyTorch and we call by the same names."""
+
+
+def tensor_dtype(op: str, attrs: Mapping[str, Any], role: str) -> DType:
+    """The type that a node's tensor must have."""
+    kind = kind_of(op, attrs)
+    return kind.dtype if kind and role in kind.roles else FLOAT32
+
 
 _Check = Callable[[Any], bool]
 
@@ -326,7 +359,7 @@ _OPTIONS: dict[str, _Check] = {
     "output_padding": _list(_integer(0), 2),
     "divisor": _optional(_integer(1)),
     "scales": _optional(_list(_real(1e-6, 1e6), 2)),
-    "form": ("spatial", "channel").__contains__,
+    "form": [name for name, kind in FORMS.items() if kind.op == "lowrank_conv2d"].__contains__,
     "approximate": ("none", "tanh").__contains__,
     "padding_mode": ("zeros", "reflect", "replicate", "circular").__contains__,
     "pad.mode": ("constant", "reflect", "replicate", "circular").__contains__,
@@ -341,17 +374,17 @@ def check_shape(shape: Sequence[int]) -> Shape:
     return tuple(shape)
 
 
-def output_shape(op: str, use: Use) -> Shape:
+def output_shape(use: Use) -> Shape:
     """Raises `Unsupported` unless this is a valid use of an operator of the vocabulary."""
-    require(op in OPERATORS, "it is not one of edgepack's operators")
-    operator = OPERATORS[op]
+    require(use.op in OPERATORS, "it is not one of edgepack's operators")
+    operator = OPERATORS[use.op]
     count = len(use.inputs)
     require(count > 0 if operator.inputs is None else count == operator.inputs, f"it has {count} inputs")
     require(
         set(use.attrs) == set(operator.attrs.split()), f"its options should be: {operator.attrs or 'none'}"
     )
     for name, value in use.attrs.items():
-        if not (_OPTIONS.get(name) or _OPTIONS[f"{op}.{name}"])(value):
+        if not (_OPTIONS.get(name) or _OPTIONS[f"{use.op}.{name}"])(value):
             raise Unsupported(f"its {name} cannot be {value!r:.60}")
     roles = operator.tensors.split()
     needed, allowed = {role for role in roles if role[-1] != "?"}, {role.rstrip("?") for role in roles}

@@ -61,7 +61,7 @@ class Program:
     outputs: list[str] = field(default_factory=list)
     layouts: dict[str, Layout] = field(default_factory=dict)
     """Of the values whose shape is fixed."""
-    problems: list[tuple[str, str]] = field(default_factory=list)
+    refusals: list[tuple[str, str]] = field(default_factory=list)
     """What the reader already found wrong, and where."""
     in_eval_mode: bool = False
     """Known to be, so that a norm which takes the input's own statistics always does."""
@@ -147,8 +147,8 @@ class _Interpreter:
 
     def run(self, source: str) -> Graph:
         builder = self.builder
-        for problem, where in self.program.problems:
-            builder.refuse(problem, where)
+        for refusal, where in self.program.refusals:
+            builder.refuse(refusal, where)
         for name, shape in self.program.inputs.items():
             self.cells[name] = _Cell(Unknown() if shape is None else builder.input(shape))
         for name, (tensor, label, trainable) in self.program.state.items():
@@ -329,8 +329,8 @@ class _Interpreter:
             if name and index < len(results):
                 self.cells[name] = _Cell(results[index])
             elif name:
-                problem = f"{call.target} (only its first result is supported)"
-                self.cells[name] = _Cell(Unknown(problem, self.builder.layer))
+                refusal = f"{call.target} (only its first result is supported)"
+                self.cells[name] = _Cell(Unknown(refusal, self.builder.layer))
 
     def bind_views(self, call: Call, result: Any, base: _Cell, view: Rule, options: list[Any]) -> None:
         several = isinstance(result, list | tuple)

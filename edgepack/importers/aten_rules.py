@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from edgepack.graph.builder import Builder, Operand, Value
-from edgepack.graph.vocabulary import REDUCTIONS, UNARY, Unsupported, broadcast, require
+from edgepack.graph.vocabulary import UNARY, Trait, Unsupported, broadcast, having, require
 from edgepack.nn.functional import binary_scale
 from edgepack.nn.options import pair, sides
 
@@ -499,7 +499,7 @@ RULES = VIEWS | _table(
         "log_softmax.int _log_softmax": partial(_softmax, "log_softmax"),
         "max.dim max.default": partial(_reduce, "amax"),
         "min.dim min.default": partial(_reduce, "amin"),
-        **{op: partial(_reduce, op) for op in REDUCTIONS},
+        **{op: partial(_reduce, op) for op in having(Trait.REDUCES)},
         **{op: partial(_unary, op) for op in UNARY},
     }
 )

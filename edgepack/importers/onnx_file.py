@@ -134,11 +134,11 @@ class _Importer:
         inputs = [value for value in graph.input if value.name not in self.values]
         self.varying.update(value.name for value in inputs)
         others = [value.name for value in inputs if value.type.tensor_type.elem_type not in _FLOATS]
-        problems = [("an input that is not floating-point", name) for name in others]
-        for name, shape in fix_input_shapes({v.name: _sizes(v) for v in inputs}, shapes, problems).items():
+        refusals = [("an input that is not floating-point", name) for name in others]
+        for name, shape in fix_input_shapes({v.name: _sizes(v) for v in inputs}, shapes, refusals).items():
             self.values[name] = Unknown() if shape is None or name in others else builder.input(shape)
-        for problem, where in problems:
-            builder.refuse(problem, where)
+        for refusal, where in refusals:
+            builder.refuse(refusal, where)
         for node in _in_order(graph.node):
             try:
                 results = self.execute(node)

@@ -142,8 +142,8 @@ class _Reader:
                 meta = graph["tensor_values"][name]
                 inputs[name] = _sizes(meta["sizes"])
                 if not DTYPES.get(meta["dtype"], torch.int8).is_floating_point:
-                    program.problems.append(("an input that is not floating-point", name))
-        program.inputs = fix_input_shapes(inputs, shapes, program.problems)
+                    program.refusals.append(("an input that is not floating-point", name))
+        program.inputs = fix_input_shapes(inputs, shapes, program.refusals)
         for name, shape in program.inputs.items():
             for size, axis in zip((shape or ())[1:], graph["tensor_values"][name]["sizes"][1:], strict=False):
                 self.require_in_range(size, axis, exported["range_constraints"])
@@ -153,11 +153,11 @@ class _Reader:
             if kind == "user_output" and "as_tensor" in body["arg"]:
                 program.outputs.append(body["arg"]["as_tensor"]["name"])
             elif kind == "parameter_mutation":
-                program.problems.append(("a parameter that changes on every run", body["parameter_name"]))
+                program.refusals.append(("a parameter that changes on every run", body["parameter_name"]))
             elif kind == "buffer_mutation" and not body["buffer_name"].endswith(
                 ("running_mean", "running_var", "num_batches_tracked")
             ):
-                program.problems.append(("a buffer that changes on every run", body["buffer_name"]))
+                program.refusals.append(("a buffer that changes on every run", body["buffer_name"]))
         return program
 
     def require_in_range(self, size: int, axis: Json, ranges: Json) -> None:

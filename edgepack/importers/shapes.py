@@ -36,11 +36,11 @@ def _size(text: str) -> int:
 def fix_input_shapes(
     declared: Mapping[str, Sequence[int | None]],
     given: Sequence[Shape] | None,
-    problems: list[tuple[str, str]],
+    refusals: list[tuple[str, str]],
 ) -> dict[str, Shape | None]:
     """Fill the dynamic axes (None) of a file's inputs from `--shape`. A dynamic batch alone becomes 1.
 
-    Fixed axes stay as the file has them. An input that remains dynamic is added to `problems`.
+    Fixed axes stay as the file has them. An input that remains dynamic is added to `refusals`.
     """
     if given and list(map(len, given)) != list(map(len, declared.values())):
         raise EdgepackError(
@@ -51,7 +51,7 @@ def fix_input_shapes(
     for index, (name, sizes) in enumerate(declared.items()):
         if not given and None in sizes[1:]:
             pattern = ",".join(str(size or "?") for size in sizes)
-            problems.append((f"a dynamic shape, {pattern} (fix it with --shape)", f"the input {name}"))
+            refusals.append((f"a dynamic shape, {pattern} (fix it with --shape)", f"the input {name}"))
             shapes[name] = None
             continue
         if not given and None in sizes:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from edgepack.methods.binary.rebuild import editable
+from edgepack.methods.editing import editable
 from edgepack.methods.layers import NEGLIGIBLE, Layer, survey
 from edgepack.models.model import Model
 from edgepack.training.losses import tensors_of

@@ -15,16 +15,11 @@ from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor
 
 from edgepack.graph.graph import Graph, Node
-from edgepack.graph.vocabulary import BINARY, REDUCTIONS, UNARY
-from edgepack.methods.binary.rebuild import latent_weights, rebuilt
+from edgepack.graph.vocabulary import Trait, having
+from edgepack.methods.editing import latent_weights, rebuilt
 from edgepack.models.model import Model
 
 _FIXED = 0
-_CHANNELWISE = (
-    *UNARY,
-    *("clamp", "leaky_relu", "elu", "gelu", "pow", "softplus", "dropout", "batch_norm", "prelu", "resize"),
-    *("max_pool2d", "avg_pool2d", "adaptive_avg_pool2d", "adaptive_max_pool2d"),
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,13 +180,13 @@ class _Tracer:
 
     def _follow(self, node: Node) -> np.ndarray | None:
         """The labels of the node's output. None if it must keep every channel that it has."""
-        if node.op in BINARY:
+        if node.op in having(Trait.BROADCASTS):
             return self._broadcast(node)
         if any(name not in self.values for name in node.inputs):
             return None
         attrs, labels = node.attrs, self.values[node.inputs[0]]
         source, output = self.graph.shapes[node.inputs[0]], self.graph.shapes[node.output]
-        if node.op in _CHANNELWISE or _is_depthwise(self.graph, node):
+        if node.op in having(Trait.CHANNELWISE) or _is_depthwise(self.graph, node):
             for key in node.tensors.values():
                 if len(self.graph.tensors[key]) == len(labels):  # A PReLU may have one slope for all.
                     self._attach(key, 0, labels)
@@ -215,7 +210,7 @@ class _Tracer:
         elif node.op == "reshape" and output[0] == source[0] and output[1] % source[1] == 0:
             return labels.repeat(output[1] // source[1])
         elif (
-            (node.op in REDUCTIONS and min(attrs["axes"]) > 1)
+            (node.op in having(Trait.REDUCES) and min(attrs["axes"]) > 1)
             or (node.op in ("slice", "softmax", "log_softmax") and attrs["axis"] > 1)
             or (node.op == "expand" and len(source) == len(output) and source[1] == output[1])
         ):

@@ -17,9 +17,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from edgepack.graph.counts import weighted_nodes
 from edgepack.graph.graph import Graph, Shape
 from edgepack.methods.access import takes_any_batch
-from edgepack.methods.binary.rebuild import weighted_nodes
 from edgepack.methods.reuse import model_digest
 from edgepack.models.model import Model
 from edgepack.models.rebuild import RebuiltModule

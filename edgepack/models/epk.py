@@ -29,11 +29,13 @@ from edgepack.graph.vocabulary import (
     check_shape,
     output_shape,
     require,
+    tensor_dtype,
 )
 from edgepack.importers.capture import capture
 from edgepack.models import packed as dct
 from edgepack.models.model import Model
 from edgepack.models.rebuild import model_from_graph
+from edgepack.util.dtype import BIT, FLOAT32, DType
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath, replacing
 from edgepack.util.progress import note
@@ -45,7 +47,7 @@ HEADER = struct.Struct(
     "<8sIIQ32s"
 )  # magic, version, manifest bytes, payload bytes, SHA-256 of all that follows
 MAX_MANIFEST_BYTES = 16 << 20
-MAX_PAYLOAD_BYTES = 4 * MAX_ELEMENTS
+MAX_PAYLOAD_BYTES = FLOAT32.nbytes(MAX_ELEMENTS)
 _CODING = "_edgepack_coding"
 
 
@@ -67,7 +69,7 @@ def _decode_float32(streams: list[Tensor], shape: Shape) -> Tensor:
 def _decode_bits(streams: list[Tensor], shape: Shape) -> Tensor:
     count = prod(shape)
     require(
-        [(s.dtype, s.shape) for s in streams] == [(torch.uint8, (-(-count // 8),))], "its bits do not fit"
+        [(s.dtype, s.shape) for s in streams] == [(torch.uint8, (BIT.nbytes(count),))], "its bits do not fit"
     )
     return torch.from_numpy(
         np.unpackbits(streams[0].numpy(), count=count, bitorder="little").view(bool)
@@ -83,7 +85,7 @@ DECODERS: dict[str, Callable[[list[Tensor], Shape], Tensor]] = {
 
 
 def _encode(tensor: Tensor) -> Coded:
-    if tensor.dtype == torch.bool:
+    if DType.of(tensor.dtype) == BIT:
         return Coded("bits", [torch.from_numpy(np.packbits(tensor.numpy(), axis=None, bitorder="little"))])
     return Coded("float32", [tensor])
 
@@ -160,6 +162,16 @@ def write(model: Model, graph: Graph, path: StrPath, coded: Mapping[str, Coded] 
         file.writelines(parts)
 
 
+def _node_entry(graph: Graph, node: Node) -> dict[str, Any]:
+    """The format names no types: its values are all float32."""
+    entry = {**vars(node), "shape": graph.shapes[node.output]}
+    if entry.pop("dtype") != FLOAT32:
+        raise EdgepackError(
+            f"{node.layer} gives {node.dtype.name} values, and an .epk holds only float32 ones"
+        )
+    return entry
+
+
 def serialise(model: Model, graph: Graph, path: StrPath, coded: Mapping[str, Coded] | None) -> list[bytes]:
     """The file's parts. `coded` gives, by key, the graph's tensors that have an encoding of their own."""
     streams: dict[int, tuple[str, Tensor]] = {}
@@ -175,7 +187,7 @@ def serialise(model: Model, graph: Graph, path: StrPath, coded: Mapping[str, Cod
         "preprocessing": model.preprocessing and model.preprocessing.model_dump(),
         "inputs": [{"name": name, "shape": graph.shapes[name]} for name in graph.inputs],
         "outputs": graph.outputs,
-        "nodes": [{**vars(node), "shape": graph.shapes[node.output]} for node in graph.nodes],
+        "nodes": [_node_entry(graph, node) for node in graph.nodes],
         "tensors": tensors,
     }
     text = json.dumps(manifest, separators=(",", ":")).encode()
@@ -194,7 +206,7 @@ def read(path: Path) -> Model:
             manifest_bytes = _check_envelope(file, path)
             manifest = _parse_manifest(file.read(manifest_bytes), path)
             graph = _check_structure(manifest)
-            graph.tensors, coded = _decode_tensors(manifest, file.read(), graph, path)
+            coded = _decode_tensors(manifest, file.read(), graph, path)
         model = model_from_graph(graph, manifest.name, manifest.random_weights, manifest.preprocessing)
         if coded:
             remember_coding(model.module, ((graph.tensors[key], stored) for key, stored in coded.items()))
@@ -254,8 +266,14 @@ def _check_structure(manifest: _Manifest) -> Graph:
             require(all(name in shapes for name in entry.inputs), "it reads a value that nothing has written")
             require(all(key in tensors for key in entry.tensors.values()), "one of its tensors is missing")
             roles = {role: tensors[key] for role, key in entry.tensors.items()}
-            use = Use([shapes[name] for name in entry.inputs], entry.attrs, roles, check_shape(entry.shape))
-            require(output_shape(entry.op, use) == use.stated, "its output has the wrong shape")
+            use = Use(
+                entry.op,
+                [shapes[name] for name in entry.inputs],
+                entry.attrs,
+                roles,
+                check_shape(entry.shape),
+            )
+            require(output_shape(use) == use.stated, "its output has the wrong shape")
         except Unsupported as error:
             raise Unsupported(f"in layer {entry.layer!r} ({entry.op!r}), {error}") from error
         shapes[entry.output] = use.stated
@@ -267,15 +285,13 @@ def _check_structure(manifest: _Manifest) -> Graph:
     return Graph([entry.name for entry in manifest.inputs], manifest.outputs, nodes, shapes, {})
 
 
-def _decode_tensors(
-    manifest: _Manifest, payload: bytes, graph: Graph, path: Path
-) -> tuple[dict[str, Tensor], dict[str, Coded]]:
-    """The tensors, and the streams of those that could not be coded again from their values."""
+def _decode_tensors(manifest: _Manifest, payload: bytes, graph: Graph, path: Path) -> dict[str, Coded]:
+    """Into the graph. Gives the streams of those that could not be coded again from their values."""
     try:
         streams = safetensors.torch.load(payload)
     except (safetensors.SafetensorError, KeyError, ValueError, RuntimeError) as error:
         raise Unsupported(f"its weights cannot be read ({error})") from error
-    tensors, coded = {}, {}
+    tensors, coded = graph.tensors, {}
     for entry in manifest.tensors:
         if entry.encoding not in DECODERS:
             raise EdgepackError(f"{path} stores weights as {entry.encoding!r}, which needs a newer edgepack")
@@ -289,9 +305,7 @@ def _decode_tensors(
             raise Unsupported(f"in tensor {entry.key!r}, {error}") from error
     for node in graph.nodes:
         for role, key in node.tensors.items():
-            bits = (node.op, role) == ("binary_conv2d", "weight")
-            require(
-                tensors[key].dtype == (torch.bool if bits else torch.float32), f"{key!r} has the wrong type"
-            )
+            wanted = tensor_dtype(node.op, node.attrs, role)
+            require(graph.tensor_dtype(key) == wanted, f"{key!r} has the wrong type")
             require(role != "scale" or not (tensors[key] < 0).any(), f"{key!r} is negative")
-    return tensors, coded
+    return coded

@@ -23,12 +23,12 @@ def encode(values: np.ndarray) -> bytes:
     # Under this floor on the counts, no word is longer than the 31 bits that the decoder takes.
     floored = np.maximum(counts[symbols], len(values) >> 20)
     code, lengths, ordered = canonical_huffman(dict(zip(symbols.tolist(), floored.tolist(), strict=True)))
-    words = bitarray(endian="big")
+    bits = bitarray(endian="big")
     for start in range(0, len(values), _CHUNK):
-        words.encode(code, values[start : start + _CHUNK].tolist())
+        bits.encode(code, values[start : start + _CHUNK].tolist())
     table = np.array([*lengths[1:], *ordered])
     table = table.astype(np.min_scalar_type(table.max()).newbyteorder("<"))
-    return _HEADER.pack(words.nbytes, len(lengths) - 1, table.itemsize) + table.tobytes() + words.tobytes()
+    return _HEADER.pack(bits.nbytes, len(lengths) - 1, table.itemsize) + table.tobytes() + bits.tobytes()
 
 
 def decode(stream: BytesIO, count: int) -> np.ndarray:
@@ -39,9 +39,9 @@ def decode(stream: BytesIO, count: int) -> np.ndarray:
     require(width in (1, 2, 4) and count <= 8 * size, "a Huffman block has an impossible header")
     lengths = np.frombuffer(take(stream, longest * width), f"<u{width}").tolist()
     symbols = np.frombuffer(take(stream, sum(lengths) * width), f"<u{width}").tolist()
-    words = bitarray(buffer=take(stream, size), endian="big")
+    bits = bitarray(buffer=take(stream, size), endian="big")
     try:
-        return np.fromiter(islice(canonical_decode(words, [0, *lengths], symbols), count), np.int64, count)
+        return np.fromiter(islice(canonical_decode(bits, [0, *lengths], symbols), count), np.int64, count)
     except (ValueError, OverflowError) as error:
         raise Unsupported("a Huffman block does not decode") from error
 

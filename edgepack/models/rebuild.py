@@ -21,18 +21,15 @@ from torch import Tensor, nn
 
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph.builder import Names
+from edgepack.graph.forms import form_of, kind_of
 from edgepack.graph.graph import Graph, Node, Shape
 from edgepack.graph.ops import run_operator
-from edgepack.graph.vocabulary import BINARY, REDUCTIONS
+from edgepack.graph.vocabulary import Trait, having
 from edgepack.importers.capture import LAYER_ANNOTATION
 from edgepack.models.model import Model
-from edgepack.nn import BasisConv2d, BinaryConv2d, LowRankConv2d, LowRankLinear
-from edgepack.nn.options import sides
 from edgepack.util.errors import EdgepackError
 
-_CONVOLUTIONS = ("conv2d", "lowrank_conv2d", "basis_conv2d", "binary_conv2d")
-_MODULES = (*_CONVOLUTIONS, "conv_transpose2d", "linear", "lowrank_linear", "batch_norm", "prelu", "dropout")
-_ATTRIBUTES = {"first": "first.weight", "second": "second.weight"}
+_MODULES = having(Trait.MODULE)
 
 
 class Scope(nn.Module):
@@ -55,25 +52,21 @@ class _Step:
     border: list[int] | None
     """Zero padding, as `F.pad` takes it, that the submodule cannot express."""
     crosses_batch: bool
-    last_uses: tuple[str, ...]
+    last_uses: set[str]
 
 
 class RebuiltModule(Scope):
     def __init__(self, graph: Graph) -> None:
         super().__init__()
         self._inputs, self._outputs, self._shapes = graph.inputs, graph.outputs, graph.shapes
-        self._batched = set(graph.inputs)
+        self._batched = graph.dependents(graph.inputs)
         self._any_size = not any(_fixes_size(graph, node) for node in graph.nodes)
         self._steps: list[_Step] = []
-        last_reader = {name: node.output for node in graph.nodes for name in node.inputs}
         tree = _Tree(self, graph)
         for node in graph.nodes:
-            if not self._batched.isdisjoint(node.inputs):
-                self._batched.add(node.output)
-            done = {name for name in node.inputs if last_reader[name] == node.output} - set(graph.outputs)
             crosses = node.output in self._batched and _crosses_batch(graph, node, self._batched)
-            border = _split_padding(graph, node)[1] if node.op in _CONVOLUTIONS else None
-            self._steps.append(_Step(node, tree.place(node), border, crosses, tuple(done)))
+            border = form_of(graph, node).split_padding()[1] if kind_of(node.op, node.attrs) else None
+            self._steps.append(_Step(node, tree.place(node), border, crosses, graph.last_read_by(node)))
         self.eval()
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
@@ -160,7 +153,7 @@ def _crosses_batch(graph: Graph, node: Node, batched: set[str]) -> bool:
         return True
     if node.op == "matmul" and len(output) == 2:
         return node.inputs[1] in batched
-    if node.op in (*BINARY, "matmul", "expand"):
+    if node.op in (*having(Trait.BROADCASTS), "matmul", "expand"):
         leading = {
             name: graph.shapes[name][0] for name in node.inputs if len(graph.shapes[name]) == len(output)
         }
@@ -168,61 +161,26 @@ def _crosses_batch(graph: Graph, node: Node, batched: set[str]) -> bool:
             leading.get(name) != output[0] if name in batched else leading.get(name, 1) != 1
             for name in node.inputs
         )
-    if node.op in ("linear", "lowrank_linear"):
+    if kind_of(node.op, attrs):
         return len(output) == 1
     if node.op == "permute":
         return attrs["axes"][0] != 0
     if node.op == "pad":
         return attrs["before"][0] + attrs["after"][0] > 0
-    if node.op in REDUCTIONS:
+    if node.op in having(Trait.REDUCES):
         return 0 in attrs["axes"]
     return attrs.get("axis") == 0 or not batched.issuperset(node.inputs)
 
 
-def _kernel(graph: Graph, node: Node) -> tuple[int, int]:
-    shapes = {role: graph.tensors[key].shape for role, key in node.tensors.items()}
-    if "first" in shapes:
-        return shapes["first"][2], shapes["first"][3] * shapes["second"][3]
-    _, _, height, width = shapes.get("weight") or shapes["basis"]
-    return height, width
-
-
-def _split_padding(graph: Graph, node: Node) -> tuple[tuple[int, int] | str, list[int] | None]:
-    """A layer's `padding` argument, and what has to be padded before it."""
-    top, left, bottom, right = padding = node.attrs["padding"]
-    if (top, left) == (bottom, right):
-        return (top, left), None
-    if node.attrs["stride"] == [1, 1] and padding == sides(
-        "same", _kernel(graph, node), node.attrs["dilation"]
-    ):
-        return "same", None
-    rows, columns = min(top, bottom), min(left, right)
-    return (rows, columns), [left - columns, right - columns, top - rows, bottom - rows]
-
-
 def _empty_layer(graph: Graph, node: Node) -> nn.Module:
+    """Of an operator that has no `Form`."""
     source, output = graph.shapes[node.inputs[0]], graph.shapes[node.output]
     shapes = {role: graph.tensors[key].shape for role, key in node.tensors.items()}
     options: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in node.attrs.items()}
-    if "padding" in options:
-        options.update(in_channels=source[1], out_channels=output[1], kernel_size=_kernel(graph, node))
-        options["padding"] = _split_padding(graph, node)[0]
-    bias = "bias" in shapes
     match node.op:
-        case "conv2d":
-            return nn.Conv2d(**options, bias=bias)
         case "conv_transpose2d":
-            return nn.ConvTranspose2d(**options, bias=bias)
-        case "lowrank_conv2d":
-            return LowRankConv2d(**options, bias=bias, rank=shapes["second"][1])
-        case "basis_conv2d":
-            return BasisConv2d(**options, bias=bias, basis_size=shapes["basis"][0])
-        case "binary_conv2d":
-            return BinaryConv2d(**options)
-        case "linear":
-            return nn.Linear(source[-1], output[-1], bias)
-        case "lowrank_linear":
-            return LowRankLinear(source[-1], output[-1], bias, rank=shapes["first"][0])
+            options |= {"kernel_size": tuple(shapes["weight"][2:]), "padding": options["padding"][:2]}
+            return nn.ConvTranspose2d(source[1], output[1], **options, bias="bias" in shapes)
         case "prelu":
             return nn.PReLU(shapes["weight"][0])
         case "dropout":
@@ -267,19 +225,18 @@ class _Tree:
         return self.tensors[key, trainable]
 
     def layer(self, node: Node) -> nn.Module:
-        with torch.device("meta"):  # nothing to allocate or initialise
-            layer = _empty_layer(self.graph, node)
         if node.op == "binary_conv2d":
             bits, scale = (self.graph.tensors[node.tensors[role]] for role in ("weight", "scale"))
             latent = nn.Parameter(torch.where(bits, 1.0, -1.0) * scale[:, None, None, None])
-            layer.weight = self.tensors.setdefault((repr(node.tensors), True), latent)
-            return layer
-        for role, key in node.tensors.items():
-            path = (
-                "second.bias" if role == "bias" and "second" in node.tensors else _ATTRIBUTES.get(role, role)
-            )
-            owner, _, name = path.rpartition(".")
-            setattr(layer.get_submodule(owner), name, self.tensor(key, not role.startswith("running_")))
+            tensors = {"weight": self.tensors.setdefault((repr(node.tensors), True), latent)}
+        else:
+            tensors = {role: self.tensor(key, "running_" not in role) for role, key in node.tensors.items()}
+        if kind_of(node.op, node.attrs):
+            return form_of(self.graph, node).module(tensors)
+        with torch.device("meta"):  # nothing to allocate or initialise
+            layer = _empty_layer(self.graph, node)
+        for role, tensor in tensors.items():
+            setattr(layer, role, tensor)
         return layer
 
     def attach(self, path: str, part: nn.Module | Tensor) -> str:

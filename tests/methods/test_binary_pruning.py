@@ -14,10 +14,10 @@ from edgepack.cli import main
 from edgepack.methods.api import compress_with_plan
 from edgepack.methods.binary.gates import Gates, learn_gates
 from edgepack.methods.binary.options import BinaryOptions
-from edgepack.methods.binary.rebuild import editable
 from edgepack.methods.binary.runs import Runs
 from edgepack.methods.channels import Channels
 from edgepack.methods.context import Context
+from edgepack.methods.editing import editable
 from edgepack.methods.layers import survey
 from edgepack.methods.plan import LayerPlan, Plan
 from edgepack.models.sources import open_model

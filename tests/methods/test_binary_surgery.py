@@ -12,8 +12,8 @@ from edgepack.methods.binary.accounting import accounts
 from edgepack.methods.binary.convert import binarise
 from edgepack.methods.binary.counts import without
 from edgepack.methods.binary.gates import Gates, gated
-from edgepack.methods.binary.rebuild import editable
 from edgepack.methods.channels import Channels
+from edgepack.methods.editing import editable
 from edgepack.methods.layers import survey
 from edgepack.models.sources import open_model
 from edgepack.models.zoo import ZOO

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from edgepack.graph.counts import layer_counts, node_macs, total_macs
 from edgepack.graph.graph import Graph
+from edgepack.util.dtype import FLOAT32
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,6 @@ def accounts(graph: Graph) -> Accounts:
     return Accounts(
         sum(map(len, weights)),
         total_macs(graph) - binary_macs + round(binary_macs / 64),
-        32 * (sum(count.parameters for count in counts) - bits) + bits,
+        FLOAT32.bits * (sum(count.parameters for count in counts) - bits) + bits,
         sum(count.weight_bytes for count in counts),
     )

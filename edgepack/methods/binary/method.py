@@ -10,10 +10,10 @@ from edgepack.methods.binary.accounting import accounts
 from edgepack.methods.binary.convert import FIRST, binarise, reasons_to_stay_real
 from edgepack.methods.binary.counts import Target, planned_removals, without
 from edgepack.methods.binary.options import BinaryOptions
-from edgepack.methods.binary.rebuild import editable
 from edgepack.methods.binary.runs import Runs
 from edgepack.methods.channels import Channels
 from edgepack.methods.context import Context, Outcome
+from edgepack.methods.editing import editable
 from edgepack.methods.layers import Layer, macs, survey, weights
 from edgepack.methods.plan import LayerPlan, Plan
 from edgepack.models.model import Model

@@ -8,8 +8,8 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from edgepack.methods.binary.options import BinaryOptions
-from edgepack.methods.binary.rebuild import set_statistics
 from edgepack.methods.context import Context
+from edgepack.methods.editing import set_statistics
 from edgepack.models.model import Model
 from edgepack.nn import BinaryConv2d
 from edgepack.training.loop import Extension, fit

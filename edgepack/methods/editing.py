@@ -6,16 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from edgepack.graph.counts import node_macs
-from edgepack.graph.graph import Graph, Node
+from edgepack.graph.counts import weighted_nodes
+from edgepack.graph.graph import Graph
 from edgepack.models.model import Model
 from edgepack.models.rebuild import RebuiltModule, model_from_graph
 from edgepack.nn import BinaryConv2d
 from edgepack.nn.functional import binary_scale
-
-
-def weighted_nodes(graph: Graph) -> list[Node]:
-    return [node for node in graph.nodes if node_macs(graph, node)]
 
 
 def latent_weights(model: Model) -> dict[str, Tensor]:
