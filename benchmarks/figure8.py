@@ -18,8 +18,8 @@ import numpy as np
 import torch
 
 from benchmarks.studies import REPORTS, write_study
-from edgepack.boards.qemu import QemuRunner
-from edgepack.boards.select import AnyRunner, open_runner
+from edgepack.boards.runner import Runner
+from edgepack.boards.select import find_target
 from edgepack.deployment.build import build
 from edgepack.deployment.trial import Trial
 from edgepack.formats.bundle import Bundle
@@ -59,9 +59,9 @@ def uniformly_factorised(model: Model, flops: float) -> Model:
     return model.with_module(module, name=f"{model.name}-lowrank{100 * flops:.0f}")
 
 
-def run(model: Model, bundle: Bundle, runner: AnyRunner, threads: int, cache: Path) -> RunRecord:
+def run(model: Model, bundle: Bundle, runner: Runner, threads: int, cache: Path) -> RunRecord:
     trial = Trial(model, read_inputs(model, []), threads, timeout_s=3600)
-    if not isinstance(runner, QemuRunner):
+    if runner.timing != "estimated":
         return trial.run(runner, bundle)[0]
     path = cache / f"{runner.profile.name}-{threads}-{bundle.manifest.sha256[:16]}.json"
     if not path.exists():
@@ -84,7 +84,7 @@ def main(arguments: list[str] | None = None) -> None:
 
     profile, families = load_profile(args.board), []
     with (
-        open_runner(profile, args.host) as runner,
+        find_target(profile, args.host).open() as runner,
         tempfile.TemporaryDirectory(prefix="edgepack-figure8-") as folder,
         ThreadPoolExecutor(args.jobs) as pool,
     ):
@@ -93,7 +93,7 @@ def main(arguments: list[str] | None = None) -> None:
             bundle = build(model, profile, Path(folder, model.name), library=False)
             future = pool.submit(run, model, bundle, runner, args.threads, args.cache)
             future.add_done_callback(lambda _: shutil.rmtree(bundle.directory))
-            if not isinstance(runner, QemuRunner):  # A clock needs the machine to itself.
+            if runner.timing != "estimated":  # A clock needs the machine to itself.
                 future.result()
             return future
 

@@ -15,7 +15,6 @@ from bisect import bisect_left
 from pathlib import Path
 
 from benchmarks.tables import markdown
-from edgepack.boards.local import LocalRunner
 from edgepack.boards.select import runner_here
 from edgepack.compression import compress_with_plan
 from edgepack.compression.latency_budget import with_choices
@@ -57,7 +56,7 @@ def flop_rival(original: Model, data: str, latency: LatencyModel, ms: float) -> 
 def built_times(models: list[Model], latency: LatencyModel, turns: int) -> list[float]:
     runner = runner_here(latency.profile)
     with tempfile.TemporaryDirectory(prefix="edgepack-target-") as name:
-        if isinstance(runner, LocalRunner):
+        if runner.timing == "measured":
             jobs = [
                 interleaved.job_for(latency, model.graph, Path(name, str(i)))
                 for i, model in enumerate(models)
@@ -108,7 +107,7 @@ def main(arguments: list[str] | None = None) -> None:
             shares = total_macs(model.graph) / total_macs(result.original.graph), ms / times[0]
             cells = [number(ms), *(f"{share:.3f}" for share in shares), f"{accuracy:.2%}" if accuracy else ""]
             rows.append([f"{result.original.name}, {goal}", *cells])
-    timing = "measured" if latency.profile.qemu_cpu is None else "estimated"
+    timing = "measured" if latency.profile.is_native else "estimated"
     title = f"{latency.profile.name}, {plural(latency.threads, 'thread')}"
     print(markdown(title, ["Model", f"ms, {timing}", "MAC share", "Time share", "Top-1"], rows))
 

@@ -4,7 +4,6 @@ Each compressed model and each run is stored as soon as it is done, so the same 
 Each has a key, made of all that it depends on, and is made again when that changes.
 """
 
-import platform
 import secrets
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -17,11 +16,8 @@ from urllib.parse import quote
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
-from edgepack.boards.counting import takes_plugin
-from edgepack.boards.qemu import QemuRunner, find_qemu
-from edgepack.boards.select import AnyRunner, find_target, open_runner
-from edgepack.boards.ssh import SshRunner
-from edgepack.boards.sshconfig import SshOptions
+from edgepack.boards.runner import Runner
+from edgepack.boards.select import SshKeywords, find_target
 from edgepack.compiler.tuning import Tuning
 from edgepack.compression import TIMED_METHODS, compress_with_plan
 from edgepack.compression.latency_budget import parse_latency
@@ -146,14 +142,14 @@ def sweep(
     trust_data: bool = False,
     threads: int | None = None,
     host: str | None = None,
-    ssh: SshOptions | None = None,
     emulate: bool = False,
     **settings: Any,
 ) -> list[RunRecord]:
     """Compress, run and check every point on every board, and write the models and the report to `out`.
 
-    `settings`, such as `epochs`, go to every compression. Nothing is left deployed on a board. If some points
-    fail, the report is written all the same, and `PointsFailed` carries the records of the rest.
+    `settings` are `deploy`'s SSH keywords, and those for every compression, such as `epochs`. Nothing is left
+    deployed on a board. If some points fail, the report is written all the same, and `PointsFailed` carries
+    the records of the rest.
     """
     goals = {"flops": flops, "params": params, "latency": latency, "prune": prune, "ratio": ratio}
     points = points_of([methods] if isinstance(methods, str) else methods, goals)
@@ -163,7 +159,8 @@ def sweep(
     if settings.get("epochs") and data is None:
         raise EdgepackError("--epochs needs examples to train on; give --data")
     refuse_overwrite([out], [model, weights, data, *boards])
-    targets = [find_target(board, host, ssh, emulate=emulate) for board in dict.fromkeys(boards)]
+    ssh = {name: settings.pop(name) for name in SshKeywords.__optional_keys__ & settings.keys()}
+    targets = [find_target(board, host, emulate=emulate, **ssh) for board in dict.fromkeys(boards)]
     with step("Opening the model"):
         opened = open_model(model, weights=weights, shape=shape, example_input=example_input)
         original = private_copy(opened, preprocessing)
@@ -173,9 +170,7 @@ def sweep(
     with _Store(Path(out), original, data, trust_data, settings) as store:
         for target in targets:
             try:
-                with open_runner(
-                    target.profile, target.hosts, target.options, emulate=not target.hosts
-                ) as runner:
+                with target.open() as runner:
                     count = threads or target.threads
                     dense = store.run(None, runner, count)
                     records.append(dense)
@@ -202,15 +197,10 @@ def sweep(
     return records
 
 
-def _board_key(runner: AnyRunner, threads: int | None) -> str:
+def _board_key(runner: Runner, threads: int | None) -> str:
     """All that a time on this board depends on, besides the model and edgepack itself."""
     profile = runner.profile
-    if isinstance(runner, SshRunner):
-        machine: object = runner.host, runner.timing, runner.cpus, runner.probe.model
-    elif isinstance(runner, QemuRunner):
-        machine = takes_plugin(find_qemu(profile)[0], profile.isa)
-    else:
-        machine = platform.uname()
+    machine = runner.machine()
     return digest(profile, threads, Tuning.load(Core.of(profile)).records, read_calibration(profile), machine)
 
 
@@ -262,7 +252,7 @@ class _Store(ExitStack):
                 f"another sweep is writing to {self.folder}; wait, or choose another --out"
             ) from error
 
-    def run(self, point: Point | None, runner: AnyRunner, threads: int | None) -> RunRecord:
+    def run(self, point: Point | None, runner: Runner, threads: int | None) -> RunRecord:
         """Of the original, if there is no point."""
         profile = runner.profile
         name = point.name if point else "dense"
@@ -271,7 +261,7 @@ class _Store(ExitStack):
         note(f"{name} on {profile.name}:")
         key = digest(self._basis, board if timed else None)
         model, top1 = self._model(point, f"{name}-{setting}" if timed else name, key, profile, threads)
-        where = getattr(runner, "host", "here")
+        where = runner.host or "here"
         key = digest(key, board, top1, point and model_digest(model))
         path = self.folder / "runs" / f"{quote(f'{name}-{setting}-{where}', safe='')}-{key}.json"
         if path.exists():

@@ -1,5 +1,6 @@
 """Running a program on this machine's own cores."""
 
+import os
 import platform
 import subprocess
 import sys
@@ -7,29 +8,48 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from filelock import FileLock
+
 from edgepack.boards import runner
-from edgepack.boards.runner import Job, Result
+from edgepack.boards.runner import Job, Result, Runner
+from edgepack.boards.sensors import local_conditions
+from edgepack.formats.record import Conditions, Timing
 from edgepack.hardware.profile import Profile
 from edgepack.util.errors import EdgepackError
+from edgepack.util.files import cache_dir
 
 
-class LocalRunner:
+def benchmark_lock() -> FileLock:
+    """Held while anything is timed on this machine."""
+    return FileLock(cache_dir("locks") / "benchmark")
+
+
+class LocalRunner(Runner):
     def __init__(self, profile: Profile) -> None:
         if sys.platform != "linux" or not platform.machine().startswith(profile.isa):
             raise EdgepackError(
                 f"a program for {profile.name} needs Linux on {profile.isa}, and this is {platform.system()} "
                 f"on {platform.machine()}; run it on a board with --host"
             )
-        self.profile = profile
+        self.profile, self.timing = profile, "measured"
 
     def run(self, job: Job) -> Result:
-        return run_here(job, "on this machine", "measured")
+        return run_here(job, "on this machine", self.timing)
+
+    def machine(self) -> object:
+        return platform.uname()
+
+    def conditions(self) -> Conditions:
+        return local_conditions(min(os.sched_getaffinity(0)))
+
+    def reserve(self, program: Path, memory_bytes: int) -> FileLock:
+        return benchmark_lock()
 
 
 def run_here(
     job: Job,
     where: str,
-    timing: runner.Timing,
+    timing: Timing,
     *,
     launcher: Sequence[str] = (),
     options: Sequence[str] = (),

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from edgepack.boards import counting
 from edgepack.boards.local import run_here
-from edgepack.boards.runner import Counts, Job, Result
+from edgepack.boards.runner import Counts, Job, Result, Runner
 from edgepack.hardware.cost import estimate_ms
 from edgepack.hardware.profile import Profile
 from edgepack.util.errors import EdgepackError
@@ -35,7 +35,7 @@ def find_qemu(profile: Profile) -> list[str]:
     return [path, "-cpu", profile.qemu_cpu]
 
 
-class QemuRunner:
+class QemuRunner(Runner):
     """Counts one inference on one thread, whatever the job's runs; other threads enter by the estimate.
 
     Without `count`, or with a job of no runs, it gives outputs alone. `cache` adds each call's traffic,
@@ -44,9 +44,13 @@ class QemuRunner:
 
     def __init__(self, profile: Profile, count: bool = True, cache: bool = True) -> None:
         self.profile = profile
+        self.timing = "estimated"
         self.count = count
         self.cache = cache
         self._qemu = find_qemu(profile)
+
+    def machine(self) -> object:
+        return counting.takes_plugin(self._qemu[0], self.profile.isa)
 
     def run(self, job: Job) -> Result:
         threads = job.threads or self.profile.cores

@@ -1,6 +1,7 @@
-"""What the three ways to run a program share: the job, the result, and the program's command line."""
+"""What the three ways to run a program share: their protocol, the job, the result, the command line."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Literal, Protocol
@@ -8,9 +9,9 @@ from typing import Literal, Protocol
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
+from edgepack.formats.record import Conditions, Timing
+from edgepack.hardware.profile import Profile
 from edgepack.util.errors import EdgepackError
-
-Timing = Literal["measured", "estimated", "emulated"]
 
 TRACE_FILE = "trace.bin"
 DEADLINE_STATUS = 124
@@ -75,7 +76,38 @@ class Result:
 
 
 class Runner(Protocol):
+    """A place where programs run: this machine, QEMU, or a board over SSH."""
+
+    profile: Profile
+    """The one to build for."""
+    timing: Timing
+
+    @property
+    def host(self) -> str | None:
+        return None
+
+    @property
+    def cores(self) -> int:
+        """How many a program may use."""
+        return self.profile.cores
+
     def run(self, job: Job) -> Result: ...
+
+    def machine(self) -> object:
+        """What its times depend on besides the profile, for the keys of stored results."""
+
+    def conditions(self) -> Conditions | None:
+        """Now; None where there is no hardware to ask."""
+        return None
+
+    def reserve(self, program: Path, memory_bytes: int) -> AbstractContextManager[object]:
+        """Make ready for a timed run, which no other disturbs until the block ends."""
+        if memory_bytes > self.profile.memory_bytes:
+            raise EdgepackError(
+                f"the model needs about {memory_bytes >> 20} MiB of memory, and {self.profile.name} has "
+                f"{self.profile.memory_bytes >> 20} MiB; compress the model, or use a smaller input"
+            )
+        return nullcontext()
 
 
 class _Printed(BaseModel):
@@ -119,7 +151,7 @@ def arguments(job: Job, folder: str = ".", *, profile_runs: int | None = None) -
     ]
     if job.threads is not None:
         options.append(("--threads", job.threads))
-    return [str(word) for option in options for word in option]
+    return [str(part) for option in options for part in option]
 
 
 def read_result(job: Job, stdout: str | bytes, folder: Path, timing: Timing) -> Result:

@@ -3,18 +3,18 @@
 import shlex
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Self
 
 from edgepack.boards import probe, runner
 from edgepack.boards.connection import Connection, NoAnswer, shell_path
-from edgepack.boards.runner import Job, Result, Timing
+from edgepack.boards.runner import Job, Result
 from edgepack.boards.sensors import parse_conditions, sensor_script
 from edgepack.boards.sshconfig import InvalidHost, SshOptions
 from edgepack.boards.store import Session, Version, deployed_versions
 from edgepack.formats.bundle import Bundle
-from edgepack.formats.record import Conditions
+from edgepack.formats.record import Conditions, Timing
 from edgepack.hardware.profile import Profile
 from edgepack.util.errors import EdgepackError
 
@@ -73,10 +73,6 @@ class SshBoard:
                 self._session = Session(self._connection, self.options, self.host)
         return self._session
 
-    def conditions(self, cpu: int) -> Conditions:
-        with naming(self.host):
-            return parse_conditions(self._text(sensor_script(cpu)))
-
     def versions(self) -> dict[str, Version]:
         with naming(self.host):
             return deployed_versions(self._connection, self.options)
@@ -110,6 +106,19 @@ class SshRunner(SshBoard):
             raise
         self.cpus = self.probe.cluster(self.profile)
         self.timing: Timing = "emulated" if self.probe.is_emulated else "measured"
+        self.cores = len(self.cpus)
+
+    def machine(self) -> object:
+        return self.host, self.timing, self.cpus, self.probe.model
+
+    def conditions(self) -> Conditions:
+        with naming(self.host):
+            return parse_conditions(self._text(sensor_script(self.cpus[0])))
+
+    def reserve(self, program: Path, memory_bytes: int) -> AbstractContextManager[object]:
+        self.probe.check_memory(memory_bytes)
+        self.stage(program)
+        return nullcontext()  # The lock that `stage` took lasts until `close`.
 
     def stage(self, program: Path) -> None:
         """Lock the board, and upload the program unless it is there already. This deploys nothing."""

@@ -14,6 +14,7 @@ from edgepack.methods.basis.options import BasisOptions, Sharing
 from edgepack.methods.binary.options import BinaryOptions, Criterion
 from edgepack.methods.dct.options import DctOptions
 from edgepack.methods.lowrank.options import Curve, Form, LowRankOptions, Search
+from edgepack.util.files import require_writable
 
 PlainOption = Annotated[
     bool, Option("--plain", help="Work from the weights alone, which costs a trained model much accuracy.")
@@ -117,7 +118,7 @@ def compress(
     """Compress a model into an .epk file. It calibrates on --data, or on inputs that it synthesises."""
     checkpoint = shared.checkpoint_beside(output)
     if save_plan:
-        shared.require_writable(save_plan)
+        require_writable(save_plan)
 
     from edgepack.compression import compress_with_plan
     from edgepack.methods.api import checkpoints_of

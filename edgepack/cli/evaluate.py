@@ -25,7 +25,6 @@ def evaluate(
     as_json: options.JsonOption = False,
 ) -> None:
     """Score a model on labelled data, in PyTorch or as compiled for a board."""
-    from edgepack.boards.sshconfig import SshOptions
     from edgepack.deployment.evaluate import evaluate
 
     opened = model.open()
@@ -38,8 +37,7 @@ def evaluate(
         limit=limit,
         device=device,
         board=board,
-        host=host,
-        ssh=SshOptions(ssh.identity, ssh.known_hosts, ssh.ssh_config, ssh.remote_dir),
+        **vars(ssh),
     )
     if as_json:
         about = {"model": opened.name, "random_weights": opened.random_weights, "board": board, "host": host}

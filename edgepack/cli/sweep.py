@@ -62,7 +62,6 @@ def sweep(
     arguments |= {name: value for name, value in given.items() if value}
 
     from edgepack import sweeping
-    from edgepack.boards.select import ssh_options
     from edgepack.formats.record import RunRecord, records_json
     from edgepack.report.terminal import print_runs
 
@@ -84,8 +83,7 @@ def sweep(
                 data=data,
                 trust_data=trust_data,
                 threads=threads,
-                host=ssh.host,
-                ssh=ssh_options(ssh.identity, ssh.known_hosts, ssh.ssh_config, ssh.remote_dir),
+                **vars(ssh),
                 emulate=emulate,
                 **arguments,
             )

@@ -1,6 +1,5 @@
 """The options for data and training that several commands share."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +9,7 @@ from typer import Option
 from edgepack.cli.options import data_option
 from edgepack.training.recipe import Augmentation, Optimizer, Precision, Recipe
 from edgepack.util.errors import EdgepackError
+from edgepack.util.files import require_writable
 
 
 def _training(text: str, metavar: str | None = None) -> Any:
@@ -50,13 +50,6 @@ class RecipeGroup:
         Recipe.precision
     )
     seed: Annotated[int, _training("Fixes every random choice.", "N")] = Recipe.seed
-
-
-def require_writable(path: Path) -> None:
-    """Refuse now what would otherwise fail after the work is done."""
-    folder = next(parent for parent in path.absolute().parents if os.path.exists(parent))
-    if os.path.isdir(path) or not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise EdgepackError(f"cannot write {path}; choose a file path in a writable folder")
 
 
 def checkpoint_beside(output: Path) -> Path:

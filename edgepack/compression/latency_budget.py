@@ -57,7 +57,7 @@ class BoardTimes(ExitStack):
         if threads is not None and not 1 <= threads <= profile.cores:
             raise EdgepackError(f"--threads is {threads}; for {profile.name} choose 1 to {profile.cores}")
         self.model = LatencyModel.load(profile, threads)
-        self._runs_here = profile.qemu_cpu is None and profile.cpu_part == 0 and not target.hosts
+        self._runs_here = profile.is_native and not target.hosts
         self._has_cores = self._runs_here or bool(target.hosts)
         self._measured: dict[_Shapes, tuple[float, float]] = {}
         """The original's time and the network's, taken in turns."""

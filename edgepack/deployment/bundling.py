@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from edgepack.boards.local import LocalRunner
-from edgepack.boards.qemu import QemuRunner
+from edgepack.boards.select import runner_here
 from edgepack.compiler import link
 from edgepack.compiler.assemble import assemble
 from edgepack.compiler.library import COMPANIONS, write_library
@@ -42,8 +41,7 @@ def write_bundle(
 def _checked(model: Model, profile: Profile, bundle: Bundle) -> float | None:
     """The program's largest difference from PyTorch, or None if there is no way to find it here."""
     try:
-        is_native = profile.qemu_cpu is None and profile.cpu_part == 0
-        runner = LocalRunner(profile) if is_native else QemuRunner(profile, count=False)
+        runner = runner_here(profile, count=False)
     except EdgepackError as obstacle:
         progress.note(f"The program is not checked: {obstacle}. `edgepack deploy` checks it on the board.")
         return None

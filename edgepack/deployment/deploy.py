@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
-from edgepack.boards.select import AnyRunner, Hosts, Target, find_target, runner_here, ssh_options
+from edgepack.boards.runner import Runner
+from edgepack.boards.select import Hosts, SshKeywords, Target, find_target
 from edgepack.boards.ssh import SshRunner, naming
 from edgepack.deployment import HostsFailed
 from edgepack.deployment.claim import Claim
@@ -24,7 +24,7 @@ from edgepack.formats.record import RunRecord, Runs, read_records, record_files,
 from edgepack.hardware.profile import Profile
 from edgepack.models.preprocessing import with_preprocessing
 from edgepack.util.errors import EdgepackError
-from edgepack.util.files import StrPath, refuse_overwrite, write_atomic
+from edgepack.util.files import StrPath, refuse_overwrite, require_writable, write_atomic
 from edgepack.util.progress import note, step
 
 if TYPE_CHECKING:
@@ -56,11 +56,8 @@ def deploy(
     out: StrPath | None = None,
     emulate: bool = False,
     replace: bool | None = None,
-    identity: StrPath | None = None,
-    known_hosts: StrPath | None = None,
-    ssh_config: StrPath | None = None,
-    remote_dir: str | None = None,
     timeout_s: int = 600,
+    **ssh: Unpack[SshKeywords],
 ) -> RunRecord | list[RunRecord]:
     """Build the model, run it, check it against PyTorch, and write `run.json` and `report.html` to `out`.
 
@@ -84,15 +81,15 @@ def deploy(
     )
     if board is None and prebuilt:
         board = prebuilt.manifest.board
-    options = ssh_options(identity, known_hosts, ssh_config, remote_dir)
-    target = find_target(board, host, options, emulate=emulate, project=project)
+    target = find_target(board, host, emulate=emulate, project=project, **ssh)
+    several = len(target.hosts) > 1
     limits = {"threads": (threads, 1), "runs": (runs, 1), "warmup": (warmup, 0), "timeout": (timeout_s, 1)}
     for name, (value, least) in limits.items():
         if value is not None and value < least:
             raise EdgepackError(f"--{name} is {value}; choose {least} or more")
     saved = [Path(path) for path in _listed(save_output)]
-    for folder in (Path(out or RUNS_FOLDER), *(path.parent for path in saved)):
-        _check_writable(folder)
+    for path in (Path(out or RUNS_FOLDER, "run.json"), *saved):
+        require_writable(path)
     original = list(record_files(original or []))
     originals = read_records(original)
     sources = [model, weights, board, *_listed(inputs), *original]
@@ -104,7 +101,8 @@ def deploy(
 
     with ExitStack() as stack:
         # Before the slow imports and the build, so that a prompt or a wrong address comes at once.
-        runners, failures = _connect(target, stack)
+        remotes, failures = _connect(target, stack) if target.hosts else ([], [])
+        runners: Sequence[Runner] = remotes or [stack.enter_context(target.open())]
         opened = _open(model, example_input=example_input, weights=weights, shape=shape)
         opened = with_preprocessing(with_preprocessing(opened, project.preprocessing(model)), preprocessing)
         from edgepack.deployment.trial import Trial
@@ -117,7 +115,11 @@ def deploy(
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="edgepack-")))
         bundles = _build(opened, [runner.profile for runner in runners], prebuilt, folder)
         claim = Claim.of(model, weights, opened, project, replace)
-        outcomes = _run_all(trial, runners, bundles, claim, failures if len(target.hosts) > 1 else None)
+        with step("Running, and checking against PyTorch"):
+            if remotes:
+                outcomes = _run_on_hosts(trial, remotes, bundles, claim, failures if several else None)
+            else:
+                outcomes = [trial.run(runner, bundles[runner.profile]) for runner in runners]
     if not outcomes:
         raise HostsFailed(failures, [])
 
@@ -142,29 +144,19 @@ def deploy(
         path: encode_output(output, path, opened.preprocessing, opened.input_shapes[0])
         for path, output in zip(saved, outcomes[0][1], strict=False)
     }
-    _write(records, failures, len(target.hosts) > 1, Path(out) if out else None, files)
+    _write(records, failures, several, Path(out) if out else None, files)
     if failures:
         raise HostsFailed(failures, records)
-    return records if len(target.hosts) > 1 else records[0]
+    return records if several else records[0]
 
 
 def _listed(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _check_writable(folder: Path) -> None:
-    """Find out before the long work, and without making the folder."""
-    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
-    if not (existing.is_dir() and os.access(existing, os.W_OK)):
-        raise EdgepackError(f"cannot write to {folder}: {existing} is not a writable folder; choose another")
-
-
-def _connect(target: Target, stack: ExitStack) -> tuple[list[AnyRunner], list[str]]:
+def _connect(target: Target, stack: ExitStack) -> tuple[list[SshRunner], list[str]]:
     """One host after another, since each may ask a question."""
-    if target.profile and not target.hosts:
-        return [runner_here(target.profile)], []
-    runners: list[AnyRunner] = []
-    failures = []
+    runners, failures = [], []
     for host in target.hosts:
         try:
             runner = stack.enter_context(SshRunner(target.profile, host, target.options))
@@ -229,39 +221,36 @@ def _build(
     return dict.fromkeys(profiles, prebuilt)
 
 
-def _run_all(
+def _run_on_hosts(
     trial: Trial,
-    runners: list[AnyRunner],
+    runners: list[SshRunner],
     bundles: dict[Profile, Bundle],
     claim: Claim,
     failures: list[str] | None,
 ) -> list[tuple[RunRecord, list[np.ndarray]]]:
     """Run side by side, and settle the claim on each host. Errors go to `failures`, if that is a list."""
 
-    def run_one(runner: AnyRunner) -> tuple[RunRecord, list[np.ndarray]]:
+    def run_one(runner: SshRunner) -> tuple[RunRecord, list[np.ndarray]]:
         bundle = bundles[runner.profile]
-        if not isinstance(runner, SshRunner):
-            return trial.run(runner, bundle)
         # Closed at once, since another of the hosts may be the same board, waiting for its lock.
         with runner, naming(runner.host):
             record, outputs = trial.run(runner, bundle)
             return record.model_copy(update=claim.settle(runner, bundle)), outputs
 
-    with step("Running, and checking against PyTorch"):
-        if failures is None:
-            return [run_one(runners[0])]
-        outcomes = []
-        pool = ThreadPoolExecutor(len(runners))
-        try:
-            for future in [pool.submit(run_one, runner) for runner in runners]:
-                try:
-                    outcomes.append(future.result())
-                except EdgepackError as error:
-                    failures.append(str(error))
-        finally:
-            # After an interrupt, the workers end when the caller closes their connections.
-            pool.shutdown(wait=False)
-        return outcomes
+    if failures is None:
+        return [run_one(runners[0])]
+    outcomes = []
+    pool = ThreadPoolExecutor(len(runners))
+    try:
+        for future in [pool.submit(run_one, runner) for runner in runners]:
+            try:
+                outcomes.append(future.result())
+            except EdgepackError as error:
+                failures.append(str(error))
+    finally:
+        # After an interrupt, the workers end when the caller closes their connections.
+        pool.shutdown(wait=False)
+    return outcomes
 
 
 def _with_original(record: RunRecord, originals: list[RunRecord]) -> RunRecord:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Unpack
 
 from edgepack.boards.qemu import find_qemu
-from edgepack.boards.select import AnyRunner, Hosts, find_target, runner_here, ssh_options
+from edgepack.boards.runner import Runner
+from edgepack.boards.select import Hosts, SshKeywords, Target, find_target, refuse_unknown
 from edgepack.boards.ssh import SshRunner
 from edgepack.boards.sshconfig import SshOptions, openssh_tool
 from edgepack.formats.project import load_project
@@ -70,7 +71,7 @@ def _emulator(board: str) -> str:
     return find_qemu(load_profile(board))[0]
 
 
-def _small_convolution(runner: AnyRunner) -> str:
+def _small_convolution(runner: Runner) -> str:
     """The whole path on a small scale, deploying nothing."""
     import torch
 
@@ -89,6 +90,11 @@ def _small_convolution(runner: AnyRunner) -> str:
     return f"a convolution built for {record.board} ran on {threads}, {formatting.facts(record)['Check']}"
 
 
+def _test_run_here(target: Target) -> str:
+    with target.open() as runner:
+        return _small_convolution(runner)
+
+
 def _board(profile: Profile | None, host: str, options: SshOptions) -> Iterator[Check]:
     try:
         with SshRunner(profile, host, options) as runner:
@@ -102,7 +108,7 @@ def _board(profile: Profile | None, host: str, options: SshOptions) -> Iterator[
             for name, free in (("memory", probe.available_memory_bytes), ("disk", probe.free_disk_bytes)):
                 detail = "unknown" if free is None else f"{size(free)} free"
                 yield Check(name, "ok" if (free or 0) > 100e6 else "warning", detail)
-            now = runner.conditions(runner.cpus[0])
+            now = runner.conditions()
             doubts = suspicions([], now, now)
             if (now.throttle_word or 0) >> 16 and not doubts:
                 doubts.append("it has been throttled since it started; check its power supply and cooling")
@@ -117,19 +123,13 @@ def _board(profile: Profile | None, host: str, options: SshOptions) -> Iterator[
 
 
 def doctor(
-    board: StrPath | Profile | None = None,
-    *,
-    host: Hosts = None,
-    identity: StrPath | None = None,
-    known_hosts: StrPath | None = None,
-    ssh_config: StrPath | None = None,
-    remote_dir: str | None = None,
+    board: StrPath | Profile | None = None, *, host: Hosts = None, **ssh: Unpack[SshKeywords]
 ) -> list[Check]:
     """Check the local tools; with a board or a host, also build a convolution, run it there and check it."""
+    refuse_unknown(ssh)
     project = load_project()
-    options = ssh_options(identity, known_hosts, ssh_config, remote_dir)
     is_named = board or host or project.settings.board
-    target = find_target(board, host, options, project=project) if is_named else None
+    target = find_target(board, host, project=project, **ssh) if is_named else None
     with step("Checking the local tools"):
         checks = [
             _check("compiler", _compiler),
@@ -143,6 +143,6 @@ def doctor(
     if target and target.hosts:
         for name in target.hosts:
             checks += _board(target.profile, name, target.options)
-    elif target and (profile := target.profile):
-        checks.append(_check("test run", lambda: _small_convolution(runner_here(profile))))
+    elif target:
+        checks.append(_check("test run", partial(_test_run_here, target)))
     return checks

@@ -1,18 +1,16 @@
-"""Scoring the compiled program itself, on a board or under QEMU."""
+"""`edgepack.evaluate`: scoring a model in PyTorch, or its compiled program on a board or under QEMU."""
 
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from edgepack.boards.runner import Job
-from edgepack.boards.select import Hosts, open_runner
-from edgepack.boards.sshconfig import SshOptions
+from edgepack.boards.select import SshKeywords, Target, find_target, refuse_unknown
 from edgepack.deployment.build import build
 from edgepack.formats.preprocessing import PreprocessingSource
 from edgepack.hardware.profile import Profile
@@ -30,22 +28,20 @@ from edgepack.util.progress import note, track
 _BYTES_A_RUN = 4 << 20  # The program holds a whole run's inputs, and a board may have little memory.
 
 
-def board_predictions(
-    model: Model, samples: Samples, board: StrPath | Profile | None, hosts: Hosts, ssh: SshOptions | None
+def _program_predictions(
+    model: Model, samples: Samples, target: Target
 ) -> Iterator[tuple[Tensor | list[Tensor], Tensor | None]]:
     """Batches of the program's outputs, and their targets."""
     built_for = model.input_shapes[0][0]
     size = max(_BYTES_A_RUN // samples.example()[0].nbytes, built_for)
-    with tempfile.TemporaryDirectory() as folder, open_runner(board, hosts, ssh, count=False) as runner:
+    with tempfile.TemporaryDirectory() as folder, target.open(count=False) as runner:
         bundle = build(model, runner.profile, Path(folder, "bundle"), library=False)
         output_count = len(bundle.manifest.output_shapes)
         title = f"Scoring the program for {runner.profile.name}"
         for inputs, targets in track(samples.batches(size), title, samples.batch_count(size)):
             # The program takes whole batches of the size that it was built for.
-            filler = np.zeros((-len(inputs) % built_for, *inputs.shape[1:]), np.float32)
-            job = Job(
-                bundle.program, [np.concatenate([inputs.numpy(), filler])], output_count, runs=0, warmup=0
-            )
+            filler = inputs.new_zeros(-len(inputs) % built_for, *inputs.shape[1:])
+            job = Job(bundle.program, [torch.cat([inputs, filler]).numpy()], output_count, runs=0, warmup=0)
             outputs = [torch.from_numpy(output[: len(inputs)]) for output in runner.run(job).outputs]
             yield outputs[0] if output_count == 1 else outputs, targets
 
@@ -63,15 +59,17 @@ def evaluate(
     held_out: bool = False,
     limit: int | None = None,
     device: str | torch.device | None = None,
-    board: Any = None,
+    board: StrPath | Profile | None = None,
     host: str | None = None,
-    ssh: Any = None,
+    **ssh: Unpack[SshKeywords],
 ) -> Scores:
     """Score the model on the data's test part or, if it has none, on all of it.
 
     `held_out` takes, from data with no test part, only what `train` and `compress` set aside. `limit` takes
     a fixed random choice of that many. With `board` or `host`, the compiled program is what is scored.
     """
+    refuse_unknown(ssh)
+    target = None if board is None and host is None else find_target(board, host, **ssh)
     opened = open_model(model, weights=weights, shape=shape, example_input=example_input)
     if opened.random_weights:
         note(f"{opened.name} has random weights, so its score means nothing.")
@@ -85,9 +83,9 @@ def evaluate(
     verify(samples)
     if not trust_data:
         check_fitness(replace(opened, preprocessing=source.preprocessing), samples, labels=metric is None)
-    if board is None and host is None:
+    if target is None:
         return score(opened.module, samples, metric=metric, device=device, title="Scoring")
-    return scores_on(samples, board_predictions(opened, samples, board, host, ssh), metric)
+    return scores_on(samples, _program_predictions(opened, samples, target), metric)
 
 
 def _scored_part(data: Data, held_out: bool) -> Samples:

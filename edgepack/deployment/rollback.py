@@ -1,6 +1,8 @@
 """Going back to the deployment before the last."""
 
-from edgepack.boards.select import Hosts, find_target, ssh_options
+from typing import Unpack
+
+from edgepack.boards.select import Hosts, SshKeywords, find_target
 from edgepack.boards.ssh import SshBoard
 from edgepack.boards.store import Version
 from edgepack.hardware.profile import Profile
@@ -10,19 +12,13 @@ from edgepack.util.progress import note
 
 
 def rollback(
-    board: StrPath | Profile | None = None,
-    *,
-    host: Hosts = None,
-    identity: StrPath | None = None,
-    known_hosts: StrPath | None = None,
-    ssh_config: StrPath | None = None,
-    remote_dir: str | None = None,
+    board: StrPath | Profile | None = None, *, host: Hosts = None, **ssh: Unpack[SshKeywords]
 ) -> dict[str, Version]:
     """Swap each host's current and previous deployments, and return what each now runs.
 
     `board` serves only to find hosts in `edgepack.toml`. A host that fails does not stop the others.
     """
-    target = find_target(board, host, ssh_options(identity, known_hosts, ssh_config, remote_dir))
+    target = find_target(board, host, **ssh)
     if not target.hosts:
         raise EdgepackError("there is no host to roll back; give --host, or name one in edgepack.toml")
     versions, failures = {}, []

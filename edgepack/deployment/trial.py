@@ -1,24 +1,17 @@
 """One timed run of a bundle, checked against PyTorch."""
 
-import os
 import threading
 from dataclasses import dataclass, field
 
 import numpy as np
-from filelock import FileLock
 
-from edgepack.boards.local import LocalRunner
-from edgepack.boards.runner import Job, Result
-from edgepack.boards.select import AnyRunner
-from edgepack.boards.sensors import local_conditions
-from edgepack.boards.ssh import SshRunner
+from edgepack.boards.runner import Job, Runner
 from edgepack.compiler.verify import verify
 from edgepack.deployment.recording import make_record
 from edgepack.formats.bundle import Bundle
-from edgepack.formats.record import Conditions, RunRecord
+from edgepack.formats.record import RunRecord
 from edgepack.models.model import Model
 from edgepack.util.errors import EdgepackError
-from edgepack.util.files import cache_dir
 
 
 @dataclass
@@ -33,10 +26,9 @@ class Trial:
     timeout_s: int = 600
     _reference: threading.Lock = field(default_factory=threading.Lock)
 
-    def run(self, runner: AnyRunner, bundle: Bundle) -> tuple[RunRecord, list[np.ndarray]]:
+    def run(self, runner: Runner, bundle: Bundle) -> tuple[RunRecord, list[np.ndarray]]:
         """The record and the outputs. Raises if they are not PyTorch's."""
-        manifest, profile = bundle.manifest, runner.profile
-        cores = len(runner.cpus) if isinstance(runner, SshRunner) else profile.cores
+        manifest, profile, cores = bundle.manifest, runner.profile, runner.cores
         if self.threads and self.threads > cores:
             raise EdgepackError(
                 f"{self.threads} threads are more than {profile.name} has cores; choose 1 to {cores}"
@@ -53,7 +45,10 @@ class Trial:
             trace=manifest.traced,
             deadline_s=self.timeout_s,
         )
-        result, before, after = _observe(runner, job, bundle)
+        with runner.reserve(job.program, manifest.weight_bytes + manifest.working_bytes):
+            before = runner.conditions()
+            result = runner.run(job)
+            after = runner.conditions()
         with self._reference:
             agreement = verify(self.model, self.inputs, result.outputs, result.trace)
         record = make_record(
@@ -62,34 +57,9 @@ class Trial:
             result,
             before,
             after,
-            host=runner.host if isinstance(runner, SshRunner) else None,
+            host=runner.host,
             max_abs_error=agreement.max_abs_error,
             max_abs_output=agreement.max_abs_output,
             tolerance=agreement.tolerance,
         )
         return record, result.outputs
-
-
-def _observe(
-    runner: AnyRunner, job: Job, bundle: Bundle
-) -> tuple[Result, Conditions | None, Conditions | None]:
-    """Run the job, with the board's conditions just before and just after."""
-    needed_bytes = bundle.manifest.weight_bytes + bundle.manifest.working_bytes
-    if isinstance(runner, SshRunner):
-        runner.probe.check_memory(needed_bytes)
-        runner.stage(job.program)
-        before = runner.conditions(runner.cpus[0])
-        result = runner.run(job)
-        return result, before, runner.conditions(runner.cpus[0])
-    if isinstance(runner, LocalRunner):
-        cpu = min(os.sched_getaffinity(0))
-        with FileLock(cache_dir("locks") / "benchmark"):
-            before = local_conditions(cpu)
-            result = runner.run(job)
-            return result, before, local_conditions(cpu)
-    if needed_bytes > runner.profile.memory_bytes:
-        raise EdgepackError(
-            f"the model needs about {needed_bytes >> 20} MiB of memory, and {runner.profile.name} has "
-            f"{runner.profile.memory_bytes >> 20} MiB; compress the model, or use a smaller input"
-        )
-    return runner.run(job), None, None

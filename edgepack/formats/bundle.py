@@ -11,7 +11,7 @@ from edgepack.hardware.cost import Work
 from edgepack.util.digests import checksum
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath
-from edgepack.util.validation import read_json, validate
+from edgepack.util.validation import load_json
 
 MANIFEST = "bundle.json"
 _MAX_MANIFEST_BYTES = 32 << 20
@@ -81,8 +81,7 @@ class Bundle:
 
 
 def read_manifest(directory: StrPath) -> Manifest:
-    path, what = Path(directory) / MANIFEST, "a bundle's description"
-    return validate(Manifest, read_json(path, what, _MAX_MANIFEST_BYTES), path, what)
+    return load_json(Manifest, Path(directory) / MANIFEST, "a bundle's description", _MAX_MANIFEST_BYTES)
 
 
 def open_bundle(directory: StrPath) -> Bundle:

@@ -10,11 +10,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath
-from edgepack.util.validation import read_text, validate
+from edgepack.util.validation import read_json, validate
 
 VERSION = 1
 _MAX_BYTES = 256 << 20
 
+Timing = Literal["measured", "estimated", "emulated"]
 Ms = Annotated[float, Field(ge=0)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -97,7 +98,7 @@ class RunRecord(_Part):
     isa: str = ""
     core: str = ""
     host: str | None = None
-    timing: Literal["measured", "estimated", "emulated"]
+    timing: Timing
     threads: Annotated[int, Field(ge=1)]
     cpus: list[int] = []
 
@@ -204,10 +205,7 @@ def read_records(runs: Runs) -> list[RunRecord]:
 
 
 def _read(path: Path) -> list[RunRecord]:
-    try:
-        data = json.loads(read_text(path, "a run record", _MAX_BYTES))
-    except (ValueError, RecursionError) as error:
-        raise EdgepackError(f"{path} is not JSON ({error}); give a run.json that `deploy` wrote") from error
+    data = read_json(path, "a run record", _MAX_BYTES)
     entries = data if isinstance(data, list) and data else [data]
     for entry in entries:
         if isinstance(entry, dict) and entry.get("version") != VERSION:

@@ -12,7 +12,7 @@ _STRICT = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=Fal
 
 
 class Cost(BaseModel):
-    """The coefficients that turn counts into time; `measure.estimate` has the formula."""
+    """The coefficients that turn counts into time; `hardware.cost` has the formula."""
 
     model_config = _STRICT
 
@@ -68,6 +68,11 @@ class Profile(BaseModel):
         if not all(feature.startswith(("+", "-")) for feature in features):
             raise ValueError("each feature begins with + or -")
         return features
+
+    @property
+    def is_native(self) -> bool:
+        """Whether its programs run on this machine's own cores when no host is given."""
+        return self.qemu_cpu is None and self.cpu_part == 0
 
     def peak_macs_per_ms(self, threads: int) -> float:
         return self.macs_per_cycle * self.clock_ghz * 1e6 * min(threads, self.cores)

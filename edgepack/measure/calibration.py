@@ -8,14 +8,13 @@ from dataclasses import dataclass, replace
 from datetime import date
 from itertools import product
 from pathlib import Path
+from typing import Unpack
 
 import numpy as np
 from scipy.optimize import nnls
 
-from edgepack.boards.local import LocalRunner
-from edgepack.boards.qemu import QemuRunner
-from edgepack.boards.runner import Job
-from edgepack.boards.select import AnyRunner, Hosts, open_runner, ssh_options
+from edgepack.boards.runner import Job, Runner
+from edgepack.boards.select import Hosts, SshKeywords, find_target
 from edgepack.compiler import link
 from edgepack.compiler.assemble import assemble
 from edgepack.compiler.verify import verify
@@ -48,17 +47,14 @@ def calibrate(
     board: StrPath | Profile | None,
     *,
     host: Hosts = None,
-    identity: StrPath | None = None,
-    known_hosts: StrPath | None = None,
-    ssh_config: StrPath | None = None,
-    remote_dir: str | None = None,
     threads: Sequence[int] | None = None,
     networks: Iterable[Model] | None = None,
+    **ssh: Unpack[SshKeywords],
 ) -> tuple[Path, Calibration]:
     """Measure the board, and save the result in the project, where every later prediction finds it."""
-    with open_runner(board, host, ssh_options(identity, known_hosts, ssh_config, remote_dir)) as runner:
+    with find_target(board, host, **ssh).open() as runner:
         profile = runner.profile
-        if isinstance(runner, QemuRunner):
+        if runner.timing == "estimated":
             raise EdgepackError(
                 f"calibrating needs real times, and QEMU has none; give the --host of a {profile.name}"
             )
@@ -79,9 +75,7 @@ def calibrate(
     return path, calibration
 
 
-def time_networks(
-    runner: AnyRunner, models: Sequence[Model], threads: Sequence[int]
-) -> dict[int, list[Timed]]:
+def time_networks(runner: Runner, models: Sequence[Model], threads: Sequence[int]) -> dict[int, list[Timed]]:
     """On this machine the networks take turns, so that a busy spell cannot spoil any one of them."""
     profile = runner.profile
     networks, jobs = [], []
@@ -93,7 +87,7 @@ def time_networks(
             link.link(assemble(networks[-1], Core.of(profile), quiet=True), profile, program)
             inputs = [rng.standard_normal(shape, np.float32) for shape in model.input_shapes]
             jobs.append(Job(program, inputs, len(networks[-1].outputs), runs=_RUNS, warmup=4, trace=True))
-        visits = product(range(_TURNS if isinstance(runner, LocalRunner) else 1), range(len(jobs)), threads)
+        visits = product(range(1 if runner.host else _TURNS), range(len(jobs)), threads)
         for turn, number, count in progress.track(list(visits), "Timing them"):
             result = runner.run(replace(jobs[number], threads=count))
             if result.timing != "measured":

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
-from edgepack.boards.local import LocalRunner
+from edgepack.boards.local import LocalRunner, benchmark_lock
 from edgepack.boards.runner import Job
 from edgepack.compiler import link
 from edgepack.compiler.assemble import assemble
@@ -15,7 +14,6 @@ from edgepack.graph.graph import Graph
 from edgepack.hardware.core import Core
 from edgepack.hardware.profile import Profile
 from edgepack.measure.latency import LatencyModel
-from edgepack.util.files import cache_dir
 
 _TURN_MS = 40
 
@@ -33,7 +31,7 @@ def job_for(model: LatencyModel, graph: Graph, program: Path) -> Job:
 def time_in_turns(profile: Profile, jobs: Sequence[Job], turns: int = 7) -> list[list[float]]:
     """For each job, its median time in each turn."""
     runner = LocalRunner(profile)
-    with FileLock(cache_dir("locks") / "benchmark"):
+    with benchmark_lock():
         rows = [[statistics.median(runner.run(job).samples_ms) for job in jobs] for _ in range(turns)]
     return [list(column) for column in zip(*rows, strict=True)]
 

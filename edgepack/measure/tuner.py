@@ -6,14 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from filelock import FileLock
 
-from edgepack.boards.qemu import QemuRunner
-from edgepack.boards.runner import Job
-from edgepack.boards.select import AnyRunner, Hosts, open_runner, ssh_options
+from edgepack.boards.runner import Job, Runner
+from edgepack.boards.select import Hosts, SshKeywords, find_target
 from edgepack.compiler import link, tuning
 from edgepack.compiler.assemble import assemble
 from edgepack.compiler.lowering import lower
@@ -61,14 +60,11 @@ def tune(
     example_input: Any = None,
     preprocessing: PreprocessingSource = None,
     host: Hosts = None,
-    identity: StrPath | None = None,
-    known_hosts: StrPath | None = None,
-    ssh_config: StrPath | None = None,
-    remote_dir: str | None = None,
     threads: int | None = None,
     trials: int = 8,
     out: StrPath | None = None,
     again: bool = False,
+    **ssh: Unpack[SshKeywords],
 ) -> Tuned:
     """Find the best of `trials` schedules for each convolution and dense layer, and save it for later builds.
 
@@ -76,17 +72,18 @@ def tune(
     skipped unless `again` is set, so an interrupted run resumes. A measured run replaces estimated records,
     but not the reverse.
     """
+    target = find_target(board, host, **ssh)
     opened = open_model(model, weights=weights, shape=shape, example_input=example_input)
     graph = with_preprocessing(opened, preprocessing).graph
     folder = Path(out) if out else tuning_folder()
-    with open_runner(board, host, ssh_options(identity, known_hosts, ssh_config, remote_dir)) as runner:
+    with target.open() as runner:
         core = Core.of(runner.profile)
         path = tuning.records_path(folder, core)
-        refuse_overwrite([path], [model, weights, board, identity, known_hosts, ssh_config])
+        refuse_overwrite([path], [model, weights, board, *ssh.values()])
         steps = lower(graph, core, tuning.Tuning(core, {})).steps
         chains = {step.chain.key: step.chain for step in steps if step.chain}
         records = tuning.read_records(folder, core)
-        timing = "estimated" if isinstance(runner, QemuRunner) else "measured"
+        timing = "estimated" if runner.timing == "estimated" else "measured"
         setting = runner.profile.model_dump(include=_SETTING), threads or core.count, trials
         digest = hashlib.sha256(repr(setting).encode()).hexdigest()[:12]
         done = {
@@ -131,9 +128,7 @@ def _bytes_of(core: Core, chain: Chain) -> float:
     return work.weight_bytes + work.written_bytes
 
 
-def _tune_chain(
-    runner: AnyRunner, core: Core, chain: Chain, trials: int, threads: int | None
-) -> tuning.Record:
+def _tune_chain(runner: Runner, core: Core, chain: Chain, trials: int, threads: int | None) -> tuning.Record:
     """All candidates run as the calls of one program, so that a board is visited once for a shape."""
     fitting = max(1, min(trials, int(_PROGRAM_BYTES // _bytes_of(core, chain))))
     schedules = list(islice(candidates(core, chain), fitting))
@@ -141,7 +136,7 @@ def _tune_chain(
     schedules.insert(0, schedules[0])
     case = TuningCase(chain)
     network = case.network([conv_kernel(core, chain, schedule) for schedule in schedules])
-    counted = isinstance(runner, QemuRunner)
+    counted = runner.timing == "estimated"
     with tempfile.TemporaryDirectory(prefix="edgepack-tune-") as folder:
         program = Path(folder) / "run"
         link.link(assemble(network, core, quiet=True), runner.profile, program)

@@ -1,6 +1,5 @@
 """Zig as the C compiler and linker for every board, and a cache of the objects that it makes."""
 
-import hashlib
 import re
 import subprocess
 from functools import cache
@@ -10,7 +9,7 @@ from pathlib import Path
 import ziglang  # type: ignore[import-untyped]
 from filelock import FileLock
 
-from edgepack.util.digests import sources_digest
+from edgepack.util.digests import digest, sources_digest
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath, cache_dir, replacing
 
@@ -93,7 +92,7 @@ def _runtime_digest() -> str:
 
 def compile_cached(source: str, suffix: str, flags: list[str]) -> Path:
     """Compile a file of the runtime, unless that has been done for these sources and flags."""
-    key = hashlib.sha256(repr((_runtime_digest(), source, flags)).encode()).hexdigest()[:24]
+    key = digest(_runtime_digest(), source, flags)
     path = cache_dir("runtime") / f"{Path(source).stem}-{key}{suffix}"
     if not path.exists():
         with FileLock(path.parent / "lock"):

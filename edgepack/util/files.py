@@ -36,6 +36,15 @@ def write_atomic(path: StrPath, content: str | bytes) -> None:
         temporary.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
+def require_writable(path: Path) -> None:
+    """Refuse now a file that could not be written once the work is done. This makes no folder."""
+    if os.path.isdir(path):
+        raise EdgepackError(f"cannot write {path}: it is a folder; choose a file path")
+    folder = next(parent for parent in path.absolute().parents if os.path.exists(parent))
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise EdgepackError(f"cannot write {path}: {folder} is not a writable folder; choose another")
+
+
 def refuse_overwrite(outputs: Iterable[StrPath | None], inputs: Iterable[object]) -> None:
     """No output may be one of the command's inputs, under any name or link, or another of its outputs.
 

@@ -11,10 +11,10 @@ from edgepack.util.errors import EdgepackError
 
 M = TypeVar("M", bound=BaseModel)
 
-MAX_TOML_BYTES = 1 << 20
+_SMALL_BYTES = 1 << 20
 
 
-def read_text(path: Path, what: str, limit: int) -> str:
+def _read_text(path: Path, what: str, limit: int) -> str:
     try:
         with path.open("rb") as file:
             content = file.read(limit + 1)
@@ -29,14 +29,14 @@ def read_text(path: Path, what: str, limit: int) -> str:
 
 def read_toml(path: Path, what: str) -> dict[str, Any]:
     try:
-        return tomllib.loads(read_text(path, what, MAX_TOML_BYTES))
+        return tomllib.loads(_read_text(path, what, _SMALL_BYTES))
     except (ValueError, RecursionError) as error:
         raise EdgepackError(f"{path} is not valid TOML, as {what} must be: {error}") from error
 
 
 def read_json(path: Path, what: str, limit: int) -> Any:
     try:
-        return json.loads(read_text(path, what, limit))
+        return json.loads(_read_text(path, what, limit))
     except (ValueError, RecursionError) as error:
         raise EdgepackError(f"{path} is not valid JSON, as {what} must be: {error}") from error
 
@@ -52,3 +52,8 @@ def validate(schema: type[M], data: object, path: Path, what: str) -> M:
             for fault in error.errors()[:5]
         ]
         raise EdgepackError(f"{path} is not valid as {what}:\n  " + "\n  ".join(faults)) from error
+
+
+def load_json(schema: type[M], path: Path, what: str, limit: int = _SMALL_BYTES) -> M:
+    """`what` is how messages speak of the file, such as "a plan"."""
+    return validate(schema, read_json(path, what, limit), path, what)

@@ -18,7 +18,7 @@ from PIL import Image
 from torch import nn
 
 import edgepack
-from edgepack.boards.select import find_target, open_runner
+from edgepack.boards.select import find_target
 from edgepack.boards.ssh import SshRunner
 from edgepack.cli import main
 from edgepack.deployment import HostsFailed
@@ -301,7 +301,7 @@ def test_the_project_file_supplies_the_model_the_board_and_the_host(epk, site, c
     monkeypatch.chdir("below")
     record = json.loads(command("deploy", "--json")[1])
     assert (record["host"], record["threads"], record["macs"]) == (site.server.host, 1, 13872)
-    with open_runner("host") as runner:
+    with find_target("host").open() as runner:
         assert isinstance(runner, SshRunner)
     assert find_target("host", "other").hosts == ("other",)
     assert find_target("pi4").hosts == find_target("host", emulate=True).hosts == ()
@@ -404,3 +404,18 @@ def test_the_documented_ci_workflow_passes_and_then_catches_a_slowdown(command):
     model.module.relu = nn.Sequential(nn.ReLU(), nn.Conv2d(8, 8, 3, padding=1))
     edgepack.save(model.with_module(model.module), "model.epk")
     assert statuses(*lines) == [0, 3]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        edgepack.deploy,
+        edgepack.doctor,
+        edgepack.rollback,
+        lambda **keywords: edgepack.tune("resnet20", "host", **keywords),
+        lambda **keywords: edgepack.evaluate("resnet20", "data", **keywords),
+    ],
+)
+def test_a_misspelt_keyword_is_refused(call):
+    with pytest.raises(TypeError, match="unexpected keyword argument 'identify'"):
+        call(identify="key")
