@@ -10,12 +10,12 @@ Each program is checked against PyTorch. Runs under QEMU are kept in `--cache` u
 import argparse
 import shutil
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
+from torch import nn
 
 from benchmarks.studies import REPORTS, write_study
 from edgepack.boards.runner import Runner
@@ -25,11 +25,13 @@ from edgepack.deployment.trial import Trial
 from edgepack.formats.bundle import Bundle
 from edgepack.formats.record import RunRecord, read_records, records_json
 from edgepack.hardware.catalogue import load_profile
-from edgepack.methods import search
 from edgepack.methods.context import Context
-from edgepack.methods.layers import Budget, macs, survey
-from edgepack.methods.lowrank import candidates, forms
-from edgepack.methods.lowrank.ranks import cost_tables, uniform_tables
+from edgepack.methods.driver import Driver
+from edgepack.methods.layers import Budget, Choices, macs, survey
+from edgepack.methods.lowrank.method import LowRank
+from edgepack.methods.lowrank.options import LowRankOptions
+from edgepack.methods.lowrank.pairs import make_pair
+from edgepack.methods.matrices import as_matrix
 from edgepack.models.inputs import read_inputs
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model
@@ -40,22 +42,32 @@ from edgepack.util.files import cache_dir, write_atomic
 _COLD_BYTES = 32 << 20
 
 
-def uniformly_factorised(model: Model, flops: float) -> Model:
-    layers, budgets = survey(model), [Budget("flops", macs, flops)]
-    menus, _ = candidates.menus(layers, budgets, "auto", 4)
-    limits = np.array([budgets[0].limit(layers)])
-    pick = search.enc_map(uniform_tables(cost_tables(layers, menus, budgets), limits), limits)
-    generator, pairs = torch.Generator().manual_seed(0), {}
-    for layer, index in zip(layers, pick, strict=True):
-        option = menus[layer.name][index]
-        dense: Any = layer.module
-        if option.rank:
-            groups, (rows, columns) = forms.groups_of(dense), forms.matrix_shape(dense, option.form)
+class Drawn(LowRank):
+    """Its factors are random, so it needs no SVD."""
+
+    def prepare(self, candidates: Sequence[Choices]) -> None:
+        self.generator = torch.Generator().manual_seed(0)
+
+    def apply(self, choices: Choices) -> nn.Module:
+        pairs = {}
+        for name, option in choices.items():
+            dense = self.layers[name].dense
+            groups, rows, columns = as_matrix(dense, option.form).shape
             # Their product has the variance of the weight that it replaces.
-            first = torch.randn(groups, rows, option.rank, generator=generator) * dense.weight.std().item()
-            second = torch.randn(groups, option.rank, columns, generator=generator) / option.rank**0.5
-            pairs[layer.name] = forms.make_pair(dense, option.form, first, second, dense.bias)
-    module = Context(model, layers, budgets, None, None, Recipe(epochs=0)).replaced(pairs)
+            first = (
+                torch.randn(groups, rows, option.rank, generator=self.generator) * dense.weight.std().item()
+            )
+            second = torch.randn(groups, option.rank, columns, generator=self.generator) / option.rank**0.5
+            pairs[name] = make_pair(dense, option.form, first, second)
+        return self.context.replaced(pairs)
+
+
+def uniformly_factorised(model: Model, flops: float) -> Model:
+    budgets = [Budget("flops", macs, flops)]
+    context = Context(model, survey(model), budgets, None, None, Recipe(epochs=0))
+    module = (
+        Driver(Drawn(context, LowRankOptions(plain=True, search="uniform")), budgets).within(budgets).module
+    )
     return model.with_module(module, name=f"{model.name}-lowrank{100 * flops:.0f}")
 
 

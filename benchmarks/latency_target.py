@@ -24,6 +24,7 @@ from edgepack.graph.counts import total_macs
 from edgepack.measure import interleaved
 from edgepack.measure.latency import LatencyModel
 from edgepack.methods.context import Context
+from edgepack.methods.driver import Driver
 from edgepack.methods.layers import Budget, macs, survey
 from edgepack.methods.lowrank.method import LowRank
 from edgepack.methods.lowrank.options import LowRankOptions
@@ -40,15 +41,15 @@ def flop_rival(original: Model, data: str, latency: LatencyModel, ms: float) -> 
     """With its top-1."""
     source = open_data(data, original)
     context = Context(original, survey(original), [], None, source, Recipe(epochs=0))
-    method = LowRank(context, LowRankOptions(), [Budget("flops", macs, 1.0)])
+    driver = Driver(LowRank(context, LowRankOptions()), [Budget("flops", macs, 1.0)])
 
     def too_slow(flops: float) -> bool:
-        choices = method.chooser.choose([Budget("flops", macs, flops)], "model", method.curve)
+        choices = driver.choose([Budget("flops", macs, flops)])
         return latency.total_ms(with_choices(original.graph, choices)) > ms
 
-    shares = [step / 400 for step in range(1, 400) if step / 400 >= method.smallest[0]]
+    shares = [step / 400 for step in range(1, 400) if step / 400 >= driver.smallest[0]]
     flops = shares[max(bisect_left(shares, True, key=too_slow) - 1, 0)]
-    module = method.within([Budget("flops", macs, flops)]).module
+    module = driver.within([Budget("flops", macs, flops)]).module
     top1 = context.score(module, source.test, "Scoring the rival").top1 if source.test else None
     return original.with_module(module, name=f"--flops {flops:g}"), top1
 

@@ -8,10 +8,12 @@ are done once for all cells, and `--results` keeps finished cells, so that a sto
 
 import argparse
 import json
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from edgepack.methods.context import Context
+from edgepack.methods.driver import Driver
 from edgepack.methods.layers import Budget, macs, survey
 from edgepack.methods.lowrank.method import LowRank
 from edgepack.methods.lowrank.options import LowRankOptions
@@ -48,18 +50,21 @@ def main() -> None:
     cells = results.setdefault(f"{args.model} {args.weights} {args.data} {args.candidates}", {})
 
     @cache
-    def method(kind: str) -> LowRank:
+    def driver(kind: str) -> Driver:
         options = LowRankOptions(plain=kind == "plain", candidates=args.candidates)
-        return LowRank(context, options, [Budget("flops", macs, 1.0)])
+        return Driver(LowRank(context, options), [Budget("flops", macs, 1.0)])
 
     def top1(kind: str, search: str, flops: float) -> float:
         key = f"{kind} {search} {flops}"
         if key not in cells:
-            outcome = method(kind).within([Budget("flops", macs, flops)], *search.split(":"))
+            method, (name, _, curve) = driver(kind).method, search.partition(":")
+            method.options = replace(method.options, search=name)
+            method.curve = curve or ("pca" if kind == "plain" else "output")
+            outcome = driver(kind).within([Budget("flops", macs, flops)])
             ranks = [layer.rank for layer in outcome.plan.layers]
             # Searches often agree, and the same ranks give the same network.
-            twins = [c["top1"] for c in cells.values() if (c["kind"], c["ranks"]) == (kind, ranks)]
-            accuracy = twins[0] if twins else context.score(outcome.module, data.test).top1
+            same = [c["top1"] for c in cells.values() if (c["kind"], c["ranks"]) == (kind, ranks)]
+            accuracy = same[0] if same else context.score(outcome.module, data.test).top1
             cells[key] = {"kind": kind, "top1": accuracy, "flops": outcome.plan.share("macs"), "ranks": ranks}
             write_atomic(args.results, json.dumps(results))
             note(f"{key}: {accuracy:.2%}")

@@ -19,7 +19,7 @@ from pydantic import BaseModel
 from edgepack.boards.runner import Runner
 from edgepack.boards.select import SshKeywords, find_target
 from edgepack.compiler.tuning import Tuning
-from edgepack.compression import TIMED_METHODS, compress_with_plan
+from edgepack.compression import compress_with_plan
 from edgepack.compression.latency_budget import parse_latency
 from edgepack.deployment.build import build
 from edgepack.deployment.trial import Trial
@@ -28,8 +28,9 @@ from edgepack.formats.record import RunRecord, read_records, records_json
 from edgepack.hardware.core import Core
 from edgepack.hardware.profile import Profile
 from edgepack.measure.latency import read_calibration
-from edgepack.methods.api import METHODS
 from edgepack.methods.layers import Budget, macs
+from edgepack.methods.options import flag
+from edgepack.methods.registry import BUDGETS, either, find_method, swept_goals
 from edgepack.methods.reuse import model_digest
 from edgepack.models.inputs import read_inputs
 from edgepack.models.model import Model
@@ -46,15 +47,6 @@ from edgepack.util.progress import note, step
 from edgepack.util.validation import read_json, validate
 
 Board = StrPath | Profile
-
-# The methods that each kind of budget applies to.
-GOALS = {
-    "flops": ("lowrank", "basis"),
-    "params": ("lowrank", "basis"),
-    "latency": TIMED_METHODS,
-    "prune": ("binary",),
-    "ratio": ("dct",),
-}
 
 
 class PointsFailed(EdgepackError):
@@ -101,25 +93,25 @@ class _Scored(BaseModel):
 
 def points_of(methods: Sequence[str], goals: Mapping[str, Sequence[float | str]]) -> list[Point]:
     """Each method with each budget that applies to it."""
-    for goal, values in goals.items():
-        if values and not set(methods) & set(GOALS[goal]):
-            raise EdgepackError(f"--{goal} applies to no method given; add --method {GOALS[goal][0]}")
-        for value in values:
+    chosen = [find_method(name) for name in methods]
+    for goal, able in swept_goals().items():
+        if goals[goal] and not set(methods) & set(able):
+            raise EdgepackError(f"{flag(goal)} applies to no method given; add --method {able[0]}")
+    points = []
+    for method in chosen:
+        found = [(goal, value) for goal in method.swept for value in goals[goal]]
+        if not found and method.needs_goal:
+            raise EdgepackError(
+                f"--method {method.name} has no budget; give {either(map(flag, method.swept))}"
+            )
+        for goal, value in found:  # Each checks its value.
             if goal == "latency":
                 parse_latency(value)
-            elif goal in ("flops", "params"):
+            elif goal in BUDGETS:
                 Budget(goal, macs, float(value))
-            elif value:
-                METHODS[GOALS[goal][0]][0](**{goal: value})
-    points = []
-    for method in methods:
-        if method not in METHODS:
-            raise EdgepackError(f"there is no method {method!r}; choose {', '.join(METHODS)}")
-        own = [goal for goal in GOALS if method in GOALS[goal]]
-        found = [Point(method, goal, value) for goal in own for value in goals[goal]]
-        if not found and method != "binary":
-            raise EdgepackError(f"--method {method} has no budget; give {' or '.join(f'--{g}' for g in own)}")
-        points += found or [Point(method)]
+            else:
+                method.options(**{goal: value})  # type: ignore[arg-type]
+        points += [Point(method.name, *each) for each in found] or [Point(method.name)]
     return list(dict.fromkeys(points))
 
 
@@ -129,11 +121,6 @@ def sweep(
     out: StrPath,
     *,
     methods: str | Sequence[str] = "lowrank",
-    flops: Sequence[float] = (),
-    params: Sequence[float] = (),
-    latency: Sequence[float | str] = (),
-    prune: Sequence[float] = (),
-    ratio: Sequence[float] = (),
     weights: StrPath | None = None,
     shape: ShapeSource | None = None,
     example_input: Any = None,
@@ -147,11 +134,11 @@ def sweep(
 ) -> list[RunRecord]:
     """Compress, run and check every point on every board, and write the models and the report to `out`.
 
-    `settings` are `deploy`'s SSH keywords, and those for every compression, such as `epochs`. Nothing is left
-    deployed on a board. If some points fail, the report is written all the same, and `PointsFailed` carries
-    the records of the rest.
+    `settings` are the lists of budgets, as in `flops=[0.3, 0.5]` or `ratio=[10]`, `deploy`'s SSH keywords,
+    and those for every compression, such as `epochs`. Nothing is left deployed on a board. If some points
+    fail, the report is written all the same, and `PointsFailed` carries the records of the rest.
     """
-    goals = {"flops": flops, "params": params, "latency": latency, "prune": prune, "ratio": ratio}
+    goals = {goal: settings.pop(goal, ()) for goal in swept_goals()}
     points = points_of([methods] if isinstance(methods, str) else methods, goals)
     boards = [boards] if isinstance(boards, str) or not isinstance(boards, Sequence) else boards
     if not boards or (host and len(boards) > 1):
@@ -313,8 +300,7 @@ class _Store(ExitStack):
         ).top1
 
     def _compress(self, point: Point, path: Path, profile: Profile, threads: int | None) -> float | None:
-        # `--prune 0` is the binary network with all its filters.
-        goal: dict[str, Any] = {point.goal: point.value} if point.goal and point.value else {}
+        goal: dict[str, Any] = {point.goal: point.value} if point.goal else {}
         if point.goal == "latency":
             goal |= {"board": profile, "threads": threads}
         checkpoint = path.with_suffix(".checkpoint")

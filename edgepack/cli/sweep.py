@@ -9,41 +9,35 @@ from typer import Option
 
 from edgepack.cli import options as o
 from edgepack.cli import training_options as shared
-from edgepack.cli.compress import PlainOption
+from edgepack.cli.method_options import PlainOption, SweptGroup, list_option, parsed
+from edgepack.methods.options import flag, types_of
+from edgepack.methods.registry import settings
 from edgepack.util.errors import EdgepackError
 
 
-def _list(metavar: str, text: str) -> Any:
-    return Option(metavar=f"{metavar},...", help=text, rich_help_panel="What to try", show_default=False)
-
-
-def _words(given: list[str] | None) -> list[str]:
+def _items(given: list[str] | None) -> list[str]:
     """An option may be repeated, or hold several values with commas between."""
-    return [word.strip() for text in given or () for word in text.split(",") if word.strip()]
+    return [item.strip() for text in given or () for item in text.split(",") if item.strip()]
 
 
-def _numbers(name: str, given: list[str] | None) -> list[float]:
-    try:
-        return [float(word) for word in _words(given)]
-    except ValueError as error:
-        raise EdgepackError(
-            f"--{name} is {','.join(given or ())!r}; give numbers, such as 0.3,0.5"
-        ) from error
+def _values(goal: str, given: list[str] | None) -> list[Any]:
+    values = [parsed(goal, item) for item in _items(given)]
+    if types_of(settings()[goal]) in ([float], [int]) and any(isinstance(value, str) for value in values):
+        raise EdgepackError(f"{flag(goal)} is {','.join(given or ())!r}; give numbers, such as 0.3,0.5")
+    return values
 
 
 def sweep(
     *,
-    board: Annotated[list[str], _list("NAME", "Names from `edgepack boards`, or paths of profiles.")],
+    board: Annotated[list[str], list_option("NAME", "Names from `edgepack boards`, or paths of profiles.")],
     out: Annotated[
         Path,
         Option("--out", "-o", metavar="DIR", help="For the models and the report. A sweep in it goes on."),
     ],
-    method: Annotated[list[str] | None, _list("NAME", "Compression methods; by default lowrank.")] = None,
-    flops: Annotated[list[str] | None, _list("F", "Shares of the MACs, for lowrank and basis.")] = None,
-    params: Annotated[list[str] | None, _list("F", "Shares of the weights, for the same.")] = None,
-    latency: Annotated[list[str] | None, _list("F|Nms", "Shares of each board's time, or times.")] = None,
-    prune: Annotated[list[str] | None, _list("F", "Shares of filters to remove, for binary.")] = None,
-    ratio: Annotated[list[str] | None, _list("F", "How many times smaller the file is, for dct.")] = None,
+    method: Annotated[
+        list[str] | None, list_option("NAME", "Compression methods; by default lowrank.")
+    ] = None,
+    goals: SweptGroup,
     threads: o.ThreadsOption = None,
     emulate: o.EmulateOption = False,
     device: shared.DeviceOption = None,
@@ -56,8 +50,7 @@ def sweep(
     ssh: o.OneHostGroup,
 ) -> None:
     """Compress a model in several ways, run each result on each board, and write one report."""
-    budgets = {"flops": flops, "params": params, "prune": prune, "ratio": ratio}
-    arguments: dict[str, Any] = {name: _numbers(name, given) for name, given in budgets.items()}
+    arguments: dict[str, Any] = {goal: _values(goal, given) for goal, given in vars(goals).items()}
     given = {"epochs": epochs, "device": device, "plain": plain}
     arguments |= {name: value for name, value in given.items() if value}
 
@@ -76,10 +69,9 @@ def sweep(
         with redirect_stdout(sys.stderr):
             records = sweeping.sweep(
                 model.open(),
-                _words(board),
+                _items(board),
                 out,
-                methods=_words(method) or "lowrank",
-                latency=_words(latency),
+                methods=_items(method) or "lowrank",
                 data=data,
                 trust_data=trust_data,
                 threads=threads,

@@ -15,9 +15,6 @@ from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath
 from edgepack.util.progress import note
 
-TIMED_METHODS = ("lowrank", "basis")
-"""Those that can search under a budget of time."""
-
 
 def compress(model: ModelSource, method: str = "lowrank", **arguments: Any) -> nn.Module:
     """A compressed copy of the model, as in `compress(model, flops=0.5, example_input=x)`.
@@ -52,11 +49,6 @@ def compress_with_plan(
 
     if latency is not None:
         parse_latency(latency)
-        if method in api.METHODS and method not in TIMED_METHODS:
-            raise EdgepackError(
-                f"--method {method} cannot search by time; use --latency with {' or '.join(TIMED_METHODS)}, "
-                "or give --board alone to see the result's time"
-            )
     with BoardTimes(board, threads) as times:
         budget_for = None if latency is None else partial(times.budget, latency)
         result = api.compress_with_plan(model, method, budget_for=budget_for, **arguments)

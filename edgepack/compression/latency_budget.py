@@ -4,7 +4,6 @@ import math
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
@@ -17,9 +16,9 @@ from edgepack.graph.graph import Graph
 from edgepack.hardware.profile import Profile
 from edgepack.measure import interleaved
 from edgepack.measure.latency import LatencyModel, LayerTimes
-from edgepack.methods.layers import Layer, Option
+from edgepack.methods.layers import Choices, Layer, Option
 from edgepack.methods.plan import Plan, Times
-from edgepack.methods.time_budget import Choices, TimeBudget
+from edgepack.methods.time_budget import TimeBudget
 from edgepack.models.model import Model
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath
@@ -78,10 +77,12 @@ class BoardTimes(ExitStack):
         known: dict[tuple[str, Option], float] = {}
 
         def cost(layer: Layer, option: Option) -> float:
-            if not option.rank:
+            if not option.changed:
                 return sum(dense[layer])
             if (key := (kinds[layer], option)) not in known:
-                known[key] = sum(times.ms(n, option.form, option.rank, option.splits) for n in layer.nodes)
+                known[key] = sum(
+                    times.ms(n, option.form, option.rank or 0, option.splits) for n in layer.nodes
+                )
             return known[key]
 
         def whole(choices: Choices) -> float:
@@ -117,9 +118,7 @@ class BoardTimes(ExitStack):
         return interleaved.job_for(self.model, self._graph, self._folder / "original")
 
     def _measure(self, choices: Choices) -> tuple[float, float]:
-        key = frozenset(
-            (name, each.form, each.rank, each.macs) for name, each in choices.items() if each.rank
-        )
+        key = frozenset((name, each.form, each.rank, each.macs) for name, each in choices.items())
         if key not in self._measured:
             with step(f"Building and timing {'a candidate' if key else 'the original'} on this machine"):
                 jobs = [self._original_job]
@@ -144,7 +143,7 @@ class BoardTimes(ExitStack):
         """The plan with each layer's time and the network's, and what they rest on."""
         before, after = self._by_layer(original), self._by_layer(compressed)
         key = frozenset(
-            (each.name, each.form, each.rank, each.macs_after) for each in plan.layers if each.rank
+            (each.name, each.form, each.rank, each.macs_after) for each in plan.layers if each.form != "dense"
         )
         measured = self._measured.get(key)
         before_ms, after_ms = measured or (sum(before.values()), sum(after.values()))
@@ -187,12 +186,12 @@ class BoardTimes(ExitStack):
         return notes
 
 
-def with_choices(original: Graph, choices: Mapping[str, Option]) -> Graph:
+def with_choices(original: Graph, choices: Choices) -> Graph:
     """The graph that a method's choices, by layer name, would give."""
-    graph = replace(original, tensors=dict(original.tensors))
+    graph = original.copy()
     nodes = [
-        factorised(graph, node, option.form, option.rank, option.splits)
-        if (option := choices.get(node.layer)) and option.rank and node.op in ("conv2d", "linear")
+        factorised(graph, node, option.form, option.rank or 0, option.splits)
+        if (option := choices.get(node.layer)) and node.op in ("conv2d", "linear")
         else node
         for node in original.nodes
     ]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -13,18 +14,11 @@ from torch import Tensor
 from edgepack.formats.preprocessing import PreprocessingSource
 from edgepack.methods import layers
 from edgepack.methods.access import accessible
-from edgepack.methods.basis import method as basis
-from edgepack.methods.basis.options import BasisOptions
-from edgepack.methods.binary import method as binary
-from edgepack.methods.binary.options import BinaryOptions
 from edgepack.methods.comparison import Agreement, Inputs, Interval, agreement
 from edgepack.methods.context import Context, Outcome
-from edgepack.methods.dct import method as dct
-from edgepack.methods.dct.options import DctOptions
 from edgepack.methods.layers import Budget
-from edgepack.methods.lowrank import method as lowrank
-from edgepack.methods.lowrank.options import LowRankOptions
 from edgepack.methods.plan import Plan
+from edgepack.methods.registry import find_method
 from edgepack.models.epk import remembered_coding
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import is_untrained
@@ -39,14 +33,6 @@ from edgepack.training.samples import Samples
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath, refuse_overwrite
 from edgepack.util.progress import note, step
-
-# Each method's dataclass of settings, and its function.
-METHODS: dict[str, tuple[type, Callable[[Context, Any], Outcome]]] = {
-    "lowrank": (LowRankOptions, lowrank.run),
-    "basis": (BasisOptions, basis.run),
-    "binary": (BinaryOptions, binary.run),
-    "dct": (DctOptions, dct.run),
-}
 
 _COMPARED = 1000
 _RANDOM_VALUES = 1 << 21
@@ -102,15 +88,13 @@ def compress_with_plan(
 ) -> Compression:
     """`flops` and `params` are the shares of MACs and weights that may remain; `budgets` adds any other cost.
 
-    `budget_for` makes one more, once the model has been read.
-    `settings` are the fields of the method's options (see `METHODS`) and of the fine-tuning `Recipe`.
+    `budget_for` makes that of `latency`, once the model has been read.
+    `settings` are the fields of the method's options (see `registry`) and of the fine-tuning `Recipe`.
     """
-    if method not in METHODS:
-        raise EdgepackError(f"there is no method {method!r}; choose {', '.join(METHODS)}")
-    kind, run = METHODS[method]
+    chosen = find_method(method)
     settings["epochs"] = epochs
-    options, recipe = take_settings(kind, settings), take_settings(Recipe, settings)
-    refuse_leftovers(settings, kind, Recipe)
+    options, recipe = take_settings(chosen.options, settings), take_settings(Recipe, settings)
+    refuse_leftovers(settings, chosen.options, Recipe)
     device = pick_device(device)
     refuse_overwrite(checkpoints_of(checkpoint), [model, weights, data, plan])
     if epochs and data is None:
@@ -120,6 +104,13 @@ def compress_with_plan(
     plan = plan if plan is None or isinstance(plan, Plan) else Plan.load(plan)
     if plan and plan.method != method:
         raise EdgepackError(f"the plan is for the method {plan.method!r}; give --method {plan.method}")
+    goals = {goal: getattr(options, goal, None) for goal in chosen.goal_names} | {
+        "latency": budget_for,
+        "plan": plan,
+    }
+    chosen.check_goals(
+        [*(b.name for b in budgets), *(name for name, goal in goals.items() if goal is not None)]
+    )
 
     with step("Reading the model"):
         original = private_copy(
@@ -129,7 +120,7 @@ def compress_with_plan(
         patterns = [exclude] if isinstance(exclude, str) else exclude
         calibrates = data is not None or not (options.plain or is_untrained(original))
         original, found = accessible(original, patterns, needs_batches=calibrates)
-    if method != "dct" and packed:
+    if packed and not chosen.packs:
         raise EdgepackError(
             f"{original.name} is DCT-packed, and --method {method} would undo that; "
             "apply it to the unpacked model, and pack last"
@@ -138,14 +129,14 @@ def compress_with_plan(
         note(f"{original.name} has random weights; give trained ones with --weights.")
     source = unseen = None
     if data is not None:
-        trains = bool(epochs) or method == "binary"  # Pruning retrains.
+        trains = bool(epochs) or chosen.trains
         opened = open_data(data, original, trains=trains, trust=trust_data, own_task=bool(loss or metric))
         source, unseen = _set_aside(opened)
     if budget_for:
         budgets.append(budget_for(original, found))
-    context = Context(original, found, budgets, plan, source, recipe, loss, metric, device)
+    context = Context(original, found, budgets, plan, source, recipe, loss, metric, device, method=method)
     context.checkpoint = Path(checkpoint) if checkpoint else None
-    outcome = run(context, options)
+    outcome: Outcome = resolve_name(chosen.run)(context, options)
 
     before = after = None
     held_out = outcome.report_on or (source and source.test)
@@ -192,9 +183,8 @@ def _inputs_to_compare(
     context: Context, held_out: Samples | None, plain: bool
 ) -> tuple[Samples | list[list[Tensor]], Inputs]:
     if held_out:
-        return held_out.shuffled(0).first(
-            _COMPARED
-        ), "held-out" if held_out.labelled else "unlabelled held-out"
+        kind: Inputs = "held-out" if held_out.labelled else "unlabelled held-out"
+        return held_out.shuffled(0).first(_COMPARED), kind
     if context.synthesises(plain):
         return context.synthetic.unseen, "synthesised"
     shapes, generator = context.model.input_shapes, torch.Generator().manual_seed(context.recipe.seed ^ 1)

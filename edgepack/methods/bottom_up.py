@@ -44,3 +44,21 @@ def fit_bottom_up(
             hooks.enter_context(dense.register_forward_hook(partial(fit_and_run, name)))
         module(torch.cat([images, images]))
     return fitted
+
+
+def ridge(
+    weight: Tensor, inputs: Tensor, wanted: Tensor, terms: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+) -> None:
+    """Move a layer's last weight, in place, by a ridge regression of the layer's error on what that reads.
+
+    From some inputs and wanted outputs, `terms` gives what it reads and the error: `[groups, n, positions]`.
+    """
+    gram, cross, count = torch.zeros(()), torch.zeros(()), 0
+    chunk = max(1, (1 << 18) // inputs[0].numel())
+    for features, error in map(terms, inputs.split(chunk), wanted.split(chunk)):
+        gram, cross = gram + (features @ features.mT).double(), cross + (features @ error.mT).double()
+        count += features.shape[2]
+    if count >= 2 * (size := gram.shape[1]):  # With fewer equations, it would not improve on the SVD.
+        diagonal = gram.diagonal(dim1=1, dim2=2)
+        diagonal += (1e-5 + size / count) * diagonal + 1e-6 * diagonal.mean() + 1e-20
+        weight.add_(torch.linalg.solve(gram, cross).mT.reshape(weight.shape))

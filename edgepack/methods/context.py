@@ -1,7 +1,7 @@
 """What a compression method is given, and what it gives back."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from edgepack.methods import synthesis
 from edgepack.methods.comparison import Interval
 from edgepack.methods.layers import Budget, Layer
-from edgepack.methods.plan import Plan
+from edgepack.methods.plan import LayerPlan, Plan
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import is_untrained
 from edgepack.training.checkpoint import numbered
@@ -44,6 +44,7 @@ class Context:
     metric: Metric | None = None
     device: str | torch.device | None = None
     checkpoint: Path | None = None
+    method: str = ""
     trainings: int = field(default=0, init=False)
     """How many training runs it has started."""
 
@@ -53,6 +54,10 @@ class Context:
             id(self.model.module.get_submodule(name)): new for name, new in replacements.items()
         }
         return copy.deepcopy(self.model.module, memo).eval()
+
+    def describe(self, rows: Sequence[LayerPlan], **totals: Any) -> Plan:
+        """`totals` are its `notes` and `figures`."""
+        return Plan(method=self.method, model=self.model.name, layers=tuple(rows), **totals)
 
     @cached_property
     def search_samples(self) -> Samples:

@@ -1,16 +1,19 @@
 """The layers that a method may replace, and the budgets that it has to keep."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from math import ceil
+from typing import Any
 
 from torch import nn
 
 from edgepack.graph.counts import node_macs
+from edgepack.graph.forms import Form, form_of, kind_of
 from edgepack.graph.graph import Node, Shape
 from edgepack.models.model import Model
+from edgepack.util.dtype import FLOAT32, DType
 from edgepack.util.errors import EdgepackError
 
 NEGLIGIBLE = 0.02
@@ -34,11 +37,25 @@ class Layer:
     """Whether it comes before every other layer."""
     obstacle: str | None
     """Why it must stay as it is. If there is none, `module` is a plain Conv2d or Linear."""
+    forms: tuple[Form, ...] = ()
+    """Its geometry at each call, unless it is a transposed convolution or a product of two activations."""
+
+    @property
+    def dense(self) -> Any:
+        """The Conv2d or Linear of a layer without an obstacle."""
+        return self.module
+
+    def option(self, name: str, rank: int, splits: int = 1) -> "Option":
+        """The layer in another form."""
+        forms = [form.to(name, rank, splits) for form in self.forms]
+        return Option(
+            name, rank, sum(form.macs for form in forms), forms[0].weights, splits, dtype=forms[0].dtype
+        )
 
 
 @dataclass(frozen=True)
 class Option:
-    """One thing that a layer could become. The form `dense` leaves it as it is."""
+    """One thing that a layer could become."""
 
     form: str
     rank: int | None
@@ -46,11 +63,25 @@ class Option:
     weights: int
     splits: int = 1
     """Of the form `basis`, whose `rank` is the basis size."""
+    basis: str | None = None
+    """Layers that name the same basis share it."""
+    dtype: DType = FLOAT32
+    """Of the weights."""
+    changed: bool = True
+
+    @property
+    def bytes(self) -> int:
+        return self.dtype.nbytes(self.weights)
 
     @classmethod
     def dense(cls, layer: Layer) -> "Option":
-        return cls("dense", None, layer.macs, layer.weights)
+        """The layer as it is."""
+        dtype = layer.forms[0].dtype if layer.forms else FLOAT32
+        return cls("dense", None, layer.macs, layer.weights, dtype=dtype, changed=False)
 
+
+Choices = Mapping[str, Option]
+"""By layer name. A layer that is missing stays as it is."""
 
 Cost = Callable[[Layer, Option], float]
 
@@ -123,6 +154,7 @@ def survey(model: Model, exclude: Sequence[str] = ()) -> list[Layer]:
                 sum(graph.tensors[key].numel() for key in keys - counted),
                 not layers,
                 obstacle,
+                tuple(form_of(graph, node) for node in nodes if kind_of(node.op, node.attrs)),
             )
         )
         counted |= keys

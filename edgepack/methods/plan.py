@@ -2,15 +2,19 @@
 
 import json
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from edgepack.methods.layers import Layer, Option
 from edgepack.util.columns import align
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath, write_atomic
 from edgepack.util.validation import read_json, validate
+
+NOT_PLANNED = "dense in the plan"
 
 _WHAT = "a compression plan"
 # Columns that only some methods fill.
@@ -34,7 +38,7 @@ class LayerPlan(BaseModel):
     name: str
     form: str
     """`dense` leaves the layer as it is. The other forms are the method's."""
-    rank: int | None = Field(None, strict=True)
+    rank: int | None = Field(default=None, strict=True)
     filters: int | None = Field(default=None, strict=True)
     """How many a binary layer keeps."""
     splits: int | None = Field(default=None, strict=True)
@@ -54,6 +58,37 @@ class LayerPlan(BaseModel):
     """On the plan's board, with what is fused into the layer."""
     reason: str | None = None
     """Why it is left alone."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _splits_from_form(cls, row: Any) -> Any:
+        """Plans of version 0.1 put the splits of a low-rank search's basis in its form."""
+        if isinstance(row, dict) and row.get("form") in ("basis2", "basis4"):
+            return row | {"form": "basis", "splits": int(row["form"][-1])}
+        return row
+
+    @classmethod
+    def of(cls, layer: Layer, option: Option | None, reason: str | None, **columns: Any) -> "LayerPlan":
+        """Without an option the layer stays as it is, for the reason. `columns` are the method's own."""
+        option = option or Option.dense(layer)
+        row = cls(
+            name=layer.name,
+            form=option.form,
+            rank=option.rank,
+            splits=option.splits if option.form == "basis" else None,
+            basis=option.basis,
+            macs_before=layer.macs,
+            macs_after=option.macs,
+            weights_before=layer.weights,
+            weights_after=option.weights,
+            reason=None if option.changed else reason,
+        )
+        return row.model_copy(update=columns)
+
+    def rank_up_to(self, full: int) -> int:
+        if self.rank is None or not 1 <= self.rank <= full:
+            raise EdgepackError(f"{self.name}: the plan's rank is {self.rank}; choose 1 to {full}")
+        return self.rank
 
 
 class Times(BaseModel):
@@ -79,6 +114,35 @@ class Plan(BaseModel):
     times: Times | None = None
     figures: dict[str, int | float] = {}
     """The method's own totals, which the notes put in words."""
+
+    def rows_to_apply(
+        self, forms: Mapping[str, Sequence[str]], obstacles: Mapping[str, str]
+    ) -> list[LayerPlan]:
+        """Those that change a layer, checked against the forms that each may take, or why it may take none.
+
+        Layers that are excluded, or that the plan does not list, stay as they are.
+        """
+        rows = []
+        for row in self.layers:
+            if row.name not in forms and row.name not in obstacles:
+                raise EdgepackError(
+                    f"the plan names the layer {row.name!r}, which this model lacks; "
+                    f"it was made for {self.model or 'another model'}"
+                )
+            if row.form == "dense" or obstacles.get(row.name) == "excluded":
+                continue
+            if row.name not in forms:
+                raise EdgepackError(
+                    f"{row.name} cannot take the form {row.form} ({obstacles[row.name]}); "
+                    "set its form to dense"
+                )
+            if row.form not in forms[row.name]:
+                raise EdgepackError(
+                    f"{row.name}: the plan's form is {row.form!r}; "
+                    f"choose {', '.join(forms[row.name])} or dense"
+                )
+            rows.append(row)
+        return rows
 
     def totals(self, measure: Literal["macs", "weights"]) -> tuple[int, int]:
         """Before and after."""

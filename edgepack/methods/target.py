@@ -77,7 +77,9 @@ class Goal:
         credit = known.value if known.value - known.low <= self.slack else known.low
         return credit + self.target * self.lossless
 
-    def smallest(self, lowest: float, make: Callable[[float], Outcome]) -> Outcome:
+    def smallest(
+        self, lowest: float, make: Callable[[float], Outcome], finetune: Callable[[Outcome], None]
+    ) -> Outcome:
         """`make(share)` compresses to a share of the MACs from `lowest` to 1."""
         context = self.context
         outcome = smallest_reaching(
@@ -85,7 +87,7 @@ class Goal:
             lowest,
             make,
             lambda candidate: self._credit(self._marks(candidate.module, self.validation)),
-            (lambda candidate: context.finetune(candidate.module)) if context.recipe.epochs else None,
+            finetune if context.recipe.epochs else None,
         )
         original = self._marks(context.model.module, self.test)
         # Each look passes a model that falls short 2.5% of the time at most, so two keep the claim at 95%.
@@ -93,7 +95,7 @@ class Goal:
             if second:
                 note("The test examples do not bear that out; trying half of its saving")
                 outcome = make((1 + outcome.plan.share("macs")) / 2)
-                context.finetune(outcome.module)
+                finetune(outcome)
             found = self._marks(outcome.module, self.test)
             difference = found.interval(original)
             known, floor = (difference, 0.0) if self.lossless else (found.interval(), self.target)

@@ -4,17 +4,12 @@ Layers share the caches and fuse with their neighbours. So a search works on the
 timed as a whole network, and the search is asked for less or more until that time is just under the target.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from math import ceil
-from typing import TypeVar
 
-from edgepack.methods.layers import Budget, Layer, Option
+from edgepack.methods.layers import Budget, Choices, Layer
 from edgepack.util.errors import EdgepackError
-
-T = TypeVar("T")
-Choices = Mapping[str, Option]
-"""By layer name. A layer that is missing stays as it is."""
 
 _TRIES = 6
 
@@ -52,11 +47,8 @@ def out_of_reach(budget: TimeBudget, smallest: float) -> EdgepackError:
 
 
 def within_time(
-    budgets: Sequence[Budget],
-    smallest: Sequence[float],
-    choose: Callable[[Sequence[Budget]], T],
-    choices_of: Callable[[T], Choices],
-) -> T:
+    budgets: Sequence[Budget], smallest: Sequence[float], choose: Callable[[Sequence[Budget]], Choices]
+) -> Choices:
     """What `choose` gives for these budgets, with the time of the whole network checked if one is of time.
 
     `smallest` is the least share of each budget that `choose` can reach.
@@ -68,12 +60,12 @@ def within_time(
     aim = target * (1 - budget.slack / 2)
     # What was asked and what came of it, at the nearest tries on either side of the target.
     over, under = (1.0, 1.0), None
-    best: tuple[float, T] | None = None
+    best: tuple[float, Choices] | None = None
     asked, tries = aim if target < 1 else 1.0, 0
     while True:
         asked, tries = max(asked, lowest), tries + 1
         found = choose(with_time_at(budgets, asked))
-        share = budget.whole(choices_of(found))
+        share = budget.whole(found)
         if share <= target:
             under = (asked, share)
             if best is None or share > best[0]:

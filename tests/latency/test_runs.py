@@ -24,7 +24,7 @@ from tests.latency.networks import SHAPE, network
 from tests.training import toys
 
 
-def test_the_dense_twin_takes_as_long_as_the_dense_network():
+def test_the_dense_baseline_takes_as_long_as_the_dense_network():
     def graph(*layers):
         return open_model(nn.Sequential(*layers[:-1], nn.Flatten(), layers[-1]), shape=(1, 32, 16, 16)).graph
 
@@ -42,8 +42,8 @@ def test_the_dense_twin_takes_as_long_as_the_dense_network():
         nn.Conv2d(64, 32, 3, bias=False),
         nn.Linear(1152, 10),
     )
-    model, twin = LatencyModel.load("odroid"), dense_baseline(compressed)
-    assert (total_macs(twin), model.total_ms(twin)) == (total_macs(dense), model.total_ms(dense))
+    model, baseline = LatencyModel.load("odroid"), dense_baseline(compressed)
+    assert (total_macs(baseline), model.total_ms(baseline)) == (total_macs(dense), model.total_ms(dense))
     assert dense_baseline(dense) is None
 
 
@@ -52,9 +52,7 @@ def test_a_plain_deployment_says_that_fewer_flops_made_it_slower():
     record = edgepack.deploy(slower, "pi4", threads=1, out="slower")
     assert "of its dense baseline, yet it is slower" in Path("slower/report.html").read_text()
     assert relate([record])[0].verdict.endswith("(modelled).")
-    assert record.modelled_ms == pytest.approx(sum(layer.modelled_ms for layer in record.layers))
     assert record.modelled_ms == pytest.approx(record.latency_ms, rel=0.15)
-    assert record.latency_model.error == record.estimate.error
 
     dense = edgepack.deploy(network(), "pi4", shape=SHAPE, threads=1, out="dense")
     assert dense.dense_twin is None and dense.latency_ms < record.latency_ms

@@ -31,9 +31,9 @@ def time_share(result):
     return model.total_ms(result.model.graph) / model.total_ms(result.original.graph)
 
 
-def landed(whole, target, lowest=0.2):
+def reached(whole, target, lowest=0.2):
     budget = TimeBudget("latency", None, target, whole=whole, original_ms=10, slack=0.02)
-    return whole(within_time([budget], [lowest], lambda budgets: budgets[0].share, lambda share: share))
+    return whole(within_time([budget], [lowest], lambda budgets: budgets[0].share))
 
 
 @pytest.mark.parametrize(
@@ -41,17 +41,17 @@ def landed(whole, target, lowest=0.2):
     [lambda s: s, lambda s: 0.5 + s / 2, lambda s: s**3, lambda s: min(1.1, 1.6 * s), lambda s: s**0.3],
     ids=["exact", "optimistic", "pessimistic", "slower at first", "curved"],
 )
-def test_a_wrong_sum_still_lands_just_under_the_target(whole):
-    assert 0.66 <= landed(whole, 0.7) <= 0.7
+def test_a_wrong_sum_still_ends_just_under_the_target(whole):
+    assert 0.66 <= reached(whole, 0.7) <= 0.7
 
 
 def test_a_step_is_never_crossed_and_a_floor_is_reported():
-    assert landed(lambda s: 0.9 if s > 0.4 else 0.5, 0.7) == 0.5
+    assert reached(lambda s: 0.9 if s > 0.4 else 0.5, 0.7) == 0.5
     with pytest.raises(EdgepackError, match=r"smallest possible is 0\.8 \(8 ms\)"):
-        landed(lambda s: max(s, 0.8), 0.7)
+        reached(lambda s: max(s, 0.8), 0.7)
 
 
-def test_the_command_lands_under_a_share_and_a_time(capsys):
+def test_the_command_ends_under_a_share_and_a_time(capsys):
     edgepack.save(network(), "net.epk", torch.zeros(SHAPE))
     with pytest.raises(SystemExit) as ending:
         main(
@@ -109,19 +109,21 @@ def test_the_search_finds_the_form_that_a_layer_really_has(data):
     module[4].weight.data = hidden.dense_weight().detach()
     # In the time of this plan, no other is exact.
     times = compressed(
-        plan=Plan(method="lowrank", layers=(LayerPlan(name="4", form="basis2", rank=8),))
+        plan=Plan(method="lowrank", layers=(LayerPlan(name="4", form="basis", splits=2, rank=8),))
     ).plan.times
     latency = times.after_ms / times.before_ms * 1.01
     source = {"data": toys.write_npz("toy.npz", 96), "trust_data": True} if data else {"plain": True}
     result = compressed(module, latency=latency, preprocessing=toys.UNIT, **source)
-    assert [(row.name, row.form, row.rank) for row in result.plan.layers if row.rank] == [("4", "basis2", 8)]
+    assert [(row.name, row.form, row.splits, row.rank) for row in result.plan.layers if row.rank] == [
+        ("4", "basis", 2, 8)
+    ]
     x = toys.as_inputs(toys.pictures(4, seed=3)[0])
     torch.testing.assert_close(result.model.module[:6](x), module[:6](x), atol=2e-4, rtol=0)
 
 
 def test_a_planned_basis_has_the_stated_macs_and_gains_from_data():
     module = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 12, (3, 2), 2, 1), nn.Flatten())
-    plan = Plan(method="lowrank", layers=(LayerPlan(name="2", form="basis4", rank=6),))
+    plan = Plan(method="lowrank", layers=(LayerPlan(name="2", form="basis", splits=4, rank=6),))
     x = toys.as_inputs(toys.pictures(64, seed=3)[0])
     np.savez("x.npz", x=toys.pictures(256)[0])
     errors = []
@@ -136,21 +138,21 @@ def test_a_planned_basis_has_the_stated_macs_and_gains_from_data():
     assert errors[1] < errors[0] / 3
 
 
-def test_on_the_host_the_clock_overrules_the_model(monkeypatch):
+def test_on_the_host_a_measurement_overrules_the_model(monkeypatch):
     """The programs are really built and run; only the times are replaced, by ones that the model lacks."""
-    real_job, real_race, times = interleaved.job_for, interleaved.race, {}
+    real_job, real_turns, times = interleaved.job_for, interleaved.time_in_turns, {}
 
     def job_for(model, graph, program):
         pairs = sum(node.op in ("lowrank_conv2d", "basis_conv2d") for node in graph.nodes)
         times[program] = 10 - 1.5 * pairs
         return real_job(model, graph, program)
 
-    def fixed_race(profile, jobs):
-        assert all(turns[0] > 0 for turns in real_race(profile, jobs, 1))
+    def fixed_turns(profile, jobs):
+        assert all(turns[0] > 0 for turns in real_turns(profile, jobs, 1))
         return [[times[job.program]] * 7 for job in jobs]
 
     monkeypatch.setattr(interleaved, "job_for", job_for)
-    monkeypatch.setattr(interleaved, "time_in_turns", fixed_race)
+    monkeypatch.setattr(interleaved, "time_in_turns", fixed_turns)
     plan = compressed(latency="5.6ms", board="host", form="spatial", exclude="0").plan
     assert (plan.times.timing, plan.times.before_ms, plan.times.after_ms) == ("measured", 10, 5.5)
     assert "edgepack calibrate" in str(plan) and "error is unknown" in str(plan)

@@ -36,9 +36,18 @@ def test_too_few_examples_are_refused_with_the_number_needed(metric):
     assert steered(examples(160, 2), metric=metric, tolerance=0.05).difference.examples == 80
 
 
-@pytest.mark.parametrize(("accuracy", "epochs"), [("lossless", 0), (0.85, 0), (0.85, 1)])
-def test_the_goal_holds_on_fresh_examples(accuracy, epochs):
-    result = steered(examples(800, 2), accuracy, epochs=epochs, batch_size=32)
+@pytest.mark.parametrize(
+    ("accuracy", "settings"),
+    [
+        ("lossless", {}),
+        (0.85, {}),
+        (0.85, {"epochs": 1}),
+        (0.85, {"method": "basis", "epochs": 1, "gamma": 1}),
+    ],
+    ids=str,
+)
+def test_the_goal_holds_on_fresh_examples(accuracy, settings):
+    result = steered(examples(800, 2), accuracy, batch_size=32, **settings)
     original, found = toys.accuracy(toys.trained(), 4000), result.difference
     assert result.plan.share("macs") < 0.6
     assert (

@@ -9,11 +9,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import edgepack
 from edgepack import EdgepackError
+from edgepack.graph.forms import form_of_module
 from edgepack.methods.api import compress_with_plan
-from edgepack.methods.basis import layout
-from edgepack.methods.basis.fitting import Spectrum, Target
-from edgepack.methods.basis.layout import Layout
+from edgepack.methods.basis import sharing
 from edgepack.methods.basis.method import JointLoss
+from edgepack.methods.basis_fitting import BasisSpectrum, Target
+from edgepack.methods.basis_layout import Layout
 from edgepack.methods.layers import Layer
 from edgepack.methods.plan import LayerPlan, Plan
 from edgepack.models.zoo import ZOO
@@ -40,7 +41,17 @@ def bases(module):
 
 def as_layer(conv, name="conv", input_shape=(1, 1, 1, 1), positions=1):
     size = conv.weight.numel()
-    return Layer(name, conv, (), ((input_shape, ()),), positions * size, size, False, None)
+    return Layer(
+        name,
+        conv,
+        (),
+        ((input_shape, ()),),
+        positions * size,
+        size,
+        False,
+        None,
+        (form_of_module(conv, input_shape),),
+    )
 
 
 def convolutions(name):
@@ -60,7 +71,7 @@ def convolutions(name):
 
 
 def cost(family, splits, size):
-    options = Layout(tuple(family), tuple(splits)).options(size)
+    options = Layout(tuple(family), tuple(splits)).options(size).values()
     return np.array([sum(o.macs for o in options), sum(o.weights for o in options)])
 
 
@@ -82,7 +93,7 @@ def npz(tmp_path_factory):
 )
 def test_residual_blocks_have_the_papers_sizes(width, splits, size, shared, dense, weights):
     module = EDSR(2, blocks=1, width=width)
-    block = [as_layer(module.body[0].body[index]) for index in (0, 2)]
+    block = [as_layer(module.body[0].body[index], str(index)) for index in (0, 2)]
     assert sum(layer.weights for layer in block) == dense
     families = [block] if shared else [[layer] for layer in block]
     assert sum(cost(family, [splits] * len(family), size)[1] for family in families) == weights
@@ -99,8 +110,8 @@ def test_vgg16_has_the_papers_size():
 def test_densenet_shares_one_sliced_basis():
     layers, classifier = convolutions("densenet40"), 456 * 10 + 10
     assert sum(layer.weights for layer in layers) + classifier == 1_040_578
-    family, transitions = layout.families(layers[1:], "network")
-    (chosen,) = layout.layouts(family, 1)
+    family, transitions = sharing.families(layers[1:], "network")
+    (chosen,) = sharing.layouts(family, 1)
     assert chosen.depths == list(range(24, 456, 12))
     rest = layers[0].weights + sum(layer.weights for layer in transitions) + classifier
     assert cost(family, chosen.splits, 24)[1] + rest == 237_058
@@ -110,7 +121,7 @@ def test_densenet_shares_one_sliced_basis():
 
 def test_resnet_stages_and_blocks():
     layers = convolutions("resnet56")
-    stages = layout.families(layers[1:], "stage")
+    stages = sharing.families(layers[1:], "stage")
     assert [(len(stage), stage[-1].name) for stage in stages] == [
         (19, "layer2.0.conv1"),
         (18, "layer3.0.conv1"),
@@ -118,9 +129,9 @@ def test_resnet_stages_and_blocks():
     ]
     macs, weights = sum(cost(s, [1] * len(s), size) for s, size in zip(stages, (24, 48, 84), strict=True))
     assert (macs + layers[0].macs, weights + layers[0].weights + 4064 + 650) == (198_721_536, 199_066)
-    assert [len(block) for block in layout.families(layers[1:], "block")] == [2] * 27
+    assert [len(block) for block in sharing.families(layers[1:], "block")] == [2] * 27
     wrapped = [as_layer(layers[1].module, f"{block}.{unit}.conv") for block in "ab" for unit in (0, 1)]
-    assert layout.families(wrapped, "block") == [tuple(wrapped[:2]), tuple(wrapped[2:])]
+    assert sharing.families(wrapped, "block") == [tuple(wrapped[:2]), tuple(wrapped[2:])]
 
 
 @pytest.mark.parametrize(
@@ -128,13 +139,13 @@ def test_resnet_stages_and_blocks():
     [(48, 48, 3, 3), (64, 64, 3, 4), (64, 64, 1, 1), (432, 12, 3, 18)],
 )
 def test_the_default_split_is_the_optimal_one(inputs, outputs, kernel, splits):
-    (chosen,) = layout.layouts((as_layer(nn.Conv2d(inputs, outputs, kernel)),), "optimal")
+    (chosen,) = sharing.layouts((as_layer(nn.Conv2d(inputs, outputs, kernel)),), "optimal")
     assert chosen.splits == (splits,)
 
 
 def fitted(convs, splits):
     layers = tuple(as_layer(conv, str(number)) for number, conv in enumerate(convs))
-    return Spectrum(Layout(layers, splits), {layer.name: Target(layer, None) for layer in layers})
+    return BasisSpectrum(Layout(layers, splits), {layer.name: Target(layer, None) for layer in layers})
 
 
 @torch.no_grad()
@@ -294,7 +305,7 @@ def plan_of(*rows):
     [
         ({}, "nothing says how far"),
         ({"params": 0.5, "basis_size": 4}, "contradict"),
-        ({"params": 0.01}, r"smallest bases leave 0\.1"),
+        ({"params": 0.01}, r"smallest possible is 0\.1.*--method lowrank"),
         ({"basis_size": 500}, "saves weights in no layer"),
         ({"basis_size": 4, "splits": "search"}, "needs a budget"),
         ({"params": 0.5, "splits": 0}, "--splits is 0"),

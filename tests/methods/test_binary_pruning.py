@@ -188,7 +188,7 @@ def test_unlabelled_pictures_are_enough(binary, tmp_path):
         ({"retrain_epochs": float("nan")}, "--retrain-epochs is nan"),
         ({"plan": plan_of(0, 8)}, "from 1 to 24"),
         ({"plan": plan_of(8, 25)}, "from 1 to 24"),
-        ({"plan": Plan(method="binary", layers=[LayerPlan(name="9", form="binary")])}, "names 9"),
+        ({"plan": Plan(method="binary", layers=[LayerPlan(name="9", form="binary")])}, "names the layer '9'"),
         ({"plan": Plan(method="binary", layers=[LayerPlan(name="0", form="binary")])}, "the first layer"),
         ({"plan": Plan(method="binary", layers=[LayerPlan(name="3", form="dense")])}, "binary already"),
     ],

@@ -124,15 +124,15 @@ class Awkward(nn.Module):
         super().__init__()
         self.stem = nn.Conv2d(3, 32, 1)
         self.depthwise = nn.Conv2d(32, 32, 3, padding=1, groups=32)
-        self.twice, self.tied, self.twin = (nn.Conv2d(32, 32, 3, padding=1) for _ in range(3))
-        self.twin.weight = self.tied.weight
+        self.twice, self.tied, self.other = (nn.Conv2d(32, 32, 3, padding=1) for _ in range(3))
+        self.other.weight = self.tied.weight
         self.custom = self.Scaled(32, 32, 1, groups=2)
         self.done = LowRankConv2d(32, 32, 3, padding=1, rank=8)
         self.block = nn.Sequential(nn.Conv2d(32, 32, 3, padding=1))
 
     def forward(self, x):
         x = self.twice(self.twice(self.depthwise(self.stem(x))).relu_())
-        return self.block(self.done(self.custom(self.twin(self.tied(x)))))
+        return self.block(self.done(self.custom(self.other(self.tied(x)))))
 
 
 def test_every_layer_left_alone_has_its_reason(npz):
@@ -144,7 +144,7 @@ def test_every_layer_left_alone_has_its_reason(npz):
         "depthwise": "depthwise",
         "twice": None,
         "tied": "shares its weight with another layer",
-        "twin": "shares its weight with another layer",
+        "other": "shares its weight with another layer",
         "custom": "a Scaled, not a plain Conv2d or Linear",
         "done": "already compressed",
         "block.0": "excluded",

@@ -9,10 +9,13 @@ from torch import nn
 from torch.utils.data import TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
+from edgepack.graph.forms import form_of_module
 from edgepack.methods.batchnorm import recalibrate
-from edgepack.methods.lowrank import curves, forms
-from edgepack.methods.lowrank.calibration import collect_moments, refit
-from edgepack.methods.lowrank.spectrum import Moment, Moments, balance, decompose
+from edgepack.methods.bottom_up import fit_bottom_up
+from edgepack.methods.lowrank import curves
+from edgepack.methods.lowrank.pairs import balance, forms_of, make_pair, refit_pair
+from edgepack.methods.matrices import as_matrix, column_gradients, groups_of, patches
+from edgepack.methods.moments import Moment, Moments, collect_moments, decompose
 from edgepack.models.zoo import ZOO
 from edgepack.training.datasets import dataset_samples
 from tests.training import toys
@@ -39,33 +42,45 @@ def samples_of(x):
     return dataset_samples("x", TensorDataset(x), tuple(x.shape[1:]))
 
 
+def refit(module, factors, x):
+    dense = dict(module.named_modules())
+    pairs = {name: make_pair(dense[name], form, *balance(*pair)) for name, (form, pair) in factors.items()}
+    return pairs | fit_bottom_up(
+        module, pairs, x, lambda n, *examples: refit_pair(dense[n], pairs[n], *examples)
+    )
+
+
+def at_rank(dense, form, source, rank=1):
+    return form_of_module(dense, source).to(form, rank)
+
+
 @pytest.mark.parametrize("geometry", GEOMETRIES, ids=str)
 @torch.no_grad()
 def test_full_rank_reproduces_the_layer_at_the_predicted_cost(geometry):
     dense = nn.Conv2d(4, 6, **geometry) if geometry else nn.Linear(11, 7)
     x = torch.randn(40, 4, 10, 11)
-    for form, aware in itertools.product(forms.forms_of(dense), (False, True)):
-        rank = min(forms.matrix_shape(dense, form))
+    for form, aware in itertools.product(forms_of(dense), (False, True)):
+        rank = min(as_matrix(dense, form).shape[1:])
         if aware:
             moments = collect_moments(dense, [("", form)], samples_of(x), 0)["", form]
-            factors = decompose(forms.as_matrix(dense, form), moments).factors(rank)
+            factors = decompose(as_matrix(dense, form), moments).factors(rank)
             pair = refit(dense, {"": (form, factors)}, x)[""]
         else:
-            factors = decompose(forms.as_matrix(dense, form)).factors(rank)
-            pair = forms.make_pair(dense, form, *balance(*factors), dense.bias)
+            factors = decompose(as_matrix(dense, form)).factors(rank)
+            pair = make_pair(dense, form, *balance(*factors))
         with FlopCounterMode(display=False) as counter:
             y = pair(x)
         torch.testing.assert_close(y, dense(x), atol=2e-5, rtol=0)  # Rounding of sums of about 50 terms.
-        assert counter.get_total_flops() == 2 * rank * forms.macs_per_rank(dense, form, [(x.shape, y.shape)])
+        assert counter.get_total_flops() == 2 * at_rank(dense, form, x.shape, rank).macs
         weights = pair.first.weight.numel() + pair.second.weight.numel()
-        assert weights == rank * forms.weights_per_rank(dense, form)
+        assert weights == at_rank(dense, form, x.shape, rank).weights
 
 
 def test_truncation_is_the_svd():
     dense = nn.Conv2d(5, 7, 3)
     matrix = dense.weight.detach().numpy().transpose(1, 2, 0, 3).reshape(15, 21)
     u, sigma, vh = np.linalg.svd(matrix)
-    spectrum = decompose(forms.as_matrix(dense, "spatial"))
+    spectrum = decompose(as_matrix(dense, "spatial"))
     first, second = balance(*spectrum.factors(4))
     np.testing.assert_allclose(spectrum.sigma[0], sigma, atol=1e-6)
     np.testing.assert_allclose((first @ second)[0], u[:, :4] * sigma[:4] @ vh[:4], atol=1e-6)
@@ -77,10 +92,9 @@ def test_column_gradients_are_those_of_autograd():
     x = torch.randn(2, 4, 5, 9)
     gradient = torch.randn_like(dense(x))
     dense(x).backward(gradient)
-    reader = nn.Conv2d(4, 2, (2, 1), groups=2)
-    product = forms.patches(reader, x) @ forms.column_gradients(dense, "spatial", gradient).mT
+    product = patches(dense, x, "spatial") @ column_gradients(dense, "spatial", gradient).mT
     dense.weight.data = dense.weight.grad
-    torch.testing.assert_close(product, forms.as_matrix(dense, "spatial"))
+    torch.testing.assert_close(product, as_matrix(dense, "spatial"))
 
 
 @torch.no_grad()
@@ -88,10 +102,10 @@ def test_the_output_curve_predicts_the_error_of_a_linear_network():
     module = nn.Sequential(nn.Linear(12, 10), nn.Linear(10, 6))
     x = torch.randn(6000, 12) * torch.logspace(-1, 1, 12)
     moments = collect_moments(module, [("0", "fc")], samples_of(x), 0)["0", "fc"]
-    matrix = forms.as_matrix(module[0], "fc")
+    matrix = as_matrix(module[0], "fc")
 
     def error(spectrum):
-        pair = forms.make_pair(module[0], "fc", *spectrum.factors(3), module[0].bias)
+        pair = make_pair(module[0], "fc", *spectrum.factors(3))
         return float((module[1](pair(x)) - module(x)).square().sum(1).mean())
 
     weighted = decompose(matrix, moments)
@@ -113,8 +127,8 @@ def test_a_very_wide_layer_is_weighted_by_the_diagonal():
 @torch.no_grad()
 def test_refitting_lowers_the_error_on_other_images():
     module, x = toys.trained(), toys.as_inputs(toys.pictures(400)[0])
-    factors = {n: ("spatial", decompose(forms.as_matrix(module[int(n)], "spatial")).factors(8)) for n in "36"}
-    plain = {n: forms.make_pair(module[int(n)], form, *f, None) for n, (form, f) in factors.items()}
+    factors = {n: ("spatial", decompose(as_matrix(module[int(n)], "spatial")).factors(8)) for n in "36"}
+    plain = {n: make_pair(module[int(n)], form, *f) for n, (form, f) in factors.items()}
 
     def error(pairs):
         changed = nn.Sequential(*(pairs.get(name, part) for name, part in module.named_children()))
@@ -141,38 +155,36 @@ def published(name, kinds):
         module = ZOO[name].create()
         for part in module.modules():
             if isinstance(part, kinds):
-                part.register_forward_hook(lambda m, args, y: found.append((m, [(args[0].shape, y.shape)])))
+                part.register_forward_hook(lambda m, args, y: found.append((m, args[0].shape, y.shape)))
         module.eval()(torch.zeros(ZOO[name].input_shape))
-    dense_macs = sum(m.weight.numel() * prod(calls[0][1][2:]) for m, calls in found)
-    named = [(m, "channel" if not i else forms.forms_of(m)[0], calls) for i, (m, calls) in enumerate(found)]
-    return named, dense_macs, sum(m.weight.numel() for m, _ in found)
+    dense_macs = sum(m.weight.numel() * prod(output[2:]) for m, _, output in found)
+    named = [(m, "channel" if not i else forms_of(m)[0], source) for i, (m, source, _) in enumerate(found)]
+    return named, dense_macs, sum(m.weight.numel() for m, *_ in found)
 
 
 def test_vgg16_numbers():
     layers, macs, weights = published("vgg16", nn.Conv2d)
     assert (macs, weights) == (15_346_630_656, 14_710_464)
     expected = [19, 96, 128, 192, 256, 384, 384, 512, *[768] * 5]
-    assert [forms.break_even_rank(m, form) for m, form, _ in layers] == expected
+    assert [round(layer[0].weight.numel() / at_rank(*layer).weights) for layer in layers] == expected
     ranks = [10, 17, 27, 40, 76, 76, 88, 141, 169, 194, 281, 439, 467]
-    assert (
-        sum(r * forms.macs_per_rank(*layer) for r, layer in zip(ranks, layers, strict=True)) == 3_861_846_016
-    )
+    assert sum(at_rank(*layer, r).macs for r, layer in zip(ranks, layers, strict=True)) == 3_861_846_016
 
 
 def test_alexnet_numbers():
     layers, macs, weights = published("alexnet", (nn.Conv2d, nn.Linear))
     assert (macs, weights) == (724_406_816, 60_954_656)
     widths = [38, 108, 145, 284, 224, 413, 238, 503]
-    ranked = [(w // forms.groups_of(layer[0]), layer) for w, layer in zip(widths, layers, strict=True)]
-    assert sum(rank * forms.macs_per_rank(*layer) for rank, layer in ranked) == 270_739_802
-    assert sum(rank * forms.weights_per_rank(*layer[:2]) for rank, layer in ranked) == 10_943_930
+    ranked = [(w // groups_of(layer[0]), layer) for w, layer in zip(widths, layers, strict=True)]
+    assert sum(at_rank(*layer, rank).macs for rank, layer in ranked) == 270_739_802
+    assert sum(at_rank(*layer, rank).weights for rank, layer in ranked) == 10_943_930
 
 
 def test_resnet56_numbers():
     layers, macs, weights = published("resnet56", nn.Conv2d)
     assert (len(layers), macs, weights) == (55, 125_485_056, 848_304)
-    assert forms.macs_per_rank(*layers[19]) == 49_152
-    assert 16 * 16 * forms.weights_per_rank(*layers[19][:2]) == 36_864  # The paper's formula, which is short.
+    assert at_rank(*layers[19]).macs == 49_152
+    assert 16 * 16 * at_rank(*layers[19]).weights == 36_864  # The paper's formula, which is short.
 
 
 @torch.no_grad()
@@ -182,5 +194,5 @@ def test_a_layer_whose_first_axis_is_not_the_batch_is_not_refitted():
             return super().__call__(x.transpose(0, 1))
 
     dense, x = SequenceFirst(5, 5), torch.randn(30, 8, 5)
-    pair = refit(dense, {"": ("fc", decompose(forms.as_matrix(dense, "fc")).factors(5))}, x)[""]
+    pair = refit(dense, {"": ("fc", decompose(as_matrix(dense, "fc")).factors(5))}, x)[""]
     torch.testing.assert_close(pair(x).transpose(0, 1), dense(x))

@@ -21,7 +21,7 @@ def test_the_two_layer_toy():
     assert np.exp(total_score(tables, by_model)) == pytest.approx(1 / 2)
 
 
-def random_problem(seed, layers, options, budgets, ordered):
+def random_tables(seed, layers, options, budgets, ordered):
     rng = np.random.default_rng(seed)
     tables = []
     for _ in range(layers):
@@ -35,7 +35,7 @@ def random_problem(seed, layers, options, budgets, ordered):
 @pytest.mark.parametrize("budgets", [1, 2])
 def test_enc_model_equals_exhaustive_search(budgets, ordered):
     for seed in range(8):
-        tables, limits = random_problem(seed, 4, 5, budgets, ordered)
+        tables, limits = random_tables(seed, 4, 5, budgets, ordered)
         every = itertools.product(range(5), repeat=4)
         best = max(total_score(tables, p) for p in every if (total_cost(tables, p) <= limits).all())
         picks = enc_model(tables, limits, count=5)
@@ -45,8 +45,8 @@ def test_enc_model_equals_exhaustive_search(budgets, ordered):
         assert all((total_cost(tables, pick) <= limits).all() for pick in [*picks, enc_map(tables, limits)])
 
 
-def test_thinning_keeps_the_optimum_of_a_large_problem():
-    tables, limits = random_problem(0, 20, 12, 1, ordered=True)
+def test_thinning_keeps_the_optimum_of_a_large_search():
+    tables, limits = random_tables(0, 20, 12, 1, ordered=True)
     best = np.zeros(int(limits[0]) + 1)  # The textbook knapsack table, over whole costs.
     for table in tables:
         rows = zip(table.scores, table.costs[:, 0].astype(int), strict=True)
@@ -57,7 +57,7 @@ def test_thinning_keeps_the_optimum_of_a_large_problem():
 @pytest.mark.parametrize("budgets", [1, 2])
 def test_no_further_step_fits(budgets):
     for seed in range(3):
-        tables, limits = random_problem(seed, 12, 10, budgets, ordered=True)
+        tables, limits = random_tables(seed, 12, 10, budgets, ordered=True)
         for pick in (enc_map(tables, limits), *enc_model(tables, limits, 3)):
             room = limits - total_cost(tables, pick)
             steps = [t.costs[i + 1] - t.costs[i] for t, i in zip(tables, pick, strict=True) if i < 9]

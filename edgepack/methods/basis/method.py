@@ -1,114 +1,108 @@
-"""The filter-basis method from end to end: choose or replay the bases, initialise them, fine-tune."""
+"""The filter-basis method: which bases a network may have, and the joint loss that fine-tunes them."""
 
-from collections.abc import Mapping
-from dataclasses import asdict
-from functools import cache, cached_property
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from edgepack.methods.basis import choices, layout
-from edgepack.methods.basis.choices import Choice
-from edgepack.methods.basis.fitting import Spectrum, Target, refit_coefficients
+from edgepack.methods import driver
+from edgepack.methods.basis import sharing
 from edgepack.methods.basis.options import BasisOptions
-from edgepack.methods.batchnorm import recalibrate
-from edgepack.methods.bottom_up import fit_bottom_up
+from edgepack.methods.basis_fitting import BasisSpectrum, Target, refit_coefficients
+from edgepack.methods.basis_layout import Layout, bases_in, basis_obstacle, planned_bases
 from edgepack.methods.context import Context, Outcome
-from edgepack.methods.layers import Layer
-from edgepack.methods.lowrank.calibration import collect_moments
-from edgepack.nn import BasisConv2d
-from edgepack.training.devices import from_first_process
+from edgepack.methods.layers import Budget, Choices, Layer
+from edgepack.methods.plan import LayerPlan, Plan
 from edgepack.training.loop import Extension
 from edgepack.util.errors import EdgepackError
-from edgepack.util.progress import step
+from edgepack.util.progress import track
 
 
 def run(context: Context, options: BasisOptions) -> Outcome:
-    goals = {"a budget": context.budgets, "--basis-size": options.basis_size, "--plan": context.plan}
-    given = [name for name, goal in goals.items() if goal]
-    if len(given) != 1:
-        raise EdgepackError(
-            (f"{' and '.join(given)} contradict each other" if given else "nothing says how far to compress")
-            + "; give one of a budget (any of --params, --flops, --latency), --basis-size, or --plan"
-        )
     if options.gamma and not context.recipe.epochs:
         raise EdgepackError("--gamma weighs a term of the fine-tuning loss; give --epochs, or omit it")
-    if context.plan:
-        chosen = choices.from_plan(context.plan, context.layers)
-        reasons = {layer.name: reason for layer in context.layers if (reason := layout.obstacle(layer))}
-        bases = _Bases(context, options, [layer for one, _ in chosen for layer in one.layers])
-        otherwise = "dense in the plan"
-    else:
-        reasons = layout.reasons_to_leave(context.layers)
-        bases = _Bases(context, options, [layer for layer in context.layers if layer.name not in reasons])
-        if not bases.layers:
+    method = Bases(context, options)
+    outcome = driver.run(method, method.of_size(options.basis_size) if options.basis_size else None)
+    return replace(outcome, plan=outcome.plan.model_copy(update={"notes": _about_added_macs(outcome.plan)}))
+
+
+class Bases(driver.SearchMethod):
+    options: BasisOptions
+    remedies = (
+        "Raise it, lower --rank-step, or use --method lowrank, which also takes dense and grouped layers"
+    )
+
+    def obstacle(self, layer: Layer) -> str | None:
+        return basis_obstacle(layer)
+
+    def forms(self, layer: Layer) -> Sequence[str]:
+        return ["basis"]
+
+    def planned(self, rows: Sequence[LayerPlan]) -> Choices:
+        return planned_bases(rows, self.layers)
+
+    def _layouts(self) -> list[list[Layout]]:
+        """Of each family. As in the paper, the layers at the network's two ends stay dense."""
+        layers = self.context.layers
+        if len(layers) > 2:
+            self.reasons.setdefault(layers[0].name, "the first layer")
+            self.reasons.setdefault(layers[-1].name, "the last layer")
+        families = sharing.families([x for x in layers if x.name not in self.reasons], self.options.share)
+        if not families:
             raise EdgepackError(
-                f"no layer of {context.model.name} can have a basis "
-                f"({'; '.join(dict.fromkeys(reasons.values()))}). Start from the uncompressed model, "
+                f"no layer of {self.context.model.name} can have a basis "
+                f"({'; '.join(dict.fromkeys(self.reasons.values()))}). Start from the uncompressed model, "
                 "or use --method lowrank"
             )
-        chosen = bases.of_size(options.basis_size) if options.basis_size else bases.within_budgets()
-        otherwise = (
-            "that basis would save nothing" if options.basis_size else "the budget is better saved elsewhere"
-        )
-    with step("Fitting the bases"):
-        module = bases.build(chosen)
-    originals = {layer.name: layout.conv_of(layer).weight for one, _ in chosen for layer in one.layers}
-    context.finetune(module, JointLoss(originals, options.gamma) if options.gamma else None, asdict(options))
-    return Outcome(module, choices.describe(context.model.name, context.layers, chosen, reasons, otherwise))
+        return [sharing.layouts(family, self.options.splits) for family in families]
 
-
-class _Bases:
-    def __init__(self, context: Context, options: BasisOptions, layers: list[Layer]) -> None:
-        self.context, self.options, self.layers = context, options, layers
-        self.samples = context.calibration_count(options.samples, options.plain)
-        self.offered = [layout.layouts(one, options.splits) for one in layout.families(layers, options.share)]
-        self.spectrum = cache(lambda one: Spectrum(one, self.targets))
-
-    @cached_property
-    def targets(self) -> dict[str, Target]:
-        for layer in self.layers:
-            if not layout.conv_of(layer).weight.isfinite().all():
-                raise EdgepackError(f"{layer.name} has NaN or infinite weights; check the checkpoint")
-        moments = {}
-        if self.samples:
-            wanted = [(layer.name, "channel") for layer in self.layers]
-            samples = self.context.search_samples.first(self.samples)
-            moments = collect_moments(self.context.model.module, wanted, samples, self.context.recipe.seed)
-        return {layer.name: Target(layer, moments.get((layer.name, "channel"))) for layer in self.layers}
-
-    def of_size(self, size: int) -> list[Choice]:
+    def of_size(self, size: int) -> Choices:
         if self.options.splits == "search":
             raise EdgepackError("--splits search needs a budget; with --basis-size give optimal or a count")
-        chosen = [(one, size) for (one,) in self.offered if size <= one.largest_saving_size]
-        if not chosen:
-            largest = max(one.largest_saving_size for (one,) in self.offered)
+        layouts = [one for (one,) in self._layouts()]
+        if size > (largest := max(one.largest_saving_size for one in layouts)):
             raise EdgepackError(
                 f"--basis-size {size} saves weights in no layer; the largest that does is {largest}"
             )
-        return chosen
+        self.reasons = dict.fromkeys(self.layers, "that basis would save nothing") | self.reasons
+        chosen = (one.options(size) for one in layouts if size <= one.largest_saving_size)
+        return {name: option for options in chosen for name, option in options.items()}
 
-    def within_budgets(self) -> list[Choice]:
-        menu = choices.Menu(self.context.layers, self.offered, self.context.budgets, self.options.rank_step)
-        _ = self.targets  # Its progress bar cannot run inside the search's.
-        chosen = menu.best(lambda one: self.spectrum(one).errors(one.largest_saving_size))
-        # Machines may round an SVD differently, and all have to train the same shapes.
-        every = [one for layouts in self.offered for one in layouts]
-        agreed = from_first_process([(every.index(one), size) for one, size in chosen])
-        return [(every[index], size) for index, size in agreed]
+    def candidates(self, budgets: Sequence[Budget]) -> list[list[Choices]]:
+        """All sizes of all layouts that save weights."""
+        step = self.options.rank_step
+        return [
+            [one.options(size) for one in layouts for size in range(step, one.largest_saving_size + 1, step)]
+            for layouts in self._layouts()
+        ]
 
-    def build(self, chosen: list[Choice]) -> nn.Module:
-        new: dict[str, BasisConv2d] = {}
-        for one, size in chosen:
-            new |= self.spectrum(one).layers(size)
-        if not self.samples or not new:
-            return self.context.replaced(new)
-        original, images = self.context.model.module, self.context.calibration_images(self.samples)
-        fit_bottom_up(original, new, images, lambda name, x, wanted: refit_coefficients(new[name], x, wanted))
-        module = self.context.replaced(new)
-        recalibrate(module, original, images)
-        return module
+    def prepare(self, candidates: Sequence[Choices]) -> None:
+        layouts = dict.fromkeys(one for candidate in candidates for one in bases_in(candidate, self.layers))
+        layers = {layer.name: layer for one in layouts for layer in one.layers}
+        moments = self.moments([(name, "channel") for name in layers])
+        targets = {name: Target(layer, moments.get((name, "channel"))) for name, layer in layers.items()}
+        self._spectra: dict[Layout, BasisSpectrum] = {}
+        self._errors: dict[Layout, list[float]] = {}
+        for one in track(layouts, "Decomposing layers"):
+            self._spectra[one] = BasisSpectrum(one, targets)
+            if not (self.context.plan or self.options.basis_size):
+                self._errors[one] = self._spectra[one].errors(one.largest_saving_size).tolist()
+
+    def error(self, candidate: Choices) -> float:
+        return sum(self._errors[one][size - 1] for one, size in bases_in(candidate, self.layers).items())
+
+    def apply(self, choices: Choices) -> nn.Module:
+        new: dict[str, Any] = {}
+        for one, size in bases_in(choices, self.layers).items():
+            new |= self._spectra[one].layers(size)
+        return self.network(new, lambda name, *examples: refit_coefficients(new[name], *examples))
+
+    def finetune(self, outcome: Outcome) -> None:
+        originals = {row.name: self.layers[row.name].dense.weight for row in outcome.plan.layers if row.rank}
+        pull = JointLoss(originals, self.options.gamma) if self.options.gamma else None
+        self.context.finetune(outcome.module, pull, asdict(self.options))
 
 
 class JointLoss(Extension):
@@ -128,3 +122,17 @@ class JointLoss(Extension):
                 original.square().sum() + 1e-20
             )
         return self.gamma * total
+
+
+def _about_added_macs(plan: Plan) -> tuple[str, ...]:
+    dearer = [layer.name for layer in plan.layers if layer.macs_after > layer.macs_before]
+    if not dearer:
+        return ()
+    if plan.share("macs") > 1:
+        effect = "saves weights but adds MACs" if plan.share("weights") < 1 else "adds both weights and MACs"
+        return (
+            f"This setting {effect}: {plan.share('macs'):.1%} of the original's, so expect it to run slower. "
+            "Bound them with --flops, or use fewer --splits or less sharing.",
+        )
+    names = ", ".join(dearer[:3]) + (f" and {len(dearer) - 3} more" if len(dearer) > 3 else "")
+    return (f"In {names}, the basis adds MACs; the network as a whole has no more than before.",)

@@ -8,6 +8,7 @@ import numpy as np
 
 from edgepack.methods.channels import Channels, Group
 from edgepack.methods.layers import Budget, Layer, Option
+from edgepack.util.dtype import BIT
 from edgepack.util.errors import EdgepackError
 
 Removals = dict[tuple[str, ...], int]
@@ -35,8 +36,8 @@ def option_of(layer: Layer, channels: Channels, kept: np.ndarray) -> Option:
     left, total = channels.weights_left(layer.nodes[0], kept)
     macs, weights = layer.macs * left // total, layer.weights * left // total
     if layer.name in channels.binary:
-        return Option("binary", channels.filters(layer.name, kept), macs, weights)
-    return Option("dense", None, macs, weights)
+        return Option("binary", channels.filters(layer.name, kept), macs, weights, dtype=BIT)
+    return Option("dense", None, macs, weights, changed=left < total)
 
 
 def filter_count(channels: Channels, kept: np.ndarray) -> int:

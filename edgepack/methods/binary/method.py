@@ -14,7 +14,7 @@ from edgepack.methods.binary.runs import Runs
 from edgepack.methods.channels import Channels
 from edgepack.methods.context import Context, Outcome
 from edgepack.methods.editing import editable
-from edgepack.methods.layers import Layer, macs, survey, weights
+from edgepack.methods.layers import Layer, Option, survey
 from edgepack.methods.plan import LayerPlan, Plan
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import is_untrained
@@ -24,7 +24,8 @@ from edgepack.util.progress import step
 
 
 def run(context: Context, options: BinaryOptions) -> Outcome:
-    _check_goal(context, options)
+    if options.criterion == "scratch" and not context.recipe.epochs:
+        raise EdgepackError("--criterion scratch draws new weights; give --data and --epochs to train them")
     model, renamed = editable(context.model)
     layers = survey(model)
     excluded = {renamed[layer.name] for layer in context.layers if layer.obstacle == "excluded"}
@@ -87,31 +88,10 @@ def _require_plain(context: Context, options: BinaryOptions, harm: str, remedy: 
         raise EdgepackError(f"a network {harm}; give {remedy}, or --plain to get it untrained")
 
 
-def _check_goal(context: Context, options: BinaryOptions) -> None:
-    targets = ["--prune"] * bool(options.prune) + [f"--{budget.name}" for budget in context.budgets]
-    goals = targets[:1] + ["--alpha"] * bool(options.alpha) + ["--plan"] * bool(context.plan)
-    if len(goals) > 1:
-        raise EdgepackError(f"{goals[0]} and {goals[1]} each decide how many filters go; give one of them")
-    for budget in context.budgets:
-        if budget.cost not in (macs, weights):
-            raise EdgepackError(
-                f"binary pruning cannot aim at --{budget.name}; give --prune, --flops or --params"
-            )
-    if options.criterion == "scratch" and not context.recipe.epochs:
-        raise EdgepackError("--criterion scratch draws new weights; give --data and --epochs to train them")
-
-
 def _read_plan(plan: Plan, layers: Sequence[Layer]) -> dict[str, int]:
     """The filters of each layer that is to be binary."""
     widths = {layer.name: layer.calls[0][1][1] for layer in layers}
-    for row in plan.layers:
-        if row.name not in widths:
-            raise EdgepackError(
-                f"the plan names {row.name}, which this model lacks; it was made for {plan.model}"
-            )
-        if row.form not in ("binary", "dense"):
-            raise EdgepackError(f"the plan gives {row.name} the form {row.form!r}; choose binary or dense")
-    rows = [row for row in plan.layers if row.form == "binary"]
+    rows = plan.rows_to_apply(dict.fromkeys(widths, ("binary",)), {})
     return {row.name: widths[row.name] if row.filters is None else row.filters for row in rows}
 
 
@@ -144,20 +124,13 @@ def _calibration_inputs(context: Context) -> list[torch.Tensor]:
 def _describe(
     context: Context, layers: Sequence[Layer], real: Mapping[str, str], result: Model, unpruned: int
 ) -> Plan:
-    rows = [
-        LayerPlan(
-            name=old.name,
-            form="dense" if old.name in real else "binary",
-            rank=None,
-            filters=None if old.name in real else new.calls[0][1][1],
-            macs_before=old.macs,
-            macs_after=new.macs,
-            weights_before=old.weights,
-            weights_after=new.weights,
-            reason=real.get(old.name),
-        )
-        for old, new in zip(layers, survey(result), strict=True)
-    ]
+    rows = []
+    for old, new in zip(layers, survey(result), strict=True):
+        option = Option.dense(new)  # A real layer shrinks with the binary ones beside it.
+        if old.name in real:
+            rows.append(LayerPlan.of(old, option, real[old.name]))
+        else:
+            rows.append(LayerPlan.of(old, option, None, form="binary", filters=new.calls[0][1][1]))
     before, after = accounts(context.model.graph), accounts(result.graph)
     removed = unpruned - after.filters
     figures = {f"{name}_after": value for name, value in asdict(after).items()}
@@ -174,4 +147,4 @@ def _describe(
         f"Memory bits as the paper counts them: {change('memory_bits')}",
         f"Bytes stored: {change('stored_bytes')}. `edgepack deploy` measures the program.",
     )
-    return Plan(method="binary", model=context.model.name, layers=tuple(rows), notes=notes, figures=figures)
+    return context.describe(rows, notes=notes, figures=figures)

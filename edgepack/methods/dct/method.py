@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -11,27 +12,16 @@ from edgepack.methods.dct.masking import MaskedTraining
 from edgepack.methods.dct.options import DctOptions
 from edgepack.methods.dct.packer import Packer, Packing, file_bytes, float_bytes, require_reachable
 from edgepack.methods.dct.weights import Weight, find_weights
-from edgepack.methods.plan import LayerPlan, Plan
+from edgepack.methods.plan import NOT_PLANNED, LayerPlan, Plan
 from edgepack.training.devices import from_first_process
 from edgepack.util.errors import EdgepackError
 
 
 def run(context: Context, options: DctOptions) -> Outcome:
-    if context.budgets:
-        raise EdgepackError(
-            f"--method dct shrinks the file and leaves the layers' shapes, so it cannot keep "
-            f"--{context.budgets[0].name}; give --ratio. For both, compress with lowrank or basis, "
-            "then pack the result"
-        )
-    if bool(options.ratio) == bool(context.plan):
-        fault = (
-            "--ratio and --plan contradict each other" if context.plan else "nothing says how far to compress"
-        )
-        raise EdgepackError(f"{fault}; give --ratio (such as 10, for a tenth of the size) or --plan")
     weights, reasons = find_weights(context.model, context.layers)
-    steps = _steps_of(context.plan, context, weights) if context.plan else {}
+    steps = _steps_of(context.plan, weights, reasons) if context.plan else {}
     if context.plan:
-        reasons |= {weight.layer.name: "dense in the plan" for weight in weights}
+        reasons |= {weight.layer.name: NOT_PLANNED for weight in weights}
         weights = list(steps)
     if not weights:
         raise EdgepackError(
@@ -60,20 +50,20 @@ def run(context: Context, options: DctOptions) -> Outcome:
     return Outcome(module, _describe(context, packing, reasons, ratio), label=f"dct{ratio:.0f}x")
 
 
-def _steps_of(plan: Plan, context: Context, weights: Sequence[Weight]) -> dict[Weight, float]:
-    """Check a plan against the model. Weights that it does not list stay float32."""
-    by_name, steps = {weight.name: weight for weight in weights}, {}
-    excluded = {layer.name for layer in context.layers if layer.obstacle == "excluded"}
-    for entry in plan.layers:
-        if entry.form == "dense" or excluded & {entry.name, entry.name.rpartition(".")[0]}:
-            continue
-        if entry.name not in by_name:
-            raise EdgepackError(
-                f"the plan packs {entry.name!r}, and this model has no such weight; make it anew"
-            )
-        if entry.form != "dct" or entry.step is None:
-            raise EdgepackError(f"{entry.name}: give the plan the form dct with a step, or the form dense")
-        steps[by_name[entry.name]] = entry.step
+def _steps_of(plan: Plan, weights: Sequence[Weight], reasons: Mapping[str, str]) -> dict[Weight, float]:
+    by_name = {weight.name: weight for weight in weights}
+    obstacles = {
+        **reasons,
+        **{w.layer.name: "each of its weights has a row" for w in weights if w.name != w.layer.name},
+    }
+    obstacles |= {
+        r.name: "excluded" for r in plan.layers if reasons.get(r.name.rpartition(".")[0]) == "excluded"
+    }
+    steps = {}
+    for row in plan.rows_to_apply(dict.fromkeys(by_name, ("dct",)), obstacles):
+        if row.step is None:
+            raise EdgepackError(f"{row.name}: give the plan the form dct with a step, or the form dense")
+        steps[by_name[row.name]] = row.step
     return steps
 
 
@@ -81,21 +71,21 @@ def _describe(context: Context, packing: Packing, reasons: Mapping[str, str], ra
     """A row a packed tensor. A layer's MACs and weights, which packing leaves, stand in its first."""
     rows = []
     for layer in context.layers:
-        own = [
-            LayerPlan(
-                name=weight.name,
-                form="dct",
-                rank=None,
-                step=packed.step,
-                density=int(packed.levels.count_nonzero()) / packed.levels.numel(),
-                bytes=len(packed.streams()[0]),
-            )
+        own: list[dict[str, Any]] = [
+            {
+                "name": weight.name,
+                "form": "dct",
+                "step": packed.step,
+                "density": int(packed.levels.count_nonzero()) / packed.levels.numel(),
+                "bytes": len(packed.streams()[0]),
+            }
             for weight, packed in packing.items()
             if weight.layer is layer
-        ] or [LayerPlan(name=layer.name, form="dense", rank=None, reason=reasons[layer.name])]
-        costs = dict.fromkeys(("macs_before", "macs_after"), layer.macs)
-        costs |= dict.fromkeys(("weights_before", "weights_after"), layer.weights)
-        rows += [own[0].model_copy(update=costs), *own[1:]]
+        ]
+        rows.append(
+            LayerPlan.of(layer, None, None if own else reasons[layer.name], **(own[0] if own else {}))
+        )
+        rows += [LayerPlan(**columns) for columns in own[1:]]
     kept = sum(int(packed.levels.count_nonzero()) for packed in packing.values())
     density = kept / sum(packed.levels.numel() for packed in packing.values())
     summary = (
@@ -103,4 +93,4 @@ def _describe(context: Context, packing: Packing, reasons: Mapping[str, str], ra
         f"{float_bytes(context):,} bytes of float32 parameters. Coded weights take "
         f"{sum(row.bytes or 0 for row in rows):,} bytes of it; {density:.1%} of their levels are not zero."
     )
-    return Plan(method="dct", model=context.model.name, layers=tuple(rows), notes=(summary,))
+    return context.describe(rows, notes=(summary,))

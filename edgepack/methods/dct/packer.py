@@ -67,13 +67,8 @@ class Packer:
         centres: Mapping[Weight, Centres],
         masks: Mapping[Weight, Tensor],
     ) -> None:
-        self.context, self.options, self.module, self.centres, self.masks = (
-            context,
-            options,
-            module,
-            centres,
-            masks,
-        )
+        self.context, self.options, self.module = context, options, module
+        self.centres, self.masks = centres, masks
         self.samples = context.calibration_count(options.samples, options.plain)
         if self.samples:
             calibration = context.search_samples.first(self.samples)

@@ -9,12 +9,9 @@ from torch import nn
 
 from edgepack.methods.dct.rounding import Feedback
 from edgepack.methods.dct.weights import Weight
-from edgepack.methods.lowrank.calibration import collect_moments
-from edgepack.methods.lowrank.spectrum import Moments
+from edgepack.methods.moments import Moments, collect_moments, projections
 from edgepack.models.packed import dct, kernel_of
-from edgepack.training.losses import tensors_of
-from edgepack.training.samples import Samples, batch_size_for
-from edgepack.util.progress import track
+from edgepack.training.samples import Samples
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,7 @@ def from_data(
 
 
 def _from_moments(weight: Weight, moments: Moments) -> Sensitivity:
-    """K-FAC, as in `lowrank.spectrum`, with the inputs' moment taken into the frequency domain."""
+    """K-FAC, as in `moments`, with the inputs' moment taken into the frequency domain."""
     gradients, inputs = moments.gradients.sum, moments.inputs.sum / moments.inputs.count
     gain = (
         float((gradients.diagonal(dim1=1, dim2=2) if gradients.ndim == 3 else gradients).mean())
@@ -66,14 +63,11 @@ def _from_gradients(
     module: nn.Module, weights: Sequence[Weight], samples: Samples, seed: int
 ) -> dict[Weight, Sensitivity]:
     """For a weight with no layer of its own to watch: the mean squared gradient of a random projection."""
-    module, generator = copy.deepcopy(module), torch.Generator().manual_seed(seed)
+    module = copy.deepcopy(module)
     parameters = [module.get_parameter(weight.path).requires_grad_() for weight in weights]
-    sums, size = torch.zeros(len(weights)), batch_size_for(samples)
-    for inputs, _ in track(samples.batches(size), "Measuring gradients", samples.batch_count(size)):
-        with torch.enable_grad():
-            outputs = tensors_of(module(inputs))
-            terms = [(output * torch.randn(output.shape, generator=generator)).sum() for output in outputs]
-            gradients = torch.autograd.grad(torch.stack(terms).sum(), parameters, materialize_grads=True)
+    sums = torch.zeros(len(weights))
+    for projection in projections(module, samples, seed, "Measuring gradients"):
+        gradients = torch.autograd.grad(projection, parameters, materialize_grads=True)
         sums += torch.stack([gradient.square().mean() for gradient in gradients])
     return {
         weight: Sensitivity(total / len(samples))

@@ -1,30 +1,22 @@
-"""What each layer may become: the options that a search picks from, or the one that a plan names."""
+"""What each layer may become in a search."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from torch import nn
 
+from edgepack.methods.basis_layout import basis_obstacle
 from edgepack.methods.layers import NEGLIGIBLE, Budget, Layer, Option
-from edgepack.methods.lowrank import forms
-from edgepack.methods.plan import LayerPlan, Plan
+from edgepack.methods.lowrank.pairs import forms_of
 from edgepack.methods.time_budget import TimeBudget, budget_of_time
-from edgepack.util.errors import EdgepackError
 
 # A basis shallower than this has too few filters to choose from, and never wins.
 _BASIS_DEPTH = 16
 
 
-def option_at(layer: Layer, form: str, rank: int) -> Option:
-    dense: Any = layer.module
-    macs = forms.macs_per_rank(dense, form, layer.calls)
-    return Option(form, rank, rank * macs, rank * forms.weights_per_rank(dense, form), forms.splits_of(form))
-
-
-def menus(
+def offer(
     layers: Sequence[Layer], budgets: Sequence[Budget], form: str, step: int
 ) -> tuple[dict[str, list[Option]], dict[str, str]]:
-    """Each layer's options, of which the last is `dense`, and the reason for each layer that has no other."""
+    """The layers' options, and the reason for each layer that has none."""
 
     # The first convolution and the dense layers are the most fragile, so stay where there is little to win.
     def negligible(part: list[Layer]) -> bool:
@@ -34,41 +26,40 @@ def menus(
     skip_dense = negligible(dense_layers)
     options, reasons = {}, {}
     timed = budget_of_time(budgets)
-    for layer in layers:
-        found: list[Option] = []
-        if layer.obstacle:
-            reasons[layer.name] = layer.obstacle
-        elif skip_dense if layer in dense_layers else layer.reads_input and negligible([layer]):
+    for layer in (layer for layer in layers if not layer.obstacle):
+        if skip_dense if layer in dense_layers else layer.reads_input and negligible([layer]):
             reasons[layer.name] = f"under {NEGLIGIBLE:.0%} of the cost"
-        elif not (found := [o for f in _forms(layer, form) for o in _ladder(layer, f, step)]):
+        elif not (found := [o for shape in _forms(layer, form) for o in _ladder(layer, *shape, step)]):
             conv = layer.module
             depthwise = isinstance(conv, nn.Conv2d) and 1 < conv.groups == conv.in_channels
             reasons[layer.name] = "depthwise" if depthwise else f"too small to gain at rank {max(step, 2)}"
         elif timed and not (found := _worth_timing(layer, found, step, timed, len(budgets) > 1)):
             reasons[layer.name] = "no form of it is faster"
-        options[layer.name] = [*found, Option.dense(layer)]
+        else:
+            options[layer.name] = found
     return options, reasons
 
 
-def _forms(layer: Layer, wanted: str) -> tuple[str, ...]:
-    dense: Any = layer.module
-    possible = forms.forms_of(dense)
-    if wanted == "all":
-        return possible + (forms.basis_forms_of(dense, _BASIS_DEPTH) if len(possible) > 1 else ())
-    if wanted == "best" or len(possible) == 1:
-        return possible
-    if wanted != "auto":
-        return (wanted,)
-    # With few input channels, as in an image, the spatial form's matrix has too few rows to choose from.
-    return ("channel",) if layer.reads_input or dense.kernel_size[0] == 1 else ("spatial",)
+def _forms(layer: Layer, wanted: str) -> list[tuple[str, int]]:
+    """With their splits."""
+    dense, possible = layer.dense, forms_of(layer.dense)
+    if wanted == "auto" and len(possible) > 1:
+        # With few input channels, as in an image, the spatial form's matrix has too few rows to choose from.
+        wanted = "channel" if layer.reads_input or dense.kernel_size[0] == 1 else "spatial"
+    forms = [(form, 1) for form in ([wanted] if wanted in possible else possible)]
+    if wanted == "all" and len(possible) > 1 and not basis_obstacle(layer):
+        width = dense.in_channels
+        forms += [
+            ("basis", splits) for splits in (2, 4) if width % splits == 0 and width >= splits * _BASIS_DEPTH
+        ]
+    return forms
 
 
-def _ladder(layer: Layer, form: str, step: int) -> list[Option]:
+def _ladder(layer: Layer, form: str, splits: int, step: int) -> list[Option]:
     """The multiples of `step` at which the pair has fewer MACs and fewer weights. Rank 1 has no curve."""
-    unit = option_at(layer, form, 1)
+    unit = layer.option(form, 1, splits)
     highest = min((layer.macs - 1) // unit.macs, (layer.weights - 1) // unit.weights)
-    ranks = range(max(step, 2), highest + 1, step)
-    return [Option(form, rank, rank * unit.macs, rank * unit.weights, unit.splits) for rank in ranks]
+    return [layer.option(form, rank, splits) for rank in range(max(step, 2), highest + 1, step)]
 
 
 def _worth_timing(
@@ -81,64 +72,11 @@ def _worth_timing(
     dense_ms = budget.cost(layer, Option.dense(layer))
     kept, given_up = [], set()
     for option in options:
-        steps = (option.rank or 0) // step
-        if option.form in given_up or (steps > 16 and steps % (1 << steps.bit_length() - 3)):
+        steps, form = (option.rank or 0) // step, (option.form, option.splits)
+        if form in given_up or (steps > 16 and steps % (1 << steps.bit_length() - 3)):
             continue
         if keep_slower or (ms := budget.cost(layer, option)) < dense_ms:
             kept.append(option)
         elif ms > 1.15 * dense_ms:
-            given_up.add(option.form)
+            given_up.add(form)
     return kept
-
-
-def choices_of(plan: Plan, layers: Sequence[Layer]) -> tuple[dict[str, Option], dict[str, str]]:
-    """Check a plan against the model. Layers that it does not list stay dense."""
-    by_name = {layer.name: layer for layer in layers}
-    choices = {layer.name: Option.dense(layer) for layer in layers}
-    reasons = {layer.name: layer.obstacle or "dense in the plan" for layer in layers}
-    for entry in plan.layers:
-        layer = by_name.get(entry.name)
-        if layer is None:
-            raise EdgepackError(
-                f"the plan names the layer {entry.name!r}, which this model lacks; "
-                f"it was made for {plan.model or 'another model'}"
-            )
-        if entry.form == "dense" or layer.obstacle == "excluded":
-            reasons[entry.name] = layer.obstacle or entry.reason or reasons[entry.name]
-            continue
-        if layer.obstacle:
-            raise EdgepackError(
-                f"{entry.name} cannot be factorised ({layer.obstacle}); set its form to dense"
-            )
-        dense: Any = layer.module
-        if entry.form not in (possible := forms.forms_of(dense) + forms.basis_forms_of(dense)):
-            raise EdgepackError(
-                f"{entry.name}: the plan's form is {entry.form!r}; choose {', '.join(possible)} or dense"
-            )
-        full = min(forms.matrix_shape(dense, entry.form))
-        if entry.rank is None or not 1 <= entry.rank <= full:
-            raise EdgepackError(f"{entry.name}: the plan's rank is {entry.rank}; choose 1 to {full}")
-        choices[entry.name] = option_at(layer, entry.form, entry.rank)
-    return choices, reasons
-
-
-def describe(
-    model: str, layers: Sequence[Layer], choices: Mapping[str, Option], reasons: Mapping[str, str]
-) -> Plan:
-    rows = []
-    for layer in layers:
-        option = choices[layer.name]
-        reason = reasons.get(layer.name, "the budget is better saved elsewhere")
-        rows.append(
-            LayerPlan(
-                name=layer.name,
-                form=option.form,
-                rank=option.rank,
-                macs_before=layer.macs,
-                macs_after=option.macs,
-                weights_before=layer.weights,
-                weights_after=option.weights,
-                reason=reason if option.form == "dense" else None,
-            )
-        )
-    return Plan(method="lowrank", model=model, layers=tuple(rows))

@@ -32,6 +32,9 @@ def weight_error_curve(sigma: np.ndarray, max_rank: int) -> np.ndarray:
     return np.log(np.maximum(1 + errors / (-errors[0] or 1), _FLOOR))
 
 
+FROM_SPECTRUM = {"pca": energy_curve, "weight": weight_error_curve, "output": output_error_curve}
+
+
 def measured_curve(accuracies: Mapping[int, float], max_rank: int) -> np.ndarray:
     """PCHIP through relative accuracies at a few ranks. They are noisy, so are first made to rise."""
     knots = dict(sorted({**accuracies, 0: 0.0, max_rank: 1.0}.items()))

@@ -1,57 +1,75 @@
-"""From a choice of forms and ranks to a network."""
+"""From a choice of forms and ranks to layers."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 
-from edgepack.methods.batchnorm import recalibrate
-from edgepack.methods.context import Context
-from edgepack.methods.layers import Option
-from edgepack.methods.lowrank import forms
-from edgepack.methods.lowrank.calibration import collect_moments, refit
-from edgepack.methods.lowrank.spectrum import Spectrum, balance, decompose
-from edgepack.util.errors import EdgepackError
-from edgepack.util.progress import track
+from edgepack.methods.basis_fitting import BasisSpectrum, Target, refit_coefficients
+from edgepack.methods.basis_layout import Layout, bases_in
+from edgepack.methods.layers import Choices, Layer
+from edgepack.methods.lowrank.pairs import balance, make_pair, refit_pair
+from edgepack.methods.matrices import as_matrix
+from edgepack.methods.moments import Moments, decompose
+from edgepack.nn import BasisConv2d
 
-Choices = Mapping[str, Option]
+
+class View(NamedTuple):
+    """Layers seen as one matrix, whose SVD gives them at every rank. Only a basis has several, or splits."""
+
+    form: str
+    layout: Layout
+
+    @property
+    def moments(self) -> list[tuple[str, str]]:
+        """Those that weight it. A basis cuts up the channel form's."""
+        return [
+            (layer.name, "channel" if self.form == "basis" else self.form) for layer in self.layout.layers
+        ]
+
+
+def views_in(choices: Choices, layers: Mapping[str, Layer]) -> dict[View, int]:
+    """With the rank of each."""
+    views = {View("basis", layout): size for layout, size in bases_in(choices, layers).items()}
+    return views | {
+        View(option.form, Layout((layers[name],), (1,))): option.rank or 0
+        for name, option in choices.items()
+        if option.form != "basis"
+    }
 
 
 class Factoriser:
-    """Holds the SVD of each wanted (layer, form), so that trying other ranks costs none.
+    """Holds a view's SVD, so that trying other ranks costs none. Without moments it is the paper's."""
 
-    `samples` is how many examples make it data-aware; with 0 it is the paper's plain SVD.
-    """
+    def __init__(self, view: View, moments: Mapping[tuple[str, str], Moments]) -> None:
+        self.form, self.layer = view.form, view.layout.layers[0]
+        self._spectrum: Any
+        if view.form == "basis":
+            targets = {x.name: Target(x, moments.get((x.name, "channel"))) for x in view.layout.layers}
+            self._spectrum = BasisSpectrum(view.layout, targets)
+            self.shape = max(view.layout.depths) * view.layout.taps, view.layout.pieces
+        else:
+            matrix = as_matrix(self.layer.dense, view.form)
+            self._spectrum, self.shape = (
+                decompose(matrix, moments.get(view.moments[0])),
+                (matrix.shape[1], matrix.shape[2]),
+            )
+        self.sigma: np.ndarray = self._spectrum.sigma.numpy()
+        self.max_rank = round(
+            self.layer.weights / self.layer.option(view.form, 1, view.layout.splits[0]).weights
+        )
+        """The paper's r_max: the rank at which the factors have as many weights as the layer."""
 
-    def __init__(self, context: Context, wanted: Iterable[tuple[str, str]], samples: int) -> None:
-        self.context, self.samples = context, samples
-        self.layers: dict[str, Any] = {layer.name: layer.module for layer in context.layers}
-        wanted = list(dict.fromkeys(wanted))
-        for name, _ in wanted:
-            if not self.layers[name].weight.isfinite().all():
-                raise EdgepackError(f"{name} has NaN or infinite weights; check the checkpoint")
-        moments = {}
-        if samples and wanted:
-            calibration = context.search_samples.first(samples)
-            moments = collect_moments(context.model.module, wanted, calibration, context.recipe.seed)
-        self.spectra: dict[tuple[str, str], Spectrum] = {
-            (name, form): decompose(forms.as_matrix(self.layers[name], form), moments.pop((name, form), None))
-            for name, form in track(wanted, "Decomposing layers")
+    def at(self, rank: int) -> dict[str, nn.Module]:
+        if self.form == "basis":
+            return self._spectrum.layers(rank)
+        return {
+            self.layer.name: make_pair(self.layer.dense, self.form, *balance(*self._spectrum.factors(rank)))
         }
 
-    def pair(self, name: str, form: str, rank: int) -> nn.Module:
-        """One layer, truncated alone."""
-        dense = self.layers[name]
-        return forms.make_pair(dense, form, *balance(*self.spectra[name, form].factors(rank)), dense.bias)
 
-    def build(self, choices: Choices) -> nn.Module:
-        ranked = {name: (option.form, option.rank) for name, option in choices.items() if option.rank}
-        if not self.samples or not ranked:
-            return self.context.replaced({name: self.pair(name, *choice) for name, choice in ranked.items()})
-        original, images = self.context.model.module, self.context.calibration_images(self.samples)
-        factors = {
-            name: (form, self.spectra[name, form].factors(rank)) for name, (form, rank) in ranked.items()
-        }
-        module = self.context.replaced(refit(original, factors, images))
-        recalibrate(module, original, images)
-        return module
+def refit(layer: Layer, new: Any, inputs: Tensor, wanted: Tensor) -> nn.Module:
+    if isinstance(new, BasisConv2d):
+        return refit_coefficients(new, inputs, wanted)
+    return refit_pair(layer.dense, new, inputs, wanted)

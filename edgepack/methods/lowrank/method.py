@@ -1,55 +1,62 @@
-"""The low-rank method from end to end: choose or replay the ranks, factorise, fine-tune."""
+"""The low-rank method: the metrics and searches of ENC, put together."""
 
-from functools import partial
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any
 
-from edgepack.methods import time_budget
+import numpy as np
+from torch import nn
+
+from edgepack.methods import driver, search
+from edgepack.methods.basis_layout import basis_obstacle, planned_bases
 from edgepack.methods.context import Context, Outcome
-from edgepack.methods.layers import Budget, macs
-from edgepack.methods.lowrank import candidates
-from edgepack.methods.lowrank.factoriser import Factoriser
+from edgepack.methods.driver import Space
+from edgepack.methods.layers import Budget, Choices, Layer
+from edgepack.methods.lowrank import candidates, curves
+from edgepack.methods.lowrank.factoriser import Factoriser, View, refit, views_in
 from edgepack.methods.lowrank.options import LowRankOptions
-from edgepack.methods.lowrank.ranks import Menus, RankChooser, smallest_shares
-from edgepack.methods.target import Goal
-from edgepack.training.devices import from_first_process
+from edgepack.methods.lowrank.pairs import forms_of
+from edgepack.methods.matrices import as_matrix
+from edgepack.methods.plan import LayerPlan
+from edgepack.methods.search import Pick, Table
+from edgepack.methods.time_budget import budget_of_time
+from edgepack.training.evaluation import Judge
 from edgepack.util.errors import EdgepackError
-from edgepack.util.progress import step
+from edgepack.util.progress import track
+
+_POOL = 40  # How many of the best under each half of the combined metric are scored by the whole.
 
 
 def run(context: Context, options: LowRankOptions) -> Outcome:
-    goals = {"a budget": context.budgets, "--accuracy": options.accuracy is not None, "--plan": context.plan}
-    given = [name for name, goal in goals.items() if goal]
-    if len(given) != 1:
-        raise EdgepackError(
-            (f"{' and '.join(given)} contradict each other" if given else "nothing says how far to compress")
-            + "; give one of a budget (any of --flops, --params, --latency), --accuracy, or --plan"
-        )
-    if options.accuracy is not None:
-        return _to_accuracy(context, options)
-    if context.plan:
-        choices, reasons = candidates.choices_of(context.plan, context.layers)
-        wanted = [(name, option.form) for name, option in choices.items() if option.rank]
-        module = Factoriser(context, wanted, context.calibration_count(options.samples, options.plain)).build(
-            choices
-        )
-        outcome = Outcome(module, candidates.describe(context.model.name, context.layers, choices, reasons))
-    else:
-        outcome = LowRank(context, options, context.budgets).within(context.budgets)
-    context.finetune(outcome.module)
-    return outcome
+    return driver.run(LowRank(context, options))
 
 
-class LowRank:
-    """Does the SVDs once, for any number of budgets of the same kinds as `budgets`."""
+class LowRank(driver.SearchMethod):
+    options: LowRankOptions
 
-    def __init__(self, context: Context, options: LowRankOptions, budgets: list[Budget]) -> None:
-        self.context, self.options = context, options
-        samples = context.calibration_count(options.samples, options.plain)
-        form, timed = options.form, time_budget.budget_of_time(budgets)
-        if timed and form == "auto" and options.curve != "pca" and options.search != "uniform":
+    def forms(self, layer: Layer) -> Sequence[str]:
+        return [*forms_of(layer.dense), *([] if basis_obstacle(layer) else ["basis"])]
+
+    def planned(self, rows: Sequence[LayerPlan]) -> Choices:
+        choices = dict(planned_bases(rows, self.layers))
+        for row in (row for row in rows if row.form != "basis"):
+            layer = self.layers[row.name]
+            full = min(as_matrix(layer.dense, row.form).shape[1:])
+            choices[row.name] = layer.option(row.form, row.rank_up_to(full))
+        return choices
+
+    def candidates(self, budgets: Sequence[Budget]) -> list[list[Choices]]:
+        options, form = self.options, self.options.form
+        if (
+            budget_of_time(budgets)
+            and form == "auto"
+            and options.curve != "pca"
+            and options.search != "uniform"
+        ):
             form = "all"
         compares = form in ("best", "all")
-        self.curve = options.curve or ("output" if samples else "weight" if compares else "pca")
-        if self.curve == "output" and not samples:
+        self.curve = options.curve or ("output" if self.samples else "weight" if compares else "pca")
+        if self.curve == "output" and not self.samples:
             raise EdgepackError(
                 "--curve output needs a data-aware factorisation; give --data, without --plain"
             )
@@ -57,42 +64,96 @@ class LowRank:
             raise EdgepackError(
                 f"--form {form} compares forms by their error; use neither --search uniform nor the pca curve"
             )
-        if not context.data and (options.search == "inf" or self.curve in ("measured", "combined")):
+        if not self.context.data and (options.search == "inf" or self.curve in ("measured", "combined")):
             asked = "--search inf" if options.search == "inf" else f"--curve {self.curve}"
             raise EdgepackError(f"{asked} measures accuracy; give --data")
-        menus, self.reasons = candidates.menus(context.layers, budgets, form, options.rank_step)
-        self.smallest = smallest_shares(context.layers, menus, time_budget.with_time_at(budgets, 1))
-        if timed and timed.share < self.smallest[budgets.index(timed)]:
-            _require_reachable(context, menus, timed)
-        wanted = [(name, option.form) for name, offered in menus.items() for option in offered if option.rank]
-        self.factoriser = Factoriser(context, wanted, samples)
-        self.chooser = RankChooser(context, menus, self.factoriser, options.samples)
+        offered, reasons = candidates.offer(self.context.layers, budgets, form, options.rank_step)
+        self.reasons |= reasons
+        return [[{name: option} for option in own] for name, own in offered.items()]
 
-    def within(self, budgets: list[Budget], search: str | None = None, curve: str | None = None) -> Outcome:
-        search, curve = search or self.options.search, curve or self.curve
-        # Machines may round an SVD differently, and all have to train the same shapes.
-        choose = partial(self.chooser.choose, method=search, curve=curve, candidates=self.options.candidates)
-        choices = from_first_process(time_budget.within_time(budgets, self.smallest, choose, dict))
-        with step("Factorising"):
-            module = self.factoriser.build(choices)
-        return Outcome(
-            module, candidates.describe(self.context.model.name, self.context.layers, choices, self.reasons)
+    def prepare(self, candidates: Sequence[Choices]) -> None:
+        views = dict.fromkeys(view for candidate in candidates for view in views_in(candidate, self.layers))
+        last_use = {key: view for view in views for key in view.moments}
+        moments = self.moments(list(last_use))
+        self._factorisers: dict[View, Factoriser] = {}
+        self._curves: dict[str, dict[View, np.ndarray]] = {}
+        for view in track(views, "Decomposing layers"):
+            self._factorisers[view] = Factoriser(view, moments)
+            moments = {key: sums for key, sums in moments.items() if last_use[key] != view}  # They are large.
+
+    def apply(self, choices: Choices) -> nn.Module:
+        new: dict[str, nn.Module] = {}
+        for view, rank in views_in(choices, self.layers).items():
+            new |= self._factorisers[view].at(rank)
+        return self.network(new, lambda name, *examples: refit(self.layers[name], new[name], *examples))
+
+    def error(self, candidate: Choices, curve: str | None = None) -> float:
+        if (curve := curve or self.curve) not in self._curves:
+            make = curves.FROM_SPECTRUM.get(curve)
+            self._curves[curve] = (
+                {view: make(one.sigma, one.max_rank) for view, one in self._factorisers.items()}
+                if make
+                else self._measure()
+            )
+        return -sum(
+            self._curves[curve][view][rank] for view, rank in views_in(candidate, self.layers).items()
         )
 
+    def pick(self, space: Space, limits: np.ndarray) -> Pick:
+        if (
+            self.options.search == "uniform"
+        ):  # ENC-Map, with the share of its own cost as every layer's curve.
+            shares = [(costs / limits).sum(axis=1) for costs in space.costs]
+            tables = [Table(s / (s[-1] or 1), costs) for s, costs in zip(shares, space.costs, strict=True)]
+            return search.enc_map(tables, limits)
+        curve = "measured" if self.curve == "combined" else self.curve
+        tables = space.tables(partial(self.error, curve=curve))
+        if self.options.search == "map":
+            return search.enc_map(tables, limits)
+        count = self.options.candidates if self.options.search == "inf" else 1
+        if self.curve == "combined":
+            picks = _best_combined(space.tables(partial(self.error, curve="pca")), tables, limits, count)
+        else:
+            picks = search.enc_model(tables, limits, count)
+        if len(picks) == 1:
+            return picks[0]
+        rivals = track(picks, "Trying the best candidates")
+        return max(rivals, key=lambda pick: self._judge(self.apply(space.choices(pick))))
 
-def _require_reachable(context: Context, menus: Menus, budget: time_budget.TimeBudget) -> None:
-    """Before any SVD."""
-    fastest = {
-        layer.name: min(menus[layer.name], key=partial(budget.cost, layer)) for layer in context.layers
-    }
-    if (share := budget.whole(fastest)) > budget.share:
-        raise time_budget.out_of_reach(budget, share)
+    def _measure(self) -> dict[View, np.ndarray]:
+        """Truncate one layer at a time. The others stay dense, which is what r_max means in a result."""
+        module: Any = nn.ModuleDict({"model": self.context.replaced({})})
+        baseline = self._judge(module.model)[0]
+        if not baseline > 0:
+            raise EdgepackError(
+                f"the original model scores {baseline:g} on this data, so measured curves say nothing; "
+                "check the labels and the preprocessing, or use another --curve"
+            )
+        found = {}
+        for view, one in track(self._factorisers.items(), "Measuring each layer's curve"):
+            path = f"model.{one.layer.name}".strip(".")
+            kept, accuracies = module.get_submodule(path), {}
+            for rank in curves.sample_ranks(curves.vbmf_rank(one.sigma.mean(0), one.shape), one.max_rank):
+                module.set_submodule(path, one.at(rank)[one.layer.name])
+                accuracies[rank] = self._judge(module.model)[0] / baseline
+            module.set_submodule(path, kept)
+            found[view] = curves.measured_curve(accuracies, one.max_rank)
+        return found
+
+    @cached_property
+    def _judge(self) -> Judge:
+        """On the end of the training examples, where calibration takes the start."""
+        samples = self.context.search_samples.select(slice(-self.options.samples, None))
+        return Judge(self.context.model.module, samples, self.context.metric, self.context.device)
 
 
-def _to_accuracy(context: Context, options: LowRankOptions) -> Outcome:
-    assert options.accuracy is not None
-    goal = Goal(context, options.accuracy, options.tolerance)
-    lowrank = LowRank(context, options, [Budget("flops", macs, 1.0)])
-    if lowrank.smallest[0] >= 1:
-        raise EdgepackError(f"no layer of {context.model.name} gains by factorising; lower --rank-step")
-    return goal.smallest(lowrank.smallest[0], lambda share: lowrank.within([Budget("flops", macs, share)]))
+def _best_combined(pca: list[Table], measured: list[Table], limits: np.ndarray, count: int) -> list[Pick]:
+    """By `A_p * C / C_orig + A_m`, which is no sum over layers, so its two halves propose."""
+    original = sum(table.costs[-1, 0] for table in pca)
+
+    def combined(pick: Pick) -> float:
+        share = search.total_cost(pca, pick)[0] / original
+        return np.logaddexp(search.total_score(pca, pick) + np.log(share), search.total_score(measured, pick))
+
+    pool = [pick for half in (pca, measured) for pick in search.enc_model(half, limits, max(count, _POOL))]
+    return sorted(dict.fromkeys(pool), key=combined, reverse=True)[:count]

@@ -1,4 +1,4 @@
-"""The SVD of a layer, plain or weighted by what the layer reads and by what depends on its output.
+"""The moments of what a layer reads and of what depends on its output, and its SVD weighted by them.
 
 With S = A^T A the second moment of the vectors that M's rows read, and G = B^T B that of the gradients at
 its columns, an error E in M moves the network's output by about |A E B^T|^2 (the K-FAC approximation).
@@ -6,23 +6,29 @@ The best rank-r matrix in that norm is the truncated SVD of A M B^T, mapped back
 the squares of the singular values left out are the error that remains.
 """
 
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from edgepack.methods.matrices import column_gradients, patches
+from edgepack.training.losses import tensors_of
+from edgepack.training.samples import Samples, batch_size_for
+from edgepack.util.progress import track
 
 # Past this size a moment keeps only its diagonal: VGG-16's first dense layer would need 2.5 GB.
 _MAX_FULL_MOMENT = 4608
 
 
 class Moment:
-    """A running sum of `v v^T` over vectors given as `[groups, features, positions]`.
+    """A running sum of `v v^T` over vectors given as `[groups, features, positions]`."""
 
-    Each feature stands for `copies` neighbouring ones, which are taken to be uncorrelated.
-    """
-
-    def __init__(self, copies: int = 1) -> None:
-        self.sum, self.count, self.copies = torch.zeros(()), 0, copies
+    def __init__(self) -> None:
+        self.sum, self.count = torch.zeros(()), 0
 
     def add(self, vectors: Tensor) -> None:
         full = vectors.shape[1] <= _MAX_FULL_MOMENT
@@ -35,9 +41,6 @@ class Moment:
         diagonal = moment.diagonal(dim1=1, dim2=2) if moment.ndim == 3 else moment
         shrinkage = 1e-4 + 0.1 * moment.shape[1] / self.count
         diagonal += shrinkage * diagonal.mean(1, keepdim=True) + 1e-20
-        if self.copies > 1:
-            unit = torch.eye(self.copies) if moment.ndim == 3 else torch.ones(self.copies)
-            moment = torch.kron(moment, unit[None].double())
         return _Root((torch.linalg.cholesky(moment).mT if moment.ndim == 3 else moment.sqrt()).to(dtype))
 
 
@@ -61,6 +64,45 @@ class Moments:
     inputs: Moment
     gradients: Moment
     images: int
+
+
+def projections(module: nn.Module, samples: Samples, seed: int, title: str) -> Iterator[Tensor]:
+    """A random projection of each batch's outputs. Its gradient's second moment measures the squared change
+    of the output. A loss would not do: on training images a good classifier's is nearly flat."""
+    generator, size = torch.Generator().manual_seed(seed), batch_size_for(samples)
+    for inputs, _ in track(samples.batches(size), title, samples.batch_count(size)):
+        with torch.enable_grad():
+            terms = [
+                (y * torch.randn(y.shape, generator=generator)).sum() for y in tensors_of(module(inputs))
+            ]
+            projection = sum(terms, torch.zeros((), requires_grad=True))
+        yield projection
+
+
+def collect_moments(
+    module: nn.Module, wanted: Iterable[tuple[str, str]], samples: Samples, seed: int
+) -> dict[tuple[str, str], Moments]:
+    """The moments of each (layer, form), in one forward and backward pass."""
+    moments = {key: Moments(Moment(), Moment(), len(samples)) for key in wanted}
+    probes: list[Tensor] = []
+
+    def observe(form: str, sums: Moments, dense: Any, args: Any, output: Tensor) -> Tensor:
+        sums.inputs.add(patches(dense, args[0].detach(), form))
+        # The layer's output may be changed in place later, so the gradient is caught on a term added to it.
+        probes.append(torch.zeros((), requires_grad=True))
+        term = probes[-1].expand_as(output)
+        term.register_hook(lambda gradient: sums.gradients.add(column_gradients(dense, form, gradient)))
+        return output + term
+
+    with ExitStack() as hooks:
+        for (name, form), sums in moments.items():
+            hooks.enter_context(
+                module.get_submodule(name).register_forward_hook(partial(observe, form, sums))
+            )
+        for projection in projections(module, samples, seed, "Measuring activations"):
+            torch.autograd.grad(projection, probes, allow_unused=True)
+            probes.clear()
+    return moments
 
 
 @dataclass(frozen=True)
@@ -92,11 +134,3 @@ def decompose(matrix: Tensor, moments: Moments | None = None) -> Spectrum:
     if moments:
         first, second = rows.solve(first), columns.solve(second.mT).mT
     return Spectrum(sigma.double(), first.float(), second.float())
-
-
-def balance(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """The same product as `U sqrt(sigma)` and `sqrt(sigma) V^T`, the pair that trains best."""
-    (left, a), (right, b) = torch.linalg.qr(first), torch.linalg.qr(second.mT)
-    u, sigma, vh = torch.linalg.svd(a.double() @ b.double().mT)
-    root = sigma.sqrt()
-    return left @ (u * root[:, None]).float(), (root[..., None] * vh).float() @ right.mT

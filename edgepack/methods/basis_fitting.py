@@ -3,20 +3,20 @@
 A layer's weight, as a `(c k) x n` matrix M, is approximated by `(I_s (x) B) A`: each of its s blocks of rows
 is a combination of the columns of B. The error E is measured as `|R E Q^T|^2`. With data, R and Q are roots
 of the moments of the layer's inputs and output gradients, and that is about the squared change of the
-network's output (see `lowrank.spectrum`). Without, it is `|E|^2 / |M|^2`, the penalty of the joint loss.
+network's output (see `moments`). Without, it is `|E|^2 / |M|^2`, the penalty of the joint loss.
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from edgepack.methods.basis.layout import Layout, conv_of
+from edgepack.methods.basis_layout import Layout
+from edgepack.methods.bottom_up import ridge
 from edgepack.methods.layers import Layer
-from edgepack.methods.lowrank import forms
-from edgepack.methods.lowrank.spectrum import Moment, Moments, decompose
+from edgepack.methods.matrices import as_matrix, by_position, in_form
+from edgepack.methods.moments import Moment, Moments, decompose
 from edgepack.nn import BasisConv2d
 
 _ALTERNATIONS = 20
@@ -26,7 +26,7 @@ class Target:
     """One layer's weight, with the norm in which it is to be matched."""
 
     def __init__(self, layer: Layer, moments: Moments | None) -> None:
-        self.matrix = forms.as_matrix(conv_of(layer), "channel")[0].double()
+        self.matrix = as_matrix(layer.dense, "channel")[0].double()
         self.inputs = moments.inputs if moments else None
         if moments:
             self.weighted = (
@@ -51,7 +51,7 @@ class Target:
         return moment.view(splits, rows, splits, rows).diagonal(dim1=0, dim2=2).mean(2)
 
 
-class Spectrum:
+class BasisSpectrum:
     """A layout's basis filters, the most useful first, and what each further one gains."""
 
     def __init__(self, layout: Layout, targets: Mapping[str, Target]) -> None:
@@ -69,13 +69,15 @@ class Spectrum:
                 shape = shape if self.sliced else shape + moment / scale
             self.pieces.append(pieces)
         matrix = torch.cat([F.pad(part, (0, 0, 0, rows - len(part))) for part in self.pieces], 1)[None]
+        root = None
         if shape.ndim:
             common = Moment()
             common.sum, common.count = shape[None], count
             root = common.root(len(self.targets), torch.float64)
-            self.filters = root.solve(decompose(root.times(matrix)).first.double())[0]
-        else:
-            self.filters = decompose(matrix).first[0].double()
+        spectrum = decompose(root.times(matrix) if root else matrix)
+        self.filters = (root.solve(spectrum.first.double()) if root else spectrum.first.double())[0]
+        self.sigma = spectrum.sigma
+        """Its squares are what each filter gains if the pieces are uncorrelated: quicker than `errors`."""
 
     def errors(self, largest: int) -> Tensor:
         """The error left by a basis of 1, 2, ... `largest` filters, each with its best coefficients.
@@ -103,10 +105,12 @@ class Spectrum:
         stacked = torch.cat([part.flatten(0, 1) for part in coefficients])
         energy, turn = torch.linalg.eigh(stacked.T @ stacked / len(coefficients))
         scale = energy.clamp(min=1e-6 * float(energy.max()) + 1e-30) ** 0.25
-        kernel = conv_of(self.layout.layers[0]).kernel_size
+        kernel = self.layout.layers[0].dense.kernel_size
         basis = torch.nn.Parameter((filters @ turn * scale).T.reshape(size, -1, *kernel).float().contiguous())
         return {
-            layer.name: _layer(conv_of(layer), basis, part @ turn / scale)
+            layer.name: in_form(
+                layer.dense, "basis", size, part.shape[1], basis=basis, coefficients=part @ turn / scale
+            )
             for layer, part in zip(self.layout.layers, coefficients, strict=True)
         }
 
@@ -140,35 +144,14 @@ def _least_squares(design: Tensor, wanted: Tensor) -> Tensor:
     return torch.cholesky_solve(design.T @ wanted, _gram_root(design))
 
 
-def _layer(conv: Any, basis: torch.nn.Parameter, coefficients: Tensor) -> BasisConv2d:
-    _, splits, size = coefficients.shape
-    geometry = (conv.in_channels, conv.out_channels, conv.kernel_size, conv.stride, conv.padding)
-    with torch.device("meta"):  # Initialising would draw on the caller's generator.
-        layer = BasisConv2d(
-            *geometry, splits=splits, basis_size=size, dilation=conv.dilation, bias=False, basis=basis
-        )
-    layer.coefficients = torch.nn.Parameter(coefficients.float().contiguous())
-    if conv.bias is not None:
-        layer.bias = torch.nn.Parameter(conv.bias.detach().clone())
-    return layer.requires_grad_(conv.weight.requires_grad).eval()
-
-
 def refit_coefficients(layer: BasisConv2d, inputs: Tensor, wanted: Tensor) -> BasisConv2d:
-    """Ridge regression, in place, of the layer's remaining error on its basis responses."""
-    gram, cross, count = torch.zeros(()), torch.zeros(()), 0
-    depth, mixing = layer.in_channels // layer.splits, layer.coefficients.flatten(1)
-    repeated = layer.basis[:, :depth].repeat(layer.splits, 1, 1, 1)
-    chunk = max(1, (1 << 18) // inputs[0].numel())
-    for part, target in zip(inputs.split(chunk), wanted.split(chunk), strict=True):
+    """In place, towards giving the wanted outputs."""
+    repeated = layer.basis[:, : layer.in_channels // layer.splits].repeat(layer.splits, 1, 1, 1)
+
+    def terms(part: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         responses = F.conv2d(part, repeated, None, layer.stride, layer.padding, layer.dilation, layer.splits)
-        features = responses.transpose(0, 1).flatten(1)
-        error = target.transpose(0, 1).flatten(1) - mixing @ features
-        if layer.bias is not None:
-            error -= layer.bias[:, None]
-        gram, cross = gram + (features @ features.T).double(), cross + (features @ error.T).double()
-        count += features.shape[1]
-    if count >= 2 * len(gram):  # With fewer equations, it would not improve on the SVD.
-        diagonal = gram.diagonal()
-        diagonal += (1e-5 + len(gram) / count) * diagonal + 1e-6 * diagonal.mean() + 1e-20
-        layer.coefficients.add_(torch.linalg.solve(gram, cross).T.reshape(layer.coefficients.shape))
+        outputs = F.conv2d(responses, layer.coefficients.flatten(1)[..., None, None], layer.bias)
+        return by_position(layer, responses), by_position(layer, target - outputs)
+
+    ridge(layer.coefficients, inputs, wanted, terms)
     return layer

@@ -1,0 +1,118 @@
+"""The compression methods. A new one is a package and a row here. Free of torch, for the command line."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import Field, dataclass, fields
+
+from edgepack.methods.basis.options import BasisOptions
+from edgepack.methods.binary.options import BinaryOptions
+from edgepack.methods.dct.options import DctOptions
+from edgepack.methods.lowrank.options import LowRankOptions
+from edgepack.methods.options import Budgets, Options, flag
+from edgepack.util.errors import EdgepackError
+
+BUDGETS = tuple(budget.name for budget in fields(Budgets))
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    options: type[Options]
+    run: str
+    """`module:function`, imported on first use. From a `Context` and the options to an `Outcome`."""
+    goals: tuple[tuple[str, ...], ...]
+    """What may say how far to go, besides a plan: budgets, and fields of `options`. Only those of one group
+    can be given together. A method that takes `latency` takes any `Budget` of a user's own."""
+    swept: tuple[str, ...]
+    """The goals that a sweep varies."""
+    needs_goal: bool = True
+    trains: bool = False
+    """Even without `epochs`."""
+    packs: bool = False
+    """It comes after all others, and so alone takes a model that is packed already."""
+
+    @property
+    def goal_names(self) -> list[str]:
+        return [goal for group in self.goals for goal in group]
+
+    def check_goals(self, given: Sequence[str]) -> None:
+        """`given` names the budgets, the goals among the options, and `plan`."""
+        rivals: dict[tuple[str, ...], str] = {}
+        remedy = either(map(flag, [*self.goal_names, "plan"]))
+        for goal in given:
+            kind = goal if goal in (*BUDGETS, *self.goal_names, "plan") else "latency"
+            group = next((group for group in (*self.goals, ("plan",)) if kind in group), None)
+            if group is None:
+                able = either(method.name for method in METHODS.values() if kind in method.goal_names)
+                fault = "search by time" if goal == "latency" else f"keep {flag(goal)}"
+                raise EdgepackError(
+                    f"--method {self.name} cannot {fault}; give {remedy}, or use --method {able}"
+                    + (" and then pack the result" if self.packs else "")
+                    + (". With --board alone you see the result's time" if goal == "latency" else "")
+                )
+            rivals.setdefault(group, flag(goal))
+        if len(rivals) > 1:
+            raise EdgepackError(f"{' and '.join(rivals.values())} contradict each other; give one of them")
+        if not rivals and self.needs_goal:
+            raise EdgepackError(f"nothing says how far to compress; give {remedy}")
+
+
+METHODS = {
+    method.name: method
+    for method in (
+        Method(
+            "lowrank",
+            LowRankOptions,
+            "edgepack.methods.lowrank.method:run",
+            (BUDGETS, ("accuracy",)),
+            BUDGETS,
+        ),
+        Method(
+            "basis",
+            BasisOptions,
+            "edgepack.methods.basis.method:run",
+            (BUDGETS, ("accuracy",), ("basis_size",)),
+            BUDGETS,
+        ),
+        Method(
+            "binary",
+            BinaryOptions,
+            "edgepack.methods.binary.method:run",
+            (("prune", "flops", "params"), ("alpha",)),
+            ("prune",),
+            needs_goal=False,
+            trains=True,
+        ),
+        Method("dct", DctOptions, "edgepack.methods.dct.method:run", (("ratio",),), ("ratio",), packs=True),
+    )
+}
+
+
+def either(names: Iterable[str]) -> str:
+    *others, last = names
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def find_method(name: str) -> Method:
+    if name not in METHODS:
+        raise EdgepackError(f"there is no method {name!r}; choose {either(METHODS)}")
+    return METHODS[name]
+
+
+def settings() -> dict[str, Field]:
+    """The budgets and every method's options. Methods share an option by inheriting it."""
+    found: dict[str, Field] = {}
+    kinds: list[type] = [Budgets, *(method.options for method in METHODS.values())]
+    for kind in kinds:
+        for declared in fields(kind):
+            if found.setdefault(declared.name, declared) is not declared:
+                raise TypeError(f"two methods declare {declared.name}; let both inherit it")
+    return found
+
+
+def swept_goals() -> dict[str, list[str]]:
+    """With the methods that each applies to."""
+    found: dict[str, list[str]] = {}
+    for method in METHODS.values():
+        for goal in method.swept:
+            found.setdefault(goal, []).append(method.name)
+    return found
