@@ -5,6 +5,7 @@ python -m benchmarks.dct_density [BOARD ...]
 
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +18,7 @@ from edgepack.compiler.link import link
 from edgepack.graph.window import Window
 from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.core import Core
-from edgepack.kernels.frequency import Frequency
-from edgepack.kernels.schedules import Chain, conv_kernel, ranked_schedules, single_kernel
+from edgepack.kernels.schedules import Chain, choose_kernel, conv_kernel, ranked_schedules
 from edgepack.kernels.strips import Conv
 from edgepack.measure.tuning_case import TuningCase
 
@@ -33,13 +33,16 @@ def time_ratios(board: str, channels: int, side: int) -> tuple[list[float], list
     core, runner, rng = Core.of(profile), runner_here(profile), np.random.default_rng(0)
     conv = Conv(Window((side, side), (3, 3), padding=(1, 1, 1, 1)), channels, channels, channels)
     chain = Chain(1, (conv,))
-    dense, case = conv_kernel(core, chain, ranked_schedules(core, chain)[0]), TuningCase(chain)
+    dense, case = choose_kernel(core, chain)[0], TuningCase(chain)
     spectra, bias = case.filters[0]
     ratios, chosen = [], []
     for density in DENSITIES:
         kept = rng.random(spectra.shape) < density
         case.filters = [(idctn(spectra * kept, axes=(2, 3), norm="ortho"), bias)]
-        sparse = single_kernel(Frequency(core, conv, int(kept.sum())), 1)
+        packed = Chain(1, (replace(conv, dct_nonzeros=int(kept.sum())),))
+        ranked = ranked_schedules(core, packed)
+        schedule = next(each for each in ranked if each.algorithms[0].family == "dct")
+        sparse = conv_kernel(core, packed, schedule)
         with tempfile.TemporaryDirectory() as folder:
             program = Path(folder) / "run"
             link(assemble(case.network([dense, sparse]), core, quiet=True), profile, program)
@@ -47,7 +50,7 @@ def time_ratios(board: str, channels: int, side: int) -> tuple[list[float], list
         expected = case.expected()
         np.testing.assert_allclose(result.outputs, [expected] * 2, atol=1e-4 * np.abs(expected).max())
         ratios.append(result.kernel_ms[3] / result.kernel_ms[1])
-        chosen.append(sparse.work.blended_cost(core) < dense.work.blended_cost(core))
+        chosen.append(schedule is ranked[0])
     return ratios, chosen, result.timing
 
 

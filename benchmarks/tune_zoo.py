@@ -1,6 +1,9 @@
-"""Writes the shipped records in tuning/, for the zoo and the workloads. It resumes if interrupted.
+"""Writes the shipped records in tuning/, for the zoo and the workloads.
 
 python -m benchmarks.tune_zoo [BOARD ...]
+
+Only those that beat the default are shipped. All stay in build/tuning, from which an interrupted run resumes:
+delete that folder when the kernels have changed.
 """
 
 import sys
@@ -8,8 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.workloads import WORKLOADS
+from edgepack.compiler.tuning import read_records, write_records
 from edgepack.graph.counts import total_macs
 from edgepack.hardware.catalogue import load_profile
+from edgepack.hardware.core import Core
 from edgepack.measure.tuner import tune
 from edgepack.models.model import Model
 from edgepack.models.zoo import ZOO
@@ -17,6 +22,7 @@ from edgepack.models.zoo import ZOO
 BOARDS = ["pi4", "odroid", "pi3", "pi5", "odroid-little"]
 """One for each core: the A72, A15, A53, A76 and A7."""
 _LARGE_MACS = 2.5e9
+_ROOT = Path(__file__).parents[1]
 
 
 def models() -> Iterator[Model]:
@@ -31,8 +37,11 @@ def main(boards: list[str]) -> None:
     for model in models():
         trials = 4 if total_macs(model.graph) < _LARGE_MACS else 2
         for board in boards:
-            tuned = tune(model, load_profile(board), trials=trials, out=Path(__file__).parents[1] / "tuning")
+            tuned = tune(model, load_profile(board), trials=trials, out=_ROOT / "build/tuning")
             print(f"{model.name} on {board}: {tuned.new} new shapes", flush=True)
+    for core in (Core.of(load_profile(board)) for board in boards):
+        records = read_records(_ROOT / "build/tuning", core)
+        write_records(_ROOT / "tuning", core, {key: each for key, each in records.items() if each.schedule})
 
 
 if __name__ == "__main__":

@@ -29,4 +29,5 @@ def test_the_bare_deploy_works(source, tmp_path):
     assert python("-c", "import edgepack; print(edgepack.__file__)").startswith(str(site))
     record = json.loads(python(site / "bin" / "edgepack", "deploy", "--board", "odroid", "--json"))
     assert (record["model"], record["timing"], record["random_weights"]) == ("resnet20", "estimated", False)
-    assert all(layer["tuned"] for layer in record["layers"] if layer["kind"] == "conv")
+    shipped = {path.name: path.read_text() for path in (site / "edgepack/tuning").glob("*.json")}
+    assert shipped == {path.name: path.read_text() for path in (ROOT / "tuning").iterdir()}

@@ -10,6 +10,7 @@ from edgepack.compiler.steps import Buffer, Constant, Network, Operand
 from edgepack.hardware.core import Core, round_up
 from edgepack.kernels.base import OVERREAD_BYTES
 from edgepack.util import progress
+from edgepack.util.dtype import BIT
 
 _ALIGNMENT = 64
 
@@ -83,7 +84,7 @@ def assemble(network: Network, core: Core, quiet: bool = False) -> Program:
     for step, code in zip(network.steps, compiled, strict=True):
         args, launch, bits = tuple(map(argument, step.operands)), code.launch, step.operands[0]
         # A binary layer's input goes to the trace, from which `verify` checks the network layer by layer.
-        trace = (offsets[bits], bits.size) if step.binary and isinstance(bits, Buffer) else (0, 0)
+        trace = (offsets[bits], bits.size) if step.dtype == BIT and isinstance(bits, Buffer) else (0, 0)
         calls.append(Call(code.symbol, args, launch.rounds, launch.tasks, launch.shared_scratch, *trace))
 
     def scratch(shared: bool) -> int:

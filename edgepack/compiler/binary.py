@@ -1,22 +1,24 @@
 """From binary layers to kernels on packed bits, with batch norm and sign folded into thresholds."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 
-from edgepack.compiler.convolutions import window_of
 from edgepack.compiler.epilogue import as_affine, find_epilogue
 from edgepack.compiler.relax import Var
 from edgepack.compiler.steps import Constant, Step
 from edgepack.compiler.values import Values
+from edgepack.graph.forms import form_of
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.ops import run_node
-from edgepack.kernels.activations import POINTWISE
+from edgepack.graph.vocabulary import Trait, having
 from edgepack.kernels.binary import MAX_PRODUCTS, BinaryConv, PackSigns, words
-from edgepack.kernels.schedules import single_kernel
-from edgepack.util.dtype import BIT
+from edgepack.kernels.schedules import Chain, choose_kernel
+from edgepack.kernels.strips import Conv
+from edgepack.util.dtype import BIT, FLOAT32
 from edgepack.util.errors import EdgepackError
 
 
@@ -60,7 +62,9 @@ def _path_to_signs(values: Values, name: str) -> list[Node] | None:
     path = []
     while not only_signs_matter(values, name):
         node = values.graph.sole_consumer(name)
-        if node is None or not (node.op in POINTWISE or node.op == "prelu" or as_affine(values, node, name)):
+        if node is None or not (
+            node.op in (*having(Trait.POINTWISE), "prelu") or as_affine(values, node, name)
+        ):
             return None
         path.append(node)
         name = node.output
@@ -93,29 +97,27 @@ def lower_binary(values: Values, node: Node, lower: Callable[[Node], None]) -> N
     bits = values.get(node.inputs[0], "bits")
     if bits is None:
         bits = lower_signs(values, node, node.inputs[0])
-    layer = partial(
-        BinaryConv, values.core, window_of(node, shape[2:], weight.shape[2:]), shape[1], len(weight)
-    )
+    window = form_of(values.graph, node).window
+    conv = Conv(window, shape[1], words(shape[1]), len(weight), dtype=BIT, out_dtype=BIT)
     path = _path_to_signs(values, node.output)
     residual: Var = "zeros"
     if path is not None and (found := _thresholds(values, node, path, weight[0].size)):
-        nodes, method = [node, *path], layer(writes_bits=True)
-        weight = weight ^ found[0][:, None, None, None]
-        table = Constant(partial(method.thresholds, weight, found[1]))
+        nodes, weight = [node, *path], weight ^ found[0][:, None, None, None]
+        table = partial(BinaryConv.thresholds, least=found[1])
         form, out_shape = "bits", _bits_shape(values, node.output)
     else:
         after = find_epilogue(values, node, lower)
-        nodes, method = [node, *after.nodes], layer(False, after.residual is not None, after.activation)
-        table = Constant(
-            partial(method.scales, weight, values.array(node, "scale").ravel() * after.scale, after.shift)
+        nodes, scale = [node, *after.nodes], values.array(node, "scale").ravel() * after.scale
+        conv = replace(
+            conv, out_dtype=FLOAT32, residual=after.residual is not None, activation=after.activation
         )
+        table = partial(BinaryConv.scales, scale=scale, shift=after.shift)
         residual = values.image(after.residual) if after.residual else residual
         form, out_shape = "image", values.image_shape(values.graph.shapes[node.output])
-    step = Step(single_kernel(method, shape[0]), "conv", nodes, binary=True)
-    operands = [bits, residual, "zeros", Constant(partial(method.pack, weight)), table]
+    kernel, _ = choose_kernel(values.core, Chain(shape[0], (conv,)))
+    (stage,) = kernel.stages
+    assert isinstance(stage, BinaryConv)
+    constants = Constant(partial(stage.pack, weight)), Constant(partial(table, stage, weight))
+    step, operands = Step(kernel, "conv", nodes, dtype=BIT), [bits, residual, "zeros", *constants]
     values.fuse(nodes)
-    values.define(
-        nodes[-1].output,
-        form,
-        values.function.call(step, operands, out_shape, BIT if form == "bits" else node.dtype),
-    )
+    values.define(nodes[-1].output, form, values.function.call(step, operands, out_shape, conv.out_dtype))

@@ -11,13 +11,16 @@ from pathlib import Path
 
 import tvm
 
-from edgepack import kernels
 from edgepack.hardware.core import Core
 from edgepack.kernels.base import Kernel, Launch
 from edgepack.kernels.builder import Builder
 from edgepack.util.digests import checksum, sources_digest
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import cache_dir, replacing, write_atomic
+
+_PACKAGE = Path(__file__).parents[1]
+_SOURCES = ("kernels", "hardware", "graph/window.py", "util/dtype.py", "compiler/codegen.py")
+"""The folders and files that decide a kernel's code, beside the kernel's own description."""
 
 
 @dataclass(frozen=True)
@@ -29,9 +32,11 @@ class Compiled:
 
 @cache
 def _generator_digest() -> str:
-    """Of everything that decides a kernel's code, beside the kernel's own description."""
     tools = [version(name) for name in ("apache-tvm", "apache-tvm-ffi")]
-    return repr([*tools, checksum(Path(__file__)), sources_digest(Path(kernels.__file__).parent, "*.py")])
+    paths = [_PACKAGE / name for name in _SOURCES]
+    return repr(
+        [*tools, *(sources_digest(path, "*.py") if path.is_dir() else checksum(path) for path in paths)]
+    )
 
 
 def symbol_of(core: Core, kernel: Kernel) -> str:

@@ -8,21 +8,21 @@ from functools import partial
 import numpy as np
 
 from edgepack.compiler.epilogue import Epilogue, find_epilogue
-from edgepack.compiler.rewrite import LINEARS
 from edgepack.compiler.steps import Constant, Step
 from edgepack.compiler.tuning import Tuning
-from edgepack.compiler.values import Values, nchw
+from edgepack.compiler.values import Values
+from edgepack.graph.forms import form_of
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.window import Window
 from edgepack.hardware.core import Core
-from edgepack.kernels import frequency
 from edgepack.kernels.activations import Activation
-from edgepack.kernels.schedules import Chain, conv_kernel, ranked_schedules, single_kernel
-from edgepack.kernels.strips import Conv, ConvMethod, StripKernel
+from edgepack.kernels.frequency import few_nonzeros
+from edgepack.kernels.schedules import Chain, choose_kernel
+from edgepack.kernels.strips import Conv, ConvStage
 
 
 @dataclass(frozen=True)
-class Factor:
+class Filters:
     """One convolution with its weights, `[out, in / groups, height, width]`."""
 
     window: Window
@@ -49,52 +49,27 @@ class Factor:
     def depthwise(self) -> bool:
         return not self.shared and 1 < self.groups == self.in_channels == self.out_channels
 
-    def folding(self, epilogue: Epilogue) -> "Factor":
+    def folding(self, epilogue: Epilogue) -> "Filters":
         bias = epilogue.shift + (0 if self.bias is None else self.bias * epilogue.scale)
         return replace(self, bias=bias, scale=epilogue.scale, activation=epilogue.activation)
 
 
-def window_of(node: Node, size: tuple[int, ...], kernel: tuple[int, ...]) -> Window:
-    options = [tuple(node.attrs[name]) for name in ("stride", "padding")]
-    dilation = tuple(node.attrs.get("dilation", (1, 1)))
-    return Window((size[0], size[1]), (kernel[0], kernel[1]), options[0], options[1], dilation)
-
-
-def _factors(graph: Graph, node: Node) -> list[Factor]:
-    shape = graph.shapes[node.inputs[0]]
+def _factors(graph: Graph, node: Node) -> list[Filters]:
     arrays = {role: graph.tensors[key].detach().numpy() for role, key in node.tensors.items()}
-    bias = arrays.get("bias")
-    groups = node.attrs.get("groups", 1)
-    if node.op in LINEARS:
-        window = Window((math.prod(shape[:-1]), 1))
-        roles = ["weight"] if node.op == "linear" else ["first", "second"]
-        factors = [Factor(window, arrays[role][:, :, None, None]) for role in roles]
-        return [*factors[:-1], replace(factors[-1], bias=bias)]
-    if node.op == "conv2d":
-        weight = arrays["weight"]
-        return [Factor(window_of(node, shape[2:], weight.shape[2:]), weight, bias, groups)]
-    if node.op == "basis_conv2d":
-        splits, coefficients = node.attrs["splits"], arrays["coefficients"]
-        basis = arrays["basis"]
-        window = window_of(node, shape[2:], basis.shape[2:])
-        mixing = Factor(Window(window.out), coefficients.reshape(len(coefficients), -1, 1, 1), bias)
-        return [
-            Factor(
-                window, basis, None, splits, node.tensors["basis"], unread=basis.shape[1] - shape[1] // splits
-            ),
-            mixing,
-        ]
-    first, second = arrays["first"], arrays["second"]
-    whole = window_of(node, shape[2:], first.shape[2:])
-    if node.attrs["form"] == "channel":
-        return [Factor(whole, first, None, groups), Factor(Window(whole.out), second, bias, groups)]
-    (sy, sx), (top, left, bottom, right), (dy, dx) = whole.stride, whole.padding, whole.dilation
-    down = Window(whole.size, whole.kernel, (sy, 1), (top, 0, bottom, 0), (dy, 1))
-    across = Window(down.out, (1, second.shape[3]), (1, sx), (0, left, 0, right), (1, dx))
-    return [Factor(down, first, None, groups), Factor(across, second, bias, groups)]
+    *leading, last = (
+        Filters(
+            each.window,
+            arrays[each.role].reshape(each.shape),
+            groups=each.groups,
+            shared=node.tensors[each.role] if each.shared else None,
+            unread=each.unread,
+        )
+        for each in form_of(graph, node).factors
+    )
+    return [*leading, replace(last, bias=arrays.get("bias"))]
 
 
-def _joins(first: Factor, second: Factor) -> bool:
+def _joins(first: Filters, second: Filters) -> bool:
     """Whether two layers are best run strip by strip: the halves of a factorised or a separable one."""
     if not second.window.is_pointwise(0) or second.depthwise:
         return False
@@ -111,7 +86,7 @@ def _widened(array: np.ndarray, axis: int, groups: int, lanes: int) -> np.ndarra
     return padded.reshape(*array.shape[:axis], -1, *array.shape[axis + 1 :])
 
 
-def _widen_outputs(factor: Factor, groups: int, lanes: int) -> Factor:
+def _widen_outputs(factor: Filters, groups: int, lanes: int) -> Filters:
     bias, scale = (
         None if each is None else _widened(each, 0, groups, lanes) for each in (factor.bias, factor.scale)
     )
@@ -123,7 +98,7 @@ def _widen_outputs(factor: Factor, groups: int, lanes: int) -> Factor:
     )
 
 
-def _merge_groups(factor: Factor, lanes: int) -> Factor:
+def _merge_groups(factor: Filters, lanes: int) -> Filters:
     """Join neighbouring groups, with zero weights between them, until each has whole vectors of outputs."""
     outputs, inputs = len(factor.weight) // factor.groups, factor.weight.shape[1]
     divisors = (m for m in range(1, factor.groups + 1) if factor.groups % m == 0)
@@ -136,7 +111,7 @@ def _merge_groups(factor: Factor, lanes: int) -> Factor:
     return replace(factor, weight=weight, groups=factor.groups // merged)
 
 
-def _aligned(factors: list[Factor], lanes: int) -> list[Factor]:
+def _aligned(factors: list[Filters], lanes: int) -> list[Filters]:
     """The same function, with whole vectors of outputs in every group."""
     *leading, last = factors
     for i, first in enumerate(leading):
@@ -146,14 +121,14 @@ def _aligned(factors: list[Factor], lanes: int) -> list[Factor]:
     return [*leading, _aligned_outputs(last if last.depthwise else _merge_groups(last, lanes), lanes)]
 
 
-def _aligned_outputs(factor: Factor, lanes: int) -> Factor:
+def _aligned_outputs(factor: Filters, lanes: int) -> Filters:
     if not factor.depthwise:
         return _widen_outputs(factor, factor.groups, lanes)
     widened = _widen_outputs(factor, 1, lanes)
     return replace(widened, groups=len(widened.weight))
 
 
-def _chain(batch: int, factors: list[Factor], pitch: int, residual: bool) -> Chain:
+def _chain(batch: int, factors: list[Filters], pitch: int, residual: bool) -> Chain:
     windows = [factor.window for factor in factors]
     if all(window.is_pointwise(0) and window.is_pointwise(1) for window in windows):
         # Pixels are independent, so strips need not follow the rows.
@@ -165,37 +140,25 @@ def _chain(batch: int, factors: list[Factor], pitch: int, residual: bool) -> Cha
         channels = factor.in_channels, pitch, factor.out_channels
         convs.append(Conv(window, *channels, factor.groups, shared, adds, factor.activation, factor.unread))
         pitch = factor.out_channels
+    if len(convs) == 1 and convs[0].groups == 1:
+        convs = [replace(convs[0], dct_nonzeros=few_nonzeros(factors[0].weight))]
     return Chain(batch, tuple(convs))
 
 
 def chain_of(graph: Graph, node: Node, core: Core, residual: bool, activation: Activation | None) -> Chain:
     """The chain that one layer becomes among images."""
-    *leading, last = _aligned(_factors(graph, node), core.lanes)
+    *leading, last = _aligned(_factors(graph, node), core.channel_block)
     factors = [*leading, replace(last, activation=activation)]
-    batch = 1 if node.op in LINEARS else graph.shapes[node.inputs[0]][0]
-    return _chain(batch, factors, core.padded(factors[0].in_channels), residual)
+    return _chain(form_of(graph, node).batch, factors, core.padded(factors[0].in_channels), residual)
 
 
-def _cheaper_by_frequency(dense: StripKernel, chain: Chain, factor: Factor) -> StripKernel | None:
-    """The frequency-domain kernel, if the filters' DCT is sparse enough for it to beat `dense`."""
-    core, (conv, *others) = dense.core, chain.convs
-    if others or not frequency.applies(core, conv):
-        return None
-    # A few filters are enough to rule out an ordinary layer.
-    if np.mean(frequency.coefficients(factor.weight[:: len(factor.weight) // 4 or 1]) != 0) > 0.7:
-        return None
-    nonzeros = int(np.count_nonzero(frequency.coefficients(factor.weight)))
-    sparse = single_kernel(frequency.Frequency(core, conv, nonzeros), chain.batch)
-    return sparse if sparse.work.blended_cost(core) < dense.work.blended_cost(core) else None
-
-
-def _packed_weights(method: ConvMethod, factor: Factor) -> np.ndarray:
+def _packed_weights(stage: ConvStage, factor: Filters) -> np.ndarray:
     if factor.scale is None:
-        return method.pack(factor.weight)
-    return method.pack(factor.weight * factor.scale.astype(np.float32)[:, None, None, None])
+        return stage.pack(factor.weight)
+    return stage.pack(factor.weight * factor.scale.astype(np.float32)[:, None, None, None])
 
 
-def _packed_bias(factor: Factor) -> np.ndarray:
+def _packed_bias(factor: Filters) -> np.ndarray:
     return (
         np.zeros(factor.out_channels, np.float32) if factor.bias is None else factor.bias.astype(np.float32)
     )
@@ -210,10 +173,10 @@ class Convolutions:
     def lower(self, node: Node) -> None:
         values = self._values
         shape = values.graph.shapes[node.inputs[0]]
-        is_linear = node.op in LINEARS
-        on_rows = is_linear and len(shape) != 2
+        form = form_of(values.graph, node)
+        on_rows = not form.on_images and len(shape) != 2
         nodes, factors, epilogue = self._collect(node, -1 if on_rows else 1)
-        factors = _aligned(factors, self._core.lanes)
+        factors = _aligned(factors, self._core.channel_block)
 
         if on_rows:
             source, pitch = values.plain(node.inputs[0]), shape[-1]
@@ -221,41 +184,31 @@ class Convolutions:
             source, pitch = values.pixels(node.inputs[0])
         else:
             source, pitch = values.image(node.inputs[0]), self._core.padded(shape[1])
-        chain = _chain(1 if is_linear else nchw(shape)[0], factors, pitch, epilogue.residual is not None)
-        recorded = self._tuning(chain)
-        kernel = conv_kernel(self._core, chain, recorded or ranked_schedules(self._core, chain)[0])
-        if sparse := _cheaper_by_frequency(kernel, chain, factors[0]):
-            kernel, recorded = sparse, None
+        chain = _chain(form.batch, factors, pitch, epilogue.residual is not None)
+        kernel, tuned = choose_kernel(self._core, chain, self._tuning)
 
         operands = [source, values.image(epilogue.residual) if epilogue.residual else "zeros", "zeros"]
-        for method, factor in zip(kernel.methods, factors, strict=True):
-            assert isinstance(method, ConvMethod)
-            weights = Constant(partial(_packed_weights, method, factor))
+        for stage, factor in zip(kernel.stages, factors, strict=True):
+            assert isinstance(stage, ConvStage)
+            weights = Constant(partial(_packed_weights, stage, factor))
             if factor.shared:
-                weights = self._bases.setdefault((factor.shared, method.packing), weights)
+                weights = self._bases.setdefault((factor.shared, stage.packing), weights)
             operands += [weights, Constant(partial(_packed_bias, factor))]
-        step = Step(kernel, "linear" if is_linear else "conv", nodes, chain=chain, tuned=recorded is not None)
+        step = Step(kernel, "conv" if form.on_images else "linear", nodes, chain=chain.ordinary, tuned=tuned)
         values.fuse(nodes)
-        out_shape = values.graph.shapes[epilogue.output]
-        if on_rows:
-            rows = f"{epilogue.output}\0rows"
-            values.declare(rows, (math.prod(out_shape[:-1]), out_shape[-1]), node)
-            values.define(
-                rows,
-                "image",
-                values.function.call(step, operands, values.image_shape(values.graph.shapes[rows])),
-            )
-            values.define(epilogue.output, "plain", values.function.view(values.plain(rows), out_shape))
-        else:
-            values.define(
-                epilogue.output, "image", values.function.call(step, operands, values.image_shape(out_shape))
-            )
+        if not on_rows:
+            values.call(step, operands, epilogue.output)
+            return
+        rows, out_shape = f"{epilogue.output}\0rows", values.graph.shapes[epilogue.output]
+        values.declare(rows, (math.prod(out_shape[:-1]), out_shape[-1]), node)
+        values.call(step, operands, rows)
+        values.define(epilogue.output, "plain", values.function.view(values.plain(rows), out_shape))
 
-    def _collect(self, node: Node, axis: int) -> tuple[list[Node], list[Factor], Epilogue]:
+    def _collect(self, node: Node, axis: int) -> tuple[list[Node], list[Filters], Epilogue]:
         """The layer, a plain one after it if the two belong together, and what they absorb."""
         values = self._values
         nodes: list[Node] = []
-        factors: list[Factor] = []
+        factors: list[Filters] = []
         while True:
             epilogue = find_epilogue(values, node, self._lower, axis)
             *leading, last = _factors(values.graph, node)

@@ -22,7 +22,7 @@ from edgepack.kernels import computes
 from edgepack.kernels.activations import Activation, VectorMath
 from edgepack.kernels.builder import Expr
 from edgepack.kernels.schedules import single_kernel
-from edgepack.kernels.strips import Method
+from edgepack.kernels.strips import Stage
 from edgepack.kernels.window import AveragePool, MaxPool
 
 _IMAGE_AXES = {0: 0, 2: 1, 3: 2}
@@ -164,7 +164,7 @@ class Operators:
                 self._define(
                     node, "plain", lambda shape, x: computes.strided_slice(x, shape, 3, 0, 1), padded
                 )
-        elif axes == [0, 3, 1, 2] and shape[1] % self.core.lanes == 0:
+        elif axes == [0, 3, 1, 2] and shape[1] % self.core.channel_block == 0:
             values.define(
                 node.output, "image", values.function.view(values.plain(name), values.image_shape(shape))
             )
@@ -274,7 +274,7 @@ class Operators:
         self._define(
             node,
             layout,
-            lambda _, x: computes.reduce(x, node.op, axes, self.core.lanes),
+            lambda _, x: computes.reduce(x, node.op, axes, self.core.channel_block),
             self._read(node.inputs[0], layout),
         )
 
@@ -285,7 +285,10 @@ class Operators:
             partial(self.values.function.activations.apply, Activation("exp")),
         )
         self._define(
-            node, "plain", lambda _, x: computes.softmax(x, axis, logarithm, self.core.lanes, exp), source
+            node,
+            "plain",
+            lambda _, x: computes.softmax(x, axis, logarithm, self.core.channel_block, exp),
+            source,
         )
 
     def matmul(self, node: Node) -> None:
@@ -314,8 +317,8 @@ class Operators:
             counted = given.padding if node.attrs["count_include_pad"] else (0, 0, 0, 0)
             self._slide(node, AveragePool(self.core, window, pitch, counted, node.attrs["divisor"]))
 
-    def _slide(self, node: Node, method: Method) -> None:
-        step = Step(single_kernel(method, self.shapes[node.output][0]), "pool", [node])
+    def _slide(self, node: Node, stage: Stage) -> None:
+        step = Step(single_kernel(stage, self.shapes[node.output][0]), "pool", [node])
         self.values.call(step, [self.values.image(node.inputs[0]), *["zeros"] * 4], node.output)
 
     def adaptive_pool(self, node: Node) -> None:
@@ -325,7 +328,9 @@ class Operators:
         if (rows, columns) == (height, width):
             self.values.define(node.output, "image", image)
         elif rows == columns == 1:
-            self._define(node, "image", lambda _, x: computes.reduce(x, op, [1, 2], self.core.lanes), image)
+            self._define(
+                node, "image", lambda _, x: computes.reduce(x, op, [1, 2], self.core.channel_block), image
+            )
         elif height % rows or width % columns or kernel[1] > _MAX_POOL_TAPS:
             self._define(node, "image", lambda shape, x: computes.adaptive_pool(x, shape, op), image)
         else:

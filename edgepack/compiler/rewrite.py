@@ -15,8 +15,6 @@ from edgepack.graph.vocabulary import Trait, having
 from edgepack.hardware.core import ceil_div
 from edgepack.util.dtype import FLOAT32
 
-LINEARS = ("linear", "lowrank_linear")
-
 
 def _rewritten(graph: Graph, rule: Callable[[Graph, Node], list[Node]]) -> Graph:
     """A rule gives the nodes that replace one, and adds their shapes and tensors to the graph."""

@@ -9,6 +9,7 @@ import numpy as np
 from edgepack.graph.graph import Node, Shape
 from edgepack.kernels.base import Kernel
 from edgepack.kernels.schedules import Chain
+from edgepack.util.dtype import FLOAT32, DType
 
 Kind = Literal["conv", "linear", "pool", "layout", "other"]
 
@@ -39,9 +40,10 @@ class Step:
     operands: list[Operand] = field(default_factory=list)
     """The output comes last."""
     chain: Chain | None = None
-    """For convolutions that have schedules to choose from."""
+    """For convolutions that can be tuned."""
     tuned: bool = False
-    binary: bool = False
+    dtype: DType = FLOAT32
+    """What it computes in."""
 
     @property
     def macs(self) -> int:

@@ -1,28 +1,25 @@
 """Tuning records: the best schedule found for each kernel shape, in one JSON file for each kind of core."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-import tvm
 from pydantic import BaseModel, ConfigDict
 
 from edgepack.formats.project import tuning_folder
 from edgepack.hardware.core import Core, Pair
-from edgepack.kernels.schedules import Chain, Schedule, is_valid
+from edgepack.kernels.schedules import Algorithm, Chain, Schedule, is_valid, ranked_schedules
 from edgepack.util.files import shipped_dir, write_atomic
 from edgepack.util.validation import read_json, validate
 
 _MAX_BYTES = 16 << 20
 
 
-class Record(BaseModel):
+class _Outcome(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    winograd: tuple[Pair | None, ...]
-    rows: int
-    tiles: tuple[Pair | None, ...]
     timing: Literal["measured", "estimated"]
     """What chose it: the clock of real cores, or counts under QEMU."""
     gain: float
@@ -30,43 +27,65 @@ class Record(BaseModel):
     setting: str = ""
     """A digest of the board's caches and cores, and of the threads and the trials that it was tuned with."""
 
-    @property
-    def schedule(self) -> Schedule:
-        return Schedule(self.winograd, self.rows, self.tiles)
+
+class Record(_Outcome):
+    schedule: Schedule | None = None
+    """None where the default won. That is not written down, since a later release may have a better one."""
 
 
 class _File(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    version: Literal[1]
-    target: str
-    tvm: str
+    version: Literal[2]
     records: dict[str, Record]
 
 
-def target_name(core: Core) -> str:
-    return f"{core.isa}-{core.name}"
+class _Record1(_Outcome):
+    winograd: tuple[Pair | None, ...]
+    rows: int
+    tiles: tuple[Pair | None, ...]
+
+    def upgraded(self, key: str) -> Record:
+        plain = [
+            "depthwise" if re.search(r"(?<!\d)(\d+)/\d+>\1 .* g\1$", conv) else "direct"
+            for conv in key.split(" + ")
+        ]
+        algorithms = tuple(
+            Algorithm("winograd", outputs) if outputs else Algorithm(family)
+            for family, outputs in zip(plain, self.winograd, strict=False)
+        )
+        schedule = Schedule(algorithms, self.rows, self.tiles) if self.gain > 1 else None
+        return Record(schedule=schedule, timing=self.timing, gain=self.gain, setting=self.setting)
+
+
+class _File1(BaseModel):
+    """Version 1, which had float32 alone."""
+
+    records: dict[str, _Record1]
 
 
 def records_path(folder: Path, core: Core) -> Path:
-    return folder / f"{target_name(core)}.json"
+    return folder / f"{core.isa}-{core.name}.json"
 
 
 def read_records(folder: Path, core: Core) -> dict[str, Record]:
     path, what = records_path(folder, core), "a tuning file"
     if not path.exists():
         return {}
-    return validate(_File, read_json(path, what, _MAX_BYTES), path, what).records
+    content = read_json(path, what, _MAX_BYTES)
+    if isinstance(content, dict) and content.get("version") == 1:
+        old = validate(_File1, content, path, what).records
+        return {f"float32 {key}": record.upgraded(key) for key, record in old.items()}
+    return validate(_File, content, path, what).records
 
 
 def write_records(folder: Path, core: Core, records: dict[str, Record]) -> None:
     """One record a line, in order, so that a change reads well in a diff."""
-    head = json.dumps({"version": 1, "target": target_name(core), "tvm": tvm.__version__})
     lines = [
         f"{json.dumps(key)}: {each.model_dump_json(exclude_defaults=True)}"
         for key, each in sorted(records.items())
     ]
-    write_atomic(records_path(folder, core), head[:-1] + ', "records": {\n' + ",\n".join(lines) + "\n}}\n")
+    write_atomic(records_path(folder, core), '{"version": 2, "records": {\n' + ",\n".join(lines) + "\n}}\n")
 
 
 @dataclass(frozen=True)
@@ -83,4 +102,7 @@ class Tuning:
 
     def __call__(self, chain: Chain) -> Schedule | None:
         record = self.records.get(chain.key)
-        return record.schedule if record and is_valid(self.core, chain, record.schedule) else None
+        if record is None:
+            return None
+        schedule = record.schedule or ranked_schedules(self.core, chain)[0]
+        return schedule if is_valid(self.core, chain, schedule) else None

@@ -80,14 +80,14 @@ class Values:
 
     def image_shape(self, shape: Shape) -> Shape:
         batch, channels, height, width = nchw(shape)
-        return batch, height, width, ceil_div(channels, self.core.lanes), self.core.lanes
+        return batch, height, width, ceil_div(channels, self.core.channel_block), self.core.channel_block
 
     def image_constant(self, array: np.ndarray) -> Var:
         """From an array of rank 4 or 2. One channel stays one, and broadcasts."""
         pixels = array.reshape(nchw(array.shape)).transpose(0, 2, 3, 1)
         if pixels.shape[3] == 1:
             return self.function.constant(pixels[..., None])
-        padded = np.pad(pixels, [(0, 0)] * 3 + [(0, -pixels.shape[3] % self.core.lanes)], mode="edge")
+        padded = np.pad(pixels, [(0, 0)] * 3 + [(0, -pixels.shape[3] % self.core.channel_block)], mode="edge")
         return self.function.constant(padded.reshape(self.image_shape(array.shape)))
 
     def plain(self, name: str) -> Var:
@@ -140,7 +140,7 @@ class Values:
 
     def gather(self, node: Node, origins: list[Origin], size: Shape) -> Var:
         """An image of `size` (batch, height, width) with these channels."""
-        lanes = self.core.lanes
+        lanes = self.core.channel_block
         names = list(dict.fromkeys(origin[0] for origin in origins if origin))
         sources = [self.pixels(name) for name in names]
         numbered = [origin and (names.index(origin[0]), origin[1]) for origin in origins]

@@ -19,6 +19,7 @@ from edgepack.measure.check import check_program
 from edgepack.models.model import Model
 from edgepack.util import progress
 from edgepack.util.digests import checksum
+from edgepack.util.dtype import BIT
 from edgepack.util.errors import EdgepackError
 
 
@@ -70,7 +71,7 @@ def _describe(model: Model, profile: Profile, network: Network, program: Program
             kernel=step.kernel.name,
             tuned=step.tuned,
             macs=step.macs,
-            binary=step.binary,
+            binary=step.dtype == BIT,
             work=step.kernel.work,
             weight_bytes=sum(sizes[arg.offset] for arg in call.args if arg.space == "weights"),
             activation_bytes=sum(each.size for each in set(step.operands) if isinstance(each, Buffer)),
@@ -91,7 +92,7 @@ def _describe(model: Model, profile: Profile, network: Network, program: Program
         parameters=sum(count.parameters for count in layer_counts(model.graph)),
         weight_bytes=program.weight_bytes,
         working_bytes=program.arena_bytes + program.zeros_bytes + scratch,
-        traced=any(step.binary for step in network.steps),
+        traced=any(step.dtype == BIT for step in network.steps),
         sha256=checksum(folder / "run"),
         companions={name: checksum(folder / name) for name in COMPANIONS if (folder / name).exists()},
         kernels=kernels,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from edgepack.hardware.profile import Isa, Profile
+from edgepack.util.dtype import FLOAT32, DType
 
 TRIPLES = {"armv7": "armv7a-linux-musleabihf", "aarch64": "aarch64-linux-musl", "x86_64": "x86_64-linux-musl"}
 _IN_ORDER = ("cortex-a5", "cortex-a7", "cortex-a8", "cortex-a35", "cortex-a53", "cortex-a55")
@@ -24,8 +25,7 @@ class Core:
     isa: Isa
     name: str
     features: tuple[str, ...]
-    lanes: int
-    """Floats in a vector. Images keep their channels padded to a multiple of it."""
+    vector_bytes: int
     # The rest steers the choice of a schedule but not the code of one, so it is no part of a cache key.
     count: int = field(repr=False)
     l1_bytes: int = field(repr=False)
@@ -47,7 +47,7 @@ class Core:
             profile.isa,
             profile.core,
             profile.features,
-            profile.vector_lanes,
+            FLOAT32.nbytes(profile.vector_lanes),
             profile.cores,
             profile.l1_bytes,
             profile.l2_bytes,
@@ -61,7 +61,7 @@ class Core:
 
     @property
     def registers(self) -> int:
-        return 32 if self.isa == "aarch64" or self.lanes == 16 else 16
+        return 32 if self.isa == "aarch64" or self.vector_bytes == 64 else 16
 
     @property
     def in_order(self) -> bool:
@@ -72,8 +72,17 @@ class Core:
         """In 64-bit mode, where a multiply-add just after a load or store can go wrong: erratum 835769."""
         return self.isa == "aarch64" and self.name in ("cortex-a53", "generic")
 
+    def lanes(self, dtype: DType) -> int:
+        """How many of the type's words a vector holds."""
+        return self.vector_bytes // dtype.word_bytes
+
+    @property
+    def channel_block(self) -> int:
+        """Images keep their channels padded to a multiple of this: a vector of sums, which have 32 bits."""
+        return self.lanes(FLOAT32)
+
     def padded(self, channels: int) -> int:
-        return round_up(channels, self.lanes)
+        return round_up(channels, self.channel_block)
 
     def llvm_target(self) -> dict[str, object]:
         features = [*["+neon"] * self.is_arm, *["+fix-cortex-a53-835769"] * self.may_be_a53, *self.features]

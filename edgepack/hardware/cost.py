@@ -41,6 +41,14 @@ def estimate_error(profile: Profile, threads: int = 1) -> float | None:
     return profile.cost.error if threads == 1 else profile.cost.threaded_error
 
 
+def missing(size: float, cache: float, start: float = 0.7, width: float = 1) -> float:
+    """The share of data, read over and over, that a cache has lost by the next time.
+
+    Losses begin at `start` times the cache's size, and are complete `width` times its size later.
+    """
+    return min(1, max(0, (size / cache - start) / width))
+
+
 _L2_BYTES_PER_INSTRUCTION = 12
 
 Family = Literal["multiply_add", "tile", "transform", "window", "bits", "pointwise", "copy"]

@@ -47,12 +47,6 @@ class Activation:
         return getattr(VectorMath(b.core, let), self.op)(let(x), **dict(self.attrs))
 
 
-POINTWISE = frozenset(
-    {"clamp", "leaky_relu", "elu", "gelu", "sigmoid", "silu", "tanh", "hardswish", "hardsigmoid", "mish"}
-    | {"softplus", "abs", "erf", "exp", "log", "sqrt", "pow"}
-)
-
-
 def _like(x: Expr, value: float) -> Expr:
     return splat(float(value), lanes_of(x))
 
@@ -67,7 +61,7 @@ def _polynomial(x: Expr, coefficients: tuple[float, ...]) -> Expr:
 
 @dataclass(frozen=True)
 class VectorMath:
-    """One method for each name in `POINTWISE`. Each may use its argument many times, so pass a variable."""
+    """One method for each pointwise operator. Each may use its argument many times, so pass a variable."""
 
     core: Core
     let: Callable[[Expr], Expr] = field(default_factory=lambda: lambda value: value)

@@ -2,12 +2,9 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from edgepack.hardware.cost import Work
-
-if TYPE_CHECKING:  # A bundle's description holds `Work`, and is read without TVM.
-    from edgepack.kernels.builder import Builder
+from edgepack.kernels.builder import Builder
 
 OVERREAD_BYTES = 256
 """A kernel may load, and then ignore, this much past the end of a buffer."""
@@ -39,4 +36,4 @@ class Kernel(ABC):
     def work(self) -> Work: ...
 
     @abstractmethod
-    def emit(self, b: "Builder") -> None: ...
+    def emit(self, b: Builder) -> None: ...

@@ -20,15 +20,14 @@ from functools import cached_property
 import numpy as np
 from tvm import tirx
 
-from edgepack.graph.window import Window
-from edgepack.hardware.core import Core, ceil_div, round_up
+from edgepack.hardware.core import Core, Pair, ceil_div, round_up
 from edgepack.hardware.cost import Work
-from edgepack.kernels.activations import Activation
 from edgepack.kernels.base import Kernel, Launch
 from edgepack.kernels.builder import Builder, Expr, Ptr, splat, within
 from edgepack.kernels.gemm import emit_tile
-from edgepack.kernels.strips import Method, Pass, Strip
+from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Strip
 from edgepack.kernels.tile import Tile
+from edgepack.util.dtype import BIT, FLOAT32
 
 WORD = 16
 MAX_PRODUCTS = 32_766
@@ -56,30 +55,26 @@ def _word(b: Builder, flags: Expr) -> Expr:
     return b.let(tirx.call_llvm_pure_intrin("uint16", "llvm.vector.reduce.add", bits))
 
 
-@dataclass
-class BinaryConv(Method):
+class BinaryConv(ConvStage):
     """Its weights argument holds the filters' words; its bias holds the table, then any scales and shifts."""
 
-    core: Core
-    window: Window
-    in_channels: int
-    out_channels: int
-    writes_bits: bool
-    has_residual: bool = False
-    activation: Activation | None = None
+    dtypes = (BIT,)
+    reads_zeros = True
 
-    def __post_init__(self) -> None:
-        self.lanes = 2 * self.core.lanes
-        self.in_dtype, self.in_pitch = "uint16", words(self.in_channels)
-        self.out_dtype = "uint16" if self.writes_bits else "float32"
-        self.out_pitch = words(self.out_channels) if self.writes_bits else self.core.padded(self.out_channels)
+    def __init__(self, core: Core, conv: Conv, choice: Choice) -> None:
+        super().__init__(core, conv, choice)
+        self.writes_bits, self.out_channels = conv.out_dtype == BIT, conv.out_channels
+        self.out_pitch = words(self.out_channels) if self.writes_bits else core.padded(self.out_channels)
         self.columns = round_up(self.out_channels, max(self.lanes, WORD if self.writes_bits else 1))
         self.depth = math.prod(self.window.kernel) * self.in_pitch
-        self.weight_floats = self.depth * self.columns // 2
-        self.zeros_floats = ceil_div(self.in_row, 2)
+        self.weight_bytes = self.in_bytes(self.depth * self.columns)
         most_rows, most_vectors = (4, 4) if self.core.registers == 32 else (2, 4)
         width = self.window.out[1]
         self.tile = ceil_div(width, ceil_div(width, most_rows)), min(most_vectors, self.columns // self.lanes)
+
+    @staticmethod
+    def blocks(core: Core, conv: Conv) -> list[Pair]:
+        return [(1, 1)] if conv.groups == 1 else []
 
     @property
     def name(self) -> str:
@@ -117,7 +112,7 @@ class BinaryConv(Method):
         """n and c of the module's formula, for each kind of pixel."""
         inside = np.array([np.outer(down, across) for down in self._kinds(0) for across in self._kinds(1)])
         ones = np.einsum("kyx,oyx->ko", (~inside).astype(np.int64), weight.sum(axis=1))
-        return inside.sum(axis=(1, 2))[:, None] * self.in_channels, ones
+        return inside.sum(axis=(1, 2))[:, None] * self.conv.in_channels, ones
 
     def _constants(self, table: np.ndarray, *floats: np.ndarray) -> np.ndarray:
         spare = (0, self.columns - self.out_channels)
@@ -144,8 +139,8 @@ class BinaryConv(Method):
         """Where the counts start in the scratch, in words."""
         return round_up(self.window.extent(0, rows) * self.staged_row(), 32)
 
-    def scratch_floats(self, rows: int, together: bool) -> int:
-        return (self._counts_at(rows) + rows * self.window.out[1] * self.columns) // 2
+    def scratch_bytes(self, rows: int, together: bool) -> int:
+        return self.in_bytes(self._counts_at(rows) + rows * self.window.out[1] * self.columns)
 
     def passes(self, rows: int, together: bool) -> list[Pass]:
         return [self.staging(rows), self._count(rows), self._finish(rows)]
@@ -164,7 +159,7 @@ class BinaryConv(Method):
                     for x, pixels in b.tiles(width, self.tile[0]):
                         a = staged + (y * window.stride[0] * line + x * lda)
                         c = counts + ((y * width + x) * self.columns + first * lanes)
-                        tile = Tile(pixels, vectors, run, taps, lda, self.columns, binary=True)
+                        tile = Tile(pixels, vectors, run, taps, lda, self.columns, dtype=BIT)
                         emit_tile(b, tile, a, weights + first * lanes * self.depth, c)
 
         steps = rows * width * total * self.depth
@@ -172,7 +167,7 @@ class BinaryConv(Method):
         return Pass(ceil_div(total, self.tile[1]), emit, {"bits": overhead + 3 * steps})
 
     def _finish(self, rows: int) -> Pass:
-        width, columns, lanes = self.window.out[1], self.columns, self.core.lanes
+        width, columns, lanes = self.window.out[1], self.columns, self.core.lanes(FLOAT32)
         table_floats = len(self._kinds(0)) * len(self._kinds(1)) * columns // 2
         column_kinds = [self._kinds(1).index(kind) for kind in self._borders[1]]
 
@@ -187,12 +182,8 @@ class BinaryConv(Method):
                 total = (b.load(table + channel, size) - count - count).astype(f"float32x{size}")
                 scale = strip.bias + (table_floats + channel)
                 value = total * b.load(scale, size) + b.load(scale + columns, size)
-                if self.has_residual:
-                    value += b.load(strip.residual + (at + channel), size)
-                b.store(
-                    strip.target + (at + channel),
-                    self.activation(b, value) if self.activation else value,
-                )
+                residual = b.load(strip.residual + (at + channel), size) if self.has_residual else None
+                b.store(strip.target + (at + channel), self.finish(b, value, residual))
 
         def emit(b: Builder, strip: Strip, unit: Expr) -> None:
             counts = b.pointer(strip.scratch.address, "int16") + (
@@ -246,7 +237,9 @@ class PackSigns(Kernel):
     def work(self) -> Work:
         count = self.pixels * words(self.channels)
         return Work(
-            {"pointwise": count * 100 / self.core.lanes}, streamed_bytes=66 * count, span=1 / self.core.count
+            {"pointwise": count * 100 / self.core.lanes(FLOAT32)},
+            streamed_bytes=66 * count,
+            span=1 / self.core.count,
         )
 
     def emit(self, b: Builder) -> None:

@@ -170,7 +170,9 @@ class Builder:
         self.emit(tirx.Evaluate(tirx.call_extern("int32", name, *(ptr.address for ptr in pointers))))
 
     def load(self, ptr: Ptr, lanes: int | None = None) -> Expr:
-        return self.let(tirx.BufferLoad(ptr.buffer, ptr.indices(lanes or self.core.lanes)))
+        return self.let(
+            tirx.BufferLoad(ptr.buffer, ptr.indices(lanes or self.core.vector_bytes // ptr.itemsize))
+        )
 
     def store(self, ptr: Ptr, value: Expr) -> None:
         self.emit(tirx.BufferStore(ptr.buffer, value, ptr.indices(lanes_of(value))))
@@ -180,7 +182,7 @@ class Builder:
 
     def copy(self, source: Ptr | None, target: Ptr, count: int) -> None:
         """Copy `count` elements, or write as many zeros when there is no source."""
-        chunk = 16 * self.core.lanes // target.itemsize
+        chunk = 4 * self.core.vector_bytes // target.itemsize
         for start, size in self.tiles(count, chunk):
             for bit in reversed(range(size.bit_length())):
                 if lanes := size & 1 << bit:

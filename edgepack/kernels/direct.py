@@ -7,19 +7,20 @@ Loop order: group, panel of output channels, row, tile of pixels; then, in regis
 import numpy as np
 
 from edgepack.hardware.core import Core, Pair, ceil_div
+from edgepack.hardware.cost import missing
 from edgepack.kernels.builder import Builder, Expr
 from edgepack.kernels.gemm import Gemm
-from edgepack.kernels.strips import Conv, ConvMethod, Pass, Strip
+from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Strip
 from edgepack.kernels.tile import Tile
 
 _ACTIVATION_CHUNK = 1024
 
 
-class Direct(ConvMethod):
-    def __init__(self, core: Core, conv: Conv, rows: int, shape: Pair | None) -> None:
-        super().__init__(core, conv)
+class Direct(ConvStage):
+    def __init__(self, core: Core, conv: Conv, choice: Choice) -> None:
+        super().__init__(core, conv, choice)
         window = conv.window
-        self.staged = any(window.padding)
+        self.staged = self.reads_zeros = any(window.padding)
         self.flat = window.is_pointwise(0) and window.is_pointwise(1)
         self.row_pitch = self.staged_row() if self.staged else self.in_row
         run, taps = window.reduction(
@@ -37,14 +38,16 @@ class Direct(ConvMethod):
             skip=conv.unread,
             residual=conv.residual,
             bounds=bounds or (None, None),
+            dtype=conv.dtype,
         )
-        vectors = conv.out_channels // conv.groups // core.lanes
-        self.gemm = Gemm.tiled(core, tile, vectors, self._lines(rows)[1], shape)
-        self.weight_floats = self.gemm.weight_floats * (1 if conv.shared else conv.groups)
-        self.zeros_floats = self.in_row * self.staged
+        vectors = conv.out_channels // conv.groups // self.lanes
+        self.gemm = Gemm.tiled(core, tile, vectors, self._lines(choice.rows)[1], choice.tile)
+        self.tile_shapes = self.gemm.shapes
+        self.weight_bytes = self.gemm.weight_bytes * (1 if conv.shared else conv.groups)
 
-    def __repr__(self) -> str:
-        return f"Direct({self.conv}, {self.gemm})"
+    @staticmethod
+    def blocks(core: Core, conv: Conv) -> list[Pair]:
+        return [] if conv.depthwise else [(1, 1)]
 
     @property
     def name(self) -> str:
@@ -59,14 +62,15 @@ class Direct(ConvMethod):
         grouped = weight.reshape(groups, -1, *weight.shape[1:])
         return self.gemm.pack(grouped.transpose(0, 3, 4, 2, 1).reshape(groups, self.gemm.stored_depth, -1))
 
-    def scratch_floats(self, rows: int, together: bool) -> int:
-        return self.window.extent(0, rows) * self.row_pitch * self.staged
+    def scratch_bytes(self, rows: int, together: bool) -> int:
+        return self.in_bytes(self.window.extent(0, rows) * self.row_pitch) * self.staged
 
     def reread_bytes(self, rows: int) -> float:
         (lines, pixels), tile = self._lines(rows), self.gemm.tile
-        panel = 4 * self.gemm.depth * tile.vectors * self.core.lanes
-        lost = min(1, max(0, panel / self.core.cache_bytes - 0.4))
-        return 4 * self.weight_floats * (lines * ceil_div(pixels, tile.rows) - 1) * lost
+        lost = missing(
+            self.gemm.depth * tile.vectors * self.core.vector_bytes, self.core.cache_bytes, start=0.4
+        )
+        return self.weight_bytes * (lines * ceil_div(pixels, tile.rows) - 1) * lost
 
     def _lines(self, rows: int) -> tuple[int, int]:
         """How many evenly spaced lines of pixels a strip has, and their length."""
@@ -88,7 +92,7 @@ class Direct(ConvMethod):
             group, panel = (unit // gemm.panels, unit % gemm.panels) if conv.groups > 1 else (0, unit)
             source = strip.scratch if self.staged else strip.source + strip.first_row * step
             source += group * (conv.in_channels // conv.groups)
-            weights = strip.weights + (0 if conv.shared else group * gemm.weight_floats)
+            weights = strip.weights + (0 if conv.shared else group * gemm.weight_words)
             for column, vectors in gemm.panel(b, panel):
                 channel = group * (conv.out_channels // conv.groups) + column
                 with b.loop(lines) as line:
@@ -107,7 +111,7 @@ class Direct(ConvMethod):
 
     def _activation(self, rows: int) -> Pass:
         """A tile only clamps. Any other activation follows while the strip is in cache."""
-        activation, lanes = self.conv.activation, self.core.lanes
+        activation, lanes = self.conv.activation, self.lanes
         assert activation
         vectors = rows * self.out_row // lanes
 

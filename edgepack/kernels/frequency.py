@@ -16,11 +16,11 @@ import numpy as np
 from scipy.fft import dct
 from tvm import tirx
 
-from edgepack.hardware.core import Core, ceil_div, round_up
+from edgepack.hardware.core import Core, Pair, ceil_div, round_up
 from edgepack.hardware.cost import Family
 from edgepack.kernels.builder import Builder, Expr, Ptr, Walk, splat
 from edgepack.kernels.layout import transposed
-from edgepack.kernels.strips import Conv, ConvMethod, Pass, Strip
+from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Strip
 
 _MAX_TAPS = 5
 _VECTORS = 8
@@ -42,28 +42,34 @@ def coefficients(weight: np.ndarray) -> np.ndarray:
     return spectra.reshape(len(weight), -1)
 
 
-def applies(core: Core, conv: Conv) -> bool:
-    window = conv.window
-    plain = (
-        conv.groups == 1 and window.stride == window.dilation == (1, 1) and conv.in_pitch % core.lanes == 0
-    )
-    return plain and 1 < max(window.kernel) <= _MAX_TAPS
+def few_nonzeros(weight: np.ndarray) -> int | None:
+    """How many coefficients are not zero, if this kernel might gain from the others."""
+    if not 1 < max(weight.shape[2:]) <= _MAX_TAPS:
+        return None
+    # A few filters are enough to rule out an ordinary layer.
+    if np.mean(coefficients(weight[:: len(weight) // 4 or 1]) != 0) > 0.7:
+        return None
+    return int(np.count_nonzero(coefficients(weight)))
 
 
-class Frequency(ConvMethod):
+class Frequency(ConvStage):
     """Its weights are each output channel's number of pairs, then all the pairs."""
 
-    def __init__(self, core: Core, conv: Conv, nonzeros: int) -> None:
-        super().__init__(core, conv)
-        self.nonzeros = nonzeros
-        self.weight_floats = conv.out_channels + 2 * nonzeros
-        self.zeros_floats = self.in_row
+    reads_zeros = True
+
+    def __init__(self, core: Core, conv: Conv, choice: Choice) -> None:
+        super().__init__(core, conv, choice)
+        self.nonzeros = conv.dct_nonzeros or 0
+        self.weight_bytes = np.dtype(np.int32).itemsize * (conv.out_channels + 2 * self.nonzeros)
         self.line = self.window.extent(1, self.window.out[1])
-        self.tile = _VECTORS * core.lanes
+        self.tile = _VECTORS * self.lanes
         self.responses = conv.in_channels * math.prod(self.window.kernel) * self.tile
 
-    def __repr__(self) -> str:
-        return f"Frequency({self.conv})"
+    @staticmethod
+    def blocks(core: Core, conv: Conv) -> list[Pair]:
+        plain = conv.groups == 1 and conv.window.stride == conv.window.dilation == (1, 1)
+        whole = conv.in_pitch % core.lanes(conv.dtype) == 0
+        return [(1, 1)] if conv.dct_nonzeros is not None and plain and whole else []
 
     @property
     def name(self) -> str:
@@ -86,8 +92,8 @@ class Frequency(ConvMethod):
         outputs = inputs + self.in_pitch * plane
         return plane, inputs, outputs, outputs + self.out_pitch * plane
 
-    def scratch_floats(self, rows: int, together: bool) -> int:
-        return self._layout(rows)[3] + self.responses * (self._tiles(rows) if together else 1)
+    def scratch_bytes(self, rows: int, together: bool) -> int:
+        return self.in_bytes(self._layout(rows)[3] + self.responses * (self._tiles(rows) if together else 1))
 
     def passes(self, rows: int, together: bool) -> list[Pass]:
         return [
@@ -98,7 +104,7 @@ class Frequency(ConvMethod):
         ]
 
     def _to_planes(self, rows: int) -> Pass:
-        lanes, pitch, (plane, inputs, _, _) = self.core.lanes, self.in_pitch, self._layout(rows)
+        lanes, pitch, (plane, inputs, _, _) = self.lanes, self.in_pitch, self._layout(rows)
         squares = ceil_div(self.window.extent(0, rows) * self.line, lanes)
 
         def emit(b: Builder, strip: Strip, unit: Expr) -> None:
@@ -111,7 +117,7 @@ class Frequency(ConvMethod):
         return Pass(pitch // lanes, emit, {"copy": squares * pitch * (2 + lanes.bit_length())})
 
     def _combine(self, rows: int, together: bool) -> Pass:
-        lanes, (height, width) = self.core.lanes, self.window.kernel
+        lanes, (height, width) = self.lanes, self.window.kernel
         plane, inputs, outputs, responses = self._layout(rows)
 
         def mix(b: Builder, size: int, values: list[Expr]) -> list[Expr]:
@@ -159,7 +165,7 @@ class Frequency(ConvMethod):
             b.fence()
 
         tiles, loads = self._tiles(rows), _VECTORS // (2 if self.core.isa == "aarch64" else 1)
-        if 4 * self.responses > self.core.l1_bytes:
+        if self.in_bytes(self.responses) > self.core.l1_bytes:
             loads *= lanes // 4  # from L2, a wide vector takes as long as the NEON vectors that it holds
         spills = 1.8 if self.core.isa == "armv7" else 1  # a window and the constants overflow its registers
         counts: dict[Family, float] = {
@@ -170,7 +176,7 @@ class Frequency(ConvMethod):
         return Pass(tiles, emit, counts)
 
     def _to_image(self, rows: int) -> Pass:
-        lanes, pitch, (plane, _, outputs, _) = self.core.lanes, self.out_pitch, self._layout(rows)
+        lanes, pitch, (plane, _, outputs, _) = self.lanes, self.out_pitch, self._layout(rows)
 
         def emit(b: Builder, strip: Strip, unit: Expr) -> None:
             for x, pixels in b.tiles(self.window.out[1], lanes):

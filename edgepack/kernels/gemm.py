@@ -18,6 +18,7 @@ from edgepack.kernels import neon
 from edgepack.kernels.activations import VectorMath
 from edgepack.kernels.builder import Builder, Expr, Ptr, Walk, splat
 from edgepack.kernels.tile import Tile, pool_size, weights_per_load
+from edgepack.util.dtype import BIT
 
 _LONG_SUM = 2304
 """Products beyond which a tile sums in blocks: a 3x3 convolution on 256 channels has this many."""
@@ -42,8 +43,12 @@ class Gemm:
         return cls(core, replace(tile, rows=rows, vectors=min(width, vectors)), vectors, shapes)
 
     @property
+    def lanes(self) -> int:
+        return self.core.lanes(self.tile.dtype)
+
+    @property
     def name(self) -> str:
-        return f"{self.tile.rows}x{self.tile.vectors * self.core.lanes}"
+        return f"{self.tile.rows}x{self.tile.vectors * self.lanes}"
 
     @property
     def depth(self) -> int:
@@ -58,14 +63,18 @@ class Gemm:
         return ceil_div(self.vectors, self.tile.vectors)
 
     @property
-    def weight_floats(self) -> int:
-        return self.stored_depth * self.vectors * self.core.lanes
+    def weight_words(self) -> int:
+        return self.stored_depth * self.vectors * self.lanes
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.weight_words * self.tile.dtype.word_bytes
 
     def pack(self, matrices: np.ndarray) -> np.ndarray:
         """From `[count, stored depth, columns]`. Missing columns become zeros."""
         count, depth, _ = matrices.shape
-        width, total = self.tile.vectors * self.core.lanes, self.vectors * self.core.lanes
-        packed = np.zeros((count, self.weight_floats), np.float32)
+        width, total = self.tile.vectors * self.lanes, self.vectors * self.lanes
+        packed = np.zeros((count, self.weight_words), self.tile.dtype.word)
         for start in range(0, total, width):
             stop = min(start + width, total)
             panel = packed[:, depth * start : depth * stop].reshape(count, depth, stop - start)
@@ -76,7 +85,7 @@ class Gemm:
     def panel(self, b: Builder, index: Expr) -> Iterator[tuple[Expr, int]]:
         """The first column of a panel, and its width in vectors."""
         for start, vectors in b.tile_at(index, self.vectors, self.tile.vectors):
-            yield start * self.core.lanes, vectors
+            yield start * self.lanes, vectors
 
     def emit(self, b: Builder, pixels: int, vectors: int, a: Ptr, w: Ptr, c: Ptr, *extra: Ptr) -> None:
         """One panel for `pixels` rows. `extra` is the bias, then the residual, if the tile has them."""
@@ -84,7 +93,7 @@ class Gemm:
             tile = replace(self.tile, rows=rows, vectors=vectors)
             pointers = [a + start * tile.lda, w, c + start * tile.ldc, *extra[:1]]
             pointers += [residual + start * tile.ldc for residual in extra[1:]]
-            (_blocked_tile if self.depth > _LONG_SUM and not tile.binary else emit_tile)(b, tile, *pointers)
+            (_blocked_tile if self.depth > _LONG_SUM else emit_tile)(b, tile, *pointers)
 
     def arithmetic(self, pixels: int) -> int:
         return pixels * self.depth * self.vectors
@@ -133,12 +142,12 @@ def tile_shapes(core: Core) -> list[Pair]:
 @cache
 def _ranked_shapes(core: Core, tile: Tile, vectors: int, pixels: int) -> list[Pair]:
     """The shapes that `tile` could take, cheapest first."""
-    depth = Gemm(core, tile, vectors).depth
+    depth, lanes = Gemm(core, tile, vectors).depth, core.lanes(tile.dtype)
 
     def overhead(shape: Pair) -> float:
         rows, width = shape
         # Each panel reads all the inputs again, and each row of tiles all the weights, from L2 at worst.
-        reloads = depth * (pixels * ceil_div(vectors, width) / core.lanes + vectors * ceil_div(pixels, rows))
+        reloads = depth * (pixels * ceil_div(vectors, width) / lanes + vectors * ceil_div(pixels, rows))
         return _overhead(core, replace(tile, rows=rows, vectors=width), depth, vectors, pixels) + reloads / 50
 
     return sorted(((r, v) for r, v in tile_shapes(core) if r <= pixels and v <= vectors), key=overhead)
@@ -155,7 +164,8 @@ def _blocked_tile(
     b: Builder, tile: Tile, a: Ptr, w: Ptr, c: Ptr, bias: Ptr | None = None, residual: Ptr | None = None
 ) -> None:
     """A running sum's error grows with its length. Here each block starts from zero, and passes through c."""
-    lanes, width = b.core.lanes, tile.vectors * b.core.lanes
+    lanes = b.core.lanes(tile.dtype)
+    width = tile.vectors * lanes
     totals = {
         i * tile.ldc + j: b.register(b.load(bias + j) if bias else splat(0, lanes))
         for i in range(tile.rows)
@@ -180,7 +190,7 @@ def _blocked_tile(
 def _portable_tile(
     b: Builder, tile: Tile, a: Ptr, w: Ptr, c: Ptr, bias: Ptr | None = None, residual: Ptr | None = None
 ) -> None:
-    lanes = b.core.lanes * 4 // tile.itemsize
+    lanes, binary = b.core.lanes(tile.dtype), tile.dtype == BIT
     places = [(i, j) for i in range(tile.rows) for j in range(tile.vectors)]
     sums = {
         (i, j): b.register(b.load(bias + j * lanes) if bias else splat(0, lanes, c.dtype)) for i, j in places
@@ -188,7 +198,7 @@ def _portable_tile(
     panel = Walk(b, [w + j * lanes for j in range(tile.vectors)], tile.vectors * lanes)
     # While one large panel is in use, fetch the next: the first tile to read it would wait for memory.
     size = tile.run * math.prod(count for count, _ in tile.taps) * tile.vectors * lanes
-    ahead = min(size, 16_384) if size >= 4096 and not tile.binary else 0
+    ahead = min(size, 16_384) if size >= 4096 and not binary else 0
     with ExitStack() as loops:
         for count, stride in tile.taps:
             a += loops.enter_context(b.loop(count)) * stride
@@ -200,7 +210,7 @@ def _portable_tile(
             for i, value in enumerate(pixels.load(1)):
                 x = b.let(splat(value, lanes))
                 for j, weight in enumerate(weights):
-                    term = tirx.popcount(x ^ weight) if tile.binary else x * weight
+                    term = tirx.popcount(x ^ weight) if binary else x * weight
                     sums[i, j].set(term + sums[i, j].get())
         panel.skip(tile.skip)
     for i, j in places:

@@ -22,6 +22,7 @@ from edgepack.kernels.activations import Activation
 from edgepack.kernels.base import Kernel, Launch
 from edgepack.kernels.builder import Builder, Expr
 from edgepack.kernels.computes import vector_width
+from edgepack.util.dtype import FLOAT32
 
 _TASKS = 32
 _MIN_PARALLEL_STEPS = 16_384
@@ -148,7 +149,7 @@ class Generic(Kernel):
             tirx.transform.ForceNarrowIndexToInt32(),
             tirx.transform.VectorizeLoop(),
         ]
-        module = _schedule(self.function, self.core.lanes)
+        module = _schedule(self.function, self.core.lanes(FLOAT32))
         for each in passes:
             module = each(module)
         lowered = module["main"]
@@ -177,7 +178,7 @@ class Generic(Kernel):
         steps = [math.prod(_extents(block)) for block in blocks]
         activations = sum(self.activations.instructions(op) for op in self.operators)
         return Work(
-            {"pointwise": (2 * sum(steps) + (4 + activations) * max(steps)) / self.core.lanes},
+            {"pointwise": (2 * sum(steps) + (4 + activations) * max(steps)) / self.core.lanes(FLOAT32)},
             streamed_bytes=sum(map(self._bytes, self.function.params)),
             written_bytes=self._bytes(self.function.params[-1]),
             span=1 / self.core.count if max(steps) >= _MIN_PARALLEL_STEPS else 1,

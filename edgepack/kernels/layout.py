@@ -23,6 +23,11 @@ def transposed(b: Builder, vectors: list[Expr]) -> list[Expr]:
     return vectors
 
 
+def _moving(core: Core, vectors: float, instructions: float) -> Work:
+    size = vectors * core.vector_bytes
+    return Work({"copy": instructions}, streamed_bytes=2 * size, written_bytes=size, span=1 / core.count)
+
+
 @dataclass(frozen=True)
 class Transpose(Kernel):
     """Planes `[batch, channels, pixels]` to an image `[batch, pixels, pitch]`, or back.
@@ -52,15 +57,12 @@ class Transpose(Kernel):
 
     @property
     def work(self) -> Work:
-        floats = self.batch * self.pixels * self.pitch
-        steps = 1 + self.core.lanes.bit_length()
-        return Work(
-            {"copy": steps * floats / self.core.lanes}, 8 * floats, 4 * floats, span=1 / self.core.count
-        )
+        vectors = self.batch * self.pixels * self.pitch / self.core.channel_block
+        return _moving(self.core, vectors, (1 + self.core.channel_block.bit_length()) * vectors)
 
     def emit(self, b: Builder) -> None:
         planes, image = (b.argument(0), b.argument(1))[:: 1 if self.to_image else -1]
-        lanes, blocks = self.core.lanes, ceil_div(self.pixels, self._block)
+        lanes, blocks = self.core.channel_block, ceil_div(self.pixels, self._block)
         with b.loop(b.end, b.begin) as task:
             item, block = (task // blocks, task % blocks) if self.batch > 1 else (0, task)
             for first, count in b.tile_at(block, self.pixels, self._block):
@@ -71,7 +73,7 @@ class Transpose(Kernel):
                         self._square(b, plane, pixel, channels, pixels)
 
     def _square(self, b: Builder, plane: Ptr, pixel: Ptr, channels: int, pixels: int) -> None:
-        lanes = self.core.lanes
+        lanes = self.core.channel_block
         zero = splat(0.0, lanes)
         if not self.to_image:
             rows = [b.load(pixel + i * self.pitch) if i < pixels else zero for i in range(lanes)]
@@ -110,12 +112,12 @@ class GatherChannels(Kernel):
     @property
     def work(self) -> Work:
         loads = sum(len(starts) for starts, _ in self._vectors())
-        moved = self.pixels * len(self.origins)
-        return Work({"copy": 3 * self.pixels * (loads + 1)}, 8 * moved, 4 * moved, span=1 / self.core.count)
+        vectors = self.pixels * len(self.origins) / self.core.channel_block
+        return _moving(self.core, vectors, 3 * self.pixels * (loads + 1))
 
     def _vectors(self) -> list[tuple[list[tuple[int, int]], tuple[int | None, ...]]]:
         """For each output vector, where its loads start, and each lane's place among the loaded lanes."""
-        lanes, result = self.core.lanes, []
+        lanes, result = self.core.channel_block, []
         for first in range(0, len(self.origins), lanes):
             wanted = self.origins[first : first + lanes]
             starts: list[tuple[int, int]] = []
@@ -128,7 +130,7 @@ class GatherChannels(Kernel):
         return result
 
     def emit(self, b: Builder) -> None:
-        lanes, vectors = self.core.lanes, self._vectors()
+        lanes, vectors = self.core.channel_block, self._vectors()
         *sources, target = (b.argument(i) for i in range(len(self.pitches) + 1))
         # A load's start is `step * index + base`; a run of vectors agrees on both.
         kinds = []

@@ -1,116 +1,165 @@
 """The micro-kernel of `tile` in AArch64 and ARMv7 assembly, wrapped in LLVM IR that TVM inlines."""
 
 import hashlib
+from collections.abc import Iterator
 from functools import cache
 
 from edgepack.hardware.core import Core
-from edgepack.kernels.tile import UNROLL, Tile, TileWriter
+from edgepack.kernels.instruction import Code, Instruction, Register, Unit, instructions, lines
+from edgepack.kernels.tile import UNROLL, A, Tile, TileWriter
+
+
+def _access(
+    text: str, unit: Unit, data: list[Register], pointer: Register, step: Register | None, moves: bool = True
+) -> Instruction:
+    address, moved = (pointer, step) if step else (pointer,), (pointer,) * moves
+    if unit is Unit.LOAD:
+        return Instruction(text, unit, address, (*data, *moved))
+    return Instruction(text, unit, (*data, *address), moved)
 
 
 class _AArch64(TileWriter):
-    STRIDE, BACK, COUNTERS, CHUNK = "x9", "x10", ("x11", "x12", "x13"), 4
+    VECTOR, CHUNK = "v", 4
+    SCALARS = tuple(Register("x", number) for number in range(9, 14))
 
     def can_index(self) -> bool:
-        reach = 4 * ((self.tile.rows - 1) * self.tile.lda + 2 * UNROLL)
-        return reach < 1 << 16 if self.tile.lda % 4 == 0 else reach < 256
+        size = self.tile.dtype.word_bytes
+        reach = size * ((self.tile.rows - 1) * self.tile.lda + 2 * UNROLL)
+        return reach < 1 << 16 if size * self.tile.lda % 16 == 0 else reach < 256
 
-    def load_indexed(self, register: int, offset: int) -> str:
-        return f"{'ldur' if offset % 16 else 'ldr'} q{register}, [$0, #{offset}]"
+    def load_indexed(self, target: Register, offset: int) -> Instruction:
+        text = f"{'ldur' if offset % 16 else 'ldr'} q{target.number}, [{A}, #{offset}]"
+        return _access(text, Unit.LOAD, [target], A, None, moves=False)
 
-    def constant(self, register: str, value: int) -> None:
+    def constant(self, target: Register, value: int) -> Iterator[Instruction]:
         low, high = value & 0xFFFF, value >> 16 & 0xFFFF
-        self.lines.append(f"mov {register}, #{low if value >= 0 else low - 0x10000}")
+        yield Instruction(
+            f"mov {target}, #{low if value >= 0 else low - 0x10000}", Unit.INTEGER, (), (target,)
+        )
         if high != (0 if value >= 0 else 0xFFFF):
-            self.lines.append(f"movk {register}, #{high}, lsl #16")
+            yield Instruction(f"movk {target}, #{high}, lsl #16", Unit.INTEGER, (target,), (target,))
 
-    def add(self, register: str, value: int) -> None:
-        size = abs(value)
-        while size:
-            part = size & 0xFFF or min(size, 0xFFF000)
-            self.lines.append(f"{'add' if value > 0 else 'sub'} {register}, {register}, #{part}")
-            size -= part
+    def immediate(self, size: int) -> int:
+        return size & 0xFFF or min(size, 0xFFF000)
 
-    def fill(self, register: int, bits: int) -> None:
-        if bits:
-            self.constant(self.BACK, bits)
-        self.lines.append(f"dup v{register}.4s, w10" if bits else f"movi v{register}.4s, #0")
+    def zero(self, target: Register) -> Instruction:
+        return Instruction(f"movi {target}.4s, #0", Unit.LOGIC, (), (target,))
 
-    def arithmetic(self, operation: str, target: int, other: int) -> str:
-        return f"f{operation} v{target}.4s, v{target}.4s, v{other}.4s"
+    def broadcast(self, target: Register, source: Register) -> Instruction:
+        return Instruction(f"dup {target}.4s, w{source.number}", Unit.BROADCAST, (source,), (target,))
 
-    def multiply(self, target: int, weights: int, inputs: int, lane: int, fresh: bool) -> str:
-        return f"{'fmul' if fresh else 'fmla'} v{target}.4s, v{weights}.4s, v{inputs}.s[{lane}]"
+    def arithmetic(self, operation: str, target: Register, other: Register) -> Instruction:
+        text = f"f{operation} {target}.4s, {target}.4s, {other}.4s"
+        return Instruction(text, Unit.FLOAT, (target, other), (target,))
 
-    def load_many(self, first: int, count: int, pointer: str, advance: bool) -> str:
-        text = self.transfer("ld", first, count, pointer, None)
-        return text if advance else text.rpartition(",")[0]
+    def multiply(self, target: Register, w: Register, a: Register, lane: int, fresh: bool) -> Instruction:
+        operands = f"{target}.4s, {w}.4s, {a}.s[{lane}]"
+        if fresh:
+            return Instruction(f"fmul {operands}", Unit.FLOAT, (w, a), (target,))
+        return Instruction(f"fmla {operands}", Unit.MULTIPLY_ADD, (target, w, a), (target,))
 
-    def transfer(self, direction: str, first: int, count: int, pointer: str, step: str | None) -> str:
-        registers = ", ".join(f"v{first + i}.4s" for i in range(count))
-        return f"{direction}1 {{{registers}}}, [{pointer}], {step or f'#{16 * count}'}"
+    def load_many(self, targets: list[Register], pointer: Register, advance: bool) -> Instruction:
+        text = self.transfer(Unit.LOAD, targets, pointer, None).text
+        return _access(
+            text if advance else text.rpartition(",")[0], Unit.LOAD, targets, pointer, None, advance
+        )
 
-    def load_word(self, register: int, step: str | None) -> str:
-        return f"ld1r {{v{register}.8h}}, [$0], {step or '#2'}"
+    def transfer(
+        self, unit: Unit, data: list[Register], pointer: Register, step: Register | None
+    ) -> Instruction:
+        names, name = ", ".join(f"{each}.4s" for each in data), "ld1" if unit is Unit.LOAD else "st1"
+        text = f"{name} {{{names}}}, [{pointer}], {step or f'#{16 * len(data)}'}"
+        return _access(text, unit, data, pointer, step)
 
-    def count_bits(self, target: int, weights: int, inputs: int, temporary: int) -> list[str]:
-        t = f"v{temporary}.16b"
-        return [f"eor {t}, v{weights}.16b, v{inputs}.16b", f"cnt {t}, {t}", f"uadalp v{target}.8h, {t}"]
+    def load_word(self, target: Register, step: Register | None) -> Instruction:
+        return _access(f"ld1r {{{target}.8h}}, [{A}], {step or '#2'}", Unit.LOAD, [target], A, step)
+
+    def count_bits(self, target: Register, w: Register, a: Register, t: Register) -> list[Instruction]:
+        return [
+            Instruction(f"eor {t}.16b, {w}.16b, {a}.16b", Unit.LOGIC, (w, a), (t,)),
+            Instruction(f"cnt {t}.16b, {t}.16b", Unit.BIT_COUNT, (t,), (t,)),
+            Instruction(f"uadalp {target}.8h, {t}.16b", Unit.PAIRWISE_ADD, (target, t), (target,)),
+        ]
+
+
+def _halves(vectors: list[Register]) -> str:
+    return f"{{d{2 * vectors[0].number}-d{2 * vectors[-1].number + 1}}}"
+
+
+def _post_increment(pointer: Register, step: Register | None) -> str:
+    return f"[{pointer}], {step}" if step else f"[{pointer}]!"
 
 
 class _ARMv7(TileWriter):
-    STRIDE, BACK, COUNTERS, CHUNK = "r12", "r10", ("r8", "r6", "r5"), 2
+    VECTOR, CHUNK = "q", 2
+    SCALARS = tuple(Register("r", number) for number in (12, 10, 8, 6, 5))
 
-    def constant(self, register: str, value: int) -> None:
-        self.lines.append(f"movw {register}, #{value & 0xFFFF}")
+    def constant(self, target: Register, value: int) -> Iterator[Instruction]:
+        yield Instruction(f"movw {target}, #{value & 0xFFFF}", Unit.INTEGER, (), (target,))
         if value >> 16:
-            self.lines.append(f"movt {register}, #{value >> 16 & 0xFFFF}")
+            yield Instruction(f"movt {target}, #{value >> 16 & 0xFFFF}", Unit.INTEGER, (target,), (target,))
 
-    def add(self, register: str, value: int) -> None:
-        size = abs(value)
-        while size:  # an immediate is eight bits at an even position
-            part = size & 0xFF << ((size & -size).bit_length() - 1 & ~1)
-            self.lines.append(f"{'add' if value > 0 else 'sub'} {register}, {register}, #{part}")
-            size -= part
+    def immediate(self, size: int) -> int:
+        return size & 0xFF << ((size & -size).bit_length() - 1 & ~1)  # eight bits at an even position
 
-    def fill(self, register: int, bits: int) -> None:
-        if bits:
-            self.constant(self.BACK, bits)
-        self.lines.append(f"vdup.32 q{register}, {self.BACK}" if bits else f"vmov.i32 q{register}, #0")
+    def zero(self, target: Register) -> Instruction:
+        return Instruction(f"vmov.i32 {target}, #0", Unit.LOGIC, (), (target,))
 
-    def arithmetic(self, operation: str, target: int, other: int) -> str:
-        return f"v{operation}.f32 q{target}, q{target}, q{other}"
+    def broadcast(self, target: Register, source: Register) -> Instruction:
+        return Instruction(f"vdup.32 {target}, {source}", Unit.BROADCAST, (source,), (target,))
 
-    def multiply(self, target: int, weights: int, inputs: int, lane: int, fresh: bool) -> str:
-        return (
-            f"{'vmul' if fresh else 'vmla'}.f32 q{target}, q{weights}, d{2 * inputs + lane // 2}[{lane % 2}]"
+    def arithmetic(self, operation: str, target: Register, other: Register) -> Instruction:
+        return Instruction(
+            f"v{operation}.f32 {target}, {target}, {other}", Unit.FLOAT, (target, other), (target,)
         )
 
-    def load_many(self, first: int, count: int, pointer: str, advance: bool) -> str:
-        return f"vldmia {pointer}{'!' * advance}, {{d{2 * first}-d{2 * (first + count) - 1}}}"
+    def multiply(self, target: Register, w: Register, a: Register, lane: int, fresh: bool) -> Instruction:
+        operands = f"{target}, {w}, d{2 * a.number + lane // 2}[{lane % 2}]"
+        if fresh:
+            return Instruction(f"vmul.f32 {operands}", Unit.FLOAT, (w, a), (target,))
+        return Instruction(f"vmla.f32 {operands}", Unit.MULTIPLY_ADD, (target, w, a), (target,))
 
-    def transfer(self, direction: str, first: int, count: int, pointer: str, step: str | None) -> str:
-        registers = f"{{d{2 * first}-d{2 * (first + count) - 1}}}"
-        return f"v{direction}1.32 {registers}, [{pointer}]{f', {step}' if step else '!'}"
+    def load_many(self, targets: list[Register], pointer: Register, advance: bool) -> Instruction:
+        text = f"vldmia {pointer}{'!' * advance}, {_halves(targets)}"
+        return _access(text, Unit.LOAD, targets, pointer, None, advance)
 
-    def load_word(self, register: int, step: str | None) -> str:
-        return f"vld1.16 {{d{2 * register}[], d{2 * register + 1}[]}}, [$0]{f', {step}' if step else '!'}"
+    def transfer(
+        self, unit: Unit, data: list[Register], pointer: Register, step: Register | None
+    ) -> Instruction:
+        text = (
+            f"{'vld1' if unit is Unit.LOAD else 'vst1'}.32 {_halves(data)}, {_post_increment(pointer, step)}"
+        )
+        return _access(text, unit, data, pointer, step)
 
-    def count_bits(self, target: int, weights: int, inputs: int, temporary: int) -> list[str]:
-        t = f"q{temporary}"
-        return [f"veor {t}, q{weights}, q{inputs}", f"vcnt.8 {t}, {t}", f"vpadal.u8 q{target}, {t}"]
+    def load_word(self, target: Register, step: Register | None) -> Instruction:
+        text = f"vld1.16 {{d{2 * target.number}[], d{2 * target.number + 1}[]}}, {_post_increment(A, step)}"
+        return _access(text, Unit.LOAD, [target], A, step)
+
+    def count_bits(self, target: Register, w: Register, a: Register, t: Register) -> list[Instruction]:
+        return [
+            Instruction(f"veor {t}, {w}, {a}", Unit.LOGIC, (w, a), (t,)),
+            Instruction(f"vcnt.8 {t}, {t}", Unit.BIT_COUNT, (t,), (t,)),
+            Instruction(f"vpadal.u8 {target}, {t}", Unit.PAIRWISE_ADD, (target, t), (target,)),
+        ]
+
+
+def tile_code(core: Core, tile: Tile) -> Code:
+    code = (_AArch64 if core.isa == "aarch64" else _ARMv7)(core, tile).write()
+    # LLVM's fix for the A53 does not see the store that ends our assembly.
+    return code + [Instruction("nop", Unit.INTEGER)] * core.may_be_a53
 
 
 @cache
 def microkernel(core: Core, tile: Tile) -> tuple[str, str]:
     """The name and LLVM IR of a function of a, w, c and, as far as the tile has them, bias and residual."""
-    writer = (_AArch64 if core.isa == "aarch64" else _ARMv7)(core, tile)
-    # LLVM's fix for the A53 does not see the store that ends our assembly.
-    text = "\\0A".join(writer.write() + ["nop"] * core.may_be_a53)
-    name = f"tile_{tile.rows}x{4 * tile.vectors}_{hashlib.sha256(repr(tile).encode()).hexdigest()[:12]}"
+    code = tile_code(core, tile)
+    text = "\\0A".join(lines(code))
+    digest = hashlib.sha256(repr(tile).encode()).hexdigest()[:12]
+    name = f"tile_{tile.rows}x{core.lanes(tile.dtype) * tile.vectors}_{digest}"
     count = 5 if tile.residual else 4 if tile.bias else 3
-    scalars = [writer.STRIDE, writer.BACK, *writer.COUNTERS]
-    clobbers = [register for register in scalars if f"{register}," in text]
-    clobbers += [f"{'v' if core.isa == 'aarch64' else 'q'}{i}" for i in range(core.registers)]
+    written = {register for each in instructions(code) for register in each.writes}
+    vectors = {Register("v" if core.isa == "aarch64" else "q", i) for i in range(core.registers)}
+    clobbers = sorted(each for each in written | vectors if each.bank not in ("$", "flags"))
     constraints = ["=&r"] * count + [str(i) for i in range(count)]
     constraints += [f"~{{{name}}}" for name in (*clobbers, "cc", "memory")]
     pointers = ", ".join(f"ptr %p{i}" for i in range(count))

@@ -1,16 +1,28 @@
-"""The choices for a chain of convolutions, and the default among them."""
+"""The families of convolution kernels, their schedules for a chain, and the choice among them."""
 
 import itertools
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import NamedTuple
 
 from edgepack.hardware.core import Core, Pair, ceil_div
+from edgepack.kernels.binary import BinaryConv
 from edgepack.kernels.direct import Direct
+from edgepack.kernels.frequency import Frequency
 from edgepack.kernels.gemm import tile_shapes
-from edgepack.kernels.strips import Conv, ConvMethod, Method, StripKernel
+from edgepack.kernels.strips import Choice, Conv, ConvStage, Stage, StripKernel
 from edgepack.kernels.window import Depthwise
-from edgepack.kernels.winograd import Winograd, output_tiles
+from edgepack.kernels.winograd import Winograd
 
+FAMILIES: dict[str, type[ConvStage]] = {
+    "direct": Direct,
+    "winograd": Winograd,
+    "depthwise": Depthwise,
+    "dct": Frequency,
+    "binary": BinaryConv,
+}
+"""By their names in tuning records. Of two that cost the same, the earlier is chosen."""
 _MAX_SCRATCH_BYTES = 4 << 20
 
 
@@ -33,46 +45,59 @@ class Chain:
             return f"{conv.in_channels}/{conv.in_pitch}>{conv.out_channels} {geometry}{groups}"
 
         height, width = self.convs[0].window.size
-        return f"{self.batch}x{height}x{width} " + " + ".join(map(describe, self.convs))
+        dtypes = [self.convs[0].dtype.name, *(conv.out_dtype.name for conv in self.convs)]
+        types = ">".join(dtypes) if len(set(dtypes)) > 1 else dtypes[0]
+        return f"{types} {self.batch}x{height}x{width} " + " + ".join(map(describe, self.convs))
+
+    @property
+    def ordinary(self) -> "Chain":
+        """With nothing known of its weights, as it is tuned."""
+        return Chain(self.batch, tuple(replace(conv, dct_nonzeros=None) for conv in self.convs))
+
+
+class Algorithm(NamedTuple):
+    family: str
+    outputs: Pair = (1, 1)
+    """One of the family's blocks, such as Winograd's output tile."""
 
 
 @dataclass(frozen=True)
 class Schedule:
-    winograd: tuple[Pair | None, ...]
-    """For each convolution, Winograd's output tile, or None to compute it directly."""
+    algorithms: tuple[Algorithm, ...]
+    """For each convolution."""
     rows: int
     """In a strip."""
     tiles: tuple[Pair | None, ...]
     """For each convolution, the register tile's pixels and vectors, or None for the default."""
 
 
-def _method(core: Core, conv: Conv, outputs: Pair | None, rows: int, tile: Pair | None) -> ConvMethod:
-    if conv.depthwise:
-        return Depthwise(core, conv)
-    return Winograd(core, conv, rows, outputs, tile) if outputs else Direct(core, conv, rows, tile)
-
-
 def conv_kernel(core: Core, chain: Chain, schedule: Schedule) -> StripKernel:
-    choices = zip(chain.convs, schedule.winograd, schedule.tiles, strict=True)
-    methods = tuple(_method(core, conv, outputs, schedule.rows, tile) for conv, outputs, tile in choices)
-    return StripKernel(methods, chain.batch, schedule.rows)
+    stages = (
+        FAMILIES[family](core, conv, Choice(outputs, schedule.rows, tile))
+        for conv, (family, outputs), tile in zip(
+            chain.convs, schedule.algorithms, schedule.tiles, strict=True
+        )
+    )
+    return StripKernel(tuple(stages), chain.batch, schedule.rows)
 
 
-def _algorithms(core: Core, conv: Conv) -> list[Pair | None]:
-    return [None] if conv.depthwise else [None, *output_tiles(core, conv)]
+def _algorithms(core: Core, chain: Chain) -> list[tuple[Algorithm, ...]]:
+    def of(conv: Conv) -> list[Algorithm]:
+        families = {name: family for name, family in FAMILIES.items() if conv.dtype in family.dtypes}
+        return [Algorithm(name, block) for name in families for block in families[name].blocks(core, conv)]
+
+    return list(itertools.product(*map(of, chain.convs)))
 
 
 def is_valid(core: Core, chain: Chain, schedule: Schedule) -> bool:
     """Whether a schedule from a tuning record can run this chain."""
     height = chain.convs[0].window.out[0]
     return (
-        len(schedule.winograd) == len(schedule.tiles) == len(chain.convs)
+        schedule.algorithms in _algorithms(core, chain)
+        and len(schedule.tiles) == len(chain.convs)
         and all(tile is None or tile in tile_shapes(core) for tile in schedule.tiles)
-        and all(
-            tile in _algorithms(core, conv) for conv, tile in zip(chain.convs, schedule.winograd, strict=True)
-        )
         and 0 < schedule.rows <= height
-        and (schedule.rows == height or schedule.rows % (schedule.winograd[0] or (1, 1))[0] == 0)
+        and (schedule.rows == height or schedule.rows % schedule.algorithms[0].outputs[0] == 0)
     )
 
 
@@ -94,19 +119,39 @@ def schedule_cost(core: Core, chain: Chain, schedule: Schedule) -> float:
     return _cost(conv_kernel(core, chain, schedule))
 
 
+def _schedules(core: Core, chain: Chain) -> list[Schedule]:
+    height, width = chain.convs[0].window.out
+    return [
+        Schedule(algorithms, rows, (None,) * len(algorithms))
+        for algorithms in _algorithms(core, chain)
+        for rows in _strip_heights(height, algorithms[0].outputs[0], width)
+    ]
+
+
 @cache
 def ranked_schedules(core: Core, chain: Chain) -> list[Schedule]:
-    """Every algorithm with every sensible strip, the one that looks best first."""
-    height, width = chain.convs[0].window.out
-    schedules = [
-        Schedule(algorithms, rows, (None,) * len(algorithms))
-        for algorithms in itertools.product(*(_algorithms(core, conv) for conv in chain.convs))
-        for rows in _strip_heights(height, (algorithms[0] or (1, 1))[0], width)
-    ]
-    return sorted(schedules, key=partial(schedule_cost, core, chain))
+    """Every algorithm with every sensible strip. The first looks best, and is the default."""
+    return sorted(_schedules(core, chain), key=partial(schedule_cost, core, chain))
 
 
-def single_kernel(method: Method, batch: int) -> StripKernel:
-    """The kernel of a method that has no choice but its strips."""
-    height, width = method.window.out
-    return min((StripKernel((method,), batch, rows) for rows in _strip_heights(height, 1, width)), key=_cost)
+def choose_kernel(
+    core: Core, chain: Chain, tuning: Callable[[Chain], Schedule | None] = lambda _: None
+) -> tuple[StripKernel, bool]:
+    """The kernel that a build runs, and whether a tuning record chose it.
+
+    Records are for ordinary weights, so a family that exploits these very weights may still beat one.
+    """
+    ordinary = chain.ordinary
+    recorded = tuning(ordinary)
+    best = recorded or ranked_schedules(core, ordinary)[0]
+    if chain != ordinary:
+        usual = _algorithms(core, ordinary)
+        special = [each for each in _schedules(core, chain) if each.algorithms not in usual]
+        best = min([best, *special], key=partial(schedule_cost, core, chain))
+    return conv_kernel(core, chain, best), best is recorded
+
+
+def single_kernel(stage: Stage, batch: int) -> StripKernel:
+    """The kernel of a stage that has no choice but its strips."""
+    height, width = stage.window.out
+    return min((StripKernel((stage,), batch, rows) for rows in _strip_heights(height, 1, width)), key=_cost)

@@ -1,7 +1,7 @@
 """Kernels that work through an image in strips of rows, so that what they keep in between stays in cache.
 
-A `Method` computes one layer on one strip, as a few passes. A `StripKernel` chains methods: the two
-factors of a low-rank or basis layer, or a depthwise convolution and the 1x1 after it. Every method but the
+A `Stage` computes one layer on one strip, as a few passes. A `StripKernel` chains stages: the two
+factors of a low-rank or basis layer, or a depthwise convolution and the 1x1 after it. Every stage but the
 first has a window one row high, so strips never overlap, and the map in between never leaves the scratch.
 
 Threads either take whole strips, each with its own scratch, or, when the strips are too few to share out,
@@ -10,19 +10,20 @@ go through them together, pass by pass.
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 import numpy as np
 from tvm import tirx
 
 from edgepack.graph.window import Window
-from edgepack.hardware.core import Core, ceil_div, round_up
-from edgepack.hardware.cost import Family, Work
+from edgepack.hardware.core import Core, Pair, ceil_div, round_up
+from edgepack.hardware.cost import Family, Work, missing
 from edgepack.kernels.activations import Activation
 from edgepack.kernels.base import Kernel, Launch
 from edgepack.kernels.builder import Builder, Expr, Ptr, within
+from edgepack.util.dtype import FLOAT32, DType
 
 _SYNC_INSTRUCTIONS = 3000
 """What a barrier between threads is worth."""
@@ -35,9 +36,9 @@ class Conv:
     window: Window
     in_channels: int
     in_pitch: int
-    """Floats from one input pixel to the next."""
+    """Words from one input pixel to the next."""
     out_channels: int
-    """A multiple of the vector; in each group too, unless the convolution is depthwise."""
+    """A multiple of the vector; in each group too, unless the convolution is depthwise. Any, if binary."""
     groups: int = 1
     shared: bool = False
     """All groups use the same filters, as the splits of a basis layer do."""
@@ -45,10 +46,27 @@ class Conv:
     activation: Activation | None = None
     unread: int = 0
     """Input channels of the shared filters beyond those that this layer reads."""
+    dtype: DType = FLOAT32
+    """Of the input and the filters."""
+    out_dtype: DType = FLOAT32
+    dct_nonzeros: int | None = field(default=None, repr=False)
+    """Of the filters' DCT coefficients, if few. It changes a kernel's cost, and not its code."""
 
     @property
     def depthwise(self) -> bool:
         return not self.shared and self.groups == self.in_channels == self.out_channels
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One convolution's part of a schedule."""
+
+    outputs: Pair
+    """One of its family's `blocks`."""
+    rows: int
+    """In a strip."""
+    tile: Pair | None
+    """The register tile's pixels and vectors, or None for the default."""
 
 
 @dataclass(frozen=True)
@@ -74,21 +92,21 @@ class Pass:
     counts: Mapping[Family, float]
 
 
-class Method(ABC):
+class Stage(ABC):
     core: Core
     window: Window
     in_pitch: int
     out_pitch: int
-    in_dtype = out_dtype = "float32"
-    has_residual = False
-    row_step = 1
-    """The height of a strip is a multiple of this, or the whole image's."""
-    weight_floats = 0
-    zeros_floats = 0
+    in_dtype = out_dtype = FLOAT32
+    has_residual = reads_zeros = False
+    weight_bytes = 0
+    tile_shapes: Sequence[Pair] = ()
+    """The register tiles that a tuner may try, cheapest first."""
 
     @property
     @abstractmethod
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """It shows every choice that changes the code, and so is part of the object cache's key."""
 
     @abstractmethod
     def passes(self, rows: int, together: bool) -> list[Pass]:
@@ -102,8 +120,12 @@ class Method(ABC):
     def reread_bytes(self, rows: int) -> float:
         return 0
 
-    def scratch_floats(self, rows: int, together: bool) -> int:
+    def scratch_bytes(self, rows: int, together: bool) -> int:
         return 0
+
+    @property
+    def lanes(self) -> int:
+        return self.core.lanes(self.in_dtype)
 
     @property
     def in_row(self) -> int:
@@ -112,6 +134,12 @@ class Method(ABC):
     @property
     def out_row(self) -> int:
         return self.window.out[1] * self.out_pitch
+
+    def in_bytes(self, words: int) -> int:
+        return words * self.in_dtype.word_bytes
+
+    def out_bytes(self, words: int) -> int:
+        return words * self.out_dtype.word_bytes
 
     def staged_row(self) -> int:
         return self.window.extent(1, self.window.out[1]) * self.in_pitch
@@ -124,23 +152,38 @@ class Method(ABC):
 
         def emit(b: Builder, strip: Strip, unit: Expr) -> None:
             row = b.let(window.tap(0, strip.first_row, 0) + unit)
-            target = b.pointer(strip.scratch.address, self.in_dtype) + unit * length
-            zeros = b.pointer(strip.zeros.address, self.in_dtype)
+            target = b.pointer(strip.scratch.address, self.in_dtype.word) + unit * length
+            zeros = b.pointer(strip.zeros.address, self.in_dtype.word)
             source = b.either(within(row, window.size[0]), strip.source + row * self.in_row, zeros)
             b.copy(None, target, left)
             b.copy(source, target + left, inside)
             b.copy(None, target + (left + inside), length - left - inside)
 
         units = window.extent(0, rows)
-        vectors = length * np.dtype(self.in_dtype).itemsize / (4 * self.core.lanes)
-        return Pass(units, emit, {"copy": units * (25 + 1.8 * vectors)})
+        return Pass(units, emit, {"copy": units * (25 + 1.8 * (length / self.lanes))})
 
 
-class ConvMethod(Method):
-    def __init__(self, core: Core, conv: Conv) -> None:
+class ConvStage(Stage):
+    """A family of convolution kernels. `schedules.FAMILIES` lists them."""
+
+    dtypes: tuple[DType, ...] = (FLOAT32,)
+    """That it reads."""
+
+    def __init__(self, core: Core, conv: Conv, choice: Choice) -> None:
         self.core, self.conv, self.window = core, conv, conv.window
         self.in_pitch, self.out_pitch = conv.in_pitch, conv.out_channels
-        self.has_residual = conv.residual
+        self.in_dtype, self.out_dtype, self.has_residual = conv.dtype, conv.out_dtype, conv.residual
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.conv}, {self.name})"
+
+    @staticmethod
+    @abstractmethod
+    def blocks(core: Core, conv: Conv) -> list[Pair]:
+        """The blocks of output pixels that it can compute at once; none if it does not apply.
+
+        A strip holds whole blocks, or the whole image.
+        """
 
     @abstractmethod
     def pack(self, weight: np.ndarray) -> np.ndarray:
@@ -148,7 +191,7 @@ class ConvMethod(Method):
 
     @property
     def packing(self) -> tuple[object, ...]:
-        """Methods that agree on this pack the same weights to the same bytes."""
+        """Stages that agree on this pack the same weights to the same bytes."""
         return (type(self),)
 
     def finish(self, b: Builder, value: Expr, residual: Expr | None) -> Expr:
@@ -164,33 +207,33 @@ class ConvMethod(Method):
 
 @dataclass(frozen=True)
 class StripKernel(Kernel):
-    """Arguments: input, residual, zeros, the weights and bias of each method, output."""
+    """Arguments: input, residual, zeros, the weights and bias of each stage, output."""
 
-    methods: tuple[Method, ...]
+    stages: tuple[Stage, ...]
     batch: int
     rows: int
 
     def __repr__(self) -> str:
-        return f"StripKernel({self.methods}, {self.batch}, {self.rows}, {self.together})"
+        return f"StripKernel({self.stages}, {self.batch}, {self.rows}, {self.together})"
 
     @property
     def name(self) -> str:
-        return "+".join(method.name for method in self.methods)
+        return "+".join(stage.name for stage in self.stages)
 
     @property
     def core(self) -> Core:
-        return self.methods[0].core
+        return self.stages[0].core
 
     @property
     def height(self) -> int:
-        return self.methods[0].window.out[0]
+        return self.stages[0].window.out[0]
 
     @property
     def strips(self) -> int:
         return self.batch * ceil_div(self.height, self.rows)
 
     def _passes(self, rows: int, together: bool) -> list[tuple[int, Pass]]:
-        return [(i, each) for i, method in enumerate(self.methods) for each in method.passes(rows, together)]
+        return [(i, each) for i, stage in enumerate(self.stages) for each in stage.passes(rows, together)]
 
     @cached_property
     def _all_passes(self) -> list[tuple[int, Pass]]:
@@ -213,29 +256,27 @@ class StripKernel(Kernel):
         return passing * busiest / sum(count * size for count, _, size in sizes)
 
     def _scratch_layout(self, together: bool) -> tuple[int, int]:
-        """The floats that the methods' scratch takes, and those of the map between them."""
-        own = max(method.scratch_floats(self.rows, together) for method in self.methods)
-        return round_up(own, 16), self.rows * self.methods[0].out_row * (len(self.methods) > 1)
+        """The bytes that the stages' scratch takes, and those of the map between them."""
+        own, first = max(stage.scratch_bytes(self.rows, together) for stage in self.stages), self.stages[0]
+        return round_up(own, 64), first.out_bytes(self.rows * first.out_row) * (len(self.stages) > 1)
 
     def _work(self, together: bool) -> Work:
-        first, last, core = self.methods[0], self.methods[-1], self.core
-        read = first.window.size[0] * first.in_row * np.dtype(first.in_dtype).itemsize
-        written = self.height * last.out_row * np.dtype(last.out_dtype).itemsize * (1 + last.has_residual)
-        weights = 4 * sum(method.weight_floats for method in self.methods)
-        scratch = 4 * sum(self._scratch_layout(together))
+        first, last, core = self.stages[0], self.stages[-1], self.core
+        read = first.in_bytes(first.window.size[0] * first.in_row)
+        written = last.out_bytes(self.height * last.out_row) * (1 + last.has_residual)
+        weights = sum(stage.weight_bytes for stage in self.stages)
+        scratch = sum(self._scratch_layout(together))
         working = scratch + (read + written) * self.rows / self.height
 
-        def missing(size: float) -> float:
-            """The share of a working set that is gone when it is needed again."""
-            return min(1, max(0, 2 * (size / core.cache_bytes - 0.85)))
+        lost = partial(missing, cache=core.cache_bytes, start=0.85, width=0.5)
 
         def spilled(copies: int) -> float:
             """With this many strips in the cache at once."""
-            again = weights * (self.strips / copies - 1) * missing(weights + copies * working)
-            again += 2 * scratch * (self.strips - copies) * missing(weights + copies * working)
-            again += 2 * scratch * self.strips * missing(copies * working / 2)
+            again = weights * (self.strips / copies - 1) * lost(weights + copies * working)
+            again += 2 * scratch * (self.strips - copies) * lost(weights + copies * working)
+            again += 2 * scratch * self.strips * lost(copies * working / 2)
             # The scratch is seldom still in cache from the layer before.
-            return again + 2 * copies * scratch * missing(weights + copies * scratch + read + written)
+            return again + 2 * copies * scratch * lost(weights + copies * scratch + read + written)
 
         counts: Counter[Family] = Counter()
         for strips, each in self._all_passes:
@@ -245,8 +286,8 @@ class StripKernel(Kernel):
             streamed_bytes=self.batch * (read + written),
             written_bytes=self.batch * written / (1 + last.has_residual),
             scratch_bytes=scratch,
-            reread_bytes=self.strips * sum(method.reread_bytes(self.rows) for method in self.methods),
-            l1_spilled_bytes=scratch * self.strips * min(1, max(0, (scratch / core.l1_bytes - 0.6) / 2)),
+            reread_bytes=self.strips * sum(stage.reread_bytes(self.rows) for stage in self.stages),
+            l1_spilled_bytes=scratch * self.strips * missing(scratch, core.l1_bytes, start=0.6, width=2),
             weight_bytes=weights,
             spilled_bytes=spilled(1),
             span=self._span(together),
@@ -265,8 +306,8 @@ class StripKernel(Kernel):
 
     @cached_property
     def launch(self) -> Launch:
-        scratch = 4 * sum(self._scratch_layout(self.together))
-        zeros = 4 * max(method.zeros_floats for method in self.methods)
+        scratch = sum(self._scratch_layout(self.together))
+        zeros = max(stage.in_bytes(stage.in_row) * stage.reads_zeros for stage in self.stages)
         if self.together:
             tasks = tuple(each.units for _, each in self._passes(self.rows, True))
             return Launch(tasks, self.strips, True, scratch, zeros)
@@ -281,24 +322,24 @@ class StripKernel(Kernel):
 
     def _emit_strip(self, b: Builder, number: Expr) -> None:
         per_image = ceil_div(self.height, self.rows)
-        image, index = (number // per_image, number % per_image) if self.batch > 1 else (0, number)
-        for first_row, rows in b.tile_at(index if per_image > 1 else 0, self.height, self.rows):
-            for stage, (position, each) in enumerate(self._passes(rows, self.together)):
+        image, place = (number // per_image, number % per_image) if self.batch > 1 else (0, number)
+        for first_row, rows in b.tile_at(place if per_image > 1 else 0, self.height, self.rows):
+            for index, (position, each) in enumerate(self._passes(rows, self.together)):
                 start, stop = (b.begin, tirx.min(b.end, each.units)) if self.together else (0, each.units)
-                with b.when(b.stage == stage if self.together else True):
+                with b.when(b.stage == index if self.together else True):
                     strip = self._strip(b, position, image, first_row)
                     with b.loop(stop, start) as unit:
                         each.emit(b, strip, unit)
                     b.fence()
 
     def _strip(self, b: Builder, position: int, image: Expr, first_row: Expr) -> Strip:
-        method, scratch = self.methods[position], b.scratch()
-        middle = scratch + self._scratch_layout(self.together)[0]
-        offset = (image * self.height + first_row) * method.out_row
+        stage, scratch = self.stages[position], b.scratch()
+        middle = scratch + self._scratch_layout(self.together)[0] // scratch.itemsize
+        offset = (image * self.height + first_row) * stage.out_row
         strip = Strip(
-            source=b.argument(0, method.in_dtype) + image * method.window.size[0] * method.in_row,
+            source=b.argument(0, stage.in_dtype.word) + image * stage.window.size[0] * stage.in_row,
             first_row=first_row,
-            target=b.argument(3 + 2 * len(self.methods), method.out_dtype) + offset,
+            target=b.argument(3 + 2 * len(self.stages), stage.out_dtype.word) + offset,
             residual=b.argument(1) + offset,
             zeros=b.argument(2),
             weights=b.argument(3 + 2 * position),
@@ -307,4 +348,4 @@ class StripKernel(Kernel):
         )
         if position > 0:
             strip = replace(strip, source=middle, first_row=0)
-        return strip if position == len(self.methods) - 1 else replace(strip, target=middle)
+        return strip if position == len(self.stages) - 1 else replace(strip, target=middle)

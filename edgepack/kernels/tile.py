@@ -14,10 +14,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from edgepack.hardware.core import Core, ceil_div
+from edgepack.hardware.core import Core, round_up
+from edgepack.kernels.instruction import FLAGS, Code, Instruction, Loop, Register, Unit, hoist_loads
+from edgepack.util.dtype import BIT, FLOAT32, DType
 
 UNROLL = 16
 """Steps of the reduction in a loop's body."""
+A, W, C, BIAS, RESIDUAL = (Register("$", number) for number in range(5))
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,8 @@ class Tile:
     bounds: tuple[float | None, float | None] = (None, None)
     skip: int = 0
     """Steps of the weights that follow each run and are not read."""
-    binary: bool = False
-    """The elements are 16-bit words, and the sum is of the bits in which they differ."""
-
-    @property
-    def itemsize(self) -> int:
-        return 2 if self.binary else 4
+    dtype: DType = FLOAT32
+    """Bits come in 16-bit words, and their sum is of those that differ."""
 
 
 def pool_size(core: Core, rows: int, vectors: int) -> int:
@@ -54,100 +53,105 @@ def weights_per_load(core: Core, rows: int, vectors: int) -> int:
     return min(4, max(1, pool // 2) if core.in_order else pool)
 
 
-@dataclass(frozen=True)
-class _Instruction:
-    text: str
-    touches: frozenset[object] = frozenset()
-    is_load: bool = False
-
-
 class TileWriter(ABC):
-    """What the two instruction sets share. Operands $0 to $4 are a, w, c, bias and residual."""
+    """What the two instruction sets share."""
 
-    STRIDE: str
-    BACK: str
-    COUNTERS: tuple[str, ...]
+    VECTOR: str
+    SCALARS: tuple[Register, ...]
+    """Two for strides, then the loops' counters."""
     CHUNK: int
     """Vectors that one load or store with a post-increment by a register moves."""
 
     def __init__(self, core: Core, tile: Tile) -> None:
-        self.tile = tile
-        self.pool = range(tile.rows, tile.rows + pool_size(core, tile.rows, tile.vectors))
+        self.tile, self.binary, self.itemsize = tile, tile.dtype == BIT, tile.dtype.word_bytes
+        self.stride, self.back, *self.counters = self.SCALARS
+        registers = [Register(self.VECTOR, number) for number in range(core.registers)]
+        first = tile.rows + pool_size(core, tile.rows, tile.vectors)
+        self.inputs, self.pool = registers[: tile.rows], registers[tile.rows : first]
+        self.sums = [registers[i : i + tile.vectors] for i in range(first, core.registers, tile.vectors)]
         self.group = weights_per_load(core, tile.rows, tile.vectors)
-        self.steps = self.binary_steps if tile.binary else self.float_steps
-        self.unroll = UNROLL // 4 if tile.binary else UNROLL
-        self.lines: list[str] = []
-        self.walks = tile.rows > 1 and (tile.binary or not self.can_index())
+        self.steps = self.binary_steps if self.binary else self.float_steps
+        self.unroll = UNROLL // 4 if self.binary else UNROLL
+        self.code: Code = []
+        self.walks = tile.rows > 1 and (self.binary or not self.can_index())
         self.depth = 0
 
-    def accumulator(self, row: int, vector: int) -> int:
-        return self.pool.stop + row * self.tile.vectors + vector
-
-    def write(self) -> list[str]:
-        tile = self.tile
+    def write(self) -> Code:
+        tile, sums = self.tile, [each for row in self.sums for each in row]
         self.start()
         if self.walks:
-            self.constant(self.STRIDE, tile.itemsize * tile.lda)
-            self.constant(self.BACK, (2 if tile.binary else 16) - tile.itemsize * tile.lda * (tile.rows - 1))
-        accumulators = range(self.pool.stop, self.pool.stop + tile.rows * tile.vectors)
-        for acc in accumulators if tile.binary else ():
-            self.fill(acc, 0)
-        self.reduce(tile.taps, fresh=not (tile.bias or tile.residual or tile.binary))
+            pitch = self.itemsize * tile.lda
+            self.code += self.constant(self.stride, pitch)
+            self.code += self.constant(
+                self.back, (self.itemsize if self.binary else 16) - pitch * (tile.rows - 1)
+            )
+        if self.binary:
+            self.code += map(self.zero, sums)
+        self.reduce(tile.taps, fresh=not (tile.bias or tile.residual or self.binary))
         for bound, operation in zip(tile.bounds, ("max", "min"), strict=True):
             if bound is not None:
-                self.fill(0, struct.unpack("<I", struct.pack("<f", bound))[0])
-                self.lines += [self.arithmetic(operation, acc, 0) for acc in accumulators]
-        self.move_tile("st", "$2")
-        return self.lines
+                self.fill(self.inputs[0], bound)
+                self.code += [self.arithmetic(operation, each, self.inputs[0]) for each in sums]
+        self.move_tile(Unit.STORE, C)
+        return self.code
 
-    def chunks(self, size: int) -> Iterator[tuple[int, int]]:
-        for first in range(0, self.tile.vectors, size):
-            yield first, min(size, self.tile.vectors - first)
+    def fill(self, target: Register, value: float) -> None:
+        if bits := struct.unpack("<I", struct.pack("<f", value))[0]:
+            self.code += [*self.constant(self.back, bits), self.broadcast(target, self.back)]
+        else:
+            self.code.append(self.zero(target))
+
+    def add(self, pointer: Register, distance: int) -> None:
+        size = abs(distance)
+        while size:
+            part = self.immediate(size)
+            text = f"{'add' if distance > 0 else 'sub'} {pointer}, {pointer}, #{part}"
+            self.code.append(Instruction(text, Unit.INTEGER, (pointer,), (pointer,)))
+            size -= part
+
+    def chunks(self, size: int) -> list[slice]:
+        """Of a pixel's accumulators."""
+        return [slice(first, first + size) for first in range(0, self.tile.vectors, size)]
 
     def start(self) -> None:
-        tile = self.tile
-        if tile.residual:
-            self.move_tile("ld", "$4")
-            for first, count in self.chunks(self.group) if tile.bias else ():
-                self.lines.append(self.load_many(self.pool.start, count, "$3", advance=True))
-                for row in range(tile.rows):
-                    for j in range(count):
-                        acc = self.accumulator(row, first + j)
-                        self.lines.append(self.arithmetic("add", acc, self.pool.start + j))
-        elif tile.bias:
-            for first, count in self.chunks(4):
-                for row in range(tile.rows):
-                    acc = self.accumulator(row, first)
-                    self.lines.append(self.load_many(acc, count, "$3", advance=row == tile.rows - 1))
+        if self.tile.residual:
+            self.move_tile(Unit.LOAD, RESIDUAL)
+            for chunk in self.chunks(self.group) if self.tile.bias else ():
+                biases = self.pool[: len(self.sums[0][chunk])]
+                self.code.append(self.load_many(biases, BIAS, advance=True))
+                for row in self.sums:
+                    self.code += [
+                        self.arithmetic("add", *pair) for pair in zip(row[chunk], biases, strict=True)
+                    ]
+        elif self.tile.bias:
+            for chunk in self.chunks(4):
+                self.code += [self.load_many(row[chunk], BIAS, row is self.sums[-1]) for row in self.sums]
 
-    def move_tile(self, direction: str, pointer: str) -> None:
+    def move_tile(self, unit: Unit, pointer: Register) -> None:
         tile = self.tile
-        *leading, (last, last_count) = self.chunks(self.CHUNK)
-        gap = tile.itemsize * tile.ldc - 16 * last
-        strided = gap != 16 * last_count and tile.rows > 1
-        if strided:
-            self.constant(self.STRIDE, gap)
-        for row in range(tile.rows):
-            for first, count in leading:
-                self.lines.append(
-                    self.transfer(direction, self.accumulator(row, first), count, pointer, None)
-                )
-            step = self.STRIDE if strided else None
-            self.lines.append(
-                self.transfer(direction, self.accumulator(row, last), last_count, pointer, step)
-            )
+        *leading, last = self.chunks(self.CHUNK)
+        pitch = self.itemsize * tile.ldc
+        step = self.stride if pitch != 16 * tile.vectors and tile.rows > 1 else None
+        if step:
+            self.code += self.constant(step, pitch - 16 * last.start)
+        for row in self.sums:
+            self.code += [self.transfer(unit, row[chunk], pointer, None) for chunk in leading]
+            self.code.append(self.transfer(unit, row[last], pointer, step))
 
     def repeat(self, count: int, body: Callable[[], object]) -> None:
         if count <= 1:
             for _ in range(count):
                 body()
             return
-        counter = self.COUNTERS[self.depth]
+        counter, outer = self.counters[self.depth], self.code
         self.depth += 1
-        self.constant(counter, count)
-        self.lines.append(f"{self.depth}:")
+        self.code = []
         body()
-        self.lines += [f"subs {counter}, {counter}, #1", f"bne {self.depth}b"]
+        self.code += [
+            Instruction(f"subs {counter}, {counter}, #1", Unit.INTEGER, (counter,), (counter, FLAGS)),
+            Instruction(f"bne {self.depth}b", Unit.BRANCH, (FLAGS,)),
+        ]
+        self.code = [*outer, *self.constant(counter, count), Loop(self.depth, count, self.code)]
         self.depth -= 1
 
     def reduce(self, taps: tuple[tuple[int, int], ...], fresh: bool, step: int | None = None) -> None:
@@ -166,104 +170,97 @@ class TileWriter(ABC):
             self.repeat(loops, lambda: self.steps(unroll, False, advance=True))
             moved = head + loops * unroll
             moved += self.steps(run - moved, fresh and not head, advance=False)
-            self.add("$1", 16 * self.tile.vectors * self.tile.skip)
+            self.add(W, 16 * self.tile.vectors * self.tile.skip)
         if step is not None:
-            self.add("$0", self.tile.itemsize * (step - moved))
+            self.add(A, self.itemsize * (step - moved))
 
-    def walk(self, row: int) -> str | None:
+    def walk(self, pixel: Register) -> Register | None:
         """The register that moves `a` on from this pixel's input to the next one needed."""
-        return (self.BACK if row == self.tile.rows - 1 else self.STRIDE) if self.walks else None
+        return (self.back if pixel == self.inputs[-1] else self.stride) if self.walks else None
 
     def binary_steps(self, count: int, fresh: bool, advance: bool) -> int:
         """As `float_steps`. The pool holds one step's weights, then a temporary for each pixel."""
-        tile, first = self.tile, self.pool.start
-        temporaries = range(first + tile.vectors, first + tile.vectors + tile.rows)
-        assert temporaries.stop <= self.pool.stop
+        weights, temporaries = (
+            self.pool[: self.tile.vectors],
+            self.pool[self.tile.vectors :][: self.tile.rows],
+        )
         for _ in range(count):
-            self.lines.append(self.load_many(first, tile.vectors, "$1", advance=True))
-            self.lines += [self.load_word(row, self.walk(row)) for row in range(tile.rows)]
-            for j in range(tile.vectors):
-                chains = [
-                    self.count_bits(self.accumulator(i, j), first + j, i, t)
-                    for i, t in enumerate(temporaries)
-                ]
-                self.lines += [line for stage in zip(*chains, strict=True) for line in stage]
+            self.code.append(self.load_many(weights, W, advance=True))
+            self.code += [self.load_word(pixel, self.walk(pixel)) for pixel in self.inputs]
+            for j, w in enumerate(weights):
+                rows = zip(self.sums, self.inputs, temporaries, strict=True)
+                chains = [self.count_bits(row[j], w, pixel, temporary) for row, pixel, temporary in rows]
+                self.code += [each for stage in zip(*chains, strict=True) for each in stage]
         return count
 
     def float_steps(self, count: int, fresh: bool, advance: bool) -> int:
         """`count` unrolled steps. Returns how many floats `a` moved on by."""
         tile = self.tile
-        code: list[_Instruction] = []
+        block: list[Instruction] = []
         slots = len(self.pool) // self.group
         by_offset = tile.rows > 1 and not self.walks
         for position in range(count * tile.vectors):
             k, j = divmod(position, tile.vectors)
             if j == 0 and k % 4 == 0:
-                for row in range(tile.rows):
-                    if by_offset:
-                        text = self.load_indexed(row, 4 * (row * tile.lda + k))
-                    else:
-                        text = self.transfer("ld", row, 1, "$0", self.walk(row))
-                    code.append(_Instruction(text, frozenset([row, "a"]), is_load=True))
+                block += [
+                    self.load_indexed(pixel, self.itemsize * (row * tile.lda + k))
+                    if by_offset
+                    else self.transfer(Unit.LOAD, [pixel], A, self.walk(pixel))
+                    for row, pixel in enumerate(self.inputs)
+                ]
             load, within = divmod(position, self.group)
-            first = self.pool.start + load % slots * self.group
+            weights = self.pool[load % slots * self.group :][: self.group]
             if within == 0:
-                size = min(self.group, count * tile.vectors - position)
-                text = self.load_many(first, size, "$1", advance=True)
-                code.append(_Instruction(text, frozenset([*range(first, first + size), "w"]), is_load=True))
-            for row in range(tile.rows):
-                text = self.multiply(self.accumulator(row, j), first + within, row, k % 4, fresh and k == 0)
-                code.append(_Instruction(text, frozenset([first + within, row])))
-        self.lines += [instruction.text for instruction in _hoist_loads(code)]
+                block.append(self.load_many(weights[: count * tile.vectors - position], W, advance=True))
+            for row, pixel in zip(self.sums, self.inputs, strict=True):
+                block.append(self.multiply(row[j], weights[within], pixel, k % 4, fresh and k == 0))
+        self.code += hoist_loads(block)
         if not by_offset:
-            return 4 * ceil_div(count, 4)
+            return round_up(count, 4)
         if advance:
-            self.add("$0", 4 * count)
+            self.add(A, self.itemsize * count)
         return count if advance else 0
 
     def can_index(self) -> bool:
         """Whether every input of an unrolled body is within an immediate offset of `a`."""
         return False
 
-    def load_indexed(self, register: int, offset: int) -> str:
+    def load_indexed(self, target: Register, offset: int) -> Instruction:
         raise NotImplementedError
 
     @abstractmethod
-    def constant(self, register: str, value: int) -> None: ...
+    def constant(self, target: Register, value: int) -> Iterator[Instruction]: ...
 
     @abstractmethod
-    def add(self, register: str, value: int) -> None: ...
+    def immediate(self, size: int) -> int:
+        """A part of `size` that one instruction can add."""
 
     @abstractmethod
-    def fill(self, register: int, bits: int) -> None: ...
+    def zero(self, target: Register) -> Instruction: ...
 
     @abstractmethod
-    def arithmetic(self, operation: str, target: int, other: int) -> str: ...
+    def broadcast(self, target: Register, source: Register) -> Instruction: ...
 
     @abstractmethod
-    def multiply(self, target: int, weights: int, inputs: int, lane: int, fresh: bool) -> str: ...
+    def arithmetic(self, operation: str, target: Register, other: Register) -> Instruction: ...
 
     @abstractmethod
-    def load_many(self, first: int, count: int, pointer: str, advance: bool) -> str: ...
+    def multiply(self, target: Register, w: Register, a: Register, lane: int, fresh: bool) -> Instruction:
+        """By one lane of `a`. Unless `fresh`, it adds to the target."""
 
     @abstractmethod
-    def transfer(self, direction: str, first: int, count: int, pointer: str, step: str | None) -> str:
+    def load_many(self, targets: list[Register], pointer: Register, advance: bool) -> Instruction: ...
+
+    @abstractmethod
+    def transfer(
+        self, unit: Unit, data: list[Register], pointer: Register, step: Register | None
+    ) -> Instruction:
         """Load or store, then move the pointer by the register `step`, or else past the data."""
 
     @abstractmethod
-    def load_word(self, register: int, step: str | None) -> str:
+    def load_word(self, target: Register, step: Register | None) -> Instruction:
         """Into every 16-bit lane."""
 
     @abstractmethod
-    def count_bits(self, target: int, weights: int, inputs: int, temporary: int) -> list[str]: ...
-
-
-def _hoist_loads(code: list[_Instruction]) -> list[_Instruction]:
-    """Move each load up to just after the last use of what it overwrites."""
-    result: list[_Instruction] = []
-    for instruction in code:
-        position = len(result)
-        while instruction.is_load and position and not result[position - 1].touches & instruction.touches:
-            position -= 1
-        result.insert(position, instruction)
-    return result
+    def count_bits(self, target: Register, w: Register, a: Register, t: Register) -> list[Instruction]:
+        """Add the bits in which `w` and `a` differ to the target, through the temporary `t`."""

@@ -13,16 +13,16 @@ import numpy as np
 from tvm import tirx
 
 from edgepack.graph.window import Window
-from edgepack.hardware.core import Core, ceil_div
+from edgepack.hardware.core import Core, Pair, ceil_div
 from edgepack.kernels.activations import VectorMath
 from edgepack.kernels.builder import Builder, Expr, splat, within
-from edgepack.kernels.strips import Conv, ConvMethod, Method, Pass, Strip
+from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Stage, Strip
 
 _LONG_WINDOW = 128
 """Beyond this many taps each row is summed apart, since a running sum's error grows with its length."""
 
 
-class _Sliding(Method):
+class _Sliding(Stage):
     """Subclasses say how a sum starts, takes in a value and ends."""
 
     @property
@@ -44,7 +44,7 @@ class _Sliding(Method):
         return total
 
     def passes(self, rows: int, together: bool) -> list[Pass]:
-        window, lanes, pitch, tile = self.window, self.core.lanes, self.in_pitch, self.tile
+        window, lanes, pitch, tile = self.window, self.lanes, self.in_pitch, self.tile
         (height, width), (tap_rows, taps) = window.size, window.kernel
         by_rows = tap_rows * taps > _LONG_WINDOW and not isinstance(self, MaxPool)
         kinds = []
@@ -88,27 +88,28 @@ class _Sliding(Method):
         return [Pass(rows, emit, {"window": overhead + vectors * tap_rows * taps})]
 
 
-class Depthwise(ConvMethod, _Sliding):
-    def __init__(self, core: Core, conv: Conv) -> None:
-        super().__init__(core, conv)
-        self.weight_floats = math.prod(conv.window.kernel) * conv.out_channels
+class Depthwise(ConvStage, _Sliding):
+    def __init__(self, core: Core, conv: Conv, choice: Choice) -> None:
+        super().__init__(core, conv, choice)
+        self.weight_bytes = self.in_bytes(math.prod(conv.window.kernel) * conv.out_channels)
 
-    def __repr__(self) -> str:
-        return f"Depthwise({self.conv})"
+    @staticmethod
+    def blocks(core: Core, conv: Conv) -> list[Pair]:
+        return [(1, 1)] if conv.depthwise else []
 
     @property
     def name(self) -> str:
-        return "conv{}x{}_depthwise_{}x{}".format(*self.window.kernel, self.tile, self.core.lanes)
+        return "conv{}x{}_depthwise_{}x{}".format(*self.window.kernel, self.tile, self.lanes)
 
     def pack(self, weight: np.ndarray) -> np.ndarray:
-        vectors = weight.reshape(-1, self.core.lanes, math.prod(self.window.kernel))
+        vectors = weight.reshape(-1, self.lanes, math.prod(self.window.kernel))
         return np.ascontiguousarray(vectors.transpose(0, 2, 1))
 
     def start(self, b: Builder, strip: Strip, channel: Expr) -> Expr:
         return b.load(strip.bias + channel)
 
     def factors(self, b: Builder, strip: Strip, channel: Expr, tap_row: Expr) -> list[Expr]:
-        (tap_rows, taps), lanes = self.window.kernel, self.core.lanes
+        (tap_rows, taps), lanes = self.window.kernel, self.lanes
         row = strip.weights + (channel * tap_rows * taps + tap_row * taps * lanes)
         return [b.load(row + j * lanes) for j in range(taps)]
 
@@ -120,7 +121,7 @@ class Depthwise(ConvMethod, _Sliding):
 
 
 @dataclass
-class MaxPool(_Sliding):
+class _Pool(_Sliding):
     core: Core
     window: Window
     in_pitch: int
@@ -128,35 +129,31 @@ class MaxPool(_Sliding):
     def __post_init__(self) -> None:
         self.out_pitch = self.in_pitch
 
+
+class MaxPool(_Pool):
     @property
     def name(self) -> str:
         return "max_pool{}x{}".format(*self.window.kernel)
 
     def start(self, b: Builder, strip: Strip, channel: Expr) -> Expr:
-        return splat(-math.inf, self.core.lanes)
+        return splat(-math.inf, self.lanes)
 
     def take(self, total: Expr, value: Expr, factor: Expr) -> Expr:
         return VectorMath(self.core).maximum(value, total)
 
 
 @dataclass
-class AveragePool(_Sliding):
-    core: Core
-    window: Window
-    in_pitch: int
+class AveragePool(_Pool):
     counted: tuple[int, int, int, int]
     """How much of the window's padding counts towards the divisor."""
     divisor: int | None
-
-    def __post_init__(self) -> None:
-        self.out_pitch = self.in_pitch
 
     @property
     def name(self) -> str:
         return "avg_pool{}x{}".format(*self.window.kernel)
 
     def start(self, b: Builder, strip: Strip, channel: Expr) -> Expr:
-        return splat(0.0, self.core.lanes)
+        return splat(0.0, self.lanes)
 
     def take(self, total: Expr, value: Expr, factor: Expr) -> Expr:
         return total + value

@@ -16,24 +16,8 @@ from edgepack.hardware.core import Core, Pair, ceil_div, round_up
 from edgepack.kernels import cook_toom
 from edgepack.kernels.builder import Builder, Expr, Ptr, Walk, splat, within
 from edgepack.kernels.gemm import Gemm
-from edgepack.kernels.strips import Conv, ConvMethod, Pass, Strip
+from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Strip
 from edgepack.kernels.tile import Tile
-
-
-def output_tiles(core: Core, conv: Conv) -> list[Pair]:
-    """The tiles with which Winograd's algorithm applies to this convolution."""
-    window = conv.window
-    if conv.in_pitch % core.lanes or conv.in_channels < 4 * conv.groups or window.kernel == (1, 1):
-        return []
-    options = []
-    for axis, taps in enumerate(window.kernel):
-        if window.is_pointwise(axis):
-            options.append([1])
-        elif taps > 1 and window.stride[axis] == window.dilation[axis] == 1:
-            options.append([products - taps + 1 for products in cook_toom.PAIRS if products > taps])
-        else:
-            return []
-    return [(down, across) for down in options[0] for across in options[1]]
 
 
 def _skewed(floats: int) -> int:
@@ -59,21 +43,40 @@ class _Layout:
     """Rows from one row of tiles' waiting place to the next one's: 0 where they take turns."""
 
 
-class Winograd(ConvMethod):
-    def __init__(self, core: Core, conv: Conv, rows: int, outputs: Pair, shape: Pair | None) -> None:
-        super().__init__(core, conv)
-        self.outputs, self.row_step = outputs, outputs[0]
+class Winograd(ConvStage):
+    reads_zeros = True
+
+    def __init__(self, core: Core, conv: Conv, choice: Choice) -> None:
+        super().__init__(core, conv, choice)
+        self.outputs = outputs = choice.outputs
         self.down, self.across = (outputs[axis] + conv.window.kernel[axis] - 1 for axis in (0, 1))
         self.tile_columns = ceil_div(conv.window.out[1], outputs[1])
-        depth, vectors = conv.in_channels // conv.groups, conv.out_channels // conv.groups // core.lanes
-        tile = Tile(1, 1, depth, (), conv.in_pitch, conv.out_channels, skip=conv.unread)
-        self.gemm = Gemm.tiled(core, tile, vectors, ceil_div(rows, outputs[0]) * self.tile_columns, shape)
+        depth, vectors = conv.in_channels // conv.groups, conv.out_channels // conv.groups // self.lanes
+        tile = Tile(1, 1, depth, (), conv.in_pitch, conv.out_channels, skip=conv.unread, dtype=conv.dtype)
+        pixels = ceil_div(choice.rows, outputs[0]) * self.tile_columns
+        self.gemm = Gemm.tiled(core, tile, vectors, pixels, choice.tile)
+        self.tile_shapes = self.gemm.shapes
         self.filters = 1 if conv.shared else conv.groups
-        self.weight_floats = self.down * self.across * self.filters * self.gemm.weight_floats
-        self.zeros_floats = self.in_row
+        self.weight_bytes = self.down * self.across * self.filters * self.gemm.weight_bytes
 
-    def __repr__(self) -> str:
-        return f"Winograd({self.conv}, {self.outputs}, {self.gemm})"
+    @staticmethod
+    def blocks(core: Core, conv: Conv) -> list[Pair]:
+        window = conv.window
+        if (
+            conv.in_pitch % core.lanes(conv.dtype)
+            or conv.in_channels < 4 * conv.groups
+            or window.kernel == (1, 1)
+        ):
+            return []
+        options = []
+        for axis, taps in enumerate(window.kernel):
+            if window.is_pointwise(axis):
+                options.append([1])
+            elif taps > 1 and window.stride[axis] == window.dilation[axis] == 1:
+                options.append([products - taps + 1 for products in cook_toom.PAIRS if products > taps])
+            else:
+                return []
+        return [(down, across) for down in options[0] for across in options[1]]
 
     @property
     def name(self) -> str:
@@ -104,18 +107,18 @@ class Winograd(ConvMethod):
         """For one row of tiles. With a transform down alone, one takes the outputs below the image."""
         return self.down + 1 if min(self.down, self.across) > 1 else int(self.down > 1)
 
-    def scratch_floats(self, rows: int, together: bool) -> int:
-        return self._layout(rows, together).size
+    def scratch_bytes(self, rows: int, together: bool) -> int:
+        return self.in_bytes(self._layout(rows, together).size)
 
     def passes(self, rows: int, together: bool) -> list[Pass]:
         layout = self._layout(rows, together)
         return [self._inputs(layout), self._products(layout), self._outputs(layout, rows)]
 
     def _transform_cost(self, pitch: int, count: int, products: int, moves: int, operations: int) -> float:
-        return count * (pitch // self.core.lanes) * (moves + operations + 3) if products > 1 else 0
+        return count * (pitch // self.lanes) * (moves + operations + 3) if products > 1 else 0
 
     def _inputs(self, layout: _Layout) -> Pass:
-        window, lanes, pitch = self.window, self.core.lanes, self.in_pitch
+        window, lanes, pitch = self.window, self.lanes, self.in_pitch
         height, width = window.size
         tile_row = self.tile_columns * pitch
         last_top = (ceil_div(window.out[0], self.outputs[0]) - 1) * self.outputs[0] - window.padding[0]
@@ -177,7 +180,7 @@ class Winograd(ConvMethod):
                     matrix = position * self.filters + (0 if conv.shared else group)
                     channel = group * (conv.out_channels // conv.groups) + column
                     a = strip.scratch + (position * layout.in_plane + group * gemm.depth)
-                    w = strip.weights + (matrix * gemm.weight_floats + column * gemm.stored_depth)
+                    w = strip.weights + (matrix * gemm.weight_words + column * gemm.stored_depth)
                     c = strip.scratch + (layout.products + position * layout.out_plane + channel)
                     gemm.emit(b, tiles, vectors, a, w, c)
 
@@ -188,7 +191,7 @@ class Winograd(ConvMethod):
         )
 
     def _outputs(self, layout: _Layout, rows: int) -> Pass:
-        lanes, pitch, width = self.core.lanes, self.out_pitch, self.window.out[1]
+        lanes, pitch, width = self.lanes, self.out_pitch, self.window.out[1]
         down, across = self.outputs
 
         def transform(

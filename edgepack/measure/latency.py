@@ -21,11 +21,11 @@ from edgepack.graph.forms import factorised
 from edgepack.graph.graph import Graph, Node
 from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.core import Core
-from edgepack.hardware.cost import Family, Work, estimate_error, estimate_ms
+from edgepack.hardware.cost import Family, Work, estimate_error, estimate_ms, missing
 from edgepack.hardware.profile import Profile
-from edgepack.kernels.schedules import conv_kernel, ranked_schedules
+from edgepack.kernels.schedules import choose_kernel
 from edgepack.util.files import StrPath
-from edgepack.util.validation import read_json, validate
+from edgepack.util.validation import load_json
 
 Term = Literal[
     Family,
@@ -80,16 +80,11 @@ def hardware_of(profile: Profile) -> dict[str, Any]:
 
 def read_calibration(profile: Profile) -> Calibration | None:
     """The project's calibration of this board, if it has one, and the board is still what it was."""
-    path, what = calibration_path(profile), "a calibration"
+    path = calibration_path(profile)
     if not path.exists():
         return None
-    found = validate(Calibration, read_json(path, what, 1 << 20), path, what)
+    found = load_json(Calibration, path, "a calibration")
     return found if found.core == profile.core and found.hardware in (None, hardware_of(profile)) else None
-
-
-def _missing(size: float, cache: float) -> float:
-    """The share of data, read over and over, that a cache has lost by the next time."""
-    return min(1, max(0, size / cache - 0.7))
 
 
 def _footprint(work: Work) -> float:
@@ -98,7 +93,7 @@ def _footprint(work: Work) -> float:
 
 def _activation_traffic(work: Work, cache: float) -> float:
     # A line that is written is first read, and later written back.
-    return (work.streamed_bytes + work.written_bytes) * _missing(_footprint(work), cache)
+    return (work.streamed_bytes + work.written_bytes) * missing(_footprint(work), cache)
 
 
 def terms(profile: Profile, work: Work, network_bytes: float, threads: int) -> dict[Term, float]:
@@ -106,16 +101,16 @@ def terms(profile: Profile, work: Work, network_bytes: float, threads: int) -> d
     cores = min(threads, profile.cores)
     span = max(work.span, 1 / cores)
     footprint, outer = _footprint(work), profile.llc_bytes / 4
-    outer_share = _missing(network_bytes + footprint, outer)
+    outer_share = missing(network_bytes + footprint, outer)
     hidden = work.instructions * span / Core.of(profile).instructions_per_byte / 2
     return {
         **{family: count * span for family, count in work.counts.items()},
         "calls": 1,
         "near_activations": _activation_traffic(work, profile.l2_bytes),
         "outer_activations": _activation_traffic(work, outer),
-        "near_weights": work.weight_bytes * _missing(network_bytes + footprint, profile.l2_bytes),
+        "near_weights": work.weight_bytes * missing(network_bytes + footprint, profile.l2_bytes),
         "outer_weights": work.weight_bytes * outer_share,
-        "far_weights": work.weight_bytes * _missing(network_bytes + footprint, profile.llc_bytes),
+        "far_weights": work.weight_bytes * missing(network_bytes + footprint, profile.llc_bytes),
         "exposed_weights": max(0, work.weight_bytes - hidden) * outer_share,
         "spilled": work.spilled_bytes if cores == 1 else work.threaded_spilled_bytes,
         "reread": work.reread_bytes * span,
@@ -153,7 +148,11 @@ class LatencyModel:
     def kernel_ms(self, work: Work, network_bytes: float) -> float:
         if self.fit:
             amounts = terms(self.profile, work, network_bytes, self.threads)
-            return sum(amount * self.fit.prices_ns.get(term, 0) for term, amount in amounts.items()) / 1e6
+            prices = self.fit.prices_ns
+            # Instructions that the calibration never timed keep the profile's price.
+            unpriced = sum(amounts[family] for family in work.counts if family not in prices)
+            priced_ns = sum(amount * prices.get(term, 0) for term, amount in amounts.items())
+            return priced_ns / 1e6 + estimate_ms(self.profile, unpriced, 0)
         amounts = terms(self.profile, work, network_bytes, 1)
         traffic = _activation_traffic(work, self.profile.llc_bytes) + amounts["far_weights"]
         traffic += amounts["spilled"] * (self.profile.l2_bytes == self.profile.llc_bytes)
@@ -201,5 +200,5 @@ class LayerTimes:
         chain = chain_of(
             graph, variant, core, bool(last and last.residual), last.activation if last else None
         )
-        kernel = conv_kernel(core, chain, self._tuning(chain) or ranked_schedules(core, chain)[0])
+        kernel, _ = choose_kernel(core, chain, self._tuning)
         return self._model.kernel_ms(kernel.work, self._network_bytes)

@@ -20,9 +20,7 @@ from edgepack.formats.preprocessing import PreprocessingSource
 from edgepack.formats.project import tuning_folder
 from edgepack.hardware.core import Core
 from edgepack.hardware.profile import Profile
-from edgepack.kernels.direct import Direct
 from edgepack.kernels.schedules import Chain, Schedule, conv_kernel, ranked_schedules, schedule_cost
-from edgepack.kernels.winograd import Winograd
 from edgepack.measure.tuning_case import TuningCase
 from edgepack.models.preprocessing import with_preprocessing
 from edgepack.models.sources import open_model
@@ -109,10 +107,9 @@ def candidates(core: Core, chain: Chain) -> Iterator[Schedule]:
     ranked = ranked_schedules(core, chain)
     limit = _HOPELESS * schedule_cost(core, chain, ranked[0])
     best, *rest = (each for each in ranked if schedule_cost(core, chain, each) <= limit)
-    firsts = {each.winograd: each for each in reversed(rest) if each.winograd != best.winograd}
+    firsts = {each.algorithms: each for each in reversed(rest) if each.algorithms != best.algorithms}
     algorithms = [each for each in rest if each in firsts.values()]
-    methods = conv_kernel(core, chain, best).methods
-    shapes = [method.gemm.shapes if isinstance(method, Direct | Winograd) else () for method in methods]
+    shapes = [stage.tile_shapes for stage in conv_kernel(core, chain, best).stages]
     tiles = [
         replace(best, tiles=tuple(each[rank] if rank < len(each) else None for each in shapes))
         for rank in range(1, min(4, max(map(len, shapes))))
@@ -159,7 +156,7 @@ def _tune_chain(runner: Runner, core: Core, chain: Chain, trials: int, threads: 
         )
     best = min((i for i in right if i), key=lambda i: scores[i] * (_NOISE if i > 1 else 1))
     return tuning.Record(
-        **vars(schedules[best]),
+        schedule=schedules[best] if best > 1 else None,
         timing="measured" if result.timing == "measured" else "estimated",
         gain=round(scores[1] / max(scores[best], 1e-9), 3),
     )

@@ -12,7 +12,7 @@ from edgepack.graph.ops import run_operator
 from edgepack.hardware.core import ceil_div
 from edgepack.kernels.layout import GatherChannels
 from edgepack.kernels.schedules import Chain
-from edgepack.kernels.strips import ConvMethod, StripKernel
+from edgepack.kernels.strips import ConvStage, StripKernel
 
 SHARED_BYTES = 64 << 20
 """Kernels that pack weights of this size alike share them."""
@@ -42,19 +42,21 @@ class TuningCase:
         then the chain."""
         core = kernels[0].core
         source, residual = (Buffer(array.nbytes) for array in self.inputs)
-        vectors = ceil_div(self.inputs[0].size, core.lanes)
-        copy = GatherChannels(core, vectors, (core.lanes,), tuple((0, lane) for lane in range(core.lanes)))
+        lanes = core.channel_block
+        copy = GatherChannels(
+            core, ceil_div(self.inputs[0].size, lanes), (lanes,), tuple((0, i) for i in range(lanes))
+        )
         steps, outputs = [], []
         packed: dict[tuple[object, ...], Constant] = {}
         for kernel in kernels:
             fresh = Buffer(source.size)
             operands: list[Operand] = [fresh, residual, "zeros"]
-            for i, (method, (weight, bias)) in enumerate(zip(kernel.methods, self.filters, strict=True)):
-                assert isinstance(method, ConvMethod)
-                weights = Constant(partial(method.pack, weight))
+            for i, (stage, (weight, bias)) in enumerate(zip(kernel.stages, self.filters, strict=True)):
+                assert isinstance(stage, ConvStage)
+                weights = Constant(partial(stage.pack, weight))
                 # Small weights get a copy for each kernel, so that none finds them in cache.
-                if 4 * method.weight_floats > SHARED_BYTES:
-                    weights = packed.setdefault((i, method.packing), weights)
+                if stage.weight_bytes > SHARED_BYTES:
+                    weights = packed.setdefault((i, stage.packing), weights)
                 operands += [weights, Constant(bias.copy)]
             outputs.append((Buffer(residual.size), self.out_shape))
             steps += [

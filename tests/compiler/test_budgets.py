@@ -14,22 +14,25 @@ from edgepack.hardware.catalogue import load_profile
 from edgepack.models.model import Model
 
 BOARDS = ("pi4", "odroid")
-# ncnn 1.0.20261020 on those boards, by `python -m benchmarks.compare`: millions of instructions, then MB.
+# Millions of instructions on each board, then MB of traffic, as in docs/performance.md.
+COUNTED = {
+    "resnet56": ((13.9, 15.2), (14.5, 13.9)),
+    "resnet56-lowrank": ((12.5, 13.9), (3.88, 3.76)),
+    "resnet18": ((198.8, 215.8), (254.7, 237.5)),
+    "resnet18-lowrank": ((164.8, 178.0), (101.4, 87.5)),
+    "resnet18-binary": ((68.9, 75.2), (34.3, 25.6)),
+    "mobilenet_v2": ((92.8, 102.5), (57.8, 50.1)),
+    "basis-layer": ((13.8, 14.0), (12.1, 11.1)),
+    "binary-layer": ((3.37, 3.54), (0, 0)),
+}
+# The same of ncnn 1.0.20261020, by `python -m benchmarks.compare`.
 NCNN = {
-    "resnet56": ((24.4, 33.4), (33.7, 26.7)),
+    "resnet56": ((24.5, 33.4), (33.7, 26.7)),
     "resnet18": ((239.6, 280.6), (437.0, 308.3)),
     "mobilenet_v2": ((101.2, 114.1), (196.8, 155.2)),
-    "basis-layer": ((13.8, 17.3), (45.7, 32.1)),
+    "basis-layer": ((14.0, 17.6), (45.7, 32.1)),
 }
-ROWS = {
-    "resnet56-lowrank": (0.70, "resnet56"),
-    "resnet18-lowrank": (0.95, "resnet18"),
-    "resnet18-binary": (0.50, "resnet18"),
-    "basis-layer": (1.00, "basis-layer"),
-    "resnet56": (0.90, "resnet56"),
-    "resnet18": (1.10, "resnet18"),
-    "mobilenet_v2": (1.15, "mobilenet_v2"),
-}
+SLOW_TO_SIMULATE = ("resnet18", "resnet18-lowrank", "resnet18-binary", "mobilenet_v2")
 
 
 @cache
@@ -52,33 +55,32 @@ def count(name, board, tuned=True, traffic=False):
     ) / 1e6
 
 
-@pytest.mark.parametrize("board", BOARDS)
-@pytest.mark.parametrize("name", ROWS)
-def test_instructions_against_ncnn(name, board):
-    share, rival = ROWS[name]
-    assert count(name, board)[0] <= share * NCNN[rival][0][BOARDS.index(board)]
-
-
-@pytest.mark.parametrize(("board", "per_mac"), [("pi4", 0.034), ("odroid", 0.048)])
-def test_a_binary_layer_is_near_its_floor(board, per_mac):
-    million_macs = 256 * 256 * 9 * 14 * 14 / 1e6
-    assert 3 / 128 < count("binary-layer", board)[0] / million_macs <= per_mac
+def assert_on_budget(counted, name, board, quantity):
+    """A gain fails too, so that the budgets never go slack: write the new figure here and in the docs."""
+    column = BOARDS.index(board)
+    assert counted == pytest.approx(COUNTED[name][quantity][column], rel=0.025, abs=0.005)
+    assert name not in NCNN or counted <= NCNN[name][quantity][column]
 
 
 @pytest.mark.parametrize("board", BOARDS)
-@pytest.mark.parametrize("dense", ["resnet56", pytest.param("resnet18", marks=pytest.mark.slow)])
-def test_low_rank_moves_fewer_bytes_than_dense(dense, board):
-    ours = [count(name, board, traffic=True)[1] for name in (f"{dense}-lowrank", dense)]
-    assert 0 < ours[0] < ours[1] <= NCNN[dense][1][BOARDS.index(board)]
+@pytest.mark.parametrize("name", COUNTED)
+def test_instructions(name, board):
+    assert_on_budget(count(name, board, traffic=name not in SLOW_TO_SIMULATE)[0], name, board, 0)
+
+
+@pytest.mark.parametrize("board", BOARDS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW_TO_SIMULATE)) for name in COUNTED]
+)
+def test_traffic(name, board):
+    assert_on_budget(count(name, board, traffic=True)[1], name, board, 1)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("board", BOARDS)
-@pytest.mark.parametrize("name", ROWS)
-def test_traffic_against_ncnn_and_the_cost_of_not_tuning(name, board):
-    instructions, traffic = count(name, board, traffic=True)
-    assert traffic <= NCNN[ROWS[name][1]][1][BOARDS.index(board)]
-    assert count(name, board, tuned=False)[0] <= 1.2 * instructions
+@pytest.mark.parametrize("name", COUNTED)
+def test_the_cost_of_not_tuning(name, board):
+    assert count(name, board, tuned=False)[0] <= 1.2 * count(name, board, traffic=True)[0]
 
 
 def test_resnet18_needs_its_packed_weights_and_16_mb(tmp_path):

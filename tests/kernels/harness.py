@@ -67,8 +67,8 @@ def any_schedule(core, rng):
 
     def choose(chain):
         schedules = ranked_schedules(core, chain)
-        algorithms = rng.choice(list(dict.fromkeys(each.winograd for each in schedules)))
-        schedule = rng.choice([each for each in schedules if each.winograd == algorithms])
+        algorithms = rng.choice(list(dict.fromkeys(each.algorithms for each in schedules)))
+        schedule = rng.choice([each for each in schedules if each.algorithms == algorithms])
         return replace(
             schedule, tiles=tuple(rng.choice([None, rng.choice(tile_shapes(core))]) for _ in algorithms)
         )

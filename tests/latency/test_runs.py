@@ -120,7 +120,7 @@ def test_a_sweep_makes_again_what_a_change_bears_on(monkeypatch):
     assert swept() == (2, 0, 1.0)
     core = Core.of(profile)
     key, record = next(iter(Tuning.load(core).records.items()))
-    write_records(tuning_folder(), core, {key: record.model_copy(update={"rows": record.rows + 1})})
+    write_records(tuning_folder(), core, {key: record.model_copy(update={"schedule": None})})
     assert swept() == (2, 0, 1.0)
     labels[np.random.default_rng(0).permutation(160)[:4]] ^= 1  # Four of the 16 that are held out.
     np.savez("toy.npz", x=pixels, y=labels)

@@ -5,8 +5,10 @@ from torch import nn
 import edgepack
 from edgepack import EdgepackError
 from edgepack.compiler import codegen
+from edgepack.hardware.catalogue import load_profile
+from edgepack.hardware.cost import Work
 from edgepack.measure.calibration import Timed, fit_prices
-from edgepack.measure.latency import TERMS, LatencyModel, LayerTimes
+from edgepack.measure.latency import TERMS, Fit, LatencyModel, LayerTimes
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model
 from edgepack.nn import BasisConv2d, LowRankConv2d
@@ -66,6 +68,14 @@ def test_a_calibration_replaces_the_profiles_coefficients():
     path.write_text(path.read_text().replace('"calls"', '"cals"'))
     with pytest.raises(EdgepackError, match="cals"):
         LatencyModel.load("host", 1)
+
+
+def test_work_that_a_calibration_never_timed_keeps_the_profiles_price():
+    profile, fit = load_profile("pi4"), Fit(prices_ns={"multiply_add": 2, "tile": 0}, error=0.1)
+    calibrated, plain = (LatencyModel(profile, 1, each, "") for each in (fit, None))
+    assert calibrated.kernel_ms(Work({"multiply_add": 1e9, "tile": 1e9}), 0) == 2000
+    bits = Work({"bits": 1e9})
+    assert calibrated.kernel_ms(bits, 0) == pytest.approx(plain.kernel_ms(bits, 0))
 
 
 def test_qemu_cannot_calibrate():
