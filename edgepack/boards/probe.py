@@ -54,6 +54,10 @@ def _kilobytes(pattern: str, text: str) -> int | None:
     return int(found[1]) << 10 if found else None
 
 
+def free_bytes(df_output: str) -> int | None:
+    return _kilobytes(r"\s(\d+)\s+\d+%\s", df_output)
+
+
 @dataclass(frozen=True)
 class Probe:
     cpuinfo: CpuInfo
@@ -86,7 +90,7 @@ class Probe:
             is_emulated="linux,dummy-virt" in sections.get("model", "") + sections.get("compatible", ""),
             allowed_cpus=frozenset(allowed),
             available_memory_bytes=_kilobytes(r"^MemAvailable:\s*(\d+)", sections.get("meminfo", "")),
-            free_disk_bytes=_kilobytes(r"\s(\d+)\s+\d+%\s", sections.get("disk", "")),
+            free_disk_bytes=free_bytes(sections.get("disk", "")),
             missing_tools=tuple(sections.get("missing", "").split()),
         )
 

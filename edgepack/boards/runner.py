@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
+from edgepack.formats.bundle import Bundle
 from edgepack.formats.record import Conditions, Timing
 from edgepack.hardware.profile import Profile
+from edgepack.util.dtype import DTYPES, FLOAT32, DType
 from edgepack.util.errors import EdgepackError
 
 TRACE_FILE = "trace.bin"
@@ -43,6 +45,25 @@ class Job:
     trace: bool = False
     deadline_s: int = 3600
     """The program ends itself after this long, even if its connection is gone."""
+    input_dtypes: Sequence[DType] = ()
+    """What the program takes; empty for float32 throughout. Nothing is converted."""
+
+    def __post_init__(self) -> None:
+        wanted = self.input_dtypes or [FLOAT32] * len(self.inputs)
+        for index, (array, dtype) in enumerate(zip(self.inputs, wanted, strict=False)):
+            if array.dtype != dtype.array:
+                raise EdgepackError(
+                    f"input {index} holds {array.dtype} values, and the program takes {dtype.name}; "
+                    "prepare them as the model expects"
+                )
+
+    @classmethod
+    def of(cls, bundle: Bundle, inputs: list[np.ndarray], **settings: Any) -> "Job":
+        """For a bundle's program, with the trace if checking it needs one."""
+        manifest = bundle.manifest
+        dtypes = [DTYPES[name] for name in manifest.input_dtypes]
+        settings = {"trace": manifest.traced} | settings
+        return cls(bundle.program, inputs, len(manifest.output_shapes), input_dtypes=dtypes, **settings)
 
 
 @dataclass(frozen=True)
@@ -133,7 +154,7 @@ def output_files(job: Job) -> list[str]:
 
 def write_inputs(job: Job, folder: Path) -> None:
     for name, array in zip(input_files(job), job.inputs, strict=True):
-        np.save(folder / name, np.ascontiguousarray(array, dtype="<f4"))
+        np.save(folder / name, np.ascontiguousarray(array))
 
 
 def arguments(job: Job, folder: str = ".", *, profile_runs: int | None = None) -> list[str]:

@@ -24,9 +24,9 @@ from pathlib import Path
 from typing import Any
 
 from edgepack.boards.connection import Connection, Finished, Script, shell_path
-from edgepack.boards.probe import split_sections
+from edgepack.boards.probe import free_bytes, split_sections
 from edgepack.boards.sshconfig import SshOptions
-from edgepack.formats.bundle import Manifest
+from edgepack.formats.bundle import Manifest, with_dtypes
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import note
 
@@ -70,6 +70,8 @@ class Version:
             return "is another model, or came from another file"
         if differs("input_shapes", "output_shapes"):
             return "has other input or output shapes"
+        if differs("input_dtypes", "output_dtypes"):
+            return "has other input or output types"
         return "is built for other cores" if differs("isa", "core") else None
 
 
@@ -87,7 +89,7 @@ def deployed_versions(connection: Connection, options: SshOptions) -> dict[str, 
         target, *origins = first_line.split(" ")
         manifest = {}
         with suppress(ValueError, TypeError):
-            manifest = dict(json.loads(rest))
+            manifest = with_dtypes(dict(json.loads(rest)))
         versions[link] = Version(Path(target).parent.name, manifest, tuple(origins))
     return versions
 
@@ -180,11 +182,10 @@ class Session:
         answer = self._checked("read from", script).decode(errors="replace")
         if answer == "kept\n":
             return 0
-        free = re.search(r"\s(\d+)\s+\d+%\s", answer)
-        if free and int(free[1]) << 10 < len(program):
+        if (free := free_bytes(answer)) is not None and free < len(program):
             raise EdgepackError(
                 f"the disk that holds {self.directory} is full: the program needs {len(program) >> 10} KiB, "
-                f"and {free[1]} KiB are free; free some space, or {_MOVE}"
+                f"and {free >> 10} KiB are free; free some space, or {_MOVE}"
             )
         self.put("program", program)
         self._checked("write to", "chmod 755 program")

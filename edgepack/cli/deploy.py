@@ -71,7 +71,9 @@ def deploy(
             result = deploy.deploy(
                 model.spec,
                 board,
-                **model.keywords(),
+                weights=model.weights,
+                shape=model.shape,
+                preprocessing=model.preprocessing(),
                 **vars(ssh),
                 bundle=bundle,
                 inputs=inputs,

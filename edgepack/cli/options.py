@@ -67,9 +67,7 @@ class ModelGroup:
         """For the Python functions; from `edgepack.toml` where the command line is silent. Needs no torch."""
         from edgepack.formats.project import load_project
 
-        given, project = self.preprocessing(), load_project()
-        weights, shape = project.weights_and_shape(self.spec, self.weights, self.shape)
-        return {"weights": weights, "shape": shape, "preprocessing": project.preprocessing(self.spec) | given}
+        return load_project().model_keywords(self.spec, self.weights, self.shape, self.preprocessing())
 
     def open(self) -> "Model":
         keywords = self.keywords()

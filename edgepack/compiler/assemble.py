@@ -22,7 +22,7 @@ def plan_arena(network: Network) -> tuple[dict[Buffer, int], int]:
     lines. Inputs and outputs are never freed.
     """
     last_use = {each: i for i, step in enumerate(network.steps) for each in step.operands}
-    last_use |= {buffer: len(network.steps) for buffer, _ in network.inputs + network.outputs}
+    last_use |= {buffer: len(network.steps) for buffer, *_ in network.inputs + network.outputs}
     offsets: dict[Buffer, int] = {}
     taken: list[tuple[int, int]] = []
 
@@ -37,7 +37,7 @@ def plan_arena(network: Network) -> tuple[dict[Buffer, int], int]:
             offsets[buffer] = stop
         bisect.insort(taken, span(buffer))
 
-    for buffer, _ in network.inputs:
+    for buffer, *_ in network.inputs:
         place(buffer)
     for i, step in enumerate(network.steps):
         for buffer in (
@@ -94,8 +94,8 @@ def assemble(network: Network, core: Core, quiet: bool = False) -> Program:
     return Program(
         objects=tuple(dict.fromkeys(code.path for code in compiled)),
         calls=tuple(calls),
-        inputs=tuple(Port(offsets[buffer], shape) for buffer, shape in network.inputs),
-        outputs=tuple(Port(offsets[buffer], shape) for buffer, shape in network.outputs),
+        inputs=tuple(Port(offsets[buffer], shape, dtype) for buffer, shape, dtype in network.inputs),
+        outputs=tuple(Port(offsets[buffer], shape, dtype) for buffer, shape, dtype in network.outputs),
         weights=tuple(weights.values()),
         weight_bytes=weight_bytes + OVERREAD_BYTES,
         arena_bytes=arena_bytes,

@@ -48,6 +48,12 @@ def lower(original: Graph, core: Core, tuning: Tuning) -> Network:
     steps, inputs, outputs = function.build(body)
     return Network(
         steps,
-        [(buffer, graph.shapes[name]) for buffer, name in zip(inputs, graph.inputs, strict=True)],
-        [(buffer, graph.shapes[name]) for buffer, name in zip(outputs, graph.outputs, strict=True)],
+        [
+            (buffer, graph.shapes[name], graph.dtype(name))
+            for buffer, name in zip(inputs, graph.inputs, strict=True)
+        ],
+        [
+            (buffer, graph.shapes[name], graph.dtype(name))
+            for buffer, name in zip(outputs, graph.outputs, strict=True)
+        ],
     )

@@ -1,10 +1,12 @@
-"""A compiled model before linking: the Python twin of `runtime/model.h`."""
+"""A compiled model before linking: what `runtime/model.h` declares, in Python."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
+
+from edgepack.util.dtype import FLOAT32, DType
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Port:
 
     offset: int
     shape: tuple[int, ...]
+    dtype: DType = FLOAT32
 
 
 @dataclass(frozen=True)

@@ -53,5 +53,5 @@ class Step:
 @dataclass(frozen=True)
 class Network:
     steps: list[Step]
-    inputs: list[tuple[Buffer, Shape]]
-    outputs: list[tuple[Buffer, Shape]]
+    inputs: list[tuple[Buffer, Shape, DType]]
+    outputs: list[tuple[Buffer, Shape, DType]]

@@ -48,7 +48,7 @@ def _checked(model: Model, profile: Profile, bundle: Bundle) -> float | None:
         return None
     try:
         with progress.step("Checking the program against PyTorch"):
-            return check_program(model, bundle.program, runner, bundle.manifest.traced).max_abs_error
+            return check_program(model, bundle, runner).max_abs_error
     except UndefinedOutput:
         progress.note(
             f"The program is not checked: {model.name} gives NaN for noise in PyTorch itself. "
@@ -87,6 +87,8 @@ def _describe(model: Model, profile: Profile, network: Network, program: Program
         core=profile.core,
         input_shapes=[list(port.shape) for port in program.inputs],
         output_shapes=[list(port.shape) for port in program.outputs],
+        input_dtypes=[port.dtype.name for port in program.inputs],
+        output_dtypes=[port.dtype.name for port in program.outputs],
         preprocessing=model.preprocessing,
         macs=total_macs(model.graph),
         parameters=sum(count.parameters for count in layer_counts(model.graph)),

@@ -74,8 +74,8 @@ def deploy(
     """
     project = load_project()
     model = project.model if model is None else model
-    weights, known_shape = project.weights_and_shape(model, weights, shape)
-    shape = known_shape if example_input is None else shape
+    known = project.model_keywords(model, weights, shape, preprocessing)
+    weights, shape = known["weights"], known["shape"] if example_input is None else shape
     prebuilt = (
         open_bundle(bundle.directory if isinstance(bundle, Bundle) else Path(bundle)) if bundle else None
     )
@@ -104,7 +104,7 @@ def deploy(
         remotes, failures = _connect(target, stack) if target.hosts else ([], [])
         runners: Sequence[Runner] = remotes or [stack.enter_context(target.open())]
         opened = _open(model, example_input=example_input, weights=weights, shape=shape)
-        opened = with_preprocessing(with_preprocessing(opened, project.preprocessing(model)), preprocessing)
+        opened = with_preprocessing(opened, known["preprocessing"])
         from edgepack.deployment.trial import Trial
 
         trial = Trial(

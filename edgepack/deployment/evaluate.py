@@ -36,14 +36,13 @@ def _program_predictions(
     size = max(_BYTES_A_RUN // samples.example()[0].nbytes, built_for)
     with tempfile.TemporaryDirectory() as folder, target.open(count=False) as runner:
         bundle = build(model, runner.profile, Path(folder, "bundle"), library=False)
-        output_count = len(bundle.manifest.output_shapes)
         title = f"Scoring the program for {runner.profile.name}"
         for inputs, targets in track(samples.batches(size), title, samples.batch_count(size)):
             # The program takes whole batches of the size that it was built for.
             filler = inputs.new_zeros(-len(inputs) % built_for, *inputs.shape[1:])
-            job = Job(bundle.program, [torch.cat([inputs, filler]).numpy()], output_count, runs=0, warmup=0)
+            job = Job.of(bundle, [torch.cat([inputs, filler]).numpy()], runs=0, warmup=0, trace=False)
             outputs = [torch.from_numpy(output[: len(inputs)]) for output in runner.run(job).outputs]
-            yield outputs[0] if output_count == 1 else outputs, targets
+            yield outputs[0] if len(outputs) == 1 else outputs, targets
 
 
 def evaluate(

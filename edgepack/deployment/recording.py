@@ -24,7 +24,7 @@ def make_record(
     """`fields` are the record's others, of which `max_abs_error` is required."""
     rate = profile.peak_macs_per_ms(result.threads)
     model = LatencyModel.load(profile, result.threads)
-    network_bytes = sum(kernel.work.weight_bytes for kernel in manifest.kernels if kernel.work)
+    network_bytes = sum(kernel.work.weight_bytes for kernel in manifest.kernels)
     layers = []
     for index, (kernel, latency_ms) in enumerate(zip(manifest.kernels, result.kernel_ms, strict=True)):
         counted: dict[str, Any] = {}
@@ -39,7 +39,7 @@ def make_record(
                 name=kernel.layer,
                 latency_ms=latency_ms,
                 flop_predicted_ms=kernel.macs / rate,
-                modelled_ms=model.kernel_ms(kernel.work, network_bytes) if kernel.work else None,
+                modelled_ms=model.kernel_ms(kernel.work, network_bytes),
                 **described,
                 **counted,
             )
@@ -75,7 +75,7 @@ def make_record(
         latency_ms=statistics.median(result.samples_ms),
         flop_predicted_ms=manifest.macs / rate,
         modelled_ms=total("modelled_ms"),
-        latency_model=Estimate(source=model.source, error=model.error) if total("modelled_ms") else None,
+        latency_model=Estimate(source=model.source, error=model.error),
         estimate=Estimate(source=profile.cost.source, error=error, basis=result.basis)
         if is_estimate
         else None,

@@ -35,14 +35,12 @@ class Trial:
             )
         # Unless told, as many runs as fill some ten seconds at a third of the peak rate.
         fitting_runs = 1e4 * profile.peak_macs_per_ms(self.threads or cores) / 3 / max(manifest.macs, 1)
-        job = Job(
-            bundle.program,
+        job = Job.of(
+            bundle,
             self.inputs,
-            output_count=len(manifest.output_shapes),
             threads=self.threads,
             runs=self.runs or int(min(50, max(5, fitting_runs))),
             warmup=self.warmup,
-            trace=manifest.traced,
             deadline_s=self.timeout_s,
         )
         with runner.reserve(job.program, manifest.weight_bytes + manifest.working_bytes):

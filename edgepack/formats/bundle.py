@@ -2,19 +2,22 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.hardware.cost import Work
 from edgepack.util.digests import checksum
+from edgepack.util.dtype import DTYPES, FLOAT32
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath
 from edgepack.util.validation import load_json
 
 MANIFEST = "bundle.json"
 _MAX_MANIFEST_BYTES = 32 << 20
+
+DTypeName = Annotated[str, Field(pattern=f"^({'|'.join(DTYPES)})$")]
 
 
 class KernelInfo(BaseModel):
@@ -36,8 +39,16 @@ class KernelInfo(BaseModel):
     weight_bytes: int
     activation_bytes: int
     """Read and written."""
-    work: Work | None = None
+    work: Work
     """What the latency model prices."""
+
+
+def with_dtypes(description: Any) -> Any:
+    """One that names no types is of float32 throughout."""
+    for side in ("input", "output"):
+        if isinstance(description, dict) and isinstance(shapes := description.get(f"{side}_shapes"), list):
+            description = {f"{side}_dtypes": [FLOAT32.name] * len(shapes)} | description
+    return description
 
 
 class Manifest(BaseModel):
@@ -51,6 +62,8 @@ class Manifest(BaseModel):
     core: str
     input_shapes: list[list[int]]
     output_shapes: list[list[int]]
+    input_dtypes: list[DTypeName]
+    output_dtypes: list[DTypeName]
     preprocessing: Preprocessing | None = None
     """How the caller is to turn a picture into the input."""
     macs: int
@@ -66,6 +79,8 @@ class Manifest(BaseModel):
     companions: dict[str, str] = {}
     """The checksums of the library's header and wrapper."""
     kernels: list[KernelInfo]
+
+    _typed = model_validator(mode="before")(with_dtypes)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from edgepack.formats.preprocessing import PreprocessingSource, given_parts
 from edgepack.hardware.catalogue import board_names
 from edgepack.hardware.profile import Profile
 from edgepack.util.errors import EdgepackError
@@ -69,18 +70,17 @@ class Project:
             return model_key(model) == model_key(own, self.folder)
         return model is None
 
-    def preprocessing(self, model: object) -> dict[str, Any]:
-        """The parts that the file gives, if `model` is its own."""
-        parts = self.settings.model_dump(include={"mean", "std", "resize"}, exclude_none=True)
-        return parts if self._is_own(model) else {}
-
-    def weights_and_shape(
-        self, model: object, weights: StrPath | None, shape: Any
-    ) -> tuple[StrPath | None, Any]:
-        """Those given, else the file's if `model` is its own."""
-        if self._is_own(model):
-            return weights or self.path(self.settings.weights), shape or self.settings.shape
-        return weights, shape
+    def model_keywords(
+        self, model: object, weights: StrPath | None, shape: Any, preprocessing: PreprocessingSource
+    ) -> dict[str, Any]:
+        """Those given, and for the rest the file's if `model` is its own."""
+        own = self.settings if self._is_own(model) else Settings()
+        parts = own.model_dump(include={"mean", "std", "resize"}, exclude_none=True)
+        return {
+            "weights": weights or self.path(own.weights),
+            "shape": shape or own.shape,
+            "preprocessing": parts | given_parts(preprocessing),
+        }
 
     def board_key(self, board: str) -> str:
         """One spelling for a board that the file names: in lower case, or its profile's full path."""

@@ -1,20 +1,19 @@
 """Running a built program once, to check it against PyTorch."""
 
-from pathlib import Path
-
 import numpy as np
 
 from edgepack.boards.runner import Job, Runner
 from edgepack.compiler.verify import Agreement, UndefinedOutput, verify
+from edgepack.formats.bundle import Bundle
 from edgepack.models.inputs import read_inputs
 from edgepack.models.model import Model
 
 
-def check_program(model: Model, program: Path, runner: Runner, traced: bool) -> Agreement:
+def check_program(model: Model, bundle: Bundle, runner: Runner) -> Agreement:
     """Run it once on noise, and `verify` it. A model that takes a root or a logarithm gets positive noise."""
 
     def attempt(inputs: list[np.ndarray]) -> Agreement:
-        result = runner.run(Job(program, inputs, len(model.graph.outputs), runs=0, warmup=0, trace=traced))
+        result = runner.run(Job.of(bundle, inputs, runs=0, warmup=0))
         return verify(model, inputs, result.outputs, result.trace)
 
     noise = read_inputs(model)

@@ -13,6 +13,7 @@ from edgepack.hardware.core import ceil_div
 from edgepack.kernels.layout import GatherChannels
 from edgepack.kernels.schedules import Chain
 from edgepack.kernels.strips import ConvStage, StripKernel
+from edgepack.util.dtype import FLOAT32
 
 SHARED_BYTES = 64 << 20
 """Kernels that pack weights of this size alike share them."""
@@ -58,12 +59,14 @@ class TuningCase:
                 if stage.weight_bytes > SHARED_BYTES:
                     weights = packed.setdefault((i, stage.packing), weights)
                 operands += [weights, Constant(bias.copy)]
-            outputs.append((Buffer(residual.size), self.out_shape))
+            outputs.append((Buffer(residual.size), self.out_shape, FLOAT32))
             steps += [
                 Step(copy, "layout", [], [source, fresh]),
                 Step(kernel, "conv", [], [*operands, outputs[-1][0]]),
             ]
-        return Network(steps, [(source, self.inputs[0].shape), (residual, self.out_shape)], outputs)
+        return Network(
+            steps, [(source, self.inputs[0].shape, FLOAT32), (residual, self.out_shape, FLOAT32)], outputs
+        )
 
     def expected(self) -> np.ndarray:
         """By PyTorch."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 from edgepack.compiler.program import Arg, Call
 from edgepack.formats.bundle import Bundle, KernelInfo, Manifest
 from edgepack.hardware.catalogue import load_profile
+from edgepack.hardware.cost import Work
 from tests.runtime import programs
 
 SHAPE = (1, 3, 7)
@@ -32,6 +33,7 @@ class Bundles:
                 "binary": False,
                 "weight_bytes": 0,
                 "activation_bytes": 168,
+                "work": Work({}),
             }
             manifest = Manifest(
                 model=f"rotate{rounds}",

@@ -339,7 +339,11 @@ def test_the_project_file_gives_its_model_weights_shape_and_preprocessing_by_any
     for flags, value in (([], 6), (["--mean=0", "--std=1"], 3)):
         assert command(*deploy, *flags)[0] == 0
         np.testing.assert_allclose(np.load("y.npy"), np.full((1, 1, 4, 4), value))
-    assert load_project().weights_and_shape("resnet18", None, None) == (None, None)
+    assert load_project().model_keywords("resnet18", None, None, None) == {
+        "weights": None,
+        "shape": None,
+        "preprocessing": {},
+    }
 
 
 def test_no_output_overwrites_an_input(epk, built, command):

@@ -83,7 +83,7 @@ def test_a_planted_843419_is_patched_in_the_program_and_the_library(tmp_path):
     path = programs.linked(program, "pi3", tmp_path)
     write_library(program, load_profile("pi3"), tmp_path)
     assert sequences_843419(path) == sequences_843419(tmp_path / LIBRARY) == []
-    assert programs.runner_for("pi3").run(Job(path, [np.zeros(1)], runs=0)).outputs[0] == 42
+    assert programs.runner_for("pi3").run(Job(path, [np.zeros(1, np.float32)], runs=0)).outputs[0] == 42
 
 
 def test_no_835769_is_left_in_the_kernels_or_the_runtime(monkeypatch, tmp_path):

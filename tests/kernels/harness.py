@@ -99,7 +99,7 @@ class Built:
             if self.profile.qemu_cpu
             else LocalRunner(self.profile)
         )
-        arrays = [np.asarray(x) for x in inputs]
+        arrays = [np.asarray(x, np.float32) for x in inputs]
         return runner.run(Job(self.path, arrays, len(self.program.outputs), threads, trace=True))
 
 

@@ -53,7 +53,9 @@ def test_weights_are_held_in_memory_once(objects, tmp_path):
     program = programs.bare(objects("host"), ("read_lines", size // 64))
     call = replace(program.calls[0], args=(Arg("weights", 0),))
     program = replace(program, calls=(call,), weights=((0, np.ones(size, np.uint8)),), weight_bytes=size)
-    result = programs.runner_for("host").run(Job(programs.linked(program, "host", tmp_path), [np.zeros(1)]))
+    result = programs.runner_for("host").run(
+        Job(programs.linked(program, "host", tmp_path), [np.zeros(1, np.float32)])
+    )
     assert size - (2 << 20) < result.peak_memory_bytes < size + (4 << 20)
 
 

@@ -25,7 +25,7 @@ def needs_plugin(profile):
 
 
 def counted(program, profile, folder, **options):
-    job = Job(programs.linked(program, profile, folder), [np.zeros(1)], threads=1)
+    job = Job(programs.linked(program, profile, folder), [np.zeros(1, np.float32)], threads=1)
     return QemuRunner(profile, **options).run(job).kernel_counts
 
 
@@ -92,7 +92,7 @@ def test_without_a_warm_up_the_caches_start_empty(objects, tmp_path):
     profile = load_profile("pi4")
     needs_plugin(profile)
     program = programs.bare(objects("pi4"), ("read_lines", 8192), arena_bytes=1 << 19)
-    job = Job(programs.linked(program, "pi4", tmp_path), [np.zeros(1)], warmup=0)
+    job = Job(programs.linked(program, "pi4", tmp_path), [np.zeros(1, np.float32)], warmup=0)
     assert QemuRunner(profile).run(job).kernel_counts[0].traffic_bytes == pytest.approx(1 << 19, abs=2048)
 
 
@@ -135,7 +135,7 @@ def test_a_crash_is_explained(objects, tmp_path, monkeypatch, board, plugin):
     program = programs.linked(programs.bare(objects(board), ("crash", 1)), board, tmp_path)
     chosen = (LocalRunner if board == "host" else QemuRunner)(load_profile(board))
     with pytest.raises(EdgepackError, match="status 139: it crashed"):
-        chosen.run(Job(program, [np.zeros(1)]))
+        chosen.run(Job(program, [np.zeros(1, np.float32)]))
 
 
 def test_without_qemu_or_linux_the_error_names_the_way_out(monkeypatch, tmp_path):
@@ -155,3 +155,9 @@ def test_without_qemu_or_linux_the_error_names_the_way_out(monkeypatch, tmp_path
 def test_something_other_than_timings_is_an_error(tmp_path):
     with pytest.raises(EdgepackError, match="instead of its timings"):
         runner.read_result(Job(tmp_path, []), "Welcome\n", tmp_path, "measured")
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int64", "float64", ">f4"])
+def test_an_input_of_another_type_is_refused_and_never_cast(tmp_path, dtype):
+    with pytest.raises(EdgepackError, match=f"input 1 holds {dtype} values, and the program takes float32"):
+        Job(tmp_path, [programs.random_input(), np.ones(3, dtype)])
