@@ -103,20 +103,28 @@ def _check_limits(program: Program, profile: Profile) -> None:
             )
 
 
+def _braced(items: Iterable[object]) -> str:
+    return f"{{{', '.join(map(str, items))}}}"
+
+
 def _array(c_type: str, items: Iterable[object]) -> str:
-    body = ", ".join(map(str, items))
-    return f"(const {c_type}[]){{{body}}}" if body else "NULL"
+    body = _braced(items)
+    return "NULL" if body == "{}" else f"(const {c_type}[]){body}"
 
 
 def _call(call: Call) -> str:
     args = _array("ep_arg", (f"{{EP_{arg.space.upper()}, {arg.offset}}}" for arg in call.args))
     fields = [call.symbol, args, len(call.args), call.rounds, len(call.tasks), _array("int32_t", call.tasks)]
     fields += [int(call.shared_scratch), call.trace_offset, call.trace_bytes]
-    return f"\n{{{', '.join(map(str, fields))}}}"
+    return f"\n{_braced(fields)}"
 
 
 def _tensor(port: Port) -> str:
-    return f"{{{port.offset}, {len(port.shape)}, {{{', '.join(map(str, port.shape)) or 1}}}}}"
+    element = np.dtype(port.dtype.array)
+    if 8 * element.itemsize != port.dtype.bits:
+        raise ValueError(f"a port cannot hold packed elements, as those of {port.dtype.name} are")
+    dtype = [f'"{element.name}"', f'"{element.str}"', element.itemsize]
+    return _braced([port.offset, len(port.shape), _braced(port.shape or [1]), _braced(dtype)])
 
 
 def _table(program: Program, profile: Profile) -> str:

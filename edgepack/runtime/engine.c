@@ -11,7 +11,7 @@
 static uint64_t aligned(uint64_t bytes) { return (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
 
 size_t ep_tensor_bytes(const ep_tensor *tensor) {
-    size_t bytes = sizeof(float);
+    size_t bytes = tensor->dtype.bytes;
     for (int axis = 0; axis < tensor->rank; axis++) bytes *= (size_t)tensor->shape[axis];
     return bytes;
 }

@@ -184,8 +184,7 @@ int main(int argc, char **argv) {
     for (int64_t batch = 0; batch < batches; batch++) {
         for (int i = 0; i < model->input_count; i++) {
             const ep_tensor *tensor = &model->inputs[i];
-            ep_npy_read(&inputs[i], (float *)(engine->arena + tensor->offset),
-                        ep_tensor_bytes(tensor) / sizeof(float));
+            ep_npy_read(&inputs[i], engine->arena + tensor->offset, ep_tensor_bytes(tensor));
         }
         if (batch == 0) benchmark(engine, &options, &times);
         if (trace)

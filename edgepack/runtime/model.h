@@ -36,11 +36,19 @@ typedef struct {
     size_t trace_offset, trace_bytes;
 } ep_call;
 
-/* A float32 tensor in C order. Inputs and outputs keep their place in the arena for a whole run. */
+/* The type of a tensor's elements. */
+typedef struct {
+    char name[12]; /* NumPy's, such as "float32" */
+    char npy[4];   /* as .npy headers spell it, such as "<f4" */
+    size_t bytes;
+} ep_dtype;
+
+/* A tensor in C order. Inputs and outputs keep their place in the arena for a whole run. */
 typedef struct {
     size_t offset;
     int32_t rank;
     int64_t shape[EP_MAX_RANK];
+    ep_dtype dtype;
 } ep_tensor;
 
 /* Kernels expect the arena, the zeros and each scratch to be aligned to 64 bytes. */

@@ -12,7 +12,7 @@
 #define MAX_FILE_RANK 64       /* the same */
 #define MAX_DIMENSION INT32_MAX
 #define SHAPE_TEXT_BYTES (MAX_FILE_RANK * 24)
-#define REMEDY "save it with numpy.save(path, numpy.ascontiguousarray(x, numpy.float32))"
+#define REMEDY "save it with numpy.save(path, numpy.ascontiguousarray(x))"
 
 typedef struct {
     char type[16];
@@ -144,7 +144,7 @@ static int64_t count_batches(const header *h, const ep_tensor *tensor) {
 static void check_length(ep_npy *input, const ep_tensor *tensor) {
     struct stat status;
     if (fstat(fileno(input->file), &status) != 0 || !S_ISREG(status.st_mode)) return;
-    int64_t batch_bytes = input->doubles ? sizeof(double) : sizeof(float);
+    int64_t batch_bytes = input->doubles ? sizeof(double) : tensor->dtype.bytes;
     for (int axis = 0; axis < tensor->rank; axis++) batch_bytes *= tensor->shape[axis];
     int64_t data_bytes = status.st_size - ftello(input->file);
     if (data_bytes / input->batches < batch_bytes) cut_short(input);
@@ -155,12 +155,14 @@ ep_npy ep_npy_open(const char *path, const ep_tensor *tensor) {
     ep_npy input = {.path = path, .file = fopen(path, "rb")};
     if (!input.file) cannot_read(&input);
     header h = read_header(&input);
-    input.doubles = strcmp(h.type, "<f8") == 0;
-    if (!input.doubles && strcmp(h.type, "<f4") != 0)
+    const ep_dtype *dtype = &tensor->dtype;
+    bool takes_floats = strcmp(dtype->npy, "<f4") == 0;
+    input.doubles = takes_floats && strcmp(h.type, "<f8") == 0;
+    if (!input.doubles && strcmp(h.type, dtype->npy) != 0)
         ep_fail(EP_FAILED,
-                "%s holds '%s' values, not float32 or float64; scale and normalise them as in training, "
-                "then " REMEDY,
-                path, h.type);
+                "%s holds '%s' values, not %s%s; %ssave it with numpy.save(path, x.astype(numpy.%s))", path,
+                h.type, dtype->name, takes_floats ? " or float64" : "",
+                takes_floats ? "scale and normalise them as in training, then " : "", dtype->name);
     if (h.fortran_order) ep_fail(EP_FAILED, "%s is in Fortran order; " REMEDY, path);
     input.batches = count_batches(&h, tensor);
     if (input.batches == 0) {
@@ -172,11 +174,13 @@ ep_npy ep_npy_open(const char *path, const ep_tensor *tensor) {
     return input;
 }
 
-void ep_npy_read(ep_npy *input, float *values, size_t count) {
+void ep_npy_read(ep_npy *input, void *data, size_t bytes) {
     if (!input->doubles) {
-        read_exactly(input, values, count * sizeof *values);
+        read_exactly(input, data, bytes);
         return;
     }
+    float *values = data;
+    size_t count = bytes / sizeof *values;
     enum { CHUNK = 512 };
     double chunk[CHUNK];
     for (size_t done = 0; done < count; done += CHUNK) {
@@ -198,8 +202,8 @@ void ep_npy_write_header(ep_output *output, const ep_tensor *tensor, int64_t bat
     enum { PREFIX_BYTES = MAGIC_BYTES + 4, DATA_ALIGNMENT = 64 };
     char shape[SHAPE_TEXT_BYTES], text[SHAPE_TEXT_BYTES + 4 * DATA_ALIGNMENT] = MAGIC "\x01";
     int end =
-        PREFIX_BYTES + sprintf(text + PREFIX_BYTES, "{'descr': '<f4', 'fortran_order': False, 'shape': %s, }",
-                               shape_text(shape, joined.shape, joined.rank));
+        PREFIX_BYTES + sprintf(text + PREFIX_BYTES, "{'descr': '%s', 'fortran_order': False, 'shape': %s, }",
+                               tensor->dtype.npy, shape_text(shape, joined.shape, joined.rank));
     while ((end + 1) % DATA_ALIGNMENT != 0) text[end++] = ' ';
     text[end++] = '\n';
     uint16_t length = (uint16_t)(end - PREFIX_BYTES);

@@ -15,10 +15,10 @@ typedef struct {
     int64_t batches; /* how many times the file holds the tensor */
 } ep_npy;
 
-/* Accepts float32 or float64 in C order, shaped like `tensor`, with its first dimension multiplied, or
- * without it if it is 1. */
+/* Accepts the tensor's type, or float64 for float32, in C order, shaped like `tensor`, with its first
+ * dimension multiplied, or without it if it is 1. */
 ep_npy ep_npy_open(const char *path, const ep_tensor *tensor);
-void ep_npy_read(ep_npy *input, float *values, size_t count);
+void ep_npy_read(ep_npy *input, void *data, size_t bytes);
 
 /* Fails if anything is left. */
 void ep_npy_close(ep_npy *input);

@@ -14,7 +14,7 @@
 
 static void print_tensors(const char *kind, const ep_tensor *tensors, int count) {
     for (int i = 0; i < count; i++) {
-        printf("%s %d: float32 [", kind, i);
+        printf("%s %d: %s [", kind, i, tensors[i].dtype.name);
         for (int axis = 0; axis < tensors[i].rank; axis++)
             printf("%s%" PRId64, axis ? ", " : "", tensors[i].shape[axis]);
         puts("]");

@@ -10,9 +10,11 @@ from edgepack.boards import counting, runner
 from edgepack.boards.local import LocalRunner
 from edgepack.boards.qemu import QemuRunner, find_qemu
 from edgepack.boards.runner import Job
+from edgepack.compiler.library import write_library
 from edgepack.compiler.program import Port
 from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.cost import estimate_ms
+from edgepack.util.dtype import FLOAT32, DType
 from edgepack.util.errors import EdgepackError
 from tests.runtime import programs
 
@@ -161,3 +163,18 @@ def test_something_other_than_timings_is_an_error(tmp_path):
 def test_an_input_of_another_type_is_refused_and_never_cast(tmp_path, dtype):
     with pytest.raises(EdgepackError, match=f"input 1 holds {dtype} values, and the program takes float32"):
         Job(tmp_path, [programs.random_input(), np.ones(3, dtype)])
+
+
+@pytest.mark.parametrize("board", ["host", "odroid"])
+def test_a_port_of_bytes_passes_them_whole_and_refuses_floats(objects, tmp_path, board):
+    uint8 = DType("uint8", 8, "uint8", "uint8", 1)
+    ports = (Port(0, (1, 5), uint8), Port(64, (1,)))
+    program = replace(programs.bare(objects(board)), inputs=ports, outputs=ports)
+    inputs = [np.arange(246, 256, dtype=np.uint8).reshape(2, 5), programs.random_input((2,))]
+    job = Job(programs.linked(program, board, tmp_path), inputs, 2, input_dtypes=[uint8, FLOAT32])
+    for output, expected in zip(programs.runner_for(board).run(job).outputs, inputs, strict=True):
+        np.testing.assert_array_equal(output, expected, strict=True)
+    with pytest.raises(EdgepackError, match="holds '<f4' values, not uint8"):
+        programs.runner_for(board).run(Job(job.program, [x.astype(np.float32) for x in inputs], 2))
+    with pytest.raises(EdgepackError, match="C library passes only float32"):
+        write_library(program, load_profile(board), tmp_path)
