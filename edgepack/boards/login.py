@@ -103,10 +103,10 @@ class KnownKeys:
         facts = (key.get_name(), key.get_base64(), key.fingerprint) if key else ("NONE",) * 3
         tokens = {**self._destination.tokens, "H": name, "I": reason, **dict(zip("tKf", facts, strict=True))}
         try:
-            program, *words = shlex.split(command)
+            program, *rest = shlex.split(command)
             if not shutil.which(program):
                 raise ValueError(f"{program} is no program")
-            answer = openssh_tool(program, *(expand(os.path.expandvars(word), tokens) for word in words))
+            answer = openssh_tool(program, *(expand(os.path.expandvars(each), tokens) for each in rest))
             if answer.returncode == 0:
                 return answer.stdout
             cause = answer.stderr.strip() or f"status {answer.returncode}"

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from edgepack.cli import options as o
+from edgepack.util.formatting import plural, weights_label
 
 
 def build(
@@ -24,7 +25,7 @@ def build(
 
     bundle = build(model.spec, profile, out, **model.keywords(), library=library, tuned=tuned, check=check)
     manifest = bundle.manifest
-    label = manifest.model + " (random weights)" * manifest.random_weights
+    label = weights_label(manifest.model, manifest.random_weights)
     print(f"Built {label} for {manifest.board}: {bundle.program}")
     error = bundle.max_abs_error
     print("Not checked against PyTorch" if error is None else f"Within {error:.1e} of PyTorch on noise")
@@ -79,7 +80,5 @@ def calibrate(
 
     path, calibration = calibrate(board, threads=threads, **vars(ssh))
     for count, fit in calibration.fits.items():
-        print(
-            f"{count} thread{'s' * (count > 1)}: median error {fit.error:.1%} on networks left out of the fit"
-        )
+        print(f"{plural(count, 'thread')}: median error {fit.error:.1%} on networks left out of the fit")
     print(f"Wrote {path}")

@@ -1,11 +1,13 @@
 """`edgepack deploy`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from edgepack.cli import options as o
+from edgepack.cli.runs import show_runs
 
 
 def deploy(
@@ -52,42 +54,26 @@ def deploy(
     ssh: o.SshGroup,
 ) -> None:
     """Build a model, run it on a board, check it against PyTorch, and report latency against FLOPs."""
-    import sys
-    from contextlib import redirect_stdout
+    from edgepack.deployment.deploy import deploy
 
-    from edgepack.deployment import deploy
-    from edgepack.formats.record import RunRecord, read_records, records_json
-    from edgepack.report.terminal import print_runs
-
-    def show(result: RunRecord | list[RunRecord]) -> None:
-        if as_json:
-            print(records_json(read_records(result), isinstance(result, list)), end="")
-        elif result:
-            print_runs(read_records(result))
-
-    try:
-        # A user's model file may print, and stdout is for the result alone.
-        with redirect_stdout(sys.stderr):
-            result = deploy.deploy(
-                model.spec,
-                board,
-                weights=model.weights,
-                shape=model.shape,
-                preprocessing=model.preprocessing(),
-                **vars(ssh),
-                bundle=bundle,
-                inputs=inputs,
-                save_output=save_output,
-                threads=threads,
-                runs=runs,
-                warmup=warmup,
-                original=original,
-                out=out,
-                emulate=emulate,
-                replace=replace,
-                timeout_s=timeout,
-            )
-    except deploy.HostsFailed as error:
-        show(error.records)
-        raise
-    show(result)
+    run = partial(
+        deploy,
+        model.spec,
+        board,
+        weights=model.weights,
+        shape=model.shape,
+        preprocessing=model.preprocessing(),
+        **vars(ssh),
+        bundle=bundle,
+        inputs=inputs,
+        save_output=save_output,
+        threads=threads,
+        runs=runs,
+        warmup=warmup,
+        original=original,
+        out=out,
+        emulate=emulate,
+        replace=replace,
+        timeout_s=timeout,
+    )
+    show_runs(run, as_json)

@@ -7,6 +7,7 @@ from typer import Option
 
 from edgepack.cli import options
 from edgepack.cli import training_options as shared
+from edgepack.util.formatting import weights_label
 
 
 def evaluate(
@@ -27,8 +28,7 @@ def evaluate(
     """Score a model on labelled data, in PyTorch or as compiled for a board."""
     from edgepack.deployment.evaluate import evaluate
 
-    opened = model.open()
-    host = ssh.host
+    opened, host = model.open(), ssh.host
     scores = evaluate(
         opened,
         data,
@@ -43,6 +43,6 @@ def evaluate(
         about = {"model": opened.name, "random_weights": opened.random_weights, "board": board, "host": host}
         print(json.dumps(about | scores.as_dict()))
     else:
-        random = " (random weights)" if opened.random_weights else ""
+        name = weights_label(opened.name, opened.random_weights)
         where = f", compiled for {board or host}" if board or host else ""
-        print(f"{opened.name}{random}{where}: {scores} on {scores.examples:,} examples")
+        print(f"{name}{where}: {scores} on {scores.examples:,} examples")

@@ -8,6 +8,7 @@ from typer import Option
 
 from edgepack.cli.options import JsonOption, ModelGroup
 from edgepack.util.columns import align
+from edgepack.util.formatting import weights_label
 
 _TOTALS = ("macs", "parameters", "weight_bytes")
 
@@ -19,18 +20,15 @@ def inspect(
 ) -> None:
     """List a model's layers with their shapes, ranks, MACs, parameters and bytes."""
     from edgepack.graph.counts import layer_counts
+    from edgepack.graph.forms import form_of
 
     opened = model.open()
     graph = opened.graph
-    factorised = {
-        node.layer: {
-            "form": node.attrs.get("form", "fc"),
-            "rank": len(graph.tensors[node.tensors["first"]]) // node.attrs.get("groups", 1),
-        }
-        for node in graph.nodes
-        if node.op.startswith("lowrank")
-    }
-    layers = [asdict(count) | factorised.get(count.layer, {}) for count in layer_counts(graph)]
+    forms = {node.layer: form_of(graph, node) for node in graph.nodes if node.op.startswith("lowrank")}
+    factorised = {layer: {"form": form.name, "rank": form.rank} for layer, form in forms.items()}
+    layers: list[dict[str, Any]] = [
+        asdict(count) | factorised.get(count.layer, {}) for count in layer_counts(graph)
+    ]
     summary = {
         "model": opened.name,
         "random_weights": opened.random_weights,
@@ -50,9 +48,9 @@ def _text(summary: dict[str, Any], everything: bool) -> str:
     def counts(row: dict[str, Any]) -> list[str]:
         return [f"{row['macs'] / max(summary['macs'], 1):.1%}", *(f"{row[key]:,}" for key in _TOTALS)]
 
-    random = " (random weights)" if summary["random_weights"] else ""
+    name = weights_label(summary["model"], summary["random_weights"])
     inputs, outputs = shapes(*summary["input_shapes"]), shapes(*summary["output_shapes"])
-    lines = [f"{summary['model']}{random}: {inputs} -> {outputs}"]
+    lines = [f"{name}: {inputs} -> {outputs}"]
     if steps := summary["preprocessing"]:
         resize = f", shorter side to {steps['resize']} and centre crop" if steps["resize"] else ""
         classes = f", {len(steps['classes'])} named classes" if steps["classes"] else ""

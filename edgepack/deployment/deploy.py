@@ -75,7 +75,8 @@ def deploy(
     project = load_project()
     model = project.model if model is None else model
     known = project.model_keywords(model, weights, shape, preprocessing)
-    weights, shape = known["weights"], known["shape"] if example_input is None else shape
+    if example_input is not None:
+        known["shape"] = shape
     prebuilt = (
         open_bundle(bundle.directory if isinstance(bundle, Bundle) else Path(bundle)) if bundle else None
     )
@@ -92,7 +93,7 @@ def deploy(
         require_writable(path)
     original = list(record_files(original or []))
     originals = read_records(original)
-    sources = [model, weights, board, *_listed(inputs), *original]
+    sources = [model, known["weights"], board, *_listed(inputs), *original]
     sources += [prebuilt.program, prebuilt.directory / MANIFEST] if prebuilt else []
     reports = [Path(out, name) for name in _REPORT_FILES] if out else []
     refuse_overwrite([*saved, *reports], sources)
@@ -103,8 +104,7 @@ def deploy(
         # Before the slow imports and the build, so that a prompt or a wrong address comes at once.
         remotes, failures = _connect(target, stack) if target.hosts else ([], [])
         runners: Sequence[Runner] = remotes or [stack.enter_context(target.open())]
-        opened = _open(model, example_input=example_input, weights=weights, shape=shape)
-        opened = with_preprocessing(opened, known["preprocessing"])
+        opened = _open(model, example_input=example_input, **known)
         from edgepack.deployment.trial import Trial
 
         trial = Trial(
@@ -114,7 +114,7 @@ def deploy(
         refuse_overwrite([*saved, *reports], sources)
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="edgepack-")))
         bundles = _build(opened, [runner.profile for runner in runners], prebuilt, folder)
-        claim = Claim.of(model, weights, opened, project, replace)
+        claim = Claim.of(model, known["weights"], opened, project, replace)
         with step("Running, and checking against PyTorch"):
             if remotes:
                 outcomes = _run_on_hosts(trial, remotes, bundles, claim, failures if several else None)
@@ -172,13 +172,13 @@ def _connect(target: Target, stack: ExitStack) -> tuple[list[SshRunner], list[st
     return runners, failures
 
 
-def _open(model: Any, *, example_input: Any, weights: Any, shape: Any) -> Model:
+def _open(model: Any, preprocessing: PreprocessingSource, **keywords: Any) -> Model:
     with step("Opening the model"):
         from edgepack.models.sources import open_model
         from edgepack.models.zoo import DEFAULT
 
         model = DEFAULT if model is None else model
-        return open_model(model, weights=weights, shape=shape, example_input=example_input)
+        return with_preprocessing(open_model(model, **keywords), preprocessing)
 
 
 def _read_inputs(model: Model, inputs: Any) -> list[np.ndarray]:

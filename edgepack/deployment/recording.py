@@ -54,18 +54,7 @@ def make_record(
     return RunRecord(
         edgepack_version=version("edgepack"),
         created=datetime.now(UTC).isoformat(timespec="seconds"),
-        **manifest.model_dump(
-            include={
-                "model",
-                "random_weights",
-                "isa",
-                "core",
-                "macs",
-                "parameters",
-                "weight_bytes",
-                "input_shapes",
-            }
-        ),
+        **manifest.model_dump(include={*RunRecord.model_fields} - {"version", "board"}),
         program_sha256=manifest.sha256,
         board=profile.name,
         board_description=profile.description,

@@ -182,6 +182,14 @@ class RunRecord(_Part):
 Runs = RunRecord | StrPath | Iterable[RunRecord | StrPath]
 
 
+class SomeRunsFailed(EdgepackError):
+    """The records of the others are here, and their report is written."""
+
+    def __init__(self, heading: str, failures: list[str], records: list[RunRecord]) -> None:
+        super().__init__("\n".join([f"{heading}:", *failures]))
+        self.failures, self.records = failures, records
+
+
 def records_json(records: Sequence[RunRecord], as_list: bool) -> str:
     data = [record.model_dump(mode="json") for record in records]
     return json.dumps(data if as_list else data[0], indent=2) + "\n"

@@ -13,15 +13,12 @@ from typing import Unpack
 import numpy as np
 from scipy.optimize import nnls
 
-from edgepack.boards.runner import Job, Runner
+from edgepack.boards.runner import Runner
 from edgepack.boards.select import Hosts, SshKeywords, find_target
-from edgepack.compiler import link
-from edgepack.compiler.assemble import assemble
 from edgepack.compiler.verify import verify
-from edgepack.hardware.core import Core
 from edgepack.hardware.profile import Profile
 from edgepack.measure import latency
-from edgepack.measure.interleaved import undisturbed_ms
+from edgepack.measure.interleaved import compiled_job, undisturbed_ms
 from edgepack.measure.latency import TERMS, Calibration, Fit, LatencyModel
 from edgepack.measure.probes import probe_networks
 from edgepack.models.model import Model
@@ -83,10 +80,8 @@ def time_networks(runner: Runner, models: Sequence[Model], threads: Sequence[int
     with tempfile.TemporaryDirectory(prefix="edgepack-calibrate-") as folder:
         for number, model in enumerate(progress.track(models, "Building networks")):
             networks.append(LatencyModel(profile, 1, None, "").lower(model.graph))
-            program, rng = Path(folder, str(number)), np.random.default_rng(0)
-            link.link(assemble(networks[-1], Core.of(profile), quiet=True), profile, program)
-            inputs = [rng.standard_normal(shape, np.float32) for shape in model.input_shapes]
-            jobs.append(Job(program, inputs, len(networks[-1].outputs), runs=_RUNS, warmup=4, trace=True))
+            job = compiled_job(networks[-1], profile, Path(folder, str(number)))
+            jobs.append(replace(job, runs=_RUNS, warmup=4, trace=True))
         visits = product(range(1 if runner.host else _TURNS), range(len(jobs)), threads)
         for turn, number, count in progress.track(list(visits), "Timing them"):
             result = runner.run(replace(jobs[number], threads=count))
@@ -112,10 +107,8 @@ def time_networks(runner: Runner, models: Sequence[Model], threads: Sequence[int
 def _prices_ms(networks: Sequence[Timed]) -> np.ndarray:
     """Least squares without negative prices, on each call's relative error weighted by its share of its
     network. A few rounds of reweighting keep one disturbed or odd kernel from bending the rest."""
-    amounts, ms = (
-        np.concatenate([each.amounts for each in networks]),
-        np.concatenate([each.ms for each in networks]),
-    )
+    amounts = np.concatenate([each.amounts for each in networks])
+    ms = np.concatenate([each.ms for each in networks])
     shares = np.concatenate([each.ms / each.ms.sum() for each in networks])
     rows = amounts / np.maximum(ms, 1e-6)[:, None]
     scale = np.maximum(np.abs(rows).max(axis=0), 1e-30)

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from edgepack.boards.local import LocalRunner, benchmark_lock
 from edgepack.boards.runner import Job
 from edgepack.compiler import link
 from edgepack.compiler.assemble import assemble
+from edgepack.compiler.steps import Network
 from edgepack.graph.graph import Graph
 from edgepack.hardware.core import Core
 from edgepack.hardware.profile import Profile
@@ -18,14 +20,19 @@ from edgepack.measure.latency import LatencyModel
 _TURN_MS = 40
 
 
-def job_for(model: LatencyModel, graph: Graph, program: Path) -> Job:
-    """Compile the graph into `program`, for timing alone: its weights may be blank."""
-    network = model.lower(graph)
-    link.link(assemble(network, Core.of(model.profile), quiet=True), model.profile, program)
+def compiled_job(network: Network, profile: Profile, program: Path) -> Job:
+    """Link the network into `program`, and give it noise to run on."""
+    link.link(assemble(network, Core.of(profile), quiet=True), profile, program)
     rng = np.random.default_rng(0)
-    inputs = [rng.standard_normal(graph.shapes[name], np.float32) for name in graph.inputs]
+    inputs = [rng.standard_normal(shape, np.float32) for _, shape, _ in network.inputs]
+    return Job(program, inputs, len(network.outputs))
+
+
+def job_for(model: LatencyModel, graph: Graph, program: Path) -> Job:
+    """For timing alone: the graph's weights may be blank."""
+    network = model.lower(graph)
     runs = int(np.clip(_TURN_MS / sum(model.network_ms(network)), 3, 50))
-    return Job(program, inputs, len(graph.outputs), model.threads, runs, warmup=2)
+    return replace(compiled_job(network, model.profile, program), threads=model.threads, runs=runs, warmup=2)
 
 
 def time_in_turns(profile: Profile, jobs: Sequence[Job], turns: int = 7) -> list[list[float]]:

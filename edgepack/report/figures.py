@@ -6,6 +6,7 @@ import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import matplotlib
@@ -18,7 +19,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from edgepack.formats.record import Layer
 from edgepack.report import formatting
 from edgepack.report.analysis import Run, moved_bytes
-from edgepack.util.formatting import number, printable
+from edgepack.util.formatting import number, printable, weights_label
 
 _STYLE: Any = {
     "font.size": 9.5,
@@ -40,6 +41,7 @@ _IDEAL: dict[str, Any] = {"color": "#6e7781", "linestyle": "--", "linewidth": 1}
 _MAX_SERIES = 6
 
 Legend = list[tuple[Artist, str]]
+Ratios = Callable[[Run], tuple[float, float] | None]
 
 
 @dataclass(frozen=True)
@@ -81,9 +83,7 @@ def _log_axes(axes: Axes, x: np.ndarray, y: np.ndarray) -> None:
         axis.set_minor_formatter(NullFormatter())
 
 
-def _normalised(
-    runs: Sequence[Run], ratios: Callable[[Run], tuple[float, float] | None], axes: Axes
-) -> Legend:
+def _normalised(runs: Sequence[Run], ratios: Ratios, axes: Axes) -> Legend:
     """Figure 8 of the ENC paper: latency against FLOPs, both as shares of the original's."""
     series: dict[tuple[str, int], list[tuple[float, float]]] = {}
     for run in runs:
@@ -91,7 +91,7 @@ def _normalised(
             name = run.label
             if run.record.method:
                 name = printable(f"{run.original.model}, {run.record.method}")
-                name += " (random weights)" * run.record.random_weights
+                name = weights_label(name, run.record.random_weights)
             name += ", against a modelled dense baseline" * run.original.modelled
             series.setdefault((f"{name}; {formatting.setting(run.record)}", run.group), []).append(point)
     right, top = np.max([(1, 1), *itertools.chain(*series.values())], axis=0) * 1.08
@@ -203,47 +203,44 @@ def _setting_charts(runs: Sequence[Run]) -> Iterator[Chart]:
     setting = formatting.setting(runs[0].record)
     if sum(run.record.top1 is not None for run in runs) > 1:
         caption = f"{setting}. Up and to the left is better."
-        yield _chart("accuracy", "Accuracy against latency", caption, lambda axes: _accuracy(runs, axes))
+        yield _chart("accuracy", "Accuracy against latency", caption, partial(_accuracy, runs))
     if _layer_series(runs):
         caption = (
             f"{setting}. A point is a layer, the tiniest left out. Above the line is time that FLOPs miss."
         )
-        yield _chart("layers", "Each layer against its FLOPs", caption, lambda axes: _layers(runs, axes))
+        yield _chart("layers", "Each layer against its FLOPs", caption, partial(_layers, runs))
         caption = (
             f"{setting}. Under the slope, moving data limits a layer; under the flat part, arithmetic. "
             "Winograd, binary arithmetic or data that stays in cache can lift one above the roof."
         )
-        yield _chart("roofline", "Roofline", caption, lambda axes: _roofline(runs, axes))
+        yield _chart("roofline", "Roofline", caption, partial(_roofline, runs))
     sampled = [run for run in runs if len(run.record.samples_ms) > 2]
     if 0 < len(sampled) <= _MAX_SERIES + 2:
         caption = f"{setting}. A rise points to throttling, and spikes to other work on the board."
-        yield _chart("samples", "Every sample", caption, lambda axes: _samples(sampled, axes))
+        yield _chart("samples", "Every sample", caption, partial(_samples, sampled))
+
+
+_RATIO_CHARTS: dict[str, tuple[str, str, Ratios]] = {
+    "network": (
+        "The whole network",
+        "The black dot is the original. Above the diagonal, a model gains less time than it saves FLOPs.",
+        lambda run: run.ratios,
+    ),
+    "convolutions": (
+        "Convolutions alone",
+        "The same without pooling, dense layers and other work.",
+        lambda run: run.conv_ratios,
+    ),
+}
 
 
 def charts(runs: Sequence[Run]) -> list[Chart]:
     """Every figure that these runs have data for."""
-    found = []
-    caption = (
-        "The black dot is the original. Above the diagonal, a model gains less time than it saves FLOPs."
-    )
-    if any(run.ratios for run in runs):
-        found.append(
-            _chart(
-                "network",
-                "The whole network",
-                caption,
-                lambda axes: _normalised(runs, lambda run: run.ratios, axes),
-            )
-        )
-    if any(run.conv_ratios for run in runs):
-        found.append(
-            _chart(
-                "convolutions",
-                "Convolutions alone",
-                "The same without pooling, dense layers and other work.",
-                lambda axes: _normalised(runs, lambda run: run.conv_ratios, axes),
-            )
-        )
+    found = [
+        _chart(name, title, caption, partial(_normalised, runs, ratios))
+        for name, (title, caption, ratios) in _RATIO_CHARTS.items()
+        if any(map(ratios, runs))
+    ]
     groups = dict.fromkeys(run.group for run in runs)
     for index, group in enumerate(groups, 1):
         peers = [run for run in runs if run.group == group]

@@ -1,11 +1,11 @@
 """How numbers and a run's facts are worded, the same in the terminal, the page and the Markdown."""
 
 from edgepack.formats.record import Conditions, RunRecord
-from edgepack.util.formatting import count, number, plural, printable, size
+from edgepack.util.formatting import count, number, plural, printable, size, weights_label
 
 
 def model_name(record: RunRecord) -> str:
-    return printable(record.model) + " (random weights)" * record.random_weights
+    return weights_label(printable(record.model), record.random_weights)
 
 
 def setting(record: RunRecord) -> str:

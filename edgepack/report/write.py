@@ -20,7 +20,7 @@ FigureFormat = Literal["svg", "png"]
 
 
 def _markdown_text(value: object) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", formatting.printable(str(value)))
+    return re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", printable(str(value)))
 
 
 def _render(template: str, **context: object) -> bytes:
@@ -34,20 +34,9 @@ def _render(template: str, **context: object) -> bytes:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    return (
-        environment.get_template(template)
-        .render(
-            formatting=formatting,
-            printable=printable,
-            number=number,
-            count=count,
-            plural=plural,
-            summary=summary,
-            losses=losses,
-            **context,
-        )
-        .encode()
-    )
+    environment.globals.update(formatting=formatting, summary=summary, losses=losses)
+    environment.globals.update(printable=printable, number=number, count=count, plural=plural)
+    return environment.get_template(template).render(context).encode()
 
 
 def report_files(
@@ -66,7 +55,7 @@ def report_files(
     figures = [chart for chart in charts(runs) if only is None or chart.name in only]
     svgs = {chart.name: chart.render("svg") for chart in figures}
     if title is None and len(runs) == 1:
-        title = f"{runs[0].label} on {formatting.printable(records[0].board)}"
+        title = f"{runs[0].label} on {printable(records[0].board)}"
     context = {
         "title": title or "Latency against FLOPs",
         "runs": runs,

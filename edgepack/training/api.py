@@ -1,4 +1,4 @@
-"""`edgepack.train` and `edgepack.evaluate`."""
+"""`edgepack.train`, and the private copy of a model that training and compression work on."""
 
 import copy
 from collections.abc import Sequence

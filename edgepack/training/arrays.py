@@ -39,8 +39,8 @@ def read_npz(path: Path) -> dict[str, tuple[np.ndarray, np.ndarray | None]]:
 
 def _meaning(key: str) -> tuple[str, str] | None:
     """The kind and part of `x`, `X_train`, `val_labels`, `testY` and the like."""
-    for kind, words in _KINDS.items():
-        for pattern in (f"(?:{words})(.*)", f"(.*?)(?:{words})"):
+    for kind, spellings in _KINDS.items():
+        for pattern in (f"(?:{spellings})(.*)", f"(.*?)(?:{spellings})"):
             match = re.fullmatch(pattern, key, re.IGNORECASE)
             if match and (part := part_named(match[1]) if match[1] else "whole"):
                 return kind, part

@@ -1,7 +1,5 @@
 """Examples from the user's own Dataset or DataLoader, which does its own preprocessing and augmentation."""
 
-import tempfile
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
 from edgepack.graph.graph import Shape
 from edgepack.training.samples import Batch, Reader, Samples
 from edgepack.util.errors import EdgepackError
-from edgepack.util.files import cache_dir
+from edgepack.util.files import nameless_file
 from edgepack.util.progress import track
 
 _MAX_STREAM_BYTES = 16 << 30
@@ -92,15 +90,11 @@ class _StreamReader(Reader):
     """A stream can be neither shuffled nor resumed, so it is read once into a nameless file of records."""
 
     def __init__(self, where: str, loader: DataLoader, shape: Shape) -> None:
-        self.file = tempfile.TemporaryFile(dir=cache_dir("images"))  # noqa: SIM115
-        weakref.finalize(self, self.file.close)
+        self.file = nameless_file(self)
         self.count = 0
         for item in track(loader, f"Reading {where}"):
-            parts = {
-                k: part.numpy()
-                for k, part in zip("xy", _as_batch(where, item, shape), strict=True)
-                if part is not None
-            }
+            batch = zip("xy", _as_batch(where, item, shape), strict=True)
+            parts = {key: part.numpy() for key, part in batch if part is not None}
             if not self.count:
                 self.record = np.dtype([(key, part.dtype, part.shape[1:]) for key, part in parts.items()])
             records = np.empty(len(parts["x"]), self.record)

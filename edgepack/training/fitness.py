@@ -134,17 +134,17 @@ def _check_scale(probe: _Probe, far: float) -> None:
     slack = 2 / len(x)  # A picture or two can be of any contrast.
     if distance < NEAR + slack:
         return
-    problem = f"the data are far from those that the batch norms of {model.name} were trained on"
+    finding = f"the data are far from those that the batch norms of {model.name} were trained on"
     rivals = [(misfit(model.module, rival) or 0.0, advice, rival) for advice, rival in probe.rivals()]
     nearest, advice, rival = min(rivals, key=lambda each: each[0], default=(distance, "", x))
     if nearest < min(NEAR, distance - 0.5):
         if probe.may_prefer(rival):
-            raise EdgepackError(f"{problem}: {advice}")
+            raise EdgepackError(f"{finding}: {advice}")
     elif distance > far + slack and (
         labels is None or (probe.scores(x).argmax(1) == labels).float().mean() < _GOOD
     ):
         raise EdgepackError(
-            f"{problem} (its inputs run from {x.min():.3g} to {x.max():.3g}); check their scale, --mean and "
+            f"{finding} (its inputs run from {x.min():.3g} to {x.max():.3g}); check their scale, --mean and "
             "--std, or adapt the model with `edgepack train`"
         )
 

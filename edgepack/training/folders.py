@@ -2,8 +2,6 @@
 
 import hashlib
 import os
-import tempfile
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -20,7 +18,7 @@ from edgepack.graph.graph import Shape
 from edgepack.models.inputs import normalise, read_pixels
 from edgepack.training.samples import Batch, Reader
 from edgepack.util.errors import EdgepackError
-from edgepack.util.files import cache_dir
+from edgepack.util.files import nameless_file
 from edgepack.util.progress import track
 
 # Pillow reads HEIC only with a plugin. Such pictures are then an error, rather than passed over.
@@ -119,8 +117,7 @@ class FolderReader(FileReader):
         self.augmentable = True
         self.preprocesses(shape, steps)
         self._cached = np.zeros(min(len(names), _MAX_CACHE_BYTES // prod(shape)), bool)
-        self._cache = tempfile.TemporaryFile(dir=cache_dir("images"))  # noqa: SIM115
-        weakref.finalize(self, self._cache.close)
+        self._cache = nameless_file(self)
 
     def has_targets(self, indices: np.ndarray) -> bool:
         return self.labels is not None

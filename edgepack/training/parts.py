@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from edgepack.util.errors import EdgepackError
 
-_WORDS = {
+_SPELLINGS = {
     "train": "train|training|trn|tr|learn|learning|trainval",
     "validation": "val|valid|validate|validation|validating|dev|devel|development|va",
     "test": "test|testing|tst|te|holdout|heldout",
@@ -16,9 +16,9 @@ _WORDS = {
 def part_named(name: str) -> str | None:
     """For `train`, `training_set`, `seg_test`, `val2017`, `TestImages`, `hold-out` and the like."""
     text = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
-    words = re.findall("[a-z]+", re.sub("(hold|held).out", "holdout", text))
-    for part, pattern in _WORDS.items():
-        if any(re.fullmatch(f"({pattern})(set|data|dataset|images|split)?", word) for word in words):
+    pieces = re.findall("[a-z]+", re.sub("(hold|held).out", "holdout", text))
+    for part, pattern in _SPELLINGS.items():
+        if any(re.fullmatch(f"({pattern})(set|data|dataset|images|split)?", each) for each in pieces):
             return part
     return None
 

@@ -2,9 +2,12 @@
 
 import os
 import secrets
+import tempfile
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 import platformdirs
 
@@ -67,6 +70,13 @@ def cache_dir(name: str) -> Path:
     path = Path(os.environ.get("EDGEPACK_CACHE") or platformdirs.user_cache_dir("edgepack")).absolute() / name
     path.mkdir(parents=True, exist_ok=True)
     return path
+
+
+def nameless_file(owner: object) -> IO[bytes]:
+    """In the cache, since the temporary folder may be in memory. It vanishes with its owner."""
+    file = tempfile.TemporaryFile(dir=cache_dir("images"))  # noqa: SIM115
+    weakref.finalize(owner, file.close)
+    return file
 
 
 def shipped_dir(name: str) -> Path:

@@ -8,6 +8,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
+def weights_label(name: object, random_weights: bool) -> str:
+    """So that nobody takes an untrained model's figures for a trained one's."""
+    return f"{name}{' (random weights)' * random_weights}"
+
+
 def number(value: float) -> str:
     """Three significant digits or four decimals, and never an exponent."""
     if value == 0:
