@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from tvm import tirx
 
 from edgepack.compiler.binary import lower_signs, only_signs_matter
@@ -16,13 +15,13 @@ from edgepack.compiler.relax import Var, shape_of
 from edgepack.compiler.steps import Step
 from edgepack.compiler.values import Origin, Values, nchw
 from edgepack.graph.graph import Node, Shape
+from edgepack.graph.ops import resize_places
 from edgepack.graph.vocabulary import Trait, having
 from edgepack.graph.window import Window
 from edgepack.kernels import computes
 from edgepack.kernels.activations import Activation, VectorMath
 from edgepack.kernels.builder import Expr
 from edgepack.kernels.schedules import single_kernel
-from edgepack.kernels.strips import Stage
 from edgepack.kernels.window import AveragePool, MaxPool
 
 _IMAGE_AXES = {0: 0, 2: 1, 3: 2}
@@ -36,6 +35,7 @@ class Operators:
 
     def __init__(self, values: Values) -> None:
         self.values, self.shapes, self.core = values, values.graph.shapes, values.core
+        self.block = values.core.channel_block
 
     def lower(self, node: Node) -> None:
         families = {
@@ -164,7 +164,7 @@ class Operators:
                 self._define(
                     node, "plain", lambda shape, x: computes.strided_slice(x, shape, 3, 0, 1), padded
                 )
-        elif axes == [0, 3, 1, 2] and shape[1] % self.core.channel_block == 0:
+        elif axes == [0, 3, 1, 2] and shape[1] % self.block == 0:
             values.define(
                 node.output, "image", values.function.view(values.plain(name), values.image_shape(shape))
             )
@@ -240,27 +240,13 @@ class Operators:
         bilinear = node.attrs["mode"] == "bilinear"
         image = self.values.image(node.inputs[0])
         self._define(
-            node,
-            "image",
-            lambda shape, x, *tables: computes.resize(x, shape, tables, bilinear),
-            image,
-            *tables,
+            node, "image", lambda shape, x, *at: computes.resize(x, shape, at, bilinear), image, *tables
         )
 
     def _resize_table(self, node: Node, axis: int) -> np.ndarray:
-        """Where each output row or column samples, found by having PyTorch resize a ramp: its rounding rules
-        differ by mode, and by whether a size or a scale was given."""
-        size, scales, mode = self.shapes[node.inputs[0]][2 + axis], node.attrs["scales"], node.attrs["mode"]
-        ramp = torch.arange(size, dtype=torch.float32).reshape(1, 1, size, 1)
-        wanted = (
-            {"scale_factor": (scales[axis], 1)}
-            if scales
-            else {"size": (self.shapes[node.output][2 + axis], 1)}
-        )
-        corners = bool(node.attrs["align_corners"]) if mode == "bilinear" else None
-        places = (
-            torch.nn.functional.interpolate(ramp, mode=mode, align_corners=corners, **wanted).ravel().numpy()
-        )
+        """For each output row or column, the input that it samples, and how far past it."""
+        size, resized = (self.shapes[name][2 + axis] for name in (node.inputs[0], node.output))
+        places = resize_places(node.attrs, axis, size, resized).numpy()
         index = np.floor(places).clip(0, size - 1)
         return np.stack([index, places - index], axis=1)
 
@@ -271,24 +257,15 @@ class Operators:
         keeps_channels = node.attrs["keepdim"] or sorted(axes) == [2, 3]
         layout = self._layout(node, axes) if keeps_channels else "plain"
         axes = [_IMAGE_AXES[axis] for axis in axes] if layout == "image" else axes
-        self._define(
-            node,
-            layout,
-            lambda _, x: computes.reduce(x, node.op, axes, self.core.channel_block),
-            self._read(node.inputs[0], layout),
-        )
+        source = self._read(node.inputs[0], layout)
+        self._define(node, layout, lambda _, x: computes.reduce(x, node.op, axes, self.block), source)
 
     def softmax(self, node: Node) -> None:
         axis, logarithm = node.attrs["axis"], node.op == "log_softmax"
-        source, exp = (
-            self.values.plain(node.inputs[0]),
-            partial(self.values.function.activations.apply, Activation("exp")),
-        )
+        source = self.values.plain(node.inputs[0])
+        exp = partial(self.values.function.activations.apply, Activation("exp"))
         self._define(
-            node,
-            "plain",
-            lambda _, x: computes.softmax(x, axis, logarithm, self.core.channel_block, exp),
-            source,
+            node, "plain", lambda _, x: computes.softmax(x, axis, logarithm, self.block, exp), source
         )
 
     def matmul(self, node: Node) -> None:
@@ -305,19 +282,16 @@ class Operators:
         top, left, bottom, right = given.padding
         bottom = max(bottom, given.extent(0, out[0]) - size[0] - top)
         right = max(right, given.extent(1, out[1]) - size[1] - left)
-        window, pitch = (
-            replace(given, padding=(top, left, bottom, right)),
-            self.core.padded(self.shapes[node.output][1]),
-        )
+        window = replace(given, padding=(top, left, bottom, right))
         if given.kernel == size and not any(window.padding) and not node.attrs.get("divisor"):
             self.adaptive_pool(node)
-        elif node.op == "max_pool2d":
-            self._slide(node, MaxPool(self.core, window, pitch))
         else:
-            counted = given.padding if node.attrs["count_include_pad"] else (0, 0, 0, 0)
-            self._slide(node, AveragePool(self.core, window, pitch, counted, node.attrs["divisor"]))
+            self._slide(node, window)
 
-    def _slide(self, node: Node, stage: Stage) -> None:
+    def _slide(self, node: Node, window: Window) -> None:
+        layer, attrs = (self.core, window, self.core.padded(self.shapes[node.output][1])), node.attrs
+        counted = tuple(attrs["padding"]) if attrs.get("count_include_pad") else (0, 0, 0, 0)
+        stage = MaxPool(*layer) if "max" in node.op else AveragePool(*layer, counted, attrs.get("divisor"))
         step = Step(single_kernel(stage, self.shapes[node.output][0]), "pool", [node])
         self.values.call(step, [self.values.image(node.inputs[0]), *["zeros"] * 4], node.output)
 
@@ -328,15 +302,8 @@ class Operators:
         if (rows, columns) == (height, width):
             self.values.define(node.output, "image", image)
         elif rows == columns == 1:
-            self._define(
-                node, "image", lambda _, x: computes.reduce(x, op, [1, 2], self.core.channel_block), image
-            )
+            self._define(node, "image", lambda _, x: computes.reduce(x, op, [1, 2], self.block), image)
         elif height % rows or width % columns or kernel[1] > _MAX_POOL_TAPS:
             self._define(node, "image", lambda shape, x: computes.adaptive_pool(x, shape, op), image)
         else:
-            layer = (
-                self.core,
-                Window((height, width), kernel, kernel),
-                self.core.padded(self.shapes[node.output][1]),
-            )
-            self._slide(node, MaxPool(*layer) if op == "amax" else AveragePool(*layer, (0, 0, 0, 0), None))
+            self._slide(node, Window((height, width), kernel, kernel))

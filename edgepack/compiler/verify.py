@@ -16,6 +16,7 @@ from edgepack.graph.graph import Node
 from edgepack.importers.capture import as_float32, evaluating
 from edgepack.kernels.binary import unpack_bits, words
 from edgepack.models.model import Model
+from edgepack.util.dtype import BIT
 from edgepack.util.errors import EdgepackError
 
 _MARGIN = 8
@@ -135,7 +136,7 @@ class _Trace:
     """
 
     def __init__(self, trace: bytes) -> None:
-        self._unread = np.frombuffer(trace, "<u2", len(trace) // 2)
+        self._unread = np.frombuffer(trace, BIT.word, len(trace) // BIT.word_bytes)
         self.layers: dict[str, Tensor] = {}
 
     def __call__(self, node: Node, x: Tensor) -> Tensor:

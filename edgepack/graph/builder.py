@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from edgepack.graph.forms import tensor_dtype
 from edgepack.graph.graph import Graph, Node, Shape
 from edgepack.graph.vocabulary import Trait, Unsupported, Use, check_shape, having, output_shape, require
 from edgepack.util.errors import EdgepackError
@@ -71,6 +72,17 @@ class Names:
         return name
 
 
+class LayerNames(Names):
+    """Given the paths of the modules that ran. One without children lends its path to its operators."""
+
+    def __init__(self, paths: set[str]) -> None:
+        self.parents = {""} | {path[:i] for path in paths for i, c in enumerate(path) if c == "."}
+        super().__init__(paths | self.parents)
+
+    def of(self, path: str, operator: str) -> str:
+        return self.new(f"{path}.{operator}" if path else operator) if path in self.parents else path
+
+
 class Builder:
     def __init__(self) -> None:
         self.layer = ""
@@ -100,6 +112,10 @@ class Builder:
             return Unknown() if shape is None else self.placeholder(shape)
         except Unsupported:
             return Unknown()
+
+    def withheld(self, operator: str) -> Unknown:
+        """Stands for a result beyond those that the operator's rule gave."""
+        return Unknown(f"{operator} (only its first result is supported)", self.layer)
 
     def finish(self, outputs: Sequence[Operand], source: str) -> Graph:
         """The graph of all that the outputs depend on, or one error that names all that was refused."""
@@ -159,13 +175,11 @@ class Builder:
             self.label(rearranged, *self._labels[id(original)][1:])
         return rearranged
 
-    def _store(self, role: str, tensor: object) -> str:
+    def _store(self, op: str, role: str, tensor: object) -> str:
         if not isinstance(tensor, Tensor):
             raise Unsupported(f"its {role} is computed from the input")
         name = self.name_of(tensor)
-        tensor = tensor.detach()
-        if tensor.dtype != torch.bool or role != "weight":
-            tensor = tensor.float()
+        tensor = tensor.detach().to(getattr(torch, tensor_dtype(op, role).array))
         stored = self._graph.tensors.get(name or "")
         if name and stored is not None and stored.dtype == tensor.dtype and torch.equal(stored, tensor):
             return name
@@ -183,7 +197,7 @@ class Builder:
     ) -> Value:
         require(len(self._graph.nodes) < MAX_NODES, f"the model has over {MAX_NODES:,} operators")
         values = [self.value(operand) for operand in inputs]
-        keys = {role: self._store(role, t) for role, t in (tensors or {}).items() if t is not None}
+        keys = {role: self._store(op, role, t) for role, t in (tensors or {}).items() if t is not None}
         tensor_shapes = {role: tuple(self._graph.tensors[key].shape) for role, key in keys.items()}
         use = Use(op, [value.shape for value in values], attrs, tensor_shapes, tuple(shape))
         output = self.placeholder(output_shape(use))

@@ -17,6 +17,8 @@ from edgepack.nn import BasisConv2d, BinaryConv2d, LowRankConv2d, LowRankLinear
 from edgepack.nn.options import sides
 from edgepack.util.dtype import BIT, FLOAT32, DType
 
+_WINDOW = "stride padding dilation"
+
 
 @dataclass(frozen=True)
 class Factor:
@@ -67,6 +69,10 @@ class Form:
     layer: ClassVar[type[nn.Module]]
     roles: ClassVar[dict[str, int]] = {"weight": 4}
     """Each factor's tensor, with its number of axes."""
+    others: ClassVar[str] = "bias?"
+    """The roles of its other tensors, one value an output channel. One that ends in `?` may be absent."""
+    options: ClassVar[str] = f"{_WINDOW} groups padding_mode"
+    """The names of its node's attrs."""
     dtype: ClassVar[DType] = FLOAT32
     """Of its weights, and of its input as it reads it."""
     on_images: ClassVar[bool] = True
@@ -127,19 +133,19 @@ class Form:
     def module(self, tensors: Mapping[str, Tensor]) -> nn.Module:
         """The PyTorch layer that holds these parameters, by role. A binary one takes its latent weight."""
         sizes: list[Any] = [self.in_channels, self.out_channels]
-        options = self._options("bias" in tensors)
+        arguments = self._arguments("bias" in tensors)
         if self.on_images:
             sizes += [self.window.kernel, self.window.stride, self.split_padding()[0]]
-            options["dilation"] = self.window.dilation
+            arguments["dilation"] = self.window.dilation
         with torch.device("meta"):  # Initialising would waste time, and draw on the caller's generator.
-            layer = self.layer(*sizes, **options)
+            layer = self.layer(*sizes, **arguments)
         paths = {"first": "first.weight", "second": "second.weight", "bias": "second.bias"}
         for role, tensor in tensors.items():
             owner, _, name = (paths[role] if "second" in self.roles else role).rpartition(".")
             setattr(layer.get_submodule(owner), name, tensor)
         return layer
 
-    def _options(self, bias: bool) -> dict[str, Any]:
+    def _arguments(self, bias: bool) -> dict[str, Any]:
         """What `layer` takes besides its sizes and its window."""
         grouping = {"groups": self.groups, "padding_mode": self.padding_mode} if self.on_images else {}
         return {"bias": bias, **grouping, **self.attrs, **({"rank": self.rank} if self.rank else {})}
@@ -150,20 +156,24 @@ class Dense(Form):
 
 
 class Linear(Form):
-    name, op, layer, roles, on_images = "linear", "linear", nn.Linear, {"weight": 2}, False
+    name, op, layer = "linear", "linear", nn.Linear
+    roles, options, on_images = {"weight": 2}, "", False
 
 
 class Binary(Form):
-    name, op, layer, dtype = "binary", "binary_conv2d", BinaryConv2d, BIT
+    name, op, layer = "binary", "binary_conv2d", BinaryConv2d
+    others, options, dtype = "scale", _WINDOW, BIT
 
-    def _options(self, bias: bool) -> dict[str, Any]:
+    def _arguments(self, bias: bool) -> dict[str, Any]:
         return {}
 
 
 class Channel(Form):
     """`kh x kw`, then 1x1."""
 
-    name, op, layer, roles = "channel", "lowrank_conv2d", LowRankConv2d, {"first": 4, "second": 4}
+    name, op = "channel", "lowrank_conv2d"
+    layer: ClassVar[type[nn.Module]] = LowRankConv2d
+    roles, options = {"first": 4, "second": 4}, f"form {Form.options}"
 
     @property
     def factors(self) -> list[Factor]:
@@ -195,14 +205,15 @@ class Spatial(Channel):
 
 
 class FullyConnected(Channel):
-    name, op, layer, roles = "fc", "lowrank_linear", LowRankLinear, {"first": 2, "second": 2}
-    on_images = False
+    name, op, layer = "fc", "lowrank_linear", LowRankLinear
+    roles, options, on_images = {"first": 2, "second": 2}, "", False
 
 
 class Basis(Form):
     """Every split of the input goes through the same `rank` filters, and a 1x1 combines the responses."""
 
-    name, op, layer, roles = "basis", "basis_conv2d", BasisConv2d, {"basis": 4, "coefficients": 3}
+    name, op, layer = "basis", "basis_conv2d", BasisConv2d
+    roles, options = {"basis": 4, "coefficients": 3}, f"{_WINDOW} splits"
 
     @property
     def factors(self) -> list[Factor]:
@@ -227,7 +238,7 @@ class Basis(Form):
         layer = source[0], Window.of(attrs, source[2:], kernel), splits * used, shapes["coefficients"][0]
         return cls(*layer, rank=rank, splits=splits, unread=depth - used)
 
-    def _options(self, bias: bool) -> dict[str, Any]:
+    def _arguments(self, bias: bool) -> dict[str, Any]:
         return {"bias": bias, "splits": self.splits, "basis_size": self.rank}
 
 
@@ -238,6 +249,12 @@ _BY_OP = {kind.op: kind for kind in FORMS.values()}
 def kind_of(op: str, attrs: Mapping[str, Any]) -> type[Form] | None:
     """None if the operator is no weighted layer."""
     return FORMS[attrs["form"]] if op == Channel.op else _BY_OP.get(op)
+
+
+def tensor_dtype(op: str, role: str) -> DType:
+    """The type that an operator's tensor must have."""
+    kind = _BY_OP.get(op)
+    return kind.dtype if kind and role in kind.roles else FLOAT32
 
 
 def form_of(graph: Graph, node: Node) -> Form:

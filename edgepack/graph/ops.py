@@ -1,6 +1,7 @@
 """What each operator of the vocabulary computes, in PyTorch and in eval mode."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -89,6 +90,14 @@ def _resize(x: Tensor, shape: Shape, mode: str, align_corners: bool, scales: lis
     return F.interpolate(x, None if scales else shape[2:], scales, mode, corners)
 
 
+def resize_places(attrs: Mapping[str, Any], axis: int, size: int, resized: int) -> Tensor:
+    """Where each output row (axis 0) or column samples, found by having PyTorch resize a ramp: its rounding
+    rules differ by mode, and by whether a size or a scale was given."""
+    ramp = torch.arange(size, dtype=torch.float32).view(1, 1, size, 1)
+    scales = attrs["scales"] and [attrs["scales"][axis], 1.0]
+    return _resize(ramp, (1, 1, resized, 1), attrs["mode"], attrs["align_corners"], scales).flatten()
+
+
 def _pad(x: Tensor, before: list[int], after: list[int], mode: str, value: float) -> Tensor:
     widths = [width for axis in reversed(range(x.ndim)) for width in (before[axis], after[axis])]
     if mode == "constant":
@@ -125,11 +134,11 @@ _SHAPED: dict[str, Callable[..., Tensor]] = {
 }
 
 _PLAIN: dict[str, Callable[..., Tensor]] = {
-    "conv2d": lambda x, bias=None, **options: functional.conv2d(x, bias=bias, **options),
+    "conv2d": partial(functional.conv2d, bias=None),
     "conv_transpose2d": _conv_transpose2d,
     "linear": F.linear,
-    "lowrank_conv2d": lambda x, bias=None, **options: functional.lowrank_conv2d(x, bias=bias, **options),
-    "lowrank_linear": lambda x, bias=None, **factors: functional.lowrank_linear(x, bias=bias, **factors),
+    "lowrank_conv2d": partial(functional.lowrank_conv2d, bias=None),
+    "lowrank_linear": partial(functional.lowrank_linear, bias=None),
     "basis_conv2d": lambda x, splits, bias=None, **options: functional.basis_conv2d(x, bias=bias, **options),
     "binary_conv2d": _binary_conv2d,
     "batch_norm": F.batch_norm,

@@ -10,11 +10,13 @@ from typing import Any
 from edgepack.graph.forms import FORMS, Form, kind_of
 from edgepack.graph.graph import Shape
 from edgepack.graph.window import Window
-from edgepack.util.dtype import FLOAT32, DType
+from edgepack.util.dtype import FLOAT32
 
 MAX_AXES = 8
 MAX_ELEMENTS = 2**29
-"""Of one tensor: 2 GiB of float32."""
+"""Of one tensor, and of a file's weights."""
+MAX_BYTES = FLOAT32.nbytes(MAX_ELEMENTS)
+"""2 GiB."""
 
 
 class Unsupported(Exception):
@@ -249,8 +251,9 @@ class Operator:
     traits: Trait = Trait.NONE
 
 
-def _layer(shape: Callable[[Use], Shape], attrs: str, tensors: str, traits: Trait = Trait.MODULE) -> Operator:
-    return Operator(shape, attrs, tensors, traits=traits)
+def _weighted(kind: type[Form]) -> Operator:
+    tensors = " ".join([*kind.roles, kind.others])
+    return Operator(_conv if kind.on_images else _linear, kind.options, tensors, traits=Trait.MODULE)
 
 
 def _by_channel(shape: Callable[[Use], Shape], attrs: str = "") -> Operator:
@@ -263,15 +266,14 @@ _ACTIVATION = Trait.POINTWISE | Trait.CHANNELWISE
 _RECTIFIER = _ACTIVATION | Trait.RECTIFIES
 
 OPERATORS: dict[str, Operator] = {
-    "conv2d": _layer(_conv, f"{_WINDOW} groups padding_mode", "weight bias?"),
-    "conv_transpose2d": _layer(_conv_transpose, f"{_WINDOW} output_padding groups", "weight bias?"),
-    "linear": _layer(_linear, "", "weight bias?"),
-    "lowrank_conv2d": _layer(_conv, f"form {_WINDOW} groups padding_mode", "first second bias?"),
-    "lowrank_linear": _layer(_linear, "", "first second bias?"),
-    "basis_conv2d": _layer(_conv, f"{_WINDOW} splits", "basis coefficients bias?"),
-    "binary_conv2d": _layer(_conv, _WINDOW, "weight scale"),
-    "batch_norm": _layer(_batch_norm, "eps momentum", "weight? bias? running_mean running_var", _SCALING),
-    "prelu": _layer(_prelu, "", "weight", _SCALING | Trait.RECTIFIES),
+    **{kind.op: _weighted(kind) for kind in FORMS.values()},
+    "conv_transpose2d": Operator(
+        _conv_transpose, f"{_WINDOW} output_padding groups", "weight bias?", traits=Trait.MODULE
+    ),
+    "batch_norm": Operator(
+        _batch_norm, "eps momentum", "weight? bias? running_mean running_var", traits=_SCALING
+    ),
+    "prelu": Operator(_prelu, "", "weight", traits=_SCALING | Trait.RECTIFIES),
     "dropout": Operator(attrs="p channelwise", traits=_SCALING | Trait.VIEW),
     "constant": Operator(lambda use: use.tensors["value"], "trainable", "value", inputs=0),
     "max_pool2d": _by_channel(_pool, f"kernel {_WINDOW} ceil_mode"),
@@ -315,12 +317,6 @@ def having(trait: Trait) -> tuple[str, ...]:
 
 UNARY = tuple(op for op in having(Trait.POINTWISE) if not OPERATORS[op].attrs)
 """The activations without options, which PyTorch and we call by the same names."""
-
-
-def tensor_dtype(op: str, attrs: Mapping[str, Any], role: str) -> DType:
-    """The type that a node's tensor must have."""
-    kind = kind_of(op, attrs)
-    return kind.dtype if kind and role in kind.roles else FLOAT32
 
 
 _Check = Callable[[Any], bool]

@@ -9,14 +9,15 @@ from __future__ import annotations
 import math
 import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from edgepack.graph.builder import FAULTS, Builder, Names, Unknown, Value
+from edgepack.graph.builder import FAULTS, Builder, LayerNames, Unknown, Value
 from edgepack.graph.graph import Graph, Shape
 from edgepack.graph.vocabulary import MAX_ELEMENTS, Unsupported, require
 from edgepack.importers.aten_rules import RULES, VIEWS, Greater, Rule, require_float
@@ -114,14 +115,6 @@ _DATA_DEPENDENT = re.compile(r"nonzero|masked_select|_?unique|item|_local_scalar
 _OWNS_TENSORS = re.compile(r"conv|linear|addmm|batch_norm|prelu")
 
 
-def _leaves(argument: Any) -> Iterator[Any]:
-    if isinstance(argument, list | tuple):
-        for item in argument:
-            yield from _leaves(item)
-    else:
-        yield argument
-
-
 def _overload(target: str) -> Any:
     """The registered operator, if it is PyTorch's or ours."""
     if re.fullmatch(r"(aten|edgepack)\.(?!__)\w+\.(?!__)\w+", target):
@@ -142,8 +135,7 @@ class _Interpreter:
         self.builder = Builder()
         self.cells: dict[str, _Cell] = {}
         modules = {call.module for call in program.calls if "parametrizations" not in call.module.split(".")}
-        self.parents = {""} | {path[:i] for path in modules for i, c in enumerate(path) if c == "."}
-        self.names = Names(modules | self.parents)
+        self.names = LayerNames(modules)
 
     def run(self, source: str) -> Graph:
         builder = self.builder
@@ -183,14 +175,13 @@ class _Interpreter:
     def name_layer(self, call: Call, label: str, arguments: list[Any]) -> str:
         if call.layer:
             return call.layer
-        if call.module not in self.parents:
-            return call.module
-        if _OWNS_TENSORS.search(label):  # a layer with children of its own, such as a BN with its activation
+        # A layer with children of its own, such as a BN with its activation.
+        if call.module in self.names.parents and _OWNS_TENSORS.search(label):
             for name in map(self.builder.name_of, arguments):
                 owner, _, attribute = (name or "").rpartition(".")
                 if owner and attribute in ("weight", "running_mean"):
                     return owner
-        return self.names.new(f"{call.module}.{label}" if call.module else label)
+        return self.names.of(call.module, label)
 
     def execute(self, call: Call) -> None:
         builder = self.builder
@@ -200,11 +191,9 @@ class _Interpreter:
         in_place = name.endswith("_")
         name = name.removesuffix("_")
         builder.layer = call.module or "the top level"
-        given = list(call.args)
-        if op is not None:
-            given = self.complete(call, op._schema.arguments)
+        given = list(call.args) if op is None else self.complete(call, op._schema.arguments)
         arguments = self.resolve(given)
-        leaves = list(_leaves(arguments))
+        leaves = tree_leaves(arguments)
         unknown = any(isinstance(leaf, Unknown) for leaf in leaves)
         rule, view = _find(RULES, name, overload), _find(VIEWS, name, overload)
         first = self.cells[given[0].name] if given and isinstance(given[0], Ref) else None
@@ -224,7 +213,7 @@ class _Interpreter:
                 arguments[0] = _stand_in(arguments[0])
             elif name in ("type_as", "expand_as", "view_as") or (name, overload) == ("to", "other"):
                 arguments[1] = _stand_in(arguments[1])
-            leaves = list(_leaves(arguments))
+            leaves = tree_leaves(arguments)
             if not any(isinstance(leaf, Value | Greater) for leaf in leaves):
                 return self.fold(call, op, name, rule, view, arguments, first)
 
@@ -267,7 +256,7 @@ class _Interpreter:
 
     def require_recorded_shapes(self, call: Call, result: Any) -> None:
         """The exporter saw what the call gives, which shows a rule that has misread it."""
-        for name, value in zip(call.results, _leaves(result), strict=False):
+        for name, value in zip(call.results, tree_leaves(result), strict=False):
             layout = self.program.layouts.get(name or "")
             if layout and isinstance(value, Value) and value.shape != layout.shape:
                 raise Unsupported(f"edgepack makes its result {list(value.shape)}, not {list(layout.shape)}")
@@ -326,11 +315,9 @@ class _Interpreter:
     def bind(self, call: Call, result: Any) -> None:
         results = result if isinstance(result, list | tuple) else [result]
         for index, name in enumerate(call.results):
-            if name and index < len(results):
-                self.cells[name] = _Cell(results[index])
-            elif name:
-                refusal = f"{call.target} (only its first result is supported)"
-                self.cells[name] = _Cell(Unknown(refusal, self.builder.layer))
+            if name:
+                given = index < len(results)
+                self.cells[name] = _Cell(results[index] if given else self.builder.withheld(call.target))
 
     def bind_views(self, call: Call, result: Any, base: _Cell, view: Rule, options: list[Any]) -> None:
         several = isinstance(result, list | tuple)

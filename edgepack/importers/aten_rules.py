@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from edgepack.graph.builder import Builder, Operand, Value
-from edgepack.graph.vocabulary import UNARY, Trait, Unsupported, broadcast, having, require
-from edgepack.nn.functional import binary_scale
+from edgepack.graph.vocabulary import OPERATORS, UNARY, Trait, Unsupported, broadcast, having, require
+from edgepack.nn.functional import EXPORTED, binary_scale
 from edgepack.nn.options import pair, sides
 
 Rule = Callable[..., Any]
@@ -73,33 +73,21 @@ def _conv_transpose(b: Builder, x: Value, weight: Tensor, bias: Tensor | None, *
     return _convolution(b, x, weight, bias, stride, padding, dilation, True, output_padding, groups)
 
 
-def _window(stride: Ints, padding: Ints, dilation: Ints) -> dict[str, Any]:
-    return {"stride": list(stride), "padding": list(padding), "dilation": list(dilation)}
-
-
-def _lowrank_conv2d(
-    b: Builder, x: Value, first: Tensor, second: Tensor, bias: Tensor, *options: Any
-) -> Value:
-    form, *window, groups, mode = options
-    tensors = {"first": first, "second": second, "bias": bias}
-    attrs = {"form": form, **_window(*window), "groups": groups, "padding_mode": mode}
-    return b.convolution("lowrank_conv2d", x, tensors, **attrs)
-
-
-def _basis_conv2d(
-    b: Builder, x: Value, basis: Tensor, coefficients: Tensor, bias: Tensor, *window: Any
-) -> Value:
-    tensors = {"basis": basis, "coefficients": coefficients, "bias": bias}
-    return b.convolution("basis_conv2d", x, tensors, **_window(*window), splits=coefficients.shape[1])
-
-
-def _binary_conv2d(b: Builder, x: Value, weight: Tensor, *window: Any) -> Value:
+def _compressed(op: str, b: Builder, x: Value, *arguments: Any) -> Value:
+    """One of our own operators, whose arguments are named as its node's tensors and attrs are."""
+    names = [argument.name for argument in getattr(torch.ops.edgepack, op).default._schema.arguments]
+    attrs = dict(zip(names[1:], arguments, strict=True))
+    tensors = {role: attrs.pop(role) for role in names[1:] if role not in OPERATORS[op].attrs.split()}
+    if op == "basis_conv2d":
+        attrs["splits"] = tensors["coefficients"].shape[1]
+    if op != "binary_conv2d":
+        return b.convolution(op, x, tensors, **attrs) if attrs else b.emit(op, x, tensors=tensors)
+    weight = tensors["weight"]
     require(isinstance(weight, Tensor), "its weight is computed from the input")
     scale = binary_scale(weight)
     if name := b.name_of(weight):
         b.label(scale, name.removesuffix("weight") + "scale", False)
-    tensors = {"weight": b.derived(weight, weight >= 0), "scale": scale}
-    return b.emit("binary_conv2d", x, tensors=tensors, **_window(*window))
+    return b.emit(op, x, tensors={"weight": b.derived(weight, weight >= 0), "scale": scale}, **attrs)
 
 
 def _linear(b: Builder, x: Operand, weight: Value | Tensor, bias: Operand | None) -> Value:
@@ -406,12 +394,7 @@ RULES = VIEWS | _table(
         "convolution _convolution": _convolution,
         "conv1d conv2d": _conv,
         "conv_transpose1d conv_transpose2d": _conv_transpose,
-        "lowrank_conv2d": _lowrank_conv2d,
-        "lowrank_linear": lambda b, x, first, second, bias: b.emit(
-            "lowrank_linear", x, tensors={"first": first, "second": second, "bias": bias}
-        ),
-        "basis_conv2d": _basis_conv2d,
-        "binary_conv2d": _binary_conv2d,
+        **{op: partial(_compressed, op) for op in EXPORTED},
         "linear": _linear,
         "addmm": _addmm,
         "matmul mm.default bmm.default mv": Builder.matmul,

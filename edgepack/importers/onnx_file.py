@@ -17,16 +17,14 @@ import torch
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from torch import Tensor
 
-from edgepack.graph.builder import FAULTS, Builder, Names, Unknown, Value
+from edgepack.graph.builder import FAULTS, Builder, LayerNames, Unknown, Value
 from edgepack.graph.graph import Graph, Shape
-from edgepack.graph.vocabulary import MAX_ELEMENTS, Unsupported, require
+from edgepack.graph.vocabulary import MAX_BYTES, MAX_ELEMENTS, Unsupported, require
 from edgepack.importers import onnx_reference
 from edgepack.importers.onnx_check import Checker
 from edgepack.importers.onnx_rules import RESIZES, RULES, Attrs, apply_rule, require_known
 from edgepack.importers.shapes import fix_input_shapes
 from edgepack.util.errors import EdgepackError
-
-MAX_FILE_BYTES = 4 * MAX_ELEMENTS
 
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
 # Beyond the rules, these are computed when all their inputs are known: mostly arithmetic on shapes.
@@ -41,7 +39,7 @@ _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization", "P
 def read_graph(path: Path, shapes: Sequence[Shape] | None = None) -> tuple[Graph, dict[str, str]]:
     """With the file's metadata. `shapes` fixes the dynamic axes of the inputs."""
     try:
-        require(path.stat().st_size <= MAX_FILE_BYTES, "it is over the limit of 2 GiB")
+        require(path.stat().st_size <= MAX_BYTES, "it is over the limit of 2 GiB")
         model = onnx.load(path, format="protobuf", load_external_data=False)
         require(model.graph.node, "it holds no graph")
         if model.functions:
@@ -117,9 +115,7 @@ class _Importer:
         self.owners: dict[str, object] = {}
         self.opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=1)
         self.checker = Checker(self.opset)
-        scopes = {_scope(node) for node in model.graph.node}
-        self.parents = {""} | {path[:i] for path in scopes for i, c in enumerate(path) if c == "."}
-        self.names = Names(scopes | self.parents)
+        self.names = LayerNames({_scope(node) for node in model.graph.node})
         self.declared = {value.name: _sizes(value) for value in model.graph.value_info}
 
     def run(self, shapes: Sequence[Shape] | None) -> Graph:
@@ -147,8 +143,9 @@ class _Importer:
                 results = [builder.guess(self.declared.get(name)) for name in node.output]
             for index, name in enumerate(node.output):
                 if name:
-                    withheld = Unknown(f"{node.op_type} (only its first result is supported)", builder.layer)
-                    self.values[name] = results[index] if index < len(results) else withheld
+                    self.values[name] = (
+                        results[index] if index < len(results) else builder.withheld(node.op_type)
+                    )
         return builder.finish([builder.use(self.values[v.name]) for v in graph.output], str(self.path))
 
     def name_layer(self, node: Any) -> str:
@@ -156,11 +153,8 @@ class _Importer:
         if node.op_type in _WEIGHTED and len(node.input) > 1 and node.input[1].endswith(".weight"):
             return node.input[1].removesuffix(".weight")
         scope = _scope(node)
-        if scope not in self.parents:
-            return scope
-        if scope or not node.name or node.name.startswith(("/", "node_")):
-            return self.names.new(f"{scope}.{node.op_type.lower()}".lstrip("."))
-        return self.names.new(node.name)
+        own_name = not scope and node.name and not node.name.startswith(("/", "node_"))
+        return self.names.of(scope, node.name if own_name else node.op_type.lower())
 
     def execute(self, node: Any) -> list[Any]:
         builder, op = self.builder, node.op_type

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from edgepack.graph.builder import Builder, Operand, Value
-from edgepack.graph.ops import run_operator
+from edgepack.graph.ops import resize_places
 from edgepack.graph.vocabulary import Unsupported, broadcast, check_shape, require
 from edgepack.importers.aten_rules import RULES as ATEN
 
@@ -281,10 +281,7 @@ def _resize(b: Builder, a: Attrs, x: Value, *inputs: Any) -> Value:
 
 
 def _reads(attrs: Attrs, size: int, axis: int, positions: Sequence[float]) -> bool:
-    """Resizing a ramp gives the positions that were read."""
-    options = {**attrs, "scales": attrs["scales"] and [1.0, attrs["scales"][axis]]}
-    ramp = torch.arange(size, dtype=torch.float32).view(1, 1, 1, size)
-    read = run_operator("resize", [ramp], options, (1, 1, 1, len(positions))).flatten()
+    read = resize_places(attrs, axis, size, len(positions))
     return torch.allclose(read, torch.tensor(positions, dtype=torch.float32), rtol=1e-6, atol=1e-5)
 
 

@@ -17,14 +17,13 @@ import torch
 from torch import Tensor
 
 from edgepack.graph.graph import Graph, Shape
-from edgepack.graph.vocabulary import MAX_ELEMENTS, Unsupported, require
+from edgepack.graph.vocabulary import MAX_BYTES, MAX_ELEMENTS, Unsupported, require
 from edgepack.importers.aten import BLOCKS, Call, Layout, Program, Ref, module_path, translate
 from edgepack.importers.shapes import fix_input_shapes
 from edgepack.util.errors import EdgepackError
 
 SCHEMA_MAJOR = 8
 MAX_JSON_BYTES = 64 << 20
-MAX_ARCHIVE_BYTES = 4 * MAX_ELEMENTS
 
 # The enumerations of torch._export.serde.schema, which takes seconds to import.
 DTYPES = {
@@ -75,7 +74,7 @@ class _Reader:
         self.program = Program()
         self.storages: dict[str, bytearray] = {}
         self.elements = 0
-        if sum(entry.file_size for entry in archive.infolist()) > MAX_ARCHIVE_BYTES:
+        if sum(entry.file_size for entry in archive.infolist()) > MAX_BYTES:
             raise EdgepackError(f"{path} unpacks to over 2 GiB, the limit for a model; check the path")
         graphs = [name for name in archive.namelist() if name.endswith("/models/model.json")]
         if not graphs:

@@ -33,6 +33,10 @@ def _size(text: str) -> int:
     return int(text)
 
 
+def _pattern(sizes: Sequence[int | None]) -> str:
+    return ",".join(str(size or "?") for size in sizes)
+
+
 def fix_input_shapes(
     declared: Mapping[str, Sequence[int | None]],
     given: Sequence[Shape] | None,
@@ -45,13 +49,14 @@ def fix_input_shapes(
     if given and list(map(len, given)) != list(map(len, declared.values())):
         raise EdgepackError(
             f"the shape {[list(shape) for shape in given]} does not fit the model's inputs, "
-            + " + ".join(",".join(str(size or "?") for size in sizes) for sizes in declared.values())
+            + " + ".join(map(_pattern, declared.values()))
         )
     shapes: dict[str, Shape | None] = {}
     for index, (name, sizes) in enumerate(declared.items()):
         if not given and None in sizes[1:]:
-            pattern = ",".join(str(size or "?") for size in sizes)
-            refusals.append((f"a dynamic shape, {pattern} (fix it with --shape)", f"the input {name}"))
+            refusals.append(
+                (f"a dynamic shape, {_pattern(sizes)} (fix it with --shape)", f"the input {name}")
+            )
             shapes[name] = None
             continue
         if not given and None in sizes:

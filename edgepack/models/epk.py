@@ -20,16 +20,17 @@ from torch import Tensor, nn
 
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph.builder import MAX_NODES
+from edgepack.graph.forms import tensor_dtype
 from edgepack.graph.graph import Graph, Node, Shape
 from edgepack.graph.vocabulary import (
     MAX_AXES,
+    MAX_BYTES,
     MAX_ELEMENTS,
     Unsupported,
     Use,
     check_shape,
     output_shape,
     require,
-    tensor_dtype,
 )
 from edgepack.importers.capture import capture
 from edgepack.models import packed as dct
@@ -43,11 +44,9 @@ from edgepack.util.validation import validate
 
 VERSION = 1
 MAGIC = b"\x89EPK\r\n\x1a\n"
-HEADER = struct.Struct(
-    "<8sIIQ32s"
-)  # magic, version, manifest bytes, payload bytes, SHA-256 of all that follows
+HEADER = struct.Struct("<8sIIQ32s")
+"""Magic, version, manifest bytes, payload bytes, and the SHA-256 of all that follows."""
 MAX_MANIFEST_BYTES = 16 << 20
-MAX_PAYLOAD_BYTES = FLOAT32.nbytes(MAX_ELEMENTS)
 _CODING = "_edgepack_coding"
 
 
@@ -163,17 +162,17 @@ def write(model: Model, graph: Graph, path: StrPath, coded: Mapping[str, Coded] 
 
 
 def _node_entry(graph: Graph, node: Node) -> dict[str, Any]:
-    """The format names no types: its values are all float32."""
-    entry = {**vars(node), "shape": graph.shapes[node.output]}
-    if entry.pop("dtype") != FLOAT32:
-        raise EdgepackError(
-            f"{node.layer} gives {node.dtype.name} values, and an .epk holds only float32 ones"
-        )
-    return entry
+    return {name: value for name, value in vars(node).items() if name != "dtype"} | {
+        "shape": graph.shapes[node.output]
+    }
 
 
 def serialise(model: Model, graph: Graph, path: StrPath, coded: Mapping[str, Coded] | None) -> list[bytes]:
     """The file's parts. `coded` gives, by key, the graph's tensors that have an encoding of their own."""
+    if {graph.input_dtype, *(node.dtype for node in graph.nodes)} != {
+        FLOAT32
+    }:  # The manifest names no types.
+        raise EdgepackError(f"cannot save {path}: an .epk holds only a model whose values are float32")
     streams: dict[int, tuple[str, Tensor]] = {}
     tensors = []
     for key, tensor in graph.tensors.items():
@@ -231,9 +230,7 @@ def _check_envelope(file: BufferedReader, path: Path) -> int:
             f"{path} has format version {version}, and this edgepack reads {VERSION}; upgrade it"
         )
     require(manifest_bytes <= MAX_MANIFEST_BYTES, "its graph is over the limit of 16 MiB")
-    require(
-        payload_bytes <= MAX_PAYLOAD_BYTES + MAX_MANIFEST_BYTES, "its weights are over the limit of 2 GiB"
-    )
+    require(payload_bytes <= MAX_BYTES + MAX_MANIFEST_BYTES, "its weights are over the limit of 2 GiB")
     expected, actual = HEADER.size + manifest_bytes + payload_bytes, path.stat().st_size
     require(actual == expected, f"it has {actual:,} bytes, where its header says {expected:,}")
     digest = hashlib.file_digest(file, "sha256")
@@ -305,7 +302,6 @@ def _decode_tensors(manifest: _Manifest, payload: bytes, graph: Graph, path: Pat
             raise Unsupported(f"in tensor {entry.key!r}, {error}") from error
     for node in graph.nodes:
         for role, key in node.tensors.items():
-            wanted = tensor_dtype(node.op, node.attrs, role)
-            require(graph.tensor_dtype(key) == wanted, f"{key!r} has the wrong type")
+            require(graph.tensor_dtype(key) == tensor_dtype(node.op, role), f"{key!r} has the wrong type")
             require(role != "scale" or not (tensors[key] < 0).any(), f"{key!r} is negative")
     return coded

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.importers.capture import evaluating
-from edgepack.models.inputs import normalise
 from edgepack.models.model import Model
+from edgepack.models.pictures import normalise
 from edgepack.models.preprocessing import CONVENTIONS, as_options
 from edgepack.util.errors import EdgepackError
 

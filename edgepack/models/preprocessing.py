@@ -11,11 +11,14 @@ from edgepack.formats.preprocessing import Preprocessing, PreprocessingSource, g
 from edgepack.util.errors import EdgepackError
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from edgepack.models.model import Model
 
 
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 CONVENTIONS: dict[str, tuple[tuple[float, ...], tuple[float, ...]]] = {
-    "ImageNet's (torchvision, timm)": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    "ImageNet's (torchvision, timm)": IMAGENET,
     "0 to 1 (ToTensor alone, YOLO)": ((0,), (1,)),
     "-1 to 1 (Inception, TensorFlow)": ((0.5,), (0.5,)),
     "0 to 255": ((0,), (1 / 255,)),
@@ -51,11 +54,15 @@ def with_preprocessing(model: Model, given: PreprocessingSource) -> Model:
     return replace(model, preprocessing=steps)
 
 
-def is_untrained(model: Model) -> bool:
-    """It has no weights, or random ones, or batch norms none of which ever saw data."""
-    means = [getattr(part, "running_mean", None) for part in model.module.modules()]
+def norms_never_saw_data(module: nn.Module) -> bool:
+    """False if it has no batch norms."""
+    means = [getattr(part, "running_mean", None) for part in module.modules()]
     seen = [bool(mean.any()) for mean in means if mean is not None]
-    return model.random_weights or not model.module.state_dict() or (bool(seen) and not any(seen))
+    return bool(seen) and not any(seen)
+
+
+def is_untrained(model: Model) -> bool:
+    return model.random_weights or not model.module.state_dict() or norms_never_saw_data(model.module)
 
 
 def for_pixels(model: Model) -> Preprocessing:

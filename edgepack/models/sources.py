@@ -22,6 +22,7 @@ from edgepack.models import epk, foreign
 from edgepack.models.checkpoints import load_weights
 from edgepack.models.misfit import as_far_as_confirmed
 from edgepack.models.model import Model, fingerprint
+from edgepack.models.preprocessing import norms_never_saw_data
 from edgepack.models.rebuild import model_from_graph
 from edgepack.models.stated import from_onnx_metadata, with_timm_config
 from edgepack.models.usercode import import_object, names_code, running
@@ -192,8 +193,7 @@ def _from_code(spec: str, check_weights: bool) -> Model:
 
 def _untrained(module: nn.Module, create: Callable[[], nn.Module] | None) -> bool:
     """Its batch norms never saw data, or its weights come out differently under another seed."""
-    norms = [part for part in module.modules() if getattr(part, "running_mean", None) is not None]
-    if norms and not any(part.get_buffer("running_mean").any() for part in norms):
+    if norms_never_saw_data(module):
         return True
     with _seeded(1):
         return create is not None and fingerprint(create()) != fingerprint(module)

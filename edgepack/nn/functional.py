@@ -112,15 +112,17 @@ def binary_conv2d(x: Tensor, weight: Tensor, stride: Ints, padding: Ints, dilati
 
 
 _WINDOW = "int[] stride, int[] padding, int[] dilation"
-_LIBRARY = torch.library.Library("edgepack", "DEF")
-for _function, _arguments in (
-    (
-        lowrank_conv2d,
-        f"Tensor first, Tensor second, Tensor? bias, str form, {_WINDOW}, int groups, str padding_mode",
+EXPORTED = {
+    "lowrank_conv2d": (
+        f"Tensor first, Tensor second, Tensor? bias, str form, {_WINDOW}, int groups, str padding_mode"
     ),
-    (lowrank_linear, "Tensor first, Tensor second, Tensor? bias"),
-    (basis_conv2d, f"Tensor basis, Tensor coefficients, Tensor? bias, {_WINDOW}"),
-    (binary_conv2d, f"Tensor weight, {_WINDOW}"),
-):
-    _LIBRARY.define(f"{_function.__name__}(Tensor input, {_arguments}) -> Tensor")
-    _LIBRARY.impl(_function.__name__, _function, "CompositeExplicitAutograd")
+    "lowrank_linear": "Tensor first, Tensor second, Tensor? bias",
+    "basis_conv2d": f"Tensor basis, Tensor coefficients, Tensor? bias, {_WINDOW}",
+    "binary_conv2d": f"Tensor weight, {_WINDOW}",
+}
+"""Each one's arguments after the input."""
+
+_LIBRARY = torch.library.Library("edgepack", "DEF")
+for _name, _arguments in EXPORTED.items():
+    _LIBRARY.define(f"{_name}(Tensor input, {_arguments}) -> Tensor")
+    _LIBRARY.impl(_name, globals()[_name], "CompositeExplicitAutograd")

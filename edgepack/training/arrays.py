@@ -14,7 +14,7 @@ import torch
 
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph.graph import Shape
-from edgepack.models.inputs import fit_pixels, normalise
+from edgepack.models.pictures import fit_pixels, normalise
 from edgepack.training.parts import assign_parts, part_named
 from edgepack.training.samples import Batch, Reader
 from edgepack.util.errors import EdgepackError

@@ -15,7 +15,7 @@ import torch
 
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph.graph import Shape
-from edgepack.models.inputs import normalise, read_pixels
+from edgepack.models.pictures import normalise, read_pixels
 from edgepack.training.samples import Batch, Reader
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import nameless_file

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph.graph import Shape
-from edgepack.models.inputs import normalise, picture_size, read_pixels, resized
+from edgepack.models.pictures import normalise, picture_size, read_pixels, resized
 from edgepack.training.folders import FileReader, faults, refuse_faults
 from edgepack.training.samples import Batch, Samples
 from edgepack.util.errors import EdgepackError

@@ -9,8 +9,9 @@ from torch import nn
 from edgepack import EdgepackError
 from edgepack.deployment.outputs import encode_output, output_paths
 from edgepack.formats.preprocessing import Preprocessing
-from edgepack.models.inputs import read_inputs, read_pixels
+from edgepack.models.inputs import read_inputs
 from edgepack.models.model import Model
+from edgepack.models.pictures import read_pixels
 
 SHAPE = (2, 3, 4, 6)
 MODEL = Model(nn.Identity(), [SHAPE], preprocessing=Preprocessing(mean=(0.1, 0.2, 0.3), std=(0.5,)))

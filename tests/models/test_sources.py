@@ -12,7 +12,7 @@ import edgepack
 from edgepack import EdgepackError
 from edgepack.importers.shapes import parse_shapes
 from edgepack.models.checkpoints import load_weights
-from edgepack.models.inputs import normalise
+from edgepack.models.pictures import normalise
 from edgepack.models.sources import open_model
 from tests.models import networks
 from tests.models.networks import SHAPE, Touch, randomised

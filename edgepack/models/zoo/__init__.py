@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph.graph import Shape
+from edgepack.models.preprocessing import IMAGENET
 from edgepack.models.zoo.binary import BinaryNIN, BinaryResNet18, BinaryVGG11
 from edgepack.models.zoo.cifar import CifarDenseNet, CifarVGG16
 from edgepack.models.zoo.mobilenet import MobileNetV2
@@ -47,23 +48,18 @@ def _from_hub(repository: str, revision: str) -> dict[str, Tensor]:
         ) from error
 
 
-_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_MEAN, _STD = IMAGENET
 _CIFAR_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 _CIFAR = Preprocessing(mean=_MEAN, std=_STD, classes=_CIFAR_CLASSES)
 _IMAGENET = Preprocessing(mean=_MEAN, std=_STD, resize=256)
 _TIMM_A1 = Preprocessing(mean=_MEAN, std=_STD, resize=235, interpolation="bicubic")  # A 95% centre crop.
 _PHOTOS = Preprocessing(mean=(0.45,), std=(0.25,), interpolation="bicubic")
+_RESNET20 = Path(__file__).with_name("resnet20.safetensors")
 _PATCH = (1, 3, 48, 48)
 _SMALL, _LARGE = (1, 3, 32, 32), (1, 3, 224, 224)
 
 ZOO: dict[str, ZooEntry] = {
-    "resnet20": ZooEntry(
-        partial(CifarResNet, 20),
-        _SMALL,
-        _CIFAR,
-        _CIFAR,
-        partial(load_file, Path(__file__).with_name("resnet20.safetensors")),
-    ),
+    "resnet20": ZooEntry(partial(CifarResNet, 20), _SMALL, _CIFAR, _CIFAR, partial(load_file, _RESNET20)),
     "resnet56": ZooEntry(partial(CifarResNet, 56), _SMALL, _CIFAR, _CIFAR),
     "resnet18": ZooEntry(
         partial(ResNet, BasicBlock, (2, 2, 2, 2)),

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from edgepack.models.zoo.plain import vgg16_features
+
 
 class DenseLayer(nn.Module):
     def __init__(self, inputs: int, growth: int) -> None:
@@ -42,15 +44,8 @@ class CifarVGG16(nn.Module):
 
     def __init__(self, classes: int = 10) -> None:
         super().__init__()
-        self.features = nn.Sequential()
-        inputs = 3
-        for width, count in ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3)):
-            for _ in range(count):
-                conv = nn.Conv2d(inputs, width, 3, padding=1, bias=False)
-                self.features.extend([conv, nn.BatchNorm2d(width), nn.ReLU()])
-                inputs = width
-            self.features.append(nn.MaxPool2d(2))
-        self.classifier = nn.Linear(inputs, classes)
+        self.features = vgg16_features(batch_norm=True)
+        self.classifier = nn.Linear(512, classes)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.classifier(self.features(x).flatten(1))

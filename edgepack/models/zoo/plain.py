@@ -27,17 +27,22 @@ class VGG16(nn.Module):
 
     def __init__(self, classes: int = 1000) -> None:
         super().__init__()
-        self.features = nn.Sequential()
-        channels = 3
-        for width, count in ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3)):
-            for _ in range(count):
-                self.features.extend([nn.Conv2d(channels, width, 3, padding=1), nn.ReLU()])
-                channels = width
-            self.features.append(nn.MaxPool2d(2))
+        self.features = vgg16_features(batch_norm=False)
         self.classifier = _classifier(512 * 7 * 7, classes)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.classifier(self.features(x).flatten(1))
+
+
+def vgg16_features(batch_norm: bool) -> nn.Sequential:
+    features, channels = nn.Sequential(), 3
+    for width, count in ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3)):
+        for _ in range(count):
+            conv = nn.Conv2d(channels, width, 3, padding=1, bias=not batch_norm)
+            features.extend([conv, *[nn.BatchNorm2d(width)] * batch_norm, nn.ReLU()])
+            channels = width
+        features.append(nn.MaxPool2d(2))
+    return features
 
 
 def _classifier(features: int, classes: int) -> nn.Module:

@@ -1,0 +1,148 @@
+"""From picture files to pixels, and from pixels to a model's input."""
+
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+from PIL.ImageFile import ImageFile
+
+from edgepack.formats.preprocessing import Preprocessing
+from edgepack.graph.graph import Shape
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import StrPath
+
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # Pillow's, from ITU-R 601.
+
+
+def read_pixels(path: StrPath, shape: Shape, preprocessing: Preprocessing | None = None) -> np.ndarray:
+    """A picture file as `[height, width, channels]`: upright, and at the size of an NCHW `shape`.
+
+    Pixels run from 0 to 255: as uint8, or as float32 where the file has finer levels.
+    """
+    with _picture(path) as image:
+        if image.mode == "F":
+            raise EdgepackError(f"{path} has floating-point pixels of unknown range; give an .npy")
+        wanted = shape[1] if len(shape) == 4 else 0
+        if wanted == 4 and not (image.mode == "CMYK" or image.has_transparency_data):
+            raise EdgepackError(
+                f"{path} has no fourth channel, and the model takes four; give RGBA or an .npy"
+            )
+        if image.mode.startswith("I"):
+            levels = np.asarray(ImageOps.exif_transpose(image))[..., None]
+            if not 0 <= levels.min() <= levels.max() < 1 << 16:
+                raise EdgepackError(f"{path} has signed or 32-bit pixels of unknown range; give an .npy")
+            pixels = levels / np.float32(257)
+        elif _has_deep_colour(image):
+            pixels = (np.asarray(ImageOps.exif_transpose(image)) * np.float32(256) + _low_bytes(path)) / 257
+        else:
+            mode = {1: "L", 4: "CMYK" if image.mode == "CMYK" else "RGBA"}.get(wanted, "RGB")
+            pixels = np.atleast_3d(np.asarray(ImageOps.exif_transpose(image).convert(mode)))
+    return fit_pixels(pixels, shape, preprocessing)
+
+
+def _has_deep_colour(image: ImageFile) -> bool:
+    """Pillow has no mode for more than 8 bits a colour, and keeps only the top 8."""
+    bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, [8])
+    return max(bits) > 8 or any(
+        re.search(";16[BLN]", str(args))
+        or (codec.startswith("ppm") and isinstance(args, tuple) and args[-1] > 255)
+        for codec, _, _, args in image.tile
+    )
+
+
+def _low_bytes(path: StrPath) -> np.ndarray:
+    """Told the other byte order, Pillow keeps the other half of each value."""
+    with _picture(path) as image:
+        for number, tile in enumerate(image.tile):
+            layout, *rest = tile.args if isinstance(tile.args, tuple) else (tile.args,)
+            if not re.fullmatch("RGB[AX]?;16[BLN]", str(layout)):
+                raise EdgepackError(
+                    f"{path} has over 8 bits a colour in a rare layout; save it as a 16-bit PNG"
+                )
+            is_big = layout[-1] == "B" or (layout[-1] == "N" and sys.byteorder == "big")
+            other = layout[:-1] + "BL"[is_big]
+            image.tile[number] = tile._replace(args=(other, *rest) if rest else other)
+        return np.asarray(ImageOps.exif_transpose(image))
+
+
+def picture_size(path: StrPath) -> tuple[int, int]:
+    """Its height and width when upright."""
+    with _picture(path) as image:
+        # Pillow turns a TIFF as it opens it. Orientations 5 to 8 are those with a quarter turn.
+        turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return image.size if turned else (image.height, image.width)
+
+
+@contextmanager
+def _picture(path: StrPath) -> Iterator[ImageFile]:
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
+            yield image
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise EdgepackError(
+            f"cannot read {path} as a picture: {cause}; give a JPEG, a PNG or an .npy"
+        ) from error
+
+
+def fit_pixels(pixels: np.ndarray, shape: Shape, preprocessing: Preprocessing | None = None) -> np.ndarray:
+    """`[height, width, channels]`, fitted to an NCHW `shape`. An unwanted alpha is dropped."""
+    if len(shape) != 4 or shape[1] not in (1, 3, 4) or shape[1] == 4 != pixels.shape[2]:
+        raise EdgepackError(
+            f"an input of shape {list(shape)} cannot come from a picture of {pixels.shape[2]} channel(s); "
+            "give it as an array of floats"
+        )
+    _, channels, height, width = shape
+    if channels == 1 < pixels.shape[2]:
+        grey = pixels[..., :3] @ _LUMA[:, None]
+        pixels = grey.round().astype(np.uint8) if pixels.dtype == np.uint8 else grey
+    preprocessing = preprocessing or Preprocessing()
+    size = pixels.shape[1], pixels.shape[0]
+    box = _centre(size, (width, height), preprocessing.resize) if preprocessing.resize else None
+    if box or size != (width, height):
+        pixels = resized(pixels[..., :channels], height, width, preprocessing.interpolation, box)
+    return pixels.repeat(channels, 2) if pixels.shape[2] < channels else pixels[..., :channels]
+
+
+def resized(
+    pixels: np.ndarray,
+    height: int,
+    width: int,
+    interpolation: str,
+    box: tuple[float, float, float, float] | None = None,
+) -> np.ndarray:
+    """Channel by channel: Pillow would take a fourth for alpha, and weight the others by it."""
+    method = Image.Resampling[interpolation.upper()]
+    planes = [pixels] if pixels.shape[2] == 3 and pixels.dtype == np.uint8 else np.moveaxis(pixels, 2, 0)
+    images = [Image.fromarray(plane).resize((width, height), method, box) for plane in planes]
+    return np.dstack(list(map(np.asarray, images))).clip(0, 255)
+
+
+def _centre(size: tuple[int, int], crop: tuple[int, int], shorter: int) -> tuple[float, float, float, float]:
+    """What is left of a picture by scaling its shorter side and cropping, as torchvision rounds it."""
+    scale = max(shorter / min(size), crop[0] / size[0], crop[1] / size[1])
+    starts, ends = [], []
+    for side, kept in zip(size, crop, strict=True):
+        scaled = max(int(side * scale + 1e-6), kept)
+        start = round((scaled - kept) / 2)
+        starts.append(start * side / scaled)
+        ends.append((start + kept) * side / scaled)
+    return starts[0], starts[1], ends[0], ends[1]
+
+
+def normalise(pixels: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
+    """From pixels `[..., height, width, channels]` to float32 `[..., channels, height, width]`."""
+    assert preprocessing.normalises
+    mean, std = np.array(preprocessing.mean, np.float32), np.array(preprocessing.std, np.float32)
+    if not {len(mean), len(std)} <= {1, pixels.shape[-1]}:
+        raise EdgepackError(
+            f"the mean and std do not fit the model's {pixels.shape[-1]} input channel(s); "
+            "give --mean and --std one number, or one a channel"
+        )
+    if preprocessing.bgr and pixels.shape[-1] >= 3:
+        pixels = pixels[..., [2, 1, 0, *range(3, pixels.shape[-1])]]
+    return np.moveaxis((pixels.astype(np.float32) / 255 - mean) / std, -1, -3)
