@@ -33,10 +33,13 @@ def test_one_wrong_weight_in_a_trained_network_is_caught(name):
     x = torch.randn(model.input_shapes[0])
     verified("host", model.module, x)
     layers = [key for key, weight in model.module.named_parameters() if weight.ndim > 1]
+    model.module(x).square().sum().backward()
     for key in (*layers[::6], layers[-1]):
         wrong = copy.deepcopy(model.module)
         weights = wrong.get_parameter(key).data.flatten()
-        weights[weights.abs().argsort()[len(weights) * 3 // 4]] *= -1
+        # Some weights read or feed only dead channels, and no output depends on them.
+        felt = model.module.get_parameter(key).grad.flatten().nonzero()[:, 0]
+        weights[felt[weights[felt].abs().argsort()[len(felt) * 3 // 4]]] *= -1
         assert_refused(model, x, wrong.eval()(x).detach())
 
 
