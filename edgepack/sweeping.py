@@ -24,7 +24,7 @@ from edgepack.compression.latency_budget import parse_latency
 from edgepack.deployment.build import build
 from edgepack.deployment.trial import Trial
 from edgepack.formats.preprocessing import PreprocessingSource
-from edgepack.formats.record import RunRecord, read_records, records_json
+from edgepack.formats.record import RunRecord, SomeRunsFailed, read_records, records_json
 from edgepack.hardware.core import Core
 from edgepack.hardware.profile import Profile
 from edgepack.measure.latency import read_calibration
@@ -44,17 +44,13 @@ from edgepack.util.digests import code_digest, digest
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath, refuse_overwrite, write_atomic
 from edgepack.util.progress import note, step
-from edgepack.util.validation import read_json, validate
+from edgepack.util.validation import load_json
 
 Board = StrPath | Profile
 
 
-class PointsFailed(EdgepackError):
-    """Some points of a sweep failed. The others' records are here, and their report is written."""
-
-    def __init__(self, failures: list[str], records: list[RunRecord]) -> None:
-        super().__init__("part of the sweep failed; the same command tries it again:\n" + "\n".join(failures))
-        self.failures, self.records = failures, records
+class PointsFailed(SomeRunsFailed):
+    """Some points of a sweep failed."""
 
 
 @dataclass(frozen=True)
@@ -180,7 +176,7 @@ def sweep(
                 write_atomic(Path(out) / name, content)
             note(f"Report: {Path(out) / 'report.html'}")
     if failures:
-        raise PointsFailed(failures, records)
+        raise PointsFailed("part of the sweep failed; the same command tries it again", failures, records)
     return records
 
 
@@ -205,7 +201,9 @@ class _Store(ExitStack):
         self._samples = source.test if source and not own_task else None
         # A user's loss or metric may read anything, so what was made with one is never taken for the same.
         opaque = secrets.token_hex() if own_task else None
-        self._basis = digest(code_digest(), source and source.fingerprint(), original.random_weights, opaque)
+        self._sources = digest(
+            code_digest(), source and source.fingerprint(), original.random_weights, opaque
+        )
         described = type(data).__name__
         if isinstance(data, str | Path):
             described = str(Path(data).resolve() if Path(data).exists() else data)
@@ -217,10 +215,9 @@ class _Store(ExitStack):
         self._failed: dict[str, EdgepackError] = {}
 
     def _claim(self, now: _Settings) -> None:
-        path, what = self.folder / "sweep.json", "a sweep's settings"
+        path = self.folder / "sweep.json"
         if path.exists():
-            before = validate(_Settings, read_json(path, what, 1 << 20), path, what)
-            for name, value in before:
+            for name, value in load_json(_Settings, path, "a sweep's settings"):
                 if value != getattr(now, name):
                     raise EdgepackError(
                         f"{self.folder} holds a sweep of other {name} ({value}, not {getattr(now, name)}); "
@@ -246,7 +243,7 @@ class _Store(ExitStack):
         setting = f"{profile.name}-{threads or 'all'}"
         board, timed = _board_key(runner, threads), point and point.goal == "latency"
         note(f"{name} on {profile.name}:")
-        key = digest(self._basis, board if timed else None)
+        key = digest(self._sources, board if timed else None)
         model, top1 = self._model(point, f"{name}-{setting}" if timed else name, key, profile, threads)
         where = runner.host or "here"
         key = digest(key, board, top1, point and model_digest(model))
@@ -270,10 +267,7 @@ class _Store(ExitStack):
         path, scored = Path(f"{stem}.epk"), Path(f"{stem}.json")
         if name in self._failed:
             raise self._failed[name]
-        what = "a sweep's score"
-        stored = (
-            validate(_Scored, read_json(scored, what, 1 << 20), scored, what) if scored.exists() else None
-        )
+        stored = load_json(_Scored, scored, "a sweep's score") if scored.exists() else None
         if stored and stored.key != key:
             # It may have taken hours to train, so it is kept.
             aside = stem.parent / "superseded" / f"{stem.name}-{secrets.token_hex(4)}"

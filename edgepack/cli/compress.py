@@ -11,7 +11,8 @@ from edgepack.cli import training_options as shared
 from edgepack.cli.method_options import SettingsGroup, parsed
 from edgepack.cli.options import ClassifierGroup, JsonOption, OptionalBoardOption, ThreadsOption
 from edgepack.methods.registry import METHODS, either
-from edgepack.util.files import require_writable
+from edgepack.util.files import refuse_overwrite, require_writable
+from edgepack.util.formatting import weights_label
 
 
 def compress(
@@ -46,7 +47,6 @@ def compress(
     from edgepack.models.sources import save
     from edgepack.training.checkpoint import remove_checkpoints
     from edgepack.training.devices import process_rank
-    from edgepack.util.files import refuse_overwrite
 
     refuse_overwrite(
         [output, save_plan, *checkpoints_of(checkpoint)], [model.spec, model.weights, data, plan, board]
@@ -88,6 +88,6 @@ def compress(
         return
     print(result.plan)
     print(*result.findings(), sep="\n")
-    random = " (random weights)" if result.model.random_weights else ""
+    written = weights_label(output, result.model.random_weights)
     costs = f"{shares['flops']:.1%} of the MACs, {shares['params']:.1%} of the weights"
-    print(f"Wrote {output}{random}: {costs}, {output.stat().st_size:,} bytes")
+    print(f"Wrote {written}: {costs}, {output.stat().st_size:,} bytes")

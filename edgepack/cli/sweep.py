@@ -1,7 +1,5 @@
 """`edgepack sweep`."""
 
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +8,7 @@ from typer import Option
 from edgepack.cli import options as o
 from edgepack.cli import training_options as shared
 from edgepack.cli.method_options import PlainOption, SweptGroup, list_option, parsed
+from edgepack.cli.runs import show_runs
 from edgepack.methods.options import flag, types_of
 from edgepack.methods.registry import settings
 from edgepack.util.errors import EdgepackError
@@ -54,32 +53,20 @@ def sweep(
     given = {"epochs": epochs, "device": device, "plain": plain}
     arguments |= {name: value for name, value in given.items() if value}
 
-    from edgepack import sweeping
-    from edgepack.formats.record import RunRecord, records_json
-    from edgepack.report.terminal import print_runs
+    def run() -> Any:
+        from edgepack import sweeping
 
-    def show(records: list[RunRecord]) -> None:
-        if as_json:
-            print(records_json(records, as_list=True), end="")
-        elif records:
-            print_runs(records)
+        return sweeping.sweep(
+            model.open(),
+            _items(board),
+            out,
+            methods=_items(method) or "lowrank",
+            data=data,
+            trust_data=trust_data,
+            threads=threads,
+            emulate=emulate,
+            **vars(ssh),
+            **arguments,
+        )
 
-    try:
-        # A user's model file may print, and stdout is for the result alone.
-        with redirect_stdout(sys.stderr):
-            records = sweeping.sweep(
-                model.open(),
-                _items(board),
-                out,
-                methods=_items(method) or "lowrank",
-                data=data,
-                trust_data=trust_data,
-                threads=threads,
-                **vars(ssh),
-                emulate=emulate,
-                **arguments,
-            )
-    except sweeping.PointsFailed as error:
-        show(error.records)
-        raise
-    show(records)
+    show_runs(run, as_json)

@@ -12,11 +12,10 @@ from edgepack.methods.layers import Layer, Option
 from edgepack.util.columns import align
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath, write_atomic
-from edgepack.util.validation import read_json, validate
+from edgepack.util.validation import load_json
 
 NOT_PLANNED = "dense in the plan"
 
-_WHAT = "a compression plan"
 # Columns that only some methods fill.
 _EXTRAS = {
     "filters": "{}",
@@ -163,8 +162,7 @@ class Plan(BaseModel):
 
     @classmethod
     def load(cls, path: StrPath) -> "Plan":
-        path = Path(path)
-        plan = validate(cls, read_json(path, _WHAT, 16 << 20), path, _WHAT)
+        plan = load_json(cls, Path(path), "a compression plan", 16 << 20)
         for name, count in Counter(layer.name for layer in plan.layers).items():
             if count > 1:
                 raise EdgepackError(f"{path} lists the layer {name!r} {count} times; keep one")
@@ -174,20 +172,13 @@ class Plan(BaseModel):
         def change(before: int, after: int) -> list[str]:
             return [f"{before:,}", f"{after:,}", f"{after / before:.1%}" if before else ""]
 
-        rows = [
-            ["layer", "form", "rank", "MACs", "after", "share", "weights", "after", "share", "left alone"]
-        ]
-        for layer in self.layers:
-            costs = change(layer.macs_before, layer.macs_after) + change(
-                layer.weights_before, layer.weights_after
-            )
-            rows.append([layer.name, layer.form, str(layer.rank or ""), *costs, layer.reason or ""])
-        rows.append(["total", "", "", *change(*self.totals("macs")), *change(*self.totals("weights")), ""])
         extras = [name for name in _EXTRAS if any(getattr(layer, name) is not None for layer in self.layers)]
-        rows[0][-1:-1], rows[-1][-1:-1] = extras, [""] * len(extras)
-        for row, layer in zip(rows[1:], self.layers, strict=False):
-            values = {name: getattr(layer, name) for name in extras}
-            row[-1:-1] = [
-                "" if value is None else _EXTRAS[name].format(value) for name, value in values.items()
-            ]
-        return "\n".join([align(rows, right=range(2, 9 + len(extras))), *self.notes])
+        heads = ["layer", "form", "rank", "MACs", "after", "share", "weights", "after", "share"]
+        rows = [[*heads, *extras, "left alone"]]
+        for row in self.layers:
+            costs = change(row.macs_before, row.macs_after) + change(row.weights_before, row.weights_after)
+            own = ["" if (value := getattr(row, x)) is None else _EXTRAS[x].format(value) for x in extras]
+            rows.append([row.name, row.form, str(row.rank or ""), *costs, *own, row.reason or ""])
+        totals = change(*self.totals("macs")) + change(*self.totals("weights"))
+        rows.append(["total", "", "", *totals, *[""] * len(extras), ""])
+        return "\n".join([align(rows, right=range(2, len(heads + extras))), *self.notes])

@@ -22,8 +22,8 @@ class Method:
     goals: tuple[tuple[str, ...], ...]
     """What may say how far to go, besides a plan: budgets, and fields of `options`. Only those of one group
     can be given together. A method that takes `latency` takes any `Budget` of a user's own."""
-    swept: tuple[str, ...]
-    """The goals that a sweep varies."""
+    unswept: tuple[str, ...] = ()
+    """A sweep varies the goals of the first group, but for these."""
     needs_goal: bool = True
     trains: bool = False
     """Even without `epochs`."""
@@ -33,6 +33,10 @@ class Method:
     @property
     def goal_names(self) -> list[str]:
         return [goal for group in self.goals for goal in group]
+
+    @property
+    def swept(self) -> list[str]:
+        return [goal for goal in self.goals[0] if goal not in self.unswept]
 
     def check_goals(self, given: Sequence[str]) -> None:
         """`given` names the budgets, the goals among the options, and `plan`."""
@@ -59,30 +63,23 @@ class Method:
 METHODS = {
     method.name: method
     for method in (
-        Method(
-            "lowrank",
-            LowRankOptions,
-            "edgepack.methods.lowrank.method:run",
-            (BUDGETS, ("accuracy",)),
-            BUDGETS,
-        ),
+        Method("lowrank", LowRankOptions, "edgepack.methods.lowrank.method:run", (BUDGETS, ("accuracy",))),
         Method(
             "basis",
             BasisOptions,
             "edgepack.methods.basis.method:run",
             (BUDGETS, ("accuracy",), ("basis_size",)),
-            BUDGETS,
         ),
         Method(
             "binary",
             BinaryOptions,
             "edgepack.methods.binary.method:run",
             (("prune", "flops", "params"), ("alpha",)),
-            ("prune",),
+            unswept=("flops", "params"),
             needs_goal=False,
             trains=True,
         ),
-        Method("dct", DctOptions, "edgepack.methods.dct.method:run", (("ratio",),), ("ratio",), packs=True),
+        Method("dct", DctOptions, "edgepack.methods.dct.method:run", (("ratio",),), packs=True),
     )
 }
 

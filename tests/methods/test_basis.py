@@ -249,6 +249,14 @@ def test_the_command_says_when_weights_fall_and_macs_rise_and_its_plan_replays(t
     )
 
 
+def test_a_low_rank_plan_gets_the_same_bases(npz):
+    result = compressed(basis_size=12, splits=2, share="network", data=npz, samples=64)
+    plan = result.plan.model_copy(update={"method": "lowrank"})
+    replayed = compress_with_plan(toys.trained(), plan=plan, data=npz, samples=64)
+    assert replayed.plan.layers == plan.layers and len(bases(replayed.model.module)) == 1
+    assert toys.same_weights(replayed.model.module, result.model.module)
+
+
 def test_a_shared_basis_stays_one_tensor_through_training_and_files(npz, tmp_path):
     network = CifarDenseNet(growth=8, depth=7, classes=4)
     result = compressed(network, basis_size=4, share="network", splits=1, data=npz, samples=32, epochs=1)

@@ -15,7 +15,7 @@ from edgepack.cli import main
 from edgepack.methods.api import compress_with_plan
 from edgepack.methods.layers import Budget
 from edgepack.methods.plan import Plan
-from edgepack.nn import LowRankConv2d, LowRankLinear
+from edgepack.nn import BinaryConv2d, LowRankConv2d, LowRankLinear
 from tests.training import toys
 
 
@@ -95,6 +95,13 @@ def test_any_cost_function_can_be_the_budget():
     assert ranked and all(layer.rank % 8 == 0 for layer in ranked)
     before, after = plan.totals("macs")
     assert after + 5000 * len(ranked) + 20_000 <= 0.8 * (before + 20_000)
+
+
+def test_a_budget_of_bytes_counts_a_binary_weight_as_a_bit():
+    module = nn.Sequential(nn.Conv2d(3, 32, 1), BinaryConv2d(32, 32, 3), nn.Conv2d(32, 32, 3))
+    result = compressed(module, budgets=[Budget("size", lambda _, option: option.bytes, 0.5)], plain=True)
+    before, after = (4 * (counted_weights(m) - 9216) + 9216 // 8 for m in (module, result.model.module))
+    assert 0.42 < after / before <= 0.5
 
 
 def test_an_impossible_budget_names_the_smallest_which_then_works():

@@ -34,7 +34,7 @@ def run(context, options):
 @pytest.fixture
 def command(monkeypatch, tmp_path, capsys):
     """As it would start with the row in the registry."""
-    row = Method("rounding", RoundingOptions, f"{__name__}:run", (("kept_digits",),), ("kept_digits",))
+    row = Method("rounding", RoundingOptions, f"{__name__}:run", (("kept_digits",),))
     monkeypatch.setitem(METHODS, row.name, row)
     monkeypatch.setattr(edgepack, "cli", edgepack.cli)
     for name in [name for name in sys.modules if name.startswith("edgepack.cli")]:
