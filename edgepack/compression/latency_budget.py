@@ -11,7 +11,7 @@ from pathlib import Path
 
 from edgepack.boards.runner import Job
 from edgepack.boards.select import find_target
-from edgepack.graph.forms import factorised
+from edgepack.graph.forms import blank_variant
 from edgepack.graph.graph import Graph
 from edgepack.hardware.profile import Profile
 from edgepack.measure import interleaved
@@ -190,7 +190,7 @@ def with_choices(original: Graph, choices: Choices) -> Graph:
     """The graph that a method's choices, by layer name, would give."""
     graph = original.copy()
     nodes = [
-        factorised(graph, node, option.form, option.rank or 0, option.splits)
+        blank_variant(graph, node, option.form, option.rank or 0, option.splits)
         if (option := choices.get(node.layer)) and node.op in ("conv2d", "linear")
         else node
         for node in original.nodes

@@ -280,12 +280,12 @@ def _blank(shape: Shape) -> Tensor:
     return taps.expand(shape)
 
 
-def factorised(graph: Graph, node: Node, name: str, rank: int = 0, splits: int = 1) -> Node:
+def blank_variant(graph: Graph, node: Node, name: str, rank: int = 0, splits: int = 1) -> Node:
     """The node in another form, with blank weights: all that a time depends on, without any SVD.
 
     Its new tensors, which take no memory, are added to the graph.
     """
-    form = form_of(graph, node).to("basis" if name.startswith("basis") else name, rank, splits)
+    form = form_of(graph, node).to(name, rank, splits)
     keys = {role: f"{node.output}\0blank {role}" for role in form.roles}
     graph.tensors.update({keys[role]: _blank(shape) for role, shape in form.shapes.items()})
     if "bias" in node.tensors:
@@ -297,7 +297,7 @@ def dense_baseline(compressed: Graph) -> Graph | None:
     """The same network with plain layers in place of the compressed ones; None if it has none."""
     graph = compressed.copy()
     nodes = [
-        node if kind_of(node.op, node.attrs) in (None, Dense, Linear) else factorised(graph, node, "dense")
+        node if kind_of(node.op, node.attrs) in (None, Dense, Linear) else blank_variant(graph, node, "dense")
         for node in compressed.nodes
     ]
     return None if nodes == compressed.nodes else replace(graph, nodes=nodes)

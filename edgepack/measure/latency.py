@@ -17,7 +17,7 @@ from edgepack.compiler.lowering import lower
 from edgepack.compiler.steps import Network
 from edgepack.compiler.tuning import Tuning
 from edgepack.formats.project import tuning_folder
-from edgepack.graph.forms import factorised
+from edgepack.graph.forms import blank_variant
 from edgepack.graph.graph import Graph, Node
 from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.core import Core
@@ -195,7 +195,7 @@ class LayerTimes:
         if form == "dense" and last:
             return ms
         graph = replace(self._graph, tensors=dict(self._graph.tensors))
-        variant = node if form == "dense" else factorised(graph, node, form, rank, splits)
+        variant = node if form == "dense" else blank_variant(graph, node, form, rank, splits)
         core = self._tuning.core
         chain = chain_of(
             graph, variant, core, bool(last and last.residual), last.activation if last else None
