@@ -158,6 +158,7 @@ def microkernel(core: Core, tile: Tile) -> tuple[str, str]:
     name = f"tile_{tile.rows}x{core.lanes(tile.dtype) * tile.vectors}_{digest}"
     count = 5 if tile.residual else 4 if tile.bias else 3
     written = {register for each in instructions(code) for register in each.writes}
+    # A tile claims every vector register: those that a small one could leave to LLVM save no instructions.
     vectors = {Register("v" if core.isa == "aarch64" else "q", i) for i in range(core.registers)}
     clobbers = sorted(each for each in written | vectors if each.bank not in ("$", "flags"))
     constraints = ["=&r"] * count + [str(i) for i in range(count)]
