@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from functools import cache
+from typing import ClassVar
 
 from edgepack.hardware.core import Core
 from edgepack.kernels.instruction import Code, Instruction, Register, Unit, instructions, lines
@@ -19,6 +20,16 @@ def _access(
 
 
 class _AArch64(TileWriter):
+    OPERATIONS: ClassVar = {
+        "zero": "movi {}.4s, #0",
+        "broadcast": "dup {0}.4s, w{1.number}",
+        **{name: "f" + name + " {}.4s, {}.4s, {}.4s" for name in ("add", "max", "min")},
+        "multiply": "fmul {}.4s, {}.4s, {element}",
+        "multiply_add": "fmla {}.4s, {}.4s, {element}",
+        "xor": "eor {}.16b, {}.16b, {}.16b",
+        "count": "cnt {}.16b, {}.16b",
+        "add_pairs": "uadalp {}.8h, {}.16b",
+    }
     VECTOR, CHUNK = "v", 4
     SCALARS = tuple(Register("x", number) for number in range(9, 14))
 
@@ -42,21 +53,8 @@ class _AArch64(TileWriter):
     def immediate(self, size: int) -> int:
         return size & 0xFFF or min(size, 0xFFF000)
 
-    def zero(self, target: Register) -> Instruction:
-        return Instruction(f"movi {target}.4s, #0", Unit.LOGIC, (), (target,))
-
-    def broadcast(self, target: Register, source: Register) -> Instruction:
-        return Instruction(f"dup {target}.4s, w{source.number}", Unit.BROADCAST, (source,), (target,))
-
-    def arithmetic(self, operation: str, target: Register, other: Register) -> Instruction:
-        text = f"f{operation} {target}.4s, {target}.4s, {other}.4s"
-        return Instruction(text, Unit.FLOAT, (target, other), (target,))
-
-    def multiply(self, target: Register, w: Register, a: Register, lane: int, fresh: bool) -> Instruction:
-        operands = f"{target}.4s, {w}.4s, {a}.s[{lane}]"
-        if fresh:
-            return Instruction(f"fmul {operands}", Unit.FLOAT, (w, a), (target,))
-        return Instruction(f"fmla {operands}", Unit.MULTIPLY_ADD, (target, w, a), (target,))
+    def element(self, register: Register, lane: int) -> str:
+        return f"{register}.s[{lane}]"
 
     def load_many(self, targets: list[Register], pointer: Register, advance: bool) -> Instruction:
         text = self.transfer(Unit.LOAD, targets, pointer, None).text
@@ -74,13 +72,6 @@ class _AArch64(TileWriter):
     def load_word(self, target: Register, step: Register | None) -> Instruction:
         return _access(f"ld1r {{{target}.8h}}, [{A}], {step or '#2'}", Unit.LOAD, [target], A, step)
 
-    def count_bits(self, target: Register, w: Register, a: Register, t: Register) -> list[Instruction]:
-        return [
-            Instruction(f"eor {t}.16b, {w}.16b, {a}.16b", Unit.LOGIC, (w, a), (t,)),
-            Instruction(f"cnt {t}.16b, {t}.16b", Unit.BIT_COUNT, (t,), (t,)),
-            Instruction(f"uadalp {target}.8h, {t}.16b", Unit.PAIRWISE_ADD, (target, t), (target,)),
-        ]
-
 
 def _halves(vectors: list[Register]) -> str:
     return f"{{d{2 * vectors[0].number}-d{2 * vectors[-1].number + 1}}}"
@@ -91,6 +82,16 @@ def _post_increment(pointer: Register, step: Register | None) -> str:
 
 
 class _ARMv7(TileWriter):
+    OPERATIONS: ClassVar = {
+        "zero": "vmov.i32 {}, #0",
+        "broadcast": "vdup.32 {}, {}",
+        **{name: "v" + name + ".f32 {}, {}, {}" for name in ("add", "max", "min")},
+        "multiply": "vmul.f32 {}, {}, {element}",
+        "multiply_add": "vmla.f32 {}, {}, {element}",
+        "xor": "veor {}, {}, {}",
+        "count": "vcnt.8 {}, {}",
+        "add_pairs": "vpadal.u8 {}, {}",
+    }
     VECTOR, CHUNK = "q", 2
     SCALARS = tuple(Register("r", number) for number in (12, 10, 8, 6, 5))
 
@@ -102,22 +103,8 @@ class _ARMv7(TileWriter):
     def immediate(self, size: int) -> int:
         return size & 0xFF << ((size & -size).bit_length() - 1 & ~1)  # eight bits at an even position
 
-    def zero(self, target: Register) -> Instruction:
-        return Instruction(f"vmov.i32 {target}, #0", Unit.LOGIC, (), (target,))
-
-    def broadcast(self, target: Register, source: Register) -> Instruction:
-        return Instruction(f"vdup.32 {target}, {source}", Unit.BROADCAST, (source,), (target,))
-
-    def arithmetic(self, operation: str, target: Register, other: Register) -> Instruction:
-        return Instruction(
-            f"v{operation}.f32 {target}, {target}, {other}", Unit.FLOAT, (target, other), (target,)
-        )
-
-    def multiply(self, target: Register, w: Register, a: Register, lane: int, fresh: bool) -> Instruction:
-        operands = f"{target}, {w}, d{2 * a.number + lane // 2}[{lane % 2}]"
-        if fresh:
-            return Instruction(f"vmul.f32 {operands}", Unit.FLOAT, (w, a), (target,))
-        return Instruction(f"vmla.f32 {operands}", Unit.MULTIPLY_ADD, (target, w, a), (target,))
+    def element(self, register: Register, lane: int) -> str:
+        return f"d{2 * register.number + lane // 2}[{lane % 2}]"
 
     def load_many(self, targets: list[Register], pointer: Register, advance: bool) -> Instruction:
         text = f"vldmia {pointer}{'!' * advance}, {_halves(targets)}"
@@ -134,13 +121,6 @@ class _ARMv7(TileWriter):
     def load_word(self, target: Register, step: Register | None) -> Instruction:
         text = f"vld1.16 {{d{2 * target.number}[], d{2 * target.number + 1}[]}}, {_post_increment(A, step)}"
         return _access(text, Unit.LOAD, [target], A, step)
-
-    def count_bits(self, target: Register, w: Register, a: Register, t: Register) -> list[Instruction]:
-        return [
-            Instruction(f"veor {t}, {w}, {a}", Unit.LOGIC, (w, a), (t,)),
-            Instruction(f"vcnt.8 {t}, {t}", Unit.BIT_COUNT, (t,), (t,)),
-            Instruction(f"vpadal.u8 {target}, {t}", Unit.PAIRWISE_ADD, (target, t), (target,)),
-        ]
 
 
 def tile_code(core: Core, tile: Tile) -> Code:

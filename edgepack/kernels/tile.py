@@ -13,6 +13,7 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 from edgepack.hardware.core import Core, round_up
 from edgepack.kernels.instruction import FLAGS, Code, Instruction, Loop, Register, Unit, hoist_loads
@@ -21,6 +22,18 @@ from edgepack.util.dtype import BIT, FLOAT32, DType
 UNROLL = 16
 """Steps of the reduction in a loop's body."""
 A, W, C, BIAS, RESIDUAL = (Register("$", number) for number in range(5))
+_UNITS = {
+    "zero": Unit.LOGIC,
+    "broadcast": Unit.BROADCAST,
+    "add": Unit.FLOAT,
+    "max": Unit.FLOAT,
+    "min": Unit.FLOAT,
+    "multiply": Unit.FLOAT,
+    "multiply_add": Unit.MULTIPLY_ADD,
+    "xor": Unit.LOGIC,
+    "count": Unit.BIT_COUNT,
+    "add_pairs": Unit.PAIRWISE_ADD,
+}
 
 
 @dataclass(frozen=True)
@@ -56,6 +69,8 @@ def weights_per_load(core: Core, rows: int, vectors: int) -> int:
 class TileWriter(ABC):
     """What the two instruction sets share."""
 
+    OPERATIONS: ClassVar[dict[str, str]]
+    """The text of each vector operation, from its target and its sources."""
     VECTOR: str
     SCALARS: tuple[Register, ...]
     """Two for strides, then the loops' counters."""
@@ -86,20 +101,27 @@ class TileWriter(ABC):
                 self.back, (self.itemsize if self.binary else 16) - pitch * (tile.rows - 1)
             )
         if self.binary:
-            self.code += map(self.zero, sums)
+            self.code += [self.vector("zero", each) for each in sums]
         self.reduce(tile.taps, fresh=not (tile.bias or tile.residual or self.binary))
         for bound, operation in zip(tile.bounds, ("max", "min"), strict=True):
             if bound is not None:
                 self.fill(self.inputs[0], bound)
-                self.code += [self.arithmetic(operation, each, self.inputs[0]) for each in sums]
+                self.code += [self.vector(operation, each, each, self.inputs[0]) for each in sums]
         self.move_tile(Unit.STORE, C)
         return self.code
 
+    def vector(self, operation: str, target: Register, *sources: Register, lane: int = 0) -> Instruction:
+        """A multiply takes one lane of its last source."""
+        unit, element = _UNITS[operation], sources and self.element(sources[-1], lane)
+        text = self.OPERATIONS[operation].format(target, *sources, element=element)
+        accumulates = unit in (Unit.MULTIPLY_ADD, Unit.PAIRWISE_ADD)
+        return Instruction(text, unit, (target,) * accumulates + sources, (target,))
+
     def fill(self, target: Register, value: float) -> None:
         if bits := struct.unpack("<I", struct.pack("<f", value))[0]:
-            self.code += [*self.constant(self.back, bits), self.broadcast(target, self.back)]
+            self.code += [*self.constant(self.back, bits), self.vector("broadcast", target, self.back)]
         else:
-            self.code.append(self.zero(target))
+            self.code.append(self.vector("zero", target))
 
     def add(self, pointer: Register, distance: int) -> None:
         size = abs(distance)
@@ -121,7 +143,7 @@ class TileWriter(ABC):
                 self.code.append(self.load_many(biases, BIAS, advance=True))
                 for row in self.sums:
                     self.code += [
-                        self.arithmetic("add", *pair) for pair in zip(row[chunk], biases, strict=True)
+                        self.vector("add", x, x, y) for x, y in zip(row[chunk], biases, strict=True)
                     ]
         elif self.tile.bias:
             for chunk in self.chunks(4):
@@ -180,17 +202,16 @@ class TileWriter(ABC):
 
     def binary_steps(self, count: int, fresh: bool, advance: bool) -> int:
         """As `float_steps`. The pool holds one step's weights, then a temporary for each pixel."""
-        weights, temporaries = (
-            self.pool[: self.tile.vectors],
-            self.pool[self.tile.vectors :][: self.tile.rows],
-        )
+        weights, spare = self.pool[: self.tile.vectors], self.pool[self.tile.vectors :][: self.tile.rows]
         for _ in range(count):
             self.code.append(self.load_many(weights, W, advance=True))
             self.code += [self.load_word(pixel, self.walk(pixel)) for pixel in self.inputs]
             for j, w in enumerate(weights):
-                rows = zip(self.sums, self.inputs, temporaries, strict=True)
-                chains = [self.count_bits(row[j], w, pixel, temporary) for row, pixel, temporary in rows]
-                self.code += [each for stage in zip(*chains, strict=True) for each in stage]
+                self.code += [self.vector("xor", t, w, x) for t, x in zip(spare, self.inputs, strict=True)]
+                self.code += [self.vector("count", t, t) for t in spare]
+                self.code += [
+                    self.vector("add_pairs", row[j], t) for row, t in zip(self.sums, spare, strict=True)
+                ]
         return count
 
     def float_steps(self, count: int, fresh: bool, advance: bool) -> int:
@@ -212,8 +233,9 @@ class TileWriter(ABC):
             weights = self.pool[load % slots * self.group :][: self.group]
             if within == 0:
                 block.append(self.load_many(weights[: count * tile.vectors - position], W, advance=True))
+            operation = "multiply" if fresh and k == 0 else "multiply_add"
             for row, pixel in zip(self.sums, self.inputs, strict=True):
-                block.append(self.multiply(row[j], weights[within], pixel, k % 4, fresh and k == 0))
+                block.append(self.vector(operation, row[j], weights[within], pixel, lane=k % 4))
         self.code += hoist_loads(block)
         if not by_offset:
             return round_up(count, 4)
@@ -236,17 +258,7 @@ class TileWriter(ABC):
         """A part of `size` that one instruction can add."""
 
     @abstractmethod
-    def zero(self, target: Register) -> Instruction: ...
-
-    @abstractmethod
-    def broadcast(self, target: Register, source: Register) -> Instruction: ...
-
-    @abstractmethod
-    def arithmetic(self, operation: str, target: Register, other: Register) -> Instruction: ...
-
-    @abstractmethod
-    def multiply(self, target: Register, w: Register, a: Register, lane: int, fresh: bool) -> Instruction:
-        """By one lane of `a`. Unless `fresh`, it adds to the target."""
+    def element(self, register: Register, lane: int) -> str: ...
 
     @abstractmethod
     def load_many(self, targets: list[Register], pointer: Register, advance: bool) -> Instruction: ...
@@ -260,7 +272,3 @@ class TileWriter(ABC):
     @abstractmethod
     def load_word(self, target: Register, step: Register | None) -> Instruction:
         """Into every 16-bit lane."""
-
-    @abstractmethod
-    def count_bits(self, target: Register, w: Register, a: Register, t: Register) -> list[Instruction]:
-        """Add the bits in which `w` and `a` differ to the target, through the temporary `t`."""
