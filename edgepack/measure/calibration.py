@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
-from itertools import product
+from itertools import compress, product
 from pathlib import Path
 from typing import Unpack
 
@@ -128,7 +128,8 @@ def fit_prices(networks: Sequence[Timed]) -> Fit:
         )
         for i, left_out in enumerate(networks)
     ]
-    prices = {
-        term: float(f"{1e6 * price:.5g}") for term, price in zip(TERMS, _prices_ms(networks), strict=True)
-    }
+    # What no network did gets no price, rather than one of zero: the profile then prices it.
+    occurs = np.concatenate([each.amounts for each in networks]).sum(axis=0) > 0
+    fitted = compress(zip(TERMS, _prices_ms(networks), strict=True), occurs)
+    prices = {term: float(f"{1e6 * price:.5g}") for term, price in fitted}
     return Fit(prices_ns=prices, error=round(float(np.median(errors)), 4))

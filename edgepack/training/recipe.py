@@ -21,13 +21,6 @@ def require_choice(name: str, value: object, choices: object) -> None:
         raise EdgepackError(f"{name} is {value!r}; choose one of {', '.join(get_args(choices))}")
 
 
-def require_count(name: str, value: object, low: int, high: int) -> None:
-    if not isinstance(value, int) or not low <= value <= high:
-        raise EdgepackError(
-            f"--{name.replace('_', '-')} is {value}; give a whole number from {low} to {high}"
-        )
-
-
 @dataclass(frozen=True)
 class Recipe:
     epochs: int = 1

@@ -60,6 +60,7 @@ def test_a_calibration_replaces_the_profiles_coefficients():
     path, calibration = edgepack.calibrate("host", threads=[1], networks=networks)
     model = LatencyModel.load("host", 1)
     assert model.fit == calibration.fits[1]
+    assert "bits" not in model.fit.prices_ns
     assert "3 networks measured" in model.source
     assert model.total_ms(networks[2].graph) > 0
     other = model.profile.model_copy(update={"l2_bytes": 2 * model.profile.l2_bytes})
