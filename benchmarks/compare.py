@@ -12,17 +12,16 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 import torch
 import typer
 
 from benchmarks import peers, tables
-from benchmarks.convert import convert
+from benchmarks.convert import Converted, convert
 from benchmarks.workloads import WORKLOADS
 from edgepack.boards.local import LocalRunner
 from edgepack.boards.qemu import QemuRunner
@@ -35,7 +34,6 @@ from edgepack.util.progress import note
 
 HOST_THREADS = (1, 2)
 WARMUP, RUNS = 5, 20
-PEER_TOLERANCE = 1e-3  # of the largest output: it only has to show that the peer ran the same model
 
 
 class Contest:
@@ -46,34 +44,29 @@ class Contest:
         self.folder.mkdir()
 
     @cached_property
-    def _converted(self) -> tuple[dict[str, peers.Task], np.ndarray]:
-        return convert(self.workload, self.folder)
+    def _converted(self) -> Converted:
+        return convert(self.workload)
 
     def peers_on(self, profile: Profile) -> list[str]:
-        return peers.peers_for(profile.isa) if self.workload.peers else []
-
-    def _check_peer(self, task: peers.Task) -> None:
-        expected = self._converted[1].ravel()
-        error = np.abs(np.fromfile(str(task.output), np.float32) - expected).max()
-        if not error <= PEER_TOLERANCE * np.abs(expected).max():
-            raise EdgepackError(f"{task.peer} differs from PyTorch by {error:.3g} on {self.name}")
+        names = [peer for peer, _ in peers.entrants(profile) if peer in ("ncnn", "onnxruntime")]
+        return list(dict.fromkeys(names)) if self.workload.peers else []
 
     def count_peer(self, peer: str, profile: Profile, reuse: bool) -> Counts:
         facts = [peer, peers.VERSIONS[peer], self.name, profile.isa, profile.core, profile.llc_bytes]
         path = cache_dir("peers") / "counts" / f"{'-'.join(map(str, facts))}.json"
         if reuse and path.exists():
             return Counts(**json.loads(path.read_text())["counts"])
-        task = self._converted[0][peer]
+        task = self._converted.task(peer)
+        self._converted.check(task, peers.emulate(task, profile).outputs)
         counts = peers.count(task, profile)
-        self._check_peer(task)
         write_atomic(path, json.dumps({"version": 1, "counts": asdict(counts)}))
         return counts
 
     def time_peer(self, peer: str, threads: int) -> list[float]:
-        task = replace(self._converted[0][peer], threads=threads)
-        samples = peers.time_on_host(task, WARMUP, RUNS)
-        self._check_peer(task)
-        return samples
+        task = self._converted.task(peer, threads=threads)
+        report = peers.time_on_host(task, WARMUP, RUNS)
+        self._converted.check(task, report.outputs)
+        return report.samples_ms
 
     def build(self, profile: Profile, runner: Runner) -> Callable[[int], Result]:
         """A function that runs edgepack's program on so many threads."""

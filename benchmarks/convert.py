@@ -1,36 +1,106 @@
-"""Workloads in the peers' own formats."""
+"""Workloads in the peers' own formats, kept in the cache, and the check of what a peer makes of them."""
 
 import contextlib
 import sys
+import tempfile
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
-from benchmarks.peers import Task, host_packages
-from benchmarks.sysroot import call
+from benchmarks import layers, ncnn_int8
+from benchmarks.peers import Precision, Task, host_packages
+from benchmarks.sysroot import call, digest, made_once
 from benchmarks.workloads import Workload
+from benchmarks.write_tflite import tflite
+from benchmarks.write_xnnpack import xnnpack
+from edgepack.util.errors import EdgepackError
+
+TOLERANCES = {"fp32": 1e-3, "fp16": 0.1, "int8": 0.5}
+"""The RMS error over the RMS of PyTorch's output. It only has to show that the peer ran the same model."""
+CALIBRATION_SAMPLES = 4
+
+_SOURCES = ["convert.py", "layers.py", "ncnn_int8.py", "write_tflite.py", "write_xnnpack.py"]
+_CHANNELS_LAST = ("litert", "xnnpack")
 
 
-def convert(workload: Workload, folder: Path) -> tuple[dict[str, Task], np.ndarray]:
-    """Write the workload for each peer. Returns their tasks, and the output that they must give."""
-    packages = host_packages()
-    module, example = workload.create_plain(), torch.from_numpy(workload.example_input())
-    (folder / "input.bin").write_bytes(example.numpy().tobytes())
+@dataclass(frozen=True)
+class Converted:
+    folder: Path
+    shape: tuple[int, ...]
+
+    def task(self, peer: str, precision: Precision = "fp32", threads: int = 1) -> Task:
+        stored = "int8" if precision == "int8" else "fp32"
+        model, weights = {
+            "ncnn": (f"{stored}.ncnn.param", f"{stored}.ncnn.bin"),
+            "litert": (f"{precision}.tflite", None),
+            "xnnpack": (f"{stored}.xnnpack.json", f"{stored}.xnnpack.bin"),
+            "onnxruntime": ("fp32.onnx", None),
+        }[peer]
+        source = self.folder / f"input-{_layout(peer)}.bin"
+        weights = weights and str(self.folder / weights)
+        return Task(peer, str(self.folder / model), weights, str(source), self.shape, threads, precision)
+
+    def check(self, task: Task, outputs: np.ndarray) -> float:
+        """The relative error of the task's outputs, which must be within its precision's tolerance."""
+        expected = np.fromfile(self.folder / f"expected-{_layout(task.peer)}.bin", "f4")
+        error = float(np.linalg.norm(outputs - expected) / np.linalg.norm(expected))
+        if not error <= TOLERANCES[task.precision]:
+            raise EdgepackError(
+                f"{task.peer} in {task.precision} differs from PyTorch by {error:.2%} on {task.model}; "
+                "the conversion or the peer is at fault"
+            )
+        return error
+
+
+def _layout(peer: str) -> str:
+    return "nhwc" if peer in _CHANNELS_LAST else "nchw"
+
+
+def convert(workload: Workload) -> Converted:
+    packages, module = host_packages(), workload.create_plain()
     if str(packages) not in sys.path:
-        sys.path.append(str(packages))  # the exporter imports onnx
-    with warnings.catch_warnings(action="ignore"), torch.no_grad(), contextlib.redirect_stdout(sys.stderr):
-        torch.jit.trace(module, example).save(folder / "model.pt")
-        torch.onnx.export(module, (example,), folder / "model.onnx", dynamo=False)
-        expected = module(example).numpy()
-    shape = ",".join(map(str, workload.shape))
-    call(packages / "pnnx" / "pnnx", "model.pt", f"inputshape=[{shape}]", "fp16=0", cwd=folder)
-    files = {
-        "ncnn": (str(folder / "model.ncnn.param"), str(folder / "model.ncnn.bin")),
-        "onnxruntime": (str(folder / "model.onnx"), None),
-    }
-    source, output = str(folder / "input.bin"), str(folder / "output.bin")
-    return {
-        peer: Task(peer, *paths, source, workload.shape, output) for peer, paths in files.items()
-    }, expected
+        sys.path.append(str(packages))
+    example = torch.from_numpy(workload.example_input())
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        traced = torch.jit.trace(module, example, check_trace=False)
+        outputs = [y.numpy() for y in tree_leaves(module(example))]
+
+    def fill(folder: Path) -> None:
+        for name, arrays in {"input": [example.numpy()], "expected": outputs}.items():
+            for layout, arranged in {"nchw": arrays, "nhwc": map(layers.channels_last, arrays)}.items():
+                (folder / f"{name}-{layout}.bin").write_bytes(b"".join(each.tobytes() for each in arranged))
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(sys.stderr):
+            torch.onnx.export(module, (example,), folder / "fp32.onnx", dynamo=False)
+        size = CALIBRATION_SAMPLES, *workload.shape[1:]
+        calibration = np.random.default_rng(2).standard_normal(size, dtype=np.float32)
+        _write_ncnn(traced, calibration, folder)
+        _write_channels_last(layers.record(module, torch.from_numpy(calibration)), folder)
+
+    # The outputs stand for the architecture.
+    facts = [array.tobytes() for array in [*outputs, *(x.numpy() for x in module.state_dict().values())]]
+    key = digest(packages.name, *facts, *(Path(__file__).with_name(name) for name in _SOURCES))
+    return Converted(made_once(f"model-{key}", fill), workload.shape)
+
+
+def _write_ncnn(traced: torch.jit.ScriptModule, calibration: np.ndarray, folder: Path) -> None:
+    param, weights = folder / "fp32.ncnn.param", folder / "fp32.ncnn.bin"
+    shape = ",".join(map(str, (1, *calibration.shape[1:])))
+    with tempfile.TemporaryDirectory() as name:
+        traced.save(Path(name, "model.pt"))
+        options = [f"inputshape=[{shape}]", "fp16=0", f"ncnnparam={param}", f"ncnnbin={weights}"]
+        call(host_packages() / "pnnx" / "pnnx", "model.pt", *options, cwd=Path(name))
+    (folder / "int8.ncnn.param").write_text(ncnn_int8.int8_param(param.read_text()))
+    (folder / "int8.ncnn.bin").write_bytes(ncnn_int8.int8_weights(param, weights, calibration))
+
+
+def _write_channels_last(network: layers.Network, folder: Path) -> None:
+    (folder / "fp16.tflite").write_bytes(tflite(network, fp16=True))
+    for precision, each in {"fp32": network, "int8": layers.quantised(network)}.items():
+        (folder / f"{precision}.tflite").write_bytes(tflite(each))
+        calls, constants = xnnpack(each)
+        (folder / f"{precision}.xnnpack.json").write_text(calls)
+        (folder / f"{precision}.xnnpack.bin").write_bytes(constants)

@@ -1,10 +1,11 @@
-"""Runs one model in ncnn or ONNX Runtime, inside the peer's own Python, which may be an emulated one.
+"""Runs one model in one peer, inside the peer's own Python, which may be an emulated one.
 
-Takes its task as JSON. Asked to count, it marks one inference for edgepack's QEMU plugin. Otherwise it
-prints the milliseconds of each inference. The ARMv7 Python has no NumPy.
+Takes its task as JSON, and prints its report as JSON. Asked to count, it marks one inference for edgepack's
+QEMU plugin. Otherwise it times the inferences.
 """
 
 import contextlib
+import ctypes
 import gc
 import json
 import os
@@ -16,7 +17,10 @@ from pathlib import Path
 from typing import Any
 
 Task = dict[str, Any]
-Infer = Callable[[], Any]
+Infer = Callable[[], list[Any]]
+"""Gives the outputs, as buffers of float32."""
+
+report: dict[str, Any] = {}
 
 
 def load_ncnn(task: Task, data: bytearray) -> Infer:
@@ -26,19 +30,19 @@ def load_ncnn(task: Task, data: bytearray) -> Infer:
     options = net.opt
     options.num_threads = task["threads"]
     options.use_vulkan_compute = options.use_bf16_storage = False
-    options.use_fp16_packed = options.use_fp16_storage = options.use_fp16_arithmetic = task["fp16"]
+    fp16 = task["precision"] != "fp32"  # ncnn's default, also for the float layers of an int8 model
+    options.use_fp16_packed = options.use_fp16_storage = options.use_fp16_arithmetic = fp16
     weights = task["weights"] or ncnn.DataReaderFromEmpty()
     if net.load_param(task["model"]) != 0 or net.load_model(weights) != 0:
         sys.exit(f"ncnn cannot load {task['model']}")
     values = memoryview(data).cast("f", task["shape"][1:])
     source = ncnn.Mat(values).clone()
-    input_name, output_names = net.input_names()[0], net.output_names()
+    input_name, output_names = net.input_names()[0], sorted(net.output_names())
 
-    def infer() -> Any:
+    def infer() -> list[Any]:
         with net.create_extractor() as extractor:
             extractor.input(input_name, source)
-            outputs = [extractor.extract(name)[1] for name in output_names]
-        return outputs[0]
+            return [extractor.extract(name)[1] for name in output_names]
 
     return infer
 
@@ -50,7 +54,69 @@ def load_onnxruntime(task: Task, data: bytearray) -> Infer:
     options.intra_op_num_threads = task["threads"]
     session = onnxruntime.InferenceSession(task["model"], options, providers=["CPUExecutionProvider"])
     feed = {session.get_inputs()[0].name: numpy.frombuffer(data, "f4").reshape(task["shape"])}
-    return lambda: session.run(None, feed)[0]
+    return lambda: session.run(None, feed)
+
+
+def load_litert(task: Task, data: bytearray) -> Infer:
+    numpy = import_module("numpy")
+    package = "tflite_runtime" if sys.maxsize < 2**32 else "ai_edge_litert"
+
+    interpreter = import_module(f"{package}.interpreter").Interpreter(
+        task["model"], num_threads=task["threads"]
+    )
+    interpreter.allocate_tensors()
+    (source,) = interpreter.get_input_details()
+    interpreter.set_tensor(source["index"], numpy.frombuffer(data, "f4").reshape(source["shape"]))
+    outputs = [output["index"] for output in interpreter.get_output_details()]
+    report["outside_xnnpack"] = not any(
+        source["index"] in node["inputs"] and set(outputs) == set(node["outputs"])
+        for node in interpreter._get_ops_details()
+        if node["op_name"] == "DELEGATE"
+    )
+
+    def infer() -> list[Any]:
+        interpreter.invoke()
+        return list(map(interpreter.get_tensor, outputs))
+
+    return infer
+
+
+def load_xnnpack(task: Task, data: bytearray) -> Infer:
+    """Debian's library, given the calls that `write_xnnpack` lists."""
+    library, model = ctypes.CDLL("libXNNPACK.so.0"), json.loads(Path(task["model"]).read_text())
+    constants = ctypes.create_string_buffer(Path(task["weights"]).read_bytes())
+
+    def argument(value: Any) -> Any:
+        if isinstance(value, list):
+            return (ctypes.c_size_t * len(value))(*value)
+        if isinstance(value, dict):
+            return ctypes.byref(constants, value["at"])
+        return ctypes.c_float(value) if isinstance(value, float) else value
+
+    def call(name: str, *arguments: Any) -> None:
+        words = [ctypes.c_size_t(each) if isinstance(each, int) else argument(each) for each in arguments]
+        if status := getattr(library, f"xnn_{name}")(*words):
+            sys.exit(f"xnn_{name} failed with status {status}")
+
+    subgraph, runtime = ctypes.c_void_p(), ctypes.c_void_p()
+    call("initialize", None)
+    call("create_subgraph", model["values"], 0, ctypes.byref(subgraph))
+    for name, *arguments in model["calls"]:
+        call(f"define_{name}", subgraph, *arguments)
+    library.pthreadpool_create.restype = ctypes.c_size_t
+    pool = library.pthreadpool_create(task["threads"]) if task["threads"] > 1 else None
+    call("create_runtime_v2", subgraph, pool, 0, ctypes.byref(runtime))
+    # Kernels may read a little beyond their input.
+    buffers = [ctypes.create_string_buffer(bytes(data), len(data) + 64)]
+    buffers += [(ctypes.c_float * size)() for size in model["externals"][1:]]
+    pairs = [word for index, buffer in enumerate(buffers) for word in (index, ctypes.addressof(buffer))]
+    call("setup_runtime", runtime, len(buffers), pairs)
+
+    def infer() -> list[Any]:
+        call("invoke_runtime", runtime)
+        return buffers[1:]
+
+    return infer
 
 
 def mark(which: int) -> None:
@@ -58,39 +124,41 @@ def mark(which: int) -> None:
         os.close(which)
 
 
-def save(task: Task, output: Any) -> None:
-    if task["output"]:
-        Path(task["output"]).write_bytes(memoryview(output).tobytes())
-
-
-def count(task: Task, infer: Infer) -> None:
+def count(task: Task, infer: Infer) -> list[Any]:
     start, boundary, stop = task["marks"]
     mark(start)
     for _ in range(task["warmup"]):
         infer()
     mark(boundary)
-    output = infer()
+    outputs = infer()
     mark(boundary)
     mark(stop)
-    save(task, output)
+    return outputs
 
 
-def measure(task: Task, infer: Infer) -> None:
+def measure(task: Task, infer: Infer) -> list[Any]:
     samples = []
     for _ in range(task["warmup"] + task["runs"]):
         start = time.perf_counter()
-        output = infer()
+        outputs = infer()
         samples.append((time.perf_counter() - start) * 1e3)
-    save(task, output)
-    print(json.dumps(samples[task["warmup"] :]))
+    report["samples_ms"] = samples[task["warmup"] :]
+    return outputs
 
 
 def main() -> None:
     task = json.loads(sys.argv[1])
-    load = {"ncnn": load_ncnn, "onnxruntime": load_onnxruntime}[task["peer"]]
-    infer = load(task, bytearray(Path(task["input"]).read_bytes()))
+    loaders = {
+        "ncnn": load_ncnn,
+        "onnxruntime": load_onnxruntime,
+        "litert": load_litert,
+        "xnnpack": load_xnnpack,
+    }
+    infer = loaders[task["peer"]](task, bytearray(Path(task["input"]).read_bytes()))
     gc.disable()
-    (count if task["marks"] else measure)(task, infer)
+    outputs = (count if task["marks"] else measure)(task, infer)
+    Path(task["output"]).write_bytes(b"".join(memoryview(each).tobytes() for each in outputs))
+    print(json.dumps(report))
 
 
 if __name__ == "__main__":

@@ -1,20 +1,33 @@
-"""ncnn and ONNX Runtime, installed into edgepack's cache folder, and run on the host or under QEMU."""
+"""The engines that edgepack is compared with, installed into its cache folder, and run here or under QEMU."""
 
 import json
 import os
 import sys
 import tempfile
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Literal
 
-from benchmarks.sysroot import board_prefix, call, debian_root, made_once
+import numpy as np
+
+from benchmarks.sysroot import board_prefix, call, debian_root, digest, made_once
 from edgepack.boards import counting
 from edgepack.boards.qemu import find_qemu
 from edgepack.boards.runner import Counts
 from edgepack.hardware.profile import Profile
 from edgepack.util.errors import EdgepackError
+from edgepack.util.files import StrPath
 
-VERSIONS = {"ncnn": "1.0.20261020", "onnxruntime": "1.32.0"}
+Precision = Literal["fp32", "fp16", "int8"]
+
+VERSIONS = {
+    "ncnn": "1.0.20261020",
+    "onnxruntime": "1.32.0",
+    "ai-edge-litert": "2.4.1",
+    "tflite-runtime": "2.14.0",
+    "pnnx": "20261020",
+}
 DRIVER = Path(__file__).with_name("peer_driver.py")
 
 _MACHINES = {"aarch64": "aarch64", "armv7": "armv7l"}
@@ -26,74 +39,100 @@ class Task:
     peer: str
     model: str
     weights: str | None
-    """ncnn's .bin file; None for zeros."""
+    """The second file of ncnn or XNNPACK. ncnn takes None for zeros."""
     input: str
     """A file of raw float32 values."""
     shape: tuple[int, ...]
-    output: str | None = None
     threads: int = 1
-    fp16: bool = False
+    precision: Precision = "fp32"
     warmup: int = 1
+    version: str | None = None
+    """Under QEMU, another release of the peer's wheel."""
 
 
-def peers_for(isa: str) -> list[str]:
-    """ONNX Runtime has no ARMv7 wheel."""
-    return ["ncnn"] if isa == "armv7" else list(VERSIONS)
+@dataclass(frozen=True)
+class Report:
+    outputs: np.ndarray
+    """All of them, one after another."""
+    samples_ms: list[float] = field(default_factory=list)
+    outside_xnnpack: bool = False
+    """Whether LiteRT ran any of the graph with its own kernels."""
 
 
-def _install(folder: Path, *arguments: str) -> None:
+def entrants(profile: Profile) -> list[tuple[str, Precision]]:
+    """For ARMv7, ONNX Runtime has no wheel and LiteRT's lacks XNNPACK, so Debian's XNNPACK also runs."""
+    peers = ["ncnn", "litert", *["xnnpack"] * (profile.isa == "armv7")]
+    precisions: list[Precision] = ["fp32", "int8"]
+    if profile.isa == "aarch64" and profile.core == "cortex-a76":
+        precisions.insert(1, "fp16")
+    pairs = [(peer, precision) for precision in precisions for peer in peers]
+    if profile.isa != "armv7":
+        pairs.insert(len(peers), ("onnxruntime", "fp32"))
+    return pairs
+
+
+def _installed(name: str, *arguments: str) -> Path:
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--only-binary=:all:"]
-    call(*pip, "--no-deps", "--target", folder, *arguments)
-
-
-def _pins(isa: str) -> list[str]:
-    return [f"{peer}=={VERSIONS[peer]}" for peer in peers_for(isa)]
+    return made_once(
+        f"{name}-{digest(*arguments)}", lambda folder: call(*pip, "--no-deps", "--target", folder, *arguments)
+    )
 
 
 def host_packages() -> Path:
     """The peers and their converters, for this Python. They find NumPy and PyTorch in its environment."""
-    packages = [*_pins("host"), "pnnx", "onnx", "protobuf"]
-    name = "-".join(["host", sys.implementation.cache_tag, *VERSIONS.values()])
-    return made_once(name, lambda folder: _install(folder, *packages))
+    pins = [f"{name}=={version}" for name, version in VERSIONS.items() if name != "tflite-runtime"]
+    return _installed(f"host-{sys.implementation.cache_tag}", *pins, "onnx", "protobuf", "flatbuffers")
 
 
 def _arm_python(isa: str) -> Path:
     return (debian_root(isa) / "usr/bin/python3").resolve()
 
 
-def _arm_packages(isa: str) -> Path:
-    python = _arm_python(isa).name.removeprefix("python")
-    tags = [f"manylinux_2_{minor}_{_MACHINES[isa]}" for minor in range(17, 37)]
-    options = [f"--python-version={python}", *(f"--platform={tag}" for tag in tags)]
-    packages = _pins(isa) + ["numpy"] * (isa == "aarch64")
-    name = "-".join([isa, python, *VERSIONS.values()])
-    return made_once(name, lambda folder: _install(folder, *options, *packages))
+def _arm_paths(task: Task, isa: str) -> list[Path]:
+    """Where the emulated Python finds the peer and NumPy."""
+    debian = debian_root(isa) / "usr/lib/python3/dist-packages"
+    if task.peer == "xnnpack":
+        return [debian]
+    litert = "tflite-runtime" if isa == "armv7" else "ai-edge-litert"
+    wheel = litert if task.peer == "litert" else task.peer
+    tags = [f"--platform=manylinux_2_{minor}_{_MACHINES[isa]}" for minor in range(17, 37)]
+    python = f"--python-version={_arm_python(isa).name.removeprefix('python')}"
+    return [
+        _installed(f"{isa}-{wheel}", python, *tags, f"{wheel}=={task.version or VERSIONS[wheel]}"),
+        debian,
+    ]
+
+
+def _drive(python: Sequence[StrPath], task: Task, environment: dict[str, str], **request: object) -> Report:
+    environment = environment | _ENVIRONMENT | {"OMP_NUM_THREADS": str(task.threads)}
+    with tempfile.NamedTemporaryFile() as output:
+        text = json.dumps(asdict(task) | {"marks": None, "runs": 1, "output": output.name} | request)
+        printed = call(*python, DRIVER, text, env=environment)
+        return Report(np.fromfile(output.name, "f4"), **json.loads(printed))
+
+
+def emulate(task: Task, profile: Profile, options: Sequence[str] = ()) -> Report:
+    """The warm-up and one marked inference, under QEMU with these options."""
+    marks = [counting.MARK_START, counting.MARK_BOUNDARY, counting.MARK_STOP]
+    environment = {"PYTHONPATH": os.pathsep.join(map(str, _arm_paths(task, profile.isa)))}
+    with tempfile.TemporaryDirectory() as prefix:
+        board_prefix(profile, Path(prefix))
+        python = [*find_qemu(profile), "-L", prefix, *options, _arm_python(profile.isa), "-S"]
+        return _drive(python, task, environment, marks=marks)
 
 
 def count(task: Task, profile: Profile) -> Counts:
     """One inference under QEMU."""
-    qemu = find_qemu(profile)
-    if not counting.takes_plugin(qemu[0], profile.isa):
+    if not counting.takes_plugin(find_qemu(profile)[0], profile.isa):
         raise EdgepackError(
             "counting the peers needs a QEMU that takes edgepack's plugin, such as Debian 12's"
         )
-    marks = [counting.MARK_START, counting.MARK_BOUNDARY, counting.MARK_STOP]
-    environment = _ENVIRONMENT | {"PYTHONPATH": str(_arm_packages(profile.isa)), "OMP_NUM_THREADS": "1"}
-    with tempfile.TemporaryDirectory() as prefix, counting.by_plugin(profile) as tally:
-        board_prefix(profile, Path(prefix))
-        python = [
-            str(_arm_python(profile.isa)),
-            "-S",
-            str(DRIVER),
-            json.dumps(asdict(task) | {"marks": marks}),
-        ]
-        call(*qemu, "-L", prefix, *tally.options, *python, env=environment)
+    with counting.by_plugin(profile) as tally:
+        emulate(task, profile, tally.options)
     return tally.intervals()[0]
 
 
-def time_on_host(task: Task, warmup: int, runs: int) -> list[float]:
-    """Milliseconds of each inference, in a process of its own: no idle threads outlive it."""
-    environment = {**os.environ, **_ENVIRONMENT, "PYTHONPATH": str(host_packages())}
-    environment["OMP_NUM_THREADS"] = str(task.threads)
-    request = json.dumps(asdict(task) | {"marks": None, "warmup": warmup, "runs": runs})
-    return json.loads(call(sys.executable, DRIVER, request, env=environment))
+def time_on_host(task: Task, warmup: int, runs: int) -> Report:
+    """In a process of its own: no idle threads outlive it."""
+    environment = {**os.environ, "PYTHONPATH": str(host_packages())}
+    return _drive([sys.executable], task, environment, warmup=warmup, runs=runs)

@@ -64,6 +64,6 @@ def _count(model: Path, shape: tuple[int, ...], core: str) -> dict[str, object]:
     """
     with tempfile.NamedTemporaryFile() as source:
         np.full(shape, 0.01, np.float32).tofile(source.name)
-        task = peers.Task("ncnn", str(model.absolute()), None, source.name, shape, fp16=True, warmup=0)
+        task = peers.Task("ncnn", str(model.absolute()), None, source.name, shape, precision="fp16", warmup=0)
         counts = peers.count(task, emulated_core(core))
     return {"version": 1, "ncnn": peers.VERSIONS["ncnn"], "counts": asdict(counts)}

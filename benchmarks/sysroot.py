@@ -1,5 +1,6 @@
 """Debian's ARM Python and C libraries, unpacked into the cache, and dressed as a board for `qemu -L`."""
 
+import hashlib
 import shutil
 import subprocess
 import tempfile
@@ -14,6 +15,7 @@ from edgepack.util.files import StrPath, cache_dir
 from edgepack.util.progress import step
 
 _DEBIAN_NAMES = {"aarch64": "arm64", "armv7": "armhf"}
+_DEBIAN_PACKAGES = ["python3", "libstdc++6", "libgomp1", "libxnnpack0", "python3-numpy"]
 
 
 def call(*command: StrPath, env: dict[str, str] | None = None, cwd: Path | None = None) -> str:
@@ -24,6 +26,17 @@ def call(*command: StrPath, env: dict[str, str] | None = None, cwd: Path | None 
     if done.returncode != 0:
         raise EdgepackError(f"{command[0]} failed with status {done.returncode}:\n{done.stderr[-2000:]}")
     return done.stdout
+
+
+def digest(*facts: object) -> str:
+    """A name for all of these. A path stands for its file's bytes."""
+    total = hashlib.sha256()
+    for fact in facts:
+        content = fact.read_bytes() if isinstance(fact, Path) else fact
+        total.update(
+            hashlib.sha256(content if isinstance(content, bytes) else str(content).encode()).digest()
+        )
+    return total.hexdigest()[:16]
 
 
 def made_once(name: str, fill: Callable[[Path], None]) -> Path:
@@ -61,32 +74,32 @@ def debian_root(isa: str) -> Path:
             }
             apt = ["apt-get", "-qq", *(f"-o{key}={value}" for key, value in settings.items())]
             call(*apt, "update")
-            call(
-                *apt,
-                "install",
-                "--download-only",
-                "--no-install-recommends",
-                "python3",
-                "libstdc++6",
-                "libgomp1",
-            )
+            call(*apt, "install", "--download-only", "--no-install-recommends", *_DEBIAN_PACKAGES)
             for package in (state / "archives").glob("*.deb"):
                 call("dpkg", "-x", package, root)
+        # Installing would have put NumPy's linear algebra on the library path.
+        for library in [*root.glob("usr/lib/*/blas/*"), *root.glob("usr/lib/*/lapack/*")]:
+            (library.parents[1] / library.name).symlink_to(library.relative_to(library.parents[1]))
 
-    return made_once(f"debian-{architecture}", fill)
+    return made_once(f"debian-{architecture}-{digest(*_DEBIAN_PACKAGES)}", fill)
 
 
 def board_prefix(profile: Profile, prefix: Path) -> None:
-    """Fill `prefix` with the libraries and with the board's description of its CPUs.
-
-    QEMU falls back to the host's files, from which ncnn would choose the wrong kernels and tiles.
-    """
+    """Fill `prefix` with the libraries and with the board's description of its CPUs."""
     root = debian_root(profile.isa)
     (prefix / "usr").symlink_to(root / "usr")
     (prefix / "lib").symlink_to(root / "lib" if (root / "lib").exists() else root / "usr/lib")
+    for name, text in cpu_files(profile).items():
+        (prefix / name).parent.mkdir(parents=True, exist_ok=True)
+        (prefix / name).write_text(text + "\n")
+
+
+def cpu_files(profile: Profile) -> dict[str, str]:
+    """QEMU falls back to the host's files, from which the peers would choose the wrong kernels and tiles."""
     cpus = range(profile.cores)
     everyone = f"{2**profile.cores - 1:x}"
     files = {f"sys/devices/system/cpu/{name}": f"0-{cpus[-1]}" for name in ("possible", "present", "online")}
+    files["sys/devices/system/cpu/kernel_max"] = "255"
     architecture = 7 if profile.isa == "armv7" else 8
     files["proc/cpuinfo"] = "\n".join(
         f"processor\t: {cpu}\nCPU implementer\t: 0x41\nCPU architecture: {architecture}\n"
@@ -99,7 +112,10 @@ def board_prefix(profile: Profile, prefix: Path) -> None:
         folder = f"sys/devices/system/cpu/cpu{cpu}"
         files[f"{folder}/topology/thread_siblings"] = own
         files[f"{folder}/topology/thread_siblings_list"] = str(cpu)
-        files[f"{folder}/cpufreq/cpuinfo_max_freq"] = str(round(profile.clock_ghz * 1e6))
+        for name in ("core_siblings_list", "package_cpus_list", "cluster_cpus_list"):
+            files[f"{folder}/topology/{name}"] = f"0-{cpus[-1]}"
+        for name in ("cpuinfo_max_freq", "cpuinfo_min_freq"):
+            files[f"{folder}/cpufreq/{name}"] = str(round(profile.clock_ghz * 1e6))
         files[f"{folder}/regs/identification/midr_el1"] = f"{0x410F0000 | profile.cpu_part << 4:#018x}"
         caches = [
             (1, "Data", profile.l1_bytes, own),
@@ -111,6 +127,4 @@ def board_prefix(profile: Profile, prefix: Path) -> None:
         for index, (level, kind, size, shared) in enumerate(caches):
             facts = {"level": level, "type": kind, "size": f"{size // 1024}K", "shared_cpu_map": shared}
             files |= {f"{folder}/cache/index{index}/{key}": str(value) for key, value in facts.items()}
-    for name, text in files.items():
-        (prefix / name).parent.mkdir(parents=True, exist_ok=True)
-        (prefix / name).write_text(text + "\n")
+    return files

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from edgepack.models.zoo.mobilenet import MobileNetV2
-from edgepack.models.zoo.resnet import BasicBlock, CifarResNet, ResNet
+from edgepack.models.zoo.mobilenet import InvertedResidual, MobileNetV2
+from edgepack.models.zoo.resnet import BasicBlock, Bottleneck, CifarResNet, ResNet
 from edgepack.nn import BasisConv2d, BinaryConv2d, LowRankConv2d
 
 
@@ -106,6 +106,68 @@ def _layer(kind: Callable[..., nn.Module], channels: int, **options: int) -> Cal
     return lambda: nn.Sequential(kind(channels, channels, 3, padding=1, **options))
 
 
+def _unit(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Sequential:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU())
+
+
+def _separable(inputs: int, *steps: tuple[int, int], kernel: int = 3) -> nn.Sequential:
+    """A depthwise and a 1x1 convolution for each step's output channels and stride."""
+    units = nn.Sequential()
+    for outputs, stride in steps:
+        units.extend([_unit(inputs, inputs, kernel, stride, groups=inputs), _unit(inputs, outputs, 1)])
+        inputs = outputs
+    return units
+
+
+def _classifier(inputs: int, classes: int) -> nn.Module:
+    return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, classes))
+
+
+def _mobilenet_v1() -> nn.Module:
+    steps = [(64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2), *[(512, 1)] * 5, (1024, 2), (1024, 1)]
+    return nn.Sequential(_unit(3, 32, 3, 2), _separable(32, *steps), _classifier(1024, 1000))
+
+
+class Detector(nn.Module):
+    """Like SSD: at four scales, a box and three scores for each of three anchors."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        stem = _unit(3, 16, 3, 2), _separable(16, (32, 1), (48, 2), (48, 1), (64, 2))
+        self.stages = nn.ModuleList(
+            [
+                nn.Sequential(*stem, BasicBlock(64, 64, 1, True)),
+                _separable(64, (128, 2), (128, 1), (128, 1), kernel=5),
+                _separable(128, (256, 2), (256, 1)),
+                nn.Sequential(_unit(256, 64, 1), _unit(64, 128, 3, 2)),
+            ]
+        )
+        self.heads = nn.ModuleList(nn.Conv2d(width, 21, 3, padding=1) for width in (64, 128, 256, 128))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        outputs = []
+        for stage, head in zip(self.stages, self.heads, strict=True):
+            x = stage(x)
+            outputs.append(head(x))
+        return tuple(outputs)
+
+
+def _odd_widths() -> nn.Module:
+    """As channel pruning leaves a network: no width is a multiple of a vector, and no map of a tile."""
+    return nn.Sequential(
+        _unit(3, 19, 3, 2),
+        BasicBlock(19, 19, 1, True),
+        BasicBlock(19, 37, 2, True),
+        InvertedResidual(37, 37, 1, 5),
+        BasicBlock(37, 75, 2, True),
+        InvertedResidual(75, 75, 1, 3),
+        Bottleneck(75, 157, 2, True),
+        BasicBlock(157, 157, 1, True),
+        _classifier(157, 43),
+    )
+
+
 _CIFAR, _IMAGENET = (1, 3, 32, 32), (1, 3, 224, 224)
 
 WORKLOADS = {
@@ -120,3 +182,13 @@ WORKLOADS = {
     "basis-layer": Workload(_layer(BasisConv2d, 128, splits=2, basis_size=32), (1, 128, 48, 48)),
     "binary-layer": Workload(_layer(BinaryConv2d, 256), (1, 256, 14, 14), peers=False),
 }
+
+HELD_OUT = {
+    "resnet50": Workload(partial(ResNet, Bottleneck, (3, 4, 6, 3)), _IMAGENET),
+    "detector": Workload(Detector, (1, 3, 240, 320)),
+    "odd-widths": Workload(_odd_widths, (1, 3, 145, 177)),
+}
+"""Nothing is tuned on these, so they show whether a gain is general."""
+
+MOBILENET_V1 = Workload(_mobilenet_v1, _IMAGENET)
+"""XNNPACK has published times for it."""

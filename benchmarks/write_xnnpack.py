@@ -1,0 +1,68 @@
+"""A network as the calls that define it in XNNPACK's subgraph interface, for `peer_driver` to make."""
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+
+from benchmarks.layers import Layer, Network, Value
+
+_FP32, _QINT8, _QINT32, _QCINT8, _QCINT32 = 1, 3, 5, 6, 7  # enum xnn_datatype
+_EXTERNAL_INPUT, _EXTERNAL_OUTPUT = 1, 2
+
+
+def _node(layer: Layer) -> list[Any]:
+    """The function, and its arguments before the values."""
+    (above, left), clamp = layer.padding, list(map(float, layer.clamp))
+    window = [above, left, above, left, *layer.kernel, *layer.stride, 1, 1]
+    channels = layer.inputs[0].shape[-1]
+    match layer.kind:
+        case "conv":
+            outputs, *_, inputs = layer.inputs[1].shape
+            groups = channels // inputs
+            return ["convolution_2d", *window, groups, inputs, outputs // groups, *clamp]
+        case "depthwise":
+            return ["depthwise_convolution_2d", *window, 1, channels, *clamp]
+        case "max_pool":
+            return ["max_pooling_2d", *window, *clamp]
+        case "convert":
+            return ["convert"]
+    names = {"linear": "fully_connected", "add": "add2", "mean": "global_average_pooling_2d"}
+    return [names[layer.kind], *clamp]
+
+
+def xnnpack(network: Network) -> tuple[str, bytes]:
+    """The calls as JSON, and their constants. A list is an array of sizes; `{"at": n}` points to byte n."""
+    ids = {value: index for index, value in enumerate([network.input, *network.outputs])}
+    externals = [math.prod(value.shape) for value in ids]
+    for layer in network.layers:
+        for value in [*layer.inputs, layer.output]:
+            ids.setdefault(value, len(ids))
+    constants = bytearray()
+
+    def pointer(array: np.ndarray | None) -> dict[str, int] | None:
+        if array is None:
+            return None
+        at = len(constants)
+        constants.extend(array.tobytes() + bytes(-array.nbytes % 64))
+        return {"at": at}
+
+    calls = []
+    for value, index in ids.items():
+        flags = _EXTERNAL_INPUT if index == 0 else _EXTERNAL_OUTPUT * (index < len(externals))
+        scales = pointer(value.scales)
+        calls.append([*_value(value, scales), value.shape, pointer(value.data), index, flags, [0]])
+    calls += [[*_node(each), *map(ids.get, [*each.inputs, each.output]), 0] for each in network.layers]
+    return json.dumps({"values": len(ids), "externals": externals, "calls": calls}), bytes(constants)
+
+
+def _value(value: Value, scales: dict[str, int] | None) -> list[Any]:
+    """The function, and its arguments before the shape."""
+    rank, is_bias = len(value.shape), len(value.shape) == 1
+    if value.scales is None:
+        return ["tensor_value", _FP32, rank]
+    if len(value.scales) == 1:
+        kind = _QINT32 if is_bias else _QINT8
+        return ["quantized_tensor_value", kind, value.zero_point, float(value.scales[0]), rank]
+    return ["channelwise_quantized_tensor_value", _QCINT32 if is_bias else _QCINT8, scales, rank, value.axis]
