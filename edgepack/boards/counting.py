@@ -1,165 +1,123 @@
 """Counting a program's work under `qemu-user`, between the marks that it makes (`runtime/marks.h`).
 
-Where QEMU takes our plugin, that counts instructions and simulates caches. Elsewhere QEMU's execution log
-gives the same instruction counts, more slowly, and no traffic.
+Our plugin (`runtime/qemu_plugin.c`) says which code ran, and where its data came from. Here that code is priced
+on the core's pipeline.
 """
 
-import os
-import platform
-import re
-import subprocess
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cache
-from itertools import pairwise
+from dataclasses import dataclass
+from functools import cache, lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import BinaryIO
+from typing import get_args
 
-from edgepack.boards.runner import Counts
+from edgepack.boards.emulator import plugin_options
+from edgepack.hardware import pipeline
+from edgepack.hardware.decoding import InstructionSet, decode
+from edgepack.hardware.pipeline import Instruction, core_table
 from edgepack.hardware.profile import Profile
-from edgepack.runtime import zig
+from edgepack.hardware.timing import Access, Level, Share, Transfer, Usage
 
 MARK_START, MARK_BOUNDARY, MARK_STOP = -7700001, -7700002, -7700003
 
-_CLOSE_SYSCALL = {"armv7": 6, "aarch64": 57}
-
-# Vector floating-point multiply-adds and multiply-subtracts: (instruction set, mask, value) of the
-# little-endian word, in which the halves of a Thumb instruction are swapped.
-_MULTIPLY_ADDS = {
-    "aarch64": [
-        ("arm", 0xBF20FC00, 0x0E20CC00),  # fmla
-        ("arm", 0xBF60FC00, 0x0E400C00),  # fmla, half precision
-        ("arm", 0xBF00B400, 0x0F001000),  # fmla by element
-    ],
-    "armv7": [
-        ("arm", 0xFF800E10, 0xF2000C10),  # vmla and vfma
-        ("arm", 0xFEB00B50, 0xF2A00140),  # vmla by element
-        ("thumb", 0x0E10FF80, 0x0C10EF00),
-        ("thumb", 0x0B50EFB0, 0x0140EFA0),
-    ],
-}
+_CONTEXT = 12  # instructions before a run that can still hold it up
 
 
 @dataclass
 class Tally:
+    profile: Profile
     options: list[str]
     """To pass to QEMU."""
-    totals: list[list[int]] = field(default_factory=list)
-    """After the run, at each boundary: instructions, multiply-adds and any traffic so far."""
+    text: str = ""
+    """After the run, what the plugin printed. It depends on the caches and the prefetcher, but on no timing."""
 
-    def intervals(self) -> list[Counts]:
-        """The work between each boundary and the next."""
-        counts = []
-        for before, after in pairwise(self.totals):
-            instructions, multiply_adds, *traffic = (b - a for a, b in zip(before, after, strict=True))
-            counts.append(Counts(instructions, traffic[0] if traffic else None, multiply_adds))
-        return counts
+    def calls(self) -> list[Usage]:
+        return read_calls(self.text, self.profile)
 
 
-def _plugin_option(isa: str, out: Path, more: Sequence[str] = ()) -> list[str]:
-    flags = [*zig.target_flags(platform.machine(), glibc=True), "-shared", "-fvisibility=hidden"]
-    parts = [
-        f"file={zig.compile_cached('qemu_plugin.c', '.so', flags)}",
-        f"out={out}",
-        f"close={_CLOSE_SYSCALL[isa]}",
-        *(f"{kind}={mask:x}:{value:x}" for kind, mask, value in _MULTIPLY_ADDS[isa]),
-        *more,
+def memory_arguments(profile: Profile) -> list[str]:
+    """All that the plugin knows of the board."""
+    memory = core_table(profile.core).memory
+    caches = {"l1": (profile.l1_bytes, memory.l1), "shared": (profile.llc_bytes, memory.l2)}
+    if profile.llc_bytes > profile.l2_bytes:
+        caches |= {"l2": (profile.l2_bytes, memory.l2), "shared": (profile.llc_bytes, memory.l3 or memory.l2)}
+    streams = ":".join(f"{value:d}" for value in memory.streams.model_dump().values())
+    return [
+        *(f"{key}={size}:{c.ways}:{c.random:d}" for key, (size, c) in caches.items()),
+        f"streams={streams}",
     ]
-    return ["-plugin", ",".join(part.replace(",", ",,") for part in parts)]
-
-
-@cache
-def takes_plugin(qemu: str, isa: str) -> bool:
-    """Whether this QEMU loads the plugin. Some builds have no plugins, and from 9.0 the interface differs."""
-    if platform.machine() not in ("x86_64", "aarch64"):
-        return False
-    with TemporaryDirectory(prefix="edgepack-count-") as name:
-        # QEMU opens its program, then loads plugins, then looks inside the program.
-        out, empty = Path(name, "totals"), Path(name, "empty")
-        empty.touch()
-        subprocess.run([qemu, *_plugin_option(isa, out), empty], capture_output=True)
-        return out.exists()
 
 
 @contextmanager
-def by_plugin(profile: Profile, cache: bool = True) -> Iterator[Tally]:
-    """Count the run made inside the block, with the board's caches unless `cache` is off."""
-    caches = [f"l1={profile.l1_bytes}", f"llc={profile.llc_bytes}"] if cache else []
+def counted(profile: Profile, cache: bool = True, dry: bool = False) -> Iterator[Tally]:
+    """Count the run that `find_qemu(profile)` makes inside the block, given the tally's options.
+
+    The board's caches are simulated unless `cache` is off. A `dry` run skips the multiply-adds of floats and the
+    dot products. It is quicker and its outputs are void, and its counts are the same unless they steer branches.
+    """
     with TemporaryDirectory(prefix="edgepack-count-") as name:
-        out = Path(name, "totals")
-        tally = Tally(_plugin_option(profile.isa, out, caches))
+        out = Path(name, "counts")
+        arguments = [*memory_arguments(profile) * cache, f"dry={dry:d}"]
+        tally = Tally(profile, plugin_options(profile, out, arguments))
         yield tally
-        tally.totals = [list(map(int, line.split())) for line in out.read_text().splitlines()]
+        tally.text = out.read_text()
 
 
-@contextmanager
-def by_log(isa: str) -> Iterator[Tally]:
-    """The same without a plugin or caches. The log is read as it is written: it runs to gigabytes."""
-    with TemporaryDirectory(prefix="edgepack-count-") as name, ThreadPoolExecutor(1) as reader:
-        pipe = Path(name, "log")
-        os.mkfifo(pipe)
-        tally = Tally(["-d", "in_asm,exec,nochain,strace", "-D", str(pipe)])
-        # With a writer of our own, the reader neither waits for a failed QEMU nor stops before it starts.
-        writer = os.open(pipe, os.O_RDWR)
-        with pipe.open("rb") as log:
-            totals = reader.submit(read_log, log, isa)
-            try:
-                yield tally
-            finally:
-                os.close(writer)
-                tally.totals = totals.result()
+@lru_cache(maxsize=1 << 14)
+def _run_cycles(core: str, code: tuple[Instruction, ...], after: tuple[Instruction, ...] | None) -> float:
+    table = core_table(core)
+    return pipeline.loop_cycles(table, code) if after is None else pipeline.cycles(table, code, after)
 
 
-# A block's code is logged once, just before it first runs: as hexadecimal bytes, or, where QEMU has a
-# disassembler, one instruction a line. Each run of it is then a line with the address of its translation.
-_EVENT = re.compile(
-    rb"\n(?:IN:[^\n]*(?P<code>(?:\n(?!Trace )[^\n]*)*)(?=\nTrace \d+: (?P<block>\w+))|\d+ close\(%d\))"
-    % MARK_BOUNDARY
-)
-_RUN = re.compile(rb"Trace \d+: (\w+)")
-_BYTES = re.compile(rb"^OBJD-T: (\w+)", re.MULTILINE)
-_LISTED = re.compile(rb"^0x\w+:  ([0-9a-f]{8}|[0-9a-f]{4}(?: [0-9a-f]{4})?) ", re.MULTILINE)
+def read_calls(text: str, profile: Profile) -> list[Usage]:
+    """The work between each boundary and the next, from what the plugin printed."""
+    table = core_table(profile.core)
+    ending_at: dict[int, tuple[bytes, InstructionSet]] = {}
 
+    def backwards(end: int, start: int) -> tuple[Instruction, ...]:
+        code = []
+        while end > start and end in ending_at:
+            code.append(decode(*ending_at[end]))
+            end -= len(ending_at[end][0])
+        return tuple(reversed(code))
 
-def read_log(log: BinaryIO, isa: str) -> list[list[int]]:
-    """The running totals of instructions and multiply-adds at each boundary."""
-    blocks: dict[bytes, tuple[int, int]] = {}
-    totals, now, pending = [], [0, 0], b""
+    @cache
+    def run(after: int, start: int, end: int) -> tuple[int, float]:
+        """Instructions and cycles. A run that follows its own last branch is the body of a loop."""
+        code = backwards(end, start)
+        before = () if table.window else backwards(after, after - 4 * _CONTEXT)
+        return len(code), _run_cycles(profile.core, code, None if after == end else before)
 
-    def add_runs(text: bytes, start: int, end: int) -> None:
-        for block, times in Counter(_RUN.findall(text, start, end)).items():
-            instructions, multiply_adds = blocks.get(block, (0, 0))
-            now[0] += times * instructions
-            now[1] += times * multiply_adds
-
-    while True:
-        more = log.read(1 << 22)
-        text = pending + more
-        # Stop at the end of a run's line, so that no block is parted from its first run.
-        last_run = text.rfind(b"\nTrace ", 0, text.rfind(b"\n"))
-        end = len(text) if not more else 0 if last_run < 0 else text.find(b"\n", last_run + 1)
-        position = 0
-        for event in _EVENT.finditer(text, 0, end):
-            add_runs(text, position, event.start())
-            position = event.end()
-            if event["block"]:
-                blocks[event["block"]] = _count_block(event["code"], isa)
-            else:
-                totals.append(list(now))
-        add_runs(text, position, end)
-        pending = text[end:]
-        if not more:
-            return totals
-
-
-def _count_block(listing: bytes, isa: str) -> tuple[int, int]:
-    """Raw bytes are taken four at a time: edgepack's programs hold no Thumb code."""
-    code = bytes.fromhex(b"".join(_BYTES.findall(listing)).decode())
-    words = [int.from_bytes(code[at : at + 4], "little") for at in range(0, len(code), 4)]
-    words += [int(b"".join(reversed(halves.split())), 16) for halves in _LISTED.findall(listing)]
-    patterns = _MULTIPLY_ADDS[isa]
-    return len(words), sum(any(word & mask == value for _, mask, value in patterns) for word in words)
+    calls: list[Usage] = []
+    stages: list[list[Share]] = []
+    instructions: dict[int, int] = defaultdict(int)
+    cycles: dict[int, float] = defaultdict(float)
+    transfers: dict[int, list[Transfer]] = defaultdict(list)
+    for line in text.splitlines():
+        kind, *fields = line.split()
+        match kind, *map(int, fields):
+            case "code", address, instruction_set, size, word:
+                ending_at[address + size] = (
+                    word.to_bytes(size, "little"),
+                    get_args(InstructionSet)[instruction_set],
+                )
+            case "run", thread, after, start, end, times:
+                length, each = run(after, start, end)
+                instructions[thread] += times * length
+                cycles[thread] += times * each
+            case "wrong", thread, branches:
+                cycles[thread] += branches * table.mispredict_cycles
+            case "lines", thread, level, access, lines, gaps, leads:
+                transfers[thread].append(
+                    Transfer(Level(level), Access(access), lines, gaps / lines, leads / lines)
+                )
+            case ("join",) if instructions:
+                stages.append([Share(count, cycles[t], transfers[t]) for t, count in instructions.items()])
+                for totals in (instructions, cycles, transfers):
+                    totals.clear()
+            case ("boundary",):
+                calls.append(Usage(stages))
+                stages = []
+    return calls[1:]

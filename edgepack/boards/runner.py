@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from edgepack.formats.bundle import Bundle
 from edgepack.formats.record import Conditions, Timing
 from edgepack.hardware.profile import Profile
+from edgepack.hardware.timing import Usage
 from edgepack.util.dtype import DTYPES, FLOAT32, DType
 from edgepack.util.errors import EdgepackError
 
@@ -68,13 +69,13 @@ class Job:
 
 @dataclass(frozen=True)
 class Counts:
-    """The work of one kernel call on one thread, as counted under QEMU."""
+    """The work of one kernel call on all its threads, as counted under QEMU."""
 
     instructions: int
     traffic_bytes: int | None = None
     """Last-level cache misses and write-backs; None where the cache was not simulated."""
-    multiply_adds: int = 0
-    """How many of `instructions` are vector floating-point multiply-adds."""
+    usage: Usage = field(default=Usage(()), repr=False)
+    """All that was counted, thread by thread; `hardware.timing.price` turns it into time."""
 
 
 @dataclass(frozen=True)

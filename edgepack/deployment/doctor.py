@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Literal, Unpack
 
-from edgepack.boards.qemu import find_qemu
+from edgepack.boards.emulator import find_qemu
 from edgepack.boards.runner import Runner
 from edgepack.boards.select import Hosts, SshKeywords, Target, find_target, refuse_unknown
 from edgepack.boards.ssh import SshRunner

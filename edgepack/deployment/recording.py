@@ -8,8 +8,9 @@ from typing import Any
 from edgepack.boards.runner import Result
 from edgepack.formats.bundle import Manifest
 from edgepack.formats.record import Conditions, Estimate, Layer, RunRecord, spread, suspicions
-from edgepack.hardware.cost import estimate_error, estimate_parts_ms
+from edgepack.hardware.cost import estimate_error
 from edgepack.hardware.profile import Profile
+from edgepack.hardware.timing import price
 from edgepack.measure.latency import LatencyModel
 
 
@@ -32,7 +33,7 @@ def make_record(
             counts = result.kernel_counts[index]
             counted = {"instructions": counts.instructions, "traffic_bytes": counts.traffic_bytes}
             if counts.traffic_bytes is not None:
-                counted["memory_ms"] = estimate_parts_ms(profile, 0, counts.traffic_bytes, result.threads)[1]
+                counted["memory_ms"] = price(profile, counts.usage).memory_ms
         described = kernel.model_dump(include=set(Layer.model_fields))
         layers.append(
             Layer(

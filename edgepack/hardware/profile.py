@@ -27,6 +27,11 @@ class Cost(BaseModel):
     """The same for the rate of traffic. Near zero where one core already saturates the memory."""
     sync_us: float = Field(default=3.0, ge=0)
     """What a call costs to share among threads."""
+    memory_gb_s: float = Field(default=4, gt=0)
+    """The rate at which one thread reads memory."""
+    shared_memory_gb_s: float | None = Field(default=None, gt=0)
+    """The same for all threads together, if it differs."""
+    memory_latency_ns: float = Field(default=130, ge=0)
     source: str
     error: float | None = Field(default=None, ge=0)
     """The median relative error of the fit on one thread; absent if it was never validated."""

@@ -3,7 +3,6 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -45,25 +44,12 @@ static void infer_traced(ep_engine *engine, timings *times, ep_output *trace) {
     count_inference(times, now_ms() - start);
 }
 
-/* Straight to the kernel on ARM, since libc's wrapper would add its instructions to every call's count. */
-static inline void mark(long which) {
-#if defined(__aarch64__)
-    register long argument __asm__("x0") = which, number __asm__("x8") = SYS_close;
-    __asm__ volatile("svc #0" : "+r"(argument) : "r"(number) : "memory");
-#elif defined(__arm__) && !defined(__thumb__)
-    register long argument __asm__("r0") = which, number __asm__("r7") = SYS_close;
-    __asm__ volatile("svc #0" : "+r"(argument) : "r"(number) : "memory");
-#else
-    syscall(SYS_close, which);
-#endif
-}
-
 static __attribute__((noinline)) void infer_marked(ep_engine *engine, timings *times) {
     double start = now_ms();
-    mark(EP_MARK_BOUNDARY);
+    ep_mark(EP_MARK_BOUNDARY);
     for (int32_t i = 0; i < engine->model->call_count; i++) {
         ep_engine_call(engine, i);
-        mark(EP_MARK_BOUNDARY);
+        ep_mark(EP_MARK_BOUNDARY);
     }
     count_inference(times, now_ms() - start);
 }
@@ -98,12 +84,12 @@ static void time_calls(ep_engine *engine, timings *times, size_t runs) {
 
 static void benchmark(ep_engine *engine, const ep_options *options, timings *times) {
     times->samples_ms = ep_allocate(options->runs, sizeof *times->samples_ms);
-    if (options->marks) mark(EP_MARK_START);
+    if (options->marks) ep_mark(EP_MARK_START);
     for (int run = 0; run < options->warmup; run++) infer(engine, times);
     for (int run = 0; run < options->runs; run++) times->samples_ms[run] = infer(engine, times);
     if (options->marks) {
         for (int run = 0; run < options->profile; run++) infer_marked(engine, times);
-        mark(EP_MARK_STOP);
+        ep_mark(EP_MARK_STOP);
     } else if (options->profile > 0) {
         time_calls(engine, times, options->profile);
     }
@@ -173,6 +159,7 @@ int main(int argc, char **argv) {
     }
     ep_output *trace = options.trace ? ep_output_open(options.trace) : NULL;
 
+    ep_pool_in_turn = options.in_turn;
     ep_engine *engine = ep_engine_create(model, options.threads, true);
     if (!engine)
         ep_fail(EP_FAILED,

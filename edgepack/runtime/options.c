@@ -32,7 +32,8 @@ static _Noreturn void help(const char *name, const ep_model *model) {
            "  --profile N     further inferences, which time each kernel call (default 0)\n"
            "  --deadline S    give up after S seconds, with status %d\n"
            "  --trace FILE    save what a binary network's layers compute, for checking\n"
-           "  --marks         under --profile, mark each call for an emulator instead of timing it\n\n",
+           "  --marks         under --profile, mark each call for an emulator instead of timing it\n"
+           "  --in-turn       for an emulator: do the threads' shares one after another, and mark each\n\n",
            name, (int)model->threads, EP_PAST_DEADLINE);
     print_tensors("input", model->inputs, model->input_count);
     print_tensors("output", model->outputs, model->output_count);
@@ -63,6 +64,7 @@ ep_options ep_parse_options(int argc, char **argv, const ep_model *model) {
                                           {"trace", required_argument, NULL, 'T'},
                                           {"deadline", required_argument, NULL, 'd'},
                                           {"marks", no_argument, NULL, 'm'},
+                                          {"in-turn", no_argument, NULL, 'I'},
                                           {"help", no_argument, NULL, 'h'},
                                           {NULL, 0, NULL, 0}};
     ep_options options = {.inputs = ep_allocate(argc, sizeof(char *)),
@@ -81,6 +83,7 @@ ep_options ep_parse_options(int argc, char **argv, const ep_model *model) {
         case 't': options.threads = number("--threads", 1, EP_MAX_THREADS); break;
         case 'd': options.deadline_s = number("--deadline", 1, MAX_DEADLINE_S); break;
         case 'm': options.marks = true; break;
+        case 'I': options.in_turn = true; break;
         case 'h': help(argv[0], model);
         case ':': ep_fail(EP_BAD_USAGE, "%s needs a value; see --help", argv[at]);
         default: ep_fail(EP_BAD_USAGE, "unknown option '%s'; see --help", argv[at]);

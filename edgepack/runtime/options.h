@@ -10,7 +10,7 @@ typedef struct {
     const char **inputs, **outputs; /* one for each of the model's; the caller frees the arrays */
     const char *trace;
     int runs, warmup, profile, threads, deadline_s;
-    bool marks;
+    bool marks, in_turn;
 } ep_options;
 
 /* Exits after --help, or with a message about bad usage. */

@@ -15,6 +15,8 @@
 #include <string.h>
 #include <time.h>
 
+#include "marks.h"
+
 #define CACHE_LINE 64
 #define SPINS 2000             /* looks at a word before a thread starts to yield its CPU */
 #define SLEEP_AFTER_NS 2000000 /* of yielding, before a worker sleeps */
@@ -37,6 +39,8 @@ struct ep_pool {
     pthread_cond_t alarm;
     member members[];
 };
+
+bool ep_pool_in_turn;
 
 static inline void relax(void) {
 #ifdef __x86_64__
@@ -138,6 +142,14 @@ void ep_pool_run(ep_pool *pool, const ep_stage *stage, int32_t tasks) {
             atomic_store_explicit(&pool->members[i].range, pack(begin, end), memory_order_release);
         end = begin;
     }
+    if (ep_pool_in_turn) {
+        for (int i = 0; i < pool->threads; i++) {
+            ep_mark(EP_MARK_SHARE(i));
+            drain(pool, i, i);
+        }
+        ep_mark(EP_MARK_JOIN);
+        return;
+    }
     if (atomic_load_explicit(&pool->sleepers, memory_order_relaxed)) wake_all(pool);
     take_part(pool, 0);
     for (int spin = pool->spins; atomic_load_explicit(&pool->unfinished, memory_order_acquire) != 0;) {
@@ -173,7 +185,7 @@ ep_pool *ep_pool_start(int threads, const cpu_set_t *cpus, bool crowded) {
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
     int error = 0;
-    while (!error && pool->started < threads) {
+    while (!error && !ep_pool_in_turn && pool->started < threads) {
         member *worker = &pool->members[pool->started];
         worker->pool = pool;
         error = pthread_create(&worker->thread, &attributes, work, worker);

@@ -19,6 +19,10 @@ typedef struct {
     int32_t round, stage;
 } ep_stage;
 
+/* For an emulator's counts, which must be repeatable: a pool started while this is set has no workers. Its
+ * caller does each thread's range in turn, in the same pieces and with that thread's scratch (marks.h). */
+extern bool ep_pool_in_turn;
+
 /* Starts threads - 1 workers; the thread that calls ep_pool_run is thread 0. They stay on `cpus`, which
  * must outlive the pool, unless it is NULL. `crowded` says that there are more threads than CPUs. NULL and
  * errno on failure. */

@@ -1,136 +1,194 @@
-/* A qemu-user plugin that counts a program's work between its marks (marks.h).
+/* A qemu-user plugin that records a program's work between its marks (marks.h), for boards/counting.py.
  *
- * Arguments: out=FILE, close=SYSCALL, any number of arm=MASK:VALUE and thumb=MASK:VALUE, which are the
- * encodings of vector multiply-adds, and, to simulate caches, l1=BYTES and llc=BYTES. At each boundary it
- * writes the running totals: instructions, multiply-adds, and the bytes that the last-level cache has fetched
- * and written back. Only the thread that started the count may run meanwhile.
+ * It prints each instruction's bytes once, and for each thread's share of the work: how often each run of
+ * instructions between two taken branches was executed, the mispredicted branches, and the lines that moved
+ * between the caches (qemu_memory.h). None of that depends on where QEMU ends its blocks.
  *
- * The first level is direct-mapped, so that nearly every access costs one comparison. The last level is
- * 16-way LRU. Both allocate on a write and write back. */
-#include <inttypes.h>
-#include <stdbool.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+ * Arguments: out=FILE; l1, l2 (if private) and shared, each BYTES:WAYS:RANDOM; streams=COUNT:DISTANCE:
+ * CROSS_PAGES:FILL_L1; and dry=1, which skips multiply-adds, so that the run is quicker and its results void. */
+#include <sys/mman.h>
 
 #include "marks.h"
+#include "qemu_memory.h"
 
-/* Version 1 of QEMU's plugin interface, for which Debian ships no header. QEMU 9 and later refuse it. */
+/* The part of QEMU's plugin interface that is the same from 7.2 to 10; Debian ships no header for it.
+ * Releases before 9 take INTERFACE 1, and later ones 2. */
 #define EXPORT __attribute__((visibility("default")))
-EXPORT int qemu_plugin_version = 1;
+EXPORT int qemu_plugin_version = INTERFACE;
 typedef uint64_t plugin_id;
 struct block;
 struct instruction;
-enum { NO_REGISTERS = 0, INLINE_ADD = 0, LOADS_AND_STORES = 3 };
+enum { NO_REGISTERS = 0, LOADS_AND_STORES = 3 };
 typedef void syscall_callback(plugin_id, unsigned, int64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t,
                               uint64_t, uint64_t, uint64_t);
 void qemu_plugin_reset(plugin_id, void (*)(plugin_id));
 void qemu_plugin_register_vcpu_syscall_cb(plugin_id, syscall_callback *);
 void qemu_plugin_register_vcpu_tb_trans_cb(plugin_id, void (*)(plugin_id, struct block *));
-void qemu_plugin_register_vcpu_tb_exec_inline(struct block *, int, void *, uint64_t);
+void qemu_plugin_register_vcpu_tb_exec_cb(struct block *, void (*)(unsigned, void *), int, void *);
 void qemu_plugin_register_vcpu_mem_cb(struct instruction *, void (*)(unsigned, uint32_t, uint64_t, void *),
                                       int, int, void *);
 size_t qemu_plugin_tb_n_insns(const struct block *);
 struct instruction *qemu_plugin_tb_get_insn(const struct block *, size_t);
-const void *qemu_plugin_insn_data(const struct instruction *);
 size_t qemu_plugin_insn_size(const struct instruction *);
+uint64_t qemu_plugin_insn_vaddr(const struct instruction *);
+void *qemu_plugin_insn_haddr(const struct instruction *);
 bool qemu_plugin_mem_is_store(uint32_t);
+unsigned qemu_plugin_mem_size_shift(uint32_t);
 
-#define LINE_BITS 6
-#define WAYS 16
-#define MAX_PATTERNS 16
-#define MAX_L1_LINES 4096
-#define DIRTY 1 /* an entry is line number << 1 | DIRTY; line 0 is never mapped, so 0 is empty */
+#include "qemu_patches.h"
+
+#define RUN_SLOTS (1 << 16)
+#define CODE_SLOTS (1 << 22)
+#define GUESS_BITS 14
+#define LONGEST_SERIAL 1000000 /* instructions, after which work outside any share is reported */
 
 typedef struct {
-    uint32_t mask, value;
-    bool thumb;
-} pattern;
+    uint64_t start, end, length;
+} extent;
+
+typedef struct {
+    uint64_t after, start, end, count; /* `after` is the end of the run before */
+} run;
 
 static FILE *out;
-static int64_t close_number;
-static pattern patterns[MAX_PATTERNS];
-static int pattern_count;
-static uint64_t (*sets)[WAYS]; /* most recently used first; NULL without caches */
-static uint64_t set_count, lines_moved;
-static uint64_t l1[MAX_L1_LINES], l1_mask, instructions, multiply_adds;
-static uint32_t store_bit;
-static bool counting;
+static unsigned counted_cpu, dry;
+static bool is_64_bit, counting, reporting, sharing;
+static uintptr_t guest_base;
+static uint64_t block_time, mispredicted;
+static run now, runs[RUN_SLOTS];
+static uint32_t used_runs[RUN_SLOTS], run_count;
 
-/* `entry` is dirty for a whole line written back from the first level, which needs no fetch. */
-static inline void touch(uint64_t entry) {
-    uint64_t line = entry >> 1;
-    uint64_t *set = sets[set_count & (set_count - 1) ? line % set_count : line & (set_count - 1)];
-    uint64_t carried = entry;
-    for (int way = 0; way < WAYS; way++) {
-        uint64_t held = set[way];
-        set[way] = carried;
-        if (held >> 1 == line) {
-            set[0] |= held & DIRTY;
-            return;
-        }
-        carried = held;
+static void print_runs(void) {
+    for (uint32_t i = 0; i < run_count; i++) {
+        run *r = &runs[used_runs[i]];
+        if (reporting)
+            fprintf(out, "run %d %" PRIu64 " %" PRIu64 " %" PRIu64 " %" PRIu64 "\n", (int)(self - cores),
+                    r->after, r->start, r->end, r->count);
+        r->count = 0;
     }
-    lines_moved += !(entry & DIRTY) + (carried & DIRTY);
+    if (reporting && mispredicted) fprintf(out, "wrong %d %" PRIu64 "\n", (int)(self - cores), mispredicted);
+    run_count = mispredicted = 0;
 }
 
-static __attribute__((noinline)) void miss(uint64_t *slot, uint64_t entry) {
-    uint64_t evicted = *slot;
-    *slot = entry;
-    if (evicted & DIRTY) touch(evicted);
-    touch(entry & ~(uint64_t)DIRTY);
+static void end_stage(void) {
+    print_runs();
+    join(reporting ? out : NULL);
+    if (reporting) fputs("join\n", out);
 }
 
-static void on_access(unsigned cpu, uint32_t info, uint64_t address, void *unused) {
-    uint64_t line = address >> LINE_BITS, *slot = &l1[line & l1_mask];
-    uint64_t dirty = (info & store_bit) != 0;
-    if (__builtin_expect(*slot >> 1 != line, 0))
-        miss(slot, line << 1 | dirty);
-    else if (dirty)
-        *slot |= DIRTY;
+/* Guesses where a run ends and leads from the last dozen, and changes its mind after two mistakes. */
+static inline void predict(uint32_t outcome) {
+    static struct { uint32_t outcome, sure; } guesses[1 << GUESS_BITS], *guess;
+    static uint64_t history;
+    guess = &guesses[(history << 16) * 0x9E3779B97F4A7C15 >> (64 - GUESS_BITS)];
+    bool right = guess->outcome == outcome;
+    if (!right && !guess->sure) guess->outcome = outcome;
+    guess->sure = right;
+    mispredicted += !right;
+    history = history << 4 ^ outcome * 0x9E3779B1 >> 24;
 }
 
-static bool is_multiply_add(uint32_t word, bool surely_thumb) {
-    for (int i = 0; i < pattern_count; i++)
-        if ((patterns[i].thumb || !surely_thumb) && (word & patterns[i].mask) == patterns[i].value)
-            return true;
-    return false;
-}
-
-static void on_translation(plugin_id id, struct block *block) {
-    size_t length = qemu_plugin_tb_n_insns(block), found = 0;
-    bool surely_thumb = false;
-    for (size_t i = 0; i < length; i++)
-        surely_thumb |= qemu_plugin_insn_size(qemu_plugin_tb_get_insn(block, i)) == 2;
-    for (size_t i = 0; i < length; i++) {
-        struct instruction *instruction = qemu_plugin_tb_get_insn(block, i);
-        uint32_t word = 0;
-        if (qemu_plugin_insn_size(instruction) == sizeof word)
-            memcpy(&word, qemu_plugin_insn_data(instruction), sizeof word);
-        if (is_multiply_add(word, surely_thumb))
-            found++;
-        else if (sets)
-            qemu_plugin_register_vcpu_mem_cb(instruction, on_access, NO_REGISTERS, LOADS_AND_STORES, NULL);
+static inline void end_run(uint64_t next) {
+    if (now.start != now.end) {
+        uint32_t slot = (now.after * 31 + now.start * 7 + now.end) / 2 % RUN_SLOTS;
+        while (runs[slot].count && memcmp(&runs[slot], &now, 3 * sizeof(uint64_t))) slot = (slot + 1) % RUN_SLOTS;
+        if (!runs[slot].count) runs[used_runs[run_count++] = slot] = now;
+        runs[slot].count++;
+        predict(now.end % 4096 << 12 | next % 4096);
     }
-    qemu_plugin_register_vcpu_tb_exec_inline(block, INLINE_ADD, &instructions, length);
-    if (found) qemu_plugin_register_vcpu_tb_exec_inline(block, INLINE_ADD, &multiply_adds, found);
+    now = (run){now.end, next, next};
+    if (run_count > RUN_SLOTS / 2) print_runs();
+}
+
+static void on_block(unsigned cpu, void *data) {
+    const extent *block = data;
+    if (cpu != counted_cpu) return;
+    if (block->start != now.end) {
+        end_run(block->start);
+        if (!sharing && self->clock - self->began > LONGEST_SERIAL) end_stage();
+    }
+    now.end = block->end;
+    block_time = self->clock;
+    self->clock += block->length;
+}
+
+/* `index` is the instruction's place in its block. */
+static void on_access(unsigned cpu, uint32_t info, uint64_t address, void *index) {
+    static struct { uint32_t info; uint16_t bytes, store; } kinds[251], *kind; /* to spare calls into QEMU */
+    if (cpu != counted_cpu) return;
+    kind = &kinds[info % 251];
+    if (kind->info != info)
+        *kind = (typeof(*kind)){info, 1 << qemu_plugin_mem_size_shift(info), qemu_plugin_mem_is_store(info)};
+    uint64_t time = block_time + (uintptr_t)index, line = address >> LINE_BITS;
+    unsigned room = ((line + 1) << LINE_BITS) - address;
+    load_or_store(time, line, kind->bytes < room ? kind->bytes : room, kind->store);
+    if (kind->bytes > room) load_or_store(time, line + 1, kind->bytes - room, kind->store);
+}
+
+/* After the store that stands in for a prefetch. `data` is the index << 33 | thumb << 32 | the prefetch. */
+static void on_prefetch(unsigned cpu, uint32_t info, uint64_t address, void *data) {
+    static unsigned stored;
+    if (cpu != counted_cpu) return;
+    hint h = hint_of((uintptr_t)data, is_64_bit ? A64 : (uintptr_t)data >> 32 & 1 ? THUMB : A32);
+    unsigned bytes = 1 << qemu_plugin_mem_size_shift(info), whole = (is_64_bit ? 8 : 4) << h.indexed;
+    if ((stored += bytes) < whole) return;
+    stored = 0;
+    uint64_t target = hinted_address(h, (void *)(guest_base + address + bytes - whole), is_64_bit);
+    prefetch(block_time + ((uintptr_t)data >> 33), target >> LINE_BITS, !h.outer, false);
 }
 
 static void attach(plugin_id id);
 
+static void on_translation(plugin_id id, struct block *block) {
+    static struct { uint64_t address; uint32_t word; } seen[CODE_SLOTS]; /* each instruction as it first was */
+    size_t length = qemu_plugin_tb_n_insns(block);
+    instruction_set set = is_64_bit ? A64 : is_thumb(block) ? THUMB : A32;
+    extent *whole = zeroed(1, sizeof *whole);
+    bool patched = false;
+    for (size_t i = 0; i < length; i++) {
+        struct instruction *instruction = qemu_plugin_tb_get_insn(block, i);
+        uint64_t address = qemu_plugin_insn_vaddr(instruction), size = qemu_plugin_insn_size(instruction);
+        if (i == 0) whole->start = address, guest_base = (uintptr_t)qemu_plugin_insn_haddr(instruction) - address;
+        whole->end = address + size, whole->length++;
+        void *code = (void *)(guest_base + address);
+        size_t slot = address / 2 % CODE_SLOTS;
+        while (seen[slot].address && seen[slot].address != address) slot = (slot + 4099) % CODE_SLOTS;
+        uint32_t *word = &seen[slot].word;
+        if (!seen[slot].address) {
+            seen[slot].address = address;
+            memcpy(word, code, size);
+            fprintf(out, "code %" PRIu64 " %d %" PRIu64 " %" PRIu32 "\n", address, set, size, *word);
+            uint32_t other = size == 4 ? stand_in(*word, set, shared.bytes, dry) : 0;
+            if (other) overwrite(code, other), patched = true;
+        }
+        if (!shared.bytes) continue;
+        bool hints = size == 4 && hint_of(*word, set).valid;
+        uintptr_t data = hints ? i << 33 | (uintptr_t)(set == THUMB) << 32 | *word : i;
+        qemu_plugin_register_vcpu_mem_cb(instruction, hints ? on_prefetch : on_access, NO_REGISTERS,
+                                         LOADS_AND_STORES, (void *)data);
+    }
+    qemu_plugin_register_vcpu_tb_exec_cb(block, on_block, NO_REGISTERS, whole);
+    /* A reset drops all translated code before any more runs, this block included. */
+    if (patched) qemu_plugin_reset(id, attach);
+}
+
 static void on_syscall(plugin_id id, unsigned cpu, int64_t number, uint64_t a1, uint64_t a2, uint64_t a3,
                        uint64_t a4, uint64_t a5, uint64_t a6, uint64_t a7, uint64_t a8) {
     int32_t mark = (int32_t)a1;
-    if (number != close_number) return;
+    if (number != (is_64_bit ? 57 : 6) || mark > EP_MARK_START || mark <= EP_MARK_SHARE(MAX_THREADS)) return;
     if (mark == EP_MARK_START || mark == EP_MARK_STOP) {
-        /* A reset drops all translated code, so that what is not counted runs at full speed. */
-        counting = mark == EP_MARK_START;
-        qemu_plugin_reset(id, attach);
-    } else if (mark == EP_MARK_BOUNDARY) {
-        fprintf(out, "%" PRIu64 " %" PRIu64, instructions, multiply_adds);
-        if (sets) fprintf(out, " %" PRIu64, lines_moved << LINE_BITS);
-        fputc('\n', out);
+        /* What is not counted runs at full speed. */
+        counting = mark == EP_MARK_START, counted_cpu = cpu;
         fflush(out);
+        qemu_plugin_reset(id, attach);
+    } else if (counting) {
+        end_run(now.end);
+        sharing = mark <= EP_MARK_SHARE(0);
+        if (mark < EP_MARK_SHARE(0))
+            print_runs(), switch_to(EP_MARK_SHARE(0) - mark);
+        else
+            end_stage();
+        if (mark == EP_MARK_BOUNDARY) fputs("boundary\n", out), reporting = true;
     }
 }
 
@@ -139,36 +197,26 @@ static void attach(plugin_id id) {
     if (counting) qemu_plugin_register_vcpu_tb_trans_cb(id, on_translation);
 }
 
-static bool take_argument(const char *text) {
-    uint64_t bytes;
-    pattern p = {.thumb = text[0] == 't'};
-    if (strncmp(text, "out=", 4) == 0) return (out = fopen(text + 4, "w")) != NULL;
-    if (sscanf(text, "close=%" SCNd64, &close_number) == 1) return true;
-    if (sscanf(text, p.thumb ? "thumb=%x:%x" : "arm=%x:%x", &p.mask, &p.value) == 2 &&
-        pattern_count < MAX_PATTERNS) {
-        patterns[pattern_count++] = p;
-        return true;
-    }
-    if (sscanf(text, "l1=%" SCNu64, &bytes) == 1) {
-        uint64_t lines = 1;
-        while (lines < MAX_L1_LINES && 2 * lines <= bytes >> LINE_BITS) lines *= 2;
-        l1_mask = lines - 1;
-        return true;
-    }
-    if (sscanf(text, "llc=%" SCNu64, &bytes) == 1 && bytes >= WAYS << LINE_BITS) {
-        set_count = (bytes >> LINE_BITS) / WAYS;
-        return (sets = calloc(set_count, sizeof *sets)) != NULL;
-    }
-    return false;
+static bool take_cache(const char *text, const char *format, cache *c) {
+    return sscanf(text, format, &c->bytes, &c->ways, &c->random) == 3 && c->ways && c->bytes >> LINE_BITS >= c->ways;
 }
 
-EXPORT int qemu_plugin_install(plugin_id id, const void *info, int argc, char **argv) {
+static bool take_argument(const char *text) {
+    if (strncmp(text, "out=", 4) == 0) return (out = fopen(text + 4, "w")) != NULL;
+    return take_cache(text, "l1=%u:%u:%u", &first_level) || take_cache(text, "l2=%u:%u:%u", &second_level) ||
+           take_cache(text, "shared=%u:%u:%u", &shared) || sscanf(text, "dry=%u", &dry) == 1 ||
+           (sscanf(text, "streams=%u:%u:%u:%u", &stream_count, &stream_distance, &streams_cross_pages,
+                   &streams_fill_first) == 4 && stream_count <= MAX_STREAMS);
+}
+
+/* QEMU's description of itself begins with the name of its target. */
+EXPORT int qemu_plugin_install(plugin_id id, const char *const *target, int argc, char **argv) {
     for (int i = 0; i < argc; i++)
         if (!take_argument(argv[i])) return 1;
-    /* Ask once which bit marks a store, rather than call into QEMU on every access. */
-    for (uint32_t bit = 1; bit; bit <<= 1)
-        if (qemu_plugin_mem_is_store(bit)) store_bit |= bit;
-    if (!out || !store_bit) return 1;
+    if (!out || !first_level.bytes != !shared.bytes) return 1;
+    is_64_bit = strcmp(*target, "aarch64") == 0;
+    shared = built(shared);
+    switch_to(0);
     attach(id);
     return 0;
 }

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from edgepack.boards.qemu import find_qemu
+from edgepack.boards.emulator import find_qemu
 from edgepack.compiler.library import LIBRARY, write_library
 from edgepack.hardware.catalogue import load_profile
 from edgepack.runtime import zig

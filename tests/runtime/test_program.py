@@ -14,7 +14,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from edgepack.boards.qemu import find_qemu
+from edgepack.boards.emulator import find_qemu
 from edgepack.compiler.link import PROGRAM_SOURCES, write_model_source
 from edgepack.hardware.catalogue import load_profile
 from edgepack.runtime import zig

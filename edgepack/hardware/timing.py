@@ -1,0 +1,185 @@
+"""Milliseconds from what a call does: its threads' cycles, and the lines that they move between the caches.
+
+The result is an estimate, and is always shown as one. A thread takes its pipeline's cycles, and waits for each
+line as long as the slower of two things demands: the line's latency, less what prefetching and other misses
+hide of it, or the level's bandwidth. Threads queue for the levels that they share, and a stage of the call
+lasts as long as its slowest thread.
+"""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from edgepack.hardware.pipeline import CoreTable, Memory, core_table
+from edgepack.hardware.profile import Profile
+
+METHOD = 2
+"""Raise it when the same counts and figures give another time. The first method priced instruction counts."""
+LINE_BYTES = 64
+_ROUNDS = 12  # in which the threads' queues settle
+_STORE_BUFFER = 4  # a store's miss stops the core this many times later than a load's
+
+
+class Level(IntEnum):
+    L2 = 0
+    L3 = 1
+    MEMORY = 2
+
+
+class Access(IntEnum):
+    LOAD = 0
+    STORE = 1
+    """A line fetched in order to be written."""
+    WRITE_BACK = 2
+
+
+class Transfer(NamedTuple):
+    """Lines that move alike between a core and the level that has them."""
+
+    level: Level
+    access: Access
+    lines: float
+    gap: float
+    """The instructions from one of this thread's transfers with the level to the next."""
+    lead: float = 0
+    """The instructions from a line's prefetch to its first use."""
+
+
+class Share(NamedTuple):
+    """One thread's part of a stage."""
+
+    instructions: float
+    cycles: float
+    """With all data in L1."""
+    transfers: Sequence[Transfer] = ()
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a call does: stage after stage, each shared among one or more threads."""
+
+    stages: Sequence[Sequence[Share]]
+
+    @cached_property
+    def _arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        """Columns of the shares (stage, instructions, cycles) and of the transfers (share, then their fields)."""
+        shares = [(index, share) for index, stage in enumerate(self.stages) for share in stage]
+        transfers = [(index, *row) for index, (_, share) in enumerate(shares) for row in share.transfers]
+        return (
+            np.array([(index, *share[:2]) for index, share in shares], float).reshape(-1, 3).T,
+            np.array(transfers, float).reshape(-1, 6).T,
+        )
+
+    @property
+    def instructions(self) -> int:
+        return round(self._arrays[0][1].sum())
+
+    @property
+    def cycles(self) -> float:
+        """Of all threads, with all data in L1."""
+        return float(self._arrays[0][2].sum())
+
+    def bytes_moved(self, level: Level) -> int:
+        _, levels, _, lines, _, _ = self._arrays[1]
+        return round(lines[levels == level].sum()) * LINE_BYTES
+
+    @property
+    def traffic_bytes(self) -> int:
+        return self.bytes_moved(Level.MEMORY)
+
+    def spread(self, threads: int) -> "Usage":
+        """One thread's work dealt evenly, with no further misses: the best that threads could do with it."""
+
+        def part(share: Share) -> Share:
+            transfers = [row._replace(lines=row.lines / threads) for row in share.transfers]
+            return Share(share.instructions / threads, share.cycles / threads, transfers)
+
+        return Usage([[part(share) for share in stage] * threads for stage in self.stages])
+
+
+class Time(NamedTuple):
+    """Of each stage's slowest thread, by cause. A calibration can scale the parts."""
+
+    pipeline_ms: float
+    cache_ms: float
+    memory_ms: float
+    sync_ms: float
+
+    @property
+    def ms(self) -> float:
+        return sum(self)
+
+
+def _levels(profile: Profile, memory: Memory) -> np.ndarray:
+    """For each level, in cycles: the latency, and the time of a line for one thread and for all together."""
+    cost, l2, l3 = profile.cost, memory.l2, memory.l3 or memory.l2
+    line = LINE_BYTES * profile.clock_ghz
+    is_private = profile.llc_bytes > profile.l2_bytes
+    return np.array(
+        [
+            (l2.latency, l2.line_cycles, 0 if is_private else l2.shared_line_cycles),
+            (l3.latency, l3.line_cycles, l3.shared_line_cycles),
+            (
+                cost.memory_latency_ns * profile.clock_ghz,
+                line / cost.memory_gb_s,
+                line / (cost.shared_memory_gb_s or cost.memory_gb_s),
+            ),
+        ]
+    ).T
+
+
+def price(profile: Profile, usage: Usage, table: CoreTable | None = None) -> Time:
+    """`table` replaces that of the profile's core."""
+    memory = (table or core_table(profile.core)).memory
+    (stage, instructions, cycles), (share, level, access, lines, gap, lead) = usage._arrays
+    stage, share, level = stage.astype(int), share.astype(int), level.astype(int)
+    latency, own_line, shared_line = _levels(profile, memory)
+
+    def by_share(values: np.ndarray) -> np.ndarray:
+        return np.bincount(share * len(Level) + level, values, len(stage) * len(Level)).reshape(
+            -1, len(Level)
+        )
+
+    def by_stage(values: np.ndarray, combine: np.ufunc) -> np.ndarray:
+        combined = np.zeros((len(usage.stages), *values.shape[1:]))
+        combine.at(combined, stage, values)
+        return combined
+
+    pace = (cycles / np.maximum(instructions, 1))[share]
+    ahead = lead + memory.lookahead * np.where(access == Access.STORE, _STORE_BUFFER, 1)
+    at_once = np.clip(ahead / np.maximum(gap, 1), 1, np.where(lead > 0, memory.prefetches, memory.misses))
+    service = by_share(lines) * shared_line
+    least = by_stage(service, np.add).max(axis=1, initial=0)
+    queue = np.zeros_like(service)  # how many other threads a line finds ahead of it
+    for _ in range(_ROUNDS if len(stage) > len(usage.stages) else 1):
+        delay = queue[share, level] * shared_line[level]
+        late = (latency[level] + delay - ahead * pace) / at_once * (access != Access.WRITE_BACK)
+        slow = np.maximum(own_line[level], shared_line[level] + delay) - gap * pace
+        waits = by_share(lines * np.maximum(np.maximum(late, slow), 0))
+        busy = cycles + waits.sum(axis=1)
+        lasts = np.maximum(by_stage(busy, np.maximum), least)
+        present = np.minimum(service * (1 + queue) / np.maximum(lasts, 1)[stage, None], 1)
+        queue = by_stage(present, np.add)[stage] - present
+
+    slowest = np.lexsort((busy, stage))[np.diff(stage, append=-1) != 0]
+    pipeline, cache = cycles[slowest].sum(), waits[slowest, : Level.MEMORY].sum()
+    per_ms = profile.clock_ghz * 1e6
+    return Time(
+        float(pipeline / per_ms),
+        float(cache / per_ms),
+        float(max(0, lasts.sum() - pipeline - cache) / per_ms),
+        sum(len(shares) > 1 for shares in usage.stages) * profile.cost.sync_us / 1e3,
+    )
+
+
+def basis(profile: Profile) -> dict[str, float]:
+    """Every number but the counts that an estimate depends on. Two estimates compare only if these agree."""
+    numbers = profile.cost.model_dump(exclude={"source", "error", "threaded_error"}, exclude_none=True)
+    numbers |= profile.model_dump(include={"clock_ghz", "cores", "l1_bytes", "l2_bytes", "llc_bytes"})
+    table = core_table(profile.core).model_dump_json(exclude={"like"})
+    return {"method": METHOD, "core_table": zlib.crc32(table.encode()), **numbers}
