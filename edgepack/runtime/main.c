@@ -44,14 +44,27 @@ static void infer_traced(ep_engine *engine, timings *times, ep_output *trace) {
     count_inference(times, now_ms() - start);
 }
 
-static __attribute__((noinline)) void infer_marked(ep_engine *engine, timings *times) {
-    double start = now_ms();
-    ep_mark(EP_MARK_BOUNDARY);
-    for (int32_t i = 0; i < engine->model->call_count; i++) {
-        ep_engine_call(engine, i);
+static __attribute__((noinline)) void run_marked(ep_engine *engine, const ep_options *options) {
+    ep_mark(EP_MARK_START);
+    for (int run = 0; run < options->warmup; run++) ep_engine_run(engine);
+    for (int run = 0; run < options->profile; run++) {
         ep_mark(EP_MARK_BOUNDARY);
+        for (int32_t i = 0; i < engine->model->call_count; i++) {
+            ep_engine_call(engine, i);
+            ep_mark(EP_MARK_BOUNDARY);
+        }
     }
-    count_inference(times, now_ms() - start);
+    ep_mark(EP_MARK_STOP);
+}
+
+/* What is counted reads no clock, and starts at the same place in a page of the stack, since both vary with the
+ * emulator and the environment. */
+static void infer_marked(ep_engine *engine, const ep_options *options, timings *times) {
+    double start = now_ms();
+    volatile char padding[(uintptr_t)&start % 4096 + 1];
+    padding[0] = 0;
+    run_marked(engine, options);
+    if (options->warmup + options->profile > 0) count_inference(times, now_ms() - start);
 }
 
 static int by_value(const void *a, const void *b) {
@@ -84,15 +97,12 @@ static void time_calls(ep_engine *engine, timings *times, size_t runs) {
 
 static void benchmark(ep_engine *engine, const ep_options *options, timings *times) {
     times->samples_ms = ep_allocate(options->runs, sizeof *times->samples_ms);
-    if (options->marks) ep_mark(EP_MARK_START);
-    for (int run = 0; run < options->warmup; run++) infer(engine, times);
+    for (int run = 0; run < options->warmup && !options->marks; run++) infer(engine, times);
     for (int run = 0; run < options->runs; run++) times->samples_ms[run] = infer(engine, times);
-    if (options->marks) {
-        for (int run = 0; run < options->profile; run++) infer_marked(engine, times);
-        ep_mark(EP_MARK_STOP);
-    } else if (options->profile > 0) {
+    if (options->marks)
+        infer_marked(engine, options, times);
+    else if (options->profile > 0)
         time_calls(engine, times, options->profile);
-    }
 }
 
 /* Not getrusage, whose figure includes what the process held before it became this program. */
