@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup
 .PHONY: setup demo test test-full lint test-tools
 
 setup: .venv/installed
-	@scripts/install-packages qemu-user
+	@$(BIN)/python -m edgepack.boards.emulator
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

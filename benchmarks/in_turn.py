@@ -4,7 +4,7 @@ from pathlib import Path
 
 from edgepack.hardware.profile import Profile
 from edgepack.runtime import zig
-from edgepack.util.files import checksum
+from edgepack.util.digests import checksum
 
 _SOURCE = Path(__file__).with_name("openmp_in_turn.c")
 

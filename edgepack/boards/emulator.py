@@ -1,4 +1,7 @@
-"""Finding a `qemu-user` that has the board's core, and loading our plugin into it."""
+"""Finding a `qemu-user` that has the board's core, and loading our plugin into it.
+
+`python -m edgepack.boards.emulator` gets one if the system's does not serve.
+"""
 
 import platform
 import shutil
@@ -9,15 +12,30 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from edgepack.boards import debian_qemu
+from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.profile import Profile
 from edgepack.runtime import zig
 from edgepack.util.errors import EdgepackError
 
+NEWEST_CORES = {"ARMv7": "odroid", "AArch64": "pi5"}
+"""A QEMU that has these boards' cores has those of all the others."""
+
 _INTERFACES = (1, 2)  # of QEMU's plugins: before release 9, and since
+_REMEDY = "run `edgepack doctor`, which fetches one that serves, or run on a board with --host"
+
+
+class UnfitQemuError(EdgepackError):
+    """The one that we can fetch would serve."""
+
+
+@cache
+def _cores(qemu: tuple[str, ...]) -> list[str]:
+    return subprocess.run([*qemu, "-cpu", "help"], capture_output=True, text=True).stdout.split()
 
 
 def find_qemu(profile: Profile) -> list[str]:
-    """The command that runs a program on this board's core."""
+    """The command that runs a program on this board's core: with our own QEMU if that was fetched."""
     if profile.qemu_cpu is None or profile.isa == "x86_64":
         raise EdgepackError(
             f"the profile {profile.name} names no ARM qemu_cpu to emulate; add one, or use --host"
@@ -28,14 +46,19 @@ def find_qemu(profile: Profile) -> list[str]:
             "--host, or use a Linux container or virtual machine"
         )
     name = "qemu-arm" if profile.isa == "armv7" else "qemu-aarch64"
-    path = shutil.which(name) or shutil.which(f"{name}-static")
-    if path is None:
+    path, own = shutil.which(name) or shutil.which(f"{name}-static"), debian_qemu.command(name)
+    candidates = [qemu for qemu in (own, path and [path]) if qemu]
+    for qemu in candidates:
+        if profile.qemu_cpu in _cores(tuple(qemu)):
+            # Without -cpu, QEMU has every extension, and hides instructions that the board lacks.
+            return [*qemu, "-cpu", profile.qemu_cpu]
+    if own:
         raise EdgepackError(
-            f"emulating {profile.name} needs {name}, which is not on the PATH; install the package qemu-user "
-            "(`sudo apt install qemu-user`), or run on a board with --host"
+            f"QEMU has no core {profile.qemu_cpu}; correct the qemu_cpu of the profile {profile.name}, or put a "
+            f"newer {name} on the PATH"
         )
-    # Without -cpu, QEMU has every extension, and hides instructions that the board lacks.
-    return [path, "-cpu", profile.qemu_cpu]
+    cause = f"{path} has no {profile.qemu_cpu}" if path else "none is on the PATH"
+    raise UnfitQemuError(f"emulating {profile.name} needs {name}, and {cause}; {_REMEDY}")
 
 
 def _plugin_option(interface: int, out: Path, more: Sequence[str] = ()) -> list[str]:
@@ -45,23 +68,37 @@ def _plugin_option(interface: int, out: Path, more: Sequence[str] = ()) -> list[
 
 
 @cache
-def plugin_interface(qemu: str) -> int | None:
-    """The interface by which this QEMU loads the plugin, if it does: some builds have no plugins."""
+def _interface(qemu: tuple[str, ...]) -> int:
+    """The one by which this QEMU loads the plugin."""
     with TemporaryDirectory(prefix="edgepack-count-") as name:
         # QEMU opens its program, then loads plugins, then looks inside the program.
         out, empty = Path(name, "counts"), Path(name, "empty")
         empty.touch()
         for interface in _INTERFACES:
-            subprocess.run([qemu, *_plugin_option(interface, out), empty], capture_output=True)
+            subprocess.run([*qemu, *_plugin_option(interface, out), empty], capture_output=True)
             if out.exists():
                 return interface
-    return None
+    raise UnfitQemuError(f"an estimate needs a QEMU that takes our plugin, and {qemu[-3]} does not; {_REMEDY}")
 
 
 def plugin_options(profile: Profile, out: Path, arguments: Sequence[str]) -> list[str]:
     """With these, `find_qemu(profile)` loads the plugin, which prints to `out`."""
-    qemu = find_qemu(profile)[0]
-    interface = plugin_interface(qemu)
-    if interface is None:
-        raise EdgepackError(f"{qemu} was built without plugins, so it cannot count; run `edgepack doctor`")
-    return _plugin_option(interface, out, arguments)
+    return _plugin_option(_interface(tuple(find_qemu(profile))), out, arguments)
+
+
+def provide(board: str) -> str:
+    """The path of a QEMU that can count for this board. It is fetched if there is none."""
+    profile = load_profile(board)
+    try:
+        _interface(tuple(find_qemu(profile)))
+    except UnfitQemuError:
+        debian_qemu.fetch()
+        _interface(tuple(find_qemu(profile)))
+    return find_qemu(profile)[-3]
+
+
+if __name__ == "__main__":
+    try:
+        print(*map(provide, NEWEST_CORES.values()), sep="\n")
+    except EdgepackError as error:
+        print(f"There will be no estimates: {error}", file=sys.stderr)

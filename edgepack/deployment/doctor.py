@@ -8,14 +8,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Literal, Unpack
 
-from edgepack.boards.emulator import find_qemu
+from edgepack.boards import emulator
 from edgepack.boards.runner import Runner
 from edgepack.boards.select import Hosts, SshKeywords, Target, find_target, refuse_unknown
 from edgepack.boards.ssh import SshRunner
 from edgepack.boards.sshconfig import SshOptions, openssh_tool
 from edgepack.formats.project import load_project
 from edgepack.formats.record import suspicions
-from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.profile import Profile
 from edgepack.report import formatting
 from edgepack.util.errors import EdgepackError
@@ -65,10 +64,6 @@ def _cache() -> str:
     folder = cache_dir("runtime")
     with tempfile.TemporaryFile(dir=folder):
         return str(folder.parent)
-
-
-def _emulator(board: str) -> str:
-    return find_qemu(load_profile(board))[0]
 
 
 def _small_convolution(runner: Runner) -> str:
@@ -136,8 +131,10 @@ def doctor(
             _check("linker", _linker),
             _check("cache", _cache),
             # Either of these is enough to work with: an emulator, or the way to a board.
-            _check("ARMv7 emulator", partial(_emulator, "odroid"), "warning"),
-            _check("AArch64 emulator", partial(_emulator, "pi4"), "warning"),
+            *(
+                _check(f"{isa} emulator", partial(emulator.provide, board), "warning")
+                for isa, board in emulator.NEWEST_CORES.items()
+            ),
             _check("SSH client", lambda: openssh_tool("ssh", "-V").stderr.strip(), "warning"),
         ]
     if target and target.hosts:

@@ -44,10 +44,10 @@ static void infer_traced(ep_engine *engine, timings *times, ep_output *trace) {
     count_inference(times, now_ms() - start);
 }
 
-static __attribute__((noinline)) void run_marked(ep_engine *engine, const ep_options *options) {
+static __attribute__((noinline)) void run_marked(ep_engine *engine, int warmup, int runs) {
     ep_mark(EP_MARK_START);
-    for (int run = 0; run < options->warmup; run++) ep_engine_run(engine);
-    for (int run = 0; run < options->profile; run++) {
+    for (int run = 0; run < warmup; run++) ep_engine_run(engine);
+    for (int run = 0; run < runs; run++) {
         ep_mark(EP_MARK_BOUNDARY);
         for (int32_t i = 0; i < engine->model->call_count; i++) {
             ep_engine_call(engine, i);
@@ -63,7 +63,7 @@ static void infer_marked(ep_engine *engine, const ep_options *options, timings *
     double start = now_ms();
     volatile char padding[(uintptr_t)&start % 4096 + 1];
     padding[0] = 0;
-    run_marked(engine, options);
+    run_marked(engine, options->warmup, options->profile);
     if (options->warmup + options->profile > 0) count_inference(times, now_ms() - start);
 }
 
