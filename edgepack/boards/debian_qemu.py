@@ -75,7 +75,9 @@ def fetch() -> None:
     architecture, folder = _ARCHITECTURES.get(platform.machine()), _folder()
     if architecture is None:
         raise EdgepackError(f"counting needs x86-64 or AArch64, and this is {platform.machine()}; use --host")
-    pins = [line.split() for line in PACKAGES.read_text().splitlines() if line.endswith(f"_{architecture}.deb")]
+    pins = [
+        line.split() for line in PACKAGES.read_text().splitlines() if line.endswith(f"_{architecture}.deb")
+    ]
     with FileLock(folder.parent / "lock"), TemporaryDirectory(dir=folder.parent) as name:
         if not folder.exists():
             for sha256, path in track(pins, "Fetching QEMU from Debian"):

@@ -78,7 +78,9 @@ def _interface(qemu: tuple[str, ...]) -> int:
             subprocess.run([*qemu, *_plugin_option(interface, out), empty], capture_output=True)
             if out.exists():
                 return interface
-    raise UnfitQemuError(f"an estimate needs a QEMU that takes our plugin, and {qemu[-3]} does not; {_REMEDY}")
+    raise UnfitQemuError(
+        f"an estimate needs a QEMU that takes our plugin, and {qemu[-3]} does not; {_REMEDY}"
+    )
 
 
 def plugin_options(profile: Profile, out: Path, arguments: Sequence[str]) -> list[str]:
