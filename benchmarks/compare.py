@@ -90,7 +90,6 @@ class Contest:
         return Counts(
             sum(call.instructions for call in calls),
             sum(call.traffic_bytes or 0 for call in calls),
-            sum(call.multiply_adds for call in calls),
         )
 
 

@@ -13,10 +13,9 @@ import numpy as np
 
 from benchmarks.sysroot import board_prefix, call, debian_root, digest, made_once
 from edgepack.boards import counting
-from edgepack.boards.qemu import find_qemu
+from edgepack.boards.emulator import find_qemu
 from edgepack.boards.runner import Counts
 from edgepack.hardware.profile import Profile
-from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath
 
 Precision = Literal["fp32", "fp16", "int8"]
@@ -123,13 +122,10 @@ def emulate(task: Task, profile: Profile, options: Sequence[str] = ()) -> Report
 
 def count(task: Task, profile: Profile) -> Counts:
     """One inference under QEMU."""
-    if not counting.takes_plugin(find_qemu(profile)[0], profile.isa):
-        raise EdgepackError(
-            "counting the peers needs a QEMU that takes edgepack's plugin, such as Debian 12's"
-        )
-    with counting.by_plugin(profile) as tally:
+    with counting.counted(profile, dry=True) as tally:
         emulate(task, profile, tally.options)
-    return tally.intervals()[0]
+    usage = tally.calls()[0]
+    return Counts(usage.instructions, usage.traffic_bytes, usage)
 
 
 def time_on_host(task: Task, warmup: int, runs: int) -> Report:
