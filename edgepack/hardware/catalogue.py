@@ -4,6 +4,7 @@ import difflib
 from pathlib import Path
 from typing import Any
 
+from edgepack.hardware import old_profiles
 from edgepack.hardware.host import host_is_supported, host_profile
 from edgepack.hardware.profile import Profile
 from edgepack.util.errors import EdgepackError
@@ -47,11 +48,17 @@ def _named(name: str) -> Profile:
 def _read(path: Path) -> dict[str, Any]:
     """The file's keys, over those of the shipped profile that it names as its `base`."""
     data = {"name": path.stem, **read_toml(path, "a board profile")}
-    if "base" not in data:
-        return data
-    base = _named(str(data.pop("base"))).model_dump(exclude={"version"})
-    if isinstance(data.get("cost"), dict):
-        # The base's source and error do not hold for other coefficients.
-        own = {"source": f"the profile {path.name}", "error": None, "threaded_error": None}
-        data["cost"] = base["cost"] | own | data["cost"]
+    base_name = str(data.pop("base")).lower() if "base" in data else None
+    base = _named(base_name).model_dump(exclude={"version"}) if base_name else {}
+    own = {"source": f"the profile {path.name}"}
+    if type(data.get("version")) is int and data["version"] == 1:
+        data["version"] = 2
+        if isinstance(data.get("cost"), dict):
+            name = base_name and base_name.removesuffix("-32bit")
+            keys = old_profiles.SHIPPED.get(name or "", {}) | own | data["cost"]
+            old = validate(old_profiles.OldCost, keys, path, "a board profile")
+            data["cost"] = old_profiles.converted(old, str((base | data).get("core")), name, _named)
+    elif base and isinstance(data.get("cost"), dict):
+        # The base's source and error do not hold for other figures.
+        data["cost"] = base["cost"] | own | {"error": None, "threaded_error": None} | data["cost"]
     return base | data

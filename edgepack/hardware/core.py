@@ -38,11 +38,7 @@ class Core:
 
     @classmethod
     def of(cls, profile: Profile) -> "Core":
-        cost = profile.cost
-        # A fit tells the two kinds of instruction apart only roughly, and their mean well.
-        cycles = (
-            cost.cycles_per_instruction + (cost.cycles_per_multiply_add or cost.cycles_per_instruction)
-        ) / 2
+        cycles = profile.vector_lanes / profile.macs_per_cycle  # of a vector multiply-add
         return cls(
             profile.isa,
             profile.core,
@@ -52,7 +48,7 @@ class Core:
             profile.l1_bytes,
             profile.l2_bytes,
             profile.llc_bytes * (profile.llc_bytes > profile.l2_bytes),
-            profile.clock_ghz / cost.traffic_gb_s / cycles,
+            profile.clock_ghz / profile.cost.memory_gb_s / cycles,
         )
 
     @property

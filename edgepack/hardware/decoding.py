@@ -30,7 +30,7 @@ _VECTOR_UNITS: list[tuple[str, Unit]] = [
     (r"cnt|cl[sz]", "count"),
 ]
 _ACCUMULATES = re.compile(
-    r"f?n?[su]?(qr?d)?(ml[as]|fn?m[as]|adalp|padal|aba|r?sra)|[su]*dot|b(sl|if|it)$|s[lr]i$|tbx|mov[kt]|bf[ic]|bfxil"
+    r"f?n?[su]?(qr?d)?(ml[as]|fn?m[as]$|adalp|padal|aba|r?sra)|[su]*dot|b(sl|if|it)$|s[lr]i$|tbx|mov[kt]|bf[ic]|bfxil"
     r"|.*[nu]2$"
 )
 _COMPARES = re.compile(r"(f?c?cmpe?|c?cmn|tst|teq)" + _CONDITION + "?$")

@@ -48,7 +48,7 @@ def host_profile() -> Profile:
     top_khz = _CPU0 / "cpufreq/cpuinfo_max_freq"
     mhz = int(top_khz.read_text()) / 1e3 if top_khz.exists() else float(info.fields.get("cpu MHz", 2500))
     return Profile(
-        version=1,
+        version=2,
         name="host",
         description=f"This machine ({info.fields.get('model name', core)})",
         isa=isa,
@@ -65,9 +65,7 @@ def host_profile() -> Profile:
         macs_per_cycle=2 * lanes,
         bandwidth_gb_s=10,
         memory_bytes=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
-        cost=Cost(
-            cycles_per_instruction=0.4, traffic_gb_s=20, source="typical of a desktop core; not fitted"
-        ),
+        cost=Cost(memory_gb_s=20, memory_latency_ns=80, source="typical of a desktop core; not fitted"),
     )
 
 

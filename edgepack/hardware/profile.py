@@ -8,30 +8,25 @@ Isa = Literal["armv7", "aarch64", "x86_64"]
 
 # These names end up on the command lines of LLVM, Zig and QEMU.
 _TOOL_NAME = r"^[a-z][a-z0-9._-]*$"
-_STRICT = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+STRICT = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
 
 
 class Cost(BaseModel):
-    """The coefficients that turn counts into time; `hardware.cost` has the formula."""
+    """What `hardware.timing` needs of a board beyond its core's table."""
 
-    model_config = _STRICT
+    model_config = STRICT
 
-    cycles_per_instruction: float = Field(gt=0)
-    cycles_per_multiply_add: float | None = Field(default=None, gt=0)
-    """For vector multiply-adds, if they differ from the other instructions."""
-    traffic_gb_s: float = Field(gt=0)
-    """The rate at which one thread's misses and write-backs of the last-level cache are served."""
-    thread_efficiency: float = Field(default=0.8, ge=0, le=1)
-    """What each thread after the first adds to the rate of instructions, as a share of one core."""
-    thread_traffic_gain: float = Field(default=0.0, ge=0, le=1)
-    """The same for the rate of traffic. Near zero where one core already saturates the memory."""
-    sync_us: float = Field(default=3.0, ge=0)
-    """What a call costs to share among threads."""
-    memory_gb_s: float = Field(default=4, gt=0)
-    """The rate at which one thread reads memory."""
-    shared_memory_gb_s: float | None = Field(default=None, gt=0)
-    """The same for all threads together, if it differs."""
-    memory_latency_ns: float = Field(default=130, ge=0)
+    memory_gb_s: float = Field(gt=0)
+    """The rate at which lines move between memory and one thread, read or written."""
+    threaded_memory_gain: float = Field(default=1.0, gt=0)
+    """The rate for all threads together, as a multiple of that. Below 1 where they disturb each other's rows."""
+    memory_latency_ns: float = Field(ge=0)
+    sync_us: float = Field(default=1.0, ge=0)
+    """What it costs to deal a stage to the threads and to learn that they are done."""
+    cycle_scale: float = Field(default=1.0, gt=0)
+    """Real cycles for each one simulated: the pipeline's model leaves out some stalls."""
+    threaded_cycle_scale: float = Field(default=1.0, gt=0)
+    """A further factor while threads share a stage, as on a board that throttles."""
     source: str
     error: float | None = Field(default=None, ge=0)
     """The median relative error of the fit on one thread; absent if it was never validated."""
@@ -39,9 +34,9 @@ class Cost(BaseModel):
 
 
 class Profile(BaseModel):
-    model_config = _STRICT
+    model_config = STRICT
 
-    version: Literal[1]
+    version: Literal[2]
     name: str = Field(min_length=1)
     description: str = ""
     isa: Isa

@@ -127,7 +127,7 @@ def _levels(profile: Profile, memory: Memory) -> np.ndarray:
             (
                 cost.memory_latency_ns * profile.clock_ghz,
                 line / cost.memory_gb_s,
-                line / (cost.shared_memory_gb_s or cost.memory_gb_s),
+                line / cost.memory_gb_s / cost.threaded_memory_gain,
             ),
         ]
     ).T
@@ -138,6 +138,8 @@ def price(profile: Profile, usage: Usage, table: CoreTable | None = None) -> Tim
     memory = (table or core_table(profile.core)).memory
     (stage, instructions, cycles), (share, level, access, lines, gap, lead) = usage._arrays
     stage, share, level = stage.astype(int), share.astype(int), level.astype(int)
+    is_shared = np.bincount(stage)[stage] > 1
+    cycles = cycles * profile.cost.cycle_scale * np.where(is_shared, profile.cost.threaded_cycle_scale, 1)
     latency, own_line, shared_line = _levels(profile, memory)
 
     def by_share(values: np.ndarray) -> np.ndarray:
@@ -151,15 +153,15 @@ def price(profile: Profile, usage: Usage, table: CoreTable | None = None) -> Tim
         return combined
 
     pace = (cycles / np.maximum(instructions, 1))[share]
-    ahead = lead + memory.lookahead * np.where(access == Access.STORE, _STORE_BUFFER, 1)
+    ahead = np.minimum(lead, 1e9) + memory.lookahead * np.where(access == Access.STORE, _STORE_BUFFER, 1)
     at_once = np.clip(ahead / np.maximum(gap, 1), 1, np.where(lead > 0, memory.prefetches, memory.misses))
-    service = by_share(lines) * shared_line
+    service = by_share(lines) * shared_line * is_shared[:, None]
     least = by_stage(service, np.add).max(axis=1, initial=0)
     queue = np.zeros_like(service)  # how many other threads a line finds ahead of it
     for _ in range(_ROUNDS if len(stage) > len(usage.stages) else 1):
         delay = queue[share, level] * shared_line[level]
         late = (latency[level] + delay - ahead * pace) / at_once * (access != Access.WRITE_BACK)
-        slow = np.maximum(own_line[level], shared_line[level] + delay) - gap * pace
+        slow = np.maximum(own_line[level], shared_line[level] * is_shared[share] + delay) - gap * pace
         waits = by_share(lines * np.maximum(np.maximum(late, slow), 0))
         busy = cycles + waits.sum(axis=1)
         lasts = np.maximum(by_stage(busy, np.maximum), least)

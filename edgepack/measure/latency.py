@@ -156,8 +156,7 @@ class LatencyModel:
         amounts = terms(self.profile, work, network_bytes, 1)
         traffic = _activation_traffic(work, self.profile.llc_bytes) + amounts["far_weights"]
         traffic += amounts["spilled"] * (self.profile.l2_bytes == self.profile.llc_bytes)
-        multiply_adds = work.counts.get("multiply_add", 0)
-        return estimate_ms(self.profile, work.instructions + 45, traffic, self.threads, multiply_adds)
+        return estimate_ms(self.profile, work.instructions + 45, traffic, self.threads)
 
     def network_ms(self, network: Network) -> list[float]:
         """For each call."""

@@ -10,7 +10,6 @@ from edgepack.boards.probe import Probe
 from edgepack.boards.sensors import local_conditions
 from edgepack.formats.record import Conditions, suspicions
 from edgepack.hardware.catalogue import board_names, list_boards, load_profile
-from edgepack.hardware.cost import estimate_ms
 from edgepack.hardware.cpuinfo import parse_cpuinfo
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import shipped_dir
@@ -45,10 +44,10 @@ def test_an_unknown_board_suggests_a_known_one():
 
 
 def test_a_profile_may_build_on_a_shipped_one(tmp_path):
-    text = 'version = 1\r\nbase = "pi4"\r\nclock_ghz = 2\r\n[cost]\r\ntraffic_gb_s = 9\r\n'
+    text = 'version = 2\r\nbase = "pi4"\r\nclock_ghz = 2\r\n[cost]\r\nmemory_gb_s = 9\r\n'
     (tmp_path / "fast.toml").write_bytes(text.encode("utf-8-sig"))
     fast = load_profile("fast.toml")
-    assert (fast.name, fast.core, fast.clock_ghz, fast.cost.traffic_gb_s) == ("fast", "cortex-a72", 2, 9)
+    assert (fast.name, fast.core, fast.clock_ghz, fast.cost.memory_gb_s) == ("fast", "cortex-a72", 2, 9)
     assert (fast.cost.source, fast.cost.error) == ("the profile fast.toml", None)
 
 
@@ -57,7 +56,7 @@ def test_a_profile_may_build_on_a_shipped_one(tmp_path):
     [
         (lambda text: text[: len(text) // 3], "not valid"),
         (lambda text: "", "version: Field required"),
-        (lambda text: text.replace("version = 1", "version = 2"), "version: Input should be 1"),
+        (lambda text: text.replace("version = 2", "version = 3"), "version: Input should be 2"),
         (lambda text: text.replace("cores =", "coers ="), "coers: unknown key"),
         (lambda text: text.replace("cores = 4", "cores = true"), "cores: Input should be a valid integer"),
         (lambda text: text.replace("clock_ghz = 1.8", "clock_ghz = 1800"), "clock_ghz: Input should be less"),
@@ -81,15 +80,31 @@ def test_an_x86_level_needs_all_of_its_flags(flags, level):
     assert parse_cpuinfo(f"processor : 0\nflags : {flags}\n").x86_level == level
 
 
-def test_the_estimate_adds_instructions_and_traffic_and_threads_share_the_memory(tmp_path):
-    cost = "cycles_per_instruction = 1\ncycles_per_multiply_add = 2\ntraffic_gb_s = 4\n"
-    cost += "thread_efficiency = 1\nthread_traffic_gain = 0\nsync_us = 10\n"
-    (tmp_path / "plain.toml").write_text(f'version = 1\nbase = "pi4"\nclock_ghz = 2\n[cost]\n{cost}')
-    profile = load_profile("plain.toml")
-    # 6 + 2 * 1 million cycles take 4 ms, and 8 MB take 2 ms.
-    assert estimate_ms(profile, 7e6, 8e6, 1, multiply_adds=1e6) == pytest.approx(4 + 2)
-    assert estimate_ms(profile, 7e6, 8e6, 4, multiply_adds=1e6) == pytest.approx(1 + 2 + 0.01)
-    assert estimate_ms(profile, 7e6, 8e6, 8) == estimate_ms(profile, 7e6, 8e6, 4)
+@pytest.mark.parametrize(
+    ("keys", "changes"),
+    [
+        ("traffic_gb_s = 7.5", {}),
+        ("traffic_gb_s = 15", {"memory_gb_s": 2, "memory_latency_ns": 0.5}),
+        ("cycles_per_instruction = 2.482\ncycles_per_multiply_add = 2", {"cycle_scale": 2}),
+        ("thread_traffic_gain = 1\nsync_us = 0", {"threaded_memory_gain": 4, "sync_us": 0}),
+        ("thread_efficiency = 0", {"threaded_cycle_scale": 2.236}),
+    ],
+)
+def test_a_version_1_coefficient_scales_the_figure_that_replaced_it(tmp_path, keys, changes):
+    (tmp_path / "old.toml").write_text(f'version = 1\nbase = "pi4-32bit"\n[cost]\n{keys}')
+    ours, shipped = load_profile("old.toml").cost, load_profile("pi4").cost
+    for key, value in shipped.model_dump(exclude={"source", "error", "threaded_error"}).items():
+        assert getattr(ours, key) == pytest.approx(value * changes.get(key, 1)), key
+    assert ours.error == (None if changes else shipped.error)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"), [("traffic_gb_s = 0", "traffic_gb_s: Input"), ("memory_gb_s = 4", "unknown key")]
+)
+def test_a_version_1_cost_is_checked_as_it_was(tmp_path, keys, message):
+    (tmp_path / "old.toml").write_text(f'version = 1\nbase = "pi4"\n[cost]\n{keys}')
+    with pytest.raises(EdgepackError, match=message):
+        load_profile("old.toml")
 
 
 def probe(cpuinfo, machine, **sections):

@@ -115,5 +115,14 @@ def test_a_calibration_prices_its_board():
 @pytest.mark.parametrize("name", ["slow-pi4.toml", "whole-odroid.toml"])
 def test_a_profile_is_read(name):
     written = tomllib.loads(Path(name).read_text())
-    written.pop("base", None)
-    assert_holds(load_profile(name).model_dump(mode="json"), written)
+    facts = {key: value for key, value in written.items() if key not in ("version", "base", "cost")}
+    assert_holds(load_profile(name).model_dump(mode="json"), facts)
+
+
+def test_a_profiles_coefficients_keep_their_meaning():
+    """A copy of a shipped table is that board, and the Pi 4's traffic was 7.5 GB/s."""
+    assert load_profile("whole-odroid.toml").cost == load_profile("odroid").cost
+    slow, pi4 = load_profile("slow-pi4.toml").cost, load_profile("pi4").cost
+    assert slow.memory_gb_s / pi4.memory_gb_s == pytest.approx(4 / 7.5)
+    assert slow.cycle_scale / pi4.cycle_scale == pytest.approx(2.3 / 2.241)
+    assert (slow.source, slow.error) == ("the profile slow-pi4.toml, as a ratio to pi4", None)

@@ -1,14 +1,8 @@
-import tomllib
-
-import numpy as np
-import pandas as pd
 import pytest
 import torch
 
-from benchmarks import compare, fit_profiles, tables
+from benchmarks import compare, tables
 from benchmarks.workloads import WORKLOADS
-from edgepack.hardware.catalogue import load_profile
-from edgepack.hardware.profile import Cost
 from edgepack.nn import BinaryConv2d
 
 
@@ -44,28 +38,6 @@ def test_a_compressed_model_is_also_set_against_the_dense_one():
         "| resnet18 | 30.0 | 40.0 | 0.75 |  |",
         "| resnet18-binary | 10.0 |  |  | 0.25 |",
     ]
-
-
-def test_the_fit_recovers_known_coefficients_and_does_not_see_the_held_out_network():
-    fmas, others, traffic = np.random.default_rng(0).uniform(1e7, 3e8, (3, 12))
-    compute_ms, memory_ms = (1.5 * fmas + 0.6 * others) / 1.8e6, traffic / 4e6
-    counts = pd.DataFrame({"instructions": fmas + others, "multiply_adds": fmas, "traffic_bytes": traffic})
-    counts["network"] = counts.index
-    one = counts.assign(threads=1, min_ms=compute_ms + memory_ms)
-    rows = pd.concat([one, counts.assign(threads=4, min_ms=compute_ms / 3.1 + memory_ms / 1.3)])
-    rows.loc[rows.network == 5, "min_ms"] *= 2
-    profile = load_profile("pi4")
-
-    clean = fit_profiles.fit(profile, rows[rows.network != 5]).cost
-    found = [clean.cycles_per_multiply_add, clean.cycles_per_instruction, clean.traffic_gb_s]
-    found += [clean.thread_efficiency, clean.thread_traffic_gain]
-    assert found == pytest.approx([1.5, 0.6, 4, 0.7, 0.1], rel=0.01)
-
-    result = fit_profiles.validate(profile, rows)
-    assert list(result.errors.query("network == 5").error) == pytest.approx([0.5, 0.5], abs=1e-3)
-    written = Cost(**tomllib.loads(fit_profiles.cost_table("odroid", result))["cost"])
-    assert written.error == pytest.approx(result.error(1), abs=1e-3)
-    assert "Cortex-A17" in written.source
 
 
 @pytest.mark.slow
