@@ -85,4 +85,6 @@ class Core:
         target: dict[str, object] = {"kind": "llvm", "mtriple": TRIPLES[self.isa], "mcpu": self.name}
         if self.isa == "armv7":
             target["mfloat-abi"] = "hard"
+            # Tuning for the A7, LLVM splits a multiply-add in two, which takes that core twice as long.
+            features += ["-slowfpvfmx", "-vmlx-hazards"]
         return target | ({"mattr": features} if features else {})
