@@ -103,6 +103,13 @@ def _transfer(name: str, text: str, is_64_bit: bool) -> Instruction:
 def decode(code: bytes, instruction_set: InstructionSet) -> Instruction:
     """One instruction. One that Capstone does not know counts as integer arithmetic."""
     _, _, mnemonic, text = next(_disassembler(instruction_set).disasm_lite(code, 0), (0, 0, "nop", ""))
+    return parse(f"{mnemonic} {text}", instruction_set, len(code))
+
+
+@cache
+def parse(line: str, instruction_set: InstructionSet, length: int = 4) -> Instruction:
+    """A line of assembly, with its lists of registers written out."""
+    mnemonic, _, text = line.partition(" ")
     is_64_bit, (name, _, suffix) = instruction_set == "a64", mnemonic.partition(".")
     if re.match("v?(ld|st|push|pop)", name):
         return _transfer(name, text, is_64_bit)
@@ -122,7 +129,7 @@ def decode(code: bytes, instruction_set: InstructionSet) -> Instruction:
     writes, reads = _labels(operands[:results]), _labels(operands[results:])
     if _ACCUMULATES.match(name) or "[" in first or (len(operands) == results and "mov" not in name):
         reads += writes * ("mvn" not in name and "adr" not in name)
-    elif instruction_set == "thumb" and len(code) == 2 and text.count(",") == 1 and "mov" not in name:
+    elif instruction_set == "thumb" and length == 2 and text.count(",") == 1 and "mov" not in name:
         reads += writes
     if not size:
         writes += ("flags",) * bool(_COMPARES.match(name) or _SETS_FLAGS.match(name))

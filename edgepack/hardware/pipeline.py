@@ -132,7 +132,7 @@ def core_table(core: str) -> CoreTable:
 _FULL = 0.998  # of a cycle, so that thirds add up
 
 
-class _Pipeline:
+class Pipeline:
     """Gives each instruction the first cycle in which its operands are ready and its pipes have room."""
 
     def __init__(self, table: CoreTable) -> None:
@@ -158,24 +158,32 @@ class _Pipeline:
         late = timing.latency - (timing.accumulate or timing.latency)
         return self.demands.setdefault((unit, size), (list(pipes.items()), latency, late))
 
+    def start(self, instruction: Instruction) -> int:
+        """The cycle in which it would start, if it came next."""
+        unit, reads, writes, size, _ = instruction
+        pipes, _, late = self.demands.get((unit, size)) or self._demand(unit, size)
+        cycle, used = int(self.front), self.used
+        for register in reads:
+            cycle = max(cycle, self.ready[register] - (late if register in writes else 0))
+        if self.table.window:
+            cycle = max(cycle, *(self.full_until[pipe] for pipe, _ in pipes[:-1]))
+            while any(used[pipe][cycle] > _FULL for pipe, _ in pipes[:-1]):
+                cycle += 1
+        else:
+            while any(used[pipe][cycle] + min(cycles, 1) > 1 for pipe, cycles in pipes):
+                cycle += 1
+        return cycle
+
     def run(self, instructions: Iterable[Instruction]) -> float:
         ready, used, retired, window = self.ready, self.used, self.retired, self.table.window
-        for unit, reads, writes, size, advances in instructions:
-            pipes, latency, late = self.demands.get((unit, size)) or self._demand(unit, size)
+        for instruction in instructions:
+            unit, _, writes, size, advances = instruction
+            pipes, latency, _ = self.demands.get((unit, size)) or self._demand(unit, size)
             if window:
                 self.front = max(self.front, retired[-window]) + pipes[-1][1]
                 self.busy["issue"] += pipes[-1][1]
                 pipes = pipes[:-1]
-            cycle = int(self.front)
-            for register in reads:
-                cycle = max(cycle, ready[register] - (late if register in writes else 0))
-            if window:
-                cycle = max(cycle, *(self.full_until[pipe] for pipe, _ in pipes))
-                while any(used[pipe][cycle] > _FULL for pipe, _ in pipes):
-                    cycle += 1
-            else:
-                while any(used[pipe][cycle] + min(cycles, 1) > 1 for pipe, cycles in pipes):
-                    cycle += 1
+            cycle = self.start(instruction)
             for pipe, cycles in pipes:
                 self._occupy(pipe, cycle, cycles)
             for register in writes:
@@ -204,7 +212,7 @@ class _Pipeline:
 
 def loop_cycles(table: CoreTable, body: Sequence[Instruction]) -> float:
     """Of one pass through a loop, once it has settled."""
-    pipeline = _Pipeline(table)
+    pipeline = Pipeline(table)
     settling = -(-2 * table.window // len(body)) or 1
     passes = -(-max(table.window, 16) // len(body))
     start = pipeline.run([*body] * settling)
@@ -217,7 +225,7 @@ def cycles(table: CoreTable, code: Sequence[Instruction], after: Sequence[Instru
 
     Out of order, the latency of its last instructions is hidden by what follows, and `after` changes nothing.
     """
-    pipeline = _Pipeline(table)
+    pipeline = Pipeline(table)
     if table.window:
         return max(pipeline.run(code), *pipeline.busy.values(), 0)
     start = pipeline.run(after)
