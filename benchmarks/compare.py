@@ -1,8 +1,9 @@
-"""edgepack against ncnn and ONNX Runtime, on the same models in one run. Prints Markdown tables.
+"""edgepack against ncnn, LiteRT, XNNPACK and ONNX Runtime, on the same models. Prints Markdown tables.
 
-    python -m benchmarks.compare [--board pi4] [--workload resnet56] [--reuse-peer-counts]
+    python -m benchmarks.compare [--board pi4] [--workload resnet56] [--bundles FOLDER]
 
-ARM boards are counted under QEMU on one thread; the host is timed. Every output is checked against PyTorch.
+ARM boards are estimated from counts under QEMU, which are kept in the cache; the host is timed. Every output
+is checked against PyTorch.
 """
 
 import json
@@ -11,8 +12,8 @@ import statistics
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated
@@ -22,148 +23,219 @@ import typer
 
 from benchmarks import peers, tables
 from benchmarks.convert import Converted, convert
-from benchmarks.workloads import WORKLOADS
+from benchmarks.sysroot import remembered
+from benchmarks.tables import PEER_NAMES, Entrant, Figures
+from benchmarks.workloads import COMPARED
 from edgepack.boards.local import LocalRunner
 from edgepack.boards.qemu import QemuRunner
-from edgepack.boards.runner import Counts, Job, Result, Runner
+from edgepack.boards.runner import Job, Runner
+from edgepack.compiler.verify import verify
+from edgepack.deployment.build import build
+from edgepack.formats.bundle import Bundle, open_bundle
+from edgepack.hardware import timing
 from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.profile import Profile
+from edgepack.models.model import Model
+from edgepack.models.sources import open_model
+from edgepack.util.digests import checksum, code_digest, digest
 from edgepack.util.errors import EdgepackError
-from edgepack.util.files import cache_dir, write_atomic
 from edgepack.util.progress import note
 
-HOST_THREADS = (1, 2)
+BOARDS = ["pi3", "pi4", "pi5", "odroid", "host"]
+THREADS = 4
 WARMUP, RUNS = 5, 20
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Who takes part."""
+
+    engines: Sequence[str]
+    precisions: Sequence[str]
+    bundles: Path | None
 
 
 class Contest:
     """One workload, built and converted as it is needed."""
 
-    def __init__(self, name: str, folder: Path) -> None:
-        self.name, self.workload, self.folder = name, WORKLOADS[name], folder / name
-        self.folder.mkdir()
+    def __init__(self, name: str, choice: Choice, folder: Path) -> None:
+        self.name, self.workload, self.choice, self.folder = name, COMPARED[name], choice, folder
+        self.inputs = [self.workload.example_input()]
 
     @cached_property
-    def _converted(self) -> Converted:
+    def converted(self) -> Converted:
         return convert(self.workload)
 
-    def peers_on(self, profile: Profile) -> list[str]:
-        names = [peer for peer, _ in peers.entrants(profile) if peer in ("ncnn", "onnxruntime")]
-        return list(dict.fromkeys(names)) if self.workload.peers else []
+    @cached_property
+    def _model(self) -> Model:
+        return open_model(self.workload.create(), example_input=torch.from_numpy(self.inputs[0]))
 
-    def count_peer(self, peer: str, profile: Profile, reuse: bool) -> Counts:
-        facts = [peer, peers.VERSIONS[peer], self.name, profile.isa, profile.core, profile.llc_bytes]
-        path = cache_dir("peers") / "counts" / f"{'-'.join(map(str, facts))}.json"
-        if reuse and path.exists():
-            return Counts(**json.loads(path.read_text())["counts"])
-        task = self._converted.task(peer)
-        self._converted.check(task, peers.emulate(task, profile).outputs)
-        counts = peers.count(task, profile)
-        write_atomic(path, json.dumps({"version": 1, "counts": asdict(counts)}))
-        return counts
+    def tasks(self, profile: Profile) -> dict[Entrant, peers.Task]:
+        return {
+            Entrant(peer, precision): self.converted.task(peer, precision)
+            for peer, precision in peers.entrants(profile)
+            if self.workload.peers and peer in self.choice.engines and precision in self.choice.precisions
+        }
 
-    def time_peer(self, peer: str, threads: int) -> list[float]:
-        task = self._converted.task(peer, threads=threads)
-        report = peers.time_on_host(task, WARMUP, RUNS)
-        self._converted.check(task, report.outputs)
+    def bundles(self, profile: Profile) -> dict[Entrant, Bundle]:
+        found = {}
+        if "edgepack" in self.choice.engines:
+            out = self.folder / profile.name / self.name
+            found[Entrant("edgepack")] = build(self._model, profile, out, library=False, check=False)
+        if folder := self.choice.bundles:
+            found[Entrant(f"`{folder.name}`")] = open_bundle(folder / profile.name / self.name)
+        return found
+
+    def run(self, bundle: Bundle, runner: Runner, threads: int) -> list[float]:
+        """The milliseconds of each inference, if the runner takes any, once the outputs are found right."""
+        result = runner.run(Job.of(bundle, self.inputs, threads=threads, runs=RUNS, warmup=WARMUP))
+        verify(self._model, self.inputs, result.outputs, result.trace)
+        return result.samples_ms
+
+    def time_peer(self, task: peers.Task, threads: int) -> list[float]:
+        report = peers.time_on_host(replace(task, threads=threads), WARMUP, RUNS)
+        self.converted.check(task, report.outputs)
         return report.samples_ms
 
-    def build(self, profile: Profile, runner: Runner) -> Callable[[int], Result]:
-        """A function that runs edgepack's program on so many threads."""
-        from edgepack.compiler.verify import verify
-        from edgepack.deployment.build import build
-        from edgepack.models.sources import open_model
+    def estimate(self, bundle: Bundle, profile: Profile, threads: Sequence[int]) -> list[tuple[float, int]]:
+        """Milliseconds and bytes of traffic, on each number of threads."""
 
-        inputs = [self.workload.example_input()]
-        model = open_model(self.workload.create(), example_input=torch.from_numpy(inputs[0]))
-        bundle = build(model, profile, Path(tempfile.mkdtemp(dir=self.folder), "bundle"), library=False)
+        def compute() -> str:
+            self.run(bundle, QemuRunner(profile, count=False), threads[-1])
+            jobs = [Job.of(bundle, self.inputs, threads=count, trace=False) for count in threads]
+            results = map(QemuRunner(profile, dry=True).run, jobs)
+            return json.dumps(
+                [(r.samples_ms[0], sum(c.traffic_bytes or 0 for c in r.kernel_counts or [])) for r in results]
+            )
 
-        def run(threads: int) -> Result:
-            result = runner.run(Job(bundle.program, inputs, 1, threads, RUNS, WARMUP, bundle.manifest.traced))
-            verify(model, inputs, result.outputs, result.trace)
-            return result
+        key = digest(checksum(bundle.program), self.name, profile, threads, code_digest())
+        return json.loads(remembered(f"edgepack-{key}", compute))
 
-        return run
+    def check_peer(self, task: peers.Task, profile: Profile) -> tuple[float, bool]:
+        """The peer's error under QEMU, and whether it left XNNPACK. A count skips the arithmetic."""
 
-    def count(self, profile: Profile) -> Counts:
-        calls = self.build(profile, QemuRunner(profile))(1).kernel_counts or []
-        return Counts(
-            sum(call.instructions for call in calls),
-            sum(call.traffic_bytes or 0 for call in calls),
-        )
+        def compute() -> str:
+            report = peers.emulate(replace(task, warmup=0), profile)
+            return json.dumps([report.outputs.tolist(), report.outside_xnnpack])
+
+        outputs, outside_xnnpack = json.loads(remembered(f"outputs-{peers.run_key(task, profile)}", compute))
+        return self.converted.check(task, torch.tensor(outputs).numpy()), outside_xnnpack
 
 
-def counted_tables(contests: list[Contest], profile: Profile, reuse: bool) -> str:
-    instructions: tables.Figures = defaultdict(dict)
-    traffic: tables.Figures = defaultdict(dict)
+def _times(title: str, board: str, figures: Figures) -> str:
+    return tables.plain(f"{board}: {title}", figures) + tables.ratios(board, figures)
+
+
+def estimated_tables(contests: list[Contest], profile: Profile) -> str:
+    threads = [1, min(THREADS, profile.cores)]
+    times: Figures = defaultdict(dict)
+    traffic: Figures = defaultdict(dict)
+    errors: dict[str, float] = defaultdict(float)
+    outside: dict[str, None] = {}
     for contest in contests:
-        note(f"Counting {contest.name} on {profile.name}")
-        counts = {peer: contest.count_peer(peer, profile, reuse) for peer in contest.peers_on(profile)}
-        for engine, count in ({"edgepack": contest.count(profile)} | counts).items():
-            instructions[contest.name][engine] = count.instructions / 1e6
-            traffic[contest.name][engine] = (count.traffic_bytes or 0) / 1e6
-    return tables.ratios(f"{profile.name}: millions of instructions", instructions) + tables.ratios(
-        f"{profile.name}: MB of last-level cache traffic", traffic
-    )
+        estimates = {}
+        for entrant, bundle in contest.bundles(profile).items():
+            note(f"Counting {entrant} on {contest.name} for {profile.name}")
+            estimates[entrant] = contest.estimate(bundle, profile, threads)
+        for entrant, task in contest.tasks(profile).items():
+            note(f"Counting {entrant} on {contest.name} for {profile.name}")
+            error, outside_xnnpack = contest.check_peer(task, profile)
+            errors[entrant.precision] = max(errors[entrant.precision], error)
+            outside |= {contest.name: None} if outside_xnnpack else {}
+            usages = [peers.count(replace(task, threads=count), profile) for count in threads]
+            estimates[entrant] = [(timing.price(profile, each).ms, each.traffic_bytes) for each in usages]
+        for entrant, pairs in estimates.items():
+            times[contest.name][entrant] = [ms for ms, _ in pairs]
+            traffic[contest.name][entrant] = [size / 1e6 for _, size in pairs]
+    on = f"on 1 / {threads[1]} threads"
+    text = _times(f"estimated ms {on}", profile.name, times)
+    text += tables.plain(f"{profile.name}: simulated MB to and from memory {on}", traffic)
+    if errors:
+        largest = ", ".join(f"{error:.2g} in {precision}" for precision, error in errors.items())
+        text += f"The peers' largest relative errors from PyTorch: {largest}.\n\n"
+    if outside:
+        text += f"LiteRT ran some or all of these without XNNPACK: {', '.join(outside)}.\n\n"
+    return text
 
 
 def timed_tables(contests: list[Contest], profile: Profile, rounds: int) -> str:
     """The engines take turns, so that a busy spell on the machine falls on all of them."""
-    entrants: dict[tuple[str, str], Callable[[int], list[float]]] = {}
+    threads = sorted({1, min(THREADS, profile.cores)})
+    timers: dict[tuple[str, Entrant], Callable[[int], list[float]]] = {}
     for contest in contests:
-        run = contest.build(profile, LocalRunner(profile))
-        entrants[contest.name, "edgepack"] = partial(lambda run, threads: run(threads).samples_ms, run)
-        for peer in contest.peers_on(profile):
-            entrants[contest.name, peer] = partial(contest.time_peer, peer)
-    samples: dict[tuple[int, str, str], list[float]] = defaultdict(list)
+        for entrant, bundle in contest.bundles(profile).items():
+            timers[contest.name, entrant] = partial(contest.run, bundle, LocalRunner(profile))
+        for entrant, task in contest.tasks(profile).items():
+            timers[contest.name, entrant] = partial(contest.time_peer, task)
+    samples: dict[tuple[str, Entrant, int], list[float]] = defaultdict(list)
     load = os.getloadavg()[0]
     for turn in range(rounds):
         note(f"Timing on the host, round {turn + 1} of {rounds}")
-        for (name, engine), measure in entrants.items():
-            for threads in HOST_THREADS:
-                samples[threads, name, engine] += measure(threads)
-    medians: dict[int, tables.Figures] = {threads: defaultdict(dict) for threads in HOST_THREADS}
-    for (threads, name, engine), values in samples.items():
-        medians[threads][name][engine] = statistics.median(values)
-    gains = {
-        name: {engine: ms / medians[2][name][engine] for engine, ms in row.items()}
-        for name, row in medians[1].items()
-    }
-    titles = {1: "one thread", 2: "two threads"}
-    timed = [
-        tables.ratios(f"host ({profile.core}): median ms, {titles[n]}", medians[n]) for n in HOST_THREADS
-    ]
-    timed.append(tables.plain("host: speed-up from a second thread", gains))
-    return "".join(timed) + f"Load average before timing: {load:.1f}, on {os.cpu_count()} CPUs.\n\n"
+        for (name, entrant), measure in timers.items():
+            for count in threads:
+                samples[name, entrant, count] += measure(count)
+    medians: Figures = defaultdict(dict)
+    for name, entrant in timers:
+        medians[name][entrant] = [statistics.median(samples[name, entrant, count]) for count in threads]
+    title = f"measured median ms on {' / '.join(map(str, threads))} threads"
+    text = _times(title, f"host ({profile.core})", medians)
+    return text + f"Load average before timing: {load:.1f}, on {os.cpu_count()} CPUs.\n\n"
+
+
+def chosen(kind: str, given: list[str] | None, known: Sequence[str]) -> list[str]:
+    """Those given, or all."""
+    if unknown := [name for name in given or [] if name not in known]:
+        raise EdgepackError(f"unknown {kind} {unknown[0]!r}; choose among {', '.join(known)}")
+    return given or list(known)
+
+
+def with_rivals(workloads: list[str] | None) -> list[str]:
+    names = chosen("workload", workloads, list(COMPARED))
+    return [name for name in COMPARED if any(name in (each, COMPARED[each].rival) for each in names)]
+
+
+ENGINES, PRECISIONS = ["edgepack", *PEER_NAMES], ["fp32", "fp16", "int8"]
+Boards = Annotated[list[str] | None, typer.Option(help=f"Repeatable. Default: {', '.join(BOARDS)}.")]
+Workloads = Annotated[list[str] | None, typer.Option(help=f"Repeatable: {', '.join(COMPARED)}.")]
 
 
 def main(
-    board: Annotated[
-        list[str] | None, typer.Option(help="Repeatable. Default: pi4, odroid and host.")
+    board: Boards = None,
+    workload: Workloads = None,
+    engine: Annotated[list[str] | None, typer.Option(help=f"Repeatable: {', '.join(ENGINES)}.")] = None,
+    precision: Annotated[
+        list[str] | None, typer.Option(help=f"Of the peers. Repeatable: {', '.join(PRECISIONS)}.")
     ] = None,
-    workload: Annotated[list[str] | None, typer.Option(help=f"Repeatable: {', '.join(WORKLOADS)}.")] = None,
-    reuse_peer_counts: Annotated[
-        bool, typer.Option(help="Take the peers' counts from earlier runs.")
-    ] = False,
+    bundles: Annotated[
+        Path | None, typer.Option(help="Adds the programs in FOLDER/BOARD/WORKLOAD; see benchmarks.bundles.")
+    ] = None,
     rounds: Annotated[int, typer.Option(min=1, help=f"Turns on the host, of {RUNS} inferences each.")] = 5,
 ) -> None:
-    """Compare edgepack with ncnn and ONNX Runtime. Installs them in edgepack's cache folder."""
-    chosen = set(workload or WORKLOADS)
-    if unknown := sorted(chosen - set(WORKLOADS)):
-        raise EdgepackError(f"unknown workload {unknown[0]!r}; choose among {', '.join(WORKLOADS)}")
-    chosen |= {WORKLOADS[name].rival or name for name in chosen}
-    profiles = [load_profile(name) for name in board or ["pi4", "odroid", "host"]]
+    """Compare edgepack with its peers. Installs them in edgepack's cache folder."""
+    choice = Choice(
+        chosen("engine", engine, ENGINES),
+        chosen("precision", precision, PRECISIONS),
+        bundles and bundles.resolve(),
+    )
+    names, profiles = with_rivals(workload), [load_profile(name) for name in board or BOARDS]
     with tempfile.TemporaryDirectory(prefix="edgepack-compare-") as folder:
-        contests = [Contest(name, Path(folder)) for name in WORKLOADS if name in chosen]
+        contests = [Contest(name, choice, Path(folder)) for name in names]
         for profile in profiles:
             if profile.qemu_cpu is None:
                 print(timed_tables(contests, profile, rounds), end="", flush=True)
             else:
-                print(counted_tables(contests, profile, reuse_peer_counts), end="", flush=True)
+                print(estimated_tables(contests, profile), end="", flush=True)
+
+
+def run(command: Callable[..., None]) -> None:
+    torch.set_num_threads(
+        1
+    )  # or the last bits of the weights, and so the cache's keys, vary with the threads
+    try:
+        typer.run(command)
+    except EdgepackError as error:
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":
-    try:
-        typer.run(main)
-    except EdgepackError as error:
-        sys.exit(f"error: {error}")
+    run(main)

@@ -1,6 +1,8 @@
 """Workloads in the peers' own formats, kept in the cache, and the check of what a peer makes of them."""
 
 import contextlib
+import copy
+import hashlib
 import sys
 import tempfile
 import warnings
@@ -9,18 +11,22 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from benchmarks import layers, ncnn_int8
 from benchmarks.peers import Precision, Task, host_packages
-from benchmarks.sysroot import call, digest, made_once
+from benchmarks.sysroot import call, made_once
 from benchmarks.workloads import Workload
 from benchmarks.write_tflite import tflite
 from benchmarks.write_xnnpack import xnnpack
+from edgepack.util.digests import checksum, digest
 from edgepack.util.errors import EdgepackError
 
-TOLERANCES = {"fp32": 1e-3, "fp16": 0.1, "int8": 0.5}
-"""The RMS error over the RMS of PyTorch's output. It only has to show that the peer ran the same model."""
+FP32_TOLERANCE = 1e-4
+"""The RMS error over the RMS of PyTorch's outputs. It only has to show that the peer ran the same model."""
+ROUNDING_MARGIN = 2
+"""In int8 and fp16, a peer may be this many times as far off as PyTorch with its layers rounded to int8."""
 CALIBRATION_SAMPLES = 4
 
 _SOURCES = ["convert.py", "layers.py", "ncnn_int8.py", "write_tflite.py", "write_xnnpack.py"]
@@ -46,14 +52,44 @@ class Converted:
 
     def check(self, task: Task, outputs: np.ndarray) -> float:
         """The relative error of the task's outputs, which must be within its precision's tolerance."""
-        expected = np.fromfile(self.folder / f"expected-{_layout(task.peer)}.bin", "f4")
-        error = float(np.linalg.norm(outputs - expected) / np.linalg.norm(expected))
-        if not error <= TOLERANCES[task.precision]:
+        error = _error(outputs, self._stored(f"expected-{_layout(task.peer)}"))
+        limit = ROUNDING_MARGIN * _error(self._stored("rounded-nchw"), self._stored("expected-nchw"))
+        limit = FP32_TOLERANCE if task.precision == "fp32" else limit
+        if not error <= limit:
             raise EdgepackError(
-                f"{task.peer} in {task.precision} differs from PyTorch by {error:.2%} on {task.model}; "
-                "the conversion or the peer is at fault"
+                f"{task.peer} in {task.precision} differs from PyTorch by {error:.2%} on {task.model}, "
+                f"where rounding explains {limit:.2%}; the conversion or the peer is at fault"
             )
         return error
+
+    def _stored(self, name: str) -> np.ndarray:
+        return np.fromfile(self.folder / f"{name}.bin", "f4")
+
+
+def _error(outputs: np.ndarray, expected: np.ndarray) -> float:
+    return float(np.linalg.norm(outputs - expected) / np.linalg.norm(expected))
+
+
+@torch.no_grad()
+def _outputs(module: nn.Module, x: Tensor) -> list[np.ndarray]:
+    return [y.numpy() for y in tree_leaves(module(x))]
+
+
+def _rounded(module: nn.Module) -> nn.Module:
+    """A copy whose convolutions and linear layers round their weights, inputs and outputs to 255 steps."""
+
+    def to_steps(x: Tensor) -> Tensor:
+        """With a scale for each filter, or for the one sample."""
+        step = x.abs().amax(list(range(1, x.ndim)), keepdim=True) / 127
+        return (x / step).round() * step
+
+    module = copy.deepcopy(module)
+    for layer in module.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            layer.weight.data = to_steps(layer.weight.data)
+            layer.register_forward_pre_hook(lambda _, inputs: to_steps(*inputs))
+            layer.register_forward_hook(lambda _, __, y: to_steps(y))
+    return module
 
 
 def _layout(peer: str) -> str:
@@ -65,24 +101,25 @@ def convert(workload: Workload) -> Converted:
     if str(packages) not in sys.path:
         sys.path.append(str(packages))
     example = torch.from_numpy(workload.example_input())
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        traced = torch.jit.trace(module, example, check_trace=False)
-        outputs = [y.numpy() for y in tree_leaves(module(example))]
+    outputs = _outputs(module, example)
 
     def fill(folder: Path) -> None:
-        for name, arrays in {"input": [example.numpy()], "expected": outputs}.items():
+        rounded = _outputs(_rounded(module), example)
+        for name, arrays in {"input": [example.numpy()], "expected": outputs, "rounded": rounded}.items():
             for layout, arranged in {"nchw": arrays, "nhwc": map(layers.channels_last, arrays)}.items():
                 (folder / f"{name}-{layout}.bin").write_bytes(b"".join(each.tobytes() for each in arranged))
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(sys.stderr):
             torch.onnx.export(module, (example,), folder / "fp32.onnx", dynamo=False)
+            traced = torch.jit.trace(module, example, check_trace=False)
         size = CALIBRATION_SAMPLES, *workload.shape[1:]
         calibration = np.random.default_rng(2).standard_normal(size, dtype=np.float32)
         _write_ncnn(traced, calibration, folder)
         _write_channels_last(layers.record(module, torch.from_numpy(calibration)), folder)
 
     # The outputs stand for the architecture.
-    facts = [array.tobytes() for array in [*outputs, *(x.numpy() for x in module.state_dict().values())]]
-    key = digest(packages.name, *facts, *(Path(__file__).with_name(name) for name in _SOURCES))
+    arrays = [*outputs, *(x.numpy() for x in module.state_dict().values())]
+    contents = hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+    key = digest(packages.name, contents, [checksum(Path(__file__).with_name(name)) for name in _SOURCES])
     return Converted(made_once(f"model-{key}", fill), workload.shape)
 
 

@@ -5,17 +5,20 @@ import os
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from benchmarks.sysroot import board_prefix, call, debian_root, digest, made_once
+from benchmarks.in_turn import openmp_options
+from benchmarks.sysroot import board_prefix, call, cpu_files, debian_root, made_once, remembered
 from edgepack.boards import counting
 from edgepack.boards.emulator import find_qemu
-from edgepack.boards.runner import Counts
 from edgepack.hardware.profile import Profile
+from edgepack.hardware.timing import Usage
+from edgepack.runtime import zig
+from edgepack.util.digests import checksum, digest, sources_digest
 from edgepack.util.files import StrPath
 
 Precision = Literal["fp32", "fp16", "int8"]
@@ -120,12 +123,38 @@ def emulate(task: Task, profile: Profile, options: Sequence[str] = ()) -> Report
         return _drive(python, task, environment, marks=marks)
 
 
-def count(task: Task, profile: Profile) -> Counts:
-    """One inference under QEMU."""
-    with counting.counted(profile, dry=True) as tally:
-        emulate(task, profile, tally.options)
-    usage = tally.calls()[0]
-    return Counts(usage.instructions, usage.traffic_bytes, usage)
+def run_key(task: Task, profile: Profile) -> str:
+    """Of all that decides which instructions the emulated peer runs."""
+    files = [name and checksum(Path(name)) for name in (task.model, task.weights, task.input, str(DRIVER))]
+    packages = [path.relative_to(debian_root(profile.isa).parent) for path in _arm_paths(task, profile.isa)]
+    settings = replace(task, model="", weights=None, input="")
+    return digest(files, settings, packages, _ENVIRONMENT, profile.qemu_cpu, cpu_files(profile))
+
+
+def plugin_key(profile: Profile) -> str:
+    """Of all that decides what the plugin prints of a program's run. No timing does."""
+    sources = [sources_digest(zig.RUNTIME, pattern) for pattern in ("qemu_*", "marks.h")]
+    return digest(sources, counting.memory_arguments(profile))
+
+
+def count(task: Task, profile: Profile) -> Usage:
+    """One inference under QEMU, or from the cache.
+
+    ncnn's threads are counted in turn, like edgepack's. The other peers' threads steal work from each other,
+    which no count can repeat, so one thread's work is dealt evenly among them: the best that they could do.
+    """
+    in_turn = task.peer == "ncnn" and task.threads > 1
+    counted = task if in_turn else replace(task, threads=1)
+
+    def text() -> str:
+        with counting.counted(profile, dry=True) as tally:
+            emulate(counted, profile, [*tally.options, *(openmp_options(profile) if in_turn else [])])
+        return tally.text
+
+    preloaded = in_turn and checksum(DRIVER.with_name("openmp_in_turn.c"))
+    key = digest(run_key(counted, profile), plugin_key(profile), preloaded)
+    usage = counting.read_calls(remembered(f"counts-{key}", text), profile)[0]
+    return usage if in_turn else usage.spread(task.threads)
 
 
 def time_on_host(task: Task, warmup: int, runs: int) -> Report:

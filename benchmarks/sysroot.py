@@ -1,6 +1,5 @@
 """Debian's ARM Python and C libraries, unpacked into the cache, and dressed as a board for `qemu -L`."""
 
-import hashlib
 import shutil
 import subprocess
 import tempfile
@@ -10,8 +9,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from edgepack.hardware.profile import Profile
+from edgepack.util.digests import digest
 from edgepack.util.errors import EdgepackError
-from edgepack.util.files import StrPath, cache_dir
+from edgepack.util.files import StrPath, cache_dir, write_atomic
 from edgepack.util.progress import step
 
 _DEBIAN_NAMES = {"aarch64": "arm64", "armv7": "armhf"}
@@ -28,15 +28,12 @@ def call(*command: StrPath, env: dict[str, str] | None = None, cwd: Path | None 
     return done.stdout
 
 
-def digest(*facts: object) -> str:
-    """A name for all of these. A path stands for its file's bytes."""
-    total = hashlib.sha256()
-    for fact in facts:
-        content = fact.read_bytes() if isinstance(fact, Path) else fact
-        total.update(
-            hashlib.sha256(content if isinstance(content, bytes) else str(content).encode()).digest()
-        )
-    return total.hexdigest()[:16]
+def remembered(key: str, compute: Callable[[], str]) -> str:
+    """Text from the cache, where it is put once it is computed, so that a run resumes."""
+    path = cache_dir("peers") / "results" / f"{key}.txt"
+    if not path.exists():
+        write_atomic(path, compute())
+    return path.read_text()
 
 
 def made_once(name: str, fill: Callable[[Path], None]) -> Path:
@@ -115,7 +112,7 @@ def cpu_files(profile: Profile) -> dict[str, str]:
         for name in ("core_siblings_list", "package_cpus_list", "cluster_cpus_list"):
             files[f"{folder}/topology/{name}"] = f"0-{cpus[-1]}"
         for name in ("cpuinfo_max_freq", "cpuinfo_min_freq"):
-            files[f"{folder}/cpufreq/{name}"] = str(round(profile.clock_ghz * 1e6))
+            files[f"{folder}/cpufreq/{name}"] = "1000000"  # only tells clusters apart
         files[f"{folder}/regs/identification/midr_el1"] = f"{0x410F0000 | profile.cpu_part << 4:#018x}"
         caches = [
             (1, "Data", profile.l1_bytes, own),

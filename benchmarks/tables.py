@@ -1,13 +1,26 @@
 """The comparison's figures as Markdown."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import COMPARED
 
-Figures = dict[str, dict[str, float]]
-"""By workload, then by engine."""
+PEER_NAMES = {"ncnn": "ncnn", "litert": "LiteRT", "xnnpack": "XNNPACK", "onnxruntime": "ONNX Runtime"}
 
-_NAMES = {"edgepack": "edgepack", "ncnn": "ncnn", "onnxruntime": "ONNX Runtime"}
+
+class Entrant(NamedTuple):
+    engine: str
+    """A peer, `edgepack`, or the name of a folder of its bundles."""
+    precision: str = "fp32"
+
+    def __str__(self) -> str:
+        return f"{PEER_NAMES[self.engine]} {self.precision}" if self.engine in PEER_NAMES else self.engine
+
+
+Row = dict[Entrant, Sequence[float]]
+"""A figure for each number of threads."""
+Figures = dict[str, Row]
+"""By workload."""
 
 
 def markdown(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -15,32 +28,43 @@ def markdown(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -
     return f"### {title}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in [header, rule, *rows]) + "\n"
 
 
-def _engines(figures: Figures) -> list[str]:
-    return [engine for engine in _NAMES if any(engine in row for row in figures.values())]
+def _entrants(figures: Figures) -> list[Entrant]:
+    return list(dict.fromkeys(entrant for row in figures.values() for entrant in row))
 
 
-def _cells(row: dict[str, float], engines: list[str]) -> list[str]:
-    return [f"{row[engine]:.{1 if row[engine] >= 10 else 2}f}" if engine in row else "" for engine in engines]
+def _cells(row: Row, entrants: list[Entrant]) -> list[str]:
+    return [" / ".join(f"{x:.{1 if x >= 10 else 2}f}" for x in row.get(entrant, [])) for entrant in entrants]
 
 
-def _ratio(ours: float, theirs: float | None) -> str:
-    return f"{ours / theirs:.2f}" if theirs else ""
+def _shares(ours: Sequence[float], others: Iterable[Sequence[float]]) -> str:
+    """Of the least of the others, on each number of threads."""
+    least = map(min, zip(*others, strict=True))
+    return " / ".join(f"{own / best:.2f}" for own, best in zip(ours, least, strict=False))
+
+
+def _peers(row: Row, precision: str | None = None) -> list[Sequence[float]]:
+    return [row[each] for each in row if each.engine in PEER_NAMES and precision in (None, each.precision)]
 
 
 def plain(title: str, figures: Figures) -> str:
-    engines = _engines(figures)
-    rows = [[name, *_cells(row, engines)] for name, row in figures.items()]
-    return markdown(title, ["Workload", *(_NAMES[engine] for engine in engines)], rows)
+    entrants = _entrants(figures)
+    rows = [[name, *_cells(row, entrants)] for name, row in figures.items()]
+    return markdown(title, ["Workload", *map(str, entrants)], rows)
 
 
 def ratios(title: str, figures: Figures) -> str:
-    """With edgepack's figure as a share of each peer's, and of ncnn's on the uncompressed model."""
-    engines = _engines(figures)
-    others = engines[1:]
-    header = ["Workload", *(_NAMES[engine] for engine in engines), *(f"/ {_NAMES[peer]}" for peer in others)]
+    """edgepack's time as a share of others'. A peer's user would run the dense model instead."""
+    own = [entrant for entrant in _entrants(figures) if entrant.engine not in PEER_NAMES]
+    if not own:
+        return ""
+    header = ["Workload", *map(str, own[1:]), "Fastest fp32 peer", "Fastest peer"]
     rows = []
     for name, row in figures.items():
-        dense = figures.get(WORKLOADS[name].rival or "", {}).get("ncnn")
-        shares = [_ratio(row["edgepack"], theirs) for theirs in [*map(row.get, others), dense]]
-        rows.append([name, *_cells(row, engines), *shares])
-    return markdown(title, [*header, "/ ncnn, dense model"], rows)
+        dense = figures.get(COMPARED[name].rival or "", {})
+        others = [[row[entrant]] for entrant in own[1:]]
+        others += [_peers(row, "fp32"), _peers(row), _peers(dense, "fp32"), _peers(dense)]
+        rows.append([name, *(_shares(row[own[0]], each) for each in others)])
+    header += ["Fastest fp32 peer, dense model", "Fastest peer, dense model"]
+    filled = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
+    first, *rest = zip(*filled, strict=True)
+    return markdown(f"{title}: {own[0]}'s time as a share of", first, rest) if len(filled) > 1 else ""

@@ -190,5 +190,7 @@ HELD_OUT = {
 }
 """Nothing is tuned on these, so they show whether a gain is general."""
 
+COMPARED = WORKLOADS | HELD_OUT
+
 MOBILENET_V1 = Workload(_mobilenet_v1, _IMAGENET)
 """XNNPACK has published times for it."""
