@@ -1,9 +1,18 @@
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
-from benchmarks import compare, tables
-from benchmarks.workloads import WORKLOADS
+from benchmarks import bundles, compare, layers, ncnn_int8, peers, tables
+from benchmarks.convert import convert
+from benchmarks.tables import Entrant
+from benchmarks.workloads import COMPARED, WORKLOADS
+from edgepack.hardware.catalogue import load_profile
 from edgepack.nn import BinaryConv2d
+from edgepack.util.errors import EdgepackError
 
 
 @pytest.mark.parametrize(
@@ -32,19 +41,100 @@ def test_binary_layers_see_both_signs():
     assert len(shares) == 16 and min(shares) > 0.2 and max(shares) < 0.8
 
 
-def test_a_compressed_model_is_also_set_against_the_dense_one():
-    figures = {"resnet18": {"edgepack": 30, "ncnn": 40}, "resnet18-binary": {"edgepack": 10}}
-    assert tables.ratios("title", figures).splitlines()[4:6] == [
-        "| resnet18 | 30.0 | 40.0 | 0.75 |  |",
-        "| resnet18-binary | 10.0 |  |  | 0.25 |",
+def test_edgepack_is_set_against_the_fastest_peers_and_the_dense_model():
+    ours, fp32, int8 = Entrant("edgepack"), Entrant("ncnn"), Entrant("litert", "int8")
+    dense = {ours: [30, 12], fp32: [40, 24], Entrant("litert"): [60, 16], int8: [50, 8]}
+    lines = tables.ratios("pi4", {"resnet18": dense, "resnet18-binary": {ours: [10, 4]}}).splitlines()
+    assert lines[4:6] == [
+        "| resnet18 | 0.75 / 0.75 | 0.75 / 1.50 |  |  |",
+        "| resnet18-binary |  |  | 0.25 / 0.25 | 0.25 / 0.50 |",
+    ]
+    assert tables.ratios("pi4", {"resnet18": {fp32: [40, 24]}}) == ""
+
+
+def test_a_recorded_layer_holds_its_batch_norm_and_activation_in_float_and_int8():
+    workload = COMPARED["odd-widths"]
+    unit, x = workload.create()[0], torch.from_numpy(workload.example_input())
+    network, expected = layers.record(unit, x), unit(x).detach()
+    (floats,), (_, integers, _) = network.layers, layers.quantised(network).layers
+    assert floats.clamp == (0, np.inf) and floats.output.shape == (1, 73, 89, 19)
+    assert integers.output.zero_point == -128
+    assert integers.output.scales * 255 == pytest.approx(float(expected.max()))
+    _, weight, bias = integers.inputs
+    assert set(np.abs(weight.data).max((1, 2, 3))) == {127}
+    scaled = weight.data * weight.scales.reshape(-1, 1, 1, 1), bias.data * bias.scales
+    for arrays, tolerance in [([each.data for each in floats.inputs[1:]], 1e-5), (scaled, 0.03)]:
+        filters, biases = (torch.tensor(array, dtype=torch.float32) for array in arrays)
+        y = F.conv2d(x, filters.permute(0, 3, 1, 2), biases, floats.stride, floats.padding).relu()
+        torch.testing.assert_close(y, expected, atol=tolerance, rtol=0)
+
+
+def test_ncnn_keeps_integers_only_from_one_convolution_straight_to_another():
+    param = """7767517
+6 7
+Input in 0 1 x
+Convolution first 1 1 x a 0=8
+ConvolutionDepthWise second 1 1 a b 0=8
+Split split 1 2 b c d
+Convolution third 1 1 c e 0=8
+InnerProduct last 1 1 e y 0=8"""
+    terms = [line.partition(" 8=")[2] for line in ncnn_int8.int8_param(param).splitlines()[2:]]
+    assert terms == ["", "102", "1", "", "2", "2"]
+
+
+# These install the real peers, through pip and Debian's apt.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["detector", "odd-widths", "resnet18", "basis-layer"])
+def test_every_peer_agrees_with_pytorch_and_wrong_outputs_do_not(name):
+    converted = convert(COMPARED[name])
+    for entrant in peers.entrants(load_profile("host")):
+        task = converted.task(*entrant)
+        report = peers.time_on_host(task, 0, 1)
+        assert (converted.check(task, report.outputs) > 1e-3) == (task.precision == "int8")
+        assert not report.outside_xnnpack
+        with pytest.raises(EdgepackError, match="differs from PyTorch"):
+            converted.check(task, np.roll(report.outputs, 1))
+
+
+@pytest.mark.slow
+def test_the_peers_choose_the_boards_own_kernels():
+    converted = convert(WORKLOADS["conv64"])
+
+    def instructions(board, *entrant):
+        return peers.count(converted.task(*entrant), load_profile(board)).instructions
+
+    # The A53's kernels split their loads, and the A76 has half precision and dot products.
+    for peer in ("ncnn", "litert"):
+        assert instructions("pi3", peer) > 1.2 * instructions("pi4", peer)
+        assert instructions("pi5", peer, "fp16") < 0.7 * instructions("pi5", peer)
+    assert instructions("pi5", "litert", "int8") < 0.5 * instructions("pi4", "litert", "int8")
+
+
+@pytest.mark.slow
+def test_a_count_is_kept_until_what_it_depends_on_changes(tmp_path):
+    task, board = convert(WORKLOADS["conv64"]).task("ncnn"), load_profile("pi4")
+    moved = tmp_path / "input.bin"
+    moved.write_bytes(Path(task.input).read_bytes())
+    key = peers.run_key(task, board)
+    assert peers.run_key(replace(task, input=str(moved)), board.model_copy(update={"clock_ghz": 1.0})) == key
+    moved.write_bytes(bytes(moved.stat().st_size))
+    others = [replace(task, input=str(moved)), replace(task, threads=4), replace(task, precision="fp16")]
+    assert key not in [
+        *(peers.run_key(each, board) for each in others),
+        peers.run_key(task, load_profile("pi3")),
     ]
 
 
 @pytest.mark.slow
-def test_the_comparison_with_the_real_peers(capsys):
-    """Installs them, through pip and Debian's apt."""
-    compare.main(["pi4", "host"], ["conv64"], rounds=1)
-    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| conv64")]
-    assert len(rows) == 5
-    # With the host's description of its CPUs, ncnn would choose other kernels.
-    assert [float(cell) for cell in rows[0][2:4]] == pytest.approx([10.7, 41.9], rel=0.02)
+def test_the_comparison_with_the_real_peers_and_prebuilt_bundles(tmp_path, capsys):
+    boards = ["odroid", "host"]
+    bundles.main(Path(compare.__file__).parents[1], tmp_path, boards, ["conv64"])
+    compare.main(boards, ["conv64"], bundles=tmp_path, rounds=1)
+    text = capsys.readouterr().out
+    rows = [line.split(" | ") for line in text.splitlines() if line.startswith("| conv64")]
+    assert [len(row) for row in rows] == [9, 4, 9, 8, 4]
+    assert rows[1][1] == "1.00 / 1.00"
+    assert "odroid: estimated ms" in text and "measured median ms" in text
+    assert "without XNNPACK: conv64" in text
