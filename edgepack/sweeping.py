@@ -31,9 +31,8 @@ from edgepack.measure.latency import read_calibration
 from edgepack.methods.layers import Budget, macs
 from edgepack.methods.options import flag
 from edgepack.methods.registry import BUDGETS, either, find_method, swept_goals
-from edgepack.methods.reuse import model_digest
 from edgepack.models.inputs import read_inputs
-from edgepack.models.model import Model
+from edgepack.models.model import Model, model_digest
 from edgepack.models.sources import ModelSource, ShapeSource, open_model, save
 from edgepack.report.write import report_files
 from edgepack.training.api import private_copy

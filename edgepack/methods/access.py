@@ -11,18 +11,16 @@ from torch.utils._pytree import tree_map_only
 from edgepack.methods.editing import editable
 from edgepack.methods.layers import NEGLIGIBLE, Layer, survey
 from edgepack.models.model import Model
+from edgepack.training.data import example_shapes
 from edgepack.training.losses import tensors_of
+from edgepack.util.errors import EdgepackError
 
 
-@torch.no_grad()
 def takes_any_batch(model: Model) -> bool:
     """Whether a model of one input gives one output for each example, however many there are."""
-    if len(model.input_shapes) != 1 or len(model.input_shapes[0]) < 2:
-        return False
-    count, *shape = model.input_shapes[0]
     try:
-        return tensors_of(model.module(torch.zeros(count + 1, *shape)))[0].shape[:1] == (count + 1,)
-    except Exception:  # The user's own forward() runs here, and may raise anything.
+        return bool(example_shapes(model)[0])
+    except EdgepackError:
         return False
 
 

@@ -20,8 +20,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from edgepack.graph.counts import weighted_nodes
 from edgepack.graph.graph import Graph, Shape
 from edgepack.methods.access import takes_any_batch
-from edgepack.methods.reuse import model_digest
-from edgepack.models.model import Model
+from edgepack.models.model import Model, model_digest
 from edgepack.models.rebuild import RebuiltModule
 from edgepack.training.devices import from_first_process, prefer_channels_last
 from edgepack.training.samples import Batch, Reader, Samples

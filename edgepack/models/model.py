@@ -10,6 +10,7 @@ from torch import nn
 
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph.graph import Graph, Shape
+from edgepack.util.digests import array_digest, digest
 
 _ORIGIN = "_edgepack_origin"
 
@@ -68,3 +69,9 @@ def fingerprint(module: nn.Module) -> list[list[float]]:
     """Enough of the weights to tell whether they were changed."""
     ready = (parameter for parameter in module.parameters() if not nn.parameter.is_lazy(parameter))
     return [parameter.detach().flatten()[:4].tolist() for parameter in ready]
+
+
+def model_digest(model: Model, *, weights: bool = True) -> str:
+    graph = model.graph
+    contents = [array_digest(tensor.numpy(force=True)) for tensor in graph.tensors.values() if weights]
+    return digest(graph.nodes, model.input_shapes, model.preprocessing, contents)

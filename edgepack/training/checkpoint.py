@@ -1,6 +1,5 @@
 """The file that lets an interrupted run go on from where it was."""
 
-import hashlib
 import pickle
 from itertools import count
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from edgepack.util.digests import array_digest, digest
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import replacing
 
@@ -17,10 +17,10 @@ VERSION = 2
 
 def weights_digest(module: nn.Module) -> str:
     """Of its layers' kinds and all its tensors, batch norms' statistics included."""
-    digest = hashlib.sha256(repr([type(part).__name__ for part in module.modules()]).encode())
-    for tensor in (*module.parameters(), *module.buffers()):
-        digest.update(tensor.numpy(force=True).tobytes())
-    return digest.hexdigest()
+    contents = [
+        array_digest(tensor.numpy(force=True)) for tensor in (*module.parameters(), *module.buffers())
+    ]
+    return digest([type(part).__name__ for part in module.modules()], contents)
 
 
 def _same(saved: Any, now: Any) -> bool:

@@ -1,6 +1,5 @@
 """`--data`: from a folder, an .npz or a Dataset to training examples and held-out ones."""
 
-import hashlib
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,6 +21,7 @@ from edgepack.training.layout import Listing, find_parts, labellings, list_class
 from edgepack.training.losses import tensors_of
 from edgepack.training.samples import Samples
 from edgepack.training.upscaling import TileReader, hold_out_pictures, scale_of
+from edgepack.util.digests import digest
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import note
 
@@ -44,8 +44,7 @@ class Data:
 
     def fingerprint(self) -> str:
         """Changes with any example, label or preprocessing step, and not with where the files lie."""
-        parts = [part and part.fingerprint() for part in (self.train, self.validation, self.test)]
-        return hashlib.sha256(repr(parts).encode()).hexdigest()
+        return digest([part and part.fingerprint() for part in (self.train, self.validation, self.test)])
 
     def validation_and_test(self) -> tuple[Samples, Samples]:
         """Unseen examples to steer by, and others to report on. Training examples would flatter the model."""
@@ -101,7 +100,7 @@ def read_data(source: Any, model: Model, new_classes: bool = False) -> Data:
 
     `model` is in eval mode on the CPU. `new_classes` lets a folder's class names replace the model's.
     """
-    shape, output = _example_shapes(model)
+    shape, output = example_shapes(model)
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         if source != "" and os.path.isdir(path):
@@ -118,13 +117,13 @@ def read_data(source: Any, model: Model, new_classes: bool = False) -> Data:
 
 
 @torch.no_grad()
-def _example_shapes(model: Model) -> tuple[Shape, Shape]:
+def example_shapes(model: Model) -> tuple[Shape, Shape]:
     """Of one example's input and first output, found by running a batch of another size than the model's."""
     if len(model.input_shapes) != 1:
         raise EdgepackError(
             f"{model.name} has {len(model.input_shapes)} inputs, and --data feeds one; omit it"
         )
-    count, *shape = model.input_shapes[0]
+    count, *shape = model.input_shapes[0] or (1,)
     remedy = "let forward() take any batch size, or save the model as an .epk first, which does"
     try:
         output = tensors_of(model.module(torch.zeros(count + 1, *shape)))[0]

@@ -17,6 +17,7 @@ from torch import Tensor
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph.graph import Shape
 from edgepack.training.augment import augment
+from edgepack.util.digests import digest
 from edgepack.util.progress import track
 
 Batch = tuple[Tensor, Tensor | None]
@@ -54,15 +55,15 @@ class Reader(ABC):
         """Of at least these examples. What differs from one reading to the next, even seeded, is left out."""
         key = hashlib.sha256(indices.tobytes()).digest()
         if key not in self._digests:
-            samples, digest = Samples(self, indices), hashlib.sha256()
+            samples, hashed = Samples(self, indices), hashlib.sha256()
             twice = zip(samples.first(16).seeded(), samples.first(16).seeded(), strict=True)
             steady = [a is not None and b is not None and torch.equal(a, b) for a, b in twice]
             with seeded_generators():
                 for batch in track(samples.batches(64), "Reading the data", samples.batch_count(64)):
                     for part, is_steady in zip(batch, steady, strict=True):
                         if part is not None and is_steady:
-                            digest.update(part.numpy(force=True).tobytes())
-            self._digests[key] = digest.digest()
+                            hashed.update(part.numpy(force=True).tobytes())
+            self._digests[key] = hashed.digest()
         return self._digests[key]
 
     @cached_property
@@ -114,7 +115,7 @@ class Samples:
 
     def fingerprint(self) -> str:
         """A digest of all that the batches depend on."""
-        return hashlib.sha256(f"{self.content()} {self.reader.settings}".encode()).hexdigest()
+        return digest(self.content(), str(self.reader.settings))
 
 
 @contextmanager

@@ -4,11 +4,17 @@ import hashlib
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 
 def digest(*parts: object) -> str:
     """Of the parts' `repr`, which has to show all that they hold."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def array_digest(array: Any) -> str:
+    """Of a NumPy array's shape, type and contents."""
+    return digest(array.shape, array.dtype.str, hashlib.sha256(array.ravel().data).digest())
 
 
 def checksum(path: Path) -> str:
