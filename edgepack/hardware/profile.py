@@ -21,7 +21,7 @@ class Cost(BaseModel):
     threaded_memory_gain: float = Field(default=1.0, gt=0)
     """The rate for all threads together, as a multiple of that. Below 1 where they disturb each other's rows."""
     memory_latency_ns: float = Field(ge=0)
-    sync_us: float = Field(default=1.0, ge=0)
+    sync_us: float = Field(default=2.0, ge=0)
     """What it costs to deal a stage to the threads and to learn that they are done."""
     cycle_scale: float = Field(default=1.0, gt=0)
     """Real cycles for each one simulated: the pipeline's model leaves out some stalls."""

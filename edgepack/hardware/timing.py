@@ -21,8 +21,7 @@ from edgepack.hardware.profile import Profile
 METHOD = 2
 """Raise it when the same counts and figures give another time. The first method priced instruction counts."""
 LINE_BYTES = 64
-_ROUNDS = 12  # in which the threads' queues settle
-_STORE_BUFFER = 4  # a store's miss stops the core this many times later than a load's
+_ROUNDS = 8  # in which the threads' queues settle
 
 
 class Level(IntEnum):
@@ -142,10 +141,10 @@ def price(profile: Profile, usage: Usage, table: CoreTable | None = None) -> Tim
     cycles = cycles * profile.cost.cycle_scale * np.where(is_shared, profile.cost.threaded_cycle_scale, 1)
     latency, own_line, shared_line = _levels(profile, memory)
 
+    cell = share * len(Level) + level
+
     def by_share(values: np.ndarray) -> np.ndarray:
-        return np.bincount(share * len(Level) + level, values, len(stage) * len(Level)).reshape(
-            -1, len(Level)
-        )
+        return np.bincount(cell, values, len(stage) * len(Level)).reshape(-1, len(Level))
 
     def by_stage(values: np.ndarray, combine: np.ufunc) -> np.ndarray:
         combined = np.zeros((len(usage.stages), *values.shape[1:]))
@@ -153,16 +152,19 @@ def price(profile: Profile, usage: Usage, table: CoreTable | None = None) -> Tim
         return combined
 
     pace = (cycles / np.maximum(instructions, 1))[share]
-    ahead = np.minimum(lead, 1e9) + memory.lookahead * np.where(access == Access.STORE, _STORE_BUFFER, 1)
+    ahead = np.minimum(lead, 1e9) + memory.lookahead
     at_once = np.clip(ahead / np.maximum(gap, 1), 1, np.where(lead > 0, memory.prefetches, memory.misses))
+    at_once[access == Access.STORE] = memory.misses  # the core goes on while the store buffer has room
+    # A line's wait is the largest of: none, its latency's and its bandwidth's. A queue lengthens the last two.
+    late = np.where(access == Access.WRITE_BACK, -np.inf, latency[level] - ahead * pace)
+    slow = shared_line[level] * is_shared[share] - gap * pace
+    alone = np.maximum(own_line[level] - gap * pace, 0)
     service = by_share(lines) * shared_line * is_shared[:, None]
     least = by_stage(service, np.add).max(axis=1, initial=0)
     queue = np.zeros_like(service)  # how many other threads a line finds ahead of it
-    for _ in range(_ROUNDS if len(stage) > len(usage.stages) else 1):
-        delay = queue[share, level] * shared_line[level]
-        late = (latency[level] + delay - ahead * pace) / at_once * (access != Access.WRITE_BACK)
-        slow = np.maximum(own_line[level], shared_line[level] * is_shared[share] + delay) - gap * pace
-        waits = by_share(lines * np.maximum(np.maximum(late, slow), 0))
+    for _ in range(_ROUNDS if is_shared.any() else 1):
+        delay = (queue * shared_line).ravel()[cell]
+        waits = by_share(lines * np.maximum(np.maximum((late + delay) / at_once, slow + delay), alone))
         busy = cycles + waits.sum(axis=1)
         lasts = np.maximum(by_stage(busy, np.maximum), least)
         present = np.minimum(service * (1 + queue) / np.maximum(lasts, 1)[stage, None], 1)
