@@ -1,5 +1,6 @@
 /* Preloaded over libgomp, it does each OpenMP thread's share of a parallel loop in turn, and marks it, as
- * edgepack's pool does when it is counted. ncnn's loops are all scheduled statically, so nothing more is needed. */
+ * edgepack's pool does when it is counted. ncnn's loops are all scheduled statically, so nothing more is
+ * needed. */
 #include "marks.h"
 
 static int thread, threads = 1, depth;

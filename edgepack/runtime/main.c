@@ -57,8 +57,8 @@ static __attribute__((noinline)) void run_marked(ep_engine *engine, int warmup, 
     ep_mark(EP_MARK_STOP);
 }
 
-/* What is counted reads no clock, and starts at the same place in a page of the stack, since both vary with the
- * emulator and the environment. */
+/* What is counted reads no clock, and starts at the same place in a page of the stack, since both vary with
+ * the emulator and the environment. */
 static void infer_marked(ep_engine *engine, const ep_options *options, timings *times) {
     double start = now_ms();
     volatile char padding[(uintptr_t)&start % 4096 + 1];

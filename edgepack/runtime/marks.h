@@ -10,7 +10,7 @@
 #define EP_MARK_BOUNDARY (-7700002) /* the work between two of these is reported */
 #define EP_MARK_STOP (-7700003)
 /* One thread does the work of several, in turn, and the emulator treats their shares as simultaneous. */
-#define EP_MARK_JOIN (-7700004)              /* the last share has ended */
+#define EP_MARK_JOIN (-7700004)                /* the last share has ended */
 #define EP_MARK_SHARE(i) (-7700100 - (int)(i)) /* thread i's share begins; they come in order, from 0 */
 
 /* Straight to the kernel on ARM, since libc's wrapper would add its instructions to every call's count. */

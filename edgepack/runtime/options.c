@@ -55,18 +55,13 @@ static void check_count(const char *kind, int given, int wanted) {
 }
 
 ep_options ep_parse_options(int argc, char **argv, const ep_model *model) {
-    static const struct option known[] = {{"input", required_argument, NULL, 'i'},
-                                          {"output", required_argument, NULL, 'o'},
-                                          {"runs", required_argument, NULL, 'r'},
-                                          {"warmup", required_argument, NULL, 'w'},
-                                          {"threads", required_argument, NULL, 't'},
-                                          {"profile", required_argument, NULL, 'p'},
-                                          {"trace", required_argument, NULL, 'T'},
-                                          {"deadline", required_argument, NULL, 'd'},
-                                          {"marks", no_argument, NULL, 'm'},
-                                          {"in-turn", no_argument, NULL, 'I'},
-                                          {"help", no_argument, NULL, 'h'},
-                                          {NULL, 0, NULL, 0}};
+    static const struct option known[] = {
+        {"input", required_argument, NULL, 'i'},   {"output", required_argument, NULL, 'o'},
+        {"runs", required_argument, NULL, 'r'},    {"warmup", required_argument, NULL, 'w'},
+        {"threads", required_argument, NULL, 't'}, {"profile", required_argument, NULL, 'p'},
+        {"trace", required_argument, NULL, 'T'},   {"deadline", required_argument, NULL, 'd'},
+        {"marks", no_argument, NULL, 'm'},         {"in-turn", no_argument, NULL, 'I'},
+        {"help", no_argument, NULL, 'h'},          {NULL, 0, NULL, 0}};
     ep_options options = {.inputs = ep_allocate(argc, sizeof(char *)),
                           .outputs = ep_allocate(argc, sizeof(char *)),
                           .runs = -1,

@@ -1,7 +1,7 @@
-/* The board's caches, for qemu_plugin.c. They decide where each line comes from; hardware/timing.py prices it.
+/* The board's caches, for qemu_plugin.c. They say where each line comes from; hardware/timing.py prices it.
  *
- * Threads run in turn. Each has its own first level and stream prefetcher, which are simulated as it runs, and
- * logs what it asks of the outer levels. When all have run, the logs are merged by each thread's count of
+ * Threads run in turn. Each has its own first level and stream prefetcher, which are simulated as it runs,
+ * and logs what it asks of the outer levels. When all have run, the logs are merged by each thread's count of
  * instructions and played through those levels, so that the threads evict each other as if they ran at once.
  * All levels write back. A private second level, if there is one, fills the shared level with its victims. */
 #include <inttypes.h>
@@ -15,9 +15,9 @@
 #define PAGE_SLOTS (1 << 22)
 #define MAX_THREADS 256
 #define MAX_STREAMS 16
-#define MAX_STRIDE 4     /* lines */
+#define MAX_STRIDE 4      /* lines */
 #define STREAMING_AFTER 3 /* whole lines written in a row, after which a store fetches nothing */
-#define RECENT 8         /* transfers over which the gap between them is averaged */
+#define RECENT 8          /* transfers over which the gap between them is averaged */
 #define OCTAVES 14
 #define UNUSED (1 << OCTAVES) /* the lead of a line that nothing waits for */
 
@@ -25,7 +25,7 @@ enum { SECOND, THIRD, MEMORY, LEVELS };
 enum { LOAD, STORE, WRITE_BACK, KINDS, OUTER_PREFETCH = KINDS };
 
 typedef struct {
-    uint32_t line;    /* physical; 0 is empty */
+    uint32_t line; /* physical; 0 is empty */
     bool dirty, streamed;
     uint64_t request; /* the number of the prefetch that brought it, until its first use */
 } entry;
@@ -50,8 +50,8 @@ typedef struct {
 
 typedef struct {
     cache first, second;
-    uint64_t clock, began;  /* instructions: so far, and when this share began */
-    size_t next, end;       /* its part of the log */
+    uint64_t clock, began; /* instructions: so far, and when this share began */
+    size_t next, end;      /* its part of the log */
     stream streams[MAX_STREAMS];
     int64_t misses[4 * MAX_STREAMS];
     uint64_t miss_count, written_line, written_bytes, written_run;
@@ -79,7 +79,9 @@ static cache built(cache c) {
 
 /* Pages are numbered as they are first touched, so that it does not matter where QEMU maps them. */
 static inline uint32_t physical(uint64_t line) {
-    static struct { uint32_t page, number; } pages[PAGE_SLOTS];
+    static struct {
+        uint32_t page, number;
+    } pages[PAGE_SLOTS];
     static uint32_t count;
     uint32_t page = line / PAGE_LINES, slot = page % PAGE_SLOTS;
     while (pages[slot].number && pages[slot].page != page) slot = (slot + 4099) % PAGE_SLOTS;
@@ -119,7 +121,8 @@ static entry insert(cache *c, entry fresh) {
 }
 
 static uint64_t log_request(uint64_t time, uint32_t line, int kind, uint32_t lead) {
-    if (logged == capacity && !(requests = realloc(requests, (capacity += capacity + 4096) * sizeof *requests)))
+    if (logged == capacity &&
+        !(requests = realloc(requests, (capacity += capacity + 4096) * sizeof *requests)))
         abort();
     requests[logged] = (request){time, line, lead, kind};
     return first_request + logged++;
@@ -149,7 +152,8 @@ static void prefetch(uint64_t time, uint64_t virtual_line, bool into_first, bool
 static void follow(uint64_t time, int64_t line) {
     stream *s = NULL, *oldest = self->streams;
     for (stream *at = self->streams; at < self->streams + stream_count; at++) {
-        int64_t steps = at->stride && (line - at->last) % at->stride == 0 ? (line - at->last) / at->stride : 0;
+        int64_t steps =
+            at->stride && (line - at->last) % at->stride == 0 ? (line - at->last) / at->stride : 0;
         if (steps > 0 && steps <= at->ahead + 1) {
             s = at;
             s->ahead = steps > s->ahead ? 0 : s->ahead - steps;
@@ -227,8 +231,10 @@ static void serve(core *c, request *r) {
     }
     if (held) {
         held->dirty |= writes;
-        if (r->kind == OUTER_PREFETCH) r->level = LEVELS;
-        else if (held->request) first_use(held, r->time + r->lead);
+        if (r->kind == OUTER_PREFETCH)
+            r->level = LEVELS;
+        else if (held->request)
+            first_use(held, r->time + r->lead);
         return;
     }
     if (!writes) r->level = has_second && (use(&shared, r->line) || nearby) ? THIRD : MEMORY;
@@ -241,7 +247,9 @@ static void serve(core *c, request *r) {
     r->spills = victim.dirty;
 }
 
-static int octave(uint64_t value) { return value >= UNUSED ? OCTAVES + 1 : 63 - __builtin_clzll(2 * value + 1); }
+static int octave(uint64_t value) {
+    return value >= UNUSED ? OCTAVES + 1 : 63 - __builtin_clzll(2 * value + 1);
+}
 
 /* Prints a core's transfers in groups of like gap and lead: level, kind, lines, and the sums of those two. */
 static void print_transfers(FILE *out, core *c, const request *r, const request *end) {
@@ -256,7 +264,7 @@ static void print_transfers(FILE *out, core *c, const request *r, const request 
             *oldest = r->time;
         }
     }
-    uint64_t(*group)[3] = groups[0][0][0];
+    uint64_t (*group)[3] = groups[0][0][0];
     for (size_t i = 0, each = (OCTAVES + 2) * (OCTAVES + 2); i < LEVELS * KINDS * each; i++, group++) {
         if (!**group) continue;
         if (out)

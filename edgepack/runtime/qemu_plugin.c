@@ -5,7 +5,7 @@
  * between the caches (qemu_memory.h). None of that depends on where QEMU ends its blocks.
  *
  * Arguments: out=FILE; l1, l2 (if private) and shared, each BYTES:WAYS:RANDOM; streams=COUNT:DISTANCE:
- * CROSS_PAGES:FILL_L1; and dry=1, which skips multiply-adds, so that the run is quicker and its results void. */
+ * CROSS_PAGES:FILL_L1; and dry=1, which skips multiply-adds, for a quicker run with void results. */
 #include <sys/mman.h>
 
 #include "marks.h"
@@ -78,7 +78,9 @@ static void end_stage(void) {
 
 /* Guesses where a run ends and leads from the last dozen, and changes its mind after two mistakes. */
 static inline void predict(uint32_t outcome) {
-    static struct { uint32_t outcome, sure; } guesses[1 << GUESS_BITS], *guess;
+    static struct {
+        uint32_t outcome, sure;
+    } guesses[1 << GUESS_BITS], *guess;
     static uint64_t history;
     guess = &guesses[(history << 16) * 0x9E3779B97F4A7C15 >> (64 - GUESS_BITS)];
     bool right = guess->outcome == outcome;
@@ -91,7 +93,8 @@ static inline void predict(uint32_t outcome) {
 static inline void end_run(uint64_t next) {
     if (now.start != now.end) {
         uint32_t slot = (now.after * 31 + now.start * 7 + now.end) / 2 % RUN_SLOTS;
-        while (runs[slot].count && memcmp(&runs[slot], &now, 3 * sizeof(uint64_t))) slot = (slot + 1) % RUN_SLOTS;
+        while (runs[slot].count && memcmp(&runs[slot], &now, 3 * sizeof(uint64_t)))
+            slot = (slot + 1) % RUN_SLOTS;
         if (!runs[slot].count) runs[used_runs[run_count++] = slot] = now;
         runs[slot].count++;
         predict(now.end % 4096 << 12 | next % 4096);
@@ -114,7 +117,10 @@ static void on_block(unsigned cpu, void *data) {
 
 /* `index` is the instruction's place in its block. */
 static void on_access(unsigned cpu, uint32_t info, uint64_t address, void *index) {
-    static struct { uint32_t info; uint16_t bytes, store; } kinds[251], *kind; /* to spare calls into QEMU */
+    static struct {
+        uint32_t info;
+        uint16_t bytes, store;
+    } kinds[251], *kind; /* to spare calls into QEMU */
     if (cpu != counted_cpu) return;
     kind = &kinds[info % 251];
     if (kind->info != info)
@@ -140,7 +146,10 @@ static void on_prefetch(unsigned cpu, uint32_t info, uint64_t address, void *dat
 static void attach(plugin_id id);
 
 static void on_translation(plugin_id id, struct block *block) {
-    static struct { uint64_t address; uint32_t word; } seen[CODE_SLOTS]; /* each instruction as it first was */
+    static struct {
+        uint64_t address;
+        uint32_t word;
+    } seen[CODE_SLOTS]; /* each instruction as it first was */
     size_t length = qemu_plugin_tb_n_insns(block);
     instruction_set set = is_64_bit ? A64 : is_thumb(block) ? THUMB : A32;
     extent *whole = zeroed(1, sizeof *whole);
@@ -148,7 +157,8 @@ static void on_translation(plugin_id id, struct block *block) {
     for (size_t i = 0; i < length; i++) {
         struct instruction *instruction = qemu_plugin_tb_get_insn(block, i);
         uint64_t address = qemu_plugin_insn_vaddr(instruction), size = qemu_plugin_insn_size(instruction);
-        if (i == 0) whole->start = address, guest_base = (uintptr_t)qemu_plugin_insn_haddr(instruction) - address;
+        if (i == 0)
+            whole->start = address, guest_base = (uintptr_t)qemu_plugin_insn_haddr(instruction) - address;
         whole->end = address + size, whole->length++;
         void *code = (void *)(guest_base + address);
         size_t slot = address / 2 % CODE_SLOTS;
@@ -198,7 +208,8 @@ static void attach(plugin_id id) {
 }
 
 static bool take_cache(const char *text, const char *format, cache *c) {
-    return sscanf(text, format, &c->bytes, &c->ways, &c->random) == 3 && c->ways && c->bytes >> LINE_BITS >= c->ways;
+    return sscanf(text, format, &c->bytes, &c->ways, &c->random) == 3 && c->ways &&
+           c->bytes >> LINE_BITS >= c->ways;
 }
 
 static bool take_argument(const char *text) {
@@ -206,7 +217,8 @@ static bool take_argument(const char *text) {
     return take_cache(text, "l1=%u:%u:%u", &first_level) || take_cache(text, "l2=%u:%u:%u", &second_level) ||
            take_cache(text, "shared=%u:%u:%u", &shared) || sscanf(text, "dry=%u", &dry) == 1 ||
            (sscanf(text, "streams=%u:%u:%u:%u", &stream_count, &stream_distance, &streams_cross_pages,
-                   &streams_fill_first) == 4 && stream_count <= MAX_STREAMS);
+                   &streams_fill_first) == 4 &&
+            stream_count <= MAX_STREAMS);
 }
 
 /* QEMU's description of itself begins with the name of its target. */
