@@ -23,11 +23,11 @@ from edgepack.compression import compress_with_plan
 from edgepack.compression.latency_budget import parse_latency
 from edgepack.deployment.build import build
 from edgepack.deployment.trial import Trial
+from edgepack.formats.calibration import read_calibration
 from edgepack.formats.preprocessing import PreprocessingSource
 from edgepack.formats.record import RunRecord, SomeRunsFailed, read_records, records_json
 from edgepack.hardware.core import Core
 from edgepack.hardware.profile import Profile
-from edgepack.measure.latency import read_calibration
 from edgepack.methods.layers import Budget, macs
 from edgepack.methods.options import flag
 from edgepack.methods.registry import BUDGETS, either, find_method, swept_goals
@@ -251,7 +251,7 @@ class _Store(ExitStack):
             note("It is done already.")
             return read_records(path)[0]
         with tempfile.TemporaryDirectory(prefix="edgepack-sweep-") as folder:
-            bundle = build(model, profile, folder, library=False, check=False)
+            bundle = build(model, profile, folder, threads=threads, library=False, check=False)
             with step("Running, and checking against PyTorch"):
                 record, _ = Trial(model, read_inputs(model, []), threads).run(runner, bundle)
         record = record.model_copy(update={"top1": top1, "method": point.series if point else "dense"})

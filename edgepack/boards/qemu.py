@@ -8,6 +8,7 @@ from edgepack.boards import counting
 from edgepack.boards.emulator import find_qemu
 from edgepack.boards.local import run_here
 from edgepack.boards.runner import Counts, Job, Result, Runner
+from edgepack.formats.calibration import cost_model
 from edgepack.hardware import timing
 from edgepack.hardware.profile import Profile
 
@@ -51,8 +52,10 @@ class QemuRunner(Runner):
         counts = [
             Counts(usage.instructions, usage.traffic_bytes if self.cache else None, usage) for usage in usages
         ]
-        kernel_ms = [timing.price(self.profile, usage).ms for usage in usages]
+        costs = cost_model(self.profile, cores)
+        kernel_ms = [costs.counted_ms(usage)[0] for usage in usages]
         basis = timing.basis(self.profile) | ({"warmup": int(is_warm)} if self.cache else {})
+        basis |= {f"calibrated_{cause}": scale for cause, scale in costs.scales.items()}
         basis |= {"even_shares": 1} if cores > 1 and not in_turn else {}
         return replace(
             result,

@@ -13,6 +13,9 @@ def build(
     model: o.ModelGroup,
     board: o.BoardOption,
     out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The folder for the program.")],
+    threads: Annotated[
+        int | None, Option(metavar="N", min=1, help="Choose the kernels for this many. By default all cores.")
+    ] = None,
     library: Annotated[bool, Option(help="Also build the C library and its Python wrapper.")] = True,
     tuned: Annotated[bool, Option(help="Use the tuning records.")] = True,
     check: Annotated[bool, Option(help="Run the program, here or under QEMU, against PyTorch.")] = True,
@@ -23,7 +26,16 @@ def build(
     profile = load_profile(board)
     from edgepack.deployment.build import build
 
-    bundle = build(model.spec, profile, out, **model.keywords(), library=library, tuned=tuned, check=check)
+    bundle = build(
+        model.spec,
+        profile,
+        out,
+        **model.keywords(),
+        threads=threads,
+        library=library,
+        tuned=tuned,
+        check=check,
+    )
     manifest = bundle.manifest
     label = weights_label(manifest.model, manifest.random_weights)
     print(f"Built {label} for {manifest.board}: {bundle.program}")
@@ -80,5 +92,6 @@ def calibrate(
 
     path, calibration = calibrate(board, threads=threads, **vars(ssh))
     for count, fit in calibration.fits.items():
-        print(f"{plural(count, 'thread')}: median error {fit.error:.1%} on networks left out of the fit")
+        if fit.error is not None:
+            print(f"{plural(count, 'thread')}: median error {fit.error:.1%} on networks left out of the fit")
     print(f"Wrote {path}")

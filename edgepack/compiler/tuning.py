@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from edgepack.formats.project import tuning_folder
 from edgepack.hardware.core import Core, Pair
-from edgepack.kernels.schedules import Algorithm, Chain, Schedule, is_valid, ranked_schedules
+from edgepack.kernels.schedules import Algorithm, Chain, Schedule, default_schedule, is_valid
 from edgepack.util.files import shipped_dir, write_atomic
 from edgepack.util.validation import read_json, validate
 
@@ -97,12 +97,14 @@ class Tuning:
 
     @classmethod
     def load(cls, core: Core) -> "Tuning":
-        """The shipped records, and over them the project's own."""
-        return cls(core, read_records(shipped_dir("tuning"), core) | read_records(tuning_folder(), core))
+        """The project's records, over the shipped ones, which are for all cores of an uncalibrated board."""
+        is_usual = core.count == core.costs.profile.cores and not core.costs.scales
+        shipped = read_records(shipped_dir("tuning"), core) if is_usual else {}
+        return cls(core, shipped | read_records(tuning_folder(), core))
 
     def __call__(self, chain: Chain) -> Schedule | None:
         record = self.records.get(chain.key)
         if record is None:
             return None
-        schedule = record.schedule or ranked_schedules(self.core, chain)[0]
+        schedule = record.schedule or default_schedule(self.core, chain)
         return schedule if is_valid(self.core, chain, schedule) else None

@@ -171,10 +171,10 @@ class BoardTimes(ExitStack):
         notes = [
             f"On {self._setting}: {number(times.before_ms)} ms before, {number(times.after_ms)} ms after "
             f"({share:.1%}), {times.timing}.",
-            f"{subject} {'' if model.fit else 'the profile, whose coefficients are '}"
+            f"{subject} {'' if model.scales else 'the profile, whose figures are '}"
             f"{model.source.rstrip('.')}. Its error {error}.",
         ]
-        if self._has_cores and not model.fit:
+        if self._has_cores and not model.scales:
             notes.append(
                 f"`edgepack calibrate --board {model.profile.name} --threads {model.threads}` fits it to "
                 "times measured on your own cores."

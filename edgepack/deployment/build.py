@@ -12,6 +12,7 @@ from edgepack.formats.bundle import Bundle
 from edgepack.formats.preprocessing import PreprocessingSource, given_parts
 from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.profile import Profile
+from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath, refuse_overwrite
 
 
@@ -24,6 +25,7 @@ def build(
     weights: StrPath | None = None,
     shape: Any = None,
     preprocessing: PreprocessingSource = None,
+    threads: int | None = None,
     library: bool = True,
     tuned: bool = True,
     check: bool = True,
@@ -32,16 +34,22 @@ def build(
 
     `model` is anything that `edgepack.load` takes, or a module with its `example_input`. The folder gets the
     program `run`, its description `bundle.json` and, with `library`, a shared library with its header and a
-    Python wrapper. `tuned=False` ignores all tuning records. Unless `check` is off, the program runs here or
+    Python wrapper. It runs on any number of threads, with kernels chosen for `threads`, or else all cores.
+    `tuned=False` ignores all tuning records. Unless `check` is off, the program runs here or
     under QEMU, and one that differs from PyTorch replaces nothing. A build that was made before, from
     the same file in the same way, is copied from the cache.
     """
     profile, out = load_profile(board), Path(out)
+    if threads is not None and threads < 1:
+        raise EdgepackError(f"threads is {threads}; give at least 1")
+    threads = min(threads or profile.cores, profile.cores)
     refuse_overwrite([out / name for name in written_names(library)], [model, weights, board])
     earlier_names(out, library)
     key = None
     if weights is None and example_input is None:
-        key = build_cache.key(model, profile, shape, given_parts(preprocessing), library, tuned, check)
+        key = build_cache.key(
+            model, profile, shape, given_parts(preprocessing), threads, library, tuned, check
+        )
     with tempfile.TemporaryDirectory(prefix="edgepack-build-") as name:
         staging = Path(name)
         bundle = build_cache.fetch(key, staging) if key else None
@@ -54,7 +62,9 @@ def build(
 
             opened = open_model(model, weights=weights, shape=shape, example_input=example_input)
             opened = with_preprocessing(opened, preprocessing)
-            bundle = write_bundle(opened, profile, staging, library=library, tuned=tuned, check=check)
+            bundle = write_bundle(
+                opened, profile, threads, staging, library=library, tuned=tuned, check=check
+            )
             if key and (bundle.max_abs_error is not None or not check):
                 build_cache.keep(key, bundle)
         publish(staging, out, library)

@@ -6,16 +6,14 @@ from edgepack.boards.select import runner_here
 from edgepack.compiler import link
 from edgepack.compiler.assemble import assemble
 from edgepack.compiler.library import COMPANIONS, write_library
-from edgepack.compiler.lowering import lower
 from edgepack.compiler.program import Program
 from edgepack.compiler.steps import Buffer, Network
-from edgepack.compiler.tuning import Tuning
 from edgepack.compiler.verify import UndefinedOutput
 from edgepack.formats.bundle import MANIFEST, Bundle, KernelInfo, Manifest
 from edgepack.graph.counts import layer_counts, total_macs
-from edgepack.hardware.core import Core
 from edgepack.hardware.profile import Profile
 from edgepack.measure.check import check_program
+from edgepack.measure.latency import LatencyModel
 from edgepack.models.model import Model
 from edgepack.util import progress
 from edgepack.util.digests import checksum
@@ -24,12 +22,12 @@ from edgepack.util.errors import EdgepackError
 
 
 def write_bundle(
-    model: Model, profile: Profile, folder: Path, *, library: bool, tuned: bool, check: bool
+    model: Model, profile: Profile, threads: int, folder: Path, *, library: bool, tuned: bool, check: bool
 ) -> Bundle:
-    core = Core.of(profile)
+    costs = LatencyModel.load(profile, threads)
     with progress.step(f"Lowering {model.name} for {profile.name}"):
-        network = lower(model.graph, core, Tuning.load(core) if tuned else Tuning(core, {}))
-    program = assemble(network, core)
+        network = costs.lower(model.graph, tuned)
+    program = assemble(network, costs.core)
     with progress.step("Linking (the first time for an architecture, Zig builds its C library)"):
         link.link(program, profile, folder / "run")
         if library:

@@ -113,7 +113,7 @@ def deploy(
         saved = output_paths(saved, [opened.graph.shapes[name] for name in opened.graph.outputs], opened)
         refuse_overwrite([*saved, *reports], sources)
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="edgepack-")))
-        bundles = _build(opened, [runner.profile for runner in runners], prebuilt, folder)
+        bundles = _build(opened, [runner.profile for runner in runners], trial.threads, prebuilt, folder)
         claim = Claim.of(model, known["weights"], opened, project, replace)
         with step("Running, and checking against PyTorch"):
             if remotes:
@@ -197,13 +197,13 @@ def _read_inputs(model: Model, inputs: Any) -> list[np.ndarray]:
 
 
 def _build(
-    model: Model, profiles: list[Profile], prebuilt: Bundle | None, folder: Path
+    model: Model, profiles: list[Profile], threads: int | None, prebuilt: Bundle | None, folder: Path
 ) -> dict[Profile, Bundle]:
     from edgepack.deployment.build import build
 
     if prebuilt is None:
         return {
-            profile: build(model, profile, folder / str(index), library=False, check=False)
+            profile: build(model, profile, folder / str(index), threads=threads, library=False, check=False)
             for index, profile in enumerate(dict.fromkeys(profiles))
         }
     manifest = prebuilt.manifest

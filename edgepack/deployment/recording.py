@@ -7,11 +7,9 @@ from typing import Any
 
 from edgepack.boards.runner import Result
 from edgepack.formats.bundle import Manifest
+from edgepack.formats.calibration import cost_model
 from edgepack.formats.record import Conditions, Estimate, Layer, RunRecord, spread, suspicions
-from edgepack.hardware.cost import estimate_error
 from edgepack.hardware.profile import Profile
-from edgepack.hardware.timing import price
-from edgepack.measure.latency import LatencyModel
 
 
 def make_record(
@@ -24,8 +22,9 @@ def make_record(
 ) -> RunRecord:
     """`fields` are the record's others, of which `max_abs_error` is required."""
     rate = profile.peak_macs_per_ms(result.threads)
-    model = LatencyModel.load(profile, result.threads)
-    network_bytes = sum(kernel.work.weight_bytes for kernel in manifest.kernels)
+    model = cost_model(profile, result.threads)
+    works = [kernel.work for kernel in manifest.kernels]
+    modelled_ms = model.ms(works, sum(work.weight_bytes for work in works))
     layers = []
     for index, (kernel, latency_ms) in enumerate(zip(manifest.kernels, result.kernel_ms, strict=True)):
         counted: dict[str, Any] = {}
@@ -33,14 +32,14 @@ def make_record(
             counts = result.kernel_counts[index]
             counted = {"instructions": counts.instructions, "traffic_bytes": counts.traffic_bytes}
             if counts.traffic_bytes is not None:
-                counted["memory_ms"] = price(profile, counts.usage).memory_ms
+                counted["memory_ms"] = model.counted_ms(counts.usage)[1]
         described = kernel.model_dump(include=set(Layer.model_fields))
         layers.append(
             Layer(
                 name=kernel.layer,
                 latency_ms=latency_ms,
                 flop_predicted_ms=kernel.macs / rate,
-                modelled_ms=model.kernel_ms(kernel.work, network_bytes),
+                modelled_ms=modelled_ms[index],
                 **described,
                 **counted,
             )
@@ -51,7 +50,6 @@ def make_record(
         return None if None in values else sum(values)
 
     is_estimate = result.timing == "estimated"
-    error = estimate_error(profile, result.threads)
     return RunRecord(
         edgepack_version=version("edgepack"),
         created=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -66,7 +64,7 @@ def make_record(
         flop_predicted_ms=manifest.macs / rate,
         modelled_ms=total("modelled_ms"),
         latency_model=Estimate(source=model.source, error=model.error),
-        estimate=Estimate(source=profile.cost.source, error=error, basis=result.basis)
+        estimate=Estimate(source=model.source, error=model.error, basis=result.basis)
         if is_estimate
         else None,
         spread_ms=spread(result.samples_ms),

@@ -7,15 +7,16 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from edgepack.formats.preprocessing import Preprocessing
-from edgepack.hardware.cost import Work
+from edgepack.hardware.cost import Family, Flow, Phase, Work
 from edgepack.util.digests import checksum
 from edgepack.util.dtype import DTYPES, FLOAT32
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath
-from edgepack.util.validation import load_json
+from edgepack.util.validation import read_json, validate
 
 MANIFEST = "bundle.json"
 _MAX_MANIFEST_BYTES = 32 << 20
+_BEYOND_ANY_CACHE = 1 << 40
 
 DTypeName = Annotated[str, Field(pattern=f"^({'|'.join(DTYPES)})$")]
 
@@ -54,7 +55,7 @@ def with_dtypes(description: Any) -> Any:
 class Manifest(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    version: Literal[1] = 1
+    version: Literal[2] = 2
     model: str
     random_weights: bool
     board: str
@@ -95,8 +96,47 @@ class Bundle:
         return self.directory / "run"
 
 
+class _Work1(BaseModel):
+    """Version 1 stated a kernel's totals."""
+
+    counts: dict[Family, float]
+    streamed_bytes: float = 0
+    written_bytes: float = 0
+    weight_bytes: float = 0
+    scratch_bytes: float = 0
+    spilled_bytes: float = 0
+    l1_spilled_bytes: float = 0
+    span: float = Field(default=1, gt=0)
+
+    def upgraded(self) -> Work:
+        footprint = self.streamed_bytes + self.weight_bytes + self.scratch_bytes
+        flows = (
+            Flow("passed", False, self.streamed_bytes - self.written_bytes, footprint),
+            Flow("passed", True, self.written_bytes, footprint),
+            Flow("weights", False, self.weight_bytes, footprint),
+            Flow("own", False, self.l1_spilled_bytes, 0, self.scratch_bytes),
+            Flow("own", False, self.spilled_bytes, _BEYOND_ANY_CACHE),
+        )
+        return Work((Phase(self.counts, 1 / self.span, flows),))
+
+
+class _Kernel1(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    work: _Work1
+
+
+class _Manifest1(BaseModel):
+    kernels: list[_Kernel1]
+
+
 def read_manifest(directory: StrPath) -> Manifest:
-    return load_json(Manifest, Path(directory) / MANIFEST, "a bundle's description", _MAX_MANIFEST_BYTES)
+    path, what = Path(directory) / MANIFEST, "a bundle's description"
+    content = read_json(path, what, _MAX_MANIFEST_BYTES)
+    if isinstance(content, dict) and content.get("version") == 1:
+        old = validate(_Manifest1, content, path, what).kernels
+        content |= {"version": 2, "kernels": [dict(each) | {"work": each.work.upgraded()} for each in old]}
+    return validate(Manifest, content, path, what)
 
 
 def open_bundle(directory: StrPath) -> Bundle:

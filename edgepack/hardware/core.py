@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from edgepack.hardware.cost import CostModel
 from edgepack.hardware.profile import Isa, Profile
 from edgepack.util.dtype import FLOAT32, DType
 
@@ -28,27 +29,29 @@ class Core:
     vector_bytes: int
     # The rest steers the choice of a schedule but not the code of one, so it is no part of a cache key.
     count: int = field(repr=False)
+    """Of the threads that schedules are chosen for."""
     l1_bytes: int = field(repr=False)
     cache_bytes: int = field(repr=False)
     """The cache that a strip's working set should fit."""
-    outer_cache_bytes: int = field(repr=False)
-    """The level beyond it; 0 if there is none, and then the cores share that one."""
-    instructions_per_byte: float = field(repr=False)
-    """How many instructions take as long as one byte of traffic with memory."""
+    costs: CostModel = field(repr=False, hash=False)
 
     @classmethod
     def of(cls, profile: Profile) -> "Core":
-        cycles = profile.vector_lanes / profile.macs_per_cycle  # of a vector multiply-add
+        """On all cores, with no calibration."""
+        return cls.priced_by(CostModel(profile, profile.cores))
+
+    @classmethod
+    def priced_by(cls, costs: CostModel) -> "Core":
+        profile = costs.profile
         return cls(
             profile.isa,
             profile.core,
             profile.features,
             FLOAT32.nbytes(profile.vector_lanes),
-            profile.cores,
+            costs.threads,
             profile.l1_bytes,
             profile.l2_bytes,
-            profile.llc_bytes * (profile.llc_bytes > profile.l2_bytes),
-            profile.clock_ghz / profile.cost.memory_gb_s / cycles,
+            costs,
         )
 
     @property

@@ -1,87 +1,216 @@
-"""Milliseconds from a call's counts under QEMU. The result is an estimate, and is always shown as one."""
+"""The cost model: what a kernel will do, told from its schedule, and the time of that or of what was counted.
+
+A kernel states its `Work`. For a board and a number of threads that becomes the `Usage` that the simulator
+would count, and `timing` prices both alike. A calibration then scales each cause of the time.
+"""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import Literal, NamedTuple, get_args
 
-from edgepack.hardware.core import Core
+import numpy as np
+
+from edgepack.hardware.pipeline import Cache, Instruction, Unit, core_table, loop_cycles
 from edgepack.hardware.profile import Profile
-from edgepack.hardware.timing import LINE_BYTES, Access, Level, Share, Transfer, Usage, price
-
-
-def estimate_ms(profile: Profile, instructions: float, traffic_bytes: float, threads: int = 1) -> float:
-    """The time of a call whose instructions each take as long as a multiply-add, and whose misses come in bursts."""
-    cycles = instructions * profile.vector_lanes / profile.macs_per_cycle
-    lines = Transfer(Level.MEMORY, Access.LOAD, traffic_bytes / LINE_BYTES, gap=0, lead=math.inf)
-    return price(
-        profile, Usage([[Share(instructions, cycles, [lines])]]).spread(min(threads, profile.cores))
-    ).ms
-
-
-def estimate_error(profile: Profile, threads: int = 1) -> float | None:
-    """The median relative error of the profile's fit, or None if it was never validated."""
-    return profile.cost.error if threads == 1 else profile.cost.threaded_error
-
-
-def missing(size: float, cache: float, start: float = 0.7, width: float = 1) -> float:
-    """The share of data, read over and over, that a cache has lost by the next time.
-
-    Losses begin at `start` times the cache's size, and are complete `width` times its size later.
-    """
-    return min(1, max(0, (size / cache - start) / width))
-
-
-_L2_BYTES_PER_INSTRUCTION = 12
+from edgepack.hardware.timing import LINE_BYTES, Access, Level, Share, Transfer, Usage, stage_times
 
 Family = Literal["multiply_add", "tile", "transform", "window", "bits", "pointwise", "copy"]
-"""Vector multiply-adds in register tiles, after padding and Winograd; the tiles' other instructions;
+"""Vector multiply-adds in register tiles, after padding and Winograd; what the tiles take beyond those;
 Winograd's transforms; depthwise and pooling windows; binary tiles; elementwise work; moving data."""
+Cause = Literal[Family, "l2", "l3", "memory", "sync", "call"]
+"""Of time: the pipeline, by family; waits for each level; barriers; and the runtime's part in each call."""
+FAMILIES: tuple[Family, ...] = get_args(Family)
+CAUSES: tuple[Cause, ...] = get_args(Cause)
+
+_CALL_CYCLES = 60
+_MIXES: dict[Family, dict[Unit, int]] = {
+    "multiply_add": {"multiply_add": 1},
+    "transform": {"vector_load": 5, "vector_store": 4, "float": 7, "multiply_add": 4, "integer": 3},
+    "window": {"vector_load": 7, "vector_store": 1, "multiply_add": 10, "float": 2, "integer": 4},
+    "bits": {"vector_load": 1, "simple": 6, "count": 3},
+    "pointwise": {"vector_load": 3, "vector_store": 2, "float": 5, "multiply_add": 4, "integer": 4},
+    "copy": {"vector_load": 4, "vector_store": 4, "permute": 2, "integer": 2},
+}
+"""Typical instructions of each family. A register tile's are known, and it states its cycles."""
+
+
+class Flow(NamedTuple):
+    """Data that a phase reads or writes. What was touched since its last use tells which cache has it."""
+
+    kind: Literal["own", "passed", "weights", "repeated"]
+    """Who used it last: this thread; any thread; the last inference; or each thread, all in step."""
+    is_written: bool
+    size: float
+    """Bytes, of all threads together."""
+    since: float
+    """Bytes that all threads touched since, each the same ones or a part of them."""
+    since_each: float = 0
+    """Further bytes, of which each thread touched its own."""
+    during: float = 1
+    """The share of the phase's cycles over which it is spread."""
+    is_prefetched: bool = False
+
+
+class Phase(NamedTuple):
+    """Work between two barriers."""
+
+    counts: Mapping[Family, float]
+    """Instructions."""
+    units: float
+    """Tasks to deal to the threads. A last one that is smaller is a fraction."""
+    flows: tuple[Flow, ...] = ()
+    repeats: int = 1
 
 
 @dataclass(frozen=True)
 class Work:
-    """What a kernel does on one thread, counted from its schedule without compiling it."""
+    """What a kernel does, on any number of threads."""
 
-    counts: Mapping[Family, float]
-    """Instructions, by what they are for."""
-    streamed_bytes: float = 0
-    """Activations read and written."""
-    written_bytes: float = 0
-    weight_bytes: float = 0
-    spilled_bytes: float = 0
-    """Further traffic, where a strip's working set does not fit the cache."""
-    span: float = 1
-    """The share of the instructions that the busiest of the board's cores executes."""
-    threaded_spilled_bytes: float = 0
-    scratch_bytes: float = 0
-    reread_bytes: float = 0
-    """Weights that each further tile of pixels reads again, from panels too large to stay near."""
-    l1_spilled_bytes: float = 0
-    """Scratch that leaves the L1 cache between two passes."""
+    phases: tuple[Phase, ...]
+
+    @classmethod
+    def streaming(
+        cls, family: Family, instructions: float, units: int, read: float, written: float
+    ) -> "Work":
+        """One pass over the activations."""
+        flows = Flow("passed", False, read, read + written), Flow("passed", True, written, read + written)
+        return cls((Phase({family: instructions}, units, flows),))
 
     @property
-    def instructions(self) -> float:
-        return sum(self.counts.values())
+    def counts(self) -> Mapping[Family, float]:
+        total: Counter[Family] = Counter()
+        for phase in self.phases:
+            total.update({family: phase.repeats * count for family, count in phase.counts.items()})
+        return total
 
-    def _traffic_cost(self, core: Core, spilled_bytes: float) -> float:
-        """It leaves out the activations, which no schedule changes."""
-        if not core.outer_cache_bytes:
-            return (self.weight_bytes + spilled_bytes) * core.instructions_per_byte
-        # An outer cache serves the spills, and the weights of a network whose layers are this small.
-        near = spilled_bytes + self.weight_bytes * (self.weight_bytes < core.outer_cache_bytes / 32)
-        return (self.weight_bytes + spilled_bytes - 0.7 * near) * core.instructions_per_byte
+    @property
+    def weight_bytes(self) -> float:
+        return sum(p.repeats * flow.size for p in self.phases for flow in p.flows if flow.kind == "weights")
 
-    def cost(self, core: Core) -> float:
-        """The time on one thread, in instructions."""
-        return self.instructions + self._traffic_cost(core, self.spilled_bytes)
 
-    def threaded_cost(self, core: Core) -> float:
-        """The same on all cores, which share one memory bus."""
-        return self.instructions * self.span + self._traffic_cost(core, self.threaded_spilled_bytes)
+@cache
+def _mix_cycles(core: str) -> dict[Family, float]:
+    def each(mix: dict[Unit, int]) -> float:
+        evenly = sorted(((i + 0.5) / count, unit) for unit, count in mix.items() for i in range(count))
+        return loop_cycles(core_table(core), [Instruction(unit) for _, unit in evenly]) / len(evenly)
 
-    def blended_cost(self, core: Core) -> float:
-        """What schedules are chosen by, since one program serves every thread count."""
-        return (
-            self.cost(core) + self.threaded_cost(core) / 2 + self.l1_spilled_bytes / _L2_BYTES_PER_INSTRUCTION
+    return {"tile": 1.0, **{family: each(mix) for family, mix in _MIXES.items()}}
+
+
+def instruction_cycles(profile: Profile) -> Mapping[Family, float]:
+    """No table describes an x86 core, so there every instruction takes as long as a multiply-add."""
+    if profile.isa == "x86_64":
+        return dict.fromkeys(FAMILIES, profile.vector_lanes / profile.macs_per_cycle)
+    return _mix_cycles(profile.core)
+
+
+def _losses(size: int, cache: Cache) -> tuple[float, float]:
+    """After how many bytes a cache begins to lose what it held, and after how many more it has lost all."""
+    return (0.5 * size, 1.5 * size) if cache.random else (0.7 * size, 0.6 * size)
+
+
+@dataclass(frozen=True)
+class CostModel:
+    profile: Profile
+    threads: int
+    scales: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """A calibration's, by `Cause`. `pipeline` is the families' mean: counted cycles have no family."""
+    source: str = ""
+    error: float | None = None
+    """The median relative error of the calibration, or else of the profile; None if it is not known."""
+
+    @cached_property
+    def cycles(self) -> Mapping[Family, float]:
+        """Of one instruction."""
+        return instruction_cycles(self.profile)
+
+    @cached_property
+    def _caches(self) -> list[tuple[float, float]]:
+        """The losses of L1, of a private L2 if there is one, and of the shared level."""
+        profile, memory = self.profile, core_table(self.profile.core).memory
+        caches = [_losses(profile.l1_bytes, memory.l1), _losses(profile.l2_bytes, memory.l2)]
+        if profile.llc_bytes > profile.l2_bytes:
+            caches.append(_losses(profile.llc_bytes, memory.l3 or memory.l2))
+        return caches
+
+    def _misses(self, flow: Flow, threads: float, network_bytes: float) -> list[float]:
+        """The shares of a flow that miss L1, L2 and all caches."""
+        kind, _, _, since, each, _, _ = flow
+        if kind == "weights":
+            since += network_bytes
+        private = each + (since if kind == "repeated" else since / threads)
+        *near, far = (
+            min(1, max(0, (distance - start) / width))
+            for distance, (start, width) in zip(
+                [private] * (len(self._caches) - 1) + [since + threads * each], self._caches, strict=True
+            )
         )
+        if kind == "passed":
+            near = [max(miss, 0.5 - 0.5 / threads) for miss in near]
+        far = min(far / (threads if kind == "repeated" else 1), *near)
+        return [near[0], min(near[0], near[1]) if near[1:] else far, far]
+
+    def _load(self, phase: Phase) -> tuple[float, float]:
+        """How many threads' worth of the busiest's work a phase is, and that one's cycles."""
+        threads = max(1, phase.units / math.ceil(math.ceil(phase.units) / self.threads))
+        return threads, sum(count * self.cycles[family] for family, count in phase.counts.items()) / threads
+
+    def _share(self, phase: Phase, network_bytes: float) -> Share:
+        """The busiest thread's. Cycles stand in for instructions."""
+        (threads, cycles), transfers = self._load(phase), []
+        misses = [self._misses(flow, threads, network_bytes) for flow in phase.flows]
+        for level in Level:
+            rows = []
+            for flow, (first, second, last) in zip(phase.flows, misses, strict=True):
+                lines = flow.size / threads / LINE_BYTES
+                fetched = lines * (first - second, second - last, last)[level]
+                written = lines * flow.is_written * (first, 0, last)[level]
+                rows += [(flow, Access(flow.is_written), fetched)] * (fetched > 0)
+                rows += [(flow, Access.WRITE_BACK, written)] * (written > 0)
+            # Flows of one pass come between each other.
+            crowds: dict[float, float] = {}
+            for flow, _, lines in rows:
+                crowds[flow.during] = crowds.get(flow.during, 0) + lines
+            for flow, access, lines in rows:
+                gap = cycles * flow.during / crowds[flow.during]
+                lead = _FAR if flow.is_prefetched else _STREAM_LINES * gap * (access == Access.LOAD)
+                transfers.append(Transfer(level, access, lines, gap, lead))
+        return Share(cycles, cycles, transfers, threads)
+
+    def causes(self, works: Sequence[Work], network_bytes: float) -> np.ndarray:
+        """Milliseconds before calibration, as `[works, CAUSES]`. Many at once are much quicker.
+
+        `network_bytes` are the weights of all the network's kernels.
+        """
+        phases = [phase for work in works for phase in work.phases]
+        times = stage_times(self.profile, Usage([[self._share(phase, network_bytes)] for phase in phases]))
+        mix = np.array(
+            [[p.counts.get(family, 0) * self.cycles[family] for family in FAMILIES] for p in phases]
+        )
+        pipeline = times[:, :1] * mix / np.maximum(mix.sum(axis=1, keepdims=True), 1e-9)
+        rows = np.hstack([pipeline, times[:, 1:]]) * np.array([[phase.repeats] for phase in phases])
+        totals = np.add.reduceat(rows, np.cumsum([0, *(len(work.phases) for work in works[:-1])]))
+        return np.hstack([totals, np.full((len(works), 1), self.milliseconds(_CALL_CYCLES))])
+
+    def milliseconds(self, cycles: float) -> float:
+        return cycles * self.profile.cost.cycle_scale / (self.profile.clock_ghz * 1e6)
+
+    def ms(self, works: Sequence[Work], network_bytes: float) -> list[float]:
+        return (self.causes(works, network_bytes) @ [self.scales.get(c, 1) for c in CAUSES]).tolist()
+
+    def least_ms(self, counts: Mapping[Family, float]) -> float:
+        """That these instructions could take, in even shares and with all data in L1."""
+        cycles = sum(n * self.cycles[family] * self.scales.get(family, 1) for family, n in counts.items())
+        return self.milliseconds(cycles / self.threads)
+
+    def counted_ms(self, usage: Usage) -> tuple[float, float]:
+        """The time of what the simulator counted, and how much of it is waiting for memory."""
+        causes = "pipeline", "l2", "l3", "memory", "sync"
+        times = stage_times(self.profile, usage).sum(axis=0) * [self.scales.get(c, 1) for c in causes]
+        return float(times.sum()), float(times[causes.index("memory")])
+
+
+_FAR, _STREAM_LINES = 1000, 2

@@ -56,6 +56,8 @@ class Share(NamedTuple):
     cycles: float
     """With all data in L1."""
     transfers: Sequence[Transfer] = ()
+    copies: float = 1
+    """How many threads do as much: a prediction states the busiest thread alone."""
 
 
 @dataclass(frozen=True)
@@ -66,25 +68,26 @@ class Usage:
 
     @cached_property
     def _arrays(self) -> tuple[np.ndarray, np.ndarray]:
-        """Columns of the shares (stage, instructions, cycles) and of the transfers (share, then their fields)."""
+        """Columns of the shares (stage, instructions, cycles, copies) and transfers (share, fields)."""
         shares = [(index, share) for index, stage in enumerate(self.stages) for share in stage]
         transfers = [(index, *row) for index, (_, share) in enumerate(shares) for row in share.transfers]
         return (
-            np.array([(index, *share[:2]) for index, share in shares], float).reshape(-1, 3).T,
+            np.array([(index, *share[:2], share.copies) for index, share in shares], float).reshape(-1, 4).T,
             np.array(transfers, float).reshape(-1, 6).T,
         )
 
     @property
     def instructions(self) -> int:
-        return round(self._arrays[0][1].sum())
+        return round(self._arrays[0][1] @ self._arrays[0][3])
 
     @property
     def cycles(self) -> float:
         """Of all threads, with all data in L1."""
-        return float(self._arrays[0][2].sum())
+        return float(self._arrays[0][2] @ self._arrays[0][3])
 
     def bytes_moved(self, level: Level) -> int:
-        _, levels, _, lines, _, _ = self._arrays[1]
+        shares, levels, _, lines, _, _ = self._arrays[1]
+        lines = lines * self._arrays[0][3][shares.astype(int)]
         return round(lines[levels == level].sum()) * LINE_BYTES
 
     @property
@@ -134,10 +137,16 @@ def _levels(profile: Profile, memory: Memory) -> np.ndarray:
 
 def price(profile: Profile, usage: Usage, table: CoreTable | None = None) -> Time:
     """`table` replaces that of the profile's core."""
+    pipeline, l2, l3, memory, sync = stage_times(profile, usage, table).sum(axis=0).tolist()
+    return Time(pipeline, l2 + l3, memory, sync)
+
+
+def stage_times(profile: Profile, usage: Usage, table: CoreTable | None = None) -> np.ndarray:
+    """Each stage's milliseconds: in the pipeline, waiting for each level, and at the barrier."""
     memory = (table or core_table(profile.core)).memory
-    (stage, instructions, cycles), (share, level, access, lines, gap, lead) = usage._arrays
+    (stage, instructions, cycles, copies), (share, level, access, lines, gap, lead) = usage._arrays
     stage, share, level = stage.astype(int), share.astype(int), level.astype(int)
-    is_shared = np.bincount(stage)[stage] > 1
+    is_shared = np.bincount(stage, copies)[stage] > 1
     cycles = cycles * profile.cost.cycle_scale * np.where(is_shared, profile.cost.threaded_cycle_scale, 1)
     latency, own_line, shared_line = _levels(profile, memory)
 
@@ -160,7 +169,7 @@ def price(profile: Profile, usage: Usage, table: CoreTable | None = None) -> Tim
     slow = shared_line[level] * is_shared[share] - gap * pace
     alone = np.maximum(own_line[level] - gap * pace, 0)
     service = by_share(lines) * shared_line * is_shared[:, None]
-    least = by_stage(service, np.add).max(axis=1, initial=0)
+    least = by_stage(service * copies[:, None], np.add).max(axis=1, initial=0)
     queue = np.zeros_like(service)  # how many other threads a line finds ahead of it
     for _ in range(_ROUNDS if is_shared.any() else 1):
         delay = (queue * shared_line).ravel()[cell]
@@ -168,17 +177,12 @@ def price(profile: Profile, usage: Usage, table: CoreTable | None = None) -> Tim
         busy = cycles + waits.sum(axis=1)
         lasts = np.maximum(by_stage(busy, np.maximum), least)
         present = np.minimum(service * (1 + queue) / np.maximum(lasts, 1)[stage, None], 1)
-        queue = by_stage(present, np.add)[stage] - present
+        queue = by_stage(present * copies[:, None], np.add)[stage] - present
 
     slowest = np.lexsort((busy, stage))[np.diff(stage, append=-1) != 0]
-    pipeline, cache = cycles[slowest].sum(), waits[slowest, : Level.MEMORY].sum()
-    per_ms = profile.clock_ghz * 1e6
-    return Time(
-        float(pipeline / per_ms),
-        float(cache / per_ms),
-        float(max(0, lasts.sum() - pipeline - cache) / per_ms),
-        sum(len(shares) > 1 for shares in usage.stages) * profile.cost.sync_us / 1e3,
-    )
+    core = np.column_stack([cycles, waits[:, : Level.MEMORY]])[slowest]
+    sync = is_shared[slowest] * profile.cost.sync_us * profile.clock_ghz * 1e3
+    return np.column_stack([core, np.maximum(lasts - core.sum(axis=1), 0), sync]) / (profile.clock_ghz * 1e6)
 
 
 def basis(profile: Profile) -> dict[str, float]:

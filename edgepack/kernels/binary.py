@@ -236,11 +236,8 @@ class PackSigns(Kernel):
     @property
     def work(self) -> Work:
         count = self.pixels * words(self.channels)
-        return Work(
-            {"pointwise": count * 100 / self.core.lanes(FLOAT32)},
-            streamed_bytes=66 * count,
-            span=1 / self.core.count,
-        )
+        instructions = count * 100 / self.core.lanes(FLOAT32)
+        return Work.streaming("pointwise", instructions, self.pixels, 64 * count, 2 * count)
 
     def emit(self, b: Builder) -> None:
         source, edges, target = b.argument(0), b.argument(1), b.argument(2, "uint16")

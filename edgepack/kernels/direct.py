@@ -7,7 +7,6 @@ Loop order: group, panel of output channels, row, tile of pixels; then, in regis
 import numpy as np
 
 from edgepack.hardware.core import Core, Pair, ceil_div
-from edgepack.hardware.cost import missing
 from edgepack.kernels.builder import Builder, Expr
 from edgepack.kernels.gemm import Gemm
 from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Strip
@@ -65,13 +64,6 @@ class Direct(ConvStage):
     def scratch_bytes(self, rows: int, together: bool) -> int:
         return self.in_bytes(self.window.extent(0, rows) * self.row_pitch) * self.staged
 
-    def reread_bytes(self, rows: int) -> float:
-        (lines, pixels), tile = self._lines(rows), self.gemm.tile
-        lost = missing(
-            self.gemm.depth * tile.vectors * self.core.vector_bytes, self.core.cache_bytes, start=0.4
-        )
-        return self.weight_bytes * (lines * ceil_div(pixels, tile.rows) - 1) * lost
-
     def _lines(self, rows: int) -> tuple[int, int]:
         """How many evenly spaced lines of pixels a strip has, and their length."""
         width = self.window.out[1]
@@ -107,6 +99,9 @@ class Direct(ConvStage):
             conv.groups * gemm.panels,
             emit,
             {"tile": overhead, "multiply_add": count * gemm.arithmetic(pixels)},
+            gemm.rereads(
+                lines * pixels, self.in_bytes(self.window.extent(0, rows) * self.row_pitch), conv.groups
+            ),
         )
 
     def _activation(self, rows: int) -> Pass:

@@ -95,6 +95,21 @@ class Gemm:
             pointers += [residual + start * tile.ldc for residual in extra[1:]]
             (_blocked_tile if self.depth > _LONG_SUM else emit_tile)(b, tile, *pointers)
 
+    def rereads(self, pixels: int, input_bytes: int, products: int) -> list[tuple[float, float]]:
+        """For `Pass`: each panel reads the inputs again, and each tile its panel."""
+        inputs, panel, tiles = (
+            input_bytes / products,
+            self.weight_bytes / self.panels,
+            ceil_div(pixels, self.tile.rows),
+        )
+        return [
+            (
+                input_bytes * (self.panels - 1),
+                inputs + panel + pixels * self.tile.vectors * self.core.vector_bytes,
+            ),
+            (products * self.weight_bytes * (tiles - 1), panel + inputs / tiles),
+        ]
+
     def arithmetic(self, pixels: int) -> int:
         return pixels * self.depth * self.vectors
 

@@ -177,12 +177,10 @@ class Generic(Kernel):
         blocks = [schedule.get(block) for block in schedule.get_child_blocks(schedule.get_sblock("root"))]
         steps = [math.prod(_extents(block)) for block in blocks]
         activations = sum(self.activations.instructions(op) for op in self.operators)
-        return Work(
-            {"pointwise": (2 * sum(steps) + (4 + activations) * max(steps)) / self.core.lanes(FLOAT32)},
-            streamed_bytes=sum(map(self._bytes, self.function.params)),
-            written_bytes=self._bytes(self.function.params[-1]),
-            span=1 / self.core.count if max(steps) >= _MIN_PARALLEL_STEPS else 1,
-        )
+        instructions = (2 * sum(steps) + (4 + activations) * max(steps)) / self.core.lanes(FLOAT32)
+        *read, written = map(self._bytes, self.function.params)
+        units = self.core.costs.profile.cores if max(steps) >= _MIN_PARALLEL_STEPS else 1
+        return Work.streaming("pointwise", instructions, units, sum(read), written)
 
     def emit(self, b: Builder) -> None:
         params, body = self._statements

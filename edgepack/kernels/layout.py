@@ -23,9 +23,9 @@ def transposed(b: Builder, vectors: list[Expr]) -> list[Expr]:
     return vectors
 
 
-def _moving(core: Core, vectors: float, instructions: float) -> Work:
+def _moving(core: Core, launch: Launch, vectors: float, instructions: float) -> Work:
     size = vectors * core.vector_bytes
-    return Work({"copy": instructions}, streamed_bytes=2 * size, written_bytes=size, span=1 / core.count)
+    return Work.streaming("copy", instructions, launch.tasks[0], size, size)
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Transpose(Kernel):
     @property
     def work(self) -> Work:
         vectors = self.batch * self.pixels * self.pitch / self.core.channel_block
-        return _moving(self.core, vectors, (1 + self.core.channel_block.bit_length()) * vectors)
+        return _moving(self.core, self.launch, vectors, (1 + self.core.channel_block.bit_length()) * vectors)
 
     def emit(self, b: Builder) -> None:
         planes, image = (b.argument(0), b.argument(1))[:: 1 if self.to_image else -1]
@@ -113,7 +113,7 @@ class GatherChannels(Kernel):
     def work(self) -> Work:
         loads = sum(len(starts) for starts, _ in self._vectors())
         vectors = self.pixels * len(self.origins) / self.core.channel_block
-        return _moving(self.core, vectors, 3 * self.pixels * (loads + 1))
+        return _moving(self.core, self.launch, vectors, 3 * self.pixels * (loads + 1))
 
     def _vectors(self) -> list[tuple[list[tuple[int, int]], tuple[int | None, ...]]]:
         """For each output vector, where its loads start, and each lane's place among the loaded lanes."""

@@ -1,9 +1,10 @@
 """The families of convolution kernels, their schedules for a chain, and the choice among them."""
 
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 from edgepack.hardware.core import Core, Pair, ceil_div
@@ -24,6 +25,12 @@ FAMILIES: dict[str, type[ConvStage]] = {
 }
 """By their names in tuning records. Of two that cost the same, the earlier is chosen."""
 _MAX_SCRATCH_BYTES = 4 << 20
+_NETWORK_LAYERS = 32
+"""A layer's weights are taken to share the caches with those of this many like it."""
+_ONE_THREAD = 0.15
+"""The weight of a schedule's time on one thread beside that on several: a program can run on any number."""
+_BATCH = 12
+"""Kernels that are priced at once."""
 
 
 @dataclass(frozen=True)
@@ -69,9 +76,18 @@ class Schedule:
     """In a strip."""
     tiles: tuple[Pair | None, ...]
     """For each convolution, the register tile's pixels and vectors, or None for the default."""
+    together: bool | None = None
+    """Whether threads go through the strips together, or None for the way that looks quicker."""
 
 
 def conv_kernel(core: Core, chain: Chain, schedule: Schedule) -> StripKernel:
+    kernel = _kernel(core, chain, schedule)
+    if schedule.together in kernel.ways:
+        return replace(kernel, together=bool(schedule.together))
+    return _cheapest([kernel])[1]
+
+
+def _kernel(core: Core, chain: Chain, schedule: Schedule) -> StripKernel:
     stages = (
         FAMILIES[family](core, conv, Choice(outputs, schedule.rows, tile))
         for conv, (family, outputs), tile in zip(
@@ -110,13 +126,54 @@ def _strip_heights(height: int, step: int, width: int) -> list[int]:
     return sorted({min(height, count * step) for count in heights})
 
 
-def _cost(kernel: StripKernel) -> float:
+def _network_bytes(kernels: Iterable[StripKernel]) -> float:
+    return _NETWORK_LAYERS * min(sum(stage.weight_bytes for stage in kernel.stages) for kernel in kernels)
+
+
+def blend(threads: int, ms: float, one_thread_ms: float) -> float:
+    """What schedules are compared by."""
+    return ms + _ONE_THREAD * one_thread_ms * (threads > 1)
+
+
+def _costs(kernels: Sequence[StripKernel], network_bytes: float) -> list[float]:
+    costs, works = kernels[0].core.costs, [kernel.work for kernel in kernels]
+    shared = costs.ms(works, network_bytes)
+    alone = replace(costs, threads=1).ms(works, network_bytes) if costs.threads > 1 else shared
     # Scratch adds to the peak memory, so much of it is a last resort.
-    return kernel.work.blended_cost(kernel.core) * (1 + kernel.launch.scratch_bytes // _MAX_SCRATCH_BYTES)
+    return [
+        blend(costs.threads, *times)
+        * (1 + sum(kernel._scratch_layout(kernel.together)) // _MAX_SCRATCH_BYTES)
+        for kernel, *times in zip(kernels, shared, alone, strict=True)
+    ]
+
+
+def _priced(kernels: Sequence[StripKernel], within: float) -> list[tuple[float, int, StripKernel]]:
+    """Each way of running the kernels that costs at most `within` times the cheapest, with its index.
+
+    The cheapest is first. Most kernels are never priced: their instructions alone take too long.
+    """
+    costs, network_bytes = kernels[0].core.costs, _network_bytes(kernels)
+    least = [costs.least_ms(kernel.counts) for kernel in kernels]
+    waiting = sorted((blend(costs.threads, ms, ms * costs.threads), i) for i, ms in enumerate(least))
+    found: list[tuple[float, int, StripKernel]] = []
+    while waiting:
+        batch = [
+            (i, replace(kernels[i], together=way)) for _, i in waiting[:_BATCH] for way in kernels[i].ways
+        ]
+        prices = _costs([kernel for _, kernel in batch], network_bytes)
+        found += [(cost, *each) for cost, each in zip(prices, batch, strict=True)]
+        found.sort(key=lambda each: each[:2])
+        waiting = [each for each in waiting[_BATCH:] if each[0] <= within * found[0][0]]
+    return [each for each in found if each[0] <= within * found[0][0]]
+
+
+def _cheapest(kernels: Sequence[StripKernel]) -> tuple[int, StripKernel]:
+    return _priced(kernels, 1)[0][1:]
 
 
 def schedule_cost(core: Core, chain: Chain, schedule: Schedule) -> float:
-    return _cost(conv_kernel(core, chain, schedule))
+    kernel = conv_kernel(core, chain, schedule)
+    return _costs([kernel], _network_bytes([kernel]))[0]
 
 
 def _schedules(core: Core, chain: Chain) -> list[Schedule]:
@@ -128,10 +185,19 @@ def _schedules(core: Core, chain: Chain) -> list[Schedule]:
     ]
 
 
+def _ranked(core: Core, chain: Chain, schedules: list[Schedule], within: float) -> list[Schedule]:
+    priced = _priced([_kernel(core, chain, schedule) for schedule in schedules], within)
+    return [replace(schedules[index], together=kernel.together) for _, index, kernel in priced]
+
+
 @cache
-def ranked_schedules(core: Core, chain: Chain) -> list[Schedule]:
-    """Every algorithm with every sensible strip. The first looks best, and is the default."""
-    return sorted(_schedules(core, chain), key=partial(schedule_cost, core, chain))
+def ranked_schedules(core: Core, chain: Chain, within: float = math.inf) -> list[Schedule]:
+    """Of every algorithm with every sensible strip, those that cost at most `within` times the first."""
+    return _ranked(core, chain, _schedules(core, chain), within)
+
+
+def default_schedule(core: Core, chain: Chain) -> Schedule:
+    return ranked_schedules(core, chain, 1)[0]
 
 
 def choose_kernel(
@@ -143,15 +209,16 @@ def choose_kernel(
     """
     ordinary = chain.ordinary
     recorded = tuning(ordinary)
-    best = recorded or ranked_schedules(core, ordinary)[0]
+    best = recorded or default_schedule(core, ordinary)
     if chain != ordinary:
         usual = _algorithms(core, ordinary)
         special = [each for each in _schedules(core, chain) if each.algorithms not in usual]
-        best = min([best, *special], key=partial(schedule_cost, core, chain))
+        options = [best, *special]
+        best = options[_cheapest([_kernel(core, chain, each) for each in options])[0]]
     return conv_kernel(core, chain, best), best is recorded
 
 
 def single_kernel(stage: Stage, batch: int) -> StripKernel:
     """The kernel of a stage that has no choice but its strips."""
     height, width = stage.window.out
-    return min((StripKernel((stage,), batch, rows) for rows in _strip_heights(height, 1, width)), key=_cost)
+    return _cheapest([StripKernel((stage,), batch, rows) for rows in _strip_heights(height, 1, width)])[1]

@@ -9,24 +9,22 @@ go through them together, pass by pass.
 """
 
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 from tvm import tirx
 
 from edgepack.graph.window import Window
 from edgepack.hardware.core import Core, Pair, ceil_div, round_up
-from edgepack.hardware.cost import Family, Work, missing
+from edgepack.hardware.cost import Family, Phase, Work
 from edgepack.kernels.activations import Activation
 from edgepack.kernels.base import Kernel, Launch
 from edgepack.kernels.builder import Builder, Expr, Ptr, within
+from edgepack.kernels.strip_work import strip_work
 from edgepack.util.dtype import FLOAT32, DType
-
-_SYNC_INSTRUCTIONS = 3000
-"""What a barrier between threads is worth."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +88,8 @@ class Pass:
     """Independent pieces."""
     emit: Callable[[Builder, Strip, Expr], None]
     counts: Mapping[Family, float]
+    rereads: Sequence[tuple[float, float]] = ()
+    """Bytes that it reads once more, each with the bytes that a thread touches between two readings."""
 
 
 class Stage(ABC):
@@ -115,9 +115,6 @@ class Stage(ABC):
     @property
     def finish_instructions(self) -> int:
         """For each vector of the output, after its sum."""
-        return 0
-
-    def reread_bytes(self, rows: int) -> float:
         return 0
 
     def scratch_bytes(self, rows: int, together: bool) -> int:
@@ -212,6 +209,10 @@ class StripKernel(Kernel):
     stages: tuple[Stage, ...]
     batch: int
     rows: int
+    together: bool = field(default=False, kw_only=True)
+
+    ways: ClassVar[tuple[bool, ...]] = (False, True)
+    """What `together` can be."""
 
     def __repr__(self) -> str:
         return f"StripKernel({self.stages}, {self.batch}, {self.rows}, {self.together})"
@@ -235,74 +236,33 @@ class StripKernel(Kernel):
     def _passes(self, rows: int, together: bool) -> list[tuple[int, Pass]]:
         return [(i, each) for i, stage in enumerate(self.stages) for each in stage.passes(rows, together)]
 
-    @cached_property
-    def _all_passes(self) -> list[tuple[int, Pass]]:
-        """Each distinct pass with the number of strips that run it."""
-        whole, ragged = divmod(self.height, self.rows)
-        counts = ((whole * self.batch, self.rows), (self.batch, ragged))
-        return [(count, each) for count, rows in counts if rows for _, each in self._passes(rows, False)]
+    @property
+    def rounds_per_strip(self) -> int:
+        return 1
 
-    def _span(self, together: bool) -> float:
-        """The busiest core's share of the instructions."""
-        cores = self.core.count
-        if not together:
-            return min(1, ceil_div(self.strips, cores) * self.rows / (self.batch * self.height))
-        sizes = [(count, each.units, sum(each.counts.values())) for count, each in self._all_passes]
-        busiest = sum(
-            n * (size * ceil_div(units, cores) / units + _SYNC_INSTRUCTIONS) for n, units, size in sizes
-        )
-        # Passing data between cores is not free either, least of all when each has its own L2.
-        passing = 1.3 if self.core.outer_cache_bytes else 1.08
-        return passing * busiest / sum(count * size for count, _, size in sizes)
+    @property
+    def cuts(self) -> list[Pair]:
+        """How many strips there are of each height."""
+        whole, ragged = divmod(self.height, self.rows)
+        return [(n * self.batch, rows) for n, rows in ((whole, self.rows), (1, ragged)) if n * rows]
 
     def _scratch_layout(self, together: bool) -> tuple[int, int]:
         """The bytes that the stages' scratch takes, and those of the map between them."""
         own, first = max(stage.scratch_bytes(self.rows, together) for stage in self.stages), self.stages[0]
         return round_up(own, 64), first.out_bytes(self.rows * first.out_row) * (len(self.stages) > 1)
 
-    def _work(self, together: bool) -> Work:
-        first, last, core = self.stages[0], self.stages[-1], self.core
-        read = first.in_bytes(first.window.size[0] * first.in_row)
-        written = last.out_bytes(self.height * last.out_row) * (1 + last.has_residual)
-        weights = sum(stage.weight_bytes for stage in self.stages)
-        scratch = sum(self._scratch_layout(together))
-        working = scratch + (read + written) * self.rows / self.height
-
-        lost = partial(missing, cache=core.cache_bytes, start=0.85, width=0.5)
-
-        def spilled(copies: int) -> float:
-            """With this many strips in the cache at once."""
-            again = weights * (self.strips / copies - 1) * lost(weights + copies * working)
-            again += 2 * scratch * (self.strips - copies) * lost(weights + copies * working)
-            again += 2 * scratch * self.strips * lost(copies * working / 2)
-            # The scratch is seldom still in cache from the layer before.
-            return again + 2 * copies * scratch * lost(weights + copies * scratch + read + written)
-
-        counts: Counter[Family] = Counter()
-        for strips, each in self._all_passes:
-            counts.update({family: strips * count for family, count in each.counts.items()})
-        return Work(
-            counts,
-            streamed_bytes=self.batch * (read + written),
-            written_bytes=self.batch * written / (1 + last.has_residual),
-            scratch_bytes=scratch,
-            reread_bytes=self.strips * sum(stage.reread_bytes(self.rows) for stage in self.stages),
-            l1_spilled_bytes=scratch * self.strips * missing(scratch, core.l1_bytes, start=0.6, width=2),
-            weight_bytes=weights,
-            spilled_bytes=spilled(1),
-            span=self._span(together),
-            threaded_spilled_bytes=spilled(
-                1 if together or core.outer_cache_bytes else min(core.count, self.strips)
-            ),
+    @property
+    def counts(self) -> Mapping[Family, float]:
+        phases = (
+            Phase(each.counts, 1, (), strips * self.rounds_per_strip)
+            for strips, rows in self.cuts
+            for _, each in self._passes(rows, False)
         )
-
-    @cached_property
-    def together(self) -> bool:
-        return self._work(True).threaded_cost(self.core) < self._work(False).threaded_cost(self.core)
+        return Work(tuple(phases)).counts
 
     @cached_property
     def work(self) -> Work:
-        return self._work(self.together)
+        return strip_work(self, self.together)
 
     @cached_property
     def launch(self) -> Launch:

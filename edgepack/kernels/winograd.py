@@ -187,7 +187,10 @@ class Winograd(ConvStage):
         count = positions * conv.groups
         overhead = count * (gemm.overhead(tiles) + 10 * gemm.panels)
         return Pass(
-            positions * gemm.panels, emit, {"tile": overhead, "multiply_add": count * gemm.arithmetic(tiles)}
+            positions * gemm.panels,
+            emit,
+            {"tile": overhead, "multiply_add": count * gemm.arithmetic(tiles)},
+            gemm.rereads(tiles, self.in_bytes(positions * layout.in_plane), count),
         )
 
     def _outputs(self, layout: _Layout, rows: int) -> Pass:

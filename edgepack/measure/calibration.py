@@ -1,4 +1,4 @@
-"""`edgepack.calibrate`: time a set of networks on a board, and fit the latency model's prices to them."""
+"""`edgepack.calibrate`: time a set of networks on a board, and fit the latency model's scales to them."""
 
 import statistics
 import tempfile
@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from datetime import date
 from itertools import compress, product
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 from scipy.optimize import nnls
@@ -16,10 +16,11 @@ from scipy.optimize import nnls
 from edgepack.boards.runner import Runner
 from edgepack.boards.select import Hosts, SshKeywords, find_target
 from edgepack.compiler.verify import verify
+from edgepack.formats.calibration import Calibration, Fit, calibration_path, hardware_of, read_calibration
+from edgepack.hardware.cost import CAUSES, FAMILIES
 from edgepack.hardware.profile import Profile
-from edgepack.measure import latency
 from edgepack.measure.interleaved import compiled_job, undisturbed_ms
-from edgepack.measure.latency import TERMS, Calibration, Fit, LatencyModel
+from edgepack.measure.latency import LatencyModel, weight_bytes
 from edgepack.measure.probes import probe_networks
 from edgepack.models.model import Model
 from edgepack.util import progress
@@ -28,6 +29,7 @@ from edgepack.util.files import StrPath, write_atomic
 
 _RUNS = 10
 _TURNS = 9
+_PULL = 0.03
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Timed:
     """One network."""
 
     amounts: np.ndarray
-    """`[calls, terms]`."""
+    """The model's milliseconds, as `[calls, causes]`."""
     ms: np.ndarray
     """For each call."""
 
@@ -55,19 +57,19 @@ def calibrate(
             raise EdgepackError(
                 f"calibrating needs real times, and QEMU has none; give the --host of a {profile.name}"
             )
-        earlier = latency.read_calibration(profile)
+        earlier = read_calibration(profile)
         counts = sorted({min(count, profile.cores) for count in threads or (1, profile.cores)})
         models = list(networks or probe_networks())
         timed = time_networks(runner, models, counts)
-    fits = {count: fit_prices(timed[count]) for count in counts}
+    fits = {count: fit_scales(timed[count]) for count in counts}
     calibration = Calibration(
         board=profile.name,
         core=profile.core,
-        hardware=latency.hardware_of(profile),
+        hardware=hardware_of(profile),
         source=f"a fit to {len(models)} networks measured on this board on {date.today()}",
         fits=(earlier.fits if earlier else {}) | fits,
     )
-    path = latency.calibration_path(profile)
+    path = calibration_path(profile)
     write_atomic(path, calibration.model_dump_json(indent=1) + "\n")
     return path, calibration
 
@@ -79,7 +81,7 @@ def time_networks(runner: Runner, models: Sequence[Model], threads: Sequence[int
     turns: dict[tuple[int, int], list[np.ndarray]] = defaultdict(list)
     with tempfile.TemporaryDirectory(prefix="edgepack-calibrate-") as folder:
         for number, model in enumerate(progress.track(models, "Building networks")):
-            networks.append(LatencyModel(profile, 1, None, "").lower(model.graph))
+            networks.append(LatencyModel(profile, max(threads)).lower(model.graph))
             job = compiled_job(networks[-1], profile, Path(folder, str(number)))
             jobs.append(replace(job, runs=_RUNS, warmup=4, trace=True))
         visits = product(range(1 if runner.host else _TURNS), range(len(jobs)), threads)
@@ -95,41 +97,41 @@ def time_networks(runner: Runner, models: Sequence[Model], threads: Sequence[int
 
     def timed(number: int, count: int) -> Timed:
         whole, *calls = (undisturbed_ms(list(column)) for column in np.transpose(turns[number, count]))
-        weights = latency.weight_bytes(networks[number])
-        rows = [latency.terms(profile, step.kernel.work, weights, count) for step in networks[number].steps]
+        works = [step.kernel.work for step in networks[number].steps]
         # Timing each call disturbs it a little, so scale the calls to the whole.
         ms = np.array(calls) * whole / sum(calls)
-        return Timed(np.array([[row.get(term, 0) for term in TERMS] for row in rows]), ms)
+        return Timed(LatencyModel(profile, count).causes(works, weight_bytes(networks[number])), ms)
 
     return {count: [timed(number, count) for number in range(len(jobs))] for count in threads}
 
 
-def _prices_ms(networks: Sequence[Timed]) -> np.ndarray:
-    """Least squares without negative prices, on each call's relative error weighted by its share of its
-    network. A few rounds of reweighting keep one disturbed or odd kernel from bending the rest."""
+def _scales(networks: Sequence[Timed]) -> np.ndarray:
+    """Least squares on each call's relative error, weighted by its share of its network. A few rounds of
+    reweighting keep one disturbed or odd kernel from bending the rest.
+
+    A weak pull towards 1 settles causes that the times hardly show, lest the chooser take them as free.
+    """
     amounts = np.concatenate([each.amounts for each in networks])
     ms = np.concatenate([each.ms for each in networks])
     shares = np.concatenate([each.ms / each.ms.sum() for each in networks])
     rows = amounts / np.maximum(ms, 1e-6)[:, None]
-    scale = np.maximum(np.abs(rows).max(axis=0), 1e-30)
-    weights = np.sqrt(shares)
+    weights, pull = np.sqrt(shares), np.full(len(CAUSES), _PULL)
     for _ in range(5):
-        prices = nnls(rows / scale * weights[:, None], weights)[0] / scale
-        weights = np.sqrt(shares / np.maximum(np.abs(rows @ prices - 1), 0.1))
-    return prices
+        scales = nnls(np.vstack([rows * weights[:, None], np.diag(pull)]), np.append(weights, pull))[0]
+        weights = np.sqrt(shares / np.maximum(np.abs(rows @ scales - 1), 0.1))
+    return scales
 
 
-def fit_prices(networks: Sequence[Timed]) -> Fit:
+def fit_scales(networks: Sequence[Timed]) -> Fit:
     if len(networks) < 3:
         raise EdgepackError(f"a calibration needs at least 3 networks, and has {len(networks)}; give more")
     errors = [
-        abs(
-            (left_out.amounts @ _prices_ms([*networks[:i], *networks[i + 1 :]])).sum() / left_out.ms.sum() - 1
-        )
+        abs((left_out.amounts @ _scales([*networks[:i], *networks[i + 1 :]])).sum() / left_out.ms.sum() - 1)
         for i, left_out in enumerate(networks)
     ]
-    # What no network did gets no price, rather than one of zero: the profile then prices it.
-    occurs = np.concatenate([each.amounts for each in networks]).sum(axis=0) > 0
-    fitted = compress(zip(TERMS, _prices_ms(networks), strict=True), occurs)
-    prices = {term: float(f"{1e6 * price:.5g}") for term, price in fitted}
-    return Fit(prices_ns=prices, error=round(float(np.median(errors)), 4))
+    # What no network did gets no scale, rather than one of zero.
+    totals, scales = sum(each.amounts.sum(axis=0) / each.ms.sum() for each in networks), _scales(networks)
+    fitted: dict[Any, float] = dict(compress(zip(CAUSES, scales, strict=True), np.array(totals) > 0))
+    fitted["pipeline"] = np.average(scales[: len(FAMILIES)], weights=np.array(totals)[: len(FAMILIES)])
+    rounded = {cause: float(f"{scale:.4g}") for cause, scale in fitted.items()}
+    return Fit(scales=rounded, error=round(float(np.median(errors)), 4))

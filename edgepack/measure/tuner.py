@@ -1,6 +1,7 @@
 """`edgepack.tune`: try schedules for each kernel shape of a model, and record the best."""
 
 import hashlib
+import math
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -11,16 +12,18 @@ from typing import Any, Unpack
 import numpy as np
 from filelock import FileLock
 
+from edgepack.boards.qemu import QemuRunner
 from edgepack.boards.runner import Job, Runner
 from edgepack.boards.select import Hosts, SshKeywords, find_target
 from edgepack.compiler import link, tuning
 from edgepack.compiler.assemble import assemble
-from edgepack.compiler.lowering import lower
 from edgepack.formats.preprocessing import PreprocessingSource
 from edgepack.formats.project import tuning_folder
 from edgepack.hardware.core import Core
 from edgepack.hardware.profile import Profile
-from edgepack.kernels.schedules import Chain, Schedule, conv_kernel, ranked_schedules, schedule_cost
+from edgepack.hardware.timing import METHOD
+from edgepack.kernels.schedules import Chain, Schedule, blend, conv_kernel, default_schedule, ranked_schedules
+from edgepack.measure.latency import LatencyModel
 from edgepack.measure.tuning_case import TuningCase
 from edgepack.models.preprocessing import with_preprocessing
 from edgepack.models.sources import open_model
@@ -75,14 +78,15 @@ def tune(
     graph = with_preprocessing(opened, preprocessing).graph
     folder = Path(out) if out else tuning_folder()
     with target.open() as runner:
-        core = Core.of(runner.profile)
+        costs = LatencyModel.load(runner.profile, threads)
+        core = costs.core
         path = tuning.records_path(folder, core)
         refuse_overwrite([path], [model, weights, board, *ssh.values()])
-        steps = lower(graph, core, tuning.Tuning(core, {})).steps
+        steps = costs.lower(graph, tuned=False).steps
         chains = {step.chain.key: step.chain for step in steps if step.chain}
         records = tuning.read_records(folder, core)
         timing = "estimated" if runner.timing == "estimated" else "measured"
-        setting = runner.profile.model_dump(include=_SETTING), threads or core.count, trials
+        setting = runner.profile.model_dump(include=_SETTING), core.count, trials, METHOD
         digest = hashlib.sha256(repr(setting).encode()).hexdigest()[:12]
         done = {
             key
@@ -92,9 +96,7 @@ def tune(
         }
         missing = [key for key in chains if again or key not in done]
         for key in progress.track(missing, f"Tuning {len(missing)} of {len(chains)} shapes for {core.name}"):
-            record = _tune_chain(runner, core, chains[key], trials, threads).model_copy(
-                update={"setting": digest}
-            )
+            record = _tune_chain(runner, core, chains[key], trials).model_copy(update={"setting": digest})
             # Another run may be tuning another model into the same file.
             with FileLock(cache_dir("locks") / "tuning.lock"):
                 records = tuning.read_records(folder, core) | {key: record}
@@ -104,9 +106,7 @@ def tune(
 
 def candidates(core: Core, chain: Chain) -> Iterator[Schedule]:
     """The default; then, in turn, another algorithm, another strip height and another register tile."""
-    ranked = ranked_schedules(core, chain)
-    limit = _HOPELESS * schedule_cost(core, chain, ranked[0])
-    best, *rest = (each for each in ranked if schedule_cost(core, chain, each) <= limit)
+    best, *rest = ranked_schedules(core, chain, _HOPELESS)
     firsts = {each.algorithms: each for each in reversed(rest) if each.algorithms != best.algorithms}
     algorithms = [each for each in rest if each in firsts.values()]
     shapes = [stage.tile_shapes for stage in conv_kernel(core, chain, best).stages]
@@ -121,11 +121,12 @@ def candidates(core: Core, chain: Chain) -> Iterator[Schedule]:
 
 
 def _bytes_of(core: Core, chain: Chain) -> float:
-    work = conv_kernel(core, chain, ranked_schedules(core, chain)[0]).work
-    return work.weight_bytes + work.written_bytes
+    last = chain.convs[-1]
+    weights = conv_kernel(core, chain, default_schedule(core, chain)).work.weight_bytes
+    return weights + last.out_dtype.nbytes(chain.batch * math.prod(last.window.out) * last.out_channels)
 
 
-def _tune_chain(runner: Runner, core: Core, chain: Chain, trials: int, threads: int | None) -> tuning.Record:
+def _tune_chain(runner: Runner, core: Core, chain: Chain, trials: int) -> tuning.Record:
     """All candidates run as the calls of one program, so that a board is visited once for a shape."""
     fitting = max(1, min(trials, int(_PROGRAM_BYTES // _bytes_of(core, chain))))
     schedules = list(islice(candidates(core, chain), fitting))
@@ -137,16 +138,13 @@ def _tune_chain(runner: Runner, core: Core, chain: Chain, trials: int, threads: 
     with tempfile.TemporaryDirectory(prefix="edgepack-tune-") as folder:
         program = Path(folder) / "run"
         link.link(assemble(network, core, quiet=True), runner.profile, program)
-        job = Job(program, case.inputs, len(schedules), threads, runs=_RUNS, warmup=3)
-        result = runner.run(replace(job, threads=1, warmup=0) if counted else job)
-
-    scores = result.kernel_ms[1::2]
-    if counted:
-        # Counts are of one thread. Judge them as the default was chosen: with the time on all cores too.
-        works = [step.kernel.work for step in network.steps[1::2]]
-        scores = [
-            ms * work.blended_cost(core) / work.cost(core) for ms, work in zip(scores, works, strict=True)
-        ]
+        job = Job(program, case.inputs, len(schedules), core.count, runs=_RUNS, warmup=0 if counted else 3)
+        result = runner.run(job)
+        scores = result.kernel_ms[1::2]
+        if counted and core.count > 1:
+            # Judge them as the default was chosen: with the time on one thread too.
+            alone = QemuRunner(runner.profile, dry=True).run(replace(job, threads=1)).kernel_ms[1::2]
+            scores = [blend(core.count, *times) for times in zip(scores, alone, strict=True)]
     expected = case.expected()
     limit = _TOLERANCE * np.abs(expected).max()
     right = [i for i, output in enumerate(result.outputs) if np.abs(output - expected).max() <= limit]

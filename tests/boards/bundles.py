@@ -33,7 +33,7 @@ class Bundles:
                 "binary": False,
                 "weight_bytes": 0,
                 "activation_bytes": 168,
-                "work": Work({}),
+                "work": Work.streaming("copy", 1, 1, 4, 4),
             }
             manifest = Manifest(
                 model=f"rotate{rounds}",
