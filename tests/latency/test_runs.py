@@ -9,7 +9,7 @@ from torch import nn
 import edgepack
 from edgepack import EdgepackError, sweeping
 from edgepack.cli import main
-from edgepack.compiler.tuning import Tuning, write_records
+from edgepack.compiler.tuning import Record, write_records
 from edgepack.deployment.trial import Trial
 from edgepack.formats.project import tuning_folder
 from edgepack.graph.counts import total_macs
@@ -119,8 +119,7 @@ def test_a_sweep_makes_again_what_a_change_bears_on(monkeypatch):
     profile = profile.model_copy(update={"clock_ghz": 1.0})
     assert swept() == (2, 0, 1.0)
     core = Core.of(profile)
-    key, record = next(iter(Tuning.load(core).records.items()))
-    write_records(tuning_folder(), core, {key: record.model_copy(update={"schedule": None})})
+    write_records(tuning_folder(), core, {"a shape": Record(timing="measured", gain=1)})
     assert swept() == (2, 0, 1.0)
     labels[np.random.default_rng(0).permutation(160)[:4]] ^= 1  # Four of the 16 that are held out.
     np.savez("toy.npz", x=pixels, y=labels)

@@ -6,9 +6,9 @@ import edgepack
 from edgepack import EdgepackError
 from edgepack.compiler import codegen
 from edgepack.hardware.catalogue import load_profile
-from edgepack.hardware.cost import Work
-from edgepack.measure.calibration import Timed, fit_prices
-from edgepack.measure.latency import TERMS, Fit, LatencyModel, LayerTimes
+from edgepack.hardware.cost import CAUSES, CostModel, Work
+from edgepack.measure.calibration import Timed, fit_scales
+from edgepack.measure.latency import LatencyModel, LayerTimes
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model
 from edgepack.nn import BasisConv2d, LowRankConv2d
@@ -43,40 +43,40 @@ def test_a_layers_price_in_another_form_is_that_of_the_layer_once_built():
         assert built < times.ms(dense.nodes[0])
 
 
-def test_the_fit_recovers_known_prices_in_spite_of_a_few_disturbed_calls():
+def test_the_fit_recovers_known_scales_in_spite_of_a_few_disturbed_calls():
     rng = np.random.default_rng(0)
-    prices_ns, networks = rng.uniform(0.5, 2, len(TERMS)), []
+    scales, networks = rng.uniform(0.5, 2, len(CAUSES)), []
     for _ in range(12):
-        amounts = rng.uniform(0, 1e6, (40, len(TERMS))) * (rng.random((40, len(TERMS))) < 0.3) + 1
-        networks.append(Timed(amounts, amounts @ prices_ns / 1e6 * np.where(np.arange(40) == 0, 3, 1)))
-    fit = fit_prices(networks)
-    np.testing.assert_allclose([fit.prices_ns[term] for term in TERMS], prices_ns, rtol=0.05)
+        amounts = rng.uniform(0, 1e6, (40, len(CAUSES))) * (rng.random((40, len(CAUSES))) < 0.3) + 1
+        networks.append(Timed(amounts, amounts @ scales * np.where(np.arange(40) == 0, 3, 1)))
+    fit = fit_scales(networks)
+    np.testing.assert_allclose([fit.scales[cause] for cause in CAUSES], scales, rtol=0.05)
     assert 0.005 < fit.error < 0.1
 
 
-def test_a_calibration_replaces_the_profiles_coefficients():
+def test_a_calibration_scales_the_model():
     networks = [Model(nn.Conv2d(16, 16, 1), [(1, 16, side, 8)]) for side in (8, 32, 128)]
-    assert LatencyModel.load("host", 1).fit is None
+    assert not LatencyModel.load("host", 1).scales
     path, calibration = edgepack.calibrate("host", threads=[1], networks=networks)
     model = LatencyModel.load("host", 1)
-    assert model.fit == calibration.fits[1]
-    assert "bits" not in model.fit.prices_ns
+    assert model.scales == calibration.fits[1].scales
+    assert "bits" not in model.scales
     assert "3 networks measured" in model.source
     assert model.total_ms(networks[2].graph) > 0
     other = model.profile.model_copy(update={"l2_bytes": 2 * model.profile.l2_bytes})
-    assert LatencyModel.load(other, 1).fit is None
+    assert not LatencyModel.load(other, 1).scales
 
-    path.write_text(path.read_text().replace('"calls"', '"cals"'))
-    with pytest.raises(EdgepackError, match="cals"):
+    path.write_text(path.read_text().replace('"pipeline"', '"pipline"'))
+    with pytest.raises(EdgepackError, match="pipline"):
         LatencyModel.load("host", 1)
 
 
 def test_work_that_a_calibration_never_timed_keeps_the_profiles_price():
-    profile, fit = load_profile("pi4"), Fit(prices_ns={"multiply_add": 2, "tile": 0}, error=0.1)
-    calibrated, plain = (LatencyModel(profile, 1, each, "") for each in (fit, None))
-    assert calibrated.kernel_ms(Work({"multiply_add": 1e9, "tile": 1e9}), 0) == 2000
-    bits = Work({"bits": 1e9})
-    assert calibrated.kernel_ms(bits, 0) == pytest.approx(plain.kernel_ms(bits, 0))
+    works = [Work.streaming(family, 1.8e9, 1, 0, 0) for family in ("multiply_add", "bits")]
+    plain, calibrated = (CostModel(load_profile("pi4"), 1, s).ms(works, 0) for s in ({}, {"multiply_add": 2}))
+    # One vector multiply-add a cycle, at 1.8 GHz.
+    assert plain[0] == pytest.approx(1000 * load_profile("pi4").cost.cycle_scale)
+    assert calibrated == pytest.approx([2 * plain[0], plain[1]])
 
 
 def test_qemu_cannot_calibrate():

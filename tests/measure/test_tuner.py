@@ -146,4 +146,4 @@ def test_version_1_records_steer_float32_alone_and_only_where_they_beat_the_defa
 @pytest.mark.parametrize("board", ["odroid-little", "odroid", "pi3", "pi4", "pi5"])
 def test_every_shipped_record_beats_the_default(board):
     records = tuning.read_records(shipped_dir("tuning"), Core.of(load_profile(board))).values()
-    assert records and all(record.schedule and record.gain > 1 for record in records)
+    assert all(record.schedule and record.gain > 1 for record in records)

@@ -12,8 +12,10 @@ import torch
 import edgepack
 from edgepack.compression import compress_with_plan
 from edgepack.formats.bundle import open_bundle
+from edgepack.formats.calibration import read_calibration
 from edgepack.formats.record import read_records
 from edgepack.hardware.catalogue import load_profile
+from edgepack.hardware.cost import Work
 from edgepack.measure.latency import LatencyModel
 from edgepack.methods.plan import Plan
 from edgepack.models.sources import open_model
@@ -82,8 +84,17 @@ def test_a_run_record_is_read_reported_and_compared(name):
 
 
 def test_a_bundle_is_read_and_runs_as_it_did():
-    assert_holds(open_bundle("bundle").manifest.model_dump(mode="json"), stored("bundle/bundle.json"))
-    edgepack.deploy("lowrank.epk", bundle="bundle", inputs=OUTPUTS["x"], save_output="y.npy", out="run")
+    manifest, written = open_bundle("bundle").manifest, stored("bundle/bundle.json") | {"version": 2}
+    for kernel, row in zip(manifest.kernels, written["kernels"], strict=True):
+        work, (phase,) = row.pop("work"), kernel.work.phases
+        assert (phase.counts, 1 / phase.units) == (work["counts"], pytest.approx(work["span"]))
+        assert kernel.work.weight_bytes == work["weight_bytes"]
+        assert sum(flow.size for flow in phase.flows if flow.kind == "passed") == work["streamed_bytes"]
+    assert_holds(manifest.model_dump(mode="json"), written)
+    record = edgepack.deploy(
+        "lowrank.epk", bundle="bundle", inputs=OUTPUTS["x"], save_output="y.npy", out="run"
+    )
+    assert record.modelled_ms == pytest.approx(record.latency_ms, rel=0.5)
     np.testing.assert_allclose(np.load("y.npy"), OUTPUTS["lowrank"], atol=1e-5)
 
 
@@ -107,8 +118,11 @@ def test_a_calibration_prices_its_board():
     written = stored("edgepack-tuning/calibration-host.json")
     profile = load_profile("pi4").model_copy(update={"name": "host", "core": written["core"]})
     model = LatencyModel.load(profile, threads=1)
-    assert (model.source, model.error) == (written["source"], written["fits"]["1"]["error"])
-    assert_holds(model.fit.prices_ns, written["fits"]["1"]["prices_ns"])
+    prices = written["fits"]["1"]["prices_ns"]
+    assert (model.source, model.error) == (written["source"], None)
+    assert read_calibration(profile).fits[1].prices_ns == prices
+    (ms,) = model.ms([Work.streaming("transform", 1e9, 1, 0, 0)], 0)
+    assert ms == pytest.approx(1e3 * prices["transform"], rel=1e-3)
     assert model.total_ms(open_model("dense.epk").graph) > 0
 
 
