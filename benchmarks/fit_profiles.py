@@ -1,11 +1,11 @@
-"""Fit the boards' cost coefficients to ncnn's published times, and validate them. Prints Markdown tables.
+"""Fit each board's memory rate and cycle scale to published times, and validate the estimate. Prints Markdown.
 
 python -m benchmarks.fit_profiles --data FOLDER [--write]
 """
 
 import json
 import sys
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -14,147 +14,122 @@ import pandas as pd
 import typer
 from scipy.optimize import least_squares
 
-from benchmarks.published import counted, emulated_core
+from benchmarks.published import BOARDS, counted
 from benchmarks.tables import markdown
-from edgepack.hardware.catalogue import load_profile
-from edgepack.hardware.cost import estimate_ms
 from edgepack.hardware.profile import Cost, Profile
+from edgepack.hardware.timing import price
 from edgepack.util.errors import EdgepackError
-from edgepack.util.files import cache_dir, shipped_dir, write_atomic
+from edgepack.util.files import shipped_dir, write_atomic
 
-# For each profile: the published board that it takes its coefficients from, and how it differs from that.
-_32_BIT = "extrapolated from 64-bit code"
-SOURCES = {
-    "odroid": ("RK3288", "extrapolated from its Cortex-A17, for lack of Cortex-A15 times"),
-    "odroid-little": ("Banana Pi M2 Zero", "extrapolated from another board with the Cortex-A7"),
-    "pi2": ("Banana Pi M2 Zero", "extrapolated from another board with the Cortex-A7"),
-    "pi3": ("Raspberry Pi 3B+", ""),
-    "pi3-32bit": ("Raspberry Pi 3B+", _32_BIT),
-    "pi4": ("Raspberry Pi 4B", ""),
-    "pi4-32bit": ("Raspberry Pi 4B", _32_BIT),
-    "pi5": ("Raspberry Pi 5", "with fp16 on"),
-    "pi5-32bit": ("Raspberry Pi 5", f"with fp16 on, and {_32_BIT}"),
-    "pi-zero2": ("Raspberry Pi Zero 2 W", ""),
-    "pi-zero2-32bit": ("Raspberry Pi Zero 2 W", _32_BIT),
+FITTED = [
+    *("blazeface", "shufflenet_v2", "yolo-fastestv2", "squeezenet", "mobilenet_v3", "mobilenet_v2"),
+    *("mobilenet", "mobilenet_int8", "resnet18", "resnet18_int8"),
+]
+UNSEEN = ["shufflenet", "mnasnet", "squeezenet_int8", "googlenet"]
+"""In no fit, and first counted once the simulator and the cores' tables were settled."""
+
+Ranges = Mapping[str, tuple[float, float]]
+_ASSUMED: Ranges = {"cycle_scale": (1.0, 1.3), "threaded_memory_gain": (0.7, 1.3)}
+# The span of the published rates of reading (sbc-bench; llama.cpp's issue 26484 for the Pi 5). None was found
+# for the Banana Pi, which has the span of the other boards with its core.
+MEMORY_GB_S = {
+    "Raspberry Pi 2": (0.7, 1.3),
+    "Banana Pi M2 Zero": (0.5, 1.3),
+    "ODROID-XU4": (3.5, 4.5),
+    "Raspberry Pi Zero 2 W": (2.1, 2.3),
+    "Raspberry Pi 3B+": (2.1, 2.35),
+    "Raspberry Pi 4B": (3.7, 4.4),
+    "Raspberry Pi 5": (9.3, 15.0),
 }
-
-_ONE_THREAD = ("cycles_per_multiply_add", "cycles_per_instruction", "traffic_gb_s")
-_THREADS = ("thread_efficiency", "thread_traffic_gain")
-_WIDEST_ISSUE = 4  # instructions a cycle, on the Cortex-A76
-_LINES_MOVED_BY_A_COPY = 3  # memcpy fetches its source, fetches its destination, and writes that back
-
-
-@dataclass(frozen=True)
-class Validated:
-    cost: Cost
-    errors: pd.DataFrame
-    """A row for each time, with the relative `error` of a fit that never saw its network."""
-
-    def error(self, threads: int, quantile: float = 0.5) -> float:
-        return float(self.errors.query("threads == @threads").error.quantile(quantile))
+SOURCES = {
+    "pi2": "Raspberry Pi 2",
+    "odroid": "ODROID-XU4",
+    "pi-zero2": "Raspberry Pi Zero 2 W",
+    "pi3": "Raspberry Pi 3B+",
+    "pi4": "Raspberry Pi 4B",
+    "pi5": "Raspberry Pi 5",
+}
+_PULL = 0.1  # of each figure towards the middle of its range, for where the times cannot tell
 
 
-def predict(profile: Profile, rows: pd.DataFrame, threads: int) -> np.ndarray:
-    counts = zip(rows.instructions, rows.traffic_bytes, rows.multiply_adds, strict=True)
-    return np.array([estimate_ms(profile, total, traffic, threads, fmas) for total, traffic, fmas in counts])
+def errors(profile: Profile, rows: pd.DataFrame) -> np.ndarray:
+    """Relative, and positive where the estimate is too slow."""
+    return np.array([price(profile, usage).ms for usage in rows.usage]) / rows.ms.to_numpy() - 1
 
 
-def _with(profile: Profile, names: tuple[str, ...], values: np.ndarray) -> Profile:
-    cost = profile.cost.model_copy(update=dict(zip(names, map(float, values), strict=True)))
-    return profile.model_copy(update={"cost": cost})
-
-
-def _solve(
-    profile: Profile,
-    rows: pd.DataFrame,
-    threads: int,
-    names: tuple[str, ...],
-    low: list[float],
-    high: list[float],
-) -> Profile:
+def fit(profile: Profile, rows: pd.DataFrame, ranges: Ranges) -> Profile:
     """Least squares on log(estimate / time), softened beyond 10% so that one odd network cannot lead it."""
-    rows = rows[rows.threads == threads]
+    low, high = np.log(list(ranges.values())).T
+    middle = (low + high) / 2
 
-    def misfit(values: np.ndarray) -> np.ndarray:
-        return np.log(predict(_with(profile, names, values), rows, threads) / rows.min_ms.to_numpy())
+    def at(logs: np.ndarray) -> Profile:
+        cost = profile.cost.model_copy(update=dict(zip(ranges, np.exp(logs).round(6).tolist(), strict=True)))
+        return profile.model_copy(update={"cost": cost})
 
-    start = np.clip(1.0, np.array(low) + 0.1, np.array(high) - 0.1)
-    best = least_squares(misfit, start, bounds=(low, high), loss="soft_l1", f_scale=0.1)
-    return _with(profile, names, best.x)
+    def misfit(step: np.ndarray) -> np.ndarray:
+        return np.concatenate([np.log1p(errors(at(middle + step - 1), rows)), _PULL * (step - 1)])
 
-
-def _fastest_traffic(profile: Profile) -> float:
-    return _LINES_MOVED_BY_A_COPY * profile.bandwidth_gb_s
-
-
-def fit(profile: Profile, rows: pd.DataFrame) -> Profile:
-    """The one-thread coefficients, within the peaks of the core and the memory; then those of four."""
-    low = [4 / profile.macs_per_cycle, 1 / _WIDEST_ISSUE, 0.1]
-    profile = _solve(profile, rows, 1, _ONE_THREAD, low, [20, 20, _fastest_traffic(profile)])
-    return _solve(profile, rows, 4, _THREADS, [0, 0], [1, 1])
+    bounds = (1 + low - middle, 1 + high - middle)
+    options = {"loss": "soft_l1", "f_scale": 0.1, "diff_step": 0.003, "ftol": 0.003}
+    return at(middle - 1 + least_squares(misfit, np.ones_like(middle), bounds=bounds, **options).x)
 
 
-def validate(profile: Profile, rows: pd.DataFrame) -> Validated:
+def validate(profile: Profile, rows: pd.DataFrame, ranges: Ranges) -> tuple[Cost, pd.DataFrame]:
+    """The fit, and the rows with the `error` of a fit that saw their network in no precision and no peer."""
+    family, is_unseen = rows.network.str.removesuffix("_int8"), rows.network.isin(UNSEEN)
     held_out = []
-    for network, own in rows.groupby("network"):
-        others = fit(profile, rows[rows.network != network])
-        for threads in (1, 4):
-            row = own[own.threads == threads]
-            held_out.append(row.assign(error=abs(predict(others, row, threads) / row.min_ms - 1)))
-    return Validated(fit(profile, rows).cost, pd.concat(held_out))
+    for name in family.unique():
+        own = rows[family == name]
+        held_out.append(
+            own.assign(error=errors(fit(profile, rows[~is_unseen & (family != name)], ranges), own))
+        )
+    return fit(profile, rows[~is_unseen], ranges).cost, pd.concat(held_out)
 
 
-def proportional_error(rows: pd.DataFrame, column: str) -> float:
-    """The same validation for a one-thread time that is merely proportional to one count."""
-    rows = rows[rows.threads == 1]
-    rates = (rows.min_ms / rows[column]).to_numpy()
-    return float(np.median([abs(np.median(np.delete(rates, i)) / rate - 1) for i, rate in enumerate(rates)]))
-
-
-def cost_table(name: str, result: Validated) -> str:
+def cost_table(board: str, cost: Cost, rows: pd.DataFrame) -> str:
     """The `[cost]` of a profile, as TOML."""
-    board, caveat = SOURCES[name]
-    values = {key: getattr(result.cost, key) for key in _ONE_THREAD + _THREADS}
-    # The times may be those of another board, with faster memory.
-    values["traffic_gb_s"] = min(values["traffic_gb_s"], _fastest_traffic(load_profile(name)))
-    values |= {"error": result.error(1), "threaded_error": result.error(4)}
-    source = f"a fit to ncnn's published times on the {board}" + f", {caveat}" * bool(caveat)
-    source += "; the error is that on ncnn's kernels, so a lower bound"
-    lines = [f"{key} = {round(value, 3)}" for key, value in values.items()]
+    values = cost.model_dump(include={"memory_gb_s", "memory_latency_ns", *_ASSUMED})
+    for key, threads in {"error": 1, "threaded_error": 4}.items():
+        if threads in rows.threads.to_numpy():
+            values[key] = rows[rows.threads == threads].error.abs().median()
+    peers = " and ".join(sorted(set(rows.peer))).replace("xnnpack", "XNNPACK")
+    source = f"a simulation fitted to published times of {peers} on the {board}; the error is that on their kernels"
+    lines = [f"{key} = {value:.3g}" for key, value in values.items()]
     return "\n".join(["[cost]", *lines, f"source = {json.dumps(source)}", ""])
 
 
-def report(results: dict[str, Validated]) -> str:
-    coefficients, errors = [], []
-    for board, result in results.items():
-        coefficients.append([board, *(f"{getattr(result.cost, key):.2f}" for key in _ONE_THREAD + _THREADS)])
-        shares = [result.error(1), result.error(1, 0.9), result.error(4)]
-        shares.append(proportional_error(result.errors, "instructions"))
-        errors.append([board, str(result.errors.network.nunique()), *(f"{share:.1%}" for share in shares)])
-    header = ["Board", "Networks", "One thread", "90th percentile", "Four threads", "Instructions alone"]
-    return markdown(
-        "Coefficients", ["Board", *(f"`{key}`" for key in _ONE_THREAD + _THREADS)], coefficients
-    ) + (markdown("Median error, leaving one network out", header, errors))
+def report(results: dict[str, tuple[Cost, pd.DataFrame]]) -> str:
+    def median(rows: pd.DataFrame) -> str:
+        return f"{rows.error.abs().median():.1%} ({len(rows)})" if len(rows) else ""
+
+    keys, figures, medians = ["memory_gb_s", *_ASSUMED], [], []
+    for board, (cost, rows) in results.items():
+        figures.append([board, *(f"{getattr(cost, key):.2f}" for key in keys)])
+        for peer, own in rows.groupby("peer"):
+            worst = own.iloc[int(own.error.abs().argmax())]
+            groups = [own[own.threads == 1], own[own.threads == 4], own[own.network.isin(UNSEEN)]]
+            medians.append([board, str(peer), *map(median, groups), f"{worst.error:+.0%}, {worst.network}"])
+    return markdown("Fitted figures", ["Board", *(f"`{key}`" for key in keys)], figures) + markdown(
+        "Median error on networks left out of the fit (number of times)",
+        ["Board", "Peer", "One thread", "Four threads", "Unseen", "Worst"],
+        medians,
+    )
 
 
 def main(
     data: Annotated[Path, typer.Option(help="Holds published.csv, inputs.csv and models/*.param.")],
-    counts: Annotated[Path | None, typer.Option(help="Keeps the counts, so that a run can resume.")] = None,
-    without: Annotated[list[str] | None, typer.Option(help="A network to leave out. Repeatable.")] = None,
     write: Annotated[bool, typer.Option(help="Replace the [cost] tables in targets/.")] = False,
 ) -> None:
-    """Count ncnn's benchmark networks under QEMU, and fit each board's coefficients to its times."""
-    times = counted(data, counts or cache_dir("peers") / "published", without or [])
+    """Count the published runs under QEMU, unless that has been done, and fit each board to its times."""
     results = {}
-    for (board, core, ghz), rows in times.groupby(["board", "core", "ghz"]):
-        profile = emulated_core(str(core)).model_copy(update={"clock_ghz": ghz})
-        results[str(board)] = validate(profile, rows)
+    for board, gb_s in MEMORY_GB_S.items():
+        rows = counted(data, FITTED + UNSEEN, [board])
+        results[board] = validate(BOARDS[board].emulated(), rows, {"memory_gb_s": gb_s, **_ASSUMED})
     print(report(results), end="")
-    for name, (board, _) in SOURCES.items():
-        if write and board in results:
-            path = shipped_dir("targets") / f"{name}.toml"
-            facts = path.read_text().partition("[cost]")[0].rstrip()
-            write_atomic(path, f"{facts}\n\n{cost_table(name, results[board])}")
+    for name, board in SOURCES.items() if write else ():
+        path = shipped_dir("targets") / f"{name}.toml"
+        facts = path.read_text().partition("[cost]")[0].rstrip()
+        write_atomic(path, f"{facts}\n\n{cost_table(board, *results[board])}")
 
 
 if __name__ == "__main__":

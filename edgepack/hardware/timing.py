@@ -95,7 +95,7 @@ class Usage:
         return self.bytes_moved(Level.MEMORY)
 
     def spread(self, threads: int) -> "Usage":
-        """One thread's work dealt evenly, with no further misses: the best that threads could do with it."""
+        """One thread's work dealt evenly, with the same misses: for threads that cannot be counted."""
 
         def part(share: Share) -> Share:
             transfers = [row._replace(lines=row.lines / threads) for row in share.transfers]
