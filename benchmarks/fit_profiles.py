@@ -1,4 +1,4 @@
-"""Fit each board's memory rate and cycle scale to published times, and validate the estimate. Prints Markdown.
+"""Fit each board's few free figures to published times, and validate the estimate. Prints Markdown.
 
 python -m benchmarks.fit_profiles --data FOLDER [--write]
 """
@@ -93,7 +93,9 @@ def cost_table(board: str, cost: Cost, rows: pd.DataFrame) -> str:
         if threads in rows.threads.to_numpy():
             values[key] = rows[rows.threads == threads].error.abs().median()
     peers = " and ".join(sorted(set(rows.peer))).replace("xnnpack", "XNNPACK")
-    source = f"a simulation fitted to published times of {peers} on the {board}; the error is that on their kernels"
+    source = (
+        f"a simulation fitted to published times of {peers} on the {board}; the error is on their code"
+    )
     lines = [f"{key} = {value:.3g}" for key, value in values.items()]
     return "\n".join(["[cost]", *lines, f"source = {json.dumps(source)}", ""])
 

@@ -1,7 +1,7 @@
 """Times that others have published for ncnn and XNNPACK on real boards, and the same runs counted under QEMU.
 
-`more_times.csv` adds to ncnn's fp32 table: the int8 rows of the same README; the ODROID-XU4's four Cortex-A15s,
-from ncnn's issue 4175; and XNNPACK's MobileNets, from its README at fd2d933 and, on one thread, its issue 970.
+`more_times.csv` adds to ncnn's fp32 table: int8 rows of the same README; the ODROID-XU4's Cortex-A15s, from
+Tencent/ncnn#4175; and XNNPACK's MobileNets, from its README at fd2d933 and (one thread) google/XNNPACK#970.
 """
 
 import tempfile
@@ -67,7 +67,7 @@ def counted(data: Path, networks: Sequence[str], boards: Sequence[str]) -> pd.Da
 
 
 def _count(data: Path, name: str, suffix: str, peer: str, network: str, threads: int) -> Usage:
-    """There is no warm-up, which halves the work: these networks flush the caches in every inference anyway."""
+    """With no warm-up, which halves the work: these networks flush the caches in every inference anyway."""
     board, plain = BOARDS[name], network.removesuffix("_int8")
     if peer == "xnnpack":
         workload = MOBILENET_V1 if plain == "mobilenet" else WORKLOADS[plain]

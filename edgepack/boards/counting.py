@@ -1,7 +1,7 @@
 """Counting a program's work under `qemu-user`, between the marks that it makes (`runtime/marks.h`).
 
-Our plugin (`runtime/qemu_plugin.c`) says which code ran, and where its data came from. Here that code is priced
-on the core's pipeline.
+Our plugin (`runtime/qemu_plugin.c`) says which code ran, and where its data came from. Here that code is
+priced on the core's pipeline.
 """
 
 from collections import defaultdict
@@ -31,7 +31,7 @@ class Tally:
     options: list[str]
     """To pass to QEMU."""
     text: str = ""
-    """After the run, what the plugin printed. It depends on the caches and the prefetcher, but on no timing."""
+    """After the run, what the plugin printed. It depends on the caches and prefetcher, but on no timing."""
 
     def calls(self) -> list[Usage]:
         return read_calls(self.text, self.profile)
@@ -54,8 +54,8 @@ def memory_arguments(profile: Profile) -> list[str]:
 def counted(profile: Profile, cache: bool = True, dry: bool = False) -> Iterator[Tally]:
     """Count the run that `find_qemu(profile)` makes inside the block, given the tally's options.
 
-    The board's caches are simulated unless `cache` is off. A `dry` run skips the multiply-adds of floats and the
-    dot products. It is quicker and its outputs are void, and its counts are the same unless they steer branches.
+    The board's caches are simulated unless `cache` is off. A `dry` run skips the multiply-adds of floats and
+    the dot products. It is quicker, its outputs are void, and it counts the same unless they steer it.
     """
     with TemporaryDirectory(prefix="edgepack-count-") as name:
         out = Path(name, "counts")

@@ -13,8 +13,8 @@ from tempfile import TemporaryDirectory
 
 from filelock import FileLock
 
-from edgepack.util.errors import EdgepackError
 from edgepack.util.digests import checksum
+from edgepack.util.errors import EdgepackError
 from edgepack.util.files import cache_dir
 from edgepack.util.progress import track
 
@@ -53,8 +53,8 @@ def _download(path: str, sha256: str) -> bytes:
             return content
         failures.append(f"{mirror}: its checksum is wrong")
     raise EdgepackError(
-        f"cannot download {path} ({'; '.join(failures)}); check the network and try again, or put on the PATH "
-        "a QEMU from 7.2 to 10 that was configured with --enable-plugins"
+        f"cannot download {path} ({'; '.join(failures)}); check the network and try again, or put on the "
+        "PATH a QEMU from 7.2 to 10 that was configured with --enable-plugins"
     )
 
 

@@ -54,8 +54,8 @@ def find_qemu(profile: Profile) -> list[str]:
             return [*qemu, "-cpu", profile.qemu_cpu]
     if own:
         raise EdgepackError(
-            f"QEMU has no core {profile.qemu_cpu}; correct the qemu_cpu of the profile {profile.name}, or put a "
-            f"newer {name} on the PATH"
+            f"QEMU has no core {profile.qemu_cpu}; correct the qemu_cpu of the profile {profile.name}, or "
+            f"put a newer {name} on the PATH"
         )
     cause = f"{path} has no {profile.qemu_cpu}" if path else "none is on the PATH"
     raise UnfitQemuError(f"emulating {profile.name} needs {name}, and {cause}; {_REMEDY}")

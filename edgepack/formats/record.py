@@ -158,9 +158,11 @@ class RunRecord(_Part):
             return "they ran on different cores"
         if self.timing != "estimated":
             return None
+        ours, theirs = (record.estimate or Estimate(source="", error=None) for record in (self, other))
+        if ours.basis.get("method") != theirs.basis.get("method"):
+            return "one was estimated by another release's method, and must be deployed again"
         if (self.traffic_bytes is None) != (other.traffic_bytes is None):
             return "cache misses were counted for only one, since the other's QEMU takes no plugin"
-        ours, theirs = (record.estimate or Estimate(source="", error=None) for record in (self, other))
         if ours.basis and theirs.basis:
             keys = [key for key in ours.basis | theirs.basis if ours.basis.get(key) != theirs.basis.get(key)]
             return f"their estimates differ in {', '.join(keys)}" if keys else None

@@ -1,6 +1,6 @@
 """ARM machine code as the pipeline sees it: the unit, and the registers read and written.
 
-Capstone gives the text. Its own lists of registers are incomplete for NEON, so the operands are read from that.
+Capstone gives the text. The operands are read from that, so that assembly as written is read alike.
 """
 
 import re
@@ -14,7 +14,7 @@ from edgepack.hardware.pipeline import Instruction, Unit
 InstructionSet = Literal["a64", "a32", "thumb"]
 
 _CONDITION = "(?:eq|ne|cs|hs|cc|lo|mi|pl|vs|vc|hi|ls|ge|lt|gt|le)"
-# The first that matches a mnemonic's beginning. ARMv7's have lost their v, and gained an f if they are of floats.
+# The first that matches a mnemonic's beginning. ARMv7's have lost their v, and those of floats gained an f.
 _VECTOR_UNITS: list[tuple[str, Unit]] = [
     (r"f?(cvt|rint)|[su]cvtf|f?r(ecpe|sqrte)|frecpx", "convert"),
     (r"fn?(ml[as]|madd|msub|fn?m[as])|fr(ecps|sqrts)", "multiply_add"),

@@ -19,7 +19,7 @@ class Cost(BaseModel):
     memory_gb_s: float = Field(gt=0)
     """The rate at which lines move between memory and one thread, read or written."""
     threaded_memory_gain: float = Field(default=1.0, gt=0)
-    """The rate for all threads together, as a multiple of that. Below 1 where they disturb each other's rows."""
+    """The rate for all threads together, as a multiple of that. Below 1 where their streams interfere."""
     memory_latency_ns: float = Field(ge=0)
     sync_us: float = Field(default=2.0, ge=0)
     """What it costs to deal a stage to the threads and to learn that they are done."""

@@ -1,9 +1,9 @@
 """Milliseconds from what a call does: its threads' cycles, and the lines that they move between the caches.
 
-The result is an estimate, and is always shown as one. A thread takes its pipeline's cycles, and waits for each
-line as long as the slower of two things demands: the line's latency, less what prefetching and other misses
-hide of it, or the level's bandwidth. Threads queue for the levels that they share, and a stage of the call
-lasts as long as its slowest thread.
+The result is an estimate, and is always shown as one. A thread takes its pipeline's cycles, and waits for
+each line as long as the slower of two things demands: the line's latency, less what prefetching and other
+misses hide of it, or the level's bandwidth. Threads queue for the levels that they share, and a stage of the
+call lasts as long as its slowest thread.
 """
 
 import zlib
@@ -164,7 +164,7 @@ def stage_times(profile: Profile, usage: Usage, table: CoreTable | None = None) 
     ahead = np.minimum(lead, 1e9) + memory.lookahead
     at_once = np.clip(ahead / np.maximum(gap, 1), 1, np.where(lead > 0, memory.prefetches, memory.misses))
     at_once[access == Access.STORE] = memory.misses  # the core goes on while the store buffer has room
-    # A line's wait is the largest of: none, its latency's and its bandwidth's. A queue lengthens the last two.
+    # A line's wait is the larger of its latency's and its bandwidth's, and a queue lengthens both.
     late = np.where(access == Access.WRITE_BACK, -np.inf, latency[level] - ahead * pace)
     slow = shared_line[level] * is_shared[share] - gap * pace
     alone = np.maximum(own_line[level] - gap * pace, 0)

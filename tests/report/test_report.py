@@ -217,6 +217,7 @@ def estimated(base, traffic_bytes=1000, source="a fit", **basis):
         (estimated(DENSE), estimated(SLOW, source="another fit"), "different coefficients"),
         (estimated(DENSE), estimated(SLOW).model_copy(update={"peak_gmacs": 8}), "different coefficients"),
         (estimated(DENSE, traffic_gb_s=2), estimated(SLOW, traffic_gb_s=3), "differ in traffic_gb_s"),
+        (estimated(DENSE), estimated(SLOW, method=2), "another release's method"),
         (DENSE, SLOW.model_copy(update={"core": "znver3"}), "different cores"),
     ],
 )
