@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from edgepack.compiler.epilogue import Epilogue, find_epilogue
+from edgepack.compiler.joining import Layers, joined
 from edgepack.compiler.steps import Constant, Step
 from edgepack.compiler.tuning import Tuning
 from edgepack.compiler.values import Values
@@ -67,15 +68,6 @@ def _factors(graph: Graph, node: Node) -> list[Filters]:
         for each in form_of(graph, node).factors
     )
     return [*leading, replace(last, bias=arrays.get("bias"))]
-
-
-def _joins(first: Filters, second: Filters) -> bool:
-    """Whether two layers are best run strip by strip: the halves of a factorised or a separable one."""
-    if not second.window.is_pointwise(0) or second.depthwise:
-        return False
-    if first.depthwise:
-        return second.groups == 1
-    return first.activation is None and second.groups in (1, first.groups)
 
 
 def _widened(array: np.ndarray, axis: int, groups: int, lanes: int) -> np.ndarray:
@@ -204,19 +196,17 @@ class Convolutions:
         values.call(step, operands, rows)
         values.define(epilogue.output, "plain", values.function.view(values.plain(rows), out_shape))
 
-    def _collect(self, node: Node, axis: int) -> tuple[list[Node], list[Filters], Epilogue]:
-        """The layer, a plain one after it if the two belong together, and what they absorb."""
-        values = self._values
-        nodes: list[Node] = []
-        factors: list[Filters] = []
-        while True:
-            epilogue = find_epilogue(values, node, self._lower, axis)
-            *leading, last = _factors(values.graph, node)
-            factors += [*leading, last.folding(epilogue)]
-            nodes += [node, *epilogue.nodes]
-            after = values.graph.sole_consumer(epilogue.output)
-            if len(factors) > 1 or epilogue.residual or after is None or after.op != node.op:
-                return nodes, factors, epilogue
-            if not _joins(factors[0], _factors(values.graph, after)[0]):
-                return nodes, factors, epilogue
-            node = after
+    def _collect(self, node: Node, axis: int) -> Layers:
+        """The layer, the plain ones after it that belong with it, and what they absorb."""
+        values, lanes = self._values, self._core.channel_block
+
+        def layer(each: Node) -> Layers:
+            epilogue = find_epilogue(values, each, self._lower, axis)
+            *leading, last = _factors(values.graph, each)
+            return Layers([each, *epilogue.nodes], [*leading, last.folding(epilogue)], epilogue)
+
+        def chain(layers: Layers, pitch: int) -> Chain:
+            batch = form_of(values.graph, node).batch
+            return _chain(batch, _aligned(layers.factors, lanes), pitch, layers.epilogue.residual is not None)
+
+        return joined(values, node, layer, chain)

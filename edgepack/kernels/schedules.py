@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from edgepack.hardware.core import Core, Pair, ceil_div
 from edgepack.kernels.binary import BinaryConv
+from edgepack.kernels.bottleneck import Bottleneck
 from edgepack.kernels.direct import Direct
 from edgepack.kernels.frequency import Frequency
 from edgepack.kernels.gemm import tile_shapes
@@ -35,10 +36,14 @@ _BATCH = 12
 
 @dataclass(frozen=True)
 class Chain:
-    """One convolution, or two of which the second has a window one row high."""
+    """One convolution, or two of which the second has a window one row high, or those of a `Bottleneck`."""
 
     batch: int
     convs: tuple[Conv, ...]
+
+    @property
+    def is_bottleneck(self) -> bool:
+        return self.convs[0].groups == 1 and any(conv.depthwise for conv in self.convs)
 
     @property
     def key(self) -> str:
@@ -88,6 +93,8 @@ def conv_kernel(core: Core, chain: Chain, schedule: Schedule) -> StripKernel:
 
 
 def _kernel(core: Core, chain: Chain, schedule: Schedule) -> StripKernel:
+    if chain.is_bottleneck:
+        return Bottleneck.of(core, chain.convs, chain.batch, schedule.rows, schedule.tiles)
     stages = (
         FAMILIES[family](core, conv, Choice(outputs, schedule.rows, tile))
         for conv, (family, outputs), tile in zip(
@@ -102,12 +109,14 @@ def _algorithms(core: Core, chain: Chain) -> list[tuple[Algorithm, ...]]:
         families = {name: family for name, family in FAMILIES.items() if conv.dtype in family.dtypes}
         return [Algorithm(name, block) for name in families for block in families[name].blocks(core, conv)]
 
+    if chain.is_bottleneck:
+        return [tuple(Algorithm("depthwise" if conv.depthwise else "direct") for conv in chain.convs)]
     return list(itertools.product(*map(of, chain.convs)))
 
 
 def is_valid(core: Core, chain: Chain, schedule: Schedule) -> bool:
     """Whether a schedule from a tuning record can run this chain."""
-    height = chain.convs[0].window.out[0]
+    height = chain.convs[-1].window.out[0]
     return (
         schedule.algorithms in _algorithms(core, chain)
         and len(schedule.tiles) == len(chain.convs)
@@ -177,7 +186,7 @@ def schedule_cost(core: Core, chain: Chain, schedule: Schedule) -> float:
 
 
 def _schedules(core: Core, chain: Chain) -> list[Schedule]:
-    height, width = chain.convs[0].window.out
+    height, width = chain.convs[-1].window.out
     return [
         Schedule(algorithms, rows, (None,) * len(algorithms))
         for algorithms in _algorithms(core, chain)

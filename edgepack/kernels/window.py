@@ -1,12 +1,16 @@
 """Layers that slide a window over each channel alone: depthwise convolution and pooling.
 
-Loop order: row, tile of pixels, vector of channels; then the window's rows, with a tile's sums in registers,
-so that each input is loaded once for all the outputs of the tile that it reaches. Rows outside the image are
-skipped, and tiles at the sides are compiled without their missing columns.
+Loop order: row, segment of the row, vector of channels, tile of pixels; then the window's rows, with a tile's
+sums in registers, so that each input is loaded once for all the outputs of the tile that it reaches. Tiles at
+the sides are compiled without their missing columns.
+
+A small depthwise filter stays in registers along a segment, and reads a row of zeros above and below the
+image, so that its tiles are straight code. Other windows skip those rows.
 """
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,21 +19,42 @@ from tvm import tirx
 from edgepack.graph.window import Window
 from edgepack.hardware.core import Core, Pair, ceil_div
 from edgepack.kernels.activations import VectorMath
-from edgepack.kernels.builder import Builder, Expr, splat, within
+from edgepack.kernels.builder import Builder, Expr, Ptr, splat, within
 from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Stage, Strip
 
 _LONG_WINDOW = 128
 """Beyond this many taps each row is summed apart, since a running sum's error grows with its length."""
+_SEGMENT = 16
+"""Pixels. Their cache lines must stay in L1 from one vector of channels to the next."""
+
+_Reach = tuple[tuple[int, int], ...]
+"""Each output of a tile, with each column of the window that it has inside the image."""
+_Rows = Callable[[], Iterator[tuple[Ptr, list[Expr]]]]
+"""Visits the window's rows: where each starts in the input, and its factors."""
 
 
 class _Sliding(Stage):
     """Subclasses say how a sum starts, takes in a value and ends."""
 
+    holds_factors = False
+
     @property
     def tile(self) -> int:
-        width, taps = self.window.out[1], self.window.kernel[1]
-        most = max(1, min(8, 64 // taps, self.core.registers - 4 - min(taps, 8)))
+        width, (tap_rows, taps), registers = self.window.out[1], self.window.kernel, self.core.registers
+        if self.holds_factors:
+            # Four chains of sums just hide the latency, where there are no registers for more.
+            most = max(4, min(_SEGMENT, registers - tap_rows * taps - 8))
+        else:
+            most = max(1, min(8, 64 // taps, registers - 4 - min(taps, 8)))
         return ceil_div(width, ceil_div(width, most))
+
+    @property
+    def segment(self) -> int:
+        """In tiles."""
+        return _SEGMENT // self.tile if self.holds_factors else 1
+
+    def row_start(self, row: Expr) -> Expr:
+        return row * self.in_row
 
     @abstractmethod
     def start(self, b: Builder, strip: Strip, channel: Expr) -> Expr: ...
@@ -43,47 +68,77 @@ class _Sliding(Stage):
     def end(self, b: Builder, strip: Strip, total: Expr, y: Expr, x: Expr, at: Expr) -> Expr:
         return total
 
-    def passes(self, rows: int, together: bool) -> list[Pass]:
-        window, lanes, pitch, tile = self.window, self.lanes, self.in_pitch, self.tile
-        (height, width), (tap_rows, taps) = window.size, window.kernel
-        by_rows = tap_rows * taps > _LONG_WINDOW and not isinstance(self, MaxPool)
-        kinds = []
+    def _segments(self) -> list[tuple[tuple[int, _Reach], ...]]:
+        window, tile, tiles = self.window, self.tile, []
         for left in range(0, window.out[1], tile):
             count = min(tile, window.out[1] - left)
-            reach = [(i, j) for i in range(count) for j in range(taps)]
-            kinds.append(
-                (count, tuple((i, j) for i, j in reach if within(window.tap(1, left + i, j), width)))
-            )
+            # From the right, which keeps two steps of one sum furthest apart.
+            reach = [(i, j) for i in reversed(range(count)) for j in range(window.kernel[1])]
+            inside = tuple((i, j) for i, j in reach if within(window.tap(1, left + i, j), window.size[1]))
+            tiles.append((count, inside))
+        return [tuple(tiles[i : i + self.segment]) for i in range(0, len(tiles), self.segment)]
+
+    def _rows(self, b: Builder, strip: Strip, y: Expr) -> Callable[[Expr], _Rows]:
+        """For a vector of channels."""
+        window = self.window
+
+        def place(tap_row: Expr) -> tuple[Expr, Ptr]:
+            row = b.let(window.tap(0, y, tap_row))
+            # Not `within`, which TVM cannot fold where it finds the row to be a negative constant.
+            return tirx.all(row >= 0, row < window.size[0]), strip.source + self.row_start(row)
+
+        def skipping(channel: Expr) -> Iterator[tuple[Ptr, list[Expr]]]:
+            with b.loop(window.kernel[0], may_unroll=window.kernel[0] <= 3) as tap_row:
+                inside, source = place(tap_row)
+                with b.when(inside):
+                    yield source + channel, self.factors(b, strip, channel, tap_row)
+
+        def holding(channel: Expr) -> _Rows:
+            rows = [(each + channel, self.factors(b, strip, channel, i)) for i, each in enumerate(sources)]
+            return lambda: iter(rows)
+
+        if not self.holds_factors:
+            return lambda channel: lambda: skipping(channel)
+        sources = [b.either(*place(tap_row), strip.zeros) for tap_row in range(window.kernel[0])]
+        return holding
+
+    def _sums(self, b: Builder, first: Expr, rows: _Rows, x: Expr, count: int, reach: _Reach) -> list[Expr]:
+        window, pitch = self.window, self.in_pitch
+        by_rows = math.prod(window.kernel) > _LONG_WINDOW and not isinstance(self, MaxPool)
+        totals = [b.register(first) for _ in range(count)]
+        for source, factors in rows():
+            sums = [b.register(splat(0.0, self.lanes)) for _ in totals] if by_rows else totals
+            for column in sorted({window.tap(1, i, j) for i, j in reach}):
+                value = b.load(source + x * (window.stride[1] * pitch) + column * pitch)
+                for i, j in reach:
+                    if window.tap(1, i, j) == column:
+                        sums[i].set(self.take(sums[i].get(), value, factors[j]))
+            for total, part in zip(totals, sums, strict=True) if by_rows else ():
+                total.set(total.get() + part.get())
+        return [total.get() for total in totals]
+
+    def passes(self, rows: int, together: bool) -> list[Pass]:
+        window, lanes, tile, (tap_rows, taps) = self.window, self.lanes, self.tile, self.window.kernel
 
         def emit(b: Builder, strip: Strip, unit: Expr) -> None:
             y = strip.first_row + unit
-            for number, (count, reach) in b.runs(kinds):
-                with b.loop(pitch // lanes) as vector:
-                    x, channel = number * tile, vector * lanes
-                    first = self.start(b, strip, channel)
-                    totals = [b.register(first) for _ in range(count)]
-                    with b.loop(tap_rows, may_unroll=tap_rows <= 3) as tap_row:
-                        row = b.let(window.tap(0, y, tap_row))
-                        with b.when(within(row, height)):
-                            source = strip.source + (
-                                row * self.in_row + x * window.stride[1] * pitch + channel
-                            )
-                            factors = self.factors(b, strip, channel, tap_row)
-                            sums = [b.register(splat(0.0, lanes)) for _ in totals] if by_rows else totals
-                            for column in sorted({window.tap(1, i, j) for i, j in reach}):
-                                value = b.load(source + column * pitch)
-                                for i, j in reach:
-                                    if window.tap(1, i, j) == column:
-                                        sums[i].set(self.take(sums[i].get(), value, factors[j]))
-                            for total, part in zip(totals, sums, strict=True) if by_rows else ():
-                                total.set(total.get() + part.get())
-                    for i, total in enumerate(totals):
-                        at = unit * self.out_row + (x + i) * pitch + channel
-                        b.store(strip.target + at, self.end(b, strip, total.get(), y, x + i, at))
+            rows_of = self._rows(b, strip, y)
+            for segment, tiles in b.runs(self._segments()):
+                with b.loop(self.in_pitch // lanes) as vector:
+                    channel = vector * lanes
+                    tap_rows = rows_of(channel)
+                    for number, kind in b.runs(tiles):
+                        x = (segment * self.segment + number) * tile
+                        totals = self._sums(b, self.start(b, strip, channel), tap_rows, x, *kind)
+                        at = unit * self.out_row + x * self.out_pitch + channel
+                        for i, total in enumerate(totals):
+                            value = self.end(b, strip, total, y, x + i, at + i * self.out_pitch)
+                            b.store(strip.target + at + i * self.out_pitch, value)
 
-        vectors = rows * self.out_row // lanes
+        vectors = rows * window.out[1] * self.in_pitch // lanes
         per_move = 2 if self.core.isa == "armv7" else 1.1
-        loads = tap_rows * (min(window.extent(1, tile), tile * taps) + taps + 2) / tile
+        factors = taps / min(self.segment, ceil_div(window.out[1], tile)) + 2 * (not self.holds_factors)
+        loads = tap_rows * (min(window.extent(1, tile), tile * taps) + factors) / tile
         overhead = vectors * (per_move * (loads + 1) + 1 + self.finish_instructions)
         return [Pass(rows, emit, {"window": overhead + vectors * tap_rows * taps})]
 
@@ -91,7 +146,9 @@ class _Sliding(Stage):
 class Depthwise(ConvStage, _Sliding):
     def __init__(self, core: Core, conv: Conv, choice: Choice) -> None:
         super().__init__(core, conv, choice)
-        self.weight_bytes = self.in_bytes(math.prod(conv.window.kernel) * conv.out_channels)
+        taps = math.prod(conv.window.kernel)
+        self.weight_bytes = self.in_bytes(taps * conv.out_channels)
+        self.holds_factors = self.reads_zeros = core.is_arm and taps <= core.registers - 7
 
     @staticmethod
     def blocks(core: Core, conv: Conv) -> list[Pair]:
