@@ -1,7 +1,7 @@
 """Direct convolution of any geometry, and so also 1x1 and dense layers.
 
 There is no im2col: a tile reads its pixels where they lie, from a copy of the strip if there is padding.
-Loop order: group, panel of output channels, row, tile of pixels; then, in registers, the taps and channels.
+Loop order: group, panel of output channels, block of the reduction, row, tile of pixels.
 """
 
 import numpy as np
@@ -87,11 +87,9 @@ class Direct(ConvStage):
             weights = strip.weights + (0 if conv.shared else group * gemm.weight_words)
             for column, vectors in gemm.panel(b, panel):
                 channel = group * (conv.out_channels // conv.groups) + column
-                with b.loop(lines) as line:
-                    at = line * self.out_row + channel
-                    extra = [strip.bias + channel] + [strip.residual + at] * conv.residual
-                    a, w = source + line * step, weights + column * gemm.stored_depth
-                    gemm.emit(b, pixels, vectors, a, w, strip.target + at, *extra)
+                extra = [strip.bias + channel] + [strip.residual + channel] * conv.residual
+                w, c = weights + column * gemm.stored_depth, strip.target + channel
+                gemm.emit(b, pixels, vectors, source, w, c, *extra, lines=(lines, step, self.out_row))
 
         count = conv.groups * lines
         overhead = count * (gemm.overhead(pixels) + 6 * gemm.panels)

@@ -2,9 +2,12 @@
 
 The weights are packed as panels of one tile's width, each in the order in which the tile reads it. On ARM
 the tile is the micro-kernel of `neon`; elsewhere LLVM's own code is as good, as x86 broadcasts from memory.
+
+A long reduction is cut into blocks. Each goes through all the pixels, and adds its sums to c. So its weights
+stay in L1, and rounding errors, which grow with the length of a running sum, stay small. The first tile to
+read a block would wait for memory, so the tiles of the block before share out its prefetches.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -13,16 +16,24 @@ from functools import cache
 import numpy as np
 from tvm import tirx
 
-from edgepack.hardware.core import Core, Pair, ceil_div
+from edgepack.hardware.core import Core, Pair, ceil_div, round_up
+from edgepack.hardware.pipeline import core_table
+from edgepack.hardware.timing import LINE_BYTES
 from edgepack.kernels import neon
 from edgepack.kernels.activations import VectorMath
 from edgepack.kernels.builder import Builder, Expr, Ptr, Walk, splat
-from edgepack.kernels.tile import Tile, pool_size, weights_per_load
+from edgepack.kernels.tile import UNROLL, Tile, pool_size
 from edgepack.util.dtype import BIT
 
 _LONG_SUM = 2304
-"""Products beyond which a tile sums in blocks: a 3x3 convolution on 256 channels has this many."""
+"""Products beyond which a sum is always cut: a 3x3 convolution on 256 channels has this many."""
 _BLOCK = 512
+_BLOCK_BYTES = 16_384
+"""Of weights on ARM: half of the smallest L1."""
+_FETCHED_BYTES = 1024
+"""The prefetches that run ahead of a smaller block's loads reach the next one."""
+_INPUT_LINE_CYCLES, _WEIGHT_LINE_CYCLES = 2.0, 0.5
+"""Charged for each line that a tile reads. Inputs come from the shared L2, and evict some of the weights."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +63,7 @@ class Gemm:
 
     @property
     def depth(self) -> int:
-        return self.tile.run * math.prod(count for count, _ in self.tile.taps)
+        return self.tile.depth
 
     @property
     def stored_depth(self) -> int:
@@ -87,13 +98,38 @@ class Gemm:
         for start, vectors in b.tile_at(index, self.vectors, self.tile.vectors):
             yield start * self.lanes, vectors
 
-    def emit(self, b: Builder, pixels: int, vectors: int, a: Ptr, w: Ptr, c: Ptr, *extra: Ptr) -> None:
-        """One panel for `pixels` rows. `extra` is the bias, then the residual, if the tile has them."""
-        for start, rows in b.tiles(pixels, self.tile.rows):
-            tile = replace(self.tile, rows=rows, vectors=vectors)
-            pointers = [a + start * tile.lda, w, c + start * tile.ldc, *extra[:1]]
-            pointers += [residual + start * tile.ldc for residual in extra[1:]]
-            (_blocked_tile if self.depth > _LONG_SUM else emit_tile)(b, tile, *pointers)
+    def emit(
+        self,
+        b: Builder,
+        pixels: int,
+        vectors: int,
+        a: Ptr,
+        w: Ptr,
+        c: Ptr,
+        *extra: Ptr,
+        lines: tuple[int, int, int] = (1, 0, 0),
+        streamed: bool = True,
+    ) -> None:
+        """One panel for `pixels` rows. `extra` is the bias, then the residual, if the tile has them.
+
+        `lines` repeats it for more rows: how many times, and the steps in a and in c. Weights that are not
+        `streamed` are in cache already.
+        """
+        whole, (count, a_step, c_step) = replace(self.tile, vectors=vectors), lines
+        across, width = ceil_div(pixels, whole.rows), vectors * self.lanes
+        for block, offset, step, is_first in _visit(b, whole, *_cut(self.core, whole, count * across)):
+            words, weights = block.depth * width, w + step * width
+            fetches = self.core.is_arm and streamed and count * across > 1 and not block.skip
+            if fetches and 4 * words > _FETCHED_BYTES:
+                block = replace(block, fetch=ceil_div(4 * UNROLL * width, count * across))
+            with b.loop(count) as line:
+                for start, rows in b.tiles(pixels, block.rows):
+                    at = line * c_step + start * block.ldc
+                    added = [*extra[:1], *(each + at for each in extra[1:])] if is_first else [c + at]
+                    share = (line * across + start // block.rows) * (words // (count * across))
+                    ahead = [weights + words + share] * bool(block.fetch)
+                    source = a + (offset + line * a_step + start * block.lda)
+                    emit_tile(b, replace(block, rows=rows), source, weights, c + at, *added, *ahead)
 
     def rereads(self, pixels: int, input_bytes: int, products: int) -> list[tuple[float, float]]:
         """For `Pass`: each panel reads the inputs again, and each tile its panel."""
@@ -113,9 +149,47 @@ class Gemm:
     def arithmetic(self, pixels: int) -> int:
         return pixels * self.depth * self.vectors
 
+    def cycles(self, pixels: int) -> float:
+        """Of all panels, with their data in L1."""
+        return _cycles(self.core, self.tile, self.vectors, pixels)
+
     def overhead(self, pixels: int) -> float:
-        """Instructions other than multiply-adds, for all panels."""
-        return _overhead(self.core, self.tile, self.depth, self.vectors, pixels)
+        return self.cycles(pixels) - self.arithmetic(pixels)
+
+
+def _cut(core: Core, tile: Tile, tiles: int) -> Pair:
+    """Into blocks, for this many tiles: how many outer loops of taps are taken apart, and the longest run."""
+    most = _BLOCK if tile.depth > _LONG_SUM else _LONG_SUM
+    if core.is_arm and tiles > 1:
+        most = min(most, _BLOCK_BYTES // (core.vector_bytes * tile.vectors))
+    outer, depth = 0, tile.depth
+    while depth > most and outer < len(tile.taps):
+        outer, depth = outer + 1, depth // tile.taps[outer][0]
+    return outer, min(tile.run, round_up(ceil_div(tile.run, ceil_div(tile.run, most)), UNROLL))
+
+
+def _visit(b: Builder, tile: Tile, outer: int, run: int) -> Iterator[tuple[Tile, Expr, Expr, bool]]:
+    """Each kind of block, in a loop over all: its offset in a, its first step, and whether it is the first."""
+    pieces, inner = ceil_div(tile.run, run), replace(tile, taps=tile.taps[outer:])
+    count, rest = tile.runs // inner.runs * pieces, tile.run - (pieces - 1) * run
+    if count == 1:
+        yield tile, 0, 0, True
+        return
+    first = replace(inner, run=run, bounds=(None, None))
+    later = replace(first, bias=False, residual=True)
+    with b.loop(count) as index:
+        tap, piece = index // pieces, index % pieces
+        offset, step = piece * run, piece * run + tap * (inner.runs * (tile.run + tile.skip))
+        for taps, stride in reversed(tile.taps[:outer]):
+            offset, tap = offset + tap % taps * stride, tap // taps
+        between = tirx.all(index > 0, index < count - 1)
+        kinds = [(index < 1, first), (index >= count - 1, replace(later, run=rest, bounds=tile.bounds))]
+        if rest != run and outer:
+            kinds.append((tirx.all(between, piece >= pieces - 1), replace(later, run=rest)))
+            between = tirx.all(between, piece < pieces - 1)
+        for condition, block in kinds + [(between, later)] * (count > 2):
+            with b.when(condition):
+                yield block, offset, step, block is first
 
 
 def _cuts(total: int, size: int) -> list[Pair]:
@@ -123,25 +197,29 @@ def _cuts(total: int, size: int) -> list[Pair]:
     return [(count, length) for count, length in ((total // size, size), (1, total % size)) if count * length]
 
 
-def _overhead(core: Core, tile: Tile, depth: int, vectors: int, pixels: int) -> float:
-    segments = depth // tile.run
-    clamps = sum(bound is not None for bound in tile.bounds)
-    total = 0.0
-    for down, rows in _cuts(pixels, tile.rows):
-        for across, width in _cuts(vectors, tile.vectors):
-            if core.is_arm:
-                loads = depth * width / weights_per_load(core, rows, width)
-                loads += segments * (rows * ceil_div(tile.run, 4) + 3 * (segments > 1) + 3 * (tile.run // 16))
-                moves = rows * ceil_div(width, 4 if core.isa == "aarch64" else 2)
-                fixed = 8 if core.isa == "aarch64" else 13
-            else:
-                # Loads issue beside the multiplies, so they count for little.
-                loads, moves, fixed = 0.3 * depth * (rows + 2 * width), rows * width, 8
-            # A chain of multiply-adds on one register waits for itself; eight chains keep the pipes full.
-            stalls = 0.5 * depth * max(0, 8 - rows * width)
-            edges = moves * (1 + tile.bias) + rows * width * (clamps + tile.residual)
-            total += down * across * (loads + stalls + edges + fixed)
-    return total
+def _cycles(core: Core, tile: Tile, vectors: int, pixels: int) -> float:
+    return sum(
+        down * across * tile_cycles(core, replace(tile, rows=rows, vectors=width))
+        for down, rows in _cuts(pixels, tile.rows)
+        for across, width in _cuts(vectors, tile.vectors)
+    )
+
+
+@cache
+def tile_cycles(core: Core, tile: Tile) -> float:
+    """With its data in L1, and its sum cut as for many tiles. Without a table of the core: its instructions."""
+    if core.is_arm:
+        outer, run = _cut(core, tile, 2)
+        inner = replace(tile, taps=tile.taps[outer:])
+        more = tile.runs // inner.runs * ceil_div(tile.run, run) - 1
+        empty = replace(tile, run=0, taps=(), bias=False, residual=True, bounds=(None, None))
+        return neon.tile_cycles(core, tile) + more * neon.tile_cycles(core, empty)
+    sums, clamps = tile.rows * tile.vectors, sum(bound is not None for bound in tile.bounds)
+    # Loads issue beside the multiplies, so they count for little.
+    loads = 0.3 * (tile.rows + 2 * tile.vectors)
+    # A chain of multiply-adds on one register waits for itself; eight chains keep the pipes full.
+    stalls = 0.5 * max(0, 8 - sums)
+    return tile.depth * (sums + loads + stalls) + sums * (1 + tile.bias + clamps + tile.residual) + 8
 
 
 @cache
@@ -150,61 +228,38 @@ def tile_shapes(core: Core) -> list[Pair]:
     shapes = [(rows, vectors) for rows in range(1, 15) for vectors in range(1, 9)]
     if core.is_arm:
         most_rows = 14 if core.isa == "aarch64" else 6
-        return [(r, v) for r, v in shapes if r <= most_rows and pool_size(core, r, v) >= 2]
+        # Out of order, a register can be loaded again while its last value is still in use.
+        pool = 1 if core_table(core.name).window else 2
+        return [(r, v) for r, v in shapes if r <= most_rows and pool_size(core, r, v) >= pool]
     return [(r, v) for r, v in shapes if r * v + min(r, v) + 2 <= core.registers and (r >= v or r <= 4)]
 
 
 @cache
 def _ranked_shapes(core: Core, tile: Tile, vectors: int, pixels: int) -> list[Pair]:
     """The shapes that `tile` could take, cheapest first."""
-    depth, lanes = Gemm(core, tile, vectors).depth, core.lanes(tile.dtype)
+    line = LINE_BYTES // core.vector_bytes
+    costs = (_INPUT_LINE_CYCLES / line, _WEIGHT_LINE_CYCLES / line) if core.is_arm else (0.02, 0.02)
 
-    def overhead(shape: Pair) -> float:
+    def cycles(shape: Pair) -> float:
         rows, width = shape
-        # Each panel reads all the inputs again, and each row of tiles all the weights, from L2 at worst.
-        reloads = depth * (pixels * ceil_div(vectors, width) / lanes + vectors * ceil_div(pixels, rows))
-        return _overhead(core, replace(tile, rows=rows, vectors=width), depth, vectors, pixels) + reloads / 50
+        # Each panel reads all the inputs again, and each row of tiles all the weights.
+        inputs = pixels * ceil_div(vectors, width) / core.lanes(tile.dtype)
+        reloads = tile.depth * (costs[0] * inputs + costs[1] * vectors * ceil_div(pixels, rows))
+        return _cycles(core, replace(tile, rows=rows, vectors=width), vectors, pixels) + reloads
 
-    return sorted(((r, v) for r, v in tile_shapes(core) if r <= pixels and v <= vectors), key=overhead)
+    return sorted(((r, v) for r, v in tile_shapes(core) if r <= pixels and v <= vectors), key=cycles)
 
 
 def emit_tile(b: Builder, tile: Tile, *pointers: Ptr) -> None:
+    """From a, w, c and, as far as the tile has them, the bias, the residual and what it fetches."""
     if b.core.is_arm:
         b.call(*neon.microkernel(b.core, tile), *pointers)
     else:
         _portable_tile(b, tile, *pointers)
 
 
-def _blocked_tile(
-    b: Builder, tile: Tile, a: Ptr, w: Ptr, c: Ptr, bias: Ptr | None = None, residual: Ptr | None = None
-) -> None:
-    """A running sum's error grows with its length. Here each block starts from zero, and passes through c."""
-    lanes = b.core.lanes(tile.dtype)
-    width = tile.vectors * lanes
-    totals = {
-        i * tile.ldc + j: b.register(b.load(bias + j) if bias else splat(0, lanes))
-        for i in range(tile.rows)
-        for j in range(0, width, lanes)
-    }
-    with ExitStack() as loops:
-        tap: Expr = 0
-        for count, stride in tile.taps:
-            index = loops.enter_context(b.loop(count))
-            a, tap = a + index * stride, tap * count + index
-        w += tap * ((tile.run + tile.skip) * width)
-        for start, run in b.tiles(tile.run, _BLOCK):
-            block = Tile(tile.rows, tile.vectors, run, (), tile.lda, tile.ldc)
-            emit_tile(b, block, a + start, w + start * width, c)
-            for at, total in totals.items():
-                total.set(total.get() + b.load(c + at))
-    for at, total in totals.items():
-        value = total.get() + b.load(residual + at) if residual else total.get()
-        b.store(c + at, VectorMath(b.core).clamp(value, *tile.bounds))
-
-
-def _portable_tile(
-    b: Builder, tile: Tile, a: Ptr, w: Ptr, c: Ptr, bias: Ptr | None = None, residual: Ptr | None = None
-) -> None:
+def _portable_tile(b: Builder, tile: Tile, a: Ptr, w: Ptr, c: Ptr, *extra: Ptr) -> None:
+    bias, residual = extra[0] if tile.bias else None, extra[-1] if tile.residual else None
     lanes, binary = b.core.lanes(tile.dtype), tile.dtype == BIT
     places = [(i, j) for i in range(tile.rows) for j in range(tile.vectors)]
     sums = {
@@ -212,7 +267,7 @@ def _portable_tile(
     }
     panel = Walk(b, [w + j * lanes for j in range(tile.vectors)], tile.vectors * lanes)
     # While one large panel is in use, fetch the next: the first tile to read it would wait for memory.
-    size = tile.run * math.prod(count for count, _ in tile.taps) * tile.vectors * lanes
+    size = tile.depth * tile.vectors * lanes
     ahead = min(size, 16_384) if size >= 4096 and not binary else 0
     with ExitStack() as loops:
         for count, stride in tile.taps:

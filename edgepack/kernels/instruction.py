@@ -1,48 +1,22 @@
-"""Machine instructions as values, for whatever orders them or counts their cycles."""
+"""Assembly as lines of text, put in order and timed by a core's pipeline.
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from enum import Enum, auto
-from typing import NamedTuple
+`hardware.decoding` says what each line reads and writes, as it does for the programs that are simulated.
+"""
 
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import groupby
 
-class Unit(Enum):
-    """The classes of instruction that a core's tables give a rate and a latency for."""
+from edgepack.hardware.core import Core
+from edgepack.hardware.decoding import parse
+from edgepack.hardware.pipeline import Instruction, Pipeline, core_table
 
-    MULTIPLY_ADD = auto()
-    """Its accumulator, which it both reads and writes, may arrive later than its other operands."""
-    FLOAT = auto()
-    """Add, multiply, minimum and maximum."""
-    LOGIC = auto()
-    BIT_COUNT = auto()
-    PAIRWISE_ADD = auto()
-    BROADCAST = auto()
-    """From a general register to a vector."""
-    LOAD = auto()
-    """It costs as many loads as it writes vectors; so does a store, for those that it reads."""
-    STORE = auto()
-    INTEGER = auto()
-    BRANCH = auto()
-
-
-class Register(NamedTuple):
-    bank: str
-    """v or q for vectors, x or r for general registers, and $ for the pointers that LLVM allocates."""
-    number: int
-
-    def __str__(self) -> str:
-        return f"{self.bank}{self.number}"
-
-
-FLAGS = Register("flags", 0)
-
-
-@dataclass(frozen=True)
-class Instruction:
-    text: str
-    unit: Unit
-    reads: tuple[Register, ...] = ()
-    writes: tuple[Register, ...] = ()
+_REACH = 48
+"""How many places an instruction may move forward."""
+_HALVES = ("half_load", "insert")
+_SCALAR = ("integer", "load", "prefetch")
 
 
 @dataclass(frozen=True)
@@ -50,34 +24,84 @@ class Loop:
     label: int
     count: int
     body: "Code"
-    """It ends with the branch back."""
+    """It sets the flags for the branch back."""
 
 
-Code = list[Instruction | Loop]
-
-
-def instructions(code: Code) -> Iterator[Instruction]:
-    """As they are written, so a loop's body comes once."""
-    for each in code:
-        yield from instructions(each.body) if isinstance(each, Loop) else [each]
+Code = list[str | Loop]
 
 
 def lines(code: Code) -> Iterator[str]:
     for each in code:
-        yield from [f"{each.label}:", *lines(each.body)] if isinstance(each, Loop) else [each.text]
+        if isinstance(each, Loop):
+            yield from [f"{each.label}:", *lines(each.body), f"bne {each.label}b"]
+        else:
+            yield each
 
 
-def hoist_loads(block: list[Instruction]) -> list[Instruction]:
-    """Move each load of a block without stores up to just after the last use of any of its registers.
+def decoded(core: Core, code: Code) -> tuple[Instruction, ...]:
+    """As they are written, so a loop's body comes once."""
+    instruction_set = "a64" if core.isa == "aarch64" else "a32"
+    return tuple(parse(line, instruction_set) for line in lines(code) if not line.endswith(":"))
 
-    Its pointer is one of them, so each stream is still read in order.
+
+def scheduled(core: Core, code: Code) -> Code:
+    """With each straight part in the order that suits the core. One that runs out of order finds its own.
+
+    Only registers order the instructions, so no store may overwrite what an unrelated load reads.
     """
-    result: list[Instruction] = []
-    for each in block:
-        position = len(result)
-        if each.unit is Unit.LOAD:
-            used = {*each.reads, *each.writes}
-            while position and used.isdisjoint(result[position - 1].reads + result[position - 1].writes):
-                position -= 1
-        result.insert(position, each)
+    if core_table(core.name).window:
+        return code
+    result: Code = []
+    for straight, parts in groupby(code, lambda each: isinstance(each, str)):
+        block = list(parts)
+        if straight:
+            result += [block[i] for i in _order(core.name, decoded(core, block))]
+        else:
+            result += [replace(x, body=scheduled(core, x.body)) for x in block if isinstance(x, Loop)]
     return result
+
+
+def _predecessors(block: Sequence[Instruction]) -> Iterator[set[int]]:
+    writer: dict[Hashable, int] = {}
+    readers: dict[Hashable, list[int]] = defaultdict(list)
+    for index, each in enumerate(block):
+        written = each.writes + each.advances
+        before = {writer[register] for register in each.reads + written if register in writer}
+        yield before.union(*(readers.pop(register, ()) for register in written))
+        for register in each.reads:
+            readers[register].append(index)
+        writer |= dict.fromkeys(written, index)
+
+
+@cache
+def _order(core: str, block: tuple[Instruction, ...]) -> list[int]:
+    """Always the instruction that can start soonest: a vector one first, so that a scalar one pairs with it.
+
+    A half load and an insert share a cycle, and either takes a whole one alone, so they wait for each other.
+    """
+    pipeline, waiting = Pipeline(core_table(core)), list(_predecessors(block))
+    successors: list[list[int]] = [[] for _ in block]
+    for index, before in enumerate(waiting):
+        for each in before:
+            successors[each].append(index)
+    free, order = [index for index, before in enumerate(waiting) if not before], []
+
+    while free:
+        oldest = min(free)
+        starts = {index: pipeline.start(block[index]) for index in free if index < oldest + _REACH}
+        soonest = min(starts.values())
+        now = [index for index, start in starts.items() if start == soonest]
+        paired = {block[index].unit for index in now}.issuperset(_HALVES)
+        leads = all(block[index].unit != "insert" for index in starts)
+        ranks = {"half_load": -1 if paired or leads else 2, "insert": 2} | dict.fromkeys(_SCALAR, 1)
+        if order and block[order[-1]].unit == "half_load":
+            ranks["insert"] = -2
+        chosen = min((ranks.get(block[index].unit, 0), index) for index in now)[1]
+        pipeline.run([block[chosen]])
+        order.append(chosen)
+        free.remove(chosen)
+        for index in successors[chosen]:
+            waiting[index].remove(chosen)
+            if not waiting[index]:
+                free.append(index)
+    return order

@@ -64,7 +64,7 @@ def test_a_registered_family_is_compiled_priced_and_tuned(outer):
     assert step.kernel.name == "outer"
 
     model, graph = LatencyModel.load("pi4", 1), built.model.graph
-    assert LayerTimes(model, graph).ms(graph.nodes[0]) == model.network_ms(built.network)[0]
+    assert LayerTimes(model, graph).ms(graph.nodes[0]) == pytest.approx(model.network_ms(built.network)[0])
     assert edgepack.tune(built.model, "pi4", trials=2).new == 1
 
     for family in ("direct", "outer"):
