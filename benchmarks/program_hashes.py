@@ -27,7 +27,8 @@ def models() -> Iterator[tuple[str, object, tuple[int, ...] | None]]:
         yield name, name, None
     for name in ("resnet56-lowrank", "basis-layer"):
         yield name, WORKLOADS[name].create(), WORKLOADS[name].shape
-    yield "mobilenet_v2", "mobilenet_v2", (1, 3, 64, 64)
+    torch.manual_seed(0)
+    yield "mobilenet_v2", WORKLOADS["mobilenet_v2"].create(), (1, 3, 64, 64)
     torch.manual_seed(0)
     sparse = nn.Conv2d(64, 64, 3, padding=1)
     levels = torch.randn(64, 64, 3, 3) * (torch.rand(64, 64, 3, 3) < 0.02)

@@ -11,7 +11,7 @@ from edgepack.util.errors import EdgepackError
 if TYPE_CHECKING:
     from edgepack.models.model import Model
 
-_MODEL_HELP = "A zoo name, file.py:name, package.module:name, or a .pt2, .onnx or .epk file."
+_MODEL_HELP = "A zoo name, timm:name, file.py:name, package.module:name, or a .pt2, .onnx or .epk file."
 _BOARD_HELP = "A name from `edgepack boards`, or the path of a profile."
 
 

@@ -1,4 +1,4 @@
-"""Every way to name a model: the zoo, Python code, and .epk, .pt2 and .onnx files."""
+"""Every way to name a model: the zoo, timm, Python code, and .epk, .pt2 and .onnx files."""
 
 import importlib
 import importlib.util
@@ -18,7 +18,7 @@ from edgepack.importers import pt2
 from edgepack.importers.capture import as_float32
 from edgepack.importers.reparametrised import baked, copy_module
 from edgepack.importers.shapes import parse_shapes
-from edgepack.models import epk, foreign
+from edgepack.models import epk, foreign, hub, timm_models
 from edgepack.models.checkpoints import load_weights
 from edgepack.models.misfit import as_far_as_confirmed
 from edgepack.models.model import Model, fingerprint
@@ -117,6 +117,9 @@ def _reshaped(model: Model, shapes: list[Shape]) -> Model:
 def _named(spec: str, shapes: list[Shape] | None, pretrained: bool) -> Model:
     if spec in ZOO:
         return _from_zoo(spec, pretrained)
+    if spec.startswith(timm_models.PREFIX):
+        with _seeded(0):
+            return timm_models.from_timm(spec.removeprefix(timm_models.PREFIX), pretrained)
     path = Path(os.path.expanduser(spec))
     suffix = path.suffix.lower()
     if suffix in (".epk", ".pt2", ".onnx"):
@@ -135,8 +138,8 @@ def _named(spec: str, shapes: list[Shape] | None, pretrained: bool) -> Model:
     if suffix == ".py":
         raise EdgepackError(f"say which model in {spec} you mean, as {spec}:NAME")
     raise EdgepackError(
-        f"unknown model {spec!r}; give one of {', '.join(ZOO)}, or FILE.py:NAME, PACKAGE.MODULE:NAME, "
-        "or an .epk, .pt2 or .onnx file"
+        f"unknown model {spec!r}; give one of {', '.join(ZOO)}, or timm:NAME, FILE.py:NAME, "
+        "PACKAGE.MODULE:NAME, or an .epk, .pt2 or .onnx file"
     )
 
 
@@ -174,6 +177,8 @@ def _from_zoo(name: str, pretrained: bool) -> Model:
     if pretrained and entry.pretrained:
         module.load_state_dict(entry.pretrained())
     preprocessing = entry.preprocessing if pretrained else entry.weights_preprocessing
+    if pretrained and entry.is_imagenet:
+        preprocessing = preprocessing.model_copy(update={"classes": hub.imagenet_classes()})
     return Model(module, [entry.input_shape], name, entry.pretrained is None, preprocessing)
 
 

@@ -30,7 +30,7 @@ def with_timm_config(model: Model, weights: Path | None, architecture: str | Non
     """By the config.json beside the weights, unless it is another architecture's, or by the module's own."""
     own = getattr(model.module, "pretrained_cfg", None)
     own = own if isinstance(own, Mapping) else {}
-    beside = _config_beside(weights) if weights else {}
+    beside = timm_config_beside(weights) if weights else {}
     if weights and beside and (architecture or own.get("architecture")) in (None, beside["architecture"]):
         config, source = beside, str(weights.with_name("config.json"))
     elif "mean" in own and model.preprocessing is None and not model.input_shapes:
@@ -49,7 +49,7 @@ def with_timm_config(model: Model, weights: Path | None, architecture: str | Non
     return replace(model, input_shapes=shapes, preprocessing=preprocessing)
 
 
-def _config_beside(weights: Path) -> dict[str, Any]:
+def timm_config_beside(weights: Path) -> dict[str, Any]:
     """Empty unless there is a config.json of timm's. Older ones have no `pretrained_cfg` level."""
     with suppress(OSError, *_MALFORMED):
         whole = json.loads(weights.with_name("config.json").read_bytes())

@@ -98,6 +98,9 @@ def labellings(
     numbers = all(map(str.isdecimal, names))
     if numbers and not new_classes and max(map(int, names)) < outputs and (known or len(names) < outputs):
         return [({name: int(name) for name in names}, known)]
+    if known and len(names) == outputs and all(re.match(r"n\d{8}", name) for name in names):
+        # ImageNet's own folders are WordNet's numbers, and its classes are in their order.
+        return [({name: number for number, name in enumerate(names)}, known)]
     if known and not new_classes:
         raise EdgepackError(
             f"{root} has the class {strangers[0]!r}, which the model lacks (it has {', '.join(known[:10])}"

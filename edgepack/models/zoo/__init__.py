@@ -5,20 +5,21 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph.graph import Shape
+from edgepack.models import hub
 from edgepack.models.preprocessing import IMAGENET
 from edgepack.models.zoo.binary import BinaryNIN, BinaryResNet18, BinaryVGG11
 from edgepack.models.zoo.cifar import CifarDenseNet, CifarVGG16
+from edgepack.models.zoo.inverted import MOBILENET_V2, InvertedNet
 from edgepack.models.zoo.mobilenet import MobileNetV2
 from edgepack.models.zoo.plain import VGG16, AlexNet
 from edgepack.models.zoo.resnet import BasicBlock, Bottleneck, CifarResNet, ResNet
 from edgepack.models.zoo.upscalers import EDSR, SRResNet
-from edgepack.util.errors import EdgepackError
-from edgepack.util.progress import step
 
 DEFAULT = "resnet20"
 
@@ -34,18 +35,24 @@ class ZooEntry:
     """What published checkpoints of this network usually expect: for `--weights` that bear it out."""
     pretrained: Callable[[], dict[str, Tensor]] | None = None
 
+    @property
+    def is_imagenet(self) -> bool:
+        return self.pretrained is not None and self.input_shape == _LARGE
+
 
 def _from_hub(repository: str, revision: str) -> dict[str, Tensor]:
-    from huggingface_hub import hf_hub_download
+    remedy = f"Check the connection, or download its {hub.WEIGHTS} and pass it with --weights."
+    return load_file(hub.fetch(repository, hub.WEIGHTS, revision, remedy=remedy))
 
-    try:
-        with step(f"Fetching the weights of {repository}"):
-            return load_file(hf_hub_download(repository, "model.safetensors", revision=revision))
-    except Exception as error:  # The hub's HTTP client and its storage back end each raise their own kinds.
-        raise EdgepackError(
-            f"cannot fetch the weights of {repository} from Hugging Face: {error}\n"
-            "Check the connection, or download its model.safetensors and pass it with --weights."
-        ) from error
+
+def _mobilenet_v2() -> dict[str, Tensor]:
+    """timm's weights under torchvision's names. Both list the same layers in the same order."""
+    remedy = "Check the connection, or pass one of torchvision's checkpoints with --weights."
+    repository, revision = "timm/mobilenetv2_100.ra_in1k", "5afa12513b048c79b9147a5d210e9bdc50035481"
+    state = load_file(hub.fetch(repository, hub.WEIGHTS, revision, remedy=remedy))
+    with torch.device("meta"):
+        names = zip(MobileNetV2().state_dict(), InvertedNet(MOBILENET_V2).state_dict(), strict=True)
+    return {ours: state[timms] for ours, timms in names}
 
 
 _MEAN, _STD = IMAGENET
@@ -53,6 +60,7 @@ _CIFAR_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog"
 _CIFAR = Preprocessing(mean=_MEAN, std=_STD, classes=_CIFAR_CLASSES)
 _IMAGENET = Preprocessing(mean=_MEAN, std=_STD, resize=256)
 _TIMM_A1 = Preprocessing(mean=_MEAN, std=_STD, resize=235, interpolation="bicubic")  # A 95% centre crop.
+_TIMM_RA = Preprocessing(mean=_MEAN, std=_STD, resize=256, interpolation="bicubic")
 _PHOTOS = Preprocessing(mean=(0.45,), std=(0.25,), interpolation="bicubic")
 _RESNET20 = Path(__file__).with_name("resnet20.safetensors")
 _PATCH = (1, 3, 48, 48)
@@ -85,5 +93,5 @@ ZOO: dict[str, ZooEntry] = {
     "binary_resnet18": ZooEntry(BinaryResNet18, _SMALL, _CIFAR, _CIFAR),
     "alexnet": ZooEntry(AlexNet, (1, 3, 227, 227), _IMAGENET, _IMAGENET),
     "vgg16": ZooEntry(VGG16, _LARGE, _IMAGENET, _IMAGENET),
-    "mobilenet_v2": ZooEntry(MobileNetV2, _LARGE, _IMAGENET, _IMAGENET),
+    "mobilenet_v2": ZooEntry(MobileNetV2, _LARGE, _TIMM_RA, _IMAGENET, _mobilenet_v2),
 }

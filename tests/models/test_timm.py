@@ -1,0 +1,111 @@
+import json
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+import edgepack
+from edgepack import EdgepackError
+from edgepack.models import hub
+from edgepack.models.inputs import read_inputs
+from edgepack.models.sources import open_model
+from edgepack.models.timm_models import DEFINED
+from edgepack.training.layout import labellings
+
+STATED = {"input_size": [3, 64, 64], "mean": [0.5] * 3, "std": [0.25] * 3, "crop_pct": 0.8}
+
+
+def repository(folder, **config):
+    module = DEFINED["mobilenetv3_small_050"][0](classes=3).eval()
+    save_file(module.state_dict(), folder / "model.safetensors")
+    config = {"architecture": "mobilenetv3_small_050", "num_classes": 3, "pretrained_cfg": STATED} | config
+    (folder / "config.json").write_text(json.dumps(config))
+    return module
+
+
+@pytest.mark.parametrize(
+    ("name", "published"),
+    [
+        ("resnet34", 21_797_672),
+        ("mobilenetv2_050", 1_968_680),
+        ("mobilenetv2_140", 6_108_776),
+        ("mobilenetv3_small_100", 2_542_856),
+        ("mobilenetv3_large_100", 5_483_032),
+        ("efficientnet_lite0", 4_652_008),
+        ("efficientnet_b0", 5_288_548),
+    ],
+)
+def test_our_definitions_have_timms_parameter_counts(name, published):
+    with torch.device("meta"):
+        assert sum(parameter.numel() for parameter in DEFINED[name][0]().parameters()) == published
+
+
+def test_a_folder_brings_weights_preprocessing_and_names_into_an_epk(tmp_path):
+    module = repository(tmp_path, label_names=["ant", "bee", "wasp"])
+    edgepack.save(f"timm:{tmp_path}", tmp_path / "insects.epk")
+    model, x = open_model(tmp_path / "insects.epk"), torch.randn(1, 3, 64, 64)
+    torch.testing.assert_close(model.module(x), module(x))
+    steps = model.preprocessing
+    assert (steps.classes, steps.resize, steps.std) == (("ant", "bee", "wasp"), 80, (0.25,) * 3)
+    assert not model.random_weights
+
+
+@pytest.mark.parametrize(
+    ("config", "fault"),
+    [
+        ({"num_classes": "many"}, "num_classes"),
+        ({"num_classes": 4}, "do not fit the model"),
+        ({"pretrained_cfg": {}}, "not timm's configuration"),
+        ({"architecture": "regnety_002"}, "needs the timm package"),
+        ({"model_args": {"act_layer": "gelu"}}, "needs the timm package"),
+    ],
+)
+def test_a_faulty_or_unknown_repository_is_refused(tmp_path, monkeypatch, config, fault):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    repository(tmp_path, **config)
+    with pytest.raises(EdgepackError, match=fault):
+        open_model(f"timm:{tmp_path}")
+
+
+def test_other_architectures_come_from_the_package(monkeypatch):
+    def create_model(name, pretrained):
+        assert (name, pretrained) == ("regnety_002.pycls_in1k", True)
+        module = nn.Sequential(nn.Flatten(), nn.Linear(3 * 64 * 64, 2))
+        module.pretrained_cfg = STATED
+        return module
+
+    monkeypatch.setitem(sys.modules, "timm", SimpleNamespace(create_model=create_model))
+    model = open_model("timm:regnety_002.pycls_in1k")
+    assert (model.input_shapes, model.preprocessing.resize) == ([(1, 3, 64, 64)], 80)
+
+
+def test_without_the_hub_classes_go_by_number_and_weights_are_refused(monkeypatch):
+    def offline(*_, **__):
+        raise OSError("no route")
+
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, **__: None)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
+    assert hub.imagenet_classes() is None
+    with pytest.raises(EdgepackError, match=r"timm/resnet18\.a1_in1k.*no route\n.*timm:\./FOLDER"):
+        open_model("timm:resnet18")
+
+
+def test_imagenets_own_folders_label_a_model_that_has_names():
+    ways = labellings(Path(), ["n01440764", "n01443537"], 2, ("tench", "goldfish"), False)
+    assert ways == [({"n01440764": 0, "n01443537": 1}, ("tench", "goldfish"))]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mobilenet_v2", "timm:mobilenetv3_small_100", "timm:resnet18.a1_in1k"])
+def test_the_hubs_networks_name_a_cat(name, tmp_path):
+    from PIL import Image
+    from skimage.data import chelsea
+
+    Image.fromarray(chelsea()).save(tmp_path / "cat.png")
+    model = open_model(name)
+    scores = model.module(torch.from_numpy(read_inputs(model, [tmp_path / "cat.png"])[0]))
+    assert model.preprocessing.classes[scores.argmax()] in ("tabby", "tiger cat", "Egyptian cat")
