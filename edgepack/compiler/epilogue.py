@@ -6,12 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgepack.compiler.values import Values
+from edgepack.graph.affine import Affine, affine_of
 from edgepack.graph.graph import Node
 from edgepack.graph.vocabulary import Trait, having
 from edgepack.kernels.activations import Activation
-
-Affine = tuple[np.ndarray, np.ndarray]
-"""A scale and a shift for each channel, in float64."""
 
 _SHORTCUT_OPS = ("slice", "pad", "avg_pool2d")
 
@@ -33,27 +31,7 @@ class Epilogue:
 
 
 def as_affine(values: Values, node: Node, name: str, axis: int = 1) -> Affine | None:
-    """What `node` does to the value `name`, if it only scales and shifts along `axis`."""
-    shape = values.graph.shapes[name]
-    ones, zeros = np.ones(shape[axis]), np.zeros(shape[axis])
-    if node.op == "batch_norm" and axis == 1:
-        arrays = {role: values.array(node, role).astype(np.float64) for role in node.tensors}
-        scale = arrays.get("weight", ones) / np.sqrt(arrays["running_var"] + node.attrs["eps"])
-        return scale, arrays.get("bias", zeros) - arrays["running_mean"] * scale
-    if node.op not in ("add", "sub", "mul", "div") or values.graph.shapes[node.output] != shape:
-        return None
-    comes_first = node.inputs[0] == name
-    constant = values.constants.get(node.inputs[comes_first])
-    if constant is None or not np.isfinite(constant).all():
-        return None
-    if constant.size not in (1, ((1,) * (len(shape) - constant.ndim) + constant.shape)[axis]):
-        return None
-    other = constant.ravel() * ones
-    if node.op == "div":
-        return (1 / other, zeros) if comes_first and other.all() else None
-    if node.op == "sub":
-        return (ones, -other) if comes_first else (-ones, other)
-    return (ones, other) if node.op == "add" else (other, zeros)
+    return affine_of(values.graph, values.constants, node, name, axis)
 
 
 def find_epilogue(values: Values, node: Node, lower: Callable[[Node], None], axis: int = 1) -> Epilogue:

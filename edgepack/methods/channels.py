@@ -19,7 +19,7 @@ from edgepack.graph.vocabulary import Trait, having
 from edgepack.methods.editing import latent_weights, rebuilt
 from edgepack.models.model import Model
 
-_FIXED = 0
+FIXED = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +40,7 @@ class Channels:
     def __init__(self, graph: Graph, whole: Collection[str] = ()) -> None:
         """The layers in `whole` keep all their filters."""
         self.graph = graph
-        tracer = _Tracer(graph, whole)
+        tracer = Tracer(graph, whole)
         numbers = tracer.numbers()
         self.count = int(numbers.max()) + 1
         self.of_value = {name: numbers[found] for name, found in tracer.values.items()}
@@ -51,7 +51,7 @@ class Channels:
 
         made_by: dict[int, list[str]] = {}
         for layer, channels in self.makers.items():
-            for channel in np.unique(channels[channels != _FIXED]):
+            for channel in np.unique(channels[channels != FIXED]):
                 made_by.setdefault(int(channel), []).append(layer)
         members: dict[tuple[str, ...], list[int]] = {}
         for channel, layers in made_by.items():
@@ -115,11 +115,11 @@ def _is_depthwise(graph: Graph, node: Node) -> bool:
     return 1 < node.attrs["groups"] == graph.shapes[node.inputs[0]][1] == graph.shapes[node.output][1]
 
 
-class _Tracer:
+class Tracer:
     """Labels every entry along axis 1 of every value, and the matching axes of the tensors."""
 
     def __init__(self, graph: Graph, whole: Collection[str]) -> None:
-        self.graph, self.sets = graph, DisjointSet([_FIXED])
+        self.graph, self.sets = graph, DisjointSet([FIXED])
         self.values: dict[str, np.ndarray] = {}
         self.axes: dict[tuple[str, int], np.ndarray] = {}
         self.mixers: list[Node] = []
@@ -162,7 +162,7 @@ class _Tracer:
 
     def _label_fixed(self, name: str) -> None:
         if len(shape := self.graph.shapes[name]) > 1:
-            self.values[name] = np.full(shape[1], _FIXED)
+            self.values[name] = np.full(shape[1], FIXED)
 
     def _fix(self, *names: str) -> None:
         for name in names:
@@ -170,7 +170,7 @@ class _Tracer:
                 self.fixed_tensors.add(self.constants[name])
             elif name in self.values:
                 for label in np.unique(self.values[name]).tolist():
-                    self.sets.merge(label, _FIXED)
+                    self.sets.merge(label, FIXED)
 
     def _attach(self, key: str, axis: int, labels: np.ndarray) -> None:
         """A tensor that is used twice ties the channels of both uses."""

@@ -64,7 +64,7 @@ class RebuiltModule(Scope):
         self._steps: list[_Step] = []
         tree = _Tree(self, graph)
         for node in graph.nodes:
-            crosses = node.output in self._batched and _crosses_batch(graph, node, self._batched)
+            crosses = node.output in self._batched and crosses_batch(graph, node, self._batched)
             border = form_of(graph, node).split_padding()[1] if kind_of(node.op, node.attrs) else None
             self._steps.append(_Step(node, tree.place(node), border, crosses, graph.last_read_by(node)))
         self.eval()
@@ -146,7 +146,7 @@ def _fixes_size(graph: Graph, node: Node) -> bool:
     return node.op in ("reshape", "expand") or (node.op == "resize" and not node.attrs["scales"])
 
 
-def _crosses_batch(graph: Graph, node: Node, batched: set[str]) -> bool:
+def crosses_batch(graph: Graph, node: Node, batched: set[str]) -> bool:
     """Whether the node moves, combines or broadcasts entries along axis 0."""
     output, attrs = graph.shapes[node.output], node.attrs
     if not output or any(not graph.shapes[name] for name in node.inputs if name in batched):

@@ -13,8 +13,8 @@ from edgepack import EdgepackError
 from edgepack.graph.counts import total_macs
 from edgepack.graph.vocabulary import Unsupported
 from edgepack.methods.api import compress_with_plan
-from edgepack.methods.dct.rounding import Feedback, quantise, round_levels
 from edgepack.methods.plan import LayerPlan, Plan
+from edgepack.methods.rounding import Feedback, quantise, round_levels
 from edgepack.models import epk, huffman, packed
 from edgepack.models.model import Model
 from edgepack.models.packed import Centres, Packed

@@ -13,8 +13,8 @@ from edgepack.methods.batchnorm import recalibrate
 from edgepack.methods.context import Context
 from edgepack.methods.dct import sensitivity
 from edgepack.methods.dct.options import DctOptions
-from edgepack.methods.dct.rounding import MAX_LEVEL, round_levels
 from edgepack.methods.dct.weights import Weight
+from edgepack.methods.rounding import MAX_LEVEL, round_levels
 from edgepack.models import epk
 from edgepack.models.packed import Centres, Packed, kernel_of
 from edgepack.util.errors import EdgepackError

@@ -1,4 +1,4 @@
-"""From coefficients to integer levels."""
+"""From weights, or their DCT coefficients, to integer levels."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ _BLOCK = 64
 
 
 def quantise(residuals: np.ndarray, step: float, threshold: float, clip: float) -> np.ndarray:
-    """Shrink, clip and round, with ties to even. In the paper's terms: 1 / Omega, lambda / 2 and b."""
+    """Shrink, clip and round, with ties to even. In CNNpack's terms: 1 / Omega, lambda / 2 and b."""
     return np.copysign(
         np.rint(np.minimum(np.maximum(np.abs(residuals) - threshold, 0), clip) / step), residuals
     )
@@ -47,10 +47,15 @@ class Feedback:
 
 
 def round_levels(
-    residuals: Tensor, step: float, shrink: float, mask: Tensor | None, feedback: Feedback | None
+    residuals: Tensor,
+    step: float,
+    shrink: float,
+    mask: Tensor | None,
+    feedback: Feedback | None,
+    limit: int = MAX_LEVEL,
 ) -> Tensor:
     """Levels in the shape of `residuals`, zero wherever `mask` is false."""
-    settings = step, shrink * step, MAX_LEVEL * step
+    settings = step, shrink * step, limit * step
     mask = torch.ones_like(residuals, dtype=torch.bool) if mask is None else mask
     if feedback is None:
         return torch.from_numpy(quantise(residuals.numpy(), *settings)).int() * mask
