@@ -10,7 +10,7 @@ from edgepack.util.formatting import plural, weights_label
 
 
 def build(
-    model: o.ModelGroup,
+    model: o.ClassifierGroup,
     board: o.BoardOption,
     out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The folder for the program.")],
     threads: Annotated[

@@ -47,10 +47,14 @@ class ModelGroup:
     resize: Annotated[int | None, data_option("N", "Scale the shorter side to N, then crop the centre.")] = (
         None
     )
+    fit: Annotated[str | None, data_option("HOW", "How a picture is fitted: crop, stretch or letterbox.")] = (
+        None
+    )
 
     def preprocessing(self) -> dict[str, Any]:
         """The parts that are on the command line."""
         given: dict[str, Any] = {} if self.resize is None else {"resize": self.resize}
+        given |= {"fit": self.fit} if self.fit else {}
         for name, text in (("mean", self.mean), ("std", self.std)):
             if text is not None:
                 try:
@@ -83,9 +87,13 @@ class ClassifierGroup(ModelGroup):
     """For the commands that read labels or print predictions."""
 
     classes: Annotated[str | None, data_option("A,B,...", "Class names, in the order of the output.")] = None
+    task: Annotated[
+        str | None,
+        data_option("TASK", "What the outputs mean: classify, detect, segment, none, or a detector's head."),
+    ] = None
 
     def preprocessing(self) -> dict[str, Any]:
-        given = super().preprocessing()
+        given = super().preprocessing() | ({"task": self.task} if self.task else {})
         if self.classes is not None:
             given["classes"] = [part.strip() for part in self.classes.strip("()[] ").split(",")]
         return given

@@ -13,7 +13,7 @@ from edgepack.runtime import zig
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import cache_dir, replacing, write_atomic
 
-ENGINE_SOURCES = ("engine.c", "pool.c", "cpus.c")
+ENGINE_SOURCES = ("engine.c", "pool.c", "cpus.c", "suppress.c")
 PROGRAM_SOURCES = ("main.c", "options.c", "npy.c", "files.c", *ENGINE_SOURCES)
 
 _MAX_RANK = 8  # EP_MAX_RANK

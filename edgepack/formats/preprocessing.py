@@ -7,6 +7,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_serializer
 
+Fit = Literal["crop", "stretch", "letterbox"]
+Task = Literal["classify", "detect", "segment", "none", "yolov5", "yolov8", "yolov10", "ssd"]
+"""What the outputs mean. The last four are `detect` with its head named."""
+
+LETTERBOX_LEVEL = 114
+"""The grey beside a letterboxed picture, with which YOLO is trained."""
+
 
 class Preprocessing(BaseModel):
     """Pixels are scaled to [0, 1], then normalised as `(x - mean) / std`, by channel or all alike."""
@@ -18,9 +25,13 @@ class Preprocessing(BaseModel):
     """Both are None where nobody has said."""
     resize: Annotated[int, Field(gt=0, le=16384)] | None = None
     """Scale the shorter side to this, then crop the centre. None fits the whole picture to the input."""
+    fit: Fit | None = None
+    """What becomes of a picture of other proportions. None crops if there is a `resize`, else stretches."""
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     classes: tuple[str, ...] | None = None
     """The class names, in the order of the output."""
+    task: Task | None = None
+    """None where nobody has said."""
     bgr: bool = False
     """The model takes blue first. The mean and std are in the model's order."""
     trained_on: tuple[str, ...] = ()
@@ -28,9 +39,12 @@ class Preprocessing(BaseModel):
 
     @model_serializer(mode="wrap")
     def _without_unused(self, dump: Callable[[Preprocessing], dict[str, Any]]) -> dict[str, Any]:
-        return {
-            name: value for name, value in dump(self).items() if value or name not in ("bgr", "trained_on")
-        }
+        optional = ("fit", "task", "bgr", "trained_on")
+        return {name: value for name, value in dump(self).items() if value or name not in optional}
+
+    @property
+    def fitting(self) -> Fit:
+        return self.fit or ("crop" if self.resize else "stretch")
 
     @property
     def normalises(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from edgepack.formats.preprocessing import PreprocessingSource, given_parts
+from edgepack.formats.preprocessing import Fit, PreprocessingSource, Task, given_parts
 from edgepack.hardware.catalogue import board_names
 from edgepack.hardware.profile import Profile
 from edgepack.util.errors import EdgepackError
@@ -43,6 +43,9 @@ class Settings(BaseModel):
     mean: float | list[float] | None = None
     std: float | list[float] | None = None
     resize: int | None = None
+    fit: Fit | None = None
+    task: Task | None = None
+    classes: list[str] | None = None
     board: Text | None = None
     boards: dict[str, BoardSettings] = {}
 
@@ -75,7 +78,7 @@ class Project:
     ) -> dict[str, Any]:
         """Those given, and for the rest the file's if `model` is its own."""
         own = self.settings if self._is_own(model) else Settings()
-        parts = own.model_dump(include={"mean", "std", "resize"}, exclude_none=True)
+        parts = own.model_dump(include={"mean", "std", "resize", "fit", "task", "classes"}, exclude_none=True)
         return {
             "weights": weights or self.path(own.weights),
             "shape": shape or own.shape,

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 from PIL.ImageFile import ImageFile
 
-from edgepack.formats.preprocessing import Preprocessing
+from edgepack.formats.preprocessing import LETTERBOX_LEVEL, Preprocessing
 from edgepack.graph.graph import Shape
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath
@@ -102,9 +102,17 @@ def fit_pixels(pixels: np.ndarray, shape: Shape, preprocessing: Preprocessing | 
         pixels = grey.round().astype(np.uint8) if pixels.dtype == np.uint8 else grey
     preprocessing = preprocessing or Preprocessing()
     size = pixels.shape[1], pixels.shape[0]
-    box = _centre(size, (width, height), preprocessing.resize) if preprocessing.resize else None
-    if box or size != (width, height):
-        pixels = resized(pixels[..., :channels], height, width, preprocessing.interpolation, box)
+    box, inner = None, (width, height)
+    if preprocessing.fitting == "crop":
+        box = _centre(size, inner, preprocessing.resize or 0)
+    elif preprocessing.fitting == "letterbox":
+        scale = min(width / size[0], height / size[1])
+        inner = max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+    if box or size != inner:
+        pixels = resized(pixels[..., :channels], inner[1], inner[0], preprocessing.interpolation, box)
+    if inner != (width, height):
+        margins = [(spare // 2, spare - spare // 2) for spare in (height - inner[1], width - inner[0], 0)]
+        pixels = np.pad(pixels, margins, constant_values=LETTERBOX_LEVEL)
     return pixels.repeat(channels, 2) if pixels.shape[2] < channels else pixels[..., :channels]
 
 

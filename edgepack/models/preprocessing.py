@@ -39,6 +39,10 @@ def with_preprocessing(model: Model, given: PreprocessingSource) -> Model:
     for name in ("mean", "std"):
         if isinstance(parts.get(name), int | float):
             parts[name] = [parts[name]]
+    if parts.get("resize"):
+        if parts.get("fit") in ("stretch", "letterbox"):
+            raise EdgepackError(f"--resize crops the picture, and --fit {parts['fit']} does not; give one")
+        parts.setdefault("fit", None)
     try:
         steps = Preprocessing(**(model.preprocessing or Preprocessing()).model_dump() | parts)
     except ValidationError as error:

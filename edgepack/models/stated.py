@@ -117,5 +117,6 @@ def _onnx_scale(stated: Mapping[str, str], shape: Shape) -> dict[str, Any]:
         return {"mean": [each / unit for each in mean], "std": [each / unit for each in std]}
     if stated.get("author") == "Ultralytics":  # All its models take RGB in [0, 1]; classifiers a centre crop.
         crop = min(shape[2:]) if stated.get("task") == "classify" else None
-        return {"mean": [0], "std": [1], "resize": crop}
+        detects = {"fit": "letterbox", "task": "detect"} if stated.get("task") == "detect" else {}
+        return {"mean": [0], "std": [1], "resize": crop} | detects
     return {}
