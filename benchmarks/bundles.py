@@ -22,7 +22,7 @@ _BUILD = """
 import sys, edgepack
 model, folder, name, *boards = sys.argv[1:]
 for board in boards:
-    edgepack.build(model, board, f"{folder}/{board}/{name}", library=False, check=False)
+    edgepack.build(model, board, f"{folder}/{board}/{name}", library=False)
 """
 
 

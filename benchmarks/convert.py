@@ -25,9 +25,12 @@ from edgepack.util.errors import EdgepackError
 
 FP32_TOLERANCE = 1e-4
 """The RMS error over the RMS of PyTorch's outputs. It only has to show that the peer ran the same model."""
-ROUNDING_MARGIN = 2
-"""In int8 and fp16, a peer may be this many times as far off as PyTorch with its layers rounded to int8."""
-CALIBRATION_SAMPLES = 4
+ROUNDING_MARGIN, WIDEST_TOLERANCE = 3, 0.5
+"""In int8 and fp16, a peer may be this many times as far off as PyTorch with its layers rounded to int8.
+
+The margin is for chance: with ten outputs, the error of one rounding is up to 2.5 times that of another.
+"""
+CALIBRATION_SAMPLES = 16
 
 _SOURCES = ["convert.py", "layers.py", "ncnn_int8.py", "write_tflite.py", "write_xnnpack.py"]
 _CHANNELS_LAST = ("litert", "xnnpack")
@@ -54,7 +57,7 @@ class Converted:
         """The relative error of the task's outputs, which must be within its precision's tolerance."""
         error = _error(outputs, self._stored(f"expected-{_layout(task.peer)}"))
         limit = ROUNDING_MARGIN * _error(self._stored("rounded-nchw"), self._stored("expected-nchw"))
-        limit = FP32_TOLERANCE if task.precision == "fp32" else limit
+        limit = FP32_TOLERANCE if task.precision == "fp32" else min(limit, WIDEST_TOLERANCE)
         if not error <= limit:
             raise EdgepackError(
                 f"{task.peer} in {task.precision} differs from PyTorch by {error:.2%} on {task.model}, "

@@ -93,9 +93,7 @@ def cost_table(board: str, cost: Cost, rows: pd.DataFrame) -> str:
         if threads in rows.threads.to_numpy():
             values[key] = rows[rows.threads == threads].error.abs().median()
     peers = " and ".join(sorted(set(rows.peer))).replace("xnnpack", "XNNPACK")
-    source = (
-        f"a simulation fitted to published times of {peers} on the {board}; the error is on their code"
-    )
+    source = f"a simulation fitted to published times of {peers} on the {board}; the error is on their code"
     lines = [f"{key} = {value:.3g}" for key, value in values.items()]
     return "\n".join(["[cost]", *lines, f"source = {json.dumps(source)}", ""])
 

@@ -1,5 +1,6 @@
 """The networks and layers on which edgepack is compared with its peers, with seeded weights."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from edgepack.models.zoo.mobilenet import InvertedResidual, MobileNetV2
 from edgepack.models.zoo.resnet import BasicBlock, Bottleneck, CifarResNet, ResNet
 from edgepack.nn import BasisConv2d, BinaryConv2d, LowRankConv2d
+from edgepack.util.errors import EdgepackError
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,14 @@ def _layer(kind: Callable[..., nn.Module], channels: int, **options: int) -> Cal
 def _unit(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Sequential:
     conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
     return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU())
+
+
+def single_conv(text: str) -> Workload:
+    """From `conv:INPUTS,OUTPUTS,KERNEL,STRIDE,SIZE[,GROUPS]`."""
+    if not re.fullmatch(r"conv:[1-9]\d*(,[1-9]\d*){4,5}", text):
+        raise EdgepackError(f"cannot read {text!r}; write conv:INPUTS,OUTPUTS,KERNEL,STRIDE,SIZE[,GROUPS]")
+    inputs, outputs, kernel, stride, size, *groups = map(int, text.removeprefix("conv:").split(","))
+    return Workload(partial(_unit, inputs, outputs, kernel, stride, *groups), (1, inputs, size, size))
 
 
 def _separable(inputs: int, *steps: tuple[int, int], kernel: int = 3) -> nn.Sequential:
