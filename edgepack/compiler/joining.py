@@ -49,8 +49,7 @@ def fusing_pays(core: Core, fused: Chain, apart: list[Chain]) -> bool:
     def cost(chain: Chain) -> float:
         return schedule_cost(core, chain, default_schedule(core, chain))
 
-    # A desktop's caches hold the wide maps, and its many cores would wait at the barriers.
-    return core.is_arm and cost(fused) < sum(map(cost, apart))
+    return cost(fused) < sum(map(cost, apart))
 
 
 def joined(

@@ -94,7 +94,8 @@ def conv_kernel(core: Core, chain: Chain, schedule: Schedule) -> StripKernel:
 
 def _kernel(core: Core, chain: Chain, schedule: Schedule) -> StripKernel:
     if chain.is_bottleneck:
-        return Bottleneck.of(core, chain.convs, chain.batch, schedule.rows, schedule.tiles)
+        together = schedule.together is not False
+        return Bottleneck.of(core, chain.convs, chain.batch, schedule.rows, schedule.tiles, together)
     stages = (
         FAMILIES[family](core, conv, Choice(outputs, schedule.rows, tile))
         for conv, (family, outputs), tile in zip(
@@ -188,7 +189,8 @@ def schedule_cost(core: Core, chain: Chain, schedule: Schedule) -> float:
 def _schedules(core: Core, chain: Chain) -> list[Schedule]:
     height, width = chain.convs[-1].window.out
     return [
-        Schedule(algorithms, rows, (None,) * len(algorithms))
+        Schedule(algorithms, rows, (None,) * len(algorithms), together)
+        for together in (StripKernel.ways if chain.is_bottleneck else [None])
         for algorithms in _algorithms(core, chain)
         for rows in _strip_heights(height, algorithms[0].outputs[0], width)
     ]

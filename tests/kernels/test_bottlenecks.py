@@ -20,6 +20,7 @@ def always_fused(monkeypatch):
     monkeypatch.setattr(bottleneck, "_MIDDLE_SHARE", 0)
     yield
     ranked_schedules.cache_clear()
+    bottleneck._expansion.cache_clear()
 
 
 def block(rng, first, options, outputs):
@@ -49,4 +50,4 @@ def test_any_geometry(board, seed, always_fused):
     fused = [kernel for kernel in kernels if isinstance(kernel, Bottleneck)]
     assert len(fused) == len(cases) - 1
     assert any(kernel.rows < kernel.height for kernel in fused)
-    assert board == "host" or any(kernel.launch.rounds > kernel.strips for kernel in fused)
+    assert any(kernel.chunks > 1 for kernel in fused)
