@@ -33,8 +33,9 @@ def host_profile() -> Profile:
         isa, core = "x86_64", info.x86_level
         lanes = _X86_LANES.get(core, 4)
         if core == "x86-64-v4":
-            # Vector population counts, for binary layers.
+            # Vector population counts, for binary layers, and dot products of integers.
             optional = {"avx512_vpopcntdq": "+avx512vpopcntdq", "avx512_bitalg": "+avx512bitalg"}
+            optional["avx512_vnni"] = "+avx512vnni"
             features = tuple(name for flag, name in optional.items() if flag in info.flags)
     else:
         isa, parts = "aarch64", {cpu.part for cpu in info.cpus}

@@ -1,14 +1,17 @@
 """The micro-kernel of `tile` in AArch64 and ARMv7 assembly: its cycles, and LLVM IR that TVM inlines."""
 
 import hashlib
+from collections import Counter
+from dataclasses import replace
 from functools import cache
 from typing import ClassVar
 
 from edgepack.hardware.core import Core
-from edgepack.hardware.pipeline import Unit, core_table, loop_cycles
+from edgepack.hardware.pipeline import core_table, loop_cycles
 from edgepack.kernels.instruction import Code, decoded, lines, scheduled
-from edgepack.kernels.tile import HEAD, UNROLL, Tile, TileWriter
-from edgepack.util.dtype import BIT, DType
+from edgepack.kernels.tile import Tile, scheme_of, sum_lanes
+from edgepack.kernels.tile_writer import HEAD, UNROLL, TileWriter
+from edgepack.util.dtype import BIT
 
 _CALL_CYCLES = 6
 """To work out a tile's pointers, and go round the loop that it is in."""
@@ -22,6 +25,20 @@ class _AArch64(TileWriter):
         **{name: "f" + name + " v{}.4s, v{}.4s, v{}.4s" for name in ("add", "max", "min")},
         "multiply": "fmul v{}.4s, v{}.4s, {element}",
         "multiply_add": "fmla v{}.4s, v{}.4s, {element}",
+        "long": "smull v{}.4s, v{}.4h, {element}",
+        "long_add": "smlal v{}.4s, v{}.4h, {element}",
+        "long_add_high": "smlal2 v{}.4s, v{}.8h, {element}",
+        "dot": "sdot v{}.4s, v{}.16b, v{}.4b[{lane}]",
+        "bytes": "smull v{}.8h, v{}.8b, v{}.8b",
+        "bytes_add": "smlal v{}.8h, v{}.8b, v{}.8b",
+        "bytes_high": "smull2 v{}.8h, v{}.16b, v{}.16b",
+        "bytes_add_high": "smlal2 v{}.8h, v{}.16b, v{}.16b",
+        "swap_pairs": "rev32 v{}.8h, v{}.8h",
+        "swap_words": "rev64 v{}.4s, v{}.4s",
+        "double_words": "zip1 v{0}.4s, v{0}.4s, v{0}.4s",
+        "widen_pairs": "saddlp v{}.4s, v{}.8h",
+        "add_signed_pairs": "sadalp v{}.4s, v{}.8h",
+        "add_integers": "add v{}.4s, v{}.4s, v{}.4s",
         "xor": "eor v{}.16b, v{}.16b, v{}.16b",
         "count": "cnt v{}.16b, v{}.16b",
         "add_pairs": "uadalp v{}.8h, v{}.16b",
@@ -33,9 +50,7 @@ class _AArch64(TileWriter):
 
     def can_index(self) -> bool:
         rows = (self.tile.rows - 1) * self.pitch
-        return (
-            rows + 12 * UNROLL < 1 << 15 if self.pitch % 16 == 0 else rows + 4 * min(self.tile.run, 48) < 240
-        )
+        return rows + 12 * UNROLL < 1 << 15 if self.pitch % 16 == 0 else rows + 4 * min(self.steps, 48) < 240
 
     def load_indexed(self, target: int, offset: int) -> None:
         self.code.append(f"ldr q{target}, [{self.a}, #{offset}]")
@@ -49,8 +64,8 @@ class _AArch64(TileWriter):
     def immediate(self, size: int) -> int:
         return size & 0xFFF or min(size, 0xFFF000)
 
-    def element(self, register: int, lane: int) -> str:
-        return f"v{register}.s[{lane}]"
+    def element(self, register: int, lane: int, size: int) -> str:
+        return f"v{register}.{'s' if size == 4 else 'h'}[{lane}]"
 
     def prefetch(self, pointer: str, offset: int, level: int = 1) -> None:
         if 0 <= offset < 1 << 15:
@@ -93,6 +108,20 @@ class _ARMv7(TileWriter):
         **{name: "v" + name + ".f32 q{}, q{}, q{}" for name in ("add", "max", "min")},
         "multiply": "vmul.f32 q{}, q{}, {element}",
         "multiply_add": "vmla.f32 q{}, q{}, {element}",
+        "long": "vmull.s16 q{0}, d{low[1]}, {element}",
+        "long_add": "vmlal.s16 q{0}, d{low[1]}, {element}",
+        "long_add_high": "vmlal.s16 q{0}, d{high[1]}, {element}",
+        "dot": "vsdot.s8 q{}, q{}, {element}",
+        "bytes": "vmull.s8 q{0}, d{low[1]}, d{low[2]}",
+        "bytes_add": "vmlal.s8 q{0}, d{low[1]}, d{low[2]}",
+        "bytes_high": "vmull.s8 q{0}, d{high[1]}, d{high[2]}",
+        "bytes_add_high": "vmlal.s8 q{0}, d{high[1]}, d{high[2]}",
+        "swap_pairs": "vrev32.16 q{}, q{}",
+        "swap_words": "vrev64.32 q{}, q{}",
+        "double_words": "vdup.32 d{high[0]}, d{low[0]}[1]; vdup.32 d{low[0]}, d{low[0]}[0]",
+        "widen_pairs": "vpaddl.s16 q{}, q{}",
+        "add_signed_pairs": "vpadal.s16 q{}, q{}",
+        "add_integers": "vadd.i32 q{}, q{}, q{}",
         "xor": "veor q{}, q{}, q{}",
         "count": "vcnt.8 q{}, q{}",
         "add_pairs": "vpadal.u8 q{}, q{}",
@@ -110,8 +139,8 @@ class _ARMv7(TileWriter):
     def immediate(self, size: int) -> int:
         return size & 0xFF << ((size & -size).bit_length() - 1 & ~1)  # eight bits at an even position
 
-    def element(self, register: int, lane: int) -> str:
-        return f"d{2 * register + lane // 2}[{lane % 2}]"
+    def element(self, register: int, lane: int, size: int) -> str:
+        return f"d{2 * register + lane * size // 8}[{lane % (8 // size)}]"
 
     def prefetch(self, pointer: str, offset: int, level: int = 1) -> None:
         if 0 <= offset < 1 << 12:
@@ -144,37 +173,51 @@ def tile_code(core: Core, tile: Tile) -> Code:
     return scheduled(core, _writer(core, tile).write()) + ["nop"] * core.may_be_a53
 
 
+def _cycles(core: Core, code: Code) -> float:
+    return loop_cycles(core_table(core.name), decoded(core, scheduled(core, code)))
+
+
+def _busy_cycles(core: Core, tile: Tile) -> float:
+    """Of the pipe that has most to do."""
+    table, busy = core_table(core.name), Counter[str]()
+    for (unit, size), count in Counter(
+        (x.unit, x.size) for x in decoded(core, _writer(core, tile).write())
+    ).items():
+        pipes = (table.units.get(unit) or table.units["long_multiply"]).pipes
+        busy.update({pipe: count * cycles * max(size, table.narrowest) for pipe, cycles in pipes.items()})
+    return max(busy.values())
+
+
 @cache
-def _shape_cycles(core: Core, rows: int, vectors: int, dtype: DType) -> tuple[float, float]:
+def _step_cycles(core: Core, short: Tile) -> tuple[float, float]:
     """Of one step in the loop, and what a tile without bias or activation takes beyond its steps."""
-
-    def cycles(code: Code) -> float:
-        return loop_cycles(core_table(core.name), decoded(core, scheduled(core, code)))
-
-    steps = 2 if dtype == BIT else 8
-    loop = _writer(core, Tile(rows, vectors, 1024, (), 64, 64, dtype=dtype))
-    if dtype == BIT:
+    loop, steps = _writer(core, replace(short, run=1024, streamed=True)), 2 if short.dtype == BIT else 8
+    if short.dtype == BIT:
         loop.binary_steps(steps)
     else:
-        loop.float_steps(range(HEAD, HEAD + steps), 1024)
-    step, short = cycles(loop.code) / steps, Tile(rows, vectors, steps // 2, (), 64, 64, dtype=dtype)
-    return step, max(0, cycles(_writer(core, short).write()) - short.run * step)
+        loop.multiply_steps(range(HEAD, HEAD + steps), loop.steps)
+    step, whole = _cycles(core, loop.code) / steps, _writer(core, short)
+    return step, max(0, _cycles(core, whole.write()) - whole.steps * step)
+
+
+@cache
+def _added_cycles(core: Core, short: Tile, plain: Tile) -> float:
+    return 0 if short == plain else _busy_cycles(core, short) - _busy_cycles(core, plain)
 
 
 def tile_cycles(core: Core, tile: Tile) -> float:
     """With its data in L1. Two short pieces of each shape go through the pipeline, and the rest is added."""
-    table, sums = core_table(core.name), tile.rows * tile.vectors
-    step, ends = _shape_cycles(core, tile.rows, tile.vectors, tile.dtype)
-
-    def each_sum(unit: Unit, hidden: bool = bool(table.window)) -> float:
-        """Out of order, only the floating-point instructions take the multiplies' time."""
-        return 0 if hidden else sums * max(table.units[unit].pipes.values())
-
-    floats = tile.residual + sum(bound is not None for bound in tile.bounds)
-    finish = floats * each_sum("float", False) + tile.residual * each_sum("vector_load")
-    start = (tile.bias or bool(tile.taps)) * each_sum("simple")
-    again = (tile.runs - 1) * max(0, ends - each_sum("vector_store"))
-    return _CALL_CYCLES + start + tile.depth * step + ends + again + finish
+    table, scheme = core_table(core.name), scheme_of(core, tile.dtype)
+    plain = Tile(
+        tile.rows, tile.vectors, 4 * scheme.products, (), 64, 64, dtype=tile.dtype, narrow=tile.narrow
+    )
+    bounds = tuple(None if bound is None else 0.0 for bound in tile.bounds)
+    short = replace(plain, bias=tile.bias or bool(tile.taps), residual=tile.residual, bounds=bounds)
+    step, ends = _step_cycles(core, plain)
+    stores = 0 if table.window else tile.rows * tile.vectors * max(table.units["vector_store"].pipes.values())
+    steps = scheme.steps(tile.run)
+    again = (tile.runs - 1) * max(0, ends - stores)
+    return _CALL_CYCLES + tile.runs * steps * step + ends + again + _added_cycles(core, short, plain)
 
 
 @cache
@@ -183,7 +226,7 @@ def microkernel(core: Core, tile: Tile) -> tuple[str, str]:
     code, given = tile_code(core, tile), _writer(core, tile).pointers
     text = "\\0A".join(lines(code))
     digest = hashlib.sha256(repr(tile).encode()).hexdigest()[:12]
-    name = f"tile_{tile.rows}x{core.lanes(tile.dtype) * tile.vectors}_{digest}"
+    name = f"tile_{tile.rows}x{sum_lanes(core, tile.dtype) * tile.vectors}_{digest}"
     general, vector = ("x", "v") if core.isa == "aarch64" else ("r", "q")
     written = {str(register) for each in decoded(core, code) for register in each.writes}
     scalars = {general + each[1:] if each[0] == "r" else each for each in written if each[0] in "rl"}

@@ -1,55 +1,34 @@
-"""The register-tiled multiply at the heart of every convolution, as NEON assembly.
+"""The register-tiled multiply at the heart of every convolution, and each core's way to do it for each type.
 
-LLVM's own code loads each input value as a scalar, and on ARMv7 never picks the lane-indexed `vmla`.
-Here one vector load brings four steps of the reduction for a pixel, and one load brings up to four vectors
-of weights. The registers are, in order:
-
-    rows            the inputs, one vector a pixel (on ARMv7 a lane operand must be in q0-q7)
-    the pool        whatever is left over; weights stream through it
-    rows x vectors  the accumulators, consecutive within a pixel so that one instruction stores several
-
-A register is loaded again as soon as it has been used, also from one pass of the loop to the next. Where a
-whole vector's load stops the core for two cycles, as on the A53, it comes in halves: one directly, and one
-through general registers, which are loaded beside the multiplies. That takes one cycle.
-
-Prefetches go beside the multiplies too, one at a time: a core can wait for only a few lines at once.
+Every scheme goes in steps. A step takes 32 bits of each pixel's input, and one vector of weights for each
+vector of sums. So a step is one product of floats, two of int16 or four of int8.
 """
 
 import math
-import struct
-from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import cycle
-from typing import ClassVar
+from functools import cache
 
-from edgepack.hardware.core import Core, ceil_div
+import numpy as np
+
+from edgepack.hardware.core import Core, ceil_div, round_up
 from edgepack.hardware.pipeline import core_table
-from edgepack.hardware.timing import LINE_BYTES
-from edgepack.kernels.instruction import Code, Loop
-from edgepack.util.dtype import BIT, FLOAT32, DType
+from edgepack.util.dtype import BIT, FLOAT32, INT8, INT16, DType
 
-UNROLL = 16
-"""Steps of the reduction in a loop's body: a cache line of each pixel."""
-HEAD = 2
-"""Steps before the loop, so that its ends fall between the loads of the inputs."""
-_TAIL = 8
-"""The fewest after it: the loop loads weights up to this many steps ahead."""
-_WEIGHTS_AHEAD = 448
-_SMALL_PANEL = 2048
-_NEAR_TILE = 4095
-"""Bytes within which the next tile's inputs are fetched a whole tile early. Further, they crowd a few sets."""
+STEP_BYTES = 4
+_WITH_DOT = ("cortex-a55", "cortex-a510", "cortex-a520", "cortex-a75")
+"""Beside the A76 and the cores like it."""
 
 
 @dataclass(frozen=True)
 class Tile:
     """c[i] = clamp(bias + residual[i] + the sum over taps and k < run of a[i * lda + tap + k] * w[tap, k])
 
-    The residual is added last, and may be c.
+    The residual is added last, and may be c. Sums of integers have 32 bits, and wrap.
     """
 
     rows: int
     vectors: int
+    """Of sums."""
     run: int
     taps: tuple[tuple[int, int], ...]
     """Nested loops around the run: the count and the step in `a` of each, outermost first."""
@@ -59,11 +38,15 @@ class Tile:
     residual: bool = False
     bounds: tuple[float | None, float | None] = (None, None)
     skip: int = 0
-    """Steps of the weights that follow each run and are not read."""
+    """Rows of the weights that follow each run and are not read. Integers have none."""
     dtype: DType = FLOAT32
-    """Bits come in 16-bit words, and their sum is of those that differ."""
+    """Of a and w. Bits come in 16-bit words, and their sum is of those that differ."""
+    narrow: int = 1
+    """Products of int8 that 16 bits can hold, as `narrow_run` proves of the weights."""
+    streamed: bool = True
+    """Whether the weights may be outside L1."""
     fetch: int = 0
-    """Bytes that it prefetches into L2 from one more pointer, for each `UNROLL` steps."""
+    """Bytes that it prefetches into L2 from one more pointer, for each pass of its loop."""
 
     @property
     def runs(self) -> int:
@@ -73,315 +56,103 @@ class Tile:
     def depth(self) -> int:
         return self.runs * self.run
 
-
-def pool_size(core: Core, rows: int, vectors: int) -> int:
-    return core.registers - rows * (vectors + 1)
-
-
-class TileWriter(ABC):
-    """What the two instruction sets share. Vector registers are numbers, and general ones are names."""
-
-    OPERATIONS: ClassVar[dict[str, str]]
-    """The text of each vector operation, from its target and its sources."""
-    POINTERS: tuple[str, ...]
-    """For a, w, c, the bias, the residual and what is fetched."""
-    SCALARS: tuple[str, ...]
-    """Two for strides, then the loops' counters."""
-    HALVES: tuple[tuple[str, ...], ...]
-    """Each holds half a vector. They may include the bias's pointer, and a counter that few tiles need."""
-    CHUNK: int
-    """Vectors that one load or store with a post-increment by a register moves."""
-
-    def __init__(self, core: Core, tile: Tile) -> None:
-        table = core_table(core.name)
-        self.tile, self.binary, self.itemsize = tile, tile.dtype == BIT, tile.dtype.word_bytes
-        self.a, self.w, self.c, self.bias, self.residual, self.fetched = self.POINTERS
-        self.stride, self.back, *self.counters = self.SCALARS
-        self.pitch = self.itemsize * tile.lda
-        first = tile.rows + pool_size(core, tile.rows, tile.vectors)
-        self.inputs, self.pool = range(tile.rows), range(tile.rows, first)
-        self.sums = [range(i, i + tile.vectors) for i in range(first, core.registers, tile.vectors)]
-        self.splits = table.units["vector_load"].pipes.get("issue", 0) > 1 and tile.rows > 1
-        self.splits &= not any(
-            counter in half for counter in self.counters[: len(tile.taps) + 1] for half in self.HALVES
-        )
-        self.halves = cycle(self.HALVES)
-        # The weights' registers come round again every four steps. In order, two loads' worth are in use.
-        sizes = [size for size in range(1, min(len(self.pool), _TAIL) + 1) if 4 * tile.vectors % size == 0]
-        self.group, self.ring = max(
-            (group, size)
-            for size in sizes
-            for group in range(1, 2 if self.splits else 5)
-            if size % group == 0 and (table.window or group <= max(1, size // 2))
-        )
-        self.walks = self.binary or not self.can_index()
-        self.code: Code = []
-        self.depth = 0
-        self.a_moved = self.w_moved = 0
-        """Bytes since the run began."""
-
     @property
-    def pointers(self) -> list[str]:
-        """Those that the tile is given."""
-        given = (True, True, True, self.tile.bias, self.tile.residual, self.tile.fetch)
-        return [pointer for pointer, is_given in zip(self.POINTERS, given, strict=True) if is_given]
+    def is_integer(self) -> bool:
+        return self.dtype in (INT8, INT16)
 
-    def write(self) -> Code:
-        tile, sums = self.tile, [each for row in self.sums for each in row]
-        if self.walks:
-            if tile.rows > 1:
-                self.constant(self.stride, self.pitch)
-            self.constant(self.back, (self.itemsize if self.binary else 16) - self.pitch * (tile.rows - 1))
-        fresh = not (tile.bias or tile.taps or self.binary)
-        if tile.bias:
-            self.load_bias()
-        elif not fresh:
-            self.each("zero", sums)
-        self.reduce(tile.taps, fresh)
-        if tile.residual:
-            self.move_tile(self.residual, self.add_residual)
-        for register, bound, operation in zip((0, 1), tile.bounds, ("max", "min"), strict=True):
-            if bound is not None:
-                self.fill(register, bound)
-                self.each(operation, sums, sums, [register] * len(sums))
-        self.move_tile(self.c, lambda data, step: self.transfer("st", data, self.c, step))
-        return self.code
 
-    def vector(self, operation: str, target: int, *sources: int | str, element: str = "") -> None:
-        self.code.append(self.OPERATIONS[operation].format(target, *sources, element=element))
+@dataclass(frozen=True)
+class Scheme:
+    products: int
+    """In a step."""
+    multiplies: tuple[tuple[str | None, str], ...] = ()
+    """The NEON operations of a step, each as it starts a sum, if it can, and as it adds to one."""
+    granule: int = 1
+    """A run has a multiple of this many steps."""
+    lead: int = 0
+    """Steps at the start of a panel that hold the sums' first values."""
 
-    def each(self, operation: str, *registers: range | list[int]) -> None:
-        for operands in zip(*registers, strict=True):
-            self.vector(operation, *operands)
+    def steps(self, run: int) -> int:
+        return round_up(ceil_div(run, self.products), self.granule)
 
-    def fill(self, target: int, value: float) -> None:
-        if bits := struct.unpack("<I", struct.pack("<f", value))[0]:
-            self.constant(self.back, bits)
-            self.vector("broadcast", target, self.back[1:])
-        else:
-            self.vector("zero", target)
 
-    def add(self, pointer: str, distance: int) -> None:
-        size = abs(distance)
-        while size:
-            part = self.immediate(size)
-            self.code.append(f"{'add' if distance > 0 else 'sub'} {pointer}, {pointer}, #{part}")
-            size -= part
+FLOATS = Scheme(1, (("multiply", "multiply_add"),))
+BITS = Scheme(1)
+LONG = Scheme(2, (("long", "long_add"), (None, "long_add_high")))
+"""A vector of weights is four channels' first product, then their second."""
+DOT = Scheme(4, ((None, "dot"),))
+WIDENING = Scheme(4, (("bytes", "bytes_add"), ("bytes_high", "bytes_add_high")), granule=2)
+"""Bytes multiply into 16 bits, lane by lane, and after `Tile.narrow` products pairs of lanes join the sums.
 
-    def chunks(self, size: int) -> list[slice]:
-        """Of a pixel's accumulators."""
-        return [slice(first, first + size) for first in range(0, self.tile.vectors, size)]
+There is no such multiply by one lane, and to spread each input over a vector would take an instruction for
+each. So the 16 inputs stay as they were loaded, each channel meeting another pair of them. The pairs then
+change places three times, and the weights are packed to match. A last 8 inputs take two steps.
+"""
+PAIRS, QUADS = Scheme(2), Scheme(4)
+UNSIGNED_QUADS = Scheme(4, lead=1)
+"""VNNI takes unsigned inputs, so it is given x + 128, and the sums start at -128 times their weights."""
 
-    def load_bias(self) -> None:
-        """Where loads are dear, the other pixels copy the first one's."""
-        loaded = self.sums[:1] if self.splits else self.sums
-        for chunk in self.chunks(4):
-            for row in loaded:
-                self.load_many(row[chunk], self.bias, advance=row is loaded[-1])
-        for row in self.sums[len(loaded) :]:
-            self.each("copy", row, self.sums[0])
 
-    def add_residual(self, sums: range, step: str | None) -> None:
-        """Through the registers that the reduction has left, in turn."""
-        first = (sums[0] - self.pool.stop) // len(sums) % (self.pool.stop // len(sums)) * len(sums)
-        spare = range(first, first + len(sums))
-        self.transfer("ld", spare, self.residual, step)
-        self.each("add", sums, sums, spare)
+def has_vnni(core: Core) -> bool:
+    return "+avx512vnni" in core.features
 
-    def move_tile(self, pointer: str, move: Callable[[range, str | None], None]) -> None:
-        tile = self.tile
-        *leading, last = self.chunks(self.CHUNK)
-        pitch = self.itemsize * tile.ldc
-        step = self.stride if pitch != 16 * tile.vectors and tile.rows > 1 else None
-        if step and pointer == (self.residual if tile.residual else self.c):
-            self.constant(step, pitch - 16 * last.start)
-        for row in self.sums:
-            for chunk in leading:
-                move(row[chunk], None)
-            move(row[last], step)
 
-    def repeat(self, count: int, body: Callable[[], None]) -> None:
-        if count == 1:
-            body()
-            return
-        counter, outer = self.counters[self.depth], self.code
-        self.constant(counter, count)
-        self.depth += 1
-        self.code = []
-        body()
-        self.code = [*outer, Loop(self.depth, count, [*self.code, f"subs {counter}, {counter}, #1"])]
-        self.depth -= 1
+@cache
+def scheme_of(core: Core, dtype: DType) -> Scheme:
+    if dtype == INT16:
+        return LONG if core.is_arm else PAIRS
+    if dtype == INT8 and core.is_arm:
+        a76 = core_table("cortex-a76")
+        return DOT if core.name in (a76.name, *a76.like, *_WITH_DOT) else WIDENING
+    if dtype == INT8:
+        return UNSIGNED_QUADS if has_vnni(core) else QUADS
+    return BITS if dtype == BIT else FLOATS
 
-    def reduce(self, taps: tuple[tuple[int, int], ...], fresh: bool, step: int | None = None) -> None:
-        """Accumulate over `taps` and the run, leaving `a` moved on by `step` elements if that is given."""
-        if taps:
-            count, stride = taps[0]
-            self.repeat(count, lambda: self.reduce(taps[1:], False, stride))
-            moved = self.itemsize * count * stride
-        else:
-            moved = self.binary_run() if self.binary else self.float_run(fresh)
-        if step is not None:
-            self.add(self.a, self.itemsize * step - moved)
 
-    def walk(self, pixel: int) -> str:
-        """The register that moves `a` on from this pixel's input to the next one needed."""
-        return self.back if pixel == self.inputs[-1] else self.stride
+def sum_lanes(core: Core, dtype: DType) -> int:
+    return core.lanes(BIT if dtype == BIT else FLOAT32)
 
-    def binary_run(self) -> int:
-        """Returns the bytes that `a` moved on by."""
-        loops, rest = divmod(self.tile.run, 4) if self.tile.run > 8 else (0, self.tile.run)
-        if loops:
-            self.repeat(loops, lambda: self.binary_steps(4))
-        self.binary_steps(rest)
-        self.add(self.w, 16 * self.tile.vectors * self.tile.skip)
-        return self.itemsize * self.tile.run
 
-    def binary_steps(self, count: int) -> None:
-        """The pool holds one step's weights, then a temporary for each pixel."""
-        weights, spare = self.pool[: self.tile.vectors], self.pool[self.tile.vectors :][: self.tile.rows]
-        for _ in range(count):
-            self.load_many(weights, self.w, advance=True)
-            for pixel in self.inputs:
-                self.load_word(pixel, self.walk(pixel))
-            for j, w in enumerate(weights):
-                self.each("xor", spare, [w] * len(spare), self.inputs)
-                self.each("count", spare, spare)
-                self.each("add_pairs", [row[j] for row in self.sums], spare)
+def _rows_read(scheme: Scheme, lanes: int, steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """The row of each weight in each step's vector, and its column."""
+    step, place = np.arange(steps)[:, None], np.arange(lanes * scheme.products)
+    if scheme == LONG:
+        return 2 * step + place // lanes, place % lanes
+    if scheme != WIDENING:
+        return scheme.products * step + place % scheme.products, place // scheme.products
+    half, column, turn = place // 8, place // 2 % 4, np.array([0, 1, 3, 2])[step % 4]
+    pair = np.where(step < steps - steps % 4, 4 * half + (column ^ turn), 2 * half + (column % 2 ^ turn))
+    return 16 * (step // 4) + 2 * pair + place % 2, column
 
-    def float_run(self, fresh: bool) -> int:
-        """As `binary_run`. It is written as if the loop made one pass, and so for a run of `length`."""
-        tile = self.tile
-        loops = max(1, (tile.run - HEAD - _TAIL) // UNROLL)
-        looped = (loops - 1) * UNROLL
-        length, self.a_moved, self.w_moved = tile.run - looped, 0, 0
-        for position in range(0, self.ring, self.group):
-            self.load_weights(position, length)
-            for pixel in self.inputs if position == 0 else ():
-                self.load_input(pixel, 0)
 
-        def body() -> None:
-            self.float_steps(range(HEAD, HEAD + UNROLL), length)
-            if not self.walks:
-                self.a_moved += 4 * UNROLL
-                self.add(self.a, 4 * UNROLL)
+def weight_vectors(scheme: Scheme, lanes: int, weights: np.ndarray) -> np.ndarray:
+    """From `[count, runs, run, vectors * lanes]` to `[count, steps, vectors, a vector's weights]`."""
+    count, runs, run, width = weights.shape
+    vectors = width // lanes
+    if scheme.products == 1:
+        return weights.reshape(count, -1, vectors, lanes)
+    rows, columns = _rows_read(scheme, lanes, scheme.steps(run))
+    padded = np.pad(weights, ((0, 0), (0, 0), (0, len(rows) * scheme.products - run), (0, 0)))
+    places = rows[:, None] * width + lanes * np.arange(vectors)[:, None] + columns
+    steps = padded.reshape(count * runs, -1).take(places, axis=1).reshape(count, -1, vectors, len(columns))
+    if not scheme.lead:
+        return steps
+    starts = np.ascontiguousarray(-128 * weights.sum(axis=(1, 2), dtype=np.int32))
+    return np.concatenate([starts.view(weights.dtype).reshape(count, 1, vectors, -1), steps], axis=1)
 
-        if looped:
-            self.float_steps(range(HEAD), length, fresh)
-            self.repeat(loops, body)
-        self.float_steps(range(HEAD + UNROLL if looped else 0, length), length, fresh)
-        if tile.taps:
-            self.add(self.w, 16 * tile.vectors * (length + tile.skip) - self.w_moved)
-        return self.a_moved + 4 * looped
 
-    def float_steps(self, steps: range, length: int, fresh: bool = False) -> None:
-        """Each multiply, and after it the load of whichever register it frees."""
-        tile = self.tile
-        late = self.late_prefetches() if steps.stop == length else []
-        for position in range(steps.start * tile.vectors, steps.stop * tile.vectors):
-            k, j = divmod(position, tile.vectors)
-            operation = "multiply" if fresh and k == 0 else "multiply_add"
-            for row, pixel in zip(self.sums, self.inputs, strict=True):
-                self.vector(
-                    operation, row[j], self.pool[position % self.ring], element=self.element(pixel, k % 4)
-                )
-                if j == tile.vectors - 1 and k % 4 == 3 and k + 1 < length:
-                    self.load_input(pixel, k + 1)
-            if (position + 1) % self.group == 0:
-                self.load_weights(position + 1 - self.group + self.ring, length)
-            if position % 4 == 0 and 16 * tile.vectors * tile.depth > _SMALL_PANEL:
-                self.prefetch(self.w, 16 * position + _WEIGHTS_AHEAD - self.w_moved)
-            for _ in range(ceil_div(len(late), steps.stop * tile.vectors - position)):
-                if position % 2 or len(late) >= (steps.stop * tile.vectors - position) // 2:
-                    pointer, offset = late.pop(0)
-                    self.prefetch(pointer, offset - self.a_moved * (pointer == self.a))
-            if j == tile.vectors - 1:
-                self.end_step(k, length)
-
-    def end_step(self, k: int, length: int) -> None:
-        lines = ceil_div(self.tile.fetch, LINE_BYTES)
-        for _ in range(ceil_div((k + 1) * lines, UNROLL) - ceil_div(k * lines, UNROLL)):
-            self.prefetch(self.fetched, 0, level=2)
-            self.add(self.fetched, ceil_div(self.tile.fetch, lines))
-        if self.splits and k % 4 == HEAD - 1 and k + 1 < length:
-            # Split loads reach their weights by offsets, which must stay small.
-            distance = 16 * self.tile.vectors * (k + 1) - self.w_moved
-            self.w_moved += distance
-            self.add(self.w, distance)
-
-    def late_prefetches(self) -> list[tuple[str, int]]:
-        """For the last steps: the residual, the outputs, and the start of the next tile's inputs if it is far.
-
-        Outputs that follow each other are left out, as a core writes whole lines without reading them.
-        """
-        tile = self.tile
-        width, pitch = 16 * tile.vectors, 4 * tile.ldc
-        offsets = [*range(0, width, LINE_BYTES), *[width - 16] * bool(width % LINE_BYTES and width != pitch)]
-        places = [i * pitch + offset for i in self.inputs for offset in offsets]
-        pointers = [self.residual] * tile.residual + [self.c] * (width != pitch)
-        far = self.inputs if tile.rows * self.pitch > _NEAR_TILE and not self.walks else ()
-        return [(pointer, place) for pointer in pointers for place in places] + [
-            (self.a, (tile.rows + i) * self.pitch) for i in far
-        ]
-
-    def load_input(self, pixel: int, k: int) -> None:
-        """Four steps of it. Once in a line's steps, prefetch the next tile's line, or else the pixel's next."""
-        pitch, to_next = self.pitch, self.tile.rows * self.pitch
-        offset = 0 if self.walks else pixel * pitch + 4 * k - self.a_moved
-        if k % UNROLL == 4 * (pixel % 2) and pixel * pitch % LINE_BYTES < pitch:
-            ahead = to_next if self.tile.rows > 1 and to_next <= _NEAR_TILE else LINE_BYTES
-            self.prefetch(self.a, offset + ahead - 4 * (k % UNROLL))
-        step = self.walk(pixel) if self.walks else None
-        if self.splits:
-            self.load_halves(pixel, self.a, offset, step)
-        elif step:
-            self.transfer("ld", range(pixel, pixel + 1), self.a, step)
-        else:
-            self.load_indexed(pixel, offset)
-        self.a_moved += 16 * (step == self.back)
-
-    def load_weights(self, position: int, length: int) -> None:
-        """One group of them, as far as the run goes."""
-        targets = self.pool[position % self.ring :][: self.group]
-        if not (targets := targets[: max(0, length * self.tile.vectors - position)]):
-            return
-        if self.splits:
-            self.load_halves(targets[0], self.w, 16 * position - self.w_moved, None)
-        else:
-            self.load_many(targets, self.w, advance=True)
-            self.w_moved += 16 * len(targets)
-
-    def can_index(self) -> bool:
-        """Whether every input of an unrolled body is within an immediate offset of `a`."""
-        return False
-
-    def load_indexed(self, target: int, offset: int) -> None:
-        raise NotImplementedError
-
-    @abstractmethod
-    def constant(self, target: str, value: int) -> None: ...
-
-    @abstractmethod
-    def immediate(self, size: int) -> int:
-        """A part of `size` that one instruction can add."""
-
-    @abstractmethod
-    def element(self, register: int, lane: int) -> str: ...
-
-    @abstractmethod
-    def prefetch(self, pointer: str, offset: int, level: int = 1) -> None:
-        """Or do nothing, if the offset is too large for the instruction."""
-
-    @abstractmethod
-    def load_many(self, targets: range, pointer: str, advance: bool) -> None: ...
-
-    @abstractmethod
-    def load_halves(self, target: int, pointer: str, offset: int, step: str | None) -> None:
-        """From an offset, or else moving the pointer by the register `step`."""
-
-    @abstractmethod
-    def transfer(self, verb: str, data: range, pointer: str, step: str | None) -> None:
-        """`ld` or `st`, then move the pointer by the register `step`, or else past the data."""
-
-    @abstractmethod
-    def load_word(self, target: int, step: str) -> None:
-        """Into every 16-bit lane."""
+def narrow_run(weights: np.ndarray) -> int:
+    """The `Tile.narrow` of int8 weights `[runs, run, columns]`: no input can overflow 16 bits within it."""
+    runs, _, columns = weights.shape
+    sizes = np.pad(np.abs(weights, dtype=np.int16), ((0, 0), (0, 0), (0, -columns % 4)))
+    # Each lane's products come step by step, and in each half by half.
+    halves = weight_vectors(WIDENING, 4, sizes[None]).reshape(-1, sizes.shape[2] // 4, 2, 8)
+    ordered = halves.swapaxes(1, 2).reshape(runs, -1, 2 * sizes.shape[2])
+    narrow = 1
+    while narrow < 16:
+        ordered = np.pad(ordered, ((0, 0), (0, ordered.shape[1] % 2), (0, 0)))
+        ordered = ordered[:, ::2] + ordered[:, 1::2]
+        if 128 * int(ordered.max()) >= 1 << 15:
+            break
+        narrow *= 2
+    return narrow

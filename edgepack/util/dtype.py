@@ -32,7 +32,11 @@ class DType:
 
 
 FLOAT32 = DType("float32", 32, "float32", "float32", 4)
+FLOAT16 = DType("float16", 16, "float16", "float16", 2)
+INT8 = DType("int8", 8, "int8", "int8", 1)
+INT16 = DType("int16", 16, "int16", "int16", 2)
+INT32 = DType("int32", 32, "int32", "int32", 4)
 BIT = DType("bit", 1, "bool", "uint16", 2)
 """A sign: 1 stands for +1."""
 
-DTYPES = {dtype.name: dtype for dtype in (FLOAT32, BIT)}
+DTYPES = {dtype.name: dtype for dtype in (FLOAT32, FLOAT16, INT8, INT16, INT32, BIT)}
