@@ -7,6 +7,7 @@ import numpy as np
 
 from edgepack.compiler.values import Values
 from edgepack.graph.affine import Affine, affine_of
+from edgepack.graph.folding import following_affine
 from edgepack.graph.graph import Node
 from edgepack.graph.vocabulary import Trait, having
 from edgepack.kernels.activations import Activation
@@ -37,12 +38,9 @@ def as_affine(values: Values, node: Node, name: str, axis: int = 1) -> Affine | 
 def find_epilogue(values: Values, node: Node, lower: Callable[[Node], None], axis: int = 1) -> Epilogue:
     """`lower` computes a node ahead of its turn, for a shortcut that the model writes after the branch."""
     shape = values.graph.shapes[node.output]
-    found = Epilogue([], node.output, np.ones(shape[axis]), np.zeros(shape[axis]))
-    while (after := values.graph.sole_consumer(found.output)) and (
-        step := as_affine(values, after, found.output, axis)
-    ):
-        found.scale, found.shift = found.scale * step[0], found.shift * step[0] + step[1]
-        found.take(after)
+    nodes, affine = following_affine(values.graph, values.constants, node, axis)
+    found = Epilogue(nodes, [node, *nodes][-1].output, *affine)
+    after = values.graph.sole_consumer(found.output)
     if after and after.op == "add" and axis == 1:
         other = after.inputs[after.inputs[0] == found.output]
         if values.graph.shapes[other] == shape and _bring_forward(values, other, lower):

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from edgepack.graph.forms import tensor_dtype
 from edgepack.graph.graph import Graph, Node, Shape
+from edgepack.graph.stored import Stored, check_stored
 from edgepack.graph.vocabulary import Trait, Unsupported, Use, check_shape, having, output_shape, require
+from edgepack.nn.integer import Grid
 from edgepack.util.errors import EdgepackError
 
 MAX_NODES = 50_000
@@ -175,11 +177,13 @@ class Builder:
             self.label(rearranged, *self._labels[id(original)][1:])
         return rearranged
 
-    def _store(self, op: str, role: str, tensor: object) -> str:
+    def _store(self, op: str, role: str, tensor: object, as_it_is: bool = False) -> str:
         if not isinstance(tensor, Tensor):
             raise Unsupported(f"its {role} is computed from the input")
         name = self.name_of(tensor)
-        tensor = tensor.detach().to(getattr(torch, tensor_dtype(op, role).array))
+        tensor = (
+            tensor.detach() if as_it_is else tensor.detach().to(getattr(torch, tensor_dtype(op, role).array))
+        )
         stored = self._graph.tensors.get(name or "")
         if name and stored is not None and stored.dtype == tensor.dtype and torch.equal(stored, tensor):
             return name
@@ -197,11 +201,19 @@ class Builder:
     ) -> Value:
         require(len(self._graph.nodes) < MAX_NODES, f"the model has over {MAX_NODES:,} operators")
         values = [self.value(operand) for operand in inputs]
-        keys = {role: self._store(op, role, t) for role, t in (tensors or {}).items() if t is not None}
+        keys = {}
+        for role, given in (tensors or {}).items():
+            if isinstance(given, Stored):
+                keys |= {
+                    name: self._store(op, name, t, name == role) for name, t in given.by_role(role).items()
+                }
+            elif given is not None:
+                keys[role] = self._store(op, role, given)
         tensor_shapes = {role: tuple(self._graph.tensors[key].shape) for role, key in keys.items()}
         use = Use(op, [value.shape for value in values], attrs, tensor_shapes, tuple(shape))
         output = self.placeholder(output_shape(use))
         node = Node(op, self.layer, tuple(value.name for value in values), output.name, attrs, keys)
+        check_stored(self._graph, node)
         self._graph.nodes.append(node)
         self.producers[output.name] = node
         return output
@@ -212,6 +224,9 @@ class Builder:
         tensor = operand if isinstance(operand, Tensor) else torch.tensor(float(operand))
         trainable = id(tensor) in self._labels and self._labels[id(tensor)][2]
         return self.emit("constant", tensors={"value": tensor}, trainable=trainable)
+
+    def quantise(self, x: Operand, grid: Grid) -> Value:
+        return self.emit("quantise", x, scale=float(grid.scale), zero=int(grid.zero))
 
     def convolution(self, op: str, x: Operand, tensors: dict[str, Any], **attrs: Any) -> Value:
         """A float convolution, which takes over the padding of a `pad` in front of it where it can."""

@@ -62,6 +62,8 @@ def layer_counts(graph: Graph) -> list[LayerCount]:
                 seen.add(key)
                 size = graph.tensors[key].numel()
                 count.weight_bytes += graph.tensor_dtype(key).nbytes(size)
-                if role not in ("running_mean", "running_var", "scale") and node.attrs.get("trainable", True):
+                if not role.endswith(("running_mean", "running_var", "scale")) and node.attrs.get(
+                    "trainable", True
+                ):
                     count.parameters += size
     return list(layers.values())

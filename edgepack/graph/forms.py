@@ -15,7 +15,7 @@ from edgepack.graph.graph import Graph, Node, Shape
 from edgepack.graph.window import Window
 from edgepack.nn import BasisConv2d, BinaryConv2d, LowRankConv2d, LowRankLinear
 from edgepack.nn.options import sides
-from edgepack.util.dtype import BIT, FLOAT32, DType
+from edgepack.util.dtype import BIT, FLOAT32, INT8, DType
 
 _WINDOW = "stride padding dilation"
 
@@ -252,7 +252,7 @@ def kind_of(op: str, attrs: Mapping[str, Any]) -> type[Form] | None:
 
 
 def tensor_dtype(op: str, role: str) -> DType:
-    """The type that an operator's tensor must have."""
+    """The type that an operator's tensor has, unless it is a factor that is stored in fewer bits."""
     kind = _BY_OP.get(op)
     return kind.dtype if kind and role in kind.roles else FLOAT32
 
@@ -290,7 +290,15 @@ def blank_variant(graph: Graph, node: Node, name: str, rank: int = 0, splits: in
     graph.tensors.update({keys[role]: _blank(shape) for role, shape in form.shapes.items()})
     if "bias" in node.tensors:
         keys["bias"] = node.tensors["bias"]
-    return replace(node, op=form.op, attrs=node.attrs | form.attrs | {"groups": form.groups}, tensors=keys)
+    attrs = node.attrs | form.attrs | {"groups": form.groups}
+    was_int8 = graph.tensor_dtype(node.tensors[next(iter(form_of(graph, node).roles))]) == INT8
+    if was_int8 and form.dtype == FLOAT32:
+        for role, shape in form.shapes.items():
+            keys[f"{role}_scale"] = f"{keys[role]} scale"
+            graph.tensors[keys[role]] = torch.ones((), dtype=torch.int8).expand(shape)
+            graph.tensors[keys[f"{role}_scale"]] = torch.full(shape[:1], 1e-3)
+        attrs = {"middle": [1.0, 0]} | attrs if len(form.roles) > 1 else attrs
+    return replace(node, op=form.op, attrs=attrs, tensors=keys)
 
 
 def dense_baseline(compressed: Graph) -> Graph | None:

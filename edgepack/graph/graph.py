@@ -29,6 +29,7 @@ layout with static shapes, and named tensors. Each operator has one output. Axes
     mean, sum, amax, amin                       axes keepdim
     softmax, log_softmax                        axis
     matmul
+    quantise            scale zero      (to the nearest of (q - zero) * scale, for q from -128 to 127)
     add, sub, mul, div, maximum, minimum        (broadcasting; a scalar operand is a constant)
     clamp               min max (either may be None); ReLU, ReLU6 and hardtanh are clamps
     leaky_relu          slope
@@ -41,11 +42,15 @@ layout with static shapes, and named tensors. Each operator has one output. Axes
 Normalisations that take their statistics from the input (layer, group, instance, local response) are
 written out in these operators. A basis is `[m, p, kh, kw]`, of which a layer reads the first
 `in_channels / splits` of p; its coefficients are `[out_channels, splits, m]`.
+
+A float layer's factors may be stored as float16, or as int8 with a tensor `ROLE_scale` of one scale a filter.
+A layer of two int8 factors may have the attr `middle`, the scale and zero of the map between them. What such
+a graph computes is its integer form: see `integer_form.py`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
@@ -55,6 +60,8 @@ from edgepack.util.dtype import FLOAT32, DType
 
 if TYPE_CHECKING:
     import torch
+
+    from edgepack.nn.integer import Grid
 
 Shape = tuple[int, ...]
 
@@ -71,6 +78,11 @@ class Node:
     """From a role in the table above to a key of `Graph.tensors`. A shared tensor has one key."""
     dtype: DType = FLOAT32
     """Of its output."""
+    # Only a graph's integer form has these, which follow from the rest of the graph.
+    grid: Grid | None = field(default=None, repr=False)
+    """Of its output, if that is levels."""
+    integer: Callable[..., torch.Tensor] | None = field(default=None, repr=False, compare=False)
+    """What it computes, in place of its operator: a definition of `edgepack.nn.integer`."""
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from edgepack.graph.forms import kind_of
 from edgepack.graph.graph import Graph, Node, Shape
+from edgepack.graph.stored import described, real_options
 from edgepack.graph.vocabulary import UNARY, Trait, having
 from edgepack.nn import functional
+from edgepack.nn.integer import Grid
 
 
 def run_node(graph: Graph, node: Node, *inputs: Tensor) -> Tensor:
+    if node.integer:
+        return node.integer(*inputs)
     tensors = {role: graph.tensors[key] for role, key in node.tensors.items()}
     return run_operator(node.op, inputs, {**node.attrs, **tensors}, graph.shapes[node.output])
 
 
 def run_graph(graph: Graph, *inputs: Tensor, compute: Callable[..., Tensor] = run_node) -> list[Tensor]:
+    """Node by node. For the board's very answer to a quantised graph, give its `integer_form`."""
     values = dict(zip(graph.inputs, inputs, strict=True))
     for node in graph.nodes:
         values[node.output] = compute(graph, node, *(values[name] for name in node.inputs))
@@ -29,6 +35,8 @@ def run_graph(graph: Graph, *inputs: Tensor, compute: Callable[..., Tensor] = ru
 
 def run_operator(op: str, inputs: Sequence[Tensor], options: Mapping[str, Any], shape: Shape) -> Tensor:
     """`options` holds a node's attrs and tensors by name; `shape` is that of its output."""
+    if kind_of(op, options):
+        options = real_options(options)
     if op in _SHAPED:
         return _SHAPED[op](*inputs, shape, **options)
     return _PLAIN[op](*inputs, **options)
@@ -123,6 +131,23 @@ def _clamp(x: Tensor, min: float | None, max: float | None) -> Tensor:
     return x.clamp(min, max)
 
 
+def _quantise(x: Tensor, scale: float, zero: int) -> Tensor:
+    grid = Grid(scale, zero)
+    return grid.dequantise(grid.quantise(x)).to(x.dtype)
+
+
+def _stored_layer(x: Tensor, tensors: list[Tensor], description: str) -> Tensor:
+    op, attrs, by_role = described(description, tensors)
+    return run_operator(op, [x], attrs | by_role, ())
+
+
+# What a quantised model calls during export, so that it comes back as the same nodes.
+_LIBRARY = torch.library.Library("edgepack", "FRAGMENT")
+_LIBRARY.define("quantise(Tensor input, float scale, int zero) -> Tensor")
+_LIBRARY.impl("quantise", _quantise, "CompositeExplicitAutograd")
+_LIBRARY.define("stored_layer(Tensor input, Tensor[] tensors, str description) -> Tensor")
+_LIBRARY.impl("stored_layer", _stored_layer, "CompositeExplicitAutograd")
+
 _SHAPED: dict[str, Callable[..., Tensor]] = {
     "max_pool2d": _max_pool2d,
     "avg_pool2d": _avg_pool2d,
@@ -154,6 +179,7 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
     "softmax": lambda x, axis: x.softmax(axis),
     "log_softmax": lambda x, axis: x.log_softmax(axis),
     "matmul": torch.matmul,
+    "quantise": torch.ops.edgepack.quantise,
     "clamp": _clamp,
     "leaky_relu": lambda x, slope: F.leaky_relu(x, slope),
     "elu": F.elu,

@@ -10,6 +10,7 @@ from typing import Any
 from edgepack.graph.forms import FORMS, Form, kind_of
 from edgepack.graph.graph import Shape
 from edgepack.graph.window import Window
+from edgepack.nn.integer import HIGH, LOW, SCALES
 from edgepack.util.dtype import FLOAT32
 
 MAX_AXES = 8
@@ -88,6 +89,8 @@ def _form(use: Use, source: Shape) -> Form:
     mismatch = "its coefficients do not match its basis" if "basis" in shapes else "its factors do not match"
     require(form.shapes == shapes, mismatch)
     use.vectors(form.out_channels, "bias", "scale")
+    for role, shape in shapes.items():
+        use.vectors(shape[0], f"{role}_scale")
     return form
 
 
@@ -245,15 +248,19 @@ class Operator:
     shape: Callable[[Use], Shape] = lambda use: use.x
     attrs: str = ""
     tensors: str = ""
-    """Roles; one that ends in `?` may be absent."""
+    """Roles. In both, one that ends in `?` may be absent."""
     inputs: int | None = 1
     """None for one or more."""
     traits: Trait = Trait.NONE
 
 
 def _weighted(kind: type[Form]) -> Operator:
-    tensors = " ".join([*kind.roles, kind.others])
-    return Operator(_conv if kind.on_images else _linear, kind.options, tensors, traits=Trait.MODULE)
+    scales = [f"{role}_scale?" for role in kind.roles if kind.dtype == FLOAT32]
+    tensors, attrs = (
+        " ".join([*kind.roles, kind.others, *scales]),
+        kind.options + " middle?" * (len(scales) > 1),
+    )
+    return Operator(_conv if kind.on_images else _linear, attrs, tensors, traits=Trait.MODULE)
 
 
 def _by_channel(shape: Callable[[Use], Shape], attrs: str = "") -> Operator:
@@ -292,6 +299,7 @@ OPERATORS: dict[str, Operator] = {
     "softmax": Operator(_softmax, "axis"),
     "log_softmax": Operator(_softmax, "axis"),
     "matmul": Operator(_matmul, inputs=2),
+    "quantise": Operator(attrs="scale zero"),
     "clamp": Operator(attrs="min max", traits=_RECTIFIER),
     "leaky_relu": Operator(attrs="slope", traits=_RECTIFIER),
     "elu": Operator(attrs="alpha", traits=_RECTIFIER),
@@ -339,6 +347,12 @@ def _optional(check: _Check) -> _Check:
     return lambda value: value is None or check(value)
 
 
+def _is_grid(value: Any) -> bool:
+    return (
+        type(value) is list and len(value) == 2 and _OPTIONS["scale"](value[0]) and _OPTIONS["zero"](value[1])
+    )
+
+
 _OPTIONS: dict[str, _Check] = {
     **dict.fromkeys(("stride", "dilation", "kernel"), _list(_integer(1), 2)),
     **dict.fromkeys(("groups", "splits", "factor", "step"), _integer(1)),
@@ -351,6 +365,9 @@ _OPTIONS: dict[str, _Check] = {
         ("channelwise", "trainable", "ceil_mode", "count_include_pad", "align_corners", "keepdim"),
         lambda value: type(value) is bool,
     ),
+    "scale": _real(*SCALES),
+    "zero": lambda value: type(value) is int and LOW <= value <= HIGH,
+    "middle": _is_grid,
     "padding": _list(_integer(0), 4),
     "output_padding": _list(_integer(0), 2),
     "divisor": _optional(_integer(1)),
@@ -370,21 +387,23 @@ def check_shape(shape: Sequence[int]) -> Shape:
     return tuple(shape)
 
 
+def _require_names(what: str, given: Mapping[str, Any], listed: str) -> None:
+    names = listed.split()
+    needed, allowed = {name for name in names if name[-1] != "?"}, {name.rstrip("?") for name in names}
+    require(needed <= set(given) <= allowed, f"its {what} should be: {listed or 'none'}")
+
+
 def output_shape(use: Use) -> Shape:
     """Raises `Unsupported` unless this is a valid use of an operator of the vocabulary."""
     require(use.op in OPERATORS, "it is not one of edgepack's operators")
     operator = OPERATORS[use.op]
     count = len(use.inputs)
     require(count > 0 if operator.inputs is None else count == operator.inputs, f"it has {count} inputs")
-    require(
-        set(use.attrs) == set(operator.attrs.split()), f"its options should be: {operator.attrs or 'none'}"
-    )
+    _require_names("options", use.attrs, operator.attrs)
     for name, value in use.attrs.items():
         if not (_OPTIONS.get(name) or _OPTIONS[f"{use.op}.{name}"])(value):
             raise Unsupported(f"its {name} cannot be {value!r:.60}")
-    roles = operator.tensors.split()
-    needed, allowed = {role for role in roles if role[-1] != "?"}, {role.rstrip("?") for role in roles}
-    require(needed <= set(use.tensors) <= allowed, f"its tensors should be: {operator.tensors or 'none'}")
+    _require_names("tensors", use.tensors, operator.tensors)
     for shape in use.tensors.values():
         check_shape(shape)
     return check_shape(operator.shape(use))

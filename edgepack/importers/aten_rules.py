@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 
 from edgepack.graph.builder import Builder, Operand, Value
+from edgepack.graph.stored import Stored, described
 from edgepack.graph.vocabulary import OPERATORS, UNARY, Trait, Unsupported, broadcast, having, require
 from edgepack.nn.functional import EXPORTED, binary_scale
+from edgepack.nn.integer import Grid
 from edgepack.nn.options import pair, sides
 
 Rule = Callable[..., Any]
@@ -88,6 +90,18 @@ def _compressed(op: str, b: Builder, x: Value, *arguments: Any) -> Value:
     if name := b.name_of(weight):
         b.label(scale, name.removesuffix("weight") + "scale", False)
     return b.emit(op, x, tensors={"weight": b.derived(weight, weight >= 0), "scale": scale}, **attrs)
+
+
+def _stored_layer(b: Builder, x: Value, arrays: list[Tensor], description: str) -> Value:
+    op, attrs, tensors = described(description, arrays)
+    for array, tensor in zip(arrays, tensors.values(), strict=True):
+        b.derived(array, tensor)
+    stored = {
+        role: Stored(tensor, tensors.get(f"{role}_scale")) if tensor.dtype != torch.float32 else tensor
+        for role, tensor in tensors.items()
+        if not role.endswith("_scale")
+    }
+    return b.emit(op, x, tensors=stored, **attrs)
 
 
 def _linear(b: Builder, x: Operand, weight: Value | Tensor, bias: Operand | None) -> Value:
@@ -395,6 +409,8 @@ RULES = VIEWS | _table(
         "conv1d conv2d": _conv,
         "conv_transpose1d conv_transpose2d": _conv_transpose,
         **{op: partial(_compressed, op) for op in EXPORTED},
+        "stored_layer": _stored_layer,
+        "quantise": lambda b, x, scale, zero: b.quantise(x, Grid(scale, zero)),
         "linear": _linear,
         "addmm": _addmm,
         "matmul mm.default bmm.default mv": Builder.matmul,

@@ -6,6 +6,7 @@ import struct
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from io import BufferedReader
 from math import prod
 from pathlib import Path
@@ -20,8 +21,9 @@ from torch import Tensor, nn
 
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph.builder import MAX_NODES
-from edgepack.graph.forms import tensor_dtype
 from edgepack.graph.graph import Graph, Node, Shape
+from edgepack.graph.integer_form import is_quantised
+from edgepack.graph.stored import check_stored
 from edgepack.graph.vocabulary import (
     MAX_AXES,
     MAX_BYTES,
@@ -42,7 +44,8 @@ from edgepack.util.files import StrPath, replacing
 from edgepack.util.progress import note
 from edgepack.util.validation import validate
 
-VERSION = 1
+VERSION = 2
+"""It added `quantise`, and weights in fewer bits. A model without those is still written as version 1."""
 MAGIC = b"\x89EPK\r\n\x1a\n"
 HEADER = struct.Struct("<8sIIQ32s")
 """Magic, version, manifest bytes, payload bytes, and the SHA-256 of all that follows."""
@@ -58,10 +61,9 @@ class Coded:
     streams: list[Tensor]
 
 
-def _decode_float32(streams: list[Tensor], shape: Shape) -> Tensor:
-    require(
-        [(s.dtype, s.shape) for s in streams] == [(torch.float32, shape)], "it is not float32 of its shape"
-    )
+def _decode_plain(name: str, streams: list[Tensor], shape: Shape) -> Tensor:
+    found = [(s.dtype, s.shape) for s in streams]
+    require(found == [(getattr(torch, name), shape)], f"it is not {name} of its shape")
     return streams[0]
 
 
@@ -75,8 +77,9 @@ def _decode_bits(streams: list[Tensor], shape: Shape) -> Tensor:
     ).view(shape)
 
 
+_PLAIN = ("float32", "float16", "int8")
 DECODERS: dict[str, Callable[[list[Tensor], Shape], Tensor]] = {
-    "float32": _decode_float32,
+    **{name: partial(_decode_plain, name) for name in _PLAIN},
     "bits": _decode_bits,
     "dct": dct.decode,
 }
@@ -86,7 +89,7 @@ DECODERS: dict[str, Callable[[list[Tensor], Shape], Tensor]] = {
 def _encode(tensor: Tensor) -> Coded:
     if DType.of(tensor.dtype) == BIT:
         return Coded("bits", [torch.from_numpy(np.packbits(tensor.numpy(), axis=None, bitorder="little"))])
-    return Coded("float32", [tensor])
+    return Coded(DType.of(tensor.dtype).name, [tensor])
 
 
 def _digest(tensor: Tensor) -> str:
@@ -162,17 +165,19 @@ def write(model: Model, graph: Graph, path: StrPath, coded: Mapping[str, Coded] 
 
 
 def _node_entry(graph: Graph, node: Node) -> dict[str, Any]:
-    return {name: value for name, value in vars(node).items() if name != "dtype"} | {
-        "shape": graph.shapes[node.output]
-    }
+    fields = {name: value for name, value in vars(node).items() if name in _NodeEntry.model_fields}
+    return fields | {"shape": graph.shapes[node.output]}
 
 
 def serialise(model: Model, graph: Graph, path: StrPath, coded: Mapping[str, Coded] | None) -> list[bytes]:
     """The file's parts. `coded` gives, by key, the graph's tensors that have an encoding of their own."""
-    if {graph.input_dtype, *(node.dtype for node in graph.nodes)} != {
-        FLOAT32
-    }:  # The manifest names no types.
-        raise EdgepackError(f"cannot save {path}: an .epk holds only a model whose values are float32")
+    try:
+        types = {graph.input_dtype, *(node.dtype for node in graph.nodes)}
+        require(types == {FLOAT32}, "an .epk holds only a model whose values are float32")
+        for node in graph.nodes:
+            check_stored(graph, node)
+    except Unsupported as error:
+        raise EdgepackError(f"cannot save {path}: {error}") from error
     streams: dict[int, tuple[str, Tensor]] = {}
     tensors = []
     for key, tensor in graph.tensors.items():
@@ -196,7 +201,8 @@ def serialise(model: Model, graph: Graph, path: StrPath, coded: Mapping[str, Cod
     packed, payload = zlib.compress(text, 9), safetensors.torch.save(dict(streams.values()))
     digest = hashlib.sha256(packed)
     digest.update(payload)
-    return [HEADER.pack(MAGIC, VERSION, len(packed), len(payload), digest.digest()), packed, payload]
+    version = VERSION if is_quantised(graph) else 1
+    return [HEADER.pack(MAGIC, version, len(packed), len(payload), digest.digest()), packed, payload]
 
 
 def read(path: Path) -> Model:
@@ -225,9 +231,9 @@ def _check_envelope(file: BufferedReader, path: Path) -> int:
         raise EdgepackError(f"{path} is not an .epk file; `edgepack compress` and edgepack.save write those")
     require(len(header) == HEADER.size, "it ends inside its header")
     _, version, manifest_bytes, payload_bytes, checksum = HEADER.unpack(header)
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         raise EdgepackError(
-            f"{path} has format version {version}, and this edgepack reads {VERSION}; upgrade it"
+            f"{path} has format version {version}, and this edgepack reads up to {VERSION}; upgrade it"
         )
     require(manifest_bytes <= MAX_MANIFEST_BYTES, "its graph is over the limit of 16 MiB")
     require(payload_bytes <= MAX_BYTES + MAX_MANIFEST_BYTES, "its weights are over the limit of 2 GiB")
@@ -296,12 +302,10 @@ def _decode_tensors(manifest: _Manifest, payload: bytes, graph: Graph, path: Pat
             require(all(name in streams for name in entry.streams), "its data is missing")
             stored = Coded(entry.encoding, [streams[name] for name in entry.streams])
             tensors[entry.key] = DECODERS[entry.encoding](stored.streams, tuple(entry.shape))
-            if entry.encoding not in ("float32", "bits"):
+            if entry.encoding not in (*_PLAIN, "bits"):
                 coded[entry.key] = stored
         except Unsupported as error:
             raise Unsupported(f"in tensor {entry.key!r}, {error}") from error
     for node in graph.nodes:
-        for role, key in node.tensors.items():
-            require(graph.tensor_dtype(key) == tensor_dtype(node.op, role), f"{key!r} has the wrong type")
-            require(role != "scale" or not (tensors[key] < 0).any(), f"{key!r} is negative")
+        check_stored(graph, node)
     return coded

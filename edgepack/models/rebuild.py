@@ -3,6 +3,9 @@
 Convolutions, linear layers, batch norms, PReLUs, dropouts and the layers of `edgepack.nn` become real
 submodules under their original names. `forward` looks them up by name, so they can be replaced.
 
+A quantised graph runs as its integer form, and is exported as the graph itself. Its layers of int8 or float16
+weights are fixed, and have no parameters.
+
 A graph's shapes are those of one batch size. For k times that batch, every value is kept as k of the graph's
 values, joined along axis 0. Most operators leave that axis alone and run once; the others run k times.
 """
@@ -23,7 +26,9 @@ from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph.builder import Names
 from edgepack.graph.forms import form_of, kind_of
 from edgepack.graph.graph import Graph, Node, Shape
+from edgepack.graph.integer_form import integer_form
 from edgepack.graph.ops import run_operator
+from edgepack.graph.stored import describe, stored_roles
 from edgepack.graph.vocabulary import Trait, having
 from edgepack.importers.capture import LAYER_ANNOTATION
 from edgepack.models.model import Model
@@ -44,6 +49,19 @@ class Scope(nn.Module):
         return self.children()
 
 
+class StoredLayer(nn.Module):
+    """A layer whose weights are stored in fewer bits. Called on its own, it computes in float32."""
+
+    def __init__(self, node: Node, tensors: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.description = describe(node)
+        for role, tensor in tensors.items():
+            self.register_buffer(role, tensor, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.ops.edgepack.stored_layer(x, list(self._buffers.values()), self.description)
+
+
 @dataclass(frozen=True)
 class _Step:
     node: Node
@@ -58,21 +76,27 @@ class _Step:
 class RebuiltModule(Scope):
     def __init__(self, graph: Graph) -> None:
         super().__init__()
-        self._inputs, self._outputs, self._shapes = graph.inputs, graph.outputs, graph.shapes
-        self._batched = graph.dependents(graph.inputs)
+        integer = integer_form(graph)
+        self._inputs, self._outputs, self._shapes = graph.inputs, graph.outputs, graph.shapes | integer.shapes
+        self._batched = graph.dependents(graph.inputs) | integer.dependents(graph.inputs)
         self._any_size = not any(_fixes_size(graph, node) for node in graph.nodes)
-        self._steps: list[_Step] = []
         tree = _Tree(self, graph)
-        for node in graph.nodes:
+
+        def step(graph: Graph, node: Node) -> _Step:
             crosses = node.output in self._batched and crosses_batch(graph, node, self._batched)
-            border = form_of(graph, node).split_padding()[1] if kind_of(node.op, node.attrs) else None
-            self._steps.append(_Step(node, tree.place(node), border, crosses, graph.last_read_by(node)))
+            is_module = kind_of(node.op, node.attrs) and not stored_roles(graph, node)
+            border = form_of(graph, node).split_padding()[1] if is_module else None
+            path = None if node.integer or node.grid else tree.place(node)
+            return _Step(node, path, border, crosses, graph.last_read_by(node))
+
+        self._steps = [step(graph, node) for node in graph.nodes]
+        self._integer_steps = None if integer is graph else [step(integer, node) for node in integer.nodes]
         self.eval()
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
         batches = self._count_batches(inputs)
         values = dict(zip(self._inputs, inputs, strict=True))
-        for step in self._steps:
+        for step in self._steps if torch.compiler.is_exporting() else self._integer_steps or self._steps:
             node = step.node
             operands = [values[name] for name in node.inputs]
             shape = self._shapes[node.output]
@@ -103,6 +127,8 @@ class RebuiltModule(Scope):
 
     def _run(self, step: _Step, operands: list[Tensor], shape: Shape) -> Tensor:
         node = step.node
+        if node.integer:
+            return node.integer(*(x.detach() for x in operands))
         if step.path is not None:
             owner, _, name = step.path.rpartition(".")
             part = getattr(self.get_submodule(owner), name)
@@ -221,10 +247,13 @@ class _Tree:
     def tensor(self, key: str, trainable: bool) -> Tensor:
         if (key, trainable) not in self.tensors:
             copy = self.graph.tensors[key].clone()
+            copy = copy.view(torch.int16) if copy.dtype == torch.float16 else copy
             self.tensors[key, trainable] = nn.Parameter(copy) if trainable else copy
         return self.tensors[key, trainable]
 
     def layer(self, node: Node) -> nn.Module:
+        if stored_roles(self.graph, node):
+            return StoredLayer(node, {role: self.tensor(key, False) for role, key in node.tensors.items()})
         if node.op == "binary_conv2d":
             bits, scale = (self.graph.tensors[node.tensors[role]] for role in ("weight", "scale"))
             latent = nn.Parameter(torch.where(bits, 1.0, -1.0) * scale[:, None, None, None])

@@ -39,7 +39,7 @@ def test_the_graph_computes_what_the_module_does(family):
 
 def test_the_families_cover_the_vocabulary():
     used = {node.op for family in FAMILIES for node in captured(family)[1].nodes}
-    assert used == set(OPERATORS)
+    assert used == set(OPERATORS) - {"quantise"}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

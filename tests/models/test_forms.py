@@ -72,8 +72,9 @@ def test_bytes_follow_the_types_and_an_unknown_type_is_not_taken_for_bits():
 
     assert counted(torch.float32) == (3200, 432)
     assert counted(torch.bool, dtype=BIT) == (100, 401)
-    with pytest.raises(EdgepackError, match="does not compute in int8"):
-        counted(torch.int8)
+    assert counted(torch.int8) == (800, 432)
+    with pytest.raises(EdgepackError, match="does not compute in int64"):
+        counted(torch.int64)
 
 
 def test_a_file_is_not_written_with_types_that_it_cannot_name(tmp_path):
@@ -82,6 +83,6 @@ def test_a_file_is_not_written_with_types_that_it_cannot_name(tmp_path):
     bits = replace(graph, nodes=[replace(graph.nodes[0], dtype=BIT)])
     integers = replace(graph, tensors={key: t.to(torch.int8) for key, t in graph.tensors.items()})
     for other in (bits, integers, replace(graph, input_dtype=BIT)):
-        with pytest.raises(EdgepackError, match="float32"):
+        with pytest.raises(EdgepackError, match=r"float32|wrong type"):
             epk.write(model, other, tmp_path / "model.epk")
     assert not list(tmp_path.iterdir())

@@ -1,0 +1,58 @@
+"""Scales and shifts for each channel, which the layer in front of them can take over."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from edgepack.graph.affine import Affine, affine_of
+from edgepack.graph.builder import Names
+from edgepack.graph.forms import form_of, kind_of
+from edgepack.graph.graph import Graph, Node
+from edgepack.util.dtype import FLOAT32, INT8
+
+
+def following_affine(
+    graph: Graph, constants: Mapping[str, np.ndarray], node: Node, axis: int = 1
+) -> tuple[list[Node], Affine]:
+    """The nodes after this one that only scale and shift what it gives, and what they come to."""
+    nodes, name, size = [], node.output, graph.shapes[node.output][axis]
+    scale, shift = np.ones(size), np.zeros(size)
+    while (after := graph.sole_consumer(name)) and (step := affine_of(graph, constants, after, name, axis)):
+        scale, shift, name = scale * step[0], shift * step[0] + step[1], after.output
+        nodes.append(after)
+    return nodes, (scale, shift)
+
+
+def fold_into_layers(graph: Graph) -> Graph:
+    """The same function, with batch norms and the like inside the float32 or int8 layers that they follow."""
+    result, keys, replaced = graph.copy(), Names(set(graph.tensors)), dict[str, Node | None]()
+    values = {node.output: node.tensors["value"] for node in graph.nodes if node.op == "constant"}
+    constants = {name: graph.tensors[key].detach().numpy() for name, key in values.items()}
+    for node in graph.nodes:
+        if not kind_of(node.op, node.attrs):
+            continue
+        form = form_of(graph, node)
+        role, axis = form.factors[-1].role, 1 if form.on_images or len(graph.shapes[node.output]) == 2 else -1
+        taken, affine = following_affine(graph, constants, node, axis)
+        old = {each: graph.tensors[key].detach() for each, key in node.tensors.items()}
+        weight, dtype = old[role], graph.tensor_dtype(node.tensors[role])
+        scale, shift = map(torch.from_numpy, affine)
+        by_filter = scale.reshape(-1, *[1] * (weight.ndim - 1))
+        if not taken or dtype not in (FLOAT32, INT8):
+            continue
+        if dtype == FLOAT32:
+            new = {role: (weight * by_filter).float()}
+        elif ((weight == -128) & (by_filter < 0)).any():
+            continue
+        else:
+            steps = old[f"{role}_scale"] * scale.abs()
+            new = {role: torch.where(by_filter < 0, -weight, weight), f"{role}_scale": steps.float()}
+        new["bias"] = (old.get("bias", 0) * scale + shift).float()
+        own = {each: keys.new(f"{node.layer}.{each}") for each in new}
+        result.tensors.update({own[each]: tensor for each, tensor in new.items()})
+        replaced |= dict.fromkeys(each.output for each in taken)
+        replaced[node.output] = replace(node, output=taken[-1].output, tensors=node.tensors | own)
+    nodes = (replaced.get(node.output, node) for node in graph.nodes)
+    return replace(result, nodes=[node for node in nodes if node]).live()

@@ -1,0 +1,325 @@
+"""From a graph with `quantise` nodes to the integer network that it stands for.
+
+PyTorch and the board both run this form, so they agree on what is fused. In it a node with a `grid` gives
+levels, and one with an `integer` computes that, from levels. A node with a grid and no `integer` only moves
+levels. Three operators are its own: `table`, `dequantise`, and a `quantise` that gives levels.
+
+A `quantise` node takes over what leads up to it, as far as nothing else reads the values on the way:
+
+    layer [+ residual] [clamp]      int8 weights on levels; the residual is levels of the same shape
+    add, sub, mul [clamp]           of two values in levels
+    mean or average pool [clamp]    of an image in levels, with one divisor
+    pointwise operators             any number, on one value in levels and on scalars: a table
+    moves of any of these           concatenation, slicing, max pooling and the like
+
+A layer of int8 weights on levels whose result is not quantised gives float32. The rest computes in float32.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgepack.graph.forms import form_of, kind_of
+from edgepack.graph.graph import Graph, Node
+from edgepack.graph.ops import run_operator
+from edgepack.graph.stored import real_options, stored_roles
+from edgepack.graph.vocabulary import Trait, having
+from edgepack.graph.window import Window
+from edgepack.nn.integer import (
+    FULL,
+    HIGH,
+    LOW,
+    MAX_TERM,
+    SPAN,
+    Bounds,
+    Grid,
+    IntegerConv,
+    IntegerLayer,
+    Mean,
+    Product,
+    Sum,
+    Table,
+    can_add,
+    reach_of,
+)
+from edgepack.util.dtype import FLOAT32, INT8
+
+_MOVES = (
+    *having(Trait.VIEW),
+    *("concat", "pad", "resize", "pixel_shuffle", "pixel_unshuffle", "max_pool2d", "adaptive_max_pool2d"),
+)
+_MAX_TABLE_NODES = 32
+
+
+def is_quantised(graph: Graph) -> bool:
+    """Whether it has levels, or weights that are stored in fewer bits."""
+    return any(node.op == "quantise" or stored_roles(graph, node) for node in graph.nodes)
+
+
+def only_moves(node: Node) -> bool:
+    """Whether each element of its result is an element of an input, or zero, by a rule that scaling keeps."""
+    return node.op in _MOVES and node.attrs.get("mode") != "bilinear" and not node.attrs.get("value")
+
+
+def scalar(graph: Graph, name: str) -> Tensor | None:
+    constant = graph.made_by(name, "constant")
+    return graph.tensors[constant.tensors["value"]] if constant and prod(graph.shapes[name]) == 1 else None
+
+
+def is_elementwise(graph: Graph, node: Node) -> bool:
+    """Whether it can be part of a table."""
+    return node.op in having(Trait.POINTWISE) + having(Trait.BROADCASTS) and all(
+        graph.shapes[name] == graph.shapes[node.output] or scalar(graph, name) is not None
+        for name in node.inputs
+    )
+
+
+def mean_of(graph: Graph, node: Node, source: Grid, target: Grid, bounds: Bounds = FULL) -> Mean | None:
+    """If the node is an average that has an integer form."""
+    shape, out, attrs = (
+        graph.shapes[node.inputs[0]] if node.inputs else (),
+        graph.shapes[node.output],
+        node.attrs,
+    )
+    if len(shape) != 4 or prod(shape[2:]) * SPAN > MAX_TERM:
+        return None
+    whole = Mean(source, target, bounds)
+    if node.op == "mean" and sorted(attrs["axes"]) == [2, 3]:
+        return replace(whole, keepdim=attrs["keepdim"])
+    if node.op == "adaptive_avg_pool2d" and not (shape[2] % out[2] or shape[3] % out[3]):
+        kernel = shape[2] // out[2], shape[3] // out[3]
+        return whole if out[2:] == (1, 1) else replace(whole, kernel=kernel, stride=kernel)
+    if node.op != "avg_pool2d":
+        return None
+    window = Window.of(attrs, shape[2:], attrs["kernel"])
+    if window.out != out[2:] or (
+        any(window.padding) and not (attrs["count_include_pad"] or attrs["divisor"])
+    ):
+        return None
+    return Mean(source, target, bounds, window.kernel, window.stride, window.padding, attrs["divisor"])
+
+
+def _filters(graph: Graph, node: Node) -> list[np.ndarray]:
+    """Each factor's levels as a plain grouped convolution holds them."""
+    found = []
+    for factor in form_of(graph, node).factors:
+        levels = graph.tensors[node.tensors[factor.role]].numpy().reshape(factor.shape)
+        read = levels[:, : factor.in_channels // factor.groups]
+        found.append(np.tile(read, (factor.groups, 1, 1, 1)) if factor.shared else read)
+    return found
+
+
+def _has_integer_weights(graph: Graph, node: Node) -> bool:
+    kind = kind_of(node.op, node.attrs)
+    if not kind or any(graph.tensor_dtype(node.tensors[role]) != INT8 for role in kind.roles):
+        return False
+    if len(kind.roles) > 1 and "middle" not in node.attrs:
+        return False
+    return all(reach_of(levels).max() <= MAX_TERM for levels in _filters(graph, node))
+
+
+def _integer_layer(
+    graph: Graph, node: Node, source: Grid, target: Grid | None, bounds: Bounds, residual: Grid | None
+) -> IntegerLayer:
+    form, factors = form_of(graph, node), []
+    for factor, levels in zip(form.factors, _filters(graph, node), strict=True):
+        scale = np.resize(graph.tensors[node.tensors[f"{factor.role}_scale"]].numpy(), len(levels))
+        if factor.role == form.factors[-1].role:
+            bias = graph.tensors[node.tensors["bias"]].numpy() if "bias" in node.tensors else None
+            conv = IntegerConv.of(levels, scale, bias, source, target, bounds, residual)
+        else:
+            conv = IntegerConv.of(levels, scale, None, source, source := Grid(*node.attrs["middle"]))
+        window = {name: getattr(factor.window, name) for name in ("stride", "padding", "dilation")}
+        factors.append(replace(conv, **window, groups=factor.groups, padding_mode=form.padding_mode))
+    return IntegerLayer(tuple(factors), form.on_images)
+
+
+def _without_repeats(graph: Graph) -> Graph:
+    """Exporters quantise a value once for each of its readers."""
+    first: dict[object, str] = {}
+    same: dict[str, str] = {}
+    nodes = []
+    for node in graph.nodes:
+        node = replace(node, inputs=tuple(same.get(name, name) for name in node.inputs))
+        if node.op == "quantise" and node.output not in graph.outputs:
+            same[node.output] = first.setdefault((node.inputs, Grid(**node.attrs)), node.output)
+        nodes.append(node)
+    return replace(graph, nodes=nodes).live()
+
+
+class _Converter:
+    """Each value keeps its name for its float32 form. Nodes that nothing reads in the end are dropped."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.result = graph, replace(graph.copy(), nodes=[])
+        self.levels: dict[str, tuple[str, Grid]] = {}
+        """For the graph's values that lie on a grid."""
+        self.layers = {node.output for node in graph.nodes if _has_integer_weights(graph, node)}
+
+    def convert(self) -> Graph:
+        for node in self.graph.nodes:
+            grids = {self.grid(name) for name in node.inputs}
+            relu = node.op == "clamp" and node.attrs == {"min": 0.0, "max": None}
+            if node.op == "quantise":
+                grid = Grid(**node.attrs)
+                self.define(node, self.on_grid(node.inputs[0], grid, FULL, node), grid)
+            elif (relu or only_moves(node)) and len(grids) == 1 and (shared := grids.pop()):
+                self.define(node, self.taken_over(node, shared, FULL, node) or "", shared)
+            else:
+                self.result.nodes.append(node)
+        # Only now is it known which layers are needed in float32.
+        self.result = self.result.live().copy()
+        return replace(self.result, nodes=[self.in_float(node) for node in self.result.nodes]).live()
+
+    def grid(self, name: str) -> Grid | None:
+        return self.levels[name][1] if name in self.levels else None
+
+    def define(self, node: Node, levels: str, grid: Grid) -> None:
+        self.levels[node.output] = levels, grid
+        self.result.nodes.append(
+            Node("dequantise", node.layer, (levels,), node.output, integer=grid.dequantise)
+        )
+
+    def in_float(self, node: Node) -> Node:
+        if node.grid or not stored_roles(self.graph, node):
+            return node
+        if self.is_integer(node):
+            levels, grid = self.levels[node.inputs[0]]
+            layer = _integer_layer(self.graph, node, grid, None, FULL, None)
+            return replace(node, inputs=(levels,), integer=layer)
+        return node
+
+    def is_integer(self, node: Node) -> bool:
+        return node.output in self.layers and node.inputs[0] in self.levels
+
+    def add(
+        self, node: Node, inputs: list[str], grid: Grid, integer: Callable[..., Tensor] | None = None
+    ) -> str:
+        name = f"{node.output}\0levels {len(self.result.nodes)}"
+        self.result.shapes[name] = self.graph.shapes[node.output]
+        self.result.nodes.append(
+            replace(node, inputs=tuple(inputs), output=name, dtype=INT8, grid=grid, integer=integer)
+        )
+        return name
+
+    def on_grid(self, name: str, grid: Grid, bounds: Bounds, reader: Node) -> str:
+        """The value's levels, within the bounds."""
+        if self.grid(name) == grid and bounds == FULL:
+            return self.levels[name][0]
+        node = self.graph.producers.get(name)
+        if found := self.table(name, grid, bounds, reader):
+            return found
+        private = node and self.graph.sole_consumer(name)
+        if node and private and (found := self.taken_over(node, grid, bounds, reader)):
+            return found
+        if bounds != FULL:  # The reader is a clamp, which float kernels take over.
+            return ""
+        quantise = Node("quantise", node.layer if node else "input", (name,), name)
+        return self.add(quantise, [name], grid, grid.quantise)
+
+    def taken_over(self, node: Node, grid: Grid, bounds: Bounds, reader: Node) -> str | None:
+        """Its result in levels, if it has an integer form."""
+        known = [self.levels[name] for name in node.inputs if name in self.levels]
+        names, grids = [name for name, _ in known], [each for _, each in known]
+        if node.op == "clamp":
+            low, high = (
+                default if limit is None else grid.level(limit)
+                for limit, default in zip((node.attrs["min"], node.attrs["max"]), FULL, strict=True)
+            )
+            low, high = (min(max(each, bounds[0]), bounds[1]) for each in (min(low, high), high))
+            return self.on_grid(node.inputs[0], grid, (low, high), node)
+        if only_moves(node):
+            if node.op == "pad" and not bounds[0] <= grid.zero <= bounds[1]:
+                return None
+            inputs = [self.on_grid(name, grid, bounds, node) for name in node.inputs]
+            attrs = node.attrs | ({"value": float(grid.zero)} if node.op == "pad" else {})
+            return self.add(replace(node, attrs=attrs), inputs, grid) if all(inputs) else None
+        if self.is_integer(node):
+            return self.add(node, names, grid, _integer_layer(self.graph, node, grids[0], grid, bounds, None))
+        integer: Callable[..., Tensor] | None = None
+        if len(known) == len(node.inputs) == 1:
+            integer = mean_of(self.graph, node, grids[0], grid, bounds)
+        elif len(known) == 2 and node.op in ("add", "sub"):
+            integer = Sum.of(grids[0], grids[1], 1 if node.op == "add" else -1, grid, bounds)
+        elif len(known) == 2 and node.op == "mul":
+            step = (
+                -1 if prod(self.graph.shapes[node.inputs[0]]) < prod(self.graph.shapes[node.inputs[1]]) else 1
+            )
+            names, (first, gate) = names[::step], grids[::step]
+            integer = Product.of(first, gate, grid, bounds)
+        elif len(known) == 1 and node.op == "add":
+            return self.with_residual(node, grid, bounds)
+        return self.add(node, names, grid, integer) if integer else None
+
+    def with_residual(self, add: Node, grid: Grid, bounds: Bounds) -> str | None:
+        branch, shortcut = sorted(add.inputs, key=self.levels.__contains__)
+        node, (levels, own) = self.graph.producers.get(branch), self.levels[shortcut]
+        shape = self.graph.shapes[branch]
+        if not (node and self.is_integer(node) and self.graph.sole_consumer(branch) and can_add(own, grid)):
+            return None
+        if shape != self.graph.shapes[shortcut] or not (
+            form_of(self.graph, node).on_images or len(shape) == 2
+        ):
+            return None
+        source, source_grid = self.levels[node.inputs[0]]
+        layer = _integer_layer(self.graph, node, source_grid, grid, bounds, own)
+        return self.add(node, [source, levels], grid, layer)
+
+    def table(self, name: str, grid: Grid, bounds: Bounds, reader: Node) -> str | None:
+        """If the value is a function of one value's levels, element by element."""
+        graph, values, sources = self.graph, dict[str, Tensor](), list[str]()
+        visits = iter(range(_MAX_TABLE_NODES))
+
+        def visit(name: str) -> bool:
+            node = graph.producers.get(name)
+            if name in values:
+                return True
+            if name in self.levels:
+                sources.append(name)
+                own = self.levels[name][1]
+                values[name] = (torch.arange(LOW, HIGH + 1).double() - own.zero) * own.scale
+            elif (constant := scalar(graph, name)) is not None:
+                values[name] = constant.double().reshape(1)
+            elif node and is_elementwise(graph, node) and next(visits, None) is not None:
+                if not all(map(visit, node.inputs)):
+                    return False
+                values[name] = run_operator(node.op, [values[each] for each in node.inputs], node.attrs, ())
+            return name in values
+
+        if not visit(name) or len(sources) != 1 or graph.shapes[sources[0]] != graph.shapes[name]:
+            return None
+        entries = ((values[name] / grid.scale).nan_to_num(0).round() + grid.zero).clamp(*bounds)
+        layer = (reader if name in self.levels else graph.producers[name]).layer
+        table = Table(entries.to(torch.int8).numpy())
+        return self.add(Node("table", layer, (), name), [self.levels[sources[0]][0]], grid, table)
+
+
+def integer_form(graph: Graph) -> Graph:
+    """The graph itself if it has no `quantise` node, as one in this form has none without a grid."""
+    if not any(node.op == "quantise" and not node.grid for node in graph.nodes):
+        return graph
+    return _Converter(_without_repeats(graph)).convert()
+
+
+def precision(graph: Graph, node: Node) -> str:
+    """What a node of the integer form multiplies in: the name of a `DType`."""
+    kind = kind_of(node.op, node.attrs)
+    return (INT8 if node.grid or node.integer else kind.dtype if kind else FLOAT32).name
+
+
+def with_real_weights(graph: Graph) -> Graph:
+    """With float32 weights for each layer that does not compute in integers."""
+    result, nodes = graph.copy(), []
+    for node in graph.nodes:
+        if not node.integer and (roles := stored_roles(graph, node)):
+            real = real_options(node.attrs | {role: graph.tensors[key] for role, key in node.tensors.items()})
+            keys = {role: key for role, key in node.tensors.items() if role in real}
+            keys |= {role: f"{keys[role]}\0{node.tensors.get(f'{role}_scale')}" for role in roles}
+            result.tensors.update({keys[role]: real[role] for role in roles})
+            node = replace(node, attrs={k: v for k, v in node.attrs.items() if k in real}, tensors=keys)
+        nodes.append(node)
+    return replace(result, nodes=nodes).live()

@@ -1,0 +1,90 @@
+"""Weights that a graph holds in fewer bits: int8 levels with a scale for each filter, or halves."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from edgepack.graph.forms import kind_of, tensor_dtype
+from edgepack.graph.graph import Graph, Node
+from edgepack.graph.vocabulary import require
+from edgepack.nn.integer import HIGH
+from edgepack.util.dtype import FLOAT16, FLOAT32, INT8
+
+
+def _by_filter(scale: Tensor, weight: Tensor) -> Tensor:
+    return scale.reshape(-1, *[1] * (weight.ndim - 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """One factor's tensor, in the shape of the float one."""
+
+    levels: Tensor
+    """int8 or float16."""
+    scale: Tensor | None = None
+    """For int8: float32, one for each entry of axis 0, and not negative."""
+
+    @classmethod
+    def nearest(cls, weight: Tensor) -> "Stored":
+        """The largest weight of each filter becomes 127."""
+        scale = weight.abs().flatten(1).amax(1) / HIGH
+        levels = (weight.double() / _by_filter(scale, weight)).nan_to_num(0, 0, 0)
+        return cls(levels.round().clamp(-HIGH, HIGH).to(torch.int8), scale)
+
+    @property
+    def real(self) -> Tensor:
+        wide = self.levels.float()
+        return wide if self.scale is None else wide * _by_filter(self.scale.float(), wide)
+
+    def by_role(self, role: str) -> dict[str, Tensor]:
+        """As a node holds it."""
+        return {role: self.levels} | ({} if self.scale is None else {f"{role}_scale": self.scale})
+
+
+def stored_roles(graph: Graph, node: Node) -> list[str]:
+    """Of the node's factors that are not float32, nor binary."""
+    kind = kind_of(node.op, node.attrs)
+    roles = kind.roles if kind and kind.dtype == FLOAT32 else ()
+    return [r for r in roles if graph.tensor_dtype(node.tensors[r]) in (INT8, FLOAT16)]
+
+
+def check_stored(graph: Graph, node: Node) -> None:
+    """Raises `Unsupported` unless the node's tensors have types that it can take, and int8 ones scales."""
+    stored = stored_roles(graph, node)
+    for role, key in node.tensors.items():
+        dtype = graph.tensor_dtype(key)
+        require(role in stored or dtype == tensor_dtype(node.op, role), f"{key!r} has the wrong type")
+        require((dtype == INT8) == (f"{role}_scale" in node.tensors), f"{key!r} has the wrong type")
+        if role.endswith("scale"):
+            require(not (graph.tensors[key] < 0).any(), f"{key!r} is negative")
+        if role.endswith("_scale") or (stored and role == "bias"):
+            require(graph.tensors[key].isfinite().all(), f"{key!r} is not finite")
+
+
+def real_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """From a layer's attrs and tensors by name: those of the float layer with the same weights."""
+    return {
+        name: Stored(each, options.get(f"{name}_scale")).real
+        if isinstance(each, Tensor) and each.dtype in (torch.int8, torch.float16)
+        else each
+        for name, each in options.items()
+        if name != "middle" and not name.endswith("_scale")
+    }
+
+
+def describe(node: Node) -> str:
+    """All that `torch.ops.edgepack.stored_layer` needs beside the tensors."""
+    return json.dumps([node.op, node.attrs, list(node.tensors)])
+
+
+def described(description: str, tensors: Sequence[Tensor]) -> tuple[str, dict[str, Any], dict[str, Tensor]]:
+    """The operator, its attrs and its tensors. Halves travel as int16, which no `module.float()` widens."""
+    op, attrs, roles = json.loads(description)
+    if not kind_of(op, attrs):
+        raise ValueError(f"{op!r:.40} is not a weighted layer")
+    halves = (each.view(torch.float16) if each.dtype == torch.int16 else each for each in tensors)
+    return op, attrs, dict(zip(roles, halves, strict=True))

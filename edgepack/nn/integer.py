@@ -1,0 +1,362 @@
+"""What an integer network computes, bit for bit, on every processor. docs/compiler.md explains it.
+
+A value's levels are the integers from -128 to 127. Here they travel in float32 tensors, which hold them
+exactly, and which all of PyTorch's operators take.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from edgepack.nn import functional
+
+LOW, HIGH = -128, 127
+SPAN = HIGH - LOW
+"""No level is further from a zero point."""
+MAX_TERM = 2**30 - 1
+"""Of a bias, and of the products' sum for any input. Together they fit 32 bits."""
+SCALES = (2.0**-60, 2.0**60)
+"""The range of a grid's scale, in which products of two are normal float32 numbers."""
+_FLOAT32_INTEGERS = 2**24
+
+Bounds = tuple[int, int]
+FULL: Bounds = (LOW, HIGH)
+
+
+class Grid(NamedTuple):
+    """Level q stands for `(q - zero) * scale`."""
+
+    scale: float
+    zero: int = 0
+
+    @classmethod
+    def covering(cls, low: float, high: float) -> "Grid":
+        """The finest one that holds this range, and zero."""
+        low, high = min(float(low), 0.0), max(float(high), 0.0)
+        scale = float(np.float32(np.clip((high - low) / SPAN or 1.0, *SCALES)))
+        return cls(scale, min(HIGH, LOW + round(-low / scale)))
+
+    @property
+    def inverse(self) -> float:
+        return float(np.float32(1 / self.scale))
+
+    def quantise(self, x: Tensor) -> Tensor:
+        """One float32 product, and ties to even."""
+        return (x.float() * self.inverse).round_().add_(self.zero).clamp_(LOW, HIGH)
+
+    def dequantise(self, levels: Tensor) -> Tensor:
+        return (levels - self.zero) * float(np.float32(self.scale))
+
+    def level(self, real: float) -> int:
+        return int(self.quantise(torch.tensor(real)))
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """The part of a requantisation that a kernel's code depends on."""
+
+    fraction: int = 1
+    """Bits below the point of the 16-bit values, from 1 to 7."""
+    shift: int = 0
+    """If not 0, the sum is first shifted left, saturating, and there is an offset. That is rare."""
+    low: int = LOW
+    high: int = HIGH
+
+    def narrow(self, scaled: Tensor) -> Tensor:
+        """SQRSHRN, and the bounds."""
+        return ((scaled + (1 << self.fraction - 1)) >> self.fraction).clamp_(self.low, self.high).float()
+
+
+def _saturated(x: Tensor, bits: int) -> Tensor:
+    return x.clamp_(-(1 << bits - 1), (1 << bits - 1) - 1)
+
+
+def _high_half(x: Tensor, multiplier: Tensor | int, bits: int) -> Tensor:
+    """SQRDMULH. No multiplier here is the most negative number, so it never saturates."""
+    return (x * multiplier).add_(1 << bits - 2).bitwise_right_shift_(bits - 1)
+
+
+def _term(levels: Tensor, multiplier: int) -> Tensor:
+    """SHLL by 8, and SQRDMULH: `levels * multiplier / 128`."""
+    return _high_half(levels.int() << 8, multiplier, 16)
+
+
+def _by_channel(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(array)[:, None, None]
+
+
+@dataclass(frozen=True, eq=False)
+class Requantisation:
+    """From a layer's sums of `weight * (level - zero point)`, channels second, to its result.
+
+    scaled = saturate16(high_half(saturate32((sum + bias) << shift), multiplier))
+    scaled = saturate16(saturate16(scaled + term(residual)) + offset)
+    level  = clamp((scaled + 2 ** (fraction - 1)) >> fraction, low, high)
+
+    Without a `rounding` the result is `float32(sum + bias) * multiplier`.
+    """
+
+    bias: np.ndarray
+    """int32. It holds the zero points of the result and of the residual too."""
+    multiplier: np.ndarray
+    """int32 and not negative; or float32."""
+    rounding: Rounding | None = None
+    residual: int = 0
+    """The int16 multiplier of its levels."""
+    offset: int = 0
+
+    def __call__(self, sums: Tensor, residual: Tensor | None = None) -> Tensor:
+        sums = sums.long() + _by_channel(self.bias)
+        if self.rounding is None:
+            return sums.float() * _by_channel(self.multiplier)
+        if self.rounding.shift:
+            sums = _saturated(sums << self.rounding.shift, 32)
+        scaled = _saturated(_high_half(sums, _by_channel(self.multiplier), 32), 16).int()
+        if residual is not None:
+            scaled = _saturated(scaled + _term(residual, self.residual), 16)
+        return self.rounding.narrow(_saturated(scaled + self.offset, 16) if self.offset else scaled)
+
+
+def can_add(residual: Grid, target: Grid) -> bool:
+    """Whether 16 bits hold a residual's term beside a layer's own."""
+    return residual.scale <= 32 * target.scale
+
+
+def requantisation(
+    step: np.ndarray,
+    bias: np.ndarray,
+    reach: np.ndarray,
+    target: Grid | None,
+    bounds: Bounds = FULL,
+    residual: Grid | None = None,
+) -> Requantisation | np.ndarray:
+    """For each channel, `step` is the real value of 1 in its sum, `bias` real, and `reach` the largest sum.
+
+    If some channels' steps are too fine for 32 bits, it gives instead how many times coarser each must be.
+    """
+    if target is None:
+        step = np.where(reach > 0, step, np.abs(bias) / _FLOAT32_INTEGERS).clip(2.0**-126).astype(np.float32)
+        steps = np.rint(bias / step)
+        excess = np.abs(steps) / MAX_TERM
+        return excess if excess.max() > 1 else Requantisation(steps.astype(np.int32), step)
+
+    ratio = residual.scale / target.scale if residual else 0.0
+    # Beyond 2 ** 15 levels for a 1 in the sum, all but a sum of 0 saturates anyway.
+    gain = (step * (reach > 0) / target.scale).clip(2.0**-31, 2.0**15)
+    # Past this the result saturates for every input, so more changes nothing.
+    limit = reach * gain + (ratio + 2) * (SPAN + 1)
+    levels = (bias / target.scale).clip(-limit, limit)
+    zero = target.zero - (ratio * residual.zero if residual else 0.0)
+
+    # One bit of fraction is exact where nothing is added to it. Else a saturated product must stay beyond the
+    # levels, whatever is added.
+    exponent = math.frexp(gain.max() * (1 + 2**-20))[1]
+    if exponent >= 0:
+        fraction = min(4, 8 - math.ceil(math.log2(2 * ratio + 2.01)))
+    else:
+        fraction = min(4, 8 - math.ceil(math.log2(ratio + 1.01)), -exponent) if residual else 1
+    shift = max(0, exponent + fraction)
+    offset = round(zero * 2**fraction) if shift else 0
+    # Rounding twice would add half of the fraction's last bit.
+    levels += zero - (offset + 0.5) / 2**fraction
+
+    unit = 2.0 ** (31 + fraction - shift)
+    multiplier = np.where(reach > 0, np.rint(gain * unit).clip(1), 2**20)
+    steps = np.rint(levels * unit / multiplier)
+    # A shifted sum that saturates is harmless only if its product saturates too.
+    shifted = (np.abs(steps) + reach) * (multiplier < 2**16) * 2.0 ** (shift - 31)
+    excess = np.maximum(np.abs(steps) / MAX_TERM, shifted)
+    if excess.max() > 1:
+        return excess
+    return Requantisation(
+        steps.astype(np.int32),
+        multiplier.astype(np.int32),
+        Rounding(fraction, shift, *bounds),
+        round(ratio * 2 ** (fraction + 7)),
+        offset,
+    )
+
+
+def reach_of(weight: np.ndarray) -> np.ndarray:
+    """For each filter, a bound on every partial sum of its products, for any input and any zero point.
+
+    It also holds for a kernel that sums `weight * level` onto a bias less `zero * sum(weight)`.
+    """
+    return SPAN * np.abs(weight, dtype=np.int16).sum((1, 2, 3), dtype=np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class IntegerConv:
+    """One convolution, from levels to levels or to float32."""
+
+    weight: np.ndarray
+    """int8, `[out, in / groups, height, width]`."""
+    zero: int
+    """The input's zero point, which is what its padding holds."""
+    requantisation: Requantisation
+    stride: Sequence[int] = (1, 1)
+    padding: Sequence[int] = (0, 0, 0, 0)
+    dilation: Sequence[int] = (1, 1)
+    groups: int = 1
+    padding_mode: str = "zeros"
+
+    @classmethod
+    def of(
+        cls,
+        weight: np.ndarray,
+        scale: np.ndarray,
+        bias: np.ndarray | None,
+        source: Grid,
+        target: Grid | None,
+        bounds: Bounds = FULL,
+        residual: Grid | None = None,
+    ) -> "IntegerConv":
+        """No sum of it can overflow, given that `reach_of(weight)` is within `MAX_TERM`.
+
+        A filter so faint that its bias would outgrow 32 bits gets fewer levels, which that bias hides.
+        """
+        step = source.scale * scale.astype(np.float64)
+        real_bias = np.zeros(len(weight)) if bias is None else bias.astype(np.float64)
+        while True:
+            reach = reach_of(weight)
+            found = requantisation(step, real_bias, reach, target, bounds, residual)
+            if isinstance(found, Requantisation):
+                assert (np.abs(found.bias.astype(np.int64)) + reach).max() < 2**31, "a sum could overflow"
+                return cls(weight, source.zero, found)
+            coarser = 2 ** np.ceil(np.log2(found.clip(1)))
+            weight, step = np.rint(weight / coarser[:, None, None, None]).astype(np.int8), step * coarser
+
+    def sums(self, levels: Tensor) -> Tensor:
+        """float32 is exact on few enough products, and several times quicker than any wider type."""
+        weight = torch.from_numpy(self.weight).float()
+        x = levels - self.zero
+        if reach_of(self.weight).max() >= _FLOAT32_INTEGERS:
+            x, weight = x.double(), weight.double()
+        window = self.stride, self.padding, self.dilation, self.groups, self.padding_mode
+        # NNPACK would use Winograd's algorithm, which rounds.
+        with torch.backends.nnpack.flags(enabled=False):
+            return functional.conv2d(x, weight, None, *window)
+
+    def __call__(self, levels: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self.requantisation(self.sums(levels), residual)
+
+
+@dataclass(frozen=True, eq=False)
+class IntegerLayer:
+    """A weighted layer in any form: its factors, with levels between them."""
+
+    factors: tuple[IntegerConv, ...]
+    on_images: bool = True
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        rows = x.shape[:-1]
+        if not self.on_images:
+            x = x.reshape(-1, x.shape[-1], 1, 1)
+            residual = None if residual is None else residual.reshape(len(x), -1, 1, 1)
+        for factor in self.factors[:-1]:
+            x = factor(x)
+        x = self.factors[-1](x, residual)
+        return x if self.on_images else x.reshape(*rows, -1)
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Any function of one level."""
+
+    entries: np.ndarray
+    """int8, for the levels from -128 up."""
+
+    def __call__(self, levels: Tensor) -> Tensor:
+        return torch.from_numpy(self.entries).float()[levels.long() - LOW]
+
+
+def _fraction(largest: float) -> int:
+    """The most bits, up to 7, below the point of int16 values that reach this far."""
+    return min(7, 15 - math.frexp(largest + 1)[1])
+
+
+@dataclass(frozen=True)
+class Sum:
+    """`scaled = saturate16(term(a) + term(b) + offset)`, of which only the last addition can saturate."""
+
+    multipliers: tuple[int, int]
+    offset: int
+    rounding: Rounding
+
+    @classmethod
+    def of(cls, a: Grid, b: Grid, sign: int, target: Grid, bounds: Bounds) -> "Sum | None":
+        """`a + sign * b`. None if 16 bits are too few."""
+        first, second = a.scale / target.scale, sign * b.scale / target.scale
+        zero = target.zero - first * a.zero - second * b.zero
+        fraction = _fraction(max((first + abs(second)) * -LOW, abs(zero)))
+        if fraction < 2:
+            return None
+        multipliers = round(first * 2 ** (fraction + 7)), round(second * 2 ** (fraction + 7))
+        return cls(multipliers, round(zero * 2**fraction), Rounding(fraction, 0, *bounds))
+
+    def __call__(self, a: Tensor, b: Tensor) -> Tensor:
+        scaled = _term(a, self.multipliers[0]) + _term(b, self.multipliers[1])
+        return self.rounding.narrow(_saturated(scaled + self.offset, 16))
+
+
+@dataclass(frozen=True)
+class Product:
+    """Two 16-bit products. The first is of the second input alone, as a rule a gate for each channel.
+
+    gate   = high_half((b - its zero) << 7, multiplier)
+    scaled = saturate16(high_half((a - its zero) << 7, gate) + offset)
+    """
+
+    zeros: tuple[int, int]
+    multiplier: int
+    offset: int
+    rounding: Rounding
+
+    @classmethod
+    def of(cls, a: Grid, b: Grid, target: Grid, bounds: Bounds) -> "Product | None":
+        """None if 16 bits are too few."""
+        ratio = a.scale * b.scale / target.scale
+        fraction = _fraction(ratio * 2**16)
+        if fraction < 1:
+            return None
+        rounding = Rounding(fraction, 0, *bounds)
+        return cls((a.zero, b.zero), round(ratio * 2 ** (fraction + 16)), target.zero << fraction, rounding)
+
+    def __call__(self, a: Tensor, b: Tensor) -> Tensor:
+        a, b = ((x.int() - zero) << 7 for x, zero in zip((a, b), self.zeros, strict=True))
+        scaled = _high_half(a, _high_half(b, self.multiplier, 16), 16)
+        return self.rounding.narrow(_saturated(scaled + self.offset, 16))
+
+
+@dataclass(frozen=True)
+class Mean:
+    """An average pool: a depthwise convolution with weights of 1. Without a kernel, of the whole image."""
+
+    source: Grid
+    target: Grid
+    bounds: Bounds = FULL
+    kernel: tuple[int, int] | None = None
+    stride: tuple[int, int] = (1, 1)
+    padding: tuple[int, int, int, int] = (0, 0, 0, 0)
+    divisor: int | None = None
+    keepdim: bool = True
+
+    def conv(self, channels: int, size: Sequence[int]) -> IntegerConv:
+        kernel = self.kernel or tuple(size)
+        scale = np.full(channels, 1 / (self.divisor or math.prod(kernel)))
+        ones = np.ones((channels, 1, *kernel), np.int8)
+        conv = IntegerConv.of(ones, scale, None, self.source, self.target, self.bounds)
+        return replace(conv, stride=self.stride, padding=self.padding, groups=channels)
+
+    def __call__(self, levels: Tensor) -> Tensor:
+        top, left, bottom, right = self.padding
+        x = F.pad(levels.double() - self.source.zero, (left, right, top, bottom))
+        sums = F.avg_pool2d(x, self.kernel or x.shape[2:], self.stride, divisor_override=1)
+        result = self.conv(1, levels.shape[2:]).requantisation(sums)
+        return result if self.keepdim else result.flatten(1)
