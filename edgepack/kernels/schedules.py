@@ -43,7 +43,7 @@ class Chain:
 
     @property
     def is_bottleneck(self) -> bool:
-        return self.convs[0].groups == 1 and any(conv.depthwise for conv in self.convs)
+        return len(self.convs) > 1 and self.convs[0].groups == 1 and self.convs[1].depthwise
 
     @property
     def key(self) -> str:
