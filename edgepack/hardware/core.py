@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from edgepack.hardware.cost import CostModel
 from edgepack.hardware.profile import Isa, Profile
-from edgepack.util.dtype import FLOAT32, DType
+from edgepack.util.dtype import FLOAT32, INT8, DType
 
 TRIPLES = {"armv7": "armv7a-linux-musleabihf", "aarch64": "aarch64-linux-musl", "x86_64": "x86_64-linux-musl"}
 _IN_ORDER = ("cortex-a5", "cortex-a7", "cortex-a8", "cortex-a35", "cortex-a53", "cortex-a55")
@@ -80,8 +80,12 @@ class Core:
         """Images keep their channels padded to a multiple of this: a vector of sums, which have 32 bits."""
         return self.lanes(FLOAT32)
 
-    def padded(self, channels: int) -> int:
-        return round_up(channels, self.channel_block)
+    def block(self, dtype: DType) -> int:
+        """`channel_block` for an image of any type. Levels fill half a NEON register, or one of SSE."""
+        return self.channel_block if dtype != INT8 else 8 if self.is_arm else 16
+
+    def padded(self, channels: int, dtype: DType = FLOAT32) -> int:
+        return round_up(channels, self.block(dtype))
 
     def llvm_target(self) -> dict[str, object]:
         features = [*["+neon"] * self.is_arm, *["+fix-cortex-a53-835769"] * self.may_be_a53, *self.features]

@@ -36,6 +36,7 @@ def host_profile() -> Profile:
             # Vector population counts, for binary layers, and dot products of integers.
             optional = {"avx512_vpopcntdq": "+avx512vpopcntdq", "avx512_bitalg": "+avx512bitalg"}
             optional["avx512_vnni"] = "+avx512vnni"
+            optional["avx512vbmi"] = "+avx512vbmi"
             features = tuple(name for flag, name in optional.items() if flag in info.flags)
     else:
         isa, parts = "aarch64", {cpu.part for cpu in info.cpus}

@@ -120,8 +120,8 @@ class Builder:
     def argument(self, position: int, dtype: str = "float32") -> Ptr:
         return self.pointer(self.argument_address(position), dtype)
 
-    def scratch(self) -> Ptr:
-        return self.pointer(self._scratch)
+    def scratch(self, dtype: str = "float32") -> Ptr:
+        return self.pointer(self._scratch, dtype)
 
     def declare(self, buffer: Any, address: Expr) -> None:
         self.emit(
@@ -177,17 +177,21 @@ class Builder:
     def store(self, ptr: Ptr, value: Expr) -> None:
         self.emit(tirx.BufferStore(ptr.buffer, value, ptr.indices(lanes_of(value))))
 
+    def store_first(self, ptr: Ptr, value: Expr, count: int) -> None:
+        """The vector's first lanes."""
+        self.store(ptr, value if count == lanes_of(value) else tirx.Shuffle([value], list(range(count))))
+
     def register(self, value: Expr) -> "Register":
         return Register(self, value)
 
-    def copy(self, source: Ptr | None, target: Ptr, count: int) -> None:
-        """Copy `count` elements, or write as many zeros when there is no source."""
+    def copy(self, source: Ptr | None, target: Ptr, count: int, fill: Expr = 0) -> None:
+        """Copy `count` elements, or write as many of `fill` when there is no source."""
         chunk = 4 * self.core.vector_bytes // target.itemsize
         for start, size in self.tiles(count, chunk):
             for bit in reversed(range(size.bit_length())):
                 if lanes := size & 1 << bit:
                     at = start + (size >> bit + 1 << bit + 1)
-                    value = self.load(source + at, lanes) if source else splat(0, lanes, target.dtype)
+                    value = self.load(source + at, lanes) if source else splat(fill, lanes, target.dtype)
                     self.store(target + at, value)
 
     @contextmanager

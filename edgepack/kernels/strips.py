@@ -20,11 +20,16 @@ from tvm import tirx
 from edgepack.graph.window import Window
 from edgepack.hardware.core import Core, Pair, ceil_div, round_up
 from edgepack.hardware.cost import Family, Phase, Work
+from edgepack.kernels import requantise
 from edgepack.kernels.activations import Activation
 from edgepack.kernels.base import Kernel, Launch
 from edgepack.kernels.builder import Builder, Expr, Ptr, within
+from edgepack.kernels.lookup import look_up, lookup_instructions
 from edgepack.kernels.strip_work import strip_work
-from edgepack.util.dtype import FLOAT32, DType
+from edgepack.nn.integer import Rounding
+from edgepack.util.dtype import FLOAT32, INT8, DType
+
+_LOOKUP_CHUNK = 4096
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,10 @@ class Conv:
     dtype: DType = FLOAT32
     """Of the input and the filters."""
     out_dtype: DType = FLOAT32
+    rounding: Rounding | None = None
+    """If it gives levels. Then it has no activation but the bounds in this, and its residual is levels too."""
+    table: bool = False
+    """Its levels go through a table."""
     dct_nonzeros: int | None = field(default=None, repr=False)
     """Of the filters' DCT coefficients, if few. It changes a kernel's cost, and not its code."""
 
@@ -79,7 +88,10 @@ class Strip:
     weights: Ptr
     bias: Ptr
     zeros: Ptr
+    """A row of padding for the first stage: zeros, or the zero point of its input."""
     scratch: Ptr
+    constants: Ptr
+    """Of an integer stage: see `requantise`."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +110,7 @@ class Stage(ABC):
     in_pitch: int
     out_pitch: int
     in_dtype = out_dtype = FLOAT32
-    has_residual = reads_zeros = False
+    has_residual = has_table = reads_zeros = False
     weight_bytes = 0
     tile_shapes: Sequence[Pair] = ()
     """The register tiles that a tuner may try, cheapest first."""
@@ -113,7 +125,7 @@ class Stage(ABC):
         """With `together`, the units of a pass may run at the same time on one scratch."""
 
     @property
-    def finish_instructions(self) -> int:
+    def finish_instructions(self) -> float:
         """For each vector of the output, after its sum."""
         return 0
 
@@ -142,7 +154,7 @@ class Stage(ABC):
         return self.window.extent(1, self.window.out[1]) * self.in_pitch
 
     def staging(self, rows: int) -> Pass:
-        """Copy the rows that a strip reads to the start of the scratch, with zeros around them."""
+        """Copy the rows that a strip reads to the start of the scratch, with padding around them."""
         window, pitch, length = self.window, self.in_pitch, self.staged_row()
         left = min(window.padding[1] * pitch, length)
         inside = min(self.in_row, length - left)
@@ -152,12 +164,25 @@ class Stage(ABC):
             target = b.pointer(strip.scratch.address, self.in_dtype.word) + unit * length
             zeros = b.pointer(strip.zeros.address, self.in_dtype.word)
             source = b.either(within(row, window.size[0]), strip.source + row * self.in_row, zeros)
-            b.copy(None, target, left)
+            fill = requantise.zero_point(b, strip.constants) if self.in_dtype == INT8 else 0
+            b.copy(None, target, left, fill)
             b.copy(source, target + left, inside)
-            b.copy(None, target + (left + inside), length - left - inside)
+            b.copy(None, target + (left + inside), length - left - inside, fill)
 
         units = window.extent(0, rows)
         return Pass(units, emit, {"copy": units * (25 + 1.8 * (length / self.lanes))})
+
+    def looking_up(self, rows: int) -> list[Pass]:
+        """The strip of the output through the stage's table, while it is in cache."""
+        count = rows * self.out_row
+
+        def emit(b: Builder, strip: Strip, unit: Expr) -> None:
+            for start, length in b.tile_at(unit, count, _LOOKUP_CHUNK):
+                place = strip.target + start
+                look_up(b, strip.constants + requantise.TABLE_AT, place, place, length)
+
+        counts: dict[Family, float] = {"pointwise": lookup_instructions(self.core, count) + 20}
+        return [Pass(ceil_div(count, _LOOKUP_CHUNK), emit, counts)] if self.has_table else []
 
 
 class ConvStage(Stage):
@@ -170,6 +195,7 @@ class ConvStage(Stage):
         self.core, self.conv, self.window = core, conv, conv.window
         self.in_pitch, self.out_pitch = conv.in_pitch, conv.out_channels
         self.in_dtype, self.out_dtype, self.has_residual = conv.dtype, conv.out_dtype, conv.residual
+        self.has_table = conv.table
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.conv}, {self.name})"
@@ -198,8 +224,11 @@ class ConvStage(Stage):
         return self.conv.activation(b, value) if self.conv.activation else value
 
     @property
-    def finish_instructions(self) -> int:
-        return 2 * self.conv.residual + (self.conv.activation.instructions if self.conv.activation else 0)
+    def finish_instructions(self) -> float:
+        conv = self.conv
+        integer = requantise.instructions(self.core, conv.rounding, conv.residual)
+        own = integer if conv.dtype == INT8 else 2 * conv.residual
+        return own + (conv.activation.instructions if conv.activation else 0)
 
 
 @dataclass(frozen=True)
@@ -234,7 +263,11 @@ class StripKernel(Kernel):
         return self.batch * ceil_div(self.height, self.rows)
 
     def _passes(self, rows: int, together: bool) -> list[tuple[int, Pass]]:
-        return [(i, each) for i, stage in enumerate(self.stages) for each in stage.passes(rows, together)]
+        return [
+            (i, each)
+            for i, stage in enumerate(self.stages)
+            for each in (*stage.passes(rows, together), *stage.looking_up(rows))
+        ]
 
     @property
     def rounds_per_strip(self) -> int:
@@ -293,18 +326,23 @@ class StripKernel(Kernel):
                     b.fence()
 
     def _strip(self, b: Builder, position: int, image: Expr, first_row: Expr) -> Strip:
-        stage, scratch = self.stages[position], b.scratch()
+        stage = self.stages[position]
+        is_integer, out_word = stage.in_dtype == INT8, stage.out_dtype.word
+        word = INT8.word if is_integer else FLOAT32.word
+        scratch, constants = b.scratch(word), b.argument(4 + 2 * position, word)
+        bias = constants + requantise.channels_at(stage.has_table)
         middle = scratch + self._scratch_layout(self.together)[0] // scratch.itemsize
         offset = (image * self.height + first_row) * stage.out_row
         strip = Strip(
             source=b.argument(0, stage.in_dtype.word) + image * stage.window.size[0] * stage.in_row,
             first_row=first_row,
-            target=b.argument(3 + 2 * len(self.stages), stage.out_dtype.word) + offset,
-            residual=b.argument(1) + offset,
-            zeros=b.argument(2),
-            weights=b.argument(3 + 2 * position),
-            bias=b.argument(4 + 2 * position),
+            target=b.argument(3 + 2 * len(self.stages), out_word) + offset,
+            residual=b.argument(1, out_word if is_integer else word) + offset,
+            zeros=b.argument(2, word),
+            weights=b.argument(3 + 2 * position, word),
+            bias=b.pointer(bias.address, requantise.CHANNEL_WORD) if is_integer else constants,
             scratch=scratch,
+            constants=constants,
         )
         if position > 0:
             strip = replace(strip, source=middle, first_row=0)
