@@ -8,6 +8,13 @@ from typer import Option
 from edgepack.cli import options as o
 from edgepack.util.formatting import plural, weights_label
 
+_ANSWERS = {
+    "classify": "their top classes",
+    "detect": "boxes",
+    "segment": "a class map",
+    None: "its outputs as they are; for classes, boxes or a map, state its --task",
+}
+
 
 def build(
     model: o.ClassifierGroup,
@@ -17,6 +24,10 @@ def build(
         int | None, Option(metavar="N", min=1, help="Choose the kernels for this many. By default all cores.")
     ] = None,
     library: Annotated[bool, Option(help="Also build the C library and its Python wrapper.")] = True,
+    name: Annotated[
+        str,
+        Option("--name", metavar="NAME", help="Of the library, so that several link into one application."),
+    ] = "model",
     tuned: Annotated[bool, Option(help="Use the tuning records.")] = True,
     check: Annotated[bool, Option(help="Run the program, here or under QEMU, against PyTorch.")] = True,
 ) -> None:
@@ -33,6 +44,7 @@ def build(
         **model.keywords(),
         threads=threads,
         library=library,
+        name=name,
         tuned=tuned,
         check=check,
     )
@@ -46,6 +58,8 @@ def build(
         f"{manifest.weight_bytes / 1e6:.1f} MB of packed weights, "
         f"{manifest.working_bytes / 1e6:.1f} MB to work in"
     )
+    if manifest.takes_frames:
+        print(f"It takes frames, and gives {_ANSWERS[manifest.task]}")
 
 
 def tune(

@@ -1,30 +1,37 @@
 """A Program as a shared library for ordinary glibc programs, with its C header and its Python wrapper."""
 
+import re
 from pathlib import Path
 
 from edgepack.compiler.link import ENGINE_SOURCES, link_objects, runtime_objects
 from edgepack.compiler.program import Program
 from edgepack.hardware.profile import Profile
 from edgepack.runtime import zig
-from edgepack.util.dtype import FLOAT32
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import write_atomic
 
-LIBRARY = "libedgepack_model.so"
+DEFAULT_NAME = "model"
 COMPANIONS = ("edgepack.h", "edgepack_model.py")
 
 
-def write_library(program: Program, profile: Profile, directory: Path) -> None:
-    for port in program.inputs + program.outputs:
-        if port.dtype != FLOAT32:
-            raise EdgepackError(
-                "the C library passes only float32, and the model has an input or output of "
-                f"{port.dtype.name}; build it with --no-library"
-            )
-    flags = zig.target_flags(profile.isa, glibc=True)
+def library_file(name: str) -> str:
+    if not re.fullmatch("[A-Za-z0-9_]{1,64}", name):
+        raise EdgepackError(f"--name is {name!r}; give up to 64 letters, digits and underscores, as C takes")
+    return f"libedgepack_{name}.so"
+
+
+LIBRARY = library_file(DEFAULT_NAME)
+
+
+def write_library(program: Program, profile: Profile, directory: Path, name: str = DEFAULT_NAME) -> None:
+    """Each function is exported twice: plainly, and with the name, for applications with several models."""
+    flags, file = zig.target_flags(profile.isa, glibc=True), library_file(name)
     runtime = runtime_objects(["library.c", *ENGINE_SOURCES], [*flags, "-fPIC"])
+    texts = {companion: (zig.RUNTIME / companion).read_text() for companion in COMPANIONS}
     # Only the header's functions are exported, so that two models in one process keep their own kernels.
-    options = ["--version-script", str(zig.RUNTIME / "library.map"), "-soname", LIBRARY, "-z", "defs"]
-    link_objects(program, profile, directory / LIBRARY, [*flags, "-shared"], options, runtime)
-    for name in COMPANIONS:
-        write_atomic(directory / name, (zig.RUNTIME / name).read_bytes())
+    options = ["--version-script", str(zig.RUNTIME / "library.map"), "-soname", file, "-z", "defs"]
+    for function in re.findall(r"^ +EDGEPACK_NAMED\(name, (\w+)\)", texts["edgepack.h"], re.MULTILINE):
+        options.append(f"--defsym=edgepack_{name}_{function}=edgepack_{function}")
+    link_objects(program, profile, directory / file, [*flags, "-shared"], options, runtime)
+    for companion, text in texts.items():
+        write_atomic(directory / companion, text.replace(LIBRARY, file))

@@ -7,28 +7,19 @@ from pathlib import Path
 
 import numpy as np
 
-from edgepack.compiler.program import Call, Port, Program
+from edgepack.compiler.program import Program
+from edgepack.compiler.table import model_table
 from edgepack.hardware.profile import Profile
 from edgepack.runtime import zig
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import cache_dir, replacing, write_atomic
 
-ENGINE_SOURCES = ("engine.c", "pool.c", "cpus.c", "suppress.c")
-PROGRAM_SOURCES = ("main.c", "options.c", "npy.c", "files.c", *ENGINE_SOURCES)
+ENGINE_SOURCES = ("engine.c", "pool.c", "cpus.c", "suppress.c", "frames.c", "answers.c", "vision.c")
+PROGRAM_SOURCES = ("main.c", "options.c", "npy.c", "files.c", "stream.c", "json.c", *ENGINE_SOURCES)
 
 _MAX_RANK = 8  # EP_MAX_RANK
 # Code reaches data by signed 32-bit offsets, and ARMv7's unwind tables reach code by 31-bit ones.
 _MAX_WEIGHT_BYTES = {"armv7": 2**30 - 2**25, "aarch64": 2**31 - 2**26, "x86_64": 2**31 - 2**26}
-
-# Aligned to a page, so that how the weights fall into cache sets does not depend on the code's size.
-_WEIGHTS = r"""
-__asm__(".pushsection .rodata.weights, \"a\"\n"
-        ".balign 4096\n"
-        ".hidden ep_weights\n"
-        "ep_weights: .incbin \"weights.bin\"\n"
-        ".popsection");
-extern const unsigned char ep_weights[] __attribute__((visibility("hidden")));
-"""
 
 
 def link(program: Program, profile: Profile, out: Path) -> None:
@@ -82,7 +73,7 @@ def write_model_source(program: Program, profile: Profile, folder: Path) -> None
             file.seek(offset)
             file.write(np.ascontiguousarray(array).data)
         file.truncate(max(program.weight_bytes, 1))
-    (folder / "model.c").write_text(_table(program, profile))
+    (folder / "model.c").write_text(model_table(program, profile))
 
 
 def _check_limits(program: Program, profile: Profile) -> None:
@@ -101,62 +92,3 @@ def _check_limits(program: Program, profile: Profile) -> None:
             raise EdgepackError(
                 f"an input or output has shape {port.shape}, more than {_MAX_RANK} dimensions; reshape it"
             )
-
-
-def _braced(items: Iterable[object]) -> str:
-    return f"{{{', '.join(map(str, items))}}}"
-
-
-def _array(c_type: str, items: Iterable[object]) -> str:
-    body = _braced(items)
-    return "NULL" if body == "{}" else f"(const {c_type}[]){body}"
-
-
-def _call(call: Call) -> str:
-    args = _array("ep_arg", (f"{{EP_{arg.space.upper()}, {arg.offset}}}" for arg in call.args))
-    fields = [call.symbol, args, len(call.args), call.rounds, len(call.tasks), _array("int32_t", call.tasks)]
-    fields += [int(call.shared_scratch), call.trace_offset, call.trace_bytes]
-    return f"\n{_braced(fields)}"
-
-
-def _tensor(port: Port) -> str:
-    element = np.dtype(port.dtype.array)
-    if 8 * element.itemsize != port.dtype.bits:
-        raise ValueError(f"a port cannot hold packed elements, as those of {port.dtype.name} are")
-    dtype = [f'"{element.name}"', f'"{element.str}"', element.itemsize]
-    return _braced([port.offset, len(port.shape), _braced(port.shape or [1]), _braced(dtype)])
-
-
-def _table(program: Program, profile: Profile) -> str:
-    symbols = dict.fromkeys(call.symbol for call in program.calls)
-    if not all(symbol.isascii() and symbol.isidentifier() for symbol in symbols):
-        raise ValueError(f"kernel symbols must be C identifiers: {list(symbols)}")
-    fields = {
-        "calls": _array("ep_call", map(_call, program.calls)),
-        "call_count": len(program.calls),
-        "inputs": _array("ep_tensor", map(_tensor, program.inputs)),
-        "input_count": len(program.inputs),
-        "outputs": _array("ep_tensor", map(_tensor, program.outputs)),
-        "output_count": len(program.outputs),
-        "weights": "ep_weights",
-        "weight_bytes": program.weight_bytes,
-        "arena_bytes": program.arena_bytes,
-        "zeros_bytes": program.zeros_bytes,
-        "thread_scratch_bytes": program.thread_scratch_bytes,
-        "shared_scratch_bytes": program.shared_scratch_bytes,
-        "cpu_part": profile.cpu_part,
-        "threads": profile.cores,
-    }
-    return "\n".join(
-        [
-            '#include "model.h"',
-            _WEIGHTS,
-            *(
-                f"int32_t {symbol}(void **, void *, int32_t, int32_t, int32_t, int32_t);"
-                for symbol in symbols
-            ),
-            "const ep_model ep_the_model = {",
-            *(f".{name} = {value}," for name, value in fields.items()),
-            "};\n",
-        ]
-    )

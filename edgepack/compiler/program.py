@@ -6,6 +6,8 @@ from typing import Literal
 
 import numpy as np
 
+from edgepack.formats.head import Head
+from edgepack.formats.preprocessing import Preprocessing
 from edgepack.util.dtype import FLOAT32, DType
 
 
@@ -33,6 +35,23 @@ class Port:
     offset: int
     shape: tuple[int, ...]
     dtype: DType = FLOAT32
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class Picture:
+    """How a frame becomes what the first layer reads."""
+
+    across: str
+    down: str
+    band: int
+    scratch_bytes: int
+    shape: tuple[int, ...]
+    """NCHW, whatever the input's layout."""
+    steps: Preprocessing
+    table_offset: int
+    offset: int
+    first_call: int
 
 
 @dataclass(frozen=True)
@@ -49,3 +68,7 @@ class Program:
     zeros_bytes: int
     thread_scratch_bytes: int
     shared_scratch_bytes: int
+    picture: Picture | None = None
+    no_picture: str = "the model's input is not one picture of one or three channels"
+    head: Head | None = None
+    takes_levels: bool = False

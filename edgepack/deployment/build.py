@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from edgepack.compiler import link
+from edgepack.compiler.library import DEFAULT_NAME, library_file
 from edgepack.deployment import build_cache
 from edgepack.deployment.publish import earlier_names, publish, written_names
 from edgepack.formats.bundle import Bundle
@@ -27,6 +28,7 @@ def build(
     preprocessing: PreprocessingSource = None,
     threads: int | None = None,
     library: bool = True,
+    name: str = DEFAULT_NAME,
     tuned: bool = True,
     check: bool = True,
 ) -> Bundle:
@@ -34,7 +36,8 @@ def build(
 
     `model` is anything that `edgepack.load` takes, or a module with its `example_input`. The folder gets the
     program `run`, its description `bundle.json` and, with `library`, a shared library with its header and a
-    Python wrapper. It runs on any number of threads, with kernels chosen for `threads`, or else all cores.
+    Python wrapper; libraries of different `name`s link into one application.
+    It runs on any number of threads, with kernels chosen for `threads`, or else all cores.
     `tuned=False` ignores all tuning records. Unless `check` is off, the program runs here or
     under QEMU, and one that differs from PyTorch replaces nothing. A build that was made before, from
     the same file in the same way, is copied from the cache.
@@ -43,15 +46,14 @@ def build(
     if threads is not None and threads < 1:
         raise EdgepackError(f"threads is {threads}; give at least 1")
     threads = min(threads or profile.cores, profile.cores)
-    refuse_overwrite([out / name for name in written_names(library)], [model, weights, board])
-    earlier_names(out, library)
+    file = library_file(name) if library else None
+    refuse_overwrite([out / each for each in written_names(file)], [model, weights, board])
+    earlier_names(out, file)
     key = None
     if weights is None and example_input is None:
-        key = build_cache.key(
-            model, profile, shape, given_parts(preprocessing), threads, library, tuned, check
-        )
-    with tempfile.TemporaryDirectory(prefix="edgepack-build-") as name:
-        staging = Path(name)
+        key = build_cache.key(model, profile, shape, given_parts(preprocessing), threads, file, tuned, check)
+    with tempfile.TemporaryDirectory(prefix="edgepack-build-") as temporary:
+        staging = Path(temporary)
         bundle = build_cache.fetch(key, staging) if key else None
         if bundle is None:
             link.warm_up(profile, library)
@@ -63,9 +65,9 @@ def build(
             opened = open_model(model, weights=weights, shape=shape, example_input=example_input)
             opened = with_preprocessing(opened, preprocessing)
             bundle = write_bundle(
-                opened, profile, threads, staging, library=library, tuned=tuned, check=check
+                opened, profile, threads, staging, library=name if library else None, tuned=tuned, check=check
             )
             if key and (bundle.max_abs_error is not None or not check):
                 build_cache.keep(key, bundle)
-        publish(staging, out, library)
+        publish(staging, out, file)
     return replace(bundle, directory=out)

@@ -1,19 +1,23 @@
 """Compiling a model into a new bundle, and checking its program."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from edgepack.boards.select import runner_here
 from edgepack.compiler import link
 from edgepack.compiler.assemble import assemble
-from edgepack.compiler.library import COMPANIONS, write_library
-from edgepack.compiler.program import Program
+from edgepack.compiler.library import COMPANIONS, library_file, write_library
+from edgepack.compiler.program import Port, Program
 from edgepack.compiler.steps import Buffer, Network
 from edgepack.compiler.verify import UndefinedOutput
+from edgepack.compiler.vision import with_vision
 from edgepack.formats.bundle import MANIFEST, Bundle, KernelInfo, Manifest
+from edgepack.formats.head import Head
 from edgepack.graph.counts import layer_counts, total_macs
 from edgepack.hardware.profile import Profile
 from edgepack.measure.check import check_program
 from edgepack.measure.latency import LatencyModel
+from edgepack.models.heads import find_head
 from edgepack.models.model import Model
 from edgepack.util import progress
 from edgepack.util.digests import checksum
@@ -22,19 +26,47 @@ from edgepack.util.errors import EdgepackError
 
 
 def write_bundle(
-    model: Model, profile: Profile, threads: int, folder: Path, *, library: bool, tuned: bool, check: bool
+    model: Model,
+    profile: Profile,
+    threads: int,
+    folder: Path,
+    *,
+    library: str | None,
+    tuned: bool,
+    check: bool,
 ) -> Bundle:
+    """`library` is its name."""
     costs = LatencyModel.load(profile, threads)
     with progress.step(f"Lowering {model.name} for {profile.name}"):
         network = costs.lower(model.graph, tuned)
-    program = assemble(network, costs.core)
+    program = with_vision(
+        _named(assemble(network, costs.core), model), network, model, costs.core, _head(model)
+    )
     with progress.step("Linking (the first time for an architecture, Zig builds its C library)"):
         link.link(program, profile, folder / "run")
         if library:
-            write_library(program, profile, folder)
+            write_library(program, profile, folder, library)
     manifest = _describe(model, profile, network, program, folder)
+    manifest = manifest.model_copy(update={"library": library and library_file(library)})
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1))
     return Bundle(folder, manifest, _checked(model, profile, Bundle(folder, manifest)) if check else None)
+
+
+def _named(program: Program, model: Model) -> Program:
+    def named(ports: tuple[Port, ...], names: list[str]) -> tuple[Port, ...]:
+        return tuple(replace(port, name=name) for port, name in zip(ports, names, strict=True))
+
+    inputs, outputs = named(program.inputs, model.graph.inputs), named(program.outputs, model.graph.outputs)
+    return replace(program, inputs=inputs, outputs=outputs)
+
+
+def _head(model: Model) -> Head | None:
+    """A task on the command line was checked already. One from a file may not suit a graph that was cut."""
+    try:
+        return find_head(model)
+    except EdgepackError as misfit:
+        progress.note(f"The program gives outputs, but no answer: {misfit}")
+        return None
 
 
 def _checked(model: Model, profile: Profile, bundle: Bundle) -> float | None:
@@ -88,6 +120,8 @@ def _describe(model: Model, profile: Profile, network: Network, program: Program
         input_dtypes=[port.dtype.name for port in program.inputs],
         output_dtypes=[port.dtype.name for port in program.outputs],
         preprocessing=model.preprocessing,
+        takes_frames=program.picture is not None,
+        task=program.head.task if program.head else None,
         macs=total_macs(model.graph),
         parameters=sum(count.parameters for count in layer_counts(model.graph)),
         weight_bytes=program.weight_bytes,

@@ -18,21 +18,23 @@ _UNLISTED = {
 }
 
 
-def written_names(library: bool) -> list[str]:
-    """The manifest comes last."""
-    return ["run", *([LIBRARY, *COMPANIONS] if library else []), MANIFEST]
+def written_names(library: str | None) -> list[str]:
+    """With this file of the library, if any. The manifest comes last."""
+    return ["run", *([library, *COMPANIONS] if library else []), MANIFEST]
 
 
-def earlier_names(out: Path, library: bool) -> set[str]:
+def earlier_names(out: Path, library: str | None) -> set[str]:
     """The files of an earlier build in `out`. Raises if a new one would replace any other."""
     try:
-        listed = read_manifest(out).companions or _UNLISTED
+        earlier = read_manifest(out)
     except EdgepackError:
         ours = set()
     else:
+        listed = earlier.companions or _UNLISTED
         # A header or a wrapper that the user has edited is the user's.
         present = {name: checksum(out / name) for name in COMPANIONS if (out / name).is_file()}
-        ours = {"run", LIBRARY, MANIFEST, *(name for name, _ in present.items() & listed.items())}
+        ours = {"run", earlier.library or LIBRARY, MANIFEST}
+        ours |= {name for name, _ in present.items() & listed.items()}
     for name in reversed(written_names(library)):
         if os.path.lexists(out / name) and (name not in ours or (out / name).is_dir()):
             raise EdgepackError(
@@ -42,7 +44,7 @@ def earlier_names(out: Path, library: bool) -> set[str]:
     return ours
 
 
-def publish(staging: Path, out: Path, library: bool) -> None:
+def publish(staging: Path, out: Path, library: str | None) -> None:
     names = written_names(library)
     stale = earlier_names(out, library) - set(names)
     with ExitStack() as files:

@@ -66,7 +66,11 @@ class Manifest(BaseModel):
     input_dtypes: list[DTypeName]
     output_dtypes: list[DTypeName]
     preprocessing: Preprocessing | None = None
-    """How the caller is to turn a picture into the input."""
+    """How a picture becomes the input."""
+    takes_frames: bool = False
+    """Whether the program does that itself."""
+    task: Literal["classify", "detect", "segment"] | None = None
+    """Of the answer that it then gives."""
     macs: int
     parameters: int
     weight_bytes: int
@@ -77,6 +81,7 @@ class Manifest(BaseModel):
     """Whether checking it needs the program's `--trace`, as a binary network does."""
     sha256: str
     """Of `run`."""
+    library: Annotated[str, Field(pattern=r"^libedgepack_\w+\.so$")] | None = None
     companions: dict[str, str] = {}
     """The checksums of the library's header and wrapper."""
     kernels: list[KernelInfo]

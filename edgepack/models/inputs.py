@@ -47,6 +47,15 @@ def read_inputs(model: Model, paths: Sequence[StrPath] | None = None) -> list[np
     return arrays
 
 
+def picture_shape(model: Model) -> Shape | None:
+    """As NCHW, if the model's only input has the shape of a picture, with its channels first or last."""
+    if len(model.input_shapes) != 1 or len(shape := model.input_shapes[0]) != 4:
+        return None
+    if shape[1] in (1, 3, 4):
+        return shape
+    return (shape[0], shape[3], *shape[1:3]) if shape[3] in (1, 3, 4) else None
+
+
 def refuse_raw_pixels(inputs: np.ndarray, model: Model, where: object) -> None:
     """Values from 0 to 255, for a model whose preprocessing gives nothing of that size."""
     steps = model.preprocessing

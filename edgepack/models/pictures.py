@@ -123,10 +123,17 @@ def resized(
     interpolation: str,
     box: tuple[float, float, float, float] | None = None,
 ) -> np.ndarray:
-    """Channel by channel: Pillow would take a fourth for alpha, and weight the others by it."""
-    method = Image.Resampling[interpolation.upper()]
+    """Channel by channel: Pillow would take a fourth for alpha, and weight the others by it.
+
+    The width comes first, as on the board. Pillow rounds in between, and its releases differ in the order.
+    """
+    method, rows = Image.Resampling[interpolation.upper()], len(pixels)
+    left, top, right, bottom = box or (0, 0, pixels.shape[1], rows)
     planes = [pixels] if pixels.shape[2] == 3 and pixels.dtype == np.uint8 else np.moveaxis(pixels, 2, 0)
-    images = [Image.fromarray(plane).resize((width, height), method, box) for plane in planes]
+    images = [
+        Image.fromarray(plane).resize((width, rows), method, (left, 0, right, rows)) for plane in planes
+    ]
+    images = [image.resize((width, height), method, (0, top, width, bottom)) for image in images]
     return np.dstack(list(map(np.asarray, images))).clip(0, 255)
 
 

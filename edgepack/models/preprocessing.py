@@ -55,7 +55,12 @@ def with_preprocessing(model: Model, given: PreprocessingSource) -> Model:
             f"--mean has {max(steps.mean):g}, but applies to pixels scaled to [0, 1]; "
             "divide the mean and the std by 255, as in --mean 127.5/255 --std 127.5/255"
         )
-    return replace(model, preprocessing=steps)
+    model = replace(model, preprocessing=steps)
+    if parts.get("task"):
+        from edgepack.models.heads import find_head
+
+        find_head(model)
+    return model
 
 
 def norms_never_saw_data(module: nn.Module) -> bool:

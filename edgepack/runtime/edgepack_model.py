@@ -2,23 +2,116 @@
 
 with Model() as model:
     y = model(x)
+    answer = model.answer(pixels, "bgr")
 """
 
 from __future__ import annotations
 
 import ctypes
+import errno
 import os
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import POINTER, c_char_p, c_float, c_int, c_int32, c_size_t, c_void_p
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 LIBRARY = Path(__file__).with_name("libedgepack_model.so")
+FORMATS = ("rgb", "bgr", "gray", "yuv420", "nv12", "nv21", "yuyv")
+COLOURS = ("bt601", "bt709", "bt601-full", "bt709-full")
+
+_NO_TASK, _CLASSIFY, _DETECT, _SEGMENT = range(4)
+_PIXEL_BYTES = {"rgb": 3, "bgr": 3, "yuyv": 2}
+_SHAPES = (
+    "rgb and bgr are (H, W, 3), gray (H, W), yuyv (H, W, 2), and the rest (H * 3 / 2, W), with even sides"
+)
 
 
 class _Tensor(ctypes.Structure):
-    _fields_ = (("rank", ctypes.c_int32), ("shape", ctypes.c_int64 * 8), ("size", ctypes.c_size_t))
+    _fields_ = (("rank", c_int32), ("shape", ctypes.c_int64 * 8), ("size", c_size_t))
+
+
+class _Port(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("type", c_char_p), ("data", c_void_p), ("bytes", c_size_t))
+
+
+class _Frame(ctypes.Structure):
+    _fields_ = (
+        *(("format", c_int), ("width", c_int32), ("height", c_int32)),
+        *(("planes", c_void_p * 3), ("strides", c_size_t * 3), ("colours", c_int)),
+    )
+
+
+class _Limits(ctypes.Structure):
+    _fields_ = (("top", c_int32), ("min_score", c_float), ("overlap", c_float))
+
+
+class _Item(ctypes.Structure):
+    _fields_ = (("index", c_int32), ("label", c_char_p), ("score", c_float), ("box", c_float * 4))
+
+
+class _Answer(ctypes.Structure):
+    _fields_ = (
+        *(("task", c_int), ("count", c_int32), ("items", POINTER(_Item)), ("map", POINTER(c_int32))),
+        *(("map_width", c_int32), ("map_height", c_int32), ("map_box", c_float * 4)),
+    )
+
+
+def _is_pillows(picture: Any) -> bool:
+    return hasattr(picture, "getbands")
+
+
+def _pixels(picture: Any, format: str | None) -> tuple[np.ndarray, str]:
+    if _is_pillows(picture):
+        if picture.mode[0] in "IF" or format not in (None, "rgb"):
+            raise ValueError("give a Pillow image of 8 bits a channel, and no format: it knows its own")
+        mode = "L" if picture.mode == "L" else "RGB"
+        picture = picture if picture.mode == mode else picture.convert(mode)
+        format = "gray" if mode == "L" else "rgb"
+    pixels = np.asarray(picture)
+    if pixels.dtype != np.uint8:
+        raise ValueError(f"the picture holds {pixels.dtype} values; give uint8, or a Pillow image")
+    if format not in FORMATS:
+        raise ValueError(f"state the pixels' format, one of {', '.join(FORMATS)}; OpenCV's is bgr")
+    return pixels, format
+
+
+def _frame(picture: Any, format: str | None, colours: str) -> tuple[_Frame, np.ndarray]:
+    """With the array that it points into. Padded rows, as of a crop, are not copied."""
+    pixels, format = _pixels(picture, format)
+    if colours not in COLOURS:
+        raise ValueError(f"colours is {colours!r}; choose one of {', '.join(COLOURS)}")
+    shape, depth = pixels.shape, _PIXEL_BYTES.get(format, 1)
+    pixels = pixels[..., None] if pixels.ndim == 2 else pixels
+    is_planar, rows, width = format.startswith(("yuv", "nv")), *(*shape, 0, 0)[:2]
+    if pixels.shape[2:] != (depth,) or (is_planar and rows % 3) or (format in FORMATS[3:] and width % 2):
+        raise ValueError(f"the picture has shape {shape}; {_SHAPES}")
+    height = rows * 2 // 3 if is_planar else rows
+    is_padded = (
+        not is_planar and pixels[:1].flags.c_contiguous and width * depth <= pixels.strides[0] <= 1 << 17
+    )
+    pixels = pixels if is_padded else np.ascontiguousarray(pixels)
+    frame = _Frame(FORMATS.index(format), min(width, 1 << 30), min(height, 1 << 30))
+    frame.planes[0], frame.strides[0] = pixels.ctypes.data, pixels.strides[0] * is_padded
+    frame.colours = COLOURS.index(colours)
+    return frame, pixels
+
+
+def _plain(answer: _Answer) -> dict[str, Any]:
+    items = []
+    for item in answer.items[: answer.count]:
+        label = None if item.label is None else item.label.decode()
+        box = {"box": item.box[:]} if answer.task == _DETECT else {}
+        items.append({"index": item.index, "label": label, "score": item.score, **box})
+    plain: dict[str, Any] = {"boxes" if answer.task == _DETECT else "classes": items}
+    if answer.task == _SEGMENT:
+        cells = np.ctypeslib.as_array(answer.map, (answer.map_height, answer.map_width))
+        plain.update(map=cells.copy(), map_box=answer.map_box[:])
+    return plain
 
 
 def _shapes(library: ctypes.CDLL, kind: str) -> list[tuple[int, ...]]:
@@ -29,7 +122,7 @@ def _shapes(library: ctypes.CDLL, kind: str) -> list[tuple[int, ...]]:
 
 
 def _pointers(arrays: list[np.ndarray]) -> ctypes.Array:
-    return (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
+    return (c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
 
 
 class Model:
@@ -39,10 +132,9 @@ class Model:
         if not 0 <= threads <= 256:
             raise ValueError(f"threads is {threads}; choose 1 to 256, or 0 for the board's cores")
         self._library = ctypes.CDLL(os.path.abspath(library), use_errno=True)
-        self._library.edgepack_load.restype = ctypes.c_void_p
         self.input_shapes = _shapes(self._library, "input")
         self.output_shapes = _shapes(self._library, "output")
-        self._handle = ctypes.c_void_p(self._library.edgepack_load(threads))
+        self._handle = c_void_p(self._call("load", c_void_p, threads))
         if not self._handle:
             error = ctypes.get_errno()
             raise OSError(error, f"cannot load the model: {os.strerror(error)}")
@@ -50,27 +142,96 @@ class Model:
         self._free = weakref.finalize(self, self._library.edgepack_free, self._handle)
         self._free.atexit = False  # a daemon thread may still be running it
 
-    def __call__(self, *inputs: np.ndarray) -> np.ndarray | tuple[np.ndarray, ...]:
-        """The output, or a tuple of several. A batch dimension of 1 may be left off an input."""
+    @property
+    def input_names(self) -> list[str]:
+        with self._held():
+            return [port.name.decode() for port in self._ports("input")]
+
+    @property
+    def output_names(self) -> list[str]:
+        with self._held():
+            return [port.name.decode() for port in self._ports("output")]
+
+    def __call__(
+        self, *inputs: Any, format: str | None = None, colours: str = "bt601"
+    ) -> np.ndarray | tuple[np.ndarray, ...]:
+        """The output, or a tuple of several. A batch dimension of 1 may be left off an input.
+
+        A Pillow image, or uint8 pixels with their `format`, is resized and normalised first.
+        """
         if len(inputs) != len(self.input_shapes):
             raise ValueError(f"the model takes {len(self.input_shapes)} input(s), not {len(inputs)}")
-        arrays = [np.asarray(array) for array in inputs]
-        for index, array in enumerate(arrays):
-            if array.dtype.kind != "f":
-                raise ValueError(
-                    f"input {index} holds {array.dtype} values, and the model takes floats; scale and "
-                    "normalise them as in training, such as (pixels / 255 - mean) / std"
-                )
-            wanted = self.input_shapes[index]
-            if wanted not in (array.shape, (1, *array.shape)):
-                raise ValueError(f"input {index} has shape {array.shape}; the model takes {wanted}")
-        arrays = [np.asarray(array, np.float32, order="C") for array in arrays]
+        is_picture = format is not None or any(map(_is_pillows, inputs))
+        arrays = [] if is_picture else [self._checked(*each) for each in enumerate(inputs)]
         outputs = [np.empty(shape, np.float32) for shape in self.output_shapes]
+        with self._held():
+            if is_picture:
+                self._run_frame(inputs[0], format, colours, None)
+                for index, port in enumerate(self._ports("output")):
+                    ctypes.memmove(outputs[index].ctypes.data, port.data, outputs[index].nbytes)
+            elif self._library.edgepack_run(self._handle, _pointers(arrays), _pointers(outputs)):
+                raise ValueError("the model has an input or output that is not float32")
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def answer(
+        self,
+        picture: Any,
+        format: str | None = None,
+        *,
+        colours: str = "bt601",
+        top: int | None = None,
+        min_score: float | None = None,
+        overlap: float | None = None,
+    ) -> dict[str, Any]:
+        """The `classes`, `boxes` or `map` of a Pillow image, or of uint8 pixels in one of FORMATS."""
+        limits = self._call("default_limits", _Limits)
+        limits.top = limits.top if top is None else max(0, min(top, 1 << 30))
+        limits.min_score = limits.min_score if min_score is None else min_score
+        limits.overlap = limits.overlap if overlap is None else overlap
+        with self._held():
+            answer = self._run_frame(picture, format, colours, ctypes.byref(limits))
+            if answer.task == _NO_TASK:
+                raise ValueError(
+                    "the model does not say what its outputs mean; call it, or build it with --task"
+                )
+            return _plain(answer)
+
+    def _call(self, name: str, result: Any, *arguments: Any) -> Any:
+        function = getattr(self._library, f"edgepack_{name}")
+        function.restype = result
+        return function(*arguments)
+
+    @contextmanager
+    def _held(self) -> Iterator[None]:
         with self._lock:
             if not self._free.alive:
                 raise ValueError("the model is closed")
-            self._library.edgepack_run(self._handle, _pointers(arrays), _pointers(outputs))
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+            yield
+
+    def _ports(self, kind: str) -> list[_Port]:
+        count = self._call(f"{kind}_count", c_int)
+        return [self._call(f"{kind}_port", _Port, self._handle, index) for index in range(count)]
+
+    def _checked(self, index: int, given: Any) -> np.ndarray:
+        array, wanted = np.asarray(given), self.input_shapes[index]
+        if array.dtype.kind != "f":
+            raise ValueError(
+                f"input {index} holds {array.dtype} values, and the model takes floats; scale and normalise "
+                'them as in training, or state the format of pixels, as in model(pixels, format="rgb")'
+            )
+        if wanted not in (array.shape, (1, *array.shape)):
+            raise ValueError(f"input {index} has shape {array.shape}; the model takes {wanted}")
+        return np.asarray(array, np.float32, order="C")
+
+    def _run_frame(self, picture: Any, format: str | None, colours: str, limits: Any) -> _Answer:
+        frame, _alive = _frame(picture, format, colours)
+        answer = self._call("run_frame", POINTER(_Answer), self._handle, ctypes.byref(frame), limits)
+        if not answer:
+            kind = MemoryError if ctypes.get_errno() == errno.ENOMEM else ValueError
+            raise kind(
+                f"cannot take the picture: {self._call('frame_error', c_char_p, self._handle).decode()}"
+            )
+        return answer.contents
 
     def close(self) -> None:
         with self._lock:

@@ -38,9 +38,13 @@ void ep_fail(int status, const char *format, ...) {
     _exit(status);
 }
 
+void ep_out_of_memory(void) {
+    ep_fail(EP_FAILED, "out of memory; ask for fewer runs or smaller frames, or free some");
+}
+
 void *ep_allocate(size_t count, size_t size) {
     void *memory = calloc(count ? count : 1, size);
-    if (!memory) ep_fail(EP_FAILED, "out of memory; ask for fewer runs, or free some");
+    if (!memory) ep_out_of_memory();
     return memory;
 }
 

@@ -11,6 +11,8 @@ typedef struct ep_output ep_output;
 /* Prints the message, removes unfinished outputs and exits. */
 _Noreturn void ep_fail(int status, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
+_Noreturn void ep_out_of_memory(void);
+
 /* Zeroed memory, or ep_fail. */
 void *ep_allocate(size_t count, size_t size);
 

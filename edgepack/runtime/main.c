@@ -3,45 +3,39 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
-#include "engine.h"
+#include "clock.h"
+#include "json.h"
 #include "marks.h"
 #include "npy.h"
-#include "options.h"
+#include "stream.h"
 
 typedef struct {
     int64_t inferences;
     double cold_ms, *samples_ms, *kernel_ms;
 } timings;
 
-static double now_ms(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1e3 + now.tv_nsec / 1e6;
-}
-
 static void count_inference(timings *times, double elapsed_ms) {
     if (times->inferences++ == 0) times->cold_ms = elapsed_ms;
 }
 
 static double infer(ep_engine *engine, timings *times) {
-    double start = now_ms();
+    double start = ep_now_ms();
     ep_engine_run(engine);
-    double elapsed_ms = now_ms() - start;
+    double elapsed_ms = ep_now_ms() - start;
     count_inference(times, elapsed_ms);
     return elapsed_ms;
 }
 
 static void infer_traced(ep_engine *engine, timings *times, ep_output *trace) {
-    double start = now_ms();
+    double start = ep_now_ms();
     for (int32_t i = 0; i < engine->model->call_count; i++) {
         const ep_call *call = &engine->model->calls[i];
         ep_engine_call(engine, i);
         ep_output_write(trace, engine->arena + call->trace_offset, call->trace_bytes);
     }
-    count_inference(times, now_ms() - start);
+    count_inference(times, ep_now_ms() - start);
 }
 
 static __attribute__((noinline)) void run_marked(ep_engine *engine, int warmup, int runs) {
@@ -60,11 +54,12 @@ static __attribute__((noinline)) void run_marked(ep_engine *engine, int warmup, 
 /* What is counted reads no clock, and starts at the same place in a page of the stack, since both vary with
  * the emulator and the environment. */
 static void infer_marked(ep_engine *engine, const ep_options *options, timings *times) {
-    double start = now_ms();
+    double start = ep_now_ms();
     volatile char padding[(uintptr_t)&start % 4096 + 1];
     padding[0] = 0;
+    (void)padding;
     run_marked(engine, options->warmup, options->profile);
-    if (options->warmup + options->profile > 0) count_inference(times, now_ms() - start);
+    if (options->warmup + options->profile > 0) count_inference(times, ep_now_ms() - start);
 }
 
 static int by_value(const void *a, const void *b) {
@@ -77,10 +72,10 @@ static void time_calls(ep_engine *engine, timings *times, size_t runs) {
     size_t calls = engine->model->call_count;
     double *taken = ep_allocate(calls, runs * sizeof *taken);
     for (size_t run = 0; run < runs; run++) {
-        double start = now_ms(), before = start;
+        double start = ep_now_ms(), before = start;
         for (size_t i = 0; i < calls; i++) {
             ep_engine_call(engine, (int32_t)i);
-            double after = now_ms();
+            double after = ep_now_ms();
             taken[i * runs + run] = after - before;
             before = after;
         }
@@ -126,7 +121,7 @@ static void print_times(const char *key, const double *values, int count) {
     printf("]");
 }
 
-static void print_report(const ep_engine *engine, const timings *times, int runs) {
+static void print_report(const ep_engine *engine, const timings *times, int runs, const char *answer) {
     printf("{\"version\": 1, \"threads\": %d, \"cpus\": [", engine->threads);
     for (int cpu = 0, listed = 0; cpu < CPU_SETSIZE; cpu++)
         if (CPU_ISSET(cpu, &engine->cpus)) printf("%s%d", listed++ ? ", " : "", cpu);
@@ -135,6 +130,7 @@ static void print_report(const ep_engine *engine, const timings *times, int runs
     print_times("kernel_ms", times->kernel_ms, times->kernel_ms ? engine->model->call_count : 0);
     printf(", \"peak_memory_bytes\": ");
     print_peak_memory();
+    if (answer) printf(", \"answer\": {%s}", answer);
     puts("}");
     if (fflush(stdout) != 0) ep_fail(EP_FAILED, "cannot print the timings: %s", strerror(errno));
 }
@@ -142,7 +138,7 @@ static void print_report(const ep_engine *engine, const timings *times, int runs
 static ep_npy *open_inputs(const ep_model *model, const char **paths) {
     ep_npy *inputs = ep_allocate(model->input_count, sizeof *inputs);
     for (int i = 0; i < model->input_count; i++) {
-        inputs[i] = ep_npy_open(paths[i], &model->inputs[i]);
+        inputs[i] = ep_npy_open(paths[i], model, &model->inputs[i]);
         if (inputs[i].batches != inputs[0].batches)
             ep_fail(EP_FAILED,
                     "%s holds %" PRId64 " batches but %s holds %" PRId64 "; give every input as many",
@@ -151,35 +147,73 @@ static ep_npy *open_inputs(const ep_model *model, const char **paths) {
     return inputs;
 }
 
-int main(int argc, char **argv) {
-    const ep_model *model = &ep_the_model;
-    ep_options options = ep_parse_options(argc, argv, model);
-    ep_guard_outputs(options.deadline_s);
-    ep_npy *inputs = open_inputs(model, options.inputs);
-    int64_t batches = model->input_count > 0 ? inputs[0].batches : 1;
-    for (int i = 0; i < model->input_count; i++) {
-        for (int o = 0; o < model->output_count; o++)
-            ep_refuse_overwrite(options.outputs[o], options.inputs[i]);
-        if (options.trace) ep_refuse_overwrite(options.trace, options.inputs[i]);
-    }
-    ep_output **outputs = ep_allocate(model->output_count, sizeof *outputs);
-    for (int i = 0; i < model->output_count; i++) {
-        outputs[i] = ep_output_open(options.outputs[i]);
-        ep_npy_write_header(outputs[i], &model->outputs[i], batches);
-    }
-    ep_output *trace = options.trace ? ep_output_open(options.trace) : NULL;
-
-    ep_pool_in_turn = options.in_turn;
-    ep_engine *engine = ep_engine_create(model, options.threads, true);
+static ep_engine *start_engine(const ep_model *model, const ep_options *options) {
+    ep_pool_in_turn = options->in_turn;
+    ep_engine *engine = ep_engine_create(model, options->threads, true);
     if (!engine)
         ep_fail(EP_FAILED,
                 "cannot get the model's memory (%.1f MB for activations) and threads: %s; free some "
                 "memory or use fewer --threads",
                 model->arena_bytes / 1e6, strerror(errno));
     ep_flush_denormals();
+    return engine;
+}
+
+static ep_vision *start_vision(const ep_engine *network) {
+    ep_vision *vision = ep_vision_create(network);
+    if (!vision) ep_out_of_memory();
+    return vision;
+}
+
+static char *answer_text(const ep_vision *vision, bool raw) {
+    char *text;
+    size_t length;
+    FILE *out = open_memstream(&text, &length);
+    if (out) ep_print_answer(out, vision, raw);
+    if (!out || fclose(out) != 0) ep_out_of_memory();
+    return text;
+}
+
+static ep_output **open_outputs(const ep_model *model, const ep_options *options, int64_t batches) {
+    for (int i = 0; i < model->input_count; i++) {
+        for (int o = 0; o < options->output_count; o++)
+            ep_refuse_overwrite(options->outputs[o], options->inputs[i]);
+        if (options->trace) ep_refuse_overwrite(options->trace, options->inputs[i]);
+    }
+    ep_output **outputs = ep_allocate(options->output_count, sizeof *outputs);
+    for (int i = 0; i < options->output_count; i++) {
+        outputs[i] = ep_output_open(options->outputs[i]);
+        ep_npy_write_header(outputs[i], &model->outputs[i], batches);
+    }
+    return outputs;
+}
+
+int main(int argc, char **argv) {
+    const ep_model *model = &ep_the_model;
+    ep_options options = ep_parse_options(argc, argv, model);
+    ep_guard_outputs(options.deadline_s);
+    if (options.frame.width) ep_stream(start_vision(start_engine(model, &options)), &options);
+
+    ep_npy *inputs = open_inputs(model, options.inputs);
+    int64_t batches = model->input_count > 0 ? inputs[0].batches : 1;
+    edgepack_frame frame = inputs[0].frame;
+    if (!frame.width) ep_check_count("output", options.output_count, model->output_count);
+    ep_output **outputs = open_outputs(model, &options, batches);
+    ep_output *trace = options.trace ? ep_output_open(options.trace) : NULL;
+
+    ep_engine *network = start_engine(model, &options);
+    ep_vision *vision = frame.width ? start_vision(network) : NULL;
+    ep_engine *engine = vision ? &vision->engine : network;
+    void *pixels = vision ? ep_allocate(ep_frame_bytes(&frame), 1) : NULL;
+    frame.planes[0] = pixels;
+    char *answer = NULL;
     timings times = {0};
     for (int64_t batch = 0; batch < batches; batch++) {
-        for (int i = 0; i < model->input_count; i++) {
+        if (vision) {
+            ep_npy_read(&inputs[0], pixels, ep_frame_bytes(&frame));
+            if (!ep_vision_aim(vision, &frame, options.limits)) ep_out_of_memory();
+        }
+        for (int i = 0; i < model->input_count && !vision; i++) {
             const ep_tensor *tensor = &model->inputs[i];
             ep_npy_read(&inputs[i], engine->arena + tensor->offset, ep_tensor_bytes(tensor));
         }
@@ -188,16 +222,20 @@ int main(int argc, char **argv) {
             infer_traced(engine, &times, trace);
         else if (batch > 0 || times.inferences == 0)
             infer(engine, &times);
-        for (int i = 0; i < model->output_count; i++) {
+        if (vision && batch == 0) answer = answer_text(vision, options.raw);
+        for (int i = 0; i < options.output_count; i++) {
             const ep_tensor *tensor = &model->outputs[i];
             ep_output_write(outputs[i], engine->arena + tensor->offset, ep_tensor_bytes(tensor));
         }
     }
     for (int i = 0; i < model->input_count; i++) ep_npy_close(&inputs[i]);
     ep_outputs_commit();
-    print_report(engine, &times, options.runs);
+    print_report(engine, &times, options.runs, answer);
 
-    ep_engine_free(engine);
+    ep_vision_free(vision);
+    ep_engine_free(network);
+    free(answer);
+    free(pixels);
     free(times.samples_ms);
     free(times.kernel_ms);
     free(inputs);

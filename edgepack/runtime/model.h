@@ -2,8 +2,7 @@
 #ifndef EDGEPACK_MODEL_H
 #define EDGEPACK_MODEL_H
 
-#include <stddef.h>
-#include <stdint.h>
+#include "edgepack.h"
 
 #define EP_MAX_RANK 8
 
@@ -49,7 +48,38 @@ typedef struct {
     int32_t rank;
     int64_t shape[EP_MAX_RANK];
     ep_dtype dtype;
+    const char *name;
 } ep_tensor;
+
+/* How a frame becomes what the first layer reads. */
+typedef struct {
+    ep_kernel across, down;
+    int32_t band, scratch_bytes; /* of those kernels */
+    int32_t channels, height, width, bgr, bicubic, resize;
+    enum { EP_CROP, EP_STRETCH, EP_LETTERBOX } fit;
+    size_t table_offset; /* in the weights: what each level of each channel becomes */
+    size_t offset;       /* in the arena */
+    int32_t first_call;  /* those before it only bring the input there */
+} ep_picture;
+
+/* Floats in the arena, of which each cell has some. A cell stride of 0 means that there are none. */
+typedef struct {
+    size_t offset;
+    int32_t cell_stride, part_stride;
+} ep_field;
+
+/* What the outputs mean. A cell is a detector's anchor or a segmenter's pixel; a classifier has one. */
+typedef struct {
+    edgepack_task task;
+    int32_t cells, classes, first_class, map_width;
+    ep_field scores, boxes, presence, index;
+    enum { EP_AS_GIVEN, EP_SOFTMAX, EP_THRESHOLD } activation;
+    float threshold;
+    int32_t centred; /* a box is a centre and a size, instead of two corners */
+    float units[2];  /* of a box, in the input's pixels */
+    const char *const *labels;
+    int32_t label_count;
+} ep_head;
 
 /* Kernels expect the arena, the zeros and each scratch to be aligned to 64 bytes. */
 typedef struct {
@@ -63,6 +93,10 @@ typedef struct {
     size_t weight_bytes, arena_bytes, zeros_bytes, thread_scratch_bytes, shared_scratch_bytes;
     /* The board's cluster: its CPU part id (0 for any) and how many threads to use by default. */
     int32_t cpu_part, threads;
+    const ep_picture *picture;
+    const char *no_picture; /* why there is none, and what to do */
+    ep_head head;
+    int32_t takes_levels; /* the input is pixels from 0 to 255, as they are */
 } ep_model;
 
 extern const ep_model ep_the_model;

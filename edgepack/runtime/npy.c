@@ -6,6 +6,8 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "frames.h"
+
 #define MAGIC "\x93NUMPY"
 #define MAGIC_BYTES 6
 #define MAX_HEADER_BYTES 10000 /* NumPy's own limit */
@@ -141,41 +143,71 @@ static int64_t count_batches(const header *h, const ep_tensor *tensor) {
 }
 
 /* Finds a short or long file before any work is done. A pipe shows its length only as it is read. */
-static void check_length(ep_npy *input, const ep_tensor *tensor) {
+static void check_length(ep_npy *input, int64_t batch_bytes) {
     struct stat status;
     if (fstat(fileno(input->file), &status) != 0 || !S_ISREG(status.st_mode)) return;
-    int64_t batch_bytes = input->doubles ? sizeof(double) : tensor->dtype.bytes;
-    for (int axis = 0; axis < tensor->rank; axis++) batch_bytes *= tensor->shape[axis];
     int64_t data_bytes = status.st_size - ftello(input->file);
     if (data_bytes / input->batches < batch_bytes) cut_short(input);
     if (data_bytes != batch_bytes * input->batches) too_long(input);
 }
 
-ep_npy ep_npy_open(const char *path, const ep_tensor *tensor) {
+static void take_pixels(ep_npy *input, const header *h) {
+    char found[SHAPE_TEXT_BYTES];
+    shape_text(found, h->shape, h->rank);
+    const int64_t *sides = h->shape + (h->rank == 4);
+    int64_t channels = h->rank == 2 ? 1 : h->rank == 3 || h->rank == 4 ? sides[2] : 0;
+    input->batches = h->rank == 4 ? h->shape[0] : 1;
+    if ((channels != 1 && channels != 3) || input->batches < 1 || input->batches > MAX_DIMENSION)
+        ep_fail(EP_FAILED, "%s has bytes of shape %s; pixels are (H, W, 3) for RGB or (H, W) for grey",
+                input->path, found);
+    input->frame = (edgepack_frame){.format = channels == 3 ? EDGEPACK_RGB : EDGEPACK_GRAY,
+                                    .height = sides[0] > MAX_DIMENSION ? 0 : (int32_t)sides[0],
+                                    .width = sides[1] > MAX_DIMENSION ? 0 : (int32_t)sides[1]};
+    const char *fault = ep_frame_complete(&input->frame);
+    if (fault) ep_fail(EP_FAILED, "%s has shape %s, but %s; resize it", input->path, found, fault);
+    check_length(input, ep_frame_bytes(&input->frame));
+}
+
+ep_npy ep_npy_open(const char *path, const ep_model *model, const ep_tensor *tensor) {
     ep_npy input = {.path = path, .file = fopen(path, "rb")};
     if (!input.file) cannot_read(&input);
     header h = read_header(&input);
     const ep_dtype *dtype = &tensor->dtype;
     bool takes_floats = strcmp(dtype->npy, "<f4") == 0;
-    input.doubles = takes_floats && strcmp(h.type, "<f8") == 0;
-    if (!input.doubles && strcmp(h.type, dtype->npy) != 0)
+    bool has_bytes = takes_floats && strcmp(h.type, "|u1") == 0;
+    input.batches = count_batches(&h, tensor);
+    if (takes_floats && strcmp(h.type, "<f8") == 0) input.stored = EP_DOUBLES;
+    if (has_bytes && model->takes_levels && (input.batches || !model->picture)) input.stored = EP_LEVELS;
+    bool has_pixels = has_bytes && model->picture && input.stored == EP_SAME;
+    if (has_bytes && !has_pixels && input.stored == EP_SAME)
+        ep_fail(
+            EP_FAILED,
+            "%s holds '|u1' values, not float32 or float64; scale and normalise them as in training. This "
+            "program takes no pixels: %s",
+            path, model->no_picture);
+    if (!has_pixels && input.stored == EP_SAME && strcmp(h.type, dtype->npy) != 0)
         ep_fail(EP_FAILED,
                 "%s holds '%s' values, not %s%s; %ssave it with numpy.save(path, x.astype(numpy.%s))", path,
                 h.type, dtype->name, takes_floats ? " or float64" : "",
                 takes_floats ? "scale and normalise them as in training, then " : "", dtype->name);
     if (h.fortran_order) ep_fail(EP_FAILED, "%s is in Fortran order; " REMEDY, path);
-    input.batches = count_batches(&h, tensor);
+    if (has_pixels) {
+        take_pixels(&input, &h);
+        return input;
+    }
     if (input.batches == 0) {
         char found[SHAPE_TEXT_BYTES], wanted[SHAPE_TEXT_BYTES];
         ep_fail(EP_FAILED, "%s has shape %s; the model takes %s, or a multiple of its first dimension", path,
                 shape_text(found, h.shape, h.rank), shape_text(wanted, tensor->shape, tensor->rank));
     }
-    check_length(&input, tensor);
+    int64_t batch_bytes = input.stored == EP_DOUBLES ? sizeof(double) : has_bytes ? 1 : dtype->bytes;
+    for (int axis = 0; axis < tensor->rank; axis++) batch_bytes *= tensor->shape[axis];
+    check_length(&input, batch_bytes);
     return input;
 }
 
 void ep_npy_read(ep_npy *input, void *data, size_t bytes) {
-    if (!input->doubles) {
+    if (input->stored == EP_SAME) {
         read_exactly(input, data, bytes);
         return;
     }
@@ -185,8 +217,9 @@ void ep_npy_read(ep_npy *input, void *data, size_t bytes) {
     double chunk[CHUNK];
     for (size_t done = 0; done < count; done += CHUNK) {
         size_t taken = count - done < CHUNK ? count - done : CHUNK;
-        read_exactly(input, chunk, taken * sizeof *chunk);
-        for (size_t i = 0; i < taken; i++) values[done + i] = (float)chunk[i];
+        read_exactly(input, chunk, taken * (input->stored == EP_DOUBLES ? sizeof *chunk : 1));
+        for (size_t i = 0; i < taken; i++)
+            values[done + i] = input->stored == EP_DOUBLES ? (float)chunk[i] : ((uint8_t *)chunk)[i];
     }
 }
 

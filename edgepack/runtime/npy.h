@@ -11,13 +11,14 @@
 typedef struct {
     const char *path;
     FILE *file;
-    bool doubles;
-    int64_t batches; /* how many times the file holds the tensor */
+    enum { EP_SAME, EP_DOUBLES, EP_LEVELS } stored;
+    int64_t batches;      /* how many times the file holds the tensor */
+    edgepack_frame frame; /* complete, if the file holds pixels instead; else its width is 0 */
 } ep_npy;
 
 /* Accepts the tensor's type, or float64 for float32, in C order, shaped like `tensor`, with its first
- * dimension multiplied, or without it if it is 1. */
-ep_npy ep_npy_open(const char *path, const ep_tensor *tensor);
+ * dimension multiplied, or without it if it is 1. Or bytes: pixels, for a model that takes them. */
+ep_npy ep_npy_open(const char *path, const ep_model *model, const ep_tensor *tensor);
 void ep_npy_read(ep_npy *input, void *data, size_t bytes);
 
 /* Fails if anything is left. */

@@ -10,10 +10,17 @@ typedef struct {
     const char **inputs, **outputs; /* one for each of the model's; the caller frees the arrays */
     const char *trace;
     int runs, warmup, profile, threads, deadline_s;
+    int output_count; /* 0 if none are to be saved, which only pixels allow */
     bool marks, in_turn;
+    edgepack_frame frame; /* of --frames, complete; else its width is 0 */
+    edgepack_limits limits;
+    bool drop, raw;
 } ep_options;
 
 /* Exits after --help, or with a message about bad usage. */
 ep_options ep_parse_options(int argc, char **argv, const ep_model *model);
+
+/* Fails unless the option was given once for each. */
+void ep_check_count(const char *kind, int given, int wanted);
 
 #endif

@@ -23,7 +23,7 @@ int32_t ep_suppress(const float *boxes, float *scores, const int32_t *classes, i
         int32_t best = -1;
         for (int32_t i = 0; i < count; i++) {
             if (!(scores[i] > least_score)) continue;
-            if (last >= 0 && (!classes || classes[i] == classes[last]) &&
+            if (boxes && last >= 0 && (!classes || classes[i] == classes[last]) &&
                 overlaps(boxes + 4 * i, boxes + 4 * last, overlap))
                 scores[i] = -INFINITY;
             else if (best < 0 || scores[i] > scores[best])

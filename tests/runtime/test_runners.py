@@ -8,7 +8,6 @@ from edgepack.boards import runner
 from edgepack.boards.local import LocalRunner
 from edgepack.boards.qemu import QemuRunner
 from edgepack.boards.runner import Job
-from edgepack.compiler.library import write_library
 from edgepack.compiler.program import Port
 from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.timing import price
@@ -91,5 +90,3 @@ def test_a_port_of_bytes_passes_them_whole_and_refuses_floats(objects, tmp_path,
         np.testing.assert_array_equal(output, expected, strict=True)
     with pytest.raises(EdgepackError, match="holds '<f4' values, not uint8"):
         programs.runner_for(board).run(Job(job.program, [x.astype(np.float32) for x in inputs], 2))
-    with pytest.raises(EdgepackError, match="C library passes only float32"):
-        write_library(program, load_profile(board), tmp_path)

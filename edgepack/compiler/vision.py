@@ -1,0 +1,72 @@
+"""Adding to a Program the way from a frame to its first layer, and from its outputs to an answer."""
+
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+
+from edgepack.compiler import codegen
+from edgepack.compiler.program import Picture, Program
+from edgepack.compiler.steps import Network
+from edgepack.formats.head import Head
+from edgepack.formats.preprocessing import LETTERBOX_LEVEL
+from edgepack.graph.graph import Shape
+from edgepack.hardware.core import Core, round_up
+from edgepack.kernels.base import Kernel
+from edgepack.kernels.frames import Across, Down, band_of
+from edgepack.kernels.layout import Transpose
+from edgepack.models.inputs import picture_shape
+from edgepack.models.model import Model
+from edgepack.models.pictures import normalise
+
+_LEVELS = np.arange(256, dtype=np.uint8)
+
+
+def with_vision(program: Program, network: Network, model: Model, core: Core, head: Head | None) -> Program:
+    """A model that takes no frames gets the reason, for its program to give."""
+    shape, steps = picture_shape(model), model.preprocessing
+    if shape is None or shape[0] != 1 or shape[1] not in (1, 3):
+        return program
+    if not (steps and steps.normalises):
+        reason = "the model does not say how pictures are normalised; build it with --mean and --std"
+        return replace(program, no_picture=reason)
+    _, channels, height, width = shape
+    # The table is in the model's order of channels, and so are the levels that are looked up in it.
+    table = normalise(np.repeat(_LEVELS[None, :, None], channels, 2), steps).reshape(channels, -1)
+    takes_levels = np.allclose(table, _LEVELS, atol=1e-3)
+    offset, first_call = program.inputs[0].offset, 0
+    pitches = (1, height * width) if model.input_shapes[0] == shape else (channels, 1)
+    if entry := _entry(network, shape):
+        offset, first_call, pitches = program.calls[0].args[-1].offset, 1, (entry.pitch, 1)
+    down = Down(core, channels, height, width, table.dtype.name, *pitches, LETTERBOX_LEVEL)
+    codes = [_compiled(core, kernel) for kernel in (Across(core), down)]
+    table_offset = round_up(program.weight_bytes, 64)
+    picture = Picture(
+        *(codes[0].symbol, codes[1].symbol, band_of(core), down.launch.scratch_bytes),
+        *(shape, steps, table_offset, offset, first_call),
+    )
+    return replace(
+        program,
+        objects=(*program.objects, *(code.path for code in codes)),
+        weights=(*program.weights, (table_offset, table)),
+        weight_bytes=table_offset + table.nbytes,
+        picture=picture,
+        head=head,
+        takes_levels=takes_levels,
+    )
+
+
+def _entry(network: Network, shape: Shape) -> Transpose | None:
+    """The first kernel, if it only brings the input to the layers' layout, and nothing else reads that."""
+    (given, given_shape, _), (first, *others) = network.inputs[0], network.steps
+    readers = [*(step.operands for step in others), *network.outputs]
+    kernel, is_alone = first.kernel, not any(each is given for reader in readers for each in reader)
+    if isinstance(kernel, Transpose) and kernel.to_image and first.operands[0] is given and is_alone:
+        is_whole = given_shape == shape and (kernel.channels, kernel.pixels) == (shape[1], prod(shape[2:]))
+        return kernel if is_whole else None
+    return None
+
+
+def _compiled(core: Core, kernel: Kernel) -> codegen.Compiled:
+    symbol = codegen.symbol_of(core, kernel)
+    return codegen.cached(symbol) or codegen.compile_kernel(core, kernel, symbol)

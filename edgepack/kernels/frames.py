@@ -1,0 +1,205 @@
+"""From a camera's frame to a network's input: Pillow's two passes of resampling, in its own fixed point.
+
+A frame's size and format are known only on the board, so `runtime/frames.c` works out the taps and tells
+these kernels of them in the records of `runtime/frames.h`. Both passes filter across whole vectors. For that
+the first turns a band of rows on its side: any byte of a row is then a vector, whatever the format.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+from tvm import tirx
+
+from edgepack.hardware.core import Core, round_up
+from edgepack.hardware.cost import Work
+from edgepack.kernels.base import Kernel, Launch
+from edgepack.kernels.builder import Builder, Expr, Ptr, lanes_of, splat, typed_like
+
+_SIDE = 16
+_TAP_BITS, _COLOUR_BITS = 22, 20
+
+# Each field is a word: a number, or the address of elements of the type after its colon.
+_PLANE = "pixels:uint8 stride rows bytes first_channel end_channel"
+_CHANNEL = (
+    "offset step narrowed:uint8 across_starts:int32 across_weights:int32 across_taps "
+    "down_starts:int32 down_weights:int32 down_taps"
+)
+_PLACE = "left top width height pitch channels colours:int32 mixes"
+_AT_PLACE, _AT_TABLE, _AT_TARGET, _AT_PLANES, _AT_CHANNELS = 0, 1, 2, 3, 6
+
+
+def band_of(core: Core) -> int:
+    """How many bytes are filtered at once."""
+    return min(core.vector_bytes, 2 * _SIDE)
+
+
+def _record(b: Builder, position: Expr, fields: str) -> SimpleNamespace:
+    words = b.argument(position, str(b.begin.ty.dtype))
+    values = {}
+    for index, field in enumerate(fields.split()):
+        name, _, element = field.partition(":")
+        word = b.load(words + index, 1)
+        values[name] = b.at(word, element) if element else word
+    return SimpleNamespace(**values)
+
+
+def _turned(b: Builder, vectors: list[Expr]) -> list[Expr]:
+    """Each 16 lanes of 16 vectors, transposed."""
+    lanes, half = lanes_of(vectors[0]), _SIDE // 2
+    zips = [
+        [i // _SIDE * _SIDE + start + i % _SIDE // 2 + i % 2 * lanes for i in range(lanes)]
+        for start in (0, half)
+    ]
+    for _ in range(4):
+        vectors = [b.let(tirx.Shuffle([vectors[i], vectors[i + half]], z)) for i in range(half) for z in zips]
+    return vectors
+
+
+def _product(levels: Expr, weight: Expr) -> Expr:
+    return levels.astype(typed_like(levels, "int32")) * splat(weight, lanes_of(levels))
+
+
+def _levels(b: Builder, total: Expr, bits: int) -> Expr:
+    """Shifted and clipped to bytes. The upper halves alone decide, and take half the instructions."""
+    lanes = lanes_of(total)
+    halves = (total >> splat(16, lanes, "int32")).astype(typed_like(total, "int16"))
+    halves = halves >> splat(bits - 16, lanes, "int16")
+    clipped = tirx.min(tirx.max(halves, splat(0, lanes, "int16")), splat(255, lanes, "int16"))
+    return b.let(clipped.astype(typed_like(total, "uint8")))
+
+
+def _filtered(b: Builder, first: Ptr, distance: Expr, weights: Ptr, taps: Expr) -> Expr:
+    lanes = band_of(b.core)
+    total = b.register(splat(1 << _TAP_BITS - 1, lanes, "int32"))
+    with b.loop(taps) as tap:
+        total.set(total.get() + _product(b.load(first + tap * distance, lanes), b.load(weights + tap, 1)))
+    return _levels(b, total.get(), _TAP_BITS)
+
+
+def _blocks(b: Builder, count: Expr, size: int) -> Iterator[Expr]:
+    with b.loop(tirx.truncdiv(count + (size - 1), size)) as index:
+        yield b.let(index * size)
+
+
+class _OfAnyFrame(Kernel):
+    @property
+    def work(self) -> Work:
+        """None can be stated before the frame's size is known."""
+        return Work(())
+
+
+@dataclass(frozen=True)
+class Across(_OfAnyFrame):
+    """Narrows each channel of a plane to the input's width. A stage is a plane, and a task a band of rows."""
+
+    core: Core
+
+    name = "frame_across"
+
+    @property
+    def launch(self) -> Launch:
+        return Launch(())
+
+    def emit(self, b: Builder) -> None:
+        band = band_of(self.core)
+        place, plane = _record(b, _AT_PLACE, _PLACE), _record(b, b.stage + _AT_PLANES, _PLANE)
+        square = b.pointer(b.scratch().address, "uint8")
+        columns = square + _SIDE * band
+        with b.loop(b.end, b.begin) as task:
+            self._turn(b, plane, b.let(task * band), columns)
+            with b.loop(plane.end_channel, plane.first_channel) as index:
+                channel = _record(b, index + _AT_CHANNELS, _CHANNEL)
+                taps, distance = channel.across_taps, b.let(channel.step * band)
+                for left in _blocks(b, place.width, _SIDE):
+                    with b.loop(_SIDE) as x:
+                        start = b.load(channel.across_starts + (left + x), 1)
+                        first = columns + (channel.offset * band + start * distance)
+                        weights = channel.across_weights + (left + x) * taps
+                        b.store(square + x * band, _filtered(b, first, distance, weights, taps))
+                    rows = _turned(b, [b.load(square + x * band, band) for x in range(_SIDE)])
+                    target = channel.narrowed + (task * band * place.pitch + left)
+                    for y in range(band):
+                        part = range(y // _SIDE * _SIDE, (y // _SIDE + 1) * _SIDE)
+                        b.store(target + y * place.pitch, tirx.Shuffle([rows[y % _SIDE]], list(part)))
+
+    def _turn(self, b: Builder, plane: SimpleNamespace, top: Expr, columns: Ptr) -> None:
+        """The last row and the last 16 bytes are read again, in place of whatever lies beyond them."""
+        band = band_of(self.core)
+        rows = [plane.pixels + b.let(tirx.min(top + y, plane.rows - 1) * plane.stride) for y in range(band)]
+        for start in _blocks(b, plane.bytes, _SIDE):
+            left = b.let(tirx.min(start, plane.bytes - _SIDE))
+            loaded = [b.load(row + left, _SIDE) for row in rows]
+            joined = [b.let(tirx.Shuffle(loaded[y::_SIDE], list(range(band)))) for y in range(_SIDE)]
+            for x, column in enumerate(_turned(b, joined)):
+                b.store(columns + left * band + x * band, column)
+
+
+@dataclass(frozen=True)
+class Down(_OfAnyFrame):
+    """Makes a row of the input a task: filters, mixes colours, and looks each level up in a table.
+
+    The table holds what the first layer is to read, so no normalisation or precision changes this code.
+    """
+
+    core: Core
+    channels: int
+    height: int
+    width: int
+    word: str
+    pixel_pitch: int
+    channel_pitch: int
+    margin: int
+    """The level around a picture that does not fill the input."""
+
+    name = "frame_down"
+
+    @property
+    def _line_bytes(self) -> int:
+        return round_up(self.width, band_of(self.core)) + band_of(self.core)
+
+    @property
+    def launch(self) -> Launch:
+        return Launch((self.height,), scratch_bytes=3 * self._line_bytes)
+
+    def emit(self, b: Builder) -> None:
+        band = band_of(self.core)
+        place, grey = _record(b, _AT_PLACE, _PLACE), splat(self.margin, band, "uint8")
+        table, target = b.argument(_AT_TABLE, self.word), b.argument(_AT_TARGET, self.word)
+        scratch = b.pointer(b.scratch().address, "uint8")
+        lines = [scratch + index * self._line_bytes for index in range(3)]
+        with b.loop(b.end, b.begin) as y:
+            with b.loop(3 * self._line_bytes // band) as block:
+                b.store(scratch + block * band, grey)
+            row = b.let(y - place.top)
+            with b.when(tirx.all(row >= 0, row < place.height)):
+                with b.loop(place.channels) as index:
+                    self._filter(b, place, index, row, scratch + (index * self._line_bytes + place.left))
+                with b.when(place.mixes > 0):
+                    self._mix(b, place, [line + place.left for line in lines])
+                for line in lines:
+                    b.store(line + (place.left + place.width), grey)
+            for left, count in b.tiles(self.width, 4):
+                pixel = target + (y * self.width + left) * self.pixel_pitch
+                places = [(x, c) for x in range(count) for c in range(self.channels)]
+                levels = [b.load(lines[c] + left + x, 1).astype(b.begin.ty.dtype) for x, c in places]
+                values = [b.load(table + at + 256 * c, 1) for at, (_, c) in zip(levels, places, strict=True)]
+                for value, (x, c) in zip(values, places, strict=True):
+                    b.store(pixel + (x * self.pixel_pitch + c * self.channel_pitch), value)
+
+    def _filter(self, b: Builder, place: SimpleNamespace, index: Expr, row: Expr, line: Ptr) -> None:
+        channel = _record(b, index + _AT_CHANNELS, _CHANNEL)
+        first = channel.narrowed + b.let(b.load(channel.down_starts + row, 1) * place.pitch)
+        weights = channel.down_weights + row * channel.down_taps
+        for left in _blocks(b, place.width, band_of(self.core)):
+            b.store(line + left, _filtered(b, first + left, place.pitch, weights, channel.down_taps))
+
+    def _mix(self, b: Builder, place: SimpleNamespace, lines: Sequence[Ptr]) -> None:
+        """A row of the matrix has three weights, then a constant."""
+        band = band_of(self.core)
+        for left in _blocks(b, place.width, band):
+            levels = [b.load(line + left, band) for line in lines]
+            for c in range(self.channels):
+                *weights, constant = (b.load(place.colours + (4 * c + i), 1) for i in range(4))
+                total = sum(map(_product, levels, weights), splat(constant, band))
+                b.store(lines[c] + left, _levels(b, total, _COLOUR_BITS))

@@ -1,0 +1,240 @@
+"""What a model's outputs mean. A task that nobody stated is inferred only where nothing else would fit."""
+
+from contextlib import suppress
+from functools import cached_property
+from math import prod
+
+import numpy as np
+import torch
+
+from edgepack.formats.head import Field, Head
+from edgepack.graph.graph import Shape
+from edgepack.graph.ops import run_graph
+from edgepack.models.inputs import picture_shape
+from edgepack.models.model import Model
+from edgepack.util.errors import EdgepackError
+
+_IMAGENET_WIDTHS = (1000, 1001)
+_YOLO_STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
+_MOST_CHOSEN_BOXES = 1000
+_MOST_SHARES = 4  # A box that is given in shares of the input may reach well outside it.
+_KEEP_THE_RANGE = ("reshape", "permute", "dropout", "resize", "quantise", "dequantise")
+_WANTED = {
+    "classify": "one output of shape [1, classes]",
+    "segment": "a first output of shape [1, classes, height, width], or a map of class numbers",
+    "detect": "a YOLO's or an SSD's outputs, in a shape that shows which; name the head with --task yolov5, "
+    "yolov8, yolov10 or ssd",
+    "yolov5": "a first output of shape [1, boxes, 5 + classes]",
+    "yolov8": "a first output of shape [1, 4 + classes, boxes]",
+    "yolov10": "a first output of shape [1, boxes, 6]",
+    "ssd": "outputs of shapes [1, boxes, 1 + classes] and [1, boxes, 4]",
+}
+
+
+def find_head(model: Model) -> Head | None:
+    """None if there is no task. Raises if the outputs do not fit the one that is stated."""
+    task = model.preprocessing and model.preprocessing.task
+    if task == "none" or (shape := picture_shape(model)) is None or shape[0] != 1:
+        return None
+    outputs = _Outputs(model, shape)
+    if not task:
+        with suppress(EdgepackError):
+            return outputs.inferred()
+        return None
+    if head := getattr(outputs, task)():
+        return head
+    named = f" for {len(outputs.names)} named classes" * bool(outputs.names)
+    raise EdgepackError(
+        f"{model.name} gives {', '.join(str(list(shape)) for shape in outputs.shapes)}{named}, and the task "
+        f"{task} takes {_WANTED[task]}; correct --task or --classes"
+    )
+
+
+class _Outputs:
+    """A method for each task, which gives None for shapes that do not fit it."""
+
+    def __init__(self, model: Model, picture: Shape) -> None:
+        self._model, self._graph, self._size = model, model.graph, (picture[3], picture[2])
+        self.shapes = [self._graph.shapes[name] for name in self._graph.outputs]
+        self.names = (model.preprocessing and model.preprocessing.classes) or ()
+
+    @cached_property
+    def _sample(self) -> list[np.ndarray]:
+        """The outputs for noise, which show what a shape cannot: units, and whether a head is decoded."""
+        noise = torch.rand(self._model.input_shapes[0], generator=torch.Generator().manual_seed(0))
+        with torch.no_grad():
+            return [output[0].numpy() for output in run_graph(self._graph, noise)]
+
+    @property
+    def _last_operator(self) -> str | None:
+        node = self._graph.producers.get(self._graph.outputs[0])
+        while node and node.op in _KEEP_THE_RANGE:
+            node = self._graph.producers.get(node.inputs[0])
+        return node.op if node else None
+
+    def _is_grid(self, cells: int, anchors: int) -> bool:
+        """Whether a YOLO with so many anchors to a cell has this many boxes."""
+        return any(
+            cells == anchors * sum(prod(-(-side // stride) for side in self._size) for stride in strides)
+            for strides in _YOLO_STRIDES
+        )
+
+    def _fits(self, classes: int) -> bool:
+        return classes >= 1 and len(self.names) in (0, classes)
+
+    def inferred(self) -> Head | None:
+        """An embedding has a classifier's shape, and poses a detector's: only names tell them apart."""
+        if len(self.shapes) > 1:
+            return None
+        if head := self.classify():
+            is_plain = self.names or head.classes in _IMAGENET_WIDTHS
+            return head if is_plain or self._last_operator in ("softmax", "log_softmax") else None
+        (shape,), count = self.shapes, len(self.names)
+        if count > 1 and len(shape) == 4 and shape[1] == count:
+            return self.segment()
+        if count and len(shape) == 3 and shape[1] == 4 + count and self._is_grid(shape[2], 1):
+            return self.yolov8()
+        if count and len(shape) == 3 and shape[2] == 5 + count and self._is_grid(shape[1], 3):
+            return self.yolov5()
+        return None
+
+    def classify(self) -> Head | None:
+        shape, count = self.shapes[0], prod(self.shapes[0])
+        if count < 2 or count not in shape or not self._fits(count):
+            return None
+        is_final = self._last_operator in ("softmax", "sigmoid")
+        scores = Field(0, 0, count, 1)
+        return Head(
+            "classify", 1, count, self.names, scores, activation="as_given" if is_final else "softmax"
+        )
+
+    def segment(self) -> Head | None:
+        shape = self.shapes[0]
+        if len(shape) not in (3, 4) or shape[0] != 1:
+            return None
+        classes, height, width = shape[-3:]
+        is_last = len(shape) == 4 and self._model.input_shapes[0][1] not in (1, 3) and width < classes
+        if is_last:
+            height, width, classes = shape[1:]
+        cells, plain = height * width, Field(0, 0, 1, 0)
+        if classes > 1:
+            scores = Field(0, 0, classes, 1) if is_last else Field(0, 0, 1, cells)
+            return (
+                Head("segment", cells, classes, self.names, scores, map_width=width)
+                if self._fits(classes)
+                else None
+            )
+        is_chance = self._last_operator == "sigmoid"
+        if not is_chance and _are_whole(self._sample[0]):
+            return Head("segment", cells, len(self.names) or 256, self.names, index=plain, map_width=width)
+        if len(self.names) > 2:
+            return None
+        names = ("background", *self.names)[-2:] if self.names else ()
+        return Head(
+            "segment",
+            cells,
+            2,
+            names,
+            plain,
+            activation="threshold",
+            threshold=is_chance / 2,
+            map_width=width,
+        )
+
+    def detect(self) -> Head | None:
+        if len(self.shapes) == 2 and all(len(shape) == 3 for shape in self.shapes):
+            return self.ssd()
+        # The other outputs of a YOLOv5 are its raw maps. Masks are a task that this is not.
+        if len(self.shapes[0]) != 3 or any(len(shape) != 5 for shape in self.shapes[1:]):
+            return None
+        (_, rows, columns), count = self.shapes[0], len(self.names)
+        if columns == 6 and rows <= _MOST_CHOSEN_BOXES and not self._is_grid(rows, 3):
+            with suppress(EdgepackError):
+                return self.yolov10()
+        if columns == 5 + count if count else self._is_grid(rows, 3):
+            return self.yolov5()
+        return self.yolov8() if count or rows < columns else None
+
+    def yolov5(self) -> Head | None:
+        if len(self.shapes[0]) != 3 or self.shapes[0][0] != 1 or not self._fits(self.shapes[0][2] - 5):
+            return None
+        _, cells, parts = self.shapes[0]
+        boxes, presence, scores = (Field(0, start, parts, 1) for start in (0, 4, 5))
+        units = self._yolo_units(self._sample[0])
+        return Head(
+            "detect", cells, parts - 5, self.names, scores, None, boxes, presence, centred=True, units=units
+        )
+
+    def yolov8(self) -> Head | None:
+        if len(self.shapes[0]) != 3 or self.shapes[0][0] != 1:
+            return None
+        _, rows, columns = self.shapes[0]
+        in_rows = rows != 4 + len(self.names) if self.names else rows > columns
+        cells, parts = (rows, columns) if in_rows else (columns, rows)
+        if not self._fits(parts - 4):
+            return None
+        strides = (parts, 1) if in_rows else (1, cells)
+        boxes, scores = (Field(0, part * strides[1], *strides) for part in (0, 4))
+        units = self._yolo_units(self._sample[0] if in_rows else self._sample[0].T)
+        return Head("detect", cells, parts - 4, self.names, scores, None, boxes, centred=True, units=units)
+
+    def yolov10(self) -> Head | None:
+        if len(self.shapes[0]) != 3 or self.shapes[0][::2] != (1, 6):
+            return None
+        self._require(_are_whole(self._sample[0][:, 5]), "rows do not end in a class's number")
+        boxes, scores, index = (Field(0, start, 6, 1) for start in (0, 4, 5))
+        return Head("detect", self.shapes[0][1], 1, self.names, scores, index, boxes)
+
+    def ssd(self) -> Head | None:
+        if len(self.shapes) != 2 or {shape[:-1] for shape in self.shapes} != {(1, *self.shapes[0][1:2])}:
+            return None
+        # With three classes both outputs are four wide.
+        placed = [at for at, shape in enumerate(self.shapes) if shape[2] == 4]
+        placed.sort(key=lambda at: (_are_shares(self._sample[at]), -_in_order(self._sample[at])))
+        if not placed:
+            return None
+        at = placed[0]
+        _, cells, classes = self.shapes[1 - at]
+        names = ("background", *self.names) if len(self.names) == classes - 1 else self.names
+        if classes < 2 or len(names) not in (0, classes):
+            return None
+        boxes, scores = self._sample[at], self._sample[1 - at]
+        self._require(_in_order(boxes) >= 0.9, "boxes are not corners, but perhaps offsets from anchors")
+        return Head(
+            *("detect", cells, classes, names, Field(1 - at, 0, classes, 1), None, Field(at, 0, 4, 1)),
+            first_class=1,
+            activation="as_given" if _are_chances(scores) else "softmax",
+            units=self._units(boxes),
+        )
+
+    def _yolo_units(self, rows: np.ndarray) -> tuple[float, float]:
+        self._require(np.mean(rows[:, 2:4] >= 0) >= 0.9, "boxes are not centres and sizes")
+        self._require(_are_chances(rows[:, 4:]), "scores are not between 0 and 1")
+        return self._units(rows[:, :4])
+
+    def _units(self, boxes: np.ndarray) -> tuple[float, float]:
+        return self._size if 0 < np.quantile(np.abs(boxes), 0.9) <= _MOST_SHARES else (1, 1)
+
+    def _require(self, holds: bool | np.bool_, fault: str) -> None:
+        if not holds:
+            raise EdgepackError(
+                f"{self._model.name}'s {fault}, so they are not what the task's head gives; decode them in "
+                "the model's forward, or correct --task"
+            )
+
+
+def _are_whole(values: np.ndarray) -> bool:
+    return bool(np.all(values == np.rint(values)) and values.min() >= 0)
+
+
+def _are_chances(values: np.ndarray) -> bool:
+    """With room for a quantised model's last step."""
+    return bool(values.min() >= -0.01 and values.max() <= 1.01)
+
+
+def _are_shares(rows: np.ndarray) -> bool:
+    return _are_chances(rows) and np.allclose(rows.sum(1), 1, atol=0.02)
+
+
+def _in_order(boxes: np.ndarray) -> float:
+    return float(np.mean(boxes[:, :2] <= boxes[:, 2:]))
