@@ -28,7 +28,11 @@ def model_of(workload: Workload, precision: str = "fp32") -> Model:
             noise = np.random.default_rng(2).standard_normal((_SAMPLES, *workload.shape[1:]), np.float32)
             np.savez(data.name, x=noise)
             options = {"data": data.name} if precision == "int8" else {}
-            edgepack.compress(module, precision, folder / "model.epk", example_input=example, **options)
+            edgepack.save(
+                edgepack.compress(module, precision, example_input=example, **options),
+                folder / "model.epk",
+                example_input=example,
+            )
 
     weights = [array_digest(x.numpy()) for x in module.state_dict().values()]
     code = [sources_digest(Path(edgepack.__file__).with_name(name), "*.py") for name in _COMPRESSING]

@@ -140,21 +140,20 @@ def plugin_key(profile: Profile) -> str:
 def count(task: Task, profile: Profile) -> Usage:
     """One inference under QEMU, or from the cache.
 
-    ncnn's threads are counted in turn, like edgepack's. The other peers' threads steal work from each other,
-    which no count can repeat, so one thread's work is dealt evenly among them: the best that they could do.
+    ncnn's threads have fixed shares, which are counted in turn like edgepack's. The other peers' threads
+    steal work from each other, so they really run, in step.
     """
     in_turn = task.peer == "ncnn" and task.threads > 1
-    counted = task if in_turn else replace(task, threads=1)
+    cold = Path(task.weights or task.model).stat().st_size > counting.FLUSHES * profile.llc_bytes
 
     def text() -> str:
-        with counting.counted(profile, dry=True) as tally:
-            emulate(counted, profile, [*tally.options, *(openmp_options(profile) if in_turn else [])])
+        with counting.counted(profile, dry=True, cold=cold, turns=task.threads > 1 and not in_turn) as tally:
+            emulate(task, profile, [*tally.options, *(openmp_options(profile) if in_turn else [])])
         return tally.text
 
     preloaded = in_turn and checksum(DRIVER.with_name("openmp_in_turn.c"))
-    key = digest(run_key(counted, profile), plugin_key(profile), preloaded)
-    usage = counting.read_calls(remembered(f"counts-{key}", text), profile)[0]
-    return usage if in_turn else usage.spread(task.threads)
+    key = digest(run_key(task, profile), plugin_key(profile), preloaded, cold)
+    return counting.read_calls(remembered(f"counts-{key}", text), profile)[0]
 
 
 def time_on_host(task: Task, warmup: int, runs: int) -> Report:

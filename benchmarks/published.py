@@ -6,7 +6,7 @@ Tencent/ncnn#4175; and XNNPACK's MobileNets, from its README at fd2d933 and (one
 
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -67,13 +67,13 @@ def counted(data: Path, networks: Sequence[str], boards: Sequence[str]) -> pd.Da
 
 
 def _count(data: Path, name: str, suffix: str, peer: str, network: str, threads: int) -> Usage:
-    """With no warm-up, which halves the work: these networks flush the caches in every inference anyway."""
     board, plain = BOARDS[name], network.removesuffix("_int8")
     if peer == "xnnpack":
         workload = MOBILENET_V1 if plain == "mobilenet" else WORKLOADS[plain]
         task = convert(workload).task(peer, "fp32" if plain == network else "int8", threads)
-        return peers.count(replace(task, warmup=0), board.emulated(suffix))
+        return peers.count(task, board.emulated(suffix))
     # As ncnn's own benchmark runs: zero weights, inputs of 0.01, and fp16 wherever the core has it.
+    # It has no warm-up, which halves the work: these networks flush the caches in every inference anyway.
     sizes = read_table(data / "inputs.csv").set_index("network").loc[plain]
     shape = (1, *sizes[["channels", "height", "width"]].to_numpy().tolist())
     text = (data / "models" / f"{plain}.param").read_text()

@@ -21,6 +21,8 @@ from edgepack.hardware.profile import Profile
 from edgepack.hardware.timing import Access, Level, Share, Transfer, Usage
 
 MARK_START, MARK_BOUNDARY, MARK_STOP = -7700001, -7700002, -7700003
+FLUSHES = 6
+"""With weights of this many times the shared cache, nothing stays there from one inference to the next."""
 
 _CONTEXT = 12  # instructions before a run that can still hold it up
 
@@ -51,15 +53,18 @@ def memory_arguments(profile: Profile) -> list[str]:
 
 
 @contextmanager
-def counted(profile: Profile, cache: bool = True, dry: bool = False) -> Iterator[Tally]:
+def counted(
+    profile: Profile, cache: bool = True, dry: bool = False, cold: bool = False, turns: bool = False
+) -> Iterator[Tally]:
     """Count the run that `find_qemu(profile)` makes inside the block, given the tally's options.
 
-    The board's caches are simulated unless `cache` is off. A `dry` run skips the multiply-adds of floats and
-    the dot products. It is quicker, its outputs are void, and it counts the same unless they steer it.
+    The board's caches are simulated unless `cache` is off; if `cold`, only from the first boundary. A `dry`
+    run skips vector multiply-adds. It is quicker, its outputs are void, and it counts the same unless they
+    steer it. `turns` counts the real threads of a program that does not mark their shares.
     """
     with TemporaryDirectory(prefix="edgepack-count-") as name:
         out = Path(name, "counts")
-        arguments = [*memory_arguments(profile) * cache, f"dry={dry:d}"]
+        arguments = [*memory_arguments(profile) * cache, f"dry={dry:d}", f"cold={cold:d}", f"turns={turns:d}"]
         tally = Tally(profile, plugin_options(profile, out, arguments))
         yield tally
         tally.text = out.read_text()

@@ -12,8 +12,6 @@ from edgepack.formats.calibration import cost_model
 from edgepack.hardware import timing
 from edgepack.hardware.profile import Profile
 
-_FLUSHES = 16  # a program this many times the shared cache finds nothing there from the inference before
-
 
 class QemuRunner(Runner):
     """Counts one inference on the job's threads, whatever its runs.
@@ -36,27 +34,18 @@ class QemuRunner(Runner):
 
     def run(self, job: Job) -> Result:
         threads = job.threads or self.profile.cores
-        once = replace(job, runs=0, warmup=0, threads=threads)
         if not self.count or job.runs == 0:
-            return self._emulate(once)
+            return self._emulate(replace(job, runs=0, warmup=0, threads=threads))
         cores = min(threads, self.profile.cores)
-        is_warm = self.cache and job.warmup > 0
-        once = replace(
-            once, warmup=int(is_warm and job.program.stat().st_size < _FLUSHES * self.profile.llc_bytes)
-        )
-        in_turn = cores > 1 and self._runs_in_turn(job)
-        with counting.counted(self.profile, self.cache, self.dry) as tally:
-            options = ["--marks", *["--in-turn"] * in_turn]
-            result = self._emulate(replace(once, threads=cores if in_turn else 1), tally.options, options)
-        usages = [usage if in_turn else usage.spread(cores) for usage in tally.calls()]
+        result, text = self.tallied(job)
+        usages = counting.read_calls(text, self.profile)
         counts = [
             Counts(usage.instructions, usage.traffic_bytes if self.cache else None, usage) for usage in usages
         ]
         costs = cost_model(self.profile, cores)
         kernel_ms = [costs.counted_ms(usage)[0] for usage in usages]
-        basis = timing.basis(self.profile) | ({"warmup": int(is_warm)} if self.cache else {})
+        basis = timing.basis(self.profile) | ({"warmup": int(job.warmup > 0)} if self.cache else {})
         basis |= {f"calibrated_{cause}": scale for cause, scale in costs.scales.items()}
-        basis |= {"even_shares": 1} if cores > 1 and not in_turn else {}
         return replace(
             result,
             threads=threads,
@@ -66,8 +55,18 @@ class QemuRunner(Runner):
             basis=basis,
         )
 
+    def tallied(self, job: Job) -> tuple[Result, str]:
+        """The outputs of one inference, and what the plugin printed of it."""
+        cores = min(job.threads or self.profile.cores, self.profile.cores)
+        stays = job.program.stat().st_size < counting.FLUSHES * self.profile.llc_bytes
+        once = replace(job, runs=0, warmup=int(self.cache and job.warmup > 0 and stays), threads=cores)
+        in_turn = cores > 1 and self._runs_in_turn(job)
+        with counting.counted(self.profile, self.cache, self.dry, turns=cores > 1 and not in_turn) as tally:
+            result = self._emulate(once, tally.options, ["--marks", *["--in-turn"] * in_turn])
+        return result, tally.text
+
     def _runs_in_turn(self, job: Job) -> bool:
-        """A program from an earlier release cannot, and is counted on one thread."""
+        """A program from an earlier release cannot, and its real threads are counted."""
         return (
             b"--in-turn" in subprocess.run([*self._qemu, job.program, "--help"], capture_output=True).stdout
         )

@@ -17,9 +17,10 @@ from edgepack.hardware.pipeline import Cache, Instruction, Unit, core_table, loo
 from edgepack.hardware.profile import Profile
 from edgepack.hardware.timing import LINE_BYTES, Access, Level, Share, Transfer, Usage, stage_times
 
-Family = Literal["multiply_add", "tile", "transform", "window", "bits", "pointwise", "copy"]
+Family = Literal["multiply_add", "tile", "integer", "transform", "window", "bits", "pointwise", "copy"]
 """Vector multiply-adds in register tiles, after padding and Winograd; what the tiles take beyond those;
-Winograd's transforms; depthwise and pooling windows; binary tiles; elementwise work; moving data."""
+the cycles of loops that multiply integers; Winograd's transforms; depthwise and pooling windows;
+binary tiles; elementwise work; moving data."""
 Cause = Literal[Family, "l2", "l3", "memory", "sync", "call"]
 """Of time: the pipeline, by family; waits for each level; barriers; and the runtime's part in each call."""
 FAMILIES: tuple[Family, ...] = get_args(Family)
@@ -97,7 +98,7 @@ def _mix_cycles(core: str) -> dict[Family, float]:
         evenly = sorted(((i + 0.5) / count, unit) for unit, count in mix.items() for i in range(count))
         return loop_cycles(core_table(core), [Instruction(unit) for _, unit in evenly]) / len(evenly)
 
-    return {"tile": 1.0, **{family: each(mix) for family, mix in _MIXES.items()}}
+    return {"tile": 1.0, "integer": 1.0, **{family: each(mix) for family, mix in _MIXES.items()}}
 
 
 def instruction_cycles(profile: Profile) -> Mapping[Family, float]:

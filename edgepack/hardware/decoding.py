@@ -19,7 +19,8 @@ _VECTOR_UNITS: list[tuple[str, Unit]] = [
     (r"f?(cvt|rint)|[su]cvtf|f?r(ecpe|sqrte)|frecpx", "convert"),
     (r"fn?(ml[as]|madd|msub|fn?m[as])|fr(ecps|sqrts)", "multiply_add"),
     (r"f(div|sqrt)", "float_divide"),
-    (r"f?(zip|uzp|trn|ext|tb[lx]|rev|dup|ins|swp)", "permute"),
+    (r"tb[lx]", "lookup"),
+    (r"f?(zip|uzp|trn|ext|rev|dup|ins|swp)", "permute"),
     (r"f(?!mov|abs|neg)", "float"),
     (r"[su]*dot", "dot"),
     (r"[sup]?(qd)?(mul|ml[as])l", "long_multiply"),
@@ -31,7 +32,7 @@ _VECTOR_UNITS: list[tuple[str, Unit]] = [
 ]
 _ACCUMULATES = re.compile(
     r"f?n?[su]?(qr?d)?(ml[as]|fn?m[as]$|adalp|padal|aba|r?sra)|[su]*dot|b(sl|if|it)$|s[lr]i$|tbx|mov[kt]|bf[ic]|bfxil"
-    r"|.*[nu]2$"
+    r"|(?!trn).*n2$"
 )
 _COMPARES = re.compile(r"(f?c?cmpe?|c?cmn|tst|teq)" + _CONDITION + "?$")
 _BRANCHES = re.compile(rf"(b|bl|bl?[xr]|ret|[ct]bn?z|tb[bh]|svc){_CONDITION}?$")
@@ -90,7 +91,7 @@ def _transfer(name: str, text: str, is_64_bit: bool) -> Instruction:
     elif not loads:
         unit, size = "vector_store", len(moved) / 4 if by_lane else vectors
     elif by_lane or vectors <= 0.5:
-        unit, size = "half_load", 1
+        unit, size = "half_load", int(name[-2] if re.fullmatch(r"ld\dr", name) else 1)
     else:
         unit, size = "structure_load" if re.match("v?ld[234]", name) else "vector_load", vectors
     if not loads:
@@ -101,15 +102,18 @@ def _transfer(name: str, text: str, is_64_bit: bool) -> Instruction:
 
 @cache
 def decode(code: bytes, instruction_set: InstructionSet) -> Instruction:
-    """One instruction. One that Capstone does not know counts as integer arithmetic."""
-    _, _, mnemonic, text = next(_disassembler(instruction_set).disasm_lite(code, 0), (0, 0, "nop", ""))
-    return parse(f"{mnemonic} {text}", instruction_set, len(code))
+    """One instruction. One that Capstone does not know counts as the slowest kind of vector multiply."""
+    for _, _, mnemonic, text in _disassembler(instruction_set).disasm_lite(code, 0):
+        return parse(f"{mnemonic} {text}", instruction_set, len(code))
+    return Instruction("high_multiply")
 
 
 @cache
 def parse(line: str, instruction_set: InstructionSet, length: int = 4) -> Instruction:
     """A line of assembly, with its lists of registers written out."""
     mnemonic, _, text = line.partition(" ")
+    if re.search(r"\{[^}]*-", text):
+        raise ValueError(f"write out the registers of {line!r}")
     is_64_bit, (name, _, suffix) = instruction_set == "a64", mnemonic.partition(".")
     if re.match("v?(ld|st|push|pop)", name):
         return _transfer(name, text, is_64_bit)
@@ -142,4 +146,6 @@ def parse(line: str, instruction_set: InstructionSet, length: int = 4) -> Instru
     if any(not size for _, size in operands):
         return Instruction("insert", reads, writes)
     unit = next((unit for pattern, unit in _VECTOR_UNITS if re.match(pattern, name)), "simple")
+    if unit == "lookup":
+        size *= len(operands) - 2
     return Instruction(unit, reads, writes, size * results or size)

@@ -35,6 +35,7 @@ Unit = Literal[
     "count",
     "simple",  # integer and bitwise vector arithmetic, and moves
     "permute",
+    "lookup",  # TBL, whose size is that of its result times the registers of its table
     "insert",  # from an integer register
     "extract",  # to one
 ]

@@ -94,15 +94,6 @@ class Usage:
     def traffic_bytes(self) -> int:
         return self.bytes_moved(Level.MEMORY)
 
-    def spread(self, threads: int) -> "Usage":
-        """One thread's work dealt evenly, with the same misses: for threads that cannot be counted."""
-
-        def part(share: Share) -> Share:
-            transfers = [row._replace(lines=row.lines / threads) for row in share.transfers]
-            return Share(share.instructions / threads, share.cycles / threads, transfers)
-
-        return Usage([[part(share) for share in stage] * threads for stage in self.stages])
-
 
 class Time(NamedTuple):
     """Of each stage's slowest thread, by cause. A calibration can scale the parts."""

@@ -56,6 +56,8 @@ typedef struct {
     int64_t misses[4 * MAX_STREAMS];
     uint64_t miss_count, written_line, written_bytes, written_run;
     uint64_t recent[LEVELS][RECENT], transfers[LEVELS];
+    uint64_t groups[LEVELS][KINDS][OCTAVES + 2][OCTAVES + 2][3]; /* by gap and lead: lines, and those sums */
+    uint64_t mispredicted;
 } core;
 
 static cache first_level, second_level, shared;
@@ -251,20 +253,22 @@ static int octave(uint64_t value) {
     return value >= UNUSED ? OCTAVES + 1 : 63 - __builtin_clzll(2 * value + 1);
 }
 
-/* Prints a core's transfers in groups of like gap and lead: level, kind, lines, and the sums of those two. */
-static void print_transfers(FILE *out, core *c, const request *r, const request *end) {
-    static uint64_t groups[LEVELS][KINDS][OCTAVES + 2][OCTAVES + 2][3];
+static void group_transfers(core *c, const request *r, const request *end) {
     for (; r < end; r++) {
         for (int spill = r->level == LEVELS; spill <= r->spills; spill++) {
             int level = spill ? MEMORY : r->level, kind = spill ? WRITE_BACK : r->kind % KINDS;
             uint64_t *oldest = &c->recent[level][c->transfers[level]++ % RECENT];
             uint64_t span = r->time - *oldest, lead = spill ? UNUSED : r->lead;
-            uint64_t *group = groups[level][kind][octave(span / RECENT)][octave(lead)];
+            uint64_t *group = c->groups[level][kind][octave(span / RECENT)][octave(lead)];
             group[0]++, group[1] += span, group[2] += lead;
             *oldest = r->time;
         }
     }
-    uint64_t (*group)[3] = groups[0][0][0];
+}
+
+/* A line for each group: core, level, kind, lines, and the sums of their gaps and leads. */
+static void print_transfers(FILE *out, core *c) {
+    uint64_t (*group)[3] = c->groups[0][0][0];
     for (size_t i = 0, each = (OCTAVES + 2) * (OCTAVES + 2); i < LEVELS * KINDS * each; i++, group++) {
         if (!**group) continue;
         if (out)
@@ -283,7 +287,7 @@ static void switch_to(int thread) {
 }
 
 /* Plays the logs of the threads that have run, which are the first ones, and goes on with thread 0. */
-static void join(FILE *out) {
+static void play(void) {
     self->end = logged;
     for (;;) {
         core *earliest = NULL;
@@ -295,7 +299,7 @@ static void join(FILE *out) {
         serve(earliest, &requests[earliest->next++]);
     }
     for (core *c = cores; logged && c <= self; c++)
-        print_transfers(out, c, requests + (c == cores ? 0 : c[-1].end), requests + c->end);
+        group_transfers(c, requests + (c == cores ? 0 : c[-1].end), requests + c->end);
     first_request += logged, logged = 0;
     switch_to(0);
 }

@@ -63,13 +63,21 @@ static inline uint64_t hinted_address(hint h, const void *stored, bool is_64_bit
 
 /* What replaces an instruction, or 0. */
 static uint32_t stand_in(uint32_t w, instruction_set set, bool prefetches, bool dry) {
-    /* Vector multiply-adds of floats, and dot products: mask and value. No address is computed with them. */
+    /* Mask and value of vector multiply-adds of floats, dot products, and long multiplies and pairwise
+     * accumulations of narrow integers. No address is computed with them. */
     static const uint32_t multiply_adds[][3] = {
-        {A64, 0xBF20FC00, 0x0E20CC00}, {A64, 0xBF60FC00, 0x0E400C00},   {A64, 0xBF00B400, 0x0F001000},
-        {A64, 0x9FE0FC00, 0x0E809400}, {A64, 0x9FC0F400, 0x0F80E000},   {A32, 0xFF800E10, 0xF2000C10},
-        {A32, 0xFEB00B50, 0xF2A00140}, {THUMB, 0x0E10FF80, 0x0C10EF00}, {THUMB, 0x0B50EFB0, 0x0140EFA0}};
+        {A64, 0xBF20FC00, 0x0E20CC00}, {A64, 0xBF60FC00, 0x0E400C00}, {A64, 0xBF00B400, 0x0F001000},
+        {A64, 0x9FE0FC00, 0x0E809400}, {A64, 0x9FC0F400, 0x0F80E000}, {A64, 0xBFA0BC00, 0x0E208000},
+        {A64, 0xBFC0F400, 0x0F402000}, {A64, 0xBFBFFC00, 0x0E206800}, {A32, 0xFF800E10, 0xF2000C10},
+        {A32, 0xFEB00B50, 0xF2A00140}, {A32, 0xFFA00B50, 0xF2800800}, {A32, 0xFFB00F50, 0xF2900240},
+        {A32, 0xFFBB0F90, 0xF3B00600}};
+    /* Thumb's vector instructions are ARM's, but for their first byte. */
+    uint32_t t = swap_halves(w);
+    bool as_arm = set == THUMB && (t & 0xEF000000) == 0xEF000000;
+    uint32_t vector = as_arm ? 0xF2000000 | (t >> 4 & 1 << 24) | (t & 0xFFFFFF) : w;
     for (size_t i = 0; dry && i < sizeof multiply_adds / sizeof *multiply_adds; i++)
-        if (multiply_adds[i][0] == set && (w & multiply_adds[i][1]) == multiply_adds[i][2])
+        if (multiply_adds[i][0] == (as_arm ? A32 : set) &&
+            (vector & multiply_adds[i][1]) == multiply_adds[i][2])
             return set == A64 ? 0xD503201F : set == A32 ? 0xE320F000 : 0x8000F3AF; /* nop */
     hint h = hint_of(w, set);
     uint32_t both = 1u << h.base | 1u << h.index;

@@ -4,7 +4,7 @@ from typing import get_args
 
 import pytest
 
-from edgepack.hardware.decoding import decode
+from edgepack.hardware.decoding import decode, parse
 from edgepack.hardware.pipeline import Instruction, Unit, core_table, core_tables, cycles, loop_cycles
 
 
@@ -88,3 +88,41 @@ def test_decoding(instruction_set, code, unit, reads, writes, size):
     found = decode(bytes.fromhex(code), instruction_set)
     assert (found.unit, found.size) == (unit, size)
     assert (set(found.reads), set(found.writes)) == (set(reads.split()), set(writes.split()))
+
+
+@pytest.mark.parametrize(
+    ("line", "unit", "size", "accumulates"),
+    [
+        ("sdot v0.4s, v1.16b, v2.4b[1]", "dot", 1, True),
+        ("smull2 v0.8h, v1.16b, v2.16b", "long_multiply", 1, False),
+        ("smlal v0.4s, v1.4h, v2.h[7]", "long_multiply", 1, True),
+        ("mla v0.8h, v1.8h, v2.h[0]", "multiply", 1, True),
+        ("sqrdmulh v0.4s, v1.4s, v2.4s", "high_multiply", 1, False),
+        ("sqxtn v0.4h, v1.4s", "shift", 1, False),
+        ("sqrshrn2 v0.16b, v1.8h, #3", "shift", 1, True),
+        ("shll v0.8h, v1.8b, #8", "shift", 1, False),
+        ("sqadd v0.8h, v1.8h, v2.8h", "simple", 1, False),
+        ("trn2 v0.8h, v1.8h, v2.8h", "permute", 1, False),
+        ("tbl v0.16b, {v1.16b, v2.16b, v3.16b, v4.16b}, v5.16b", "lookup", 4, False),
+        ("tbx v0.16b, {v1.16b}, v5.16b", "lookup", 1, True),
+        ("fcvtl v0.4s, v1.4h", "convert", 1, False),
+        ("ld3 {v0.16b, v1.16b, v2.16b}, [x0]", "structure_load", 3, False),
+        ("ld4r {v0.4s, v1.4s, v2.4s, v3.4s}, [x0]", "half_load", 4, False),
+        ("vmull.s8 q0, d2, d3", "long_multiply", 1, False),
+        ("vpadal.s16 q0, q1", "pair_add", 1, True),
+        ("vqrdmulh.s32 q0, q1, d4[0]", "high_multiply", 1, False),
+        ("vqmovn.s32 d0, q1", "shift", 1, False),
+        ("vqrshrn.s16 d0, q1, #3", "shift", 1, False),
+        ("vtbl.8 d0, {d2, d3}, d4", "lookup", 1, False),
+        ("vcvt.f32.f16 q0, d2", "convert", 1, False),
+        ("vld4.8 {d0, d1, d2, d3}, [r0]!", "structure_load", 2, False),
+    ],
+)
+def test_integer_and_half_precision_instructions(line, unit, size, accumulates):
+    found = parse(line, "a32" if line[0] == "v" else "a64")
+    assert (found.unit, found.size, set(found.writes) <= set(found.reads)) == (unit, size, accumulates)
+
+
+def test_an_unknown_instruction_takes_a_cycle_or_more_on_every_core():
+    unknown = decode(b"\xff" * 4, "a64")
+    assert all(loop_cycles(table, [unknown] * 8) >= 8 for table in core_tables().values())

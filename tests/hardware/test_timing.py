@@ -40,12 +40,16 @@ def test_a_stage_takes_what_bounds_it(shares, ms):
     assert price(board(), Usage([shares])).ms == pytest.approx(ms, rel=0.01)
 
 
+def spread(usage, threads):
+    return Usage([stage * threads for stage in usage.stages])
+
+
 def test_the_figures_for_threads_leave_one_thread_alone():
     slow = board(threaded_memory_gain=0.5, threaded_cycle_scale=2)
     for usage in (Usage([[reading(40, 8e6)]]), Usage([[Share(1e6, 8e6)]])):
         assert price(slow, usage) == price(board(), usage)
-        assert price(slow, usage.spread(4)).ms == pytest.approx(
-            2 * price(board(), usage.spread(4)).ms, rel=0.02
+        assert price(slow, spread(usage, 4)).ms == pytest.approx(
+            2 * price(board(), spread(usage, 4)).ms, rel=0.02
         )
 
 
@@ -54,7 +58,7 @@ def test_the_fit_recovers_known_figures_and_does_not_see_the_held_out_network():
     rows = []
     for network, (megabytes, cycles) in enumerate(np.random.default_rng(0).uniform(1, 9, (6, 2))):
         for threads in (1, 4):
-            usage = Usage([[reading(10 * megabytes, 1e6)], [Share(1e6, 1e7 * cycles)]]).spread(threads)
+            usage = spread(Usage([[reading(10 * megabytes, 1e6)], [Share(1e6, 1e7 * cycles)]]), threads)
             ms = price(truth, usage).ms * (2 if network == 5 else 1)
             rows.append(
                 {"peer": "ncnn", "network": str(network), "threads": threads, "usage": usage, "ms": ms}

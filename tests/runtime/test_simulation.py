@@ -129,3 +129,15 @@ def test_the_estimate_depends_on_no_path_or_environment(example_on, tmp_path, mo
 def test_a_dry_run_counts_the_same(objects, tmp_path, board):
     program = programs.bare(objects(board), ("five_each", 500), ("write_lines", 50))
     assert counted(program, board, tmp_path, dry=True) == counted(program, board, tmp_path)
+
+
+@pytest.mark.parametrize("board", ARM)
+def test_real_threads_count_as_their_marked_shares_do(counted_object, tmp_path, monkeypatch, board):
+    program = programs.bare(counted_object(board), ("sweep_scratch", 40), ("sweep_scratch", 20))
+    program, profile = replace(program, thread_scratch_bytes=384 << 10), load_profile(board)
+    marked = counted(program, board, tmp_path, 4)
+    monkeypatch.setattr(QemuRunner, "_runs_in_turn", lambda *_: False)
+    for real, expected in zip(counted(program, board, tmp_path, 4), marked, strict=True):
+        assert real.instructions == pytest.approx(expected.instructions, rel=0.03)
+        assert real.traffic_bytes == pytest.approx(expected.traffic_bytes, rel=0.1, abs=4096)
+        assert price(profile, real.usage).ms == pytest.approx(price(profile, expected.usage).ms, rel=0.1)
