@@ -119,6 +119,7 @@ def sweep(
     weights: StrPath | None = None,
     shape: ShapeSource | None = None,
     example_input: Any = None,
+    outputs: str | Sequence[str] | None = None,
     data: Any = None,
     preprocessing: PreprocessingSource = None,
     trust_data: bool = False,
@@ -144,7 +145,7 @@ def sweep(
     ssh = {name: settings.pop(name) for name in SshKeywords.__optional_keys__ & settings.keys()}
     targets = [find_target(board, host, emulate=emulate, **ssh) for board in dict.fromkeys(boards)]
     with step("Opening the model"):
-        opened = open_model(model, weights=weights, shape=shape, example_input=example_input)
+        opened = open_model(model, weights=weights, shape=shape, example_input=example_input, outputs=outputs)
         original = private_copy(opened, preprocessing)
 
     records: list[RunRecord] = []

@@ -62,6 +62,7 @@ def deploy(
         board,
         weights=model.weights,
         shape=model.shape,
+        outputs=model.outputs,
         preprocessing=model.preprocessing(),
         **vars(ssh),
         bundle=bundle,

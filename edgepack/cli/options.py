@@ -42,6 +42,9 @@ class ModelGroup:
     shape: Annotated[
         str | None, Option(metavar="N,C,H,W", help="The shape of MODEL's input, such as 1,3,224,224.")
     ] = None
+    outputs: Annotated[
+        str | None, Option(metavar="NAME,...", help="End MODEL at these layers or values.")
+    ] = None
     mean: Annotated[str | None, data_option("R,G,B", "Subtracted from pixels scaled to [0, 1].")] = None
     std: Annotated[str | None, data_option("R,G,B", "What they are then divided by.")] = None
     resize: Annotated[int | None, data_option("N", "Scale the shorter side to N, then crop the centre.")] = (
@@ -71,7 +74,9 @@ class ModelGroup:
         """For the Python functions; from `edgepack.toml` where the command line is silent. Needs no torch."""
         from edgepack.formats.project import load_project
 
-        return load_project().model_keywords(self.spec, self.weights, self.shape, self.preprocessing())
+        return load_project().model_keywords(
+            self.spec, self.weights, self.shape, self.preprocessing(), self.outputs
+        )
 
     def open(self) -> "Model":
         keywords = self.keywords()

@@ -10,6 +10,7 @@ from edgepack.compiler.steps import Buffer, Constant, Network, Operand
 from edgepack.hardware.core import Core, round_up
 from edgepack.kernels.base import OVERREAD_BYTES
 from edgepack.util import progress
+from edgepack.util.digests import array_digest
 from edgepack.util.dtype import BIT
 
 _ALIGNMENT = 64
@@ -66,23 +67,30 @@ def compile_kernels(network: Network, core: Core, quiet: bool) -> list[codegen.C
 def assemble(network: Network, core: Core, quiet: bool = False) -> Program:
     compiled = compile_kernels(network, core, quiet)
     offsets, arena_bytes = plan_arena(network)
-    weights: dict[Constant, tuple[int, np.ndarray]] = {}
+    weights: dict[Constant, int] = {}
+    stored: dict[object, tuple[int, np.ndarray]] = {}
     weight_bytes = 0
 
-    def argument(operand: Operand) -> Arg:
+    def argument(tensors: list[str], operand: Operand) -> Arg:
         nonlocal weight_bytes
         if isinstance(operand, Buffer):
             return Arg("arena", offsets[operand])
         if operand == "zeros":
             return Arg("zeros", 0)
         if operand not in weights:
-            weights[operand] = weight_bytes, operand.pack()
-            weight_bytes += round_up(weights[operand][1].nbytes, _ALIGNMENT)
-        return Arg("weights", weights[operand][0])
+            packed = operand.pack()
+            # A layer that runs many times, as a recurrent one does, packs the same weights each time.
+            if (content := (*tensors, array_digest(packed)) if tensors else operand) not in stored:
+                stored[content] = weight_bytes, packed
+                weight_bytes += round_up(packed.nbytes, _ALIGNMENT)
+            weights[operand] = stored[content][0]
+        return Arg("weights", weights[operand])
 
     calls = []
     for step, code in zip(network.steps, compiled, strict=True):
-        args, launch, bits = tuple(map(argument, step.operands)), code.launch, step.operands[0]
+        tensors = [key for node in step.nodes for key in node.tensors.values()]
+        args = tuple(argument(tensors, each) for each in step.operands)
+        launch, bits = code.launch, step.operands[0]
         # A binary layer's input goes to the trace, from which `verify` checks the network layer by layer.
         trace = (offsets[bits], bits.size) if step.dtype == BIT and isinstance(bits, Buffer) else (0, 0)
         calls.append(Call(code.symbol, args, launch.rounds, launch.tasks, launch.shared_scratch, *trace))
@@ -96,7 +104,7 @@ def assemble(network: Network, core: Core, quiet: bool = False) -> Program:
         calls=tuple(calls),
         inputs=tuple(Port(offsets[buffer], shape, dtype) for buffer, shape, dtype in network.inputs),
         outputs=tuple(Port(offsets[buffer], shape, dtype) for buffer, shape, dtype in network.outputs),
-        weights=tuple(weights.values()),
+        weights=tuple(stored.values()),
         weight_bytes=weight_bytes + OVERREAD_BYTES,
         arena_bytes=arena_bytes,
         zeros_bytes=max((code.launch.zeros_bytes for code in compiled), default=0) + OVERREAD_BYTES,

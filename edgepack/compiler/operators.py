@@ -10,6 +10,7 @@ import numpy as np
 from tvm import tirx
 
 from edgepack.compiler.binary import lower_signs, only_signs_matter
+from edgepack.compiler.choosing import ELEMENTWISE, lower_chooser
 from edgepack.compiler.epilogue import as_affine
 from edgepack.compiler.relax import Var, shape_of
 from edgepack.compiler.steps import Step
@@ -23,6 +24,7 @@ from edgepack.kernels.activations import Activation, VectorMath
 from edgepack.kernels.builder import Expr
 from edgepack.kernels.schedules import single_kernel
 from edgepack.kernels.window import AveragePool, MaxPool
+from edgepack.nn.choosing import CHOOSERS
 
 _IMAGE_AXES = {0: 0, 2: 1, 3: 2}
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
@@ -45,6 +47,8 @@ class Operators:
             **dict.fromkeys(("max_pool2d", "avg_pool2d"), self.pool),
             **dict.fromkeys(("adaptive_max_pool2d", "adaptive_avg_pool2d"), self.adaptive_pool),
             "log_softmax": self.softmax,
+            **{op: partial(self._pointwise, function=function) for op, function in ELEMENTWISE.items()},
+            **dict.fromkeys(CHOOSERS, partial(lower_chooser, self.values)),
         }
         (families.get(node.op) or getattr(self, node.op))(node)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from edgepack.compiler.rewrite import with_stable_logarithms
+from edgepack.graph.discrete import whole_values
 from edgepack.graph.forms import form_of, kind_of
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.ops import run_graph, run_node
@@ -69,7 +70,7 @@ def _may_use_winograd(graph: Graph, node: Node) -> bool:
 
 def rounded_outputs(graph: Graph, inputs: list[Tensor], traced: Traced, seed: int) -> list[Tensor]:
     """By PyTorch in float32, with every value jittered as another right implementation might round it."""
-    generator = torch.Generator().manual_seed(seed)
+    generator, whole = torch.Generator().manual_seed(seed), whole_values(graph)
 
     def jittered(x: Tensor, size: Tensor) -> Tensor:
         noise = torch.empty(x.shape).uniform_(-_JITTER, _JITTER, generator=generator)
@@ -83,6 +84,8 @@ def rounded_outputs(graph: Graph, inputs: list[Tensor], traced: Traced, seed: in
         if _may_use_winograd(graph, node):
             return spread(run_node(graph, node, spread(*operands)))
         y = run_node(graph, node, *operands)
+        if node.output in whole:
+            return y
         # GELU's tail is the difference of two numbers of its input's size.
         return jittered(y, operands[0] if node.op == "gelu" else y)
 

@@ -124,7 +124,7 @@ class _Comparison:
 def _run(module: torch.nn.Module, inputs: list[Tensor]) -> list[Tensor]:
     with evaluating(module):
         results = module(*(x.clone() for x in inputs))
-    return [leaf.detach() for leaf in tree_leaves(results) if isinstance(leaf, Tensor)]
+    return [leaf.detach().to(inputs[0].dtype) for leaf in tree_leaves(results) if isinstance(leaf, Tensor)]
 
 
 class _Trace:

@@ -1,6 +1,7 @@
 """`edgepack.build`: from a model to a folder with its program."""
 
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ def build(
     out: StrPath,
     *,
     example_input: Any = None,
+    outputs: str | Sequence[str] | None = None,
     weights: StrPath | None = None,
     shape: Any = None,
     preprocessing: PreprocessingSource = None,
@@ -51,7 +53,9 @@ def build(
     earlier_names(out, file)
     key = None
     if weights is None and example_input is None:
-        key = build_cache.key(model, profile, shape, given_parts(preprocessing), threads, file, tuned, check)
+        key = build_cache.key(
+            model, profile, shape, outputs, given_parts(preprocessing), threads, file, tuned, check
+        )
     with tempfile.TemporaryDirectory(prefix="edgepack-build-") as temporary:
         staging = Path(temporary)
         bundle = build_cache.fetch(key, staging) if key else None
@@ -62,7 +66,9 @@ def build(
             from edgepack.models.preprocessing import with_preprocessing
             from edgepack.models.sources import open_model
 
-            opened = open_model(model, weights=weights, shape=shape, example_input=example_input)
+            opened = open_model(
+                model, weights=weights, shape=shape, example_input=example_input, outputs=outputs
+            )
             opened = with_preprocessing(opened, preprocessing)
             bundle = write_bundle(
                 opened, profile, threads, staging, library=name if library else None, tuned=tuned, check=check

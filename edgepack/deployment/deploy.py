@@ -43,6 +43,7 @@ def deploy(
     *,
     host: Hosts = None,
     example_input: Any = None,
+    outputs: str | Sequence[str] | None = None,
     weights: StrPath | None = None,
     shape: str | Sequence[int] | None = None,
     preprocessing: PreprocessingSource = None,
@@ -74,7 +75,7 @@ def deploy(
     """
     project = load_project()
     model = project.model if model is None else model
-    known = project.model_keywords(model, weights, shape, preprocessing)
+    known = project.model_keywords(model, weights, shape, preprocessing, outputs)
     if example_input is not None:
         known["shape"] = shape
     prebuilt = (
@@ -128,9 +129,9 @@ def deploy(
     classes = opened.preprocessing.classes if is_meaningful and opened.preprocessing else None
     records = [
         _with_original(record, originals).model_copy(
-            update={"predictions": top_predictions(outputs[0], classes)}
+            update={"predictions": top_predictions(results[0], classes)}
         )
-        for record, outputs in outcomes
+        for record, results in outcomes
     ]
     if not all(record.original for record in records):
         from edgepack.deployment.dense_baseline import with_dense_baseline

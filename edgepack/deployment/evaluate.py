@@ -1,7 +1,7 @@
 """`edgepack.evaluate`: scoring a model in PyTorch, or its compiled program on a board or under QEMU."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
@@ -52,6 +52,7 @@ def evaluate(
     weights: StrPath | None = None,
     shape: ShapeSource | None = None,
     example_input: Any = None,
+    outputs: str | Sequence[str] | None = None,
     preprocessing: PreprocessingSource = None,
     trust_data: bool = False,
     metric: Metric | None = None,
@@ -69,7 +70,7 @@ def evaluate(
     """
     refuse_unknown(ssh)
     target = None if board is None and host is None else find_target(board, host, **ssh)
-    opened = open_model(model, weights=weights, shape=shape, example_input=example_input)
+    opened = open_model(model, weights=weights, shape=shape, example_input=example_input, outputs=outputs)
     if opened.random_weights:
         note(f"{opened.name} has random weights, so its score means nothing.")
     opened = private_copy(opened, preprocessing)

@@ -40,6 +40,7 @@ class Settings(BaseModel):
     model: Text | None = None
     weights: Text | None = None
     shape: Text | list[int] | None = None
+    outputs: Text | list[Text] | None = None
     mean: float | list[float] | None = None
     std: float | list[float] | None = None
     resize: int | None = None
@@ -74,7 +75,12 @@ class Project:
         return model is None
 
     def model_keywords(
-        self, model: object, weights: StrPath | None, shape: Any, preprocessing: PreprocessingSource
+        self,
+        model: object,
+        weights: StrPath | None,
+        shape: Any,
+        preprocessing: PreprocessingSource,
+        outputs: Any = None,
     ) -> dict[str, Any]:
         """Those given, and for the rest the file's if `model` is its own."""
         own = self.settings if self._is_own(model) else Settings()
@@ -83,6 +89,7 @@ class Project:
             "weights": weights or self.path(own.weights),
             "shape": shape or own.shape,
             "preprocessing": parts | given_parts(preprocessing),
+            "outputs": own.outputs if outputs is None else outputs,
         }
 
     def board_key(self, board: str) -> str:

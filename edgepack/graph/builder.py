@@ -85,6 +85,13 @@ class LayerNames(Names):
         return self.new(f"{path}.{operator}" if path else operator) if path in self.parents else path
 
 
+def _reasons(reasons: dict[str, dict[str, None]]) -> str:
+    def some(parts: Sequence[str], separator: str) -> str:
+        return separator.join(parts[:3]) + f" and {len(parts) - 3} more" * (len(parts) > 3)
+
+    return some([f"{reason}: in {some(list(layers), ', ')}" for reason, layers in reasons.items()], ";")
+
+
 class Builder:
     def __init__(self) -> None:
         self.layer = ""
@@ -93,15 +100,37 @@ class Builder:
         self._graph = Graph([], [], [], {}, {})
         self._keys = Names()
         self._labels: dict[int, tuple[Tensor, str, bool]] = {}
-        self._refusals: dict[str, dict[str, None]] = {}
+        self._refusals: dict[str, dict[str, dict[str, None]]] = {}
+        self._guessed: set[str] = set()
+        self._filled_up: set[str] = set()
 
     def refuse(self, refusal: str, layer: str | None = None) -> None:
-        """Note something that cannot be imported, and go on: `finish` reports all of them together."""
-        self._refusals.setdefault(refusal, {})[self.layer if layer is None else layer] = None
+        """Note something that cannot be imported, and go on: `finish` reports all of them together.
+
+        `refusal` is its kind, and then in brackets any reason.
+        """
+        kind, bracket, reason = refusal.partition(" (")
+        layers = self._refusals.setdefault(kind, {}).setdefault(bracket + reason, {})
+        layers[self.layer if layer is None else layer] = None
 
     def refuse_call(self, operator: str, error: Exception) -> None:
         reason = str(error).partition("\n")[0]
         self.refuse(f"{operator} ({reason})" if reason else operator)
+
+    def forget_refusals(self) -> None:
+        self._refusals.clear()
+
+    def is_sound(self, content: object) -> bool:
+        """Whether it follows from nothing that was refused."""
+        return (
+            content.name not in self._guessed
+            if isinstance(content, Value)
+            else not isinstance(content, Unknown)
+        )
+
+    def is_filled_up(self, content: object) -> bool:
+        """Whether it follows from a `suppress`, whose last rows stand for no box."""
+        return isinstance(content, Value) and content.name in self._filled_up
 
     def use(self, content: Any) -> Any:
         if isinstance(content, Unknown) and content.refusal:
@@ -111,24 +140,30 @@ class Builder:
     def guess(self, shape: Sequence[Any] | None) -> Value | Unknown:
         """Go on past a refused operator from the shape that the exporter saw, to find later faults too."""
         try:
-            return Unknown() if shape is None else self.placeholder(shape)
+            value = Unknown() if shape is None else self.placeholder(shape)
         except Unsupported:
             return Unknown()
+        self._guessed.update([value.name] if isinstance(value, Value) else [])
+        return value
 
     def withheld(self, operator: str) -> Unknown:
         """Stands for a result beyond those that the operator's rule gave."""
         return Unknown(f"{operator} (only its first result is supported)", self.layer)
 
-    def finish(self, outputs: Sequence[Operand], source: str) -> Graph:
-        """The graph of all that the outputs depend on, or one error that names all that was refused."""
+    def finish(self, outputs: Sequence[Operand], source: str, cut: str = "") -> Graph:
+        """The graph of all that the outputs depend on, or one error that names all that was refused.
+
+        `cut` is the option that would end the graph before all that.
+        """
         if any(map(_QUANTISING.match, self._refusals)):
             raise quantised(source)
         if self._refusals:
-            lines = [f"  {refusal}: in {', '.join(layers)}" for refusal, layers in self._refusals.items()]
-            raise EdgepackError(
-                "\n".join([f"{source} holds what edgepack cannot compile:", *lines])
-                + "\nChange these layers, or leave them to your application. docs/models.md lists what works."
+            lines = [f"  {kind}{_reasons(reasons)}" for kind, reasons in self._refusals.items()]
+            lines.append(
+                "Change these layers, or leave them to your application. docs/models.md lists what works."
             )
+            lines += [f"To end the model before them, add {cut}"] * bool(cut)
+            raise EdgepackError("\n".join([f"{source} holds what edgepack cannot compile:", *lines]))
         graph = self._graph
         if not outputs or not graph.inputs:
             raise EdgepackError(f"{source} must take at least one tensor and return at least one")
@@ -216,6 +251,10 @@ class Builder:
         check_stored(self._graph, node)
         self._graph.nodes.append(node)
         self.producers[output.name] = node
+        if not self._guessed.isdisjoint(node.inputs):
+            self._guessed.add(output.name)
+        if op == "suppress" or not self._filled_up.isdisjoint(node.inputs):
+            self._filled_up.add(output.name)
         return output
 
     def value(self, operand: Operand) -> Value:

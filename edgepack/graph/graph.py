@@ -31,13 +31,18 @@ layout with static shapes, and named tensors. Each operator has one output. Axes
     matmul
     quantise            scale zero      (to the nearest of (q - zero) * scale, for q from -128 to 127)
     add, sub, mul, div, maximum, minimum        (broadcasting; a scalar operand is a constant)
+    greater, greater_equal, equal, not_equal    (broadcasting; 1 for true and 0 for false)
+    where               (broadcasting; its second input where its first is not 0, else its third)
+    top_indices         axis count                                      (these three: see nn/choosing.py)
+    gather              axis
+    suppress            count overlap threshold
     clamp               min max (either may be None); ReLU, ReLU6 and hardtanh are clamps
     leaky_relu          slope
     elu                 alpha
     gelu                approximate (none, tanh)
     pow                 exponent
     softplus            beta threshold
-    sigmoid, silu, tanh, hardswish, hardsigmoid, mish, exp, log, sqrt, abs, erf
+    sigmoid, silu, tanh, hardswish, hardsigmoid, mish, exp, log, sqrt, abs, erf, floor, round (halves to even)
 
 Normalisations that take their statistics from the input (layer, group, instance, local response) are
 written out in these operators. A basis is `[m, p, kh, kw]`, of which a layer reads the first

@@ -13,6 +13,7 @@ from edgepack.graph.graph import Graph, Node, Shape
 from edgepack.graph.stored import described, real_options
 from edgepack.graph.vocabulary import UNARY, Trait, having
 from edgepack.nn import functional
+from edgepack.nn.choosing import CHOOSERS
 from edgepack.nn.integer import Grid
 
 
@@ -122,6 +123,10 @@ def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda x, axes, keepdim: function(x, axes, keepdim)
 
 
+def _comparison(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x, y: function(x, y).to(x.dtype)
+
+
 def _clamp(x: Tensor, min: float | None, max: float | None) -> Tensor:
     # Unlike clamp, relu and hardtanh have no gradient at the bound, as in the network that was captured.
     if min is not None and max is not None and min < max:
@@ -188,4 +193,8 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
     "softplus": F.softplus,
     **{op: _reduction(getattr(torch, op)) for op in having(Trait.REDUCES)},
     **{op: getattr(torch, op, None) or getattr(F, op) for op in having(Trait.BROADCASTS) + UNARY},
+    **{op: _comparison(getattr(torch, op)) for op in ("greater", "greater_equal", "not_equal")},
+    "equal": _comparison(torch.eq),
+    "where": lambda condition, x, y: torch.where(condition != 0, x, y),
+    **CHOOSERS,
 }

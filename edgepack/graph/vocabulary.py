@@ -1,9 +1,9 @@
 """The rules of each operator in `graph.py`: its inputs, options and tensors, and the shape that it gives."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Flag, auto
-from functools import cache
+from functools import cache, reduce
 from math import floor, prod
 from typing import Any
 
@@ -18,6 +18,10 @@ MAX_ELEMENTS = 2**29
 """Of one tensor, and of a file's weights."""
 MAX_BYTES = FLOAT32.nbytes(MAX_ELEMENTS)
 """2 GiB."""
+MAX_WHOLE = 2**24
+"""Up to here float32 holds every whole number, and so every index."""
+MAX_TOP = 4096
+MAX_KEPT_BOXES = 2**20
 
 
 class Unsupported(Exception):
@@ -226,6 +230,34 @@ def _matmul(use: Use) -> Shape:
     return (*broadcast(a[:-2], b[:-2]), a[-2], b[-1])
 
 
+def _indexed_axis(use: Use) -> int:
+    require(use.x[use.axis()] <= MAX_WHOLE, f"it indexes over {MAX_WHOLE:,} places")
+    return use.axis()
+
+
+def _top_indices(use: Use) -> Shape:
+    axis, count = _indexed_axis(use), use.attrs["count"]
+    require(count <= min(use.x[axis], MAX_TOP), f"it takes {count} of {use.x[axis]}; the limit is {MAX_TOP}")
+    return (*use.x[:axis], count, *use.x[axis + 1 :])
+
+
+def _gather(use: Use) -> Shape:
+    axis, indices = _indexed_axis(use), use.inputs[1]
+    require(len(indices) == len(use.x), "its indices have other axes than its input")
+    return _expand(replace(use, inputs=[indices], stated=(*use.x[:axis], indices[axis], *use.x[axis + 1 :])))
+
+
+def _suppress(use: Use) -> Shape:
+    boxes, scores = use.inputs
+    fits = len(scores) == 3 and boxes == (scores[0], scores[2], 4) and scores[2] <= MAX_WHOLE
+    require(fits, f"its boxes {list(boxes)} and scores {list(scores)} do not match")
+    rows = scores[0] * scores[1] * use.attrs["count"]
+    require(
+        rows <= MAX_KEPT_BOXES, f"it may keep {rows:,} boxes; state a bound of at most {MAX_KEPT_BOXES:,}"
+    )
+    return (rows, 3)
+
+
 class Trait(Flag):
     NONE = 0
     CHANNELWISE = auto()
@@ -235,7 +267,9 @@ class Trait(Flag):
     RECTIFIES = auto()
     """Monotone about zero or nearly so: the sign of its input says which side of zero its output is on."""
     BROADCASTS = auto()
-    """Element by element, between two inputs."""
+    """Element by element, between its inputs."""
+    WHOLE = auto()
+    """It gives whole numbers: indices, or 0 and 1 for false and true."""
     REDUCES = auto()
     VIEW = auto()
     """It only selects or rearranges elements, each at most once."""
@@ -300,6 +334,15 @@ OPERATORS: dict[str, Operator] = {
     "log_softmax": Operator(_softmax, "axis"),
     "matmul": Operator(_matmul, inputs=2),
     "quantise": Operator(attrs="scale zero"),
+    "top_indices": Operator(_top_indices, "axis count", traits=Trait.WHOLE),
+    "gather": Operator(_gather, "axis", inputs=2),
+    "suppress": Operator(_suppress, "count overlap threshold", inputs=2, traits=Trait.WHOLE),
+    "where": Operator(lambda use: reduce(broadcast, use.inputs), inputs=3, traits=Trait.BROADCASTS),
+    **dict.fromkeys(
+        ("greater", "greater_equal", "equal", "not_equal"),
+        Operator(lambda use: broadcast(*use.inputs), inputs=2, traits=Trait.BROADCASTS | Trait.WHOLE),
+    ),
+    **dict.fromkeys(("floor", "round"), Operator(traits=_ACTIVATION | Trait.WHOLE)),
     "clamp": Operator(attrs="min max", traits=_RECTIFIER),
     "leaky_relu": Operator(attrs="slope", traits=_RECTIFIER),
     "elu": Operator(attrs="alpha", traits=_RECTIFIER),
@@ -355,11 +398,11 @@ def _is_grid(value: Any) -> bool:
 
 _OPTIONS: dict[str, _Check] = {
     **dict.fromkeys(("stride", "dilation", "kernel"), _list(_integer(1), 2)),
-    **dict.fromkeys(("groups", "splits", "factor", "step"), _integer(1)),
+    **dict.fromkeys(("groups", "splits", "factor", "step", "count"), _integer(1)),
     **dict.fromkeys(("axis", "start", "stop"), _integer(0)),
     **dict.fromkeys(("before", "after", "axes"), _list(_integer(0))),
     **dict.fromkeys(("value", "slope", "alpha", "exponent", "beta", "threshold"), _real()),
-    **dict.fromkeys(("p", "momentum", "eps"), _real(0, 1)),
+    **dict.fromkeys(("p", "momentum", "eps", "overlap"), _real(0, 1)),
     **dict.fromkeys(("min", "max"), _optional(_real())),
     **dict.fromkeys(
         ("channelwise", "trainable", "ceil_mode", "count_include_pad", "align_corners", "keepdim"),

@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 import operator
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -18,9 +18,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from edgepack.graph.builder import FAULTS, Builder, LayerNames, Unknown, Value
+from edgepack.graph.discrete import typed_input
 from edgepack.graph.graph import Graph, Shape
 from edgepack.graph.vocabulary import MAX_ELEMENTS, Unsupported, require
-from edgepack.importers.aten_rules import RULES, VIEWS, Greater, Rule, require_float
+from edgepack.importers.aten_discrete import for_types
+from edgepack.importers.aten_rules import RULES, VIEWS, Rule
+from edgepack.importers.ends import Ends
 
 BLOCKS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 """The exporter keeps a `with torch.no_grad()` or autocast block as a nested graph, which readers inline."""
@@ -62,6 +65,10 @@ class Program:
     outputs: list[str] = field(default_factory=list)
     layouts: dict[str, Layout] = field(default_factory=dict)
     """Of the values whose shape is fixed."""
+    dtypes: dict[str, torch.dtype] = field(default_factory=dict)
+    """Those that are not listed are floats."""
+    ports: tuple[Sequence[str], Sequence[str]] = ((), ())
+    """The names of the inputs and of the outputs, where the model has its own."""
     refusals: list[tuple[str, str]] = field(default_factory=list)
     """What the reader already found wrong, and where."""
     in_eval_mode: bool = False
@@ -103,6 +110,8 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     **{"sym_float": float, "sym_int": int, "sym_max": max, "sym_min": min},
     **{"trunc": math.trunc, "floor": math.floor, "ceil": math.ceil},
 }
+_TOP = "the top level"
+_BITWISE = re.compile(r"__(i?)(and|or|xor)__")
 _IGNORED = re.compile(r"aten\.(_assert_|sym_constrain_range)|_set_grad_enabled")
 _NEEDS_ONLY_SHAPE = re.compile(r"(zeros|ones|full|empty)_like|new_(zeros|ones|full|empty)")
 # A file chooses what is computed here, so beyond the rules and PyTorch's plain arithmetic, only these are.
@@ -130,40 +139,72 @@ def _find(rules: dict[str, Rule], name: str, overload: str) -> Rule | None:
 
 
 class _Interpreter:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, outputs: Sequence[str]) -> None:
         self.program = program
         self.builder = Builder()
+        self.ends = Ends(self.builder, outputs)
         self.cells: dict[str, _Cell] = {}
         modules = {call.module for call in program.calls if "parametrizations" not in call.module.split(".")}
         self.names = LayerNames(modules)
 
     def run(self, source: str) -> Graph:
-        builder = self.builder
-        for refusal, where in self.program.refusals:
+        builder, program, ends = self.builder, self.program, self.ends
+        for refusal, where in program.refusals:
             builder.refuse(refusal, where)
-        for name, shape in self.program.inputs.items():
-            self.cells[name] = _Cell(Unknown() if shape is None else builder.input(shape))
-        for name, (tensor, label, trainable) in self.program.state.items():
+            ends.can_cut = False
+        for name, shape in program.inputs.items():
+            builder.layer = "input"
+            self.cells[name] = _Cell(
+                Unknown() if shape is None else typed_input(builder, shape, self.dtype(name))
+            )
+        for name, (tensor, label, trainable) in program.state.items():
             tensor = tensor.detach().float() if tensor.is_floating_point() else tensor.detach()
             self.cells[name] = _Cell(builder.label(tensor, label, trainable), stored=label)
-        for call in self.program.calls:
+        for call in program.calls:
             if _IGNORED.match(call.target):
                 continue
+            call = replace(
+                call, target=_BITWISE.sub(lambda m: f"bitwise_{m[2]}{'_' * len(m[1])}", call.target)
+            )
+            read = [
+                self.cells.get(x.name) for x in tree_leaves([call.args, call.kwargs]) if isinstance(x, Ref)
+            ]
+            contents = [cell.content for cell in read if cell]
             try:
                 self.execute(call)
             except FAULTS as error:
                 builder.refuse_call(call.target.removesuffix(".default"), error)
                 self.give_up(call)
-        outputs = [self.resolve(Ref(name)) for name in self.program.outputs]
-        for output in outputs:
-            if isinstance(output, Greater):
-                builder.refuse("a boolean result (edgepack computes in float32)", "the output")
-        return builder.finish(outputs, source)
+            self.follow(call, contents)
+        outputs = [self.resolve(Ref(name)) for name in program.outputs]
+        for name, output in zip(program.ports[1], outputs, strict=False):
+            ends.name(name, output, own=True)
+        return ends.finish(outputs, source, program.ports)
+
+    def dtype(self, name: object) -> torch.dtype:
+        name = name.name if isinstance(name, Ref) else name
+        return self.program.dtypes.get(name, torch.float32) if isinstance(name, str) else torch.float32
+
+    def follow(self, call: Call, read: list[Any]) -> None:
+        """A result goes by the name of its layer, and of each module that it is the last result of."""
+        results = [self.cells[name].content for name in call.results if name in self.cells]
+        self.ends.follow(read, results)
+        layer = self.builder.layer
+        for result in results:
+            if isinstance(result, Value | Unknown) and layer != _TOP:
+                self.ends.name(layer, result)
+                for end in (match.start() for match in re.finditer(r"\.", layer)):
+                    self.ends.name(layer[:end], result)
 
     def give_up(self, call: Call) -> None:
         for name in filter(None, call.results):
             layout = self.program.layouts.get(name)
             self.cells[name] = _Cell(self.builder.guess(layout.shape if layout else None))
+        written = next(iter([*call.args, *call.kwargs.values()]), None)
+        if re.search(r"[^_]_\.\w+$", call.target) and isinstance(written, Ref) and written.name in self.cells:
+            cell = self.cells[written.name]
+            self.ends.can_cut &= not cell.stored
+            cell.write(self.builder, Unknown())
 
     def resolve(self, argument: Any) -> Any:
         if isinstance(argument, list | tuple):
@@ -190,7 +231,7 @@ class _Interpreter:
         name, overload = (parts[-2], parts[-1]) if len(parts) > 2 else (parts[-1], "")
         in_place = name.endswith("_")
         name = name.removesuffix("_")
-        builder.layer = call.module or "the top level"
+        builder.layer = call.module or _TOP
         given = list(call.args) if op is None else self.complete(call, op._schema.arguments)
         arguments = self.resolve(given)
         leaves = tree_leaves(arguments)
@@ -210,11 +251,11 @@ class _Interpreter:
             return self.bind(call, first.read())
         if op and not unknown:
             if _NEEDS_ONLY_SHAPE.fullmatch(name):
-                arguments[0] = _stand_in(arguments[0])
+                arguments[0] = _stand_in(arguments[0], self.dtype(given[0]))
             elif name in ("type_as", "expand_as", "view_as") or (name, overload) == ("to", "other"):
-                arguments[1] = _stand_in(arguments[1])
+                arguments[1] = _stand_in(arguments[1], self.dtype(given[1]))
             leaves = tree_leaves(arguments)
-            if not any(isinstance(leaf, Value | Greater) for leaf in leaves):
+            if not any(isinstance(leaf, Value) for leaf in leaves):
                 return self.fold(call, op, name, rule, view, arguments, first)
 
         builder.layer = self.name_layer(call, name.strip("_"), arguments)
@@ -227,11 +268,9 @@ class _Interpreter:
             return self.give_up(call)
         if unknown:
             return self.give_up(call)
-        require(name == "where" or not any(isinstance(x, Greater) for x in leaves), "it reads a comparison")
-        written = [arguments[0]] if in_place or name == "copy" else []
-        for kind in [*leaves, *(target.dtype for target in written if isinstance(target, Tensor))]:
-            if isinstance(kind, torch.dtype):
-                require_float(kind)
+        types = [self.dtype(each) for each in tree_leaves(given) if isinstance(each, Ref)]
+        if special := for_types(name, types, self.dtype(call.results[0]), leaves):
+            rule, view = special, None
         result = rule(builder, *arguments)
         self.require_recorded_shapes(call, result)
         if in_place and not view and first:
@@ -333,9 +372,9 @@ class _Interpreter:
                 )
 
 
-def _stand_in(value: Any) -> Any:
+def _stand_in(value: Any, dtype: torch.dtype) -> Any:
     """A tensor with a value's shape and type, for an operator that reads nothing else of it."""
-    return torch.zeros(()).expand(value.shape) if isinstance(value, Value) else value
+    return torch.zeros((), dtype=dtype).expand(value.shape) if isinstance(value, Value) else value
 
 
 def _on_cpu(argument: Any) -> Any:
@@ -347,7 +386,7 @@ def module_path(recorded: str) -> str:
     return re.sub(r"slice\([^)]*\)\.(_modules\.)?", "", recorded)
 
 
-def translate(program: Program, source: str) -> Graph:
+def translate(program: Program, source: str, outputs: Sequence[str] = ()) -> Graph:
     """Raises one EdgepackError that names everything in the program that cannot be translated."""
     with torch.no_grad():
-        return _Interpreter(program).run(source)
+        return _Interpreter(program, outputs).run(source)

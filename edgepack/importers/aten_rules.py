@@ -5,7 +5,6 @@ defaults filled in. It is filed under `name`, or under `name.overload` where the
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from math import ceil, prod
 from typing import Any
@@ -13,23 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from edgepack.graph import discrete
 from edgepack.graph.builder import Builder, Operand, Value
 from edgepack.graph.stored import Stored, described
-from edgepack.graph.vocabulary import OPERATORS, UNARY, Trait, Unsupported, broadcast, having, require
+from edgepack.graph.vocabulary import OPERATORS, UNARY, Trait, having, require
+from edgepack.importers import aten_discrete, aten_recurrent
 from edgepack.nn.functional import EXPORTED, binary_scale
 from edgepack.nn.integer import Grid
 from edgepack.nn.options import pair, sides
 
 Rule = Callable[..., Any]
 Ints = Sequence[int]
-
-
-@dataclass(frozen=True)
-class Greater:
-    """`value > bound`. A graph has no booleans, but decomposed activations select by one."""
-
-    value: Value
-    bound: float
 
 
 def _plane(values: Ints | int, axes: int, neutral: int = 1) -> list[int]:
@@ -245,17 +238,6 @@ def _tensor_split(b: Builder, x: Value, cuts: int | Ints, axis: int) -> list[Val
     return [b.slice(x, axis, start, stop) for start, stop in zip([0, *cuts], [*cuts, None], strict=True)]
 
 
-def _index(b: Builder, x: Value, indices: Sequence[Tensor | None]) -> Value:
-    """Fixed indices, each along an axis of its own: `x[:, order]` or `x[:, :, rows[:, None], cols]`."""
-    chosen = [(axis, index) for axis, index in enumerate(indices) if index is not None]
-    for place, (axis, index) in enumerate(chosen):
-        require(isinstance(index, Tensor) and index.dtype != torch.bool, "its indices are not fixed integers")
-        outer = tuple(index.shape) == (index.numel(), *[1] * (len(chosen) - place - 1))
-        require(outer and axis == chosen[0][0] + place, "only one list of indices an axis is supported")
-        x = b.take(x, axis, index.flatten().tolist())
-    return x
-
-
 def _roll(b: Builder, x: Value, shifts: Ints, axes: Ints) -> Value:
     require(axes, "it needs axes")
     for shift, axis in zip(shifts, axes, strict=True):
@@ -273,17 +255,6 @@ def _flip(b: Builder, x: Value, axes: Ints) -> Value:
 def _scatter(view: Rule, b: Builder, base: Operand, new: Operand, *where: Any) -> Value:
     base = b.value(base)
     return b.write_back(base, view(b, base, *where), b.value(new))
-
-
-def require_float(dtype: torch.dtype) -> None:
-    require(dtype.is_floating_point, f"it converts to {dtype}, and edgepack computes in float32")
-
-
-def _convert(b: Builder, x: Value, *options: Any) -> Value:
-    for option in options:
-        if isinstance(option, Tensor):
-            require_float(option.dtype)
-    return x
 
 
 def _sum(op: str, b: Builder, x: Operand, y: Operand, alpha: float) -> Value:
@@ -304,43 +275,9 @@ def _glu(b: Builder, x: Value, axis: int) -> Value:
     return b.emit("mul", signal, b.emit("sigmoid", gate))
 
 
-def _where(b: Builder, condition: object, chosen: Operand, other: Operand) -> Value:
-    """The selections that decomposition leaves: of an assignment to one index, of PReLU and of softplus."""
-    if isinstance(condition, Tensor) and condition.numel() in condition.shape:
-        chosen, other = b.value(chosen), b.value(other)
-        shape, size = (
-            broadcast(broadcast(chosen.shape, other.shape), tuple(condition.shape)),
-            condition.numel(),
-        )
-        axis = condition.shape.index(size) - condition.ndim
-        if size == 1:
-            return b.expand(chosen if condition else other, shape)
-        both = b.concat([b.expand(chosen, shape), b.expand(other, shape)], axis)
-        return b.take(both, axis, [i if yes else size + i for i, yes in enumerate(condition.flatten())])
-    node = b.producers.get(other.name) if isinstance(other, Value) else None
-    if isinstance(condition, Greater) and isinstance(chosen, Value) and node:
-        if node.op == "mul" and condition == Greater(chosen, 0) and chosen.name in node.inputs:
-            slope = b.known(b.operands(node)[node.inputs[0] == chosen.name])
-            if slope is not None:
-                return b.prelu(chosen, slope)
-        # log(exp(x) + 1), with beta = 1
-        for op in ("log", "add", "exp"):
-            if node is None or node.op != op or (op == "add" and not _is_one(b.known(b.operands(node)[1]))):
-                break
-            source = b.operands(node)[0]
-            node = b.producers.get(source.name)
-        else:
-            if source == chosen == condition.value:
-                return b.emit("softplus", chosen, beta=1.0, threshold=float(condition.bound))
-    raise Unsupported("selecting by a condition is not supported")
-
-
-def _is_one(number: object) -> bool:
-    return isinstance(number, Tensor) and number.ndim == 0 and bool(number == 1)
-
-
-def _product(b: Builder, x: Operand, y: Operand, *rounding: Any, op: str = "mul") -> Value:
-    require(not any(rounding), "rounding is not supported")
+def _product(b: Builder, x: Operand, y: Operand, rounding: str | None = None, op: str = "mul") -> Value:
+    if rounding:
+        return {"floor": discrete.floor_divide, "trunc": discrete.truncated_divide}[rounding](b, x, y)
     if isinstance(x, Value) and isinstance(y, int | float) and y == 1:
         return x
     return b.emit(op, x, y)
@@ -373,7 +310,7 @@ def _table(rules: dict[str, Rule]) -> dict[str, Rule]:
 VIEWS = _table(
     {
         "alias detach lift_fresh alpha_dropout feature_alpha_dropout contiguous": _same,
-        "to type_as": _convert,
+        "to type_as": _same,
         "dropout": partial(_dropout, False),
         "feature_dropout": partial(_dropout, True),
         "view.default reshape _unsafe_view": lambda b, x, shape: b.reshape(x, shape),
@@ -450,14 +387,11 @@ RULES = VIEWS | _table(
         "cat.default concat.default concatenate.default": Builder.concat,
         "stack": lambda b, parts, axis: b.concat([b.unsqueeze(part, axis) for part in parts], axis),
         "repeat tile": Builder.repeat,
-        "index.Tensor _unsafe_index": _index,
-        "index_select.default": lambda b, x, axis, index: _index(b, x, [None] * x.axis(axis) + [index]),
         "roll": _roll,
         "flip": _flip,
         "slice_scatter": partial(_scatter, Builder.slice),
         "select_scatter": partial(_scatter, Builder.select),
-        "clone lift_fresh_copy": _same,
-        "_to_copy": _convert,
+        "clone lift_fresh_copy _to_copy": _same,
         "native_dropout": partial(_dropout, False),
         "copy": lambda b, old, new, _: b.expand(new, old.shape),
         "fill": lambda b, old, value: b.expand(value, old.shape),
@@ -492,13 +426,13 @@ RULES = VIEWS | _table(
         "softplus": lambda b, x, beta, top: b.emit("softplus", x, beta=float(beta), threshold=float(top)),
         "log_sigmoid": lambda b, x: b.scale(b.emit("softplus", b.scale(x, -1), beta=1.0, threshold=20.0), -1),
         "glu": _glu,
-        "gt.Scalar": lambda b, x, bound: Greater(x, bound),
-        "where.self": _where,
         "softmax.int _softmax _safe_softmax": partial(_softmax, "softmax"),
         "log_softmax.int _log_softmax": partial(_softmax, "log_softmax"),
-        "max.dim max.default": partial(_reduce, "amax"),
-        "min.dim min.default": partial(_reduce, "amin"),
+        "max.default": partial(_reduce, "amax"),
+        "min.default": partial(_reduce, "amin"),
         **{op: partial(_reduce, op) for op in having(Trait.REDUCES)},
         **{op: partial(_unary, op) for op in UNARY},
+        **aten_discrete.RULES,
+        **aten_recurrent.RULES,
     }
 )

@@ -6,9 +6,10 @@ import operator
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
 from itertools import chain
-from typing import Any
+from typing import Any, cast
+from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
@@ -20,19 +21,72 @@ from edgepack.importers.reparametrised import copy_module
 from edgepack.util.errors import EdgepackError
 
 LAYER_ANNOTATION = "edgepack_layer"
+PORTS = "_edgepack_ports"
+"""A module's attribute with the names of its inputs and of its outputs."""
 
 
-def capture(module: nn.Module, input_shapes: Sequence[Shape]) -> Graph:
-    """What the module computes in eval mode on float32 inputs of these shapes. It is left unchanged."""
+def capture(module: nn.Module, input_shapes: Sequence[Shape], outputs: Sequence[str] = ()) -> Graph:
+    """What the module computes in eval mode on float32 inputs of these shapes. It is left unchanged.
+
+    `outputs` names the layers to end at, in place of its own results.
+    """
     module = as_float32(module)
     inputs = tuple(torch.zeros(shape) for shape in input_shapes)
     with evaluating(module), torch.no_grad():
         try:
-            with _quiet_exporter(), fx.traceback.preserve_node_meta():
-                exported = torch.export.export(module, inputs, strict=False)
+            exported = _export(module, inputs, outputs)
         except Exception as error:  # The user's own forward() runs here, and may raise anything.
             raise _explain(error, module, inputs) from error
-    return translate(_read(exported), "the model")
+    program = _read(exported)
+    program.ports = vars(module).get(PORTS, program.ports)
+    return translate(program, "the model", outputs)
+
+
+def _export(
+    module: nn.Module, inputs: tuple[Tensor, ...], outputs: Sequence[str]
+) -> torch.export.ExportedProgram:
+    """If what follows the wanted submodules cannot be traced, as a detector's last steps, it is not run."""
+    with _quiet_exporter(), fx.traceback.preserve_node_meta():
+        try:
+            return torch.export.export(module, inputs, strict=False)
+        except Exception:
+            parts = dict(module.named_modules())
+            if not outputs or not parts.keys() >= set(outputs):
+                raise
+            with _ending_after(module, {parts[name] for name in outputs}):
+                return torch.export.export(module, inputs, strict=False)
+
+
+class _Reached(Exception):
+    pass
+
+
+@contextmanager
+def _ending_after(module: nn.Module, parts: set[nn.Module]) -> Iterator[None]:
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    results: dict[nn.Module, Any] = {}
+    whole = module.forward
+
+    def record(part: nn.Module, _: Any, result: Any) -> None:
+        results[part] = result
+        if len(results) == len(parts):
+            raise _Reached
+
+    def forward(*inputs: Tensor) -> list[Any]:
+        running = cast(Any, get_proxy_mode()).tracer.module_stack
+        depth = len(running)
+        with suppress(_Reached):
+            whole(*inputs)
+        while len(running) > depth:  # The tracer does not expect a module to raise.
+            running.popitem()
+        return list(results.values())
+
+    with ExitStack() as stack:
+        for part in parts:
+            stack.enter_context(part.register_forward_hook(record))
+        stack.enter_context(mock.patch.object(module, "forward", forward))
+        yield
 
 
 def as_float32(module: nn.Module) -> nn.Module:
@@ -92,7 +146,8 @@ def _explain(error: Exception, module: nn.Module, inputs: tuple[Tensor, ...]) ->
         cause = _describe(error, module, "it depends on the input's values")
         return EdgepackError(
             f"the model has a dynamic shape or branch: {cause}\n"
-            "edgepack compiles one fixed graph; move that step into your application."
+            "edgepack compiles one fixed graph; move that step into your application, and end the model "
+            "before it with --outputs SUBMODULE,..."
         )
     return EdgepackError(
         f"torch.export cannot trace the model: {_describe(error, module)}\n"
@@ -130,6 +185,8 @@ def _read_calls(program: Program, module: fx.GraphModule, prefix: str, bound: di
 
     for node in module.graph.nodes:
         value, name = node.meta.get("val"), prefix + node.name
+        if isinstance(value, Tensor):
+            program.dtypes[name] = value.dtype
         if isinstance(value, Tensor) and all(type(size) is int for size in value.shape):
             program.layouts[name] = Layout(tuple(value.shape), value.stride())
         if node.op == "placeholder" and not prefix and name not in program.state:

@@ -21,7 +21,8 @@ from edgepack.graph.graph import Shape
 from edgepack.graph.ops import run_graph
 from edgepack.graph.vocabulary import Unsupported
 from edgepack.importers import onnx_reference
-from edgepack.importers.onnx_rules import RESIZES, Attrs, apply_rule
+from edgepack.importers.onnx_rule import Attrs
+from edgepack.importers.onnx_rules import RESIZES, apply_rule
 
 _TOLERANCE = 1e-5
 _NOISE_PERIOD = 100_003

@@ -3,7 +3,7 @@
 import ast
 import heapq
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from graphlib import TopologicalSorter
 from math import prod
@@ -18,26 +18,31 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from torch import Tensor
 
 from edgepack.graph.builder import FAULTS, Builder, LayerNames, Unknown, Value
+from edgepack.graph.discrete import typed_input
 from edgepack.graph.graph import Graph, Shape
 from edgepack.graph.vocabulary import MAX_BYTES, MAX_ELEMENTS, Unsupported, require
-from edgepack.importers import onnx_reference
+from edgepack.importers import onnx_discrete, onnx_recurrent, onnx_reference
+from edgepack.importers.ends import Ends
 from edgepack.importers.onnx_check import Checker
-from edgepack.importers.onnx_rules import RESIZES, RULES, Attrs, apply_rule, require_known
+from edgepack.importers.onnx_rule import Attrs
+from edgepack.importers.onnx_rules import RESIZES, RULES, apply_rule, require_known
+from edgepack.importers.onnx_types import ROW_BY_ROW, TYPES, operand_type, require_exact, result_type
 from edgepack.importers.shapes import fix_input_shapes
 from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import note
 
-_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
 # Beyond the rules, these are computed when all their inputs are known: mostly arithmetic on shapes.
-_FOLDABLE = re.compile(
-    "Constant|ConstantOfShape|Range|Equal|Greater|Less|Not|And|Or|Where|Floor|Ceil|Round|Mod|Sin|Cos"
-    "|ReduceProd|DequantizeLinear"
-)
-_DATA_DEPENDENT = ("NonZero", "NonMaxSuppression", "Compress", "Unique", "If", "Loop", "Scan")
+_FOLDABLE = re.compile("Constant|ConstantOfShape|Range|Sin|Cos|ReduceProd|DequantizeLinear")
+_DATA_DEPENDENT = ("NonZero", "Compress", "Unique", "Loop", "Scan")
+_UNCHECKED = {*onnx_discrete.RULES, *onnx_recurrent.RULES}
+"""Noise in shrunken shapes, which is what `Checker` tries, would be no input of theirs."""
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization", "PRelu")
 
 
-def read_graph(path: Path, shapes: Sequence[Shape] | None = None) -> tuple[Graph, dict[str, str]]:
-    """With the file's metadata. `shapes` fixes the dynamic axes of the inputs."""
+def read_graph(
+    path: Path, shapes: Sequence[Shape] | None = None, outputs: Sequence[str] = ()
+) -> tuple[Graph, bool, dict[str, str]]:
+    """And whether its first input is bytes, and its metadata. `shapes` fixes the inputs' dynamic axes."""
     try:
         require(path.stat().st_size <= MAX_BYTES, "it is over the limit of 2 GiB")
         model = onnx.load(path, format="protobuf", load_external_data=False)
@@ -45,7 +50,9 @@ def read_graph(path: Path, shapes: Sequence[Shape] | None = None) -> tuple[Graph
         if model.functions:
             model = onnx.inliner.inline_local_functions(model)
         metadata = {entry.key: entry.value for entry in model.metadata_props}
-        return _Importer(model, path).run(shapes), metadata
+        importer = _Importer(model, path, outputs)
+        graph = importer.run(shapes)
+        return graph, importer.types.get(graph.inputs[0]) == torch.uint8, metadata
     except OSError as error:
         raise EdgepackError(
             f"cannot read {error.filename or path}: {error.strerror}; check the path"
@@ -88,11 +95,30 @@ def _scope(node: Any) -> str:
     return ".".join(path)
 
 
+def _branches(node: Any) -> list[Any]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def _all_nodes(graph: Any) -> Iterator[Any]:
+    for node in graph.node:
+        yield node
+        for branch in _branches(node):
+            yield from _all_nodes(branch)
+
+
+def _read_by(node: Any) -> set[str]:
+    """A branch reads the values around it by their names."""
+    names = set(node.input)
+    for branch in _branches(node):
+        names.update((value.name for value in branch.output), *map(_read_by, branch.node))
+    return names
+
+
 def _in_order(nodes: Sequence[Any]) -> list[Any]:
     """Each after those that it reads, and otherwise as in the file, where casts may come last."""
     writers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
     sorter = TopologicalSorter(
-        {i: {writers[x] for x in n.input if x in writers} for i, n in enumerate(nodes)}
+        {i: {writers[x] for x in _read_by(n) - set(n.output) if x in writers} for i, n in enumerate(nodes)}
     )
     sorter.prepare()
     ready: list[int] = []
@@ -106,35 +132,75 @@ def _in_order(nodes: Sequence[Any]) -> list[Any]:
 
 
 class _Importer:
-    def __init__(self, model: Any, path: Path) -> None:
+    def __init__(self, model: Any, path: Path, outputs: Sequence[str]) -> None:
         self.model, self.path = model, path
         self.builder = Builder()
+        self.ends = Ends(self.builder, outputs)
         self.values: dict[str, Any] = {"": None}
+        self.types: dict[str, torch.dtype] = {}
+        """Of the values that are computed when the model runs."""
         self.varying: set[str] = set()
         """The values that depend on those of an input."""
         self.owners: dict[str, object] = {}
+        self.elements = 0
         self.opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=1)
         self.checker = Checker(self.opset)
-        self.names = LayerNames({_scope(node) for node in model.graph.node})
+        self.names = LayerNames(set(map(_scope, _all_nodes(model.graph))))
         self.declared = {value.name: _sizes(value) for value in model.graph.value_info}
 
     def run(self, shapes: Sequence[Shape] | None) -> Graph:
         graph, builder = self.model.graph, self.builder
-        require(
-            sum(abs(prod(t.dims)) for t in graph.initializer) <= MAX_ELEMENTS, "its weights are over 2 GiB"
-        )
+        self.store(graph)
+        inputs = self.inputs(shapes)
+        refusals = [("an input of an unknown type", v.name) for v in inputs if v.name not in self.types]
+        fixed = fix_input_shapes({v.name: _sizes(v) for v in inputs}, shapes, refusals)
+        builder.layer = "input"
+        for name, shape in fixed.items():
+            if shape is not None and name in self.types:
+                self.values[name] = typed_input(builder, shape, self.types[name])
+        for refusal, where in refusals:
+            builder.refuse(refusal, where)
+            self.ends.can_cut = False
+        outputs = self.walk(graph)
+        for name, content in self.values.items():
+            self.ends.name(name, content, own=True)
+        return self.ends.finish(outputs, str(self.path), (list(fixed), [v.name for v in graph.output]))
+
+    def store(self, graph: Any) -> None:
+        self.elements += sum(abs(prod(t.dims)) for t in graph.initializer)
+        require(self.elements <= MAX_ELEMENTS, "its weights are over 2 GiB")
         for stored in graph.initializer:
             # onnx refuses external data that lies outside the model's folder.
             tensor = _to_tensor(onnx.numpy_helper.to_array(stored, str(self.path.parent)))
             self.values[stored.name] = self.stored(stored.name, tensor)
+
+    def inputs(self, shapes: Sequence[Shape] | None) -> list[Any]:
+        """Without those that nothing reads, unless they are floats of a known shape or `shapes` has them."""
+        graph, wanted = self.model.graph, set(self.ends.wanted)
         inputs = [value for value in graph.input if value.name not in self.values]
-        self.varying.update(value.name for value in inputs)
-        others = [value.name for value in inputs if value.type.tensor_type.elem_type not in _FLOATS]
-        refusals = [("an input that is not floating-point", name) for name in others]
-        for name, shape in fix_input_shapes({v.name: _sizes(v) for v in inputs}, shapes, refusals).items():
-            self.values[name] = Unknown() if shape is None or name in others else builder.input(shape)
-        for refusal, where in refusals:
-            builder.refuse(refusal, where)
+        for value in inputs:
+            self.values[value.name] = Unknown()
+            self.varying.add(value.name)
+            if (kind := value.type.tensor_type.elem_type) in TYPES:
+                self.types[value.name] = TYPES[kind]
+        nodes = _in_order(graph.node)
+        by_values = wanted and wanted <= {name for node in nodes for name in node.output}
+        read = wanted if by_values else {value.name for value in graph.output}
+        for node in reversed(nodes):
+            if not read.isdisjoint(node.output):
+                read |= _read_by(node)
+
+        def stays(value: Any) -> bool:
+            plain = self.types.get(value.name) == torch.float32 and None not in _sizes(value)[1:]
+            return value.name in read or (len(shapes) == len(inputs) if shapes else plain)
+
+        kept = list(filter(stays, inputs)) or inputs
+        if left := [value.name for value in inputs if value not in kept]:
+            note(f"Nothing reads the input {', '.join(left)}, so the model goes without it.")
+        return kept
+
+    def walk(self, graph: Any) -> list[Any]:
+        builder = self.builder
         for node in _in_order(graph.node):
             try:
                 results = self.execute(node)
@@ -146,7 +212,28 @@ class _Importer:
                     self.values[name] = (
                         results[index] if index < len(results) else builder.withheld(node.op_type)
                     )
-        return builder.finish([builder.use(self.values[v.name]) for v in graph.output], str(self.path))
+            written = [self.values[name] for name in node.output if name]
+            self.ends.follow([self.values.get(name) for name in sorted(_read_by(node))], written)
+            if written and isinstance(written[0], Value | Unknown):
+                self.ends.name(builder.layer, written[0])
+        return [builder.use(self.values[value.name]) for value in graph.output]
+
+    def branch(self, node: Any, attrs: Attrs, condition: Any) -> list[Any]:
+        """An `If` whose condition follows from shapes and constants is the branch that it takes."""
+        if isinstance(condition, Unknown):
+            return [Unknown() for _ in node.output]
+        require(isinstance(condition, Tensor), "a dynamic branch: it depends on the input's values")
+        taken = attrs["then_branch" if condition else "else_branch"]
+        self.store(taken)
+        results = self.walk(taken)
+        for name, inner in zip(node.output, taken.output, strict=True):
+            self.types[name] = self.dtype(inner.name)
+            self.varying.update([name] * (inner.name in self.varying))
+        return results
+
+    def dtype(self, name: str) -> torch.dtype:
+        content = self.values[name]
+        return content.dtype if isinstance(content, Tensor) else self.types.get(name, torch.float32)
 
     def name_layer(self, node: Any) -> str:
         # The weight's name comes first: a convolution fused with its batch norm may carry the latter's scope.
@@ -163,6 +250,8 @@ class _Importer:
         inputs = [builder.use(self.values[name]) for name in node.input]
         attrs = {attribute.name: _attribute(attribute) for attribute in node.attribute}
         standard = node.domain in ("", "ai.onnx")
+        if standard and op == "If":
+            return self.branch(node, attrs, *inputs)
         varies = op not in ("Shape", "Size") and not self.varying.isdisjoint(node.input)
         if varies:
             self.varying.update(filter(None, node.output))
@@ -184,8 +273,18 @@ class _Importer:
             return self.fold(node, attrs, inputs)
         if op in _WEIGHTED:
             inputs = self.untied(node, inputs)
-        results = apply_rule(builder, op, attrs, inputs, self.opset, len(node.output))
-        if isinstance(results[0], Value):
+        types = list(map(self.dtype, node.input))
+        require_exact(op, attrs, types)
+        if any(map(builder.is_filled_up, inputs)):
+            require(op in ROW_BY_ROW, "a dynamic shape: it follows a non-maximum suppression")
+        results = apply_rule(
+            builder, op, attrs, inputs, self.opset, len(node.output), operand_type(op, types)
+        )
+        made = {name: result_type(op, attrs, types, index) for index, name in enumerate(node.output) if name}
+        self.types.update(made)
+        varied = [dtype for dtype, x in zip(types, inputs, strict=True) if isinstance(x, Value)]
+        floats = all(dtype.is_floating_point for dtype in (*varied, *made.values()))
+        if isinstance(results[0], Value) and floats and op not in _UNCHECKED:
             self.checker.check(op, attrs, inputs, results)
         return results
 

@@ -1,11 +1,6 @@
-"""How each ONNX operator is written in the vocabulary.
-
-A rule takes the builder, the node's attributes, and its inputs, with None for one that is left out. It
-declares the versions and attributes that it knows, and any other is refused before it runs.
-"""
+"""How each ONNX operator is written in the vocabulary. `onnx_rule.py` says what a rule is."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial, reduce
 from itertools import product
@@ -17,27 +12,19 @@ import onnx
 import torch
 from torch import Tensor
 
+from edgepack.graph import discrete
 from edgepack.graph.builder import Builder, Operand, Value
 from edgepack.graph.ops import resize_places
 from edgepack.graph.vocabulary import Unsupported, broadcast, check_shape, require
+from edgepack.importers import onnx_discrete, onnx_recurrent
 from edgepack.importers.aten_rules import RULES as ATEN
-
-Attrs = dict[str, Any]
-"""A rule finds two more entries: `opset`, and the number of `outputs`."""
+from edgepack.importers.onnx_rule import Attrs, Rule, option
+from edgepack.importers.onnx_types import TYPES
 
 NEWEST_OPSET = 29
 """The rules were held to every version of their operators up to here."""
 RESIZES = ("Resize", "Upsample")
 _EVAL = "it was exported in training mode; call model.eval() first"
-
-
-@dataclass(frozen=True)
-class Rule:
-    apply: Callable[..., Any]
-    attrs: str = ""
-    """Those that it honours, or that cannot change its result. `name=a|b` lists all the known values."""
-    since: int = 1
-    """The oldest version of the operator that it knows."""
 
 
 def require_known(op: str, attrs: Attrs, inputs: int, outputs: int, opset: int, fixed: bool) -> None:
@@ -65,17 +52,16 @@ def require_known(op: str, attrs: Attrs, inputs: int, outputs: int, opset: int, 
 
 
 def apply_rule(
-    b: Builder, op: str, attrs: Attrs, inputs: Sequence[Any], opset: int, outputs: int
+    b: Builder,
+    op: str,
+    attrs: Attrs,
+    inputs: Sequence[Any],
+    opset: int,
+    outputs: int,
+    dtype: torch.dtype = torch.float32,
 ) -> list[Any]:
-    result = RULES[op].apply(b, {**attrs, "opset": opset, "outputs": outputs}, *inputs)
+    result = RULES[op].apply(b, {**attrs, "opset": opset, "outputs": outputs, "dtype": dtype}, *inputs)
     return result if isinstance(result, list) else [result]
-
-
-def _fixed(a: Attrs, name: str, given: object, default: Any = None) -> Any:
-    """An option that older opsets have as an attribute and newer ones as an input."""
-    if isinstance(given, Value):
-        raise Unsupported(f"a dynamic shape: its {name} are computed from the input's values")
-    return given.flatten().tolist() if isinstance(given, Tensor) and given.numel() else a.get(name, default)
 
 
 def _window(a: Attrs, x: Value, kernel: Sequence[int]) -> tuple[list[int], Attrs]:
@@ -240,7 +226,7 @@ def _resize(b: Builder, a: Attrs, x: Value, *inputs: Any) -> Value:
     """ONNX has many conventions. Work out which pixels are read, and find PyTorch's mode for that."""
     # The region is for tf_crop_and_resize alone.
     _region, given_scales, given_sizes = (*[None] * (a["opset"] < 11), *inputs, None, None, None)[:3]
-    sizes, factors = _fixed(a, "sizes", given_sizes), _fixed(a, "scales", given_scales)
+    sizes, factors = option(a, "sizes", given_sizes), option(a, "scales", given_scales)
     require(x.ndim == 4, "only the 2-D form is supported")
     require(bool(sizes) != bool(factors), "it needs either scales or sizes")
     shape, scales = list(x.shape), [Fraction(1)] * 4
@@ -286,26 +272,26 @@ def _reads(attrs: Attrs, size: int, axis: int, positions: Sequence[float]) -> bo
 
 
 def _pad(b: Builder, a: Attrs, x: Value, pads: Any = None, value: Any = None, axes: Any = None) -> Value:
-    widths, chosen = _fixed(a, "pads", pads), _fixed(a, "axes", axes, range(x.ndim))
+    widths, chosen = option(a, "pads", pads), option(a, "axes", axes, range(x.ndim))
     before, after = [0] * x.ndim, [0] * x.ndim
     for i, axis in enumerate(chosen):
         before[axis], after[axis] = widths[i], widths[i + len(chosen)]
     mode: str = a.get("mode", "constant")
-    fill = _fixed({}, "values", value, [a.get("value", 0)])[0]
+    fill = option({}, "values", value, [a.get("value", 0)])[0]
     return b.pad(x, before, after, {"edge": "replicate", "wrap": "circular"}.get(mode, mode), fill)
 
 
 def _reshape(b: Builder, a: Attrs, x: Value, shape: Any = None) -> Value:
-    sizes = _fixed(a, "shape", shape, [])
+    sizes = option(a, "shape", shape, [])
     return b.reshape(x, sizes if a.get("allowzero") else [n or x.shape[i] for i, n in enumerate(sizes)])
 
 
 def _expand(b: Builder, a: Attrs, x: Value, shape: Any) -> Value:
-    return b.expand(x, broadcast(x.shape, check_shape(_fixed(a, "sizes", shape, []))))
+    return b.expand(x, broadcast(x.shape, check_shape(option(a, "sizes", shape, []))))
 
 
 def _unsqueeze(b: Builder, a: Attrs, x: Value, axes: Any = None) -> Value:
-    added = _fixed(a, "axes", axes)
+    added = option(a, "axes", axes)
     shape = list(x.shape)
     for axis in sorted(axis % (x.ndim + len(added)) for axis in added):
         shape.insert(axis, 1)
@@ -315,7 +301,7 @@ def _unsqueeze(b: Builder, a: Attrs, x: Value, axes: Any = None) -> Value:
 def _slice(b: Builder, a: Attrs, x: Value, *inputs: Any) -> Value:
     names = ("starts", "ends", "axes", "steps")
     starts, ends, axes, steps = (
-        _fixed(a, n, given) for n, given in zip(names, (*inputs, *[None] * 4), strict=False)
+        option(a, n, given) for n, given in zip(names, (*inputs, *[None] * 4), strict=False)
     )
     for i, (start, end) in enumerate(zip(starts, ends, strict=True)):
         x = b.slice(x, axes[i] if axes else i, start, end, steps[i] if steps else 1)
@@ -323,15 +309,16 @@ def _slice(b: Builder, a: Attrs, x: Value, *inputs: Any) -> Value:
 
 
 def _split(b: Builder, a: Attrs, x: Value, sizes: Any = None) -> list[Value]:
-    axis, count, sizes = a.get("axis", 0), a["outputs"], _fixed(a, "split", sizes)
+    axis, count, sizes = a.get("axis", 0), a["outputs"], option(a, "split", sizes)
     require(not sizes or sum(sizes) == x.shape[axis], "its parts do not add up to its input")
     parts = b.split(x, axis, sizes or ceil(x.shape[axis] / count))
     require(len(parts) == count == a.get("num_outputs", count), f"it cannot have {count} parts")
     return parts
 
 
-def _gather(b: Builder, a: Attrs, x: Value, indices: Tensor) -> Value:
-    require(isinstance(indices, Tensor), "its indices are computed from the input")
+def _gather(b: Builder, a: Attrs, x: Value, indices: Value | Tensor) -> Value:
+    if isinstance(indices, Value):
+        return discrete.index(b, x, b.value(x).axis(a.get("axis", 0)), [indices])
     axis = x.axis(a.get("axis", 0))
     taken = b.take(x, axis, indices.flatten().tolist())
     return b.reshape(taken, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
@@ -361,7 +348,7 @@ def _softmax(op: str, b: Builder, a: Attrs, x: Value) -> Value:
 
 
 def _reduce(op: str, b: Builder, a: Attrs, x: Value, axes: Any = None) -> Value:
-    chosen, keepdim = _fixed(a, "axes", axes), a.get("keepdims", 1)
+    chosen, keepdim = option(a, "axes", axes), a.get("keepdims", 1)
     if not chosen and a.get("noop_with_empty_axes"):
         return b.emit("abs", x) if op in ("1", "2") else x
     return b.norm(x, int(op), chosen, keepdim) if op in ("1", "2") else b.reduce(op, x, chosen, keepdim)
@@ -389,19 +376,21 @@ def _prelu(b: Builder, a: Attrs, x: Value, slope: Tensor) -> Value:
 
 
 def _dropout(b: Builder, a: Attrs, x: Value, ratio: Any = None, training: Any = None) -> Value:
-    share = _fixed({}, "ratios", ratio, [a.get("ratio", 0.5)])[0]
-    require(not (share and _fixed({}, "modes", training, [False])[0]), _EVAL)
+    share = option({}, "ratios", ratio, [a.get("ratio", 0.5)])[0]
+    require(not (share and option({}, "modes", training, [False])[0]), _EVAL)
     return ATEN["dropout"](b, x, share)
 
 
 def _cast(b: Builder, a: Attrs, x: Value) -> Value:
-    float32, float16, float64 = 1, 10, 11
-    require(a["to"] in (float32, float16, float64), "edgepack computes in float32")
-    return x
+    require(a["to"] in TYPES, "its type is not a float, a signed integer, a byte or a boolean")
+    return discrete.convert(b, x, a["dtype"], TYPES[a["to"]])
+
+
+def _divide(b: Builder, a: Attrs, x: Operand, y: Operand) -> Value:
+    return b.emit("div", x, y) if a["dtype"].is_floating_point else discrete.truncated_divide(b, x, y)
 
 
 def _cast_like(b: Builder, a: Attrs, x: Value | Tensor, other: Value | Tensor) -> Value | Tensor:
-    require(isinstance(other, Value), "edgepack computes in float32")
     return x if isinstance(x, Value) else x.float()
 
 
@@ -458,11 +447,11 @@ RULES: dict[str, Rule] = {
     "Size": Rule(lambda b, a, x: torch.tensor(prod(x.shape))),
     "Reshape": Rule(_reshape, "shape allowzero"),
     "Flatten": Rule(lambda b, a, x: b.reshape(x, (prod(x.shape[: a.get("axis", 1)]), -1)), "axis"),
-    "Squeeze": Rule(lambda b, a, x, axes=None: b.squeeze(x, _fixed(a, "axes", axes)), "axes"),
+    "Squeeze": Rule(lambda b, a, x, axes=None: b.squeeze(x, option(a, "axes", axes)), "axes"),
     "Unsqueeze": Rule(_unsqueeze, "axes"),
     "Transpose": Rule(lambda b, a, x: b.permute(x, a.get("perm", range(x.ndim)[::-1])), "perm"),
     "Expand": Rule(_expand),
-    "Tile": Rule(lambda b, a, x, counts: b.repeat(x, _fixed(a, "repeats", counts)), since=6),
+    "Tile": Rule(lambda b, a, x, counts: b.repeat(x, option(a, "repeats", counts)), since=6),
     "Slice": Rule(_slice, "starts ends axes"),
     "Split": Rule(_split, "axis split num_outputs", 2),
     "Gather": Rule(_gather, "axis"),
@@ -486,7 +475,8 @@ RULES: dict[str, Rule] = {
     "Softplus": Rule(lambda b, a, x: ATEN["softplus"](b, x, 1, 20)),
     "Mean": Rule(lambda b, a, *terms: b.scale(_fold("add", b, a, *terms), 1 / len(terms))),
     # Below opset 7, an `axis` aligned the operands otherwise.
-    **{name: Rule(partial(_fold, name.lower()), "broadcast") for name in ("Add", "Sub", "Mul", "Div")},
+    **{name: Rule(partial(_fold, name.lower()), "broadcast") for name in ("Add", "Sub", "Mul")},
+    "Div": Rule(_divide, "broadcast"),
     **{
         name: Rule(partial(_fold, op))
         for name, op in {"Sum": "add", "Max": "maximum", "Min": "minimum"}.items()
@@ -497,4 +487,6 @@ RULES: dict[str, Rule] = {
     },
     **{name: _as_aten(name.lower()) for name in ("Relu", "Sigmoid", "Tanh", "HardSwish", "Mish", "Erf")},
     **{name: _as_aten(name.lower()) for name in ("Exp", "Log", "Sqrt", "Abs", "Neg", "Reciprocal")},
+    **onnx_discrete.RULES,
+    **onnx_recurrent.RULES,
 }

@@ -43,12 +43,15 @@ _EXPORT_AGAIN = "export it again with torch.export.save in PyTorch 2.9 or later,
 Json = dict[str, Any]
 
 
-def read_graph(path: Path, shapes: Sequence[Shape] | None = None) -> Graph:
-    """`shapes` fixes the dynamic axes of the inputs."""
+def read_graph(
+    path: Path, shapes: Sequence[Shape] | None = None, outputs: Sequence[str] = ()
+) -> tuple[Graph, bool]:
+    """And whether its first input is bytes. `shapes` fixes the dynamic axes of the inputs."""
     try:
         with zipfile.ZipFile(path) as archive:
             program = _Reader(archive, path).read(shapes)
-        return translate(program, str(path))
+        graph = translate(program, str(path), outputs)
+        return graph, program.dtypes[next(iter(program.inputs))] == torch.uint8
     except OSError as error:
         raise EdgepackError(f"cannot read {path}: {error.strerror or error}; check the path") from error
     except (
@@ -140,8 +143,8 @@ class _Reader:
                 name = body["arg"]["as_tensor"]["name"]
                 meta = graph["tensor_values"][name]
                 inputs[name] = _sizes(meta["sizes"])
-                if not DTYPES.get(meta["dtype"], torch.int8).is_floating_point:
-                    program.refusals.append(("an input that is not floating-point", name))
+                if meta["dtype"] not in DTYPES:
+                    program.refusals.append(("an input that is complex or quantised", name))
         program.inputs = fix_input_shapes(inputs, shapes, program.refusals)
         for name, shape in program.inputs.items():
             for size, axis in zip((shape or ())[1:], graph["tensor_values"][name]["sizes"][1:], strict=False):
@@ -174,6 +177,7 @@ class _Reader:
         """`bound` maps a nested graph's inputs to outer values; `prefix` keeps its own names apart."""
         for name, meta in graph["tensor_values"].items():
             sizes, strides = _sizes(meta["sizes"]), _sizes(meta["strides"])
+            self.program.dtypes[prefix + name] = DTYPES.get(meta["dtype"], torch.complex64)
             if None not in sizes + strides:
                 self.program.layouts[prefix + name] = Layout(tuple(sizes), tuple(strides))  # type: ignore[arg-type]
         for node in graph["nodes"]:

@@ -37,6 +37,17 @@ def _pattern(sizes: Sequence[int | None]) -> str:
     return ",".join(str(size or "?") for size in sizes)
 
 
+def _matched(declared: Mapping[str, Sequence[int | None]], given: Sequence[Shape]) -> dict[str, Shape]:
+    """Single numbers, whose shape cannot be written, may be left out."""
+    for names in (list(declared), [name for name, sizes in declared.items() if sizes]):
+        if [len(declared[name]) for name in names] == list(map(len, given)):
+            return dict(zip(names, given, strict=True))
+    raise EdgepackError(
+        f"the shape {[list(shape) for shape in given]} does not fit the model's inputs, "
+        + " + ".join(map(_pattern, filter(None, declared.values())))
+    )
+
+
 def fix_input_shapes(
     declared: Mapping[str, Sequence[int | None]],
     given: Sequence[Shape] | None,
@@ -46,21 +57,17 @@ def fix_input_shapes(
 
     Fixed axes stay as the file has them. An input that remains dynamic is added to `refusals`.
     """
-    if given and list(map(len, given)) != list(map(len, declared.values())):
-        raise EdgepackError(
-            f"the shape {[list(shape) for shape in given]} does not fit the model's inputs, "
-            + " + ".join(map(_pattern, declared.values()))
-        )
+    stated = _matched(declared, given) if given else {}
     shapes: dict[str, Shape | None] = {}
-    for index, (name, sizes) in enumerate(declared.items()):
-        if not given and None in sizes[1:]:
+    for name, sizes in declared.items():
+        if name not in stated and None in sizes[1:]:
             refusals.append(
                 (f"a dynamic shape, {_pattern(sizes)} (fix it with --shape)", f"the input {name}")
             )
             shapes[name] = None
             continue
-        if not given and None in sizes:
+        if name not in stated and None in sizes:
             note(f"The input {name} has a dynamic batch size; using 1. --shape sets another.")
-        wanted = given[index] if given else (1,) * len(sizes)
+        wanted = stated.get(name, (1,) * len(sizes))
         shapes[name] = tuple(new if size is None else size for size, new in zip(sizes, wanted, strict=True))
     return shapes

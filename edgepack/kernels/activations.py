@@ -162,6 +162,15 @@ class VectorMath:
     def abs(self, x: Expr) -> Expr:
         return tirx.abs(x)
 
+    def round(self, x: Expr) -> Expr:
+        # ARMv7 cannot round a vector. From 2^23 on every float is whole, so a sum of that size is rounded.
+        large = self.let(tirx.Select(x < 0.0, _like(x, -(2**23)), _like(x, 2**23)))
+        return tirx.Select(self.abs(x) < float(2**23), self.let(x + large) - large, x)
+
+    def floor(self, x: Expr) -> Expr:
+        nearest = self.let(self.round(x))
+        return tirx.Select(nearest > x, nearest - 1.0, nearest)
+
     def sqrt(self, x: Expr) -> Expr:
         return tirx.sqrt(x)
 

@@ -227,3 +227,25 @@ def depth_to_space(image: Tensor, shape: Shape, factor: Sequence[int]) -> Tensor
         return image[i[0], i[1] // down, i[2] // across, vector, i[4]]
 
     return _compute(shape, body, "shuffle")
+
+
+def gather(shape: Shape, x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    def body(i: Index) -> Expr:
+        index = indices[
+            tuple(place if size > 1 else 0 for place, size in zip(i, _sizes(indices), strict=True))
+        ]
+        inside = tirx.all(index >= 0.0, index < float(_sizes(x)[axis]))
+        place = tirx.Select(inside, index, tirx.const(0, "float32")).astype("int32")
+        return tirx.Select(inside, x[_put(i, {axis: place})], tirx.const(0, "float32"))
+
+    return _compute(shape, body, "gather")
+
+
+def index_of_largest(x: Tensor, axis: int, lanes: int) -> Tensor:
+    """Two reductions in vectors: the largest, then the first index that has it."""
+    top, last = reduce(x, "amax", [axis], lanes), tirx.const(_sizes(x)[axis] - 1, "float32")
+
+    def candidate(i: Index) -> Expr:
+        return tirx.Select(x[i] < top[_put(i, {axis: 0})], last, i[axis].astype("int32").astype("float32"))
+
+    return reduce(_compute(_sizes(x), candidate, "candidate"), "amin", [axis], lanes)

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -59,6 +59,7 @@ def tune(
     weights: StrPath | None = None,
     shape: Any = None,
     example_input: Any = None,
+    outputs: str | Sequence[str] | None = None,
     preprocessing: PreprocessingSource = None,
     host: Hosts = None,
     threads: int | None = None,
@@ -74,7 +75,7 @@ def tune(
     but not the reverse.
     """
     target = find_target(board, host, **ssh)
-    opened = open_model(model, weights=weights, shape=shape, example_input=example_input)
+    opened = open_model(model, weights=weights, shape=shape, example_input=example_input, outputs=outputs)
     graph = with_preprocessing(opened, preprocessing).graph
     folder = Path(out) if out else tuning_folder()
     with target.open() as runner:

@@ -69,6 +69,7 @@ def compress_with_plan(
     weights: StrPath | None = None,
     shape: ShapeSource | None = None,
     example_input: Any = None,
+    outputs: str | Sequence[str] | None = None,
     flops: float | None = None,
     params: float | None = None,
     budgets: Sequence[Budget] = (),
@@ -114,7 +115,8 @@ def compress_with_plan(
 
     with step("Reading the model"):
         original = private_copy(
-            open_model(model, weights=weights, shape=shape, example_input=example_input), preprocessing
+            open_model(model, weights=weights, shape=shape, example_input=example_input, outputs=outputs),
+            preprocessing,
         )
         packed = remembered_coding(original.module, original.graph)
         patterns = [exclude] if isinstance(exclude, str) else exclude

@@ -10,6 +10,7 @@ from tokenize import TokenError
 import numpy as np
 from numpy.lib import format as npy
 
+from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph.graph import Shape
 from edgepack.models.misfit import refuse_stored_guess
 from edgepack.models.model import Model
@@ -21,39 +22,66 @@ from edgepack.util.files import StrPath
 _MAX_HEADER_BYTES = 1 << 14
 
 
+LEVELS = Preprocessing(mean=(0,), std=(1 / 255,))
+"""Pixels as they are, from 0 to 255: what a model with an input of bytes takes."""
+
+
+def channels_first(shape: Shape) -> Shape:
+    """A channels-last picture's shape as batch, channels, height and width. Any other stays."""
+    is_last = len(shape) == 4 and shape[3] in (1, 3, 4) and shape[1] not in (1, 3, 4)
+    return (shape[0], shape[3], *shape[1:3]) if is_last else shape
+
+
+def picture_shape(model: Model) -> Shape | None:
+    """The batch, channels, height and width of the first input, if that can be a picture."""
+    shape = channels_first(model.input_shapes[0])
+    return shape if len(shape) == 4 and shape[1] in (1, 3, 4) else None
+
+
+def picture_input(model: Model, pixels: np.ndarray, number: int = 0) -> np.ndarray:
+    """From pixels `[..., height, width, channels]` of the right size to one of the model's inputs."""
+    array, shape = normalise(pixels, for_pixels(model)), model.input_shapes[number]
+    return array if channels_first(shape) == shape else np.moveaxis(array, -3, -1)
+
+
+def takes_levels(model: Model) -> bool:
+    steps = model.preprocessing
+    return bool(
+        steps and steps.mean and set(steps.mean) == {0} and set(steps.std or ()) == set(LEVELS.std or ())
+    )
+
+
 def read_inputs(model: Model, paths: Sequence[StrPath] | None = None) -> list[np.ndarray]:
     """One float32 array for each input of the model: from its file, or seeded noise if no files are given.
 
-    A single sample fills the whole batch.
+    A single sample fills the whole batch. The inputs that nothing reads need no files.
     """
     shapes = model.input_shapes
     if not paths:
         generator = np.random.default_rng(0)
-        return [generator.standard_normal(shape, dtype=np.float32) for shape in shapes]
-    if len(paths) != len(shapes):
+        noise = [generator.standard_normal(shape, dtype=np.float32) for shape in shapes]
+        return [(128 + 64 * noise[0]).round().clip(0, 255), *noise[1:]] if takes_levels(model) else noise
+    numbers = list(range(len(shapes)))
+    if len(paths) < len(shapes):
+        numbers = [number for number in numbers if model.graph.consumers[model.graph.inputs[number]]]
+    if len(paths) != len(numbers):
         raise EdgepackError(
             f"{model.name} takes {len(shapes)} input(s), not {len(paths)}; give one --input each"
         )
-    arrays = []
-    for path, shape in zip(map(Path, map(os.path.expanduser, paths)), shapes, strict=True):
+    arrays = [np.zeros(shape, np.float32) for shape in shapes]
+    for path, number in zip(map(Path, map(os.path.expanduser, paths)), numbers, strict=True):
+        shape = shapes[number]
         if path.suffix.lower() in (".npy", ".npz"):
-            array = read_array(path, shape)
+            array = read_array(path, shape, takes_levels(model))
             refuse_raw_pixels(array.reshape(-1, *shape[1:]) if len(shape) == 4 else array, model, path)
         else:
-            array = normalise(read_pixels(path, shape, model.preprocessing), for_pixels(model))
-            if len(shapes) == 1:
+            array = picture_input(
+                model, read_pixels(path, channels_first(shape), model.preprocessing), number
+            )
+            if shapes == [channels_first(shape)]:
                 refuse_stored_guess(model, array)
-        arrays.append(np.array(np.broadcast_to(array, shape), order="C"))
+        arrays[number][...] = array
     return arrays
-
-
-def picture_shape(model: Model) -> Shape | None:
-    """As NCHW, if the model's only input has the shape of a picture, with its channels first or last."""
-    if len(model.input_shapes) != 1 or len(shape := model.input_shapes[0]) != 4:
-        return None
-    if shape[1] in (1, 3, 4):
-        return shape
-    return (shape[0], shape[3], *shape[1:3]) if shape[3] in (1, 3, 4) else None
 
 
 def refuse_raw_pixels(inputs: np.ndarray, model: Model, where: object) -> None:
@@ -68,15 +96,15 @@ def refuse_raw_pixels(inputs: np.ndarray, model: Model, where: object) -> None:
             )
 
 
-def read_array(path: Path, shape: Shape) -> np.ndarray:
-    """An .npy file of this shape, or of one sample of it, as float32."""
+def read_array(path: Path, shape: Shape, levels: bool = False) -> np.ndarray:
+    """An .npy file of this shape, or of one sample of it, as float32. Bytes are taken only as `levels`."""
     try:
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
             # The header is checked before anything is allocated. Its own length is a claim too.
             head = io.BytesIO(file.read(_MAX_HEADER_BYTES))
             old = npy.read_magic(head) == (1, 0)
             stored, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(head)
-            _check_header(path, stored, dtype, shape)
+            _check_header(path, stored, dtype, shape, levels)
             file.seek(0)
             array = npy.read_array(file, allow_pickle=False).astype(np.float32)
             if file.read(1):
@@ -92,13 +120,13 @@ def read_array(path: Path, shape: Shape) -> np.ndarray:
     return array
 
 
-def _check_header(path: Path, stored: Shape, dtype: np.dtype, shape: Shape) -> None:
+def _check_header(path: Path, stored: Shape, dtype: np.dtype, shape: Shape, levels: bool) -> None:
     if stored not in (shape, shape[1:], (1, *shape[1:])):
         channels_last = len(shape) == 4 and stored[-3:] == (*shape[2:], shape[1])
         remedy = "move the channels in front of the height" if channels_last else "resize it, or set --shape"
         raise EdgepackError(f"{path} has shape {list(stored)}, but the model takes {list(shape)}; {remedy}")
     # Unsigned bytes are nearly always raw pixels, which the model would take for normalised values.
-    if dtype.kind not in "fi":
+    if dtype.kind not in "fib" and not (levels and dtype == np.uint8):
         raise EdgepackError(
             f"{path} holds {dtype} values; save the input as floats, normalised as the model expects, "
             "or give the picture itself"

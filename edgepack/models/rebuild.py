@@ -30,7 +30,7 @@ from edgepack.graph.integer_form import integer_form
 from edgepack.graph.ops import run_operator
 from edgepack.graph.stored import describe, stored_roles
 from edgepack.graph.vocabulary import Trait, having
-from edgepack.importers.capture import LAYER_ANNOTATION
+from edgepack.importers.capture import LAYER_ANNOTATION, PORTS
 from edgepack.models.model import Model
 from edgepack.util.errors import EdgepackError
 
@@ -79,6 +79,7 @@ class RebuiltModule(Scope):
         integer = integer_form(graph)
         self._inputs, self._outputs, self._shapes = graph.inputs, graph.outputs, graph.shapes | integer.shapes
         self._batched = graph.dependents(graph.inputs) | integer.dependents(graph.inputs)
+        vars(self)[PORTS] = graph.inputs, graph.outputs
         self._any_size = not any(_fixes_size(graph, node) for node in graph.nodes)
         tree = _Tree(self, graph)
 
@@ -169,12 +170,16 @@ def _fixes_size(graph: Graph, node: Node) -> bool:
         return prod(graph.shapes[node.inputs[0]][2:]) > 1
     if node.op == "slice":
         return node.attrs["axis"] > 1
-    return node.op in ("reshape", "expand") or (node.op == "resize" and not node.attrs["scales"])
+    return node.op in ("reshape", "expand", "gather", "suppress") or (
+        node.op == "resize" and not node.attrs["scales"]
+    )
 
 
 def crosses_batch(graph: Graph, node: Node, batched: set[str]) -> bool:
     """Whether the node moves, combines or broadcasts entries along axis 0."""
     output, attrs = graph.shapes[node.output], node.attrs
+    if node.op in ("gather", "suppress"):
+        return True
     if not output or any(not graph.shapes[name] for name in node.inputs if name in batched):
         return True
     if node.op == "matmul" and len(output) == 2:

@@ -15,11 +15,13 @@ from torch import nn
 
 from edgepack.graph.graph import Shape
 from edgepack.importers import pt2
-from edgepack.importers.capture import as_float32
+from edgepack.importers.capture import as_float32, capture
+from edgepack.importers.ends import OutputNames, parse_outputs
 from edgepack.importers.reparametrised import baked, copy_module
 from edgepack.importers.shapes import parse_shapes
 from edgepack.models import epk, foreign, hub, timm_models
 from edgepack.models.checkpoints import load_weights
+from edgepack.models.inputs import LEVELS, channels_first
 from edgepack.models.misfit import as_far_as_confirmed
 from edgepack.models.model import Model, fingerprint
 from edgepack.models.preprocessing import norms_never_saw_data
@@ -37,10 +39,15 @@ _CHECKPOINTS = (".pt", ".pth", ".th", ".ckpt", ".safetensors", ".bin", ".tar", "
 
 
 def load(
-    model: ModelSource, *, weights: StrPath | None = None, shape: ShapeSource | None = None
+    model: ModelSource,
+    *,
+    weights: StrPath | None = None,
+    shape: ShapeSource | None = None,
+    outputs: OutputNames = None,
 ) -> nn.Module:
     """An ordinary, trainable module in eval mode, which remembers its name and input shapes."""
-    return _open(model, weights, None if shape is None else parse_shapes(shape)).labelled_module()
+    shapes = None if shape is None else parse_shapes(shape)
+    return _open(model, weights, shapes, parse_outputs(outputs)).labelled_module()
 
 
 def open_model(
@@ -49,9 +56,10 @@ def open_model(
     weights: StrPath | None = None,
     shape: ShapeSource | None = None,
     example_input: Any = None,
+    outputs: OutputNames = None,
 ) -> Model:
-    """`example_input` is a tensor or array, or one for each input; only its shape is used."""
-    shapes = None if shape is None else parse_shapes(shape)
+    """`example_input` is a tensor or array, or one for each input. Its values are not used."""
+    shapes, takes_bytes = None if shape is None else parse_shapes(shape), False
     if example_input is not None:
         examples = example_input if isinstance(example_input, list | tuple) else [example_input]
         if not examples or not all(hasattr(example, "shape") for example in examples):
@@ -59,23 +67,31 @@ def open_model(
         seen = parse_shapes([tuple(example.shape) for example in examples])
         if shapes not in (None, seen):
             raise EdgepackError(f"the shape {shapes} and the example input {seen} disagree; give only one")
-        shapes = seen
-    opened = _open(model, weights, shapes)
-    if not opened.input_shapes:
+        shapes, takes_bytes = seen, str(getattr(examples[0], "dtype", "")).endswith("uint8")
+    opened = _open(model, weights, shapes, parse_outputs(outputs))
+    _require_shapes(opened)
+    return replace(opened, preprocessing=LEVELS) if takes_bytes and not opened.preprocessing else opened
+
+
+def _require_shapes(model: Model) -> None:
+    if not model.input_shapes:
         raise EdgepackError(
-            f"the input shape of {opened.name} is not known; give it as --shape 1,3,224,224, "
+            f"the input shape of {model.name} is not known; give it as --shape 1,3,224,224, "
             "or in Python as example_input"
         )
-    return opened
 
 
-def _open(source: ModelSource, weights: StrPath | None, shapes: list[Shape] | None) -> Model:
+def _open(
+    source: ModelSource, weights: StrPath | None, shapes: list[Shape] | None, outputs: list[str]
+) -> Model:
+    # These are cut as they are read, since what follows the cut may be more than a graph can hold.
+    exported = isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in (".pt2", ".onnx")
     if isinstance(source, Model | nn.Module):
         model = source if isinstance(source, Model) else Model.of(_unwrap(source))
         if weights is not None:  # The caller's own module keeps its weights.
             model = replace(model, module=copy_module(model.module))
     elif isinstance(source, str | os.PathLike):
-        model = _named(os.fspath(source), shapes, pretrained=weights is None)
+        model = _named(os.fspath(source), shapes, outputs, pretrained=weights is None)
         model.module.eval()
     else:
         raise EdgepackError(
@@ -91,7 +107,32 @@ def _open(source: ModelSource, weights: StrPath | None, shapes: list[Shape] | No
         model = as_far_as_confirmed(model)
     if (module := as_float32(baked(model.module))) is not model.module:
         model = replace(model, module=module)
-    return _reshaped(model, shapes) if shapes and shapes != model.input_shapes else model
+    # A file's reader has placed the shapes among its inputs, and may have left out some of those.
+    if shapes and shapes != model.input_shapes and (not exported or len(shapes) == len(model.input_shapes)):
+        model = _reshaped(model, shapes)
+    if outputs and not exported:
+        model = _ended_at(model, outputs)
+    return _with_fitting_classes(model) if outputs else model
+
+
+def _ended_at(model: Model, outputs: list[str]) -> Model:
+    _require_shapes(model)
+    graph = capture(model.module, model.input_shapes, outputs)
+    ended = model_from_graph(graph, model.name, model.random_weights, model.preprocessing)
+    if coded := epk.remembered_coding(model.module, graph):
+        epk.remember_coding(ended.module, ((graph.tensors[key], stored) for key, stored in coded.items()))
+    return ended
+
+
+def _with_fitting_classes(model: Model) -> Model:
+    """After a cut: the task is another, and the classes stay if an output has room for their scores."""
+    if not (steps := model.preprocessing):
+        return model
+    sizes = {size for name in model.graph.outputs for size in model.graph.shapes[name][1:]}
+    # A detector's head puts a box, and perhaps one more score, before them.
+    fits = steps.classes and any(len(steps.classes) + extra in sizes for extra in (0, 4, 5))
+    changes = {"classes": steps.classes if fits else None, "task": None}
+    return replace(model, preprocessing=steps.model_copy(update=changes))
 
 
 def _unwrap(module: nn.Module) -> nn.Module:
@@ -106,6 +147,7 @@ def _unwrap(module: nn.Module) -> nn.Module:
 def _reshaped(model: Model, shapes: list[Shape]) -> Model:
     """A centre crop keeps its share of the picture at the new size."""
     preprocessing, sizes = model.preprocessing, [*model.input_shapes[:1], shapes[0]]
+    sizes = list(map(channels_first, sizes))
     if len(sizes) == 2 and sizes[0][1:2] != sizes[1][1:2]:  # It was stated for other channels.
         preprocessing = None
     if preprocessing and preprocessing.resize and list(map(len, sizes)) == [4, 4]:
@@ -114,7 +156,7 @@ def _reshaped(model: Model, shapes: list[Shape]) -> Model:
     return replace(model, input_shapes=shapes, preprocessing=preprocessing)
 
 
-def _named(spec: str, shapes: list[Shape] | None, pretrained: bool) -> Model:
+def _named(spec: str, shapes: list[Shape] | None, outputs: list[str], pretrained: bool) -> Model:
     if spec in ZOO:
         return _from_zoo(spec, pretrained)
     if spec.startswith(timm_models.PREFIX):
@@ -125,7 +167,7 @@ def _named(spec: str, shapes: list[Shape] | None, pretrained: bool) -> Model:
     if suffix in (".epk", ".pt2", ".onnx"):
         if not os.path.isfile(path):
             raise EdgepackError(f"there is no file {spec}; check the path")
-        return _from_file(path, shapes)
+        return _from_file(path, shapes, outputs)
     if names_code(spec):
         return _from_code(spec, pretrained)
     if kind := foreign.describe(path):
@@ -143,16 +185,19 @@ def _named(spec: str, shapes: list[Shape] | None, pretrained: bool) -> Model:
     )
 
 
-def _from_file(path: Path, shapes: list[Shape] | None) -> Model:
+def _from_file(path: Path, shapes: list[Shape] | None, outputs: list[str]) -> Model:
     suffix = path.suffix.lower()
     if kind := foreign.describe(path):
         raise EdgepackError(f"{path} is {kind}")
     if suffix == ".epk":
         return epk.read(path)
     if suffix == ".pt2":
-        return model_from_graph(pt2.read_graph(path, shapes), path.stem)
-    graph, metadata = _onnx_reader().read_graph(path, shapes)
-    preprocessing = from_onnx_metadata(metadata, graph.shapes[graph.inputs[0]])
+        (graph, takes_bytes), metadata = pt2.read_graph(path, shapes, outputs), {}
+    else:
+        graph, takes_bytes, metadata = _onnx_reader().read_graph(path, shapes, outputs)
+    preprocessing = from_onnx_metadata(metadata, channels_first(graph.shapes[graph.inputs[0]]))
+    if takes_bytes:  # Whatever else it does to them is in its graph.
+        preprocessing = (preprocessing or LEVELS).model_copy(update={"mean": LEVELS.mean, "std": LEVELS.std})
     return model_from_graph(graph, path.stem, preprocessing=preprocessing)
 
 

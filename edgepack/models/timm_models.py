@@ -71,7 +71,7 @@ def from_timm(name: str, pretrained: bool) -> Model:
     steps, outputs = model.preprocessing, getattr(model.module, "num_classes", None) or _outputs(model.module)
     if pretrained and not steps.classes and outputs == 1000 and (is_timms or name.startswith("timm/")):
         steps = steps.model_copy(update={"classes": hub.imagenet_classes()})
-    return replace(model, preprocessing=steps)
+    return replace(model, preprocessing=steps.model_copy(update={"task": "classify" if outputs else None}))
 
 
 def _is_standard(config: dict[str, object]) -> bool:

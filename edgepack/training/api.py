@@ -80,6 +80,7 @@ def train(
     weights: StrPath | None = None,
     shape: ShapeSource | None = None,
     example_input: Any = None,
+    outputs: str | Sequence[str] | None = None,
     preprocessing: PreprocessingSource = None,
     trust_data: bool = False,
     from_scratch: bool = False,
@@ -98,7 +99,7 @@ def train(
     recipe = take_settings(Recipe, settings)
     refuse_leftovers(settings, Recipe)
     refuse_overwrite([checkpoint], [model, weights, data, teacher])
-    opened = open_model(model, weights=weights, shape=shape, example_input=example_input)
+    opened = open_model(model, weights=weights, shape=shape, example_input=example_input, outputs=outputs)
     student = private_copy(opened, preprocessing, to_train=True)
     if from_scratch:
         draw_weights(student.module, recipe.seed)

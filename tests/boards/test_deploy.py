@@ -340,6 +340,7 @@ def test_the_project_file_gives_its_model_weights_shape_and_preprocessing_by_any
         assert command(*deploy, *flags)[0] == 0
         np.testing.assert_allclose(np.load("y.npy"), np.full((1, 1, 4, 4), value))
     assert load_project().model_keywords("resnet18", None, None, None) == {
+        "outputs": None,
         "weights": None,
         "shape": None,
         "preprocessing": {},

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from edgepack.nn import BasisConv2d, BinaryConv2d, LowRankConv2d, LowRankLinear
+from edgepack.nn.choosing import CHOOSERS
 
 
 class Net(nn.Module):
@@ -195,6 +196,18 @@ def residual():
     )
 
 
+def choices():
+    def forward(_, x):
+        best, order = x.flatten(2).topk(3)
+        corners = x.reshape(1, -1, 4)[:, :6]
+        boxes = torch.cat([corners[..., :2], corners[..., :2] + corners[..., 2:].abs() + 1], 2)
+        kept = CHOOSERS["suppress"](boxes, x[:, :2, :, 0], count=3, overlap=0.2, threshold=-0.5)
+        above = (x > 0.5) & ~(x >= 1) | (x.round() == -1) ^ (x.floor() != 0)
+        return best, (order // 8).float(), kept[None], torch.where(above, x, -x)
+
+    return Net(forward)
+
+
 SHAPE = (1, 4, 6, 8)
 FAMILIES = [
     convolutions,
@@ -206,4 +219,5 @@ FAMILIES = [
     compressed,
     residual,
     undecomposable,
+    choices,
 ]

@@ -1,0 +1,70 @@
+"""ONNX's integer and boolean values, which a graph holds as floats: where that changes no result."""
+
+from collections.abc import Sequence
+
+import onnx
+import torch
+
+from edgepack.graph.vocabulary import require
+from edgepack.importers import onnx_discrete
+from edgepack.importers.onnx_rule import Attrs
+
+_P = onnx.TensorProto
+TYPES = {
+    **dict.fromkeys((_P.FLOAT, _P.FLOAT16, _P.DOUBLE), torch.float32),
+    **{_P.BOOL: torch.bool, _P.UINT8: torch.uint8, _P.INT8: torch.int8, _P.INT16: torch.int16},
+    **{_P.INT32: torch.int32, _P.INT64: torch.int64},
+}
+
+_TRUTHS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "IsNaN")
+_MOVING = (
+    *(
+        "Reshape",
+        "Flatten",
+        "Squeeze",
+        "Unsqueeze",
+        "Transpose",
+        "Expand",
+        "Tile",
+        "Slice",
+        "Split",
+        "Gather",
+    ),
+    *("GatherElements", "GatherND", "Concat", "Identity", "Pad", "Shape", "Size", "Cast", "CastLike"),
+)
+_WRAPPING = ("Add", "Sub", "Mul", "Neg", "Abs", "ReduceSum")
+_EXACT = (
+    "Div",
+    "Max",
+    "Min",
+    "Clip",
+    "Relu",
+    "ReduceMax",
+    "ReduceMin",
+    "MaxPool",
+    "DepthToSpace",
+    "SpaceToDepth",
+)
+ROW_BY_ROW = (*_MOVING, *_TRUTHS, "Add", "Sub", "Mul", "Div", "Mod", "Max", "Min", "Clip", "Where", "Sigmoid")
+"""Those that may follow a non-maximum suppression: the rows that fill it up stay out of the real ones."""
+
+
+def operand_type(op: str, types: Sequence[torch.dtype]) -> torch.dtype:
+    return types[op == "Where"]
+
+
+def require_exact(op: str, a: Attrs, types: Sequence[torch.dtype]) -> None:
+    dtype = operand_type(op, types)
+    require(op != "CastLike" or types[1].is_floating_point, "it casts to integers; use Cast")
+    if not dtype.is_floating_point:
+        nearest = op == "Resize" and a.get("mode", "nearest") == "nearest"
+        exact = op in (*_MOVING, *_EXACT, *onnx_discrete.RULES) or (op in _WRAPPING and dtype.itemsize >= 4)
+        require(exact or nearest, f"it computes in {str(dtype).removeprefix('torch.')}; cast to float first")
+
+
+def result_type(op: str, a: Attrs, types: Sequence[torch.dtype], index: int) -> torch.dtype:
+    if op in ("ArgMax", "ArgMin", "NonMaxSuppression") or (op, index) == ("TopK", 1):
+        return torch.int64
+    if op in ("Cast", "CastLike"):
+        return TYPES[a["to"]] if op == "Cast" else types[1]
+    return torch.bool if op in _TRUTHS else operand_type(op, types)
