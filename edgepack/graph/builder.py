@@ -15,6 +15,7 @@ from edgepack.graph.stored import Stored, check_stored
 from edgepack.graph.vocabulary import Trait, Unsupported, Use, check_shape, having, output_shape, require
 from edgepack.nn.integer import Grid
 from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import note
 
 MAX_NODES = 50_000
 FAULTS = (Unsupported, RuntimeError, ArithmeticError, LookupError, TypeError, ValueError, AttributeError)
@@ -22,10 +23,10 @@ FAULTS = (Unsupported, RuntimeError, ArithmeticError, LookupError, TypeError, Va
 _QUANTISING = re.compile(r"\S*([qQ]uantize|fake_quant|QLinear|QGemm|ConvInteger|MatMulInteger|MatMulNBits)")
 
 
-def quantised(source: str) -> EdgepackError:
-    return EdgepackError(
-        f"{source} is quantised, and edgepack computes in float32; give the float model that it was made from"
-    )
+_OTHER_QUANTISATION = (
+    "It takes fixed 8-bit scales: ONNX from quantize_static, or a PyTorch module from prepare_qat.\n"
+    "Or give the float model to `edgepack compress --method int8`."
+)
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,8 @@ class Builder:
         self._keys = Names()
         self._labels: dict[int, tuple[Tensor, str, bool]] = {}
         self._refusals: dict[str, dict[str, dict[str, None]]] = {}
+        self._steps: dict[int, tuple[Tensor, Tensor]] = {}
+        self._too_wide: dict[str, None] = {}
         self._guessed: set[str] = set()
         self._filled_up: set[str] = set()
 
@@ -155,8 +158,10 @@ class Builder:
 
         `cut` is the option that would end the graph before all that.
         """
-        if any(map(_QUANTISING.match, self._refusals)):
-            raise quantised(source)
+        if kinds := list(filter(_QUANTISING.match, self._refusals)):
+            lines = [f"  {kind}{_reasons(self._refusals[kind])}" for kind in kinds[:4]]
+            heading = f"{source} is quantised in a way that edgepack cannot take:"
+            raise EdgepackError("\n".join([heading, *lines, _OTHER_QUANTISATION]))
         if self._refusals:
             lines = [f"  {kind}{_reasons(reasons)}" for kind, reasons in self._refusals.items()]
             lines.append(
@@ -174,6 +179,11 @@ class Builder:
             if value.name in graph.inputs + graph.outputs or self.producers[value.name].op == "constant":
                 value = self.emit("reshape", value, shape=value.shape)
             graph.outputs.append(value.name)
+        if self._too_wide:
+            note(
+                f"The weights of {len(self._too_wide)} layer(s), such as {next(iter(self._too_wide))}, are "
+                "not symmetric 8-bit levels with a scale for each filter. They are kept exactly, in float32."
+            )
         return graph.live()
 
     def placeholder(self, shape: Sequence[int]) -> Value:
@@ -210,7 +220,28 @@ class Builder:
         """A reshaped or transposed parameter is still that parameter."""
         if id(original) in self._labels and rearranged.numel() == original.numel():
             self.label(rearranged, *self._labels[id(original)][1:])
+        if id(original) in self._steps:
+            self.in_steps(rearranged, self._steps[id(original)][1])
         return rearranged
+
+    def in_steps(self, tensor: Tensor, steps: Tensor) -> Tensor:
+        """Say that a tensor is whole multiples of these scales, so that a layer can hold it as int8."""
+        self._steps[id(tensor)] = tensor, steps.flatten().float()
+        return tensor
+
+    def _as_stored(self, weight: Any) -> Any:
+        """As int8 levels, if it came in steps and loses nothing by that."""
+        if id(weight) not in self._steps:
+            return weight
+        steps = self._steps[id(weight)][1]
+        if len(steps) in (1, len(weight)):
+            stored = Stored.exactly(weight, steps.expand(len(weight)))
+            if stored:
+                if name := self.name_of(weight):
+                    self.label(stored.levels, name, False)
+                return stored
+        self._too_wide[self.layer] = None
+        return weight
 
     def _store(self, op: str, role: str, tensor: object, as_it_is: bool = False) -> str:
         if not isinstance(tensor, Tensor):
@@ -238,6 +269,7 @@ class Builder:
         values = [self.value(operand) for operand in inputs]
         keys = {}
         for role, given in (tensors or {}).items():
+            given = self._as_stored(given) if role == "weight" and op in ("conv2d", "linear") else given
             if isinstance(given, Stored):
                 keys |= {
                     name: self._store(op, name, t, name == role) for name, t in given.by_role(role).items()

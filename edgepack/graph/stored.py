@@ -11,7 +11,7 @@ from torch import Tensor
 from edgepack.graph.forms import kind_of, tensor_dtype
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.vocabulary import require
-from edgepack.nn.integer import HIGH
+from edgepack.nn.integer import HIGH, LOW
 from edgepack.util.dtype import FLOAT16, FLOAT32, INT8
 
 
@@ -34,6 +34,13 @@ class Stored:
         scale = weight.abs().flatten(1).amax(1) / HIGH
         levels = (weight.double() / _by_filter(scale, weight)).nan_to_num(0, 0, 0)
         return cls(levels.round().clamp(-HIGH, HIGH).to(torch.int8), scale)
+
+    @classmethod
+    def exactly(cls, weight: Tensor, scale: Tensor) -> "Stored | None":
+        """If the weights are int8 multiples of these scales."""
+        levels = (weight / _by_filter(scale.abs(), weight)).nan_to_num(0).round().clamp(LOW, HIGH)
+        stored = cls(levels.to(torch.int8), scale.abs())
+        return stored if torch.equal(stored.real, weight) else None
 
     @property
     def real(self) -> Tensor:

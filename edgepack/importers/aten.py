@@ -118,7 +118,8 @@ _NEEDS_ONLY_SHAPE = re.compile(r"(zeros|ones|full|empty)_like|new_(zeros|ones|fu
 _FOLDABLE = re.compile(
     r"_weight_norm(_interface)?|zeros|ones|full|eye|arange|linspace|scalar_tensor|meshgrid|einsum|outer|v?dot"
     r"|norm|linalg_norm|var_mean|std_mean|cumsum|triu|tril|where|masked_fill|repeat_interleave|floor_divide"
-    r"|item|_local_scalar_dense|empty|empty_permuted|" + _NEEDS_ONLY_SHAPE.pattern
+    r"|fake_quantize_per_channel_affine|item|_local_scalar_dense|empty|empty_permuted|"
+    + _NEEDS_ONLY_SHAPE.pattern
 )
 _DATA_DEPENDENT = re.compile(r"nonzero|masked_select|_?unique|item|_local_scalar_dense|nms|cond|while_loop")
 _OWNS_TENSORS = re.compile(r"conv|linear|addmm|batch_norm|prelu")
@@ -323,6 +324,9 @@ class _Interpreter:
         result = op(*arguments[: len(schema) - len(keywords)], **keywords)
         if "empty" in name:
             result.zero_()
+        if name.startswith("fake_quantize") and isinstance(result, Tensor):
+            self.builder.in_steps(result, torch.as_tensor(arguments[1]))
+            self.builder.label(result, f"{call.module.rpartition('.')[0]}.weight", False)
         if view and first and isinstance(result, Tensor):
             self.builder.derived(arguments[0], result)
         pieces = result if isinstance(result, list | tuple) else [result]

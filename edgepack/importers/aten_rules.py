@@ -9,6 +9,7 @@ from functools import partial
 from math import ceil, prod
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +19,7 @@ from edgepack.graph.stored import Stored, described
 from edgepack.graph.vocabulary import OPERATORS, UNARY, Trait, having, require
 from edgepack.importers import aten_discrete, aten_recurrent
 from edgepack.nn.functional import EXPORTED, binary_scale
-from edgepack.nn.integer import Grid
+from edgepack.nn.integer import HIGH, LOW, Grid
 from edgepack.nn.options import pair, sides
 
 Rule = Callable[..., Any]
@@ -95,6 +96,17 @@ def _stored_layer(b: Builder, x: Value, arrays: list[Tensor], description: str) 
         if not role.endswith("_scale")
     }
     return b.emit(op, x, tensors=stored, **attrs)
+
+
+def _fake_quantise(b: Builder, x: Value, scale: Any, zero: Any, least: int, most: int) -> Value:
+    require(not isinstance(scale, Value) and not isinstance(zero, Value), "its scale is computed as it runs")
+    offset = 128 * (most > HIGH)
+    require(least - offset >= LOW and most - offset <= HIGH, "only weights may have over 8 bits")
+    grid = Grid(float(np.float32(float(scale))), int(zero) - offset)
+    low, high = (
+        None if limit - offset in (LOW, HIGH) else (limit - int(zero)) * grid.scale for limit in (least, most)
+    )
+    return b.quantise(b.clamp(x, low, high), grid)
 
 
 def _linear(b: Builder, x: Operand, weight: Value | Tensor, bias: Operand | None) -> Value:
@@ -348,6 +360,7 @@ RULES = VIEWS | _table(
         **{op: partial(_compressed, op) for op in EXPORTED},
         "stored_layer": _stored_layer,
         "quantise": lambda b, x, scale, zero: b.quantise(x, Grid(scale, zero)),
+        "fake_quantize_per_tensor_affine fake_quantize_per_tensor_affine_cachemask": _fake_quantise,
         "linear": _linear,
         "addmm": _addmm,
         "matmul mm.default bmm.default mv": Builder.matmul,

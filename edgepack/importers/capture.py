@@ -14,7 +14,6 @@ from unittest import mock
 import torch
 from torch import Tensor, fx, nn
 
-from edgepack.graph.builder import quantised
 from edgepack.graph.graph import Graph, Shape
 from edgepack.importers.aten import BLOCKS, Call, Layout, Program, Ref, module_path, translate
 from edgepack.importers.reparametrised import copy_module
@@ -133,7 +132,13 @@ def _quiet_exporter() -> Iterator[None]:
 def _explain(error: Exception, module: nn.Module, inputs: tuple[Tensor, ...]) -> EdgepackError:
     """Tell a model that cannot run on these shapes from one that runs but cannot be exported."""
     if any(hasattr(part, "_packed_params") for part in module.modules()):
-        return quantised("the model")
+        return EdgepackError(
+            "the model is quantised as an eager int8 module, whose packed weights cannot be traced. Give the "
+            "module as it was before torch.ao.quantization.convert if it came from prepare_qat, or export "
+            "it with torch.onnx.export(model, (example,), 'model.onnx', dynamo=False)"
+        )
+    if isinstance(error, EdgepackError):
+        return error
     try:
         module(*inputs)
     except Exception as plain:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from edgepack.graph.builder import Builder, Names, Value
+from edgepack.graph.folding import fold_into_layers
 from edgepack.graph.graph import Graph
 from edgepack.util.errors import EdgepackError
 
@@ -78,7 +79,9 @@ class Ends:
         if self.wanted:
             read = [name for name in graph.inputs if graph.consumers[name]]
             graph = replace(graph, inputs=read or graph.inputs[:1]).live()
-        return _renamed(graph, names)
+        # Only a layer that holds its batch norm and bias can give levels.
+        quantised = any(node.op == "quantise" for node in graph.nodes)
+        return _renamed(fold_into_layers(graph) if quantised else graph, names)
 
     def _find(self, name: str, source: str) -> Any:
         if name not in self._named:

@@ -24,6 +24,14 @@ from edgepack.graph.vocabulary import MAX_BYTES, MAX_ELEMENTS, Unsupported, requ
 from edgepack.importers import onnx_discrete, onnx_recurrent, onnx_reference
 from edgepack.importers.ends import Ends
 from edgepack.importers.onnx_check import Checker
+from edgepack.importers.onnx_quantised import (
+    MOVES,
+    Steps,
+    as_qdq,
+    dequantise_fixed,
+    quantise_fixed,
+    target_type,
+)
 from edgepack.importers.onnx_rule import Attrs
 from edgepack.importers.onnx_rules import RESIZES, RULES, apply_rule, require_known
 from edgepack.importers.onnx_types import ROW_BY_ROW, TYPES, operand_type, require_exact, result_type
@@ -32,7 +40,7 @@ from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import note
 
 # Beyond the rules, these are computed when all their inputs are known: mostly arithmetic on shapes.
-_FOLDABLE = re.compile("Constant|ConstantOfShape|Range|Sin|Cos|ReduceProd|DequantizeLinear")
+_FOLDABLE = re.compile("Constant|ConstantOfShape|Range|Sin|Cos|ReduceProd")
 _DATA_DEPENDENT = ("NonZero", "Compress", "Unique", "Loop", "Scan")
 _UNCHECKED = {*onnx_discrete.RULES, *onnx_recurrent.RULES}
 """Noise in shrunken shapes, which is what `Checker` tries, would be no input of theirs."""
@@ -139,8 +147,11 @@ class _Importer:
         self.values: dict[str, Any] = {"": None}
         self.types: dict[str, torch.dtype] = {}
         """Of the values that are computed when the model runs."""
+        self.steps: dict[str, Steps] = {}
+        """Of the integers that are held as the real values that they stand for."""
         self.varying: set[str] = set()
         """The values that depend on those of an input."""
+        self.dequantised: set[str] = set()
         self.owners: dict[str, object] = {}
         self.elements = 0
         self.opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=1)
@@ -201,7 +212,7 @@ class _Importer:
 
     def walk(self, graph: Any) -> list[Any]:
         builder = self.builder
-        for node in _in_order(graph.node):
+        for node in (part for whole in _in_order(graph.node) for part in as_qdq(whole, self.opset)):
             try:
                 results = self.execute(node)
             except FAULTS as error:
@@ -216,7 +227,7 @@ class _Importer:
             self.ends.follow([self.values.get(name) for name in sorted(_read_by(node))], written)
             if written and isinstance(written[0], Value | Unknown):
                 self.ends.name(builder.layer, written[0])
-        return [builder.use(self.values[value.name]) for value in graph.output]
+        return [self.read(value.name) for value in graph.output]
 
     def branch(self, node: Any, attrs: Attrs, condition: Any) -> list[Any]:
         """An `If` whose condition follows from shapes and constants is the branch that it takes."""
@@ -231,14 +242,47 @@ class _Importer:
             self.varying.update([name] * (inner.name in self.varying))
         return results
 
+    def read(self, name: str) -> Any:
+        content = self.builder.use(self.values[name])
+        return self.steps[name].integers(self.builder, content) if name in self.steps else content
+
+    def change_steps(self, node: Any, attrs: Attrs) -> Any:
+        """QuantizeLinear or DequantizeLinear."""
+        builder, source, target = self.builder, node.input[0], node.output[0]
+        x, scale, zero = (builder.use(self.values[name]) for name in [*node.input, ""][:3])
+        if any(isinstance(each, Unknown) for each in (x, scale, zero)):
+            return Unknown()
+        fixed = not any(isinstance(each, Value) for each in (x, scale, zero))
+        if node.op_type == "QuantizeLinear":
+            dtype = target_type(attrs, zero, self.dtype(attrs["like"]) if "like" in attrs else torch.uint8)
+            if fixed:
+                return builder.derived(x, quantise_fixed(attrs, x, scale, zero, dtype))
+            steps = Steps.of(scale, zero, dtype)
+            builder.layer = builder.producers[x.name].layer if x.name in builder.producers else "input"
+            result = steps.onto(builder, x)
+            self.steps[target], self.types[target] = steps, dtype
+            return result
+        if fixed:
+            real = builder.in_steps(dequantise_fixed(attrs, x, scale, zero), scale)
+            self.dequantised.add(target)
+            return self.stored((builder.name_of(x) or target).removesuffix("_quantized"), real)
+        steps = Steps.of(scale, zero, self.dtype(source))
+        return x if self.steps.get(source) == steps else steps.real(builder, self.read(source))
+
     def dtype(self, name: str) -> torch.dtype:
         content = self.values[name]
         return content.dtype if isinstance(content, Tensor) else self.types.get(name, torch.float32)
 
     def name_layer(self, node: Any) -> str:
         # The weight's name comes first: a convolution fused with its batch norm may carry the latter's scope.
-        if node.op_type in _WEIGHTED and len(node.input) > 1 and node.input[1].endswith(".weight"):
-            return node.input[1].removesuffix(".weight")
+        if node.op_type in _WEIGHTED and len(node.input) > 1:
+            dequantised = (
+                self.builder.name_of(self.values[node.input[1]])
+                if node.input[1] in self.dequantised
+                else None
+            )
+            if (weight := dequantised or node.input[1]).endswith(".weight"):
+                return weight.removesuffix(".weight")
         scope = _scope(node)
         own_name = not scope and node.name and not node.name.startswith(("/", "node_"))
         return self.names.of(scope, node.name if own_name else node.op_type.lower())
@@ -247,14 +291,25 @@ class _Importer:
         builder, op = self.builder, node.op_type
         builder.layer = node.name or op
         require(all(name in self.values for name in node.input), "it reads a value that nothing has written")
-        inputs = [builder.use(self.values[name]) for name in node.input]
         attrs = {attribute.name: _attribute(attribute) for attribute in node.attribute}
         standard = node.domain in ("", "ai.onnx")
         if standard and op == "If":
-            return self.branch(node, attrs, *inputs)
+            return self.branch(node, attrs, *map(self.read, node.input))
         varies = op not in ("Shape", "Size") and not self.varying.isdisjoint(node.input)
         if varies:
             self.varying.update(filter(None, node.output))
+        if op in ("QuantizeLinear", "DequantizeLinear") and (standard or node.domain == "com.microsoft"):
+            return [self.change_steps(node, attrs)]
+        steps = self.steps.get(node.input[0]) if standard and node.input else None
+        inputs = [self.read(name) for name in node.input[1:]]
+        if steps and op == "Clip" and not any(isinstance(each, Value | Unknown) for each in inputs):
+            self.steps[node.output[0]], self.types[node.output[0]] = steps, steps.dtype
+            return [steps.clipped(builder, self.values[node.input[0]], inputs)]
+        same_type = steps and op == "Cast" and TYPES.get(attrs.get("to", 0)) == steps.dtype
+        keeps_steps = (
+            steps and (op in MOVES or same_type) and not any(isinstance(x, Value | Unknown) for x in inputs)
+        )
+        inputs[:0] = [self.values[name] if keeps_steps else self.read(name) for name in node.input[:1]]
         foldable = standard and (op in RULES or (not varies and _FOLDABLE.fullmatch(op)))
         if foldable and any(isinstance(x, Unknown) for x in inputs):
             return [Unknown() for _ in node.output]
@@ -268,7 +323,7 @@ class _Importer:
         outputs = max((index + 1 for index, name in enumerate(node.output) if name), default=1)
         require_known(op, attrs, len(inputs), outputs, self.opset, fixed)
         if fixed and op == "Identity":
-            return [self.stored(node.output[0], inputs[0].detach())]
+            return [self.stored(node.output[0], builder.derived(inputs[0], inputs[0].detach()))]
         if fixed and op not in ("Shape", "Size"):
             return self.fold(node, attrs, inputs)
         if op in _WEIGHTED:
@@ -282,6 +337,8 @@ class _Importer:
         )
         made = {name: result_type(op, attrs, types, index) for index, name in enumerate(node.output) if name}
         self.types.update(made)
+        if steps and keeps_steps and isinstance(results[0], Value):
+            self.steps.update(dict.fromkeys(list(made)[: len(results)], steps))
         varied = [dtype for dtype, x in zip(types, inputs, strict=True) if isinstance(x, Value)]
         floats = all(dtype.is_floating_point for dtype in (*varied, *made.values()))
         if isinstance(results[0], Value) and floats and op not in _UNCHECKED:

@@ -21,7 +21,7 @@ def evaluate(op: str, attrs: Attrs, inputs: Sequence[np.ndarray | None], opset: 
     with np.errstate(all="ignore"):
         if op in _RESTATED:
             return [_RESTATED[op](op, dict(attrs), opset, *inputs)]
-        return _run(op, attrs, inputs, max(opset, _FIRST_IMPLEMENTED.get(op, 0)), count)
+        return _run(op, attrs, inputs, opset, count)
 
 
 def leaves_gaps(resize: Attrs) -> bool:
@@ -154,7 +154,6 @@ def _resize_axis(a: Attrs, x: np.ndarray, axis: int, scale: float, length: int) 
     return np.moveaxis(y, -1, axis)
 
 
-_FIRST_IMPLEMENTED = {"DequantizeLinear": 19}
 _RESTATED: dict[str, Callable[..., np.ndarray]] = {
     "BatchNormalization": _batch_norm,
     "GroupNormalization": _group_norm,

@@ -21,6 +21,8 @@ State = dict[str, Tensor]
 
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net", "weights", "params")
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
+_SIZED_BY_DATA = re.compile(r"(fake_quant|activation_post_process)\.(scale|zero_point|min_val|max_val)$")
+"""A fake quantiser's buffers, which take their size as they are loaded."""
 _COUNTER = "num_batches_tracked"
 
 
@@ -147,6 +149,7 @@ def _faults(state: State, expected: State) -> list[str]:
             for key, tensor in state.items()
             if key in expected
             and not nn.parameter.is_lazy(expected[key])
+            and not _SIZED_BY_DATA.search(key)
             and tensor.shape != expected[key].shape
         ],
     }

@@ -25,6 +25,7 @@ from edgepack.models.inputs import LEVELS, channels_first
 from edgepack.models.misfit import as_far_as_confirmed
 from edgepack.models.model import Model, fingerprint
 from edgepack.models.preprocessing import norms_never_saw_data
+from edgepack.models.qat import as_integer_model, with_fixed_steps
 from edgepack.models.rebuild import model_from_graph
 from edgepack.models.stated import from_onnx_metadata, with_timm_config
 from edgepack.models.usercode import import_object, names_code, running
@@ -105,13 +106,12 @@ def _open(
         model = stated
     elif zoo_name and checkpoint:
         model = as_far_as_confirmed(model)
-    if (module := as_float32(baked(model.module))) is not model.module:
+    if (module := as_float32(baked(with_fixed_steps(model.module)))) is not model.module:
         model = replace(model, module=module)
     # A file's reader has placed the shapes among its inputs, and may have left out some of those.
     if shapes and shapes != model.input_shapes and (not exported or len(shapes) == len(model.input_shapes)):
         model = _reshaped(model, shapes)
-    if outputs and not exported:
-        model = _ended_at(model, outputs)
+    model = _ended_at(model, outputs) if outputs and not exported else as_integer_model(model)
     return _with_fitting_classes(model) if outputs else model
 
 

@@ -74,18 +74,6 @@ def test_a_mask_stays_off_another_layer_that_shares_the_weight():
     assert_same(edgepack.load(module)(x), module(x))
 
 
-def test_a_quantised_module_is_called_so():
-    from torch.ao import quantization
-
-    module = nn.Sequential(quantization.QuantStub(), *plain(), quantization.DeQuantStub()).train()
-    module.qconfig = quantization.get_default_qat_qconfig("qnnpack")
-    quantization.prepare_qat(module, inplace=True)(torch.randn(SHAPE))
-    module.apply(quantization.disable_observer).eval()
-    for each in (module, quantization.convert(module)):
-        with pytest.raises(EdgepackError, match=r"^the model is quantised.*made from$"):
-            edgepack.save(each, "unwritten.epk", torch.zeros(SHAPE))
-
-
 @pytest.mark.parametrize("module", [nn.Identity(), nn.Flatten(), Net(lambda _, x: x * 1)])
 def test_a_model_with_nothing_to_compute_is_saved_and_opened(module, tmp_path):
     x = torch.randn(SHAPE)

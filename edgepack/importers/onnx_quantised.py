@@ -1,0 +1,132 @@
+"""ONNX's quantised operators. The QOperator form is restated in the QDQ form, which is then read.
+
+What a QuantizeLinear gives is held as the real values that its integers stand for, with their `Steps`.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from onnx import helper
+from torch import Tensor
+
+from edgepack.graph.builder import Builder, Value
+from edgepack.graph.vocabulary import require
+from edgepack.importers.onnx_rule import Attrs
+from edgepack.importers.onnx_types import TYPES
+from edgepack.nn.integer import Grid
+
+MOVES = (
+    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Gather", "Identity"),
+    *("MaxPool", "DepthToSpace", "SpaceToDepth", "Resize", "Shape", "Size"),
+)
+"""Those that do to their first input's real values what they do to its integers."""
+_PLAIN = {
+    **{f"QLinear{op}": op for op in ("Conv", "MatMul", "Add", "Mul", "Sigmoid", "LeakyRelu", "Softmax")},
+    **{f"QLinear{op}": op for op in ("AveragePool", "GlobalAveragePool", "Concat")},
+    "QGemm": "Gemm",
+}
+
+
+def as_qdq(node: Any, opset: int) -> list[Any]:
+    """The nodes that compute the same: the node itself, unless it is one of the QOperator form."""
+    op = _PLAIN.get(node.op_type)
+    if op is None or node.domain not in ("", "ai.onnx", "com.microsoft") or len(node.output) != 1:
+        return [node]
+    attrs = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    if attrs.pop("channels_last", 0) or (op == "Softmax" and (attrs.pop("opset", 13) < 13) != (opset < 13)):
+        return [node]
+    given, bias, stem = [*node.input, *[""] * 9], "", node.output[0]
+    count = 2 if op in ("Conv", "MatMul", "Add", "Mul", "Gemm") else 1
+    operands, target = [given[3 * i : 3 * i + 3] for i in range(count)], given[3 * count : 3 * count + 2]
+    if op == "Concat":
+        operands, target = [given[i : i + 3] for i in range(2, len(node.input), 3)], given[:2]
+    elif op == "Conv":
+        bias = given[8]
+    elif op == "Gemm":
+        bias, target = given[6], given[7:9]
+        attrs["beta"] = attrs.get("alpha", 1.0)
+    axis = -1 if op == "MatMul" or (op == "Gemm" and not attrs.get("transB")) else 0
+    names = [f"{stem}/{number}" for number in range(len(operands))]
+    nodes = [
+        helper.make_node("DequantizeLinear", operand, [name], axis=axis)
+        for operand, name in zip(operands, names, strict=True)
+    ]
+    if bias:
+        names.append(f"{stem}/bias")
+        nodes.append(helper.make_node("Mul", [operands[0][1], operands[1][1]], [f"{stem}/step"]))
+        nodes.append(helper.make_node("DequantizeLinear", [bias, f"{stem}/step"], names[-1:], axis=-1))
+    nodes.append(helper.make_node(op, names, [f"{stem}/real" if target[0] else stem], node.name, **attrs))
+    if target[0]:
+        # Where no zero point says so, the result has the type of the first operand.
+        nodes.append(
+            helper.make_node("QuantizeLinear", [f"{stem}/real", target[0], target[1]], [stem], node.name)
+        )
+        if not target[1]:
+            nodes[-1].attribute.append(helper.make_attribute("like", operands[0][0]))
+    return nodes
+
+
+class Steps(NamedTuple):
+    """Integer q, of this type, stands for `(q - zero) * scale`."""
+
+    scale: float
+    zero: int
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, scale: object, zero: object, dtype: torch.dtype) -> "Steps":
+        require(dtype in (torch.int8, torch.uint8), "only weights may have other than 8 bits")
+        require(
+            isinstance(scale, Tensor) and not isinstance(zero, Value),
+            "its scale is computed as the model runs",
+        )
+        scales, zeros = (torch.as_tensor(0 if each is None else each).unique() for each in (scale, zero))
+        require(len(scales) == len(zeros) == 1, "only weights may have a scale for each channel")
+        return cls(float(scales), int(zeros), dtype)
+
+    def onto(self, b: Builder, x: Value) -> Value:
+        return b.quantise(x, Grid(self.scale, self.zero - 128 * (self.dtype == torch.uint8)))
+
+    def integers(self, b: Builder, real: Value) -> Value:
+        return b.emit("add", b.emit("round", b.emit("div", real, self.scale)), self.zero)
+
+    def real(self, b: Builder, integers: Value) -> Value:
+        return self.onto(b, b.scale(b.emit("sub", integers, self.zero), self.scale))
+
+    def clipped(self, b: Builder, x: Value, limits: Sequence[Tensor | None]) -> Value:
+        """Before the rounding, so that the layer in front can take both over."""
+        low, high = (
+            None if n is None else (int(n) - self.zero) * self.scale for n in (*limits, None, None)[:2]
+        )
+        source = b.producers[x.name]
+        return self.onto(b, b.clamp(b.operands(source)[0] if source.op == "quantise" else x, low, high))
+
+
+def target_type(a: Attrs, zero: Value | Tensor | None, otherwise: torch.dtype) -> torch.dtype:
+    """Of a QuantizeLinear's result. The types of under 8 bits, and 8-bit floats, count as float32."""
+    if isinstance(zero, Tensor):
+        return zero.dtype
+    return TYPES.get(a["output_dtype"], torch.float32) if a.get("output_dtype") else otherwise
+
+
+def _spread(a: Attrs, x: Tensor, part: Tensor | None) -> Tensor:
+    """A scale or a zero point, ready to broadcast against x."""
+    if part is None or part.numel() == 1:
+        return torch.zeros(()) if part is None else part.reshape(()).float()
+    axis = a.get("axis", 1) % x.ndim
+    if block := a.get("block_size"):
+        return part.float().index_select(axis, torch.arange(x.shape[axis]) // block)
+    require(part.shape == x.shape[axis : axis + 1], "its scales do not fit its input")
+    return part.float().view(-1, *[1] * (x.ndim - axis - 1))
+
+
+def quantise_fixed(a: Attrs, x: Tensor, scale: Tensor, zero: Tensor | None, dtype: torch.dtype) -> Tensor:
+    require(not dtype.is_floating_point, "it gives neither 8-bit nor 16-bit integers")
+    limits = torch.iinfo(dtype)
+    levels = (x / _spread(a, x, scale)).round() + _spread(a, x, zero)
+    return levels.clamp(limits.min, limits.max).to(dtype)
+
+
+def dequantise_fixed(a: Attrs, x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+    return (x.float() - _spread(a, x, zero)) * _spread(a, x, scale)

@@ -1,0 +1,233 @@
+"""Models that others quantised: ONNX Runtime's tools, and PyTorch's training with quantisation in the loop.
+
+Their requantisation rounds otherwise than ours, so results are held to one step.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from onnxruntime import quantization as tools
+from torch import nn
+from torch.ao import quantization
+
+import edgepack
+from edgepack import EdgepackError
+from edgepack.graph.forms import kind_of
+from edgepack.graph.integer_form import integer_form, precision
+from edgepack.models.model import Model
+from edgepack.models.qat import check_capture, with_fixed_steps
+from edgepack.models.sources import open_model
+from tests.models.onnx_files import expected, node, noise, write
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+X = noise(1, 3, 12, 12)
+INT8, UINT8 = tools.QuantType.QInt8, tools.QuantType.QUInt8
+
+
+def precisions(model):
+    form = integer_form(model.graph)
+    return [precision(form, each) for each in form.nodes if kind_of(each.op, each.attrs)]
+
+
+def steps_apart(model, wanted, step, x=X):
+    return ((model.module(torch.tensor(x)) - torch.as_tensor(wanted)).abs() / step).round()
+
+
+def last_step(model):
+    return [each for each in model.graph.nodes if each.op == "quantise"][-1].attrs["scale"]
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.enter, self.leave = quantization.QuantStub(), quantization.DeQuantStub()
+        self.stem = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU())
+        self.depthwise, self.join = nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.quantized.FloatFunctional()
+        self.fc = nn.Linear(16, 40)
+        nn.init.normal_(self.stem[1].weight)
+
+    def forward(self, x):
+        x = nn.functional.max_pool2d(self.stem(self.enter(x)), 2)
+        y = self.join.add(x, self.depthwise(x))
+        y = torch.cat([y, y * y.sigmoid()], 1)
+        return self.leave(self.fc(nn.functional.adaptive_avg_pool2d(y, 1).flatten(1)))
+
+
+def exported(folder):
+    torch.onnx.export(
+        Block().eval(), (torch.tensor(X),), folder / "float.onnx", input_names=["x"], dynamo=False
+    )
+    return folder / "float.onnx"
+
+
+def statically(folder, **options):
+    class Samples(tools.CalibrationDataReader):
+        left = iter([{"x": noise(*X.shape, seed=seed)} for seed in range(4)])
+
+        def get_next(self):
+            return next(self.left, None)
+
+    tools.quantize_static(exported(folder), folder / "m.onnx", Samples(), **options)
+    return folder / "m.onnx"
+
+
+@pytest.mark.parametrize("form", [tools.QuantFormat.QDQ, tools.QuantFormat.QOperator])
+@pytest.mark.parametrize(
+    ("activations", "weights", "per_channel"),
+    [(INT8, INT8, True), (UINT8, INT8, False), (UINT8, UINT8, False)],
+)
+def test_onnx_runtimes_files_keep_their_scales(form, activations, weights, per_channel, tmp_path):
+    # Without VNNI, ONNX Runtime's products of uint8 and int8 saturate unless the weights have 7 bits.
+    narrow = form == tools.QuantFormat.QOperator and weights == INT8
+    options = {"activation_type": activations, "weight_type": weights, "reduce_range": narrow}
+    path = statically(tmp_path, quant_format=form, per_channel=per_channel, **options)
+    edgepack.save(path, tmp_path / "m.epk")
+    model = open_model(tmp_path / "m.epk")
+    assert steps_apart(model, expected(path, {"x": X})[0], last_step(model)).max() <= 1
+    assert weights == UINT8 or precisions(model) == ["int8"] * 3
+    assert [each.layer for each in model.graph.nodes if "weight" in each.tensors][1:] == ["depthwise", "fc"]
+
+
+LEVELS = np.random.default_rng(0).integers(-128, 128, (8, 3, 3, 3)).astype(np.int8)
+LEVELS[:2] = -128
+GRIDS = {"xs": np.float32(0.03), "xz": np.uint8(120), "ys": np.float32(0.09), "yz": np.int8(-7)}
+
+
+def one_layer(path, levels, zero, scale):
+    nodes = [
+        node("QuantizeLinear", ["x", "xs", "xz"], ["xq"]),
+        node("DequantizeLinear", ["xq", "xs", "xz"], ["xf"]),
+        node("DequantizeLinear", ["w", "ws", "wz"], ["wf"], axis=0),
+        node("Conv", ["xf", "wf", "b"], ["c"], pads=[1] * 4),
+        node("QuantizeLinear", ["c", "ys", "yz"], ["y"]),
+    ]
+    stored = GRIDS | {"w": levels, "ws": np.float32(scale), "wz": np.array(zero, levels.dtype), "b": noise(8)}
+    return write(path, nodes, {"x": X}, stored=stored)
+
+
+@pytest.mark.parametrize(
+    ("levels", "zero", "scale", "computed"),
+    [
+        (LEVELS, 0, 0.005, "int8"),
+        (LEVELS, [0] * 8, np.arange(1, 9) / 1000, "int8"),
+        (LEVELS.view(np.uint8) ^ 128, 128, 0.005, "int8"),
+        (LEVELS // 2, range(-40, 40, 10), np.arange(1, 9) / 1000, "int8"),
+        (LEVELS.view(np.uint8), 100, 0.005, "float32"),
+    ],
+)
+def test_any_weights_of_one_layer_give_onnx_runtimes_integers(levels, zero, scale, computed, tmp_path):
+    path = one_layer(tmp_path / "m.onnx", levels, zero, scale)
+    model = open_model(path)
+    apart = steps_apart(model, expected(path, {"x": X})[0], 1)
+    assert apart.max() <= 1 and apart.mean() < 0.01
+    assert precisions(model) == [computed]
+
+
+def test_integers_come_in_and_are_worked_on_as_onnx_says(tmp_path):
+    nodes = [
+        node("DequantizeLinear", ["x", "xs", "xz"], ["real"]),
+        node("QuantizeLinear", ["real", "ys", "yz"], ["q"]),
+        node("Clip", ["q", "low", "high"], ["clipped"]),
+        node("MaxPool", ["clipped"], ["pooled"], kernel_shape=[2, 2]),
+        node("Pad", ["pooled", "pads"], ["padded"]),
+        node("DequantizeLinear", ["padded", "xs"], ["y"]),
+    ]
+    stored = GRIDS | {"low": np.int8(-20), "high": np.int8(30), "pads": np.array([0, 0, 1, 1] * 2)}
+    x = np.random.default_rng(0).integers(0, 256, (1, 3, 6, 6), np.uint8)
+    path = write(tmp_path / "m.onnx", nodes, {"x": x}, stored=stored)
+    assert not steps_apart(open_model(path), expected(path, {"x": x})[0], 0.03, np.float32(x)).any()
+
+
+@pytest.mark.parametrize("opset", [13, 21])
+def test_weights_alone_stay_int8_and_compute_in_float(opset, tmp_path):
+    nodes = [node("DequantizeLinear", ["w", "ws"], ["wf"], axis=1), node("MatMul", ["x", "wf"], ["y"])]
+    stored = {"w": LEVELS.reshape(12, 18), "ws": abs(noise(18))}
+    path = write(tmp_path / "m.onnx", nodes, {"x": X}, stored=stored, opset=opset)
+    graph = (model := open_model(path)).graph
+    assert torch.equal(graph.tensors[graph.nodes[0].tensors["weight"]], torch.tensor(stored["w"].T))
+    np.testing.assert_allclose(model.module(torch.tensor(X)), expected(path, {"x": X})[0], atol=1e-3)
+
+
+def trained(engine, data=True, **options):
+    module = Block().train()
+    module.qconfig = quantization.get_default_qat_qconfig(engine, **options)
+    quantization.fuse_modules_qat(module, ["stem.0", "stem.1", "stem.2"], inplace=True)
+    quantization.prepare_qat(module, inplace=True)
+    for _ in range(3 * data):
+        module(torch.randn(4, *X.shape[1:]))
+    return module.eval()
+
+
+@pytest.mark.parametrize(("engine", "version"), [("qnnpack", 1), ("x86", 1), ("x86", 0)])
+@torch.no_grad()
+def test_a_qat_module_keeps_its_scales_and_is_left_alone(engine, version, tmp_path):
+    module = trained(engine, version=version)
+    torch.save(module.state_dict(), tmp_path / "w.pt")
+    models = [
+        open_model(module, shape=X.shape),
+        open_model(trained(engine, False, version=version), weights=tmp_path / "w.pt", shape=X.shape),
+    ]
+    torch.testing.assert_close(module.state_dict(), torch.load(tmp_path / "w.pt"))
+    wanted = module.apply(quantization.disable_observer)(torch.tensor(X))
+    for model in models:
+        assert last_step(model) == module.fc.activation_post_process.scale
+        assert steps_apart(model, wanted, last_step(model)).max() <= 1
+        assert precisions(model)[:2] == ["int8"] * 2
+
+
+@pytest.mark.parametrize("fault", ["bias", "scale", "zero"])
+def test_the_check_of_a_qat_module_sees_less_than_a_step(fault):
+    module = with_fixed_steps(trained("qnnpack"))
+    graph = Model(module, [X.shape]).graph
+    check_capture(module, graph)
+    (layer,) = (each for each in graph.nodes if each.layer == "depthwise" and each.tensors)
+    (grid,) = graph.consumers[layer.output]
+    attrs = grid.attrs | {"scale": {"scale": 1.01 * grid.attrs["scale"]}, "zero": {"zero": 100}}.get(
+        fault, {}
+    )
+    graph.tensors[layer.tensors["bias"]][0] += 0.2 * grid.attrs["scale"] * (fault == "bias")
+    with pytest.raises(EdgepackError, match=r"differs from PyTorch at depthwise\."):
+        check_capture(
+            module, replace(graph, nodes=[replace(n, attrs=attrs) if n is grid else n for n in graph.nodes])
+        )
+
+
+def converted():
+    module = nn.Sequential(
+        quantization.QuantStub(), nn.Conv2d(3, 8, 3), nn.ReLU(), quantization.DeQuantStub()
+    )
+    module.qconfig = quantization.get_default_qat_qconfig("qnnpack")
+    quantization.prepare_qat(module, inplace=True)(torch.randn(4, *X.shape[1:]))
+    return quantization.convert(module.eval())
+
+
+def test_an_eager_int8_module_is_refused_with_a_way_that_works(tmp_path):
+    module = converted()
+    with pytest.raises(EdgepackError, match=r"quantised as an eager int8 module.*torch\.onnx\.export"):
+        edgepack.save(module, tmp_path / "m.epk", torch.tensor(X))
+    torch.onnx.export(module, (torch.tensor(X),), tmp_path / "m.onnx", dynamo=False)
+    model = open_model(tmp_path / "m.onnx")
+    assert steps_apart(model, module(torch.tensor(X)), module[1].scale).max() <= 1
+    assert precisions(model) == ["int8"]
+
+
+def dynamically(folder):
+    tools.quantize_dynamic(exported(folder), folder / "m.onnx")
+    return folder / "m.onnx"
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (dynamically, "DynamicQuantizeLinear"),
+        (lambda folder: statically(folder, activation_type=tools.QuantType.QInt16), "other than 8 bits"),
+        (lambda _: trained("qnnpack", data=False), "never seen data"),
+    ],
+)
+def test_other_quantisation_is_refused_in_a_few_lines(make, cause, tmp_path):
+    with pytest.raises(EdgepackError, match=rf"(?s)quantised.*{cause}.*(--method int8|--weights)") as raised:
+        open_model(make(tmp_path), shape=X.shape)
+    assert len(str(raised.value).splitlines()) <= 7
