@@ -33,9 +33,9 @@ def channels_first(shape: Shape) -> Shape:
 
 
 def picture_shape(model: Model) -> Shape | None:
-    """The batch, channels, height and width of the first input, if that can be a picture."""
+    """The batch, channels, height and width of the model's only input, if that can be a picture."""
     shape = channels_first(model.input_shapes[0])
-    return shape if len(shape) == 4 and shape[1] in (1, 3, 4) else None
+    return shape if len(model.input_shapes) == 1 and len(shape) == 4 and shape[1] in (1, 3, 4) else None
 
 
 def picture_input(model: Model, pixels: np.ndarray, number: int = 0) -> np.ndarray:
