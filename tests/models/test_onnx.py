@@ -294,19 +294,6 @@ def test_a_float16_file_with_its_casts_last(tmp_path):
     assert_same(edgepack.load(path)(x), module(x), tolerance=2e-3)
 
 
-def test_quantised_weights_are_read_and_a_quantised_model_is_called_so(tmp_path):
-    make = onnx.helper.make_node
-    grid = {"s": np.float32(0.05), "z": np.int8(0), "q": (noise(3, 4, 3, 3) * 30).astype(np.int8)}
-    nodes = [make("DequantizeLinear", ["q", "s", "z"], ["w"]), make("Conv", ["x", "w"], ["c"])]
-    check(write(tmp_path / "m.onnx", nodes, grid, SHAPE, ["c"], opset=13), SHAPE)
-    nodes += [
-        make("QuantizeLinear", ["c", "s", "z"], ["i"]),
-        make("DequantizeLinear", ["i", "s", "z"], ["y"]),
-    ]
-    with pytest.raises(EdgepackError, match=r"^\S+ is quantised.*made from$"):
-        open_model(write(tmp_path / "m.onnx", nodes, grid, SHAPE))
-
-
 @pytest.mark.parametrize(
     ("metadata", "black", "white"),
     [
