@@ -42,11 +42,17 @@ def accessible(model: Model, exclude: Sequence[str], *, needs_batches: bool) -> 
     )
     if not matters and not (stuck and takes_any_batch(copy)):
         return model, layers
+    arranged_like(model, copy.module)
+    return copy, rebuilt
+
+
+def arranged_like(model: Model, module: nn.Module) -> nn.Module:
+    """A module that was rebuilt from the model's graph, made to return its outputs as the model does."""
     with torch.no_grad():
         outputs = model.module(*map(torch.zeros, model.input_shapes))
     if not isinstance(outputs, Tensor):
-        copy.module.register_forward_hook(_Arranged(tree_map_only(Tensor, lambda _: torch.empty(0), outputs)))
-    return copy, rebuilt
+        module.register_forward_hook(_Arranged(tree_map_only(Tensor, lambda _: torch.empty(0), outputs)))
+    return module
 
 
 @dataclass

@@ -3,7 +3,6 @@
 import glob
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from math import prod
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -12,13 +11,14 @@ import torch
 from torch import Tensor
 
 from edgepack.formats.preprocessing import PreprocessingSource
+from edgepack.graph.integer_form import is_quantised
 from edgepack.methods import layers
 from edgepack.methods.access import accessible
 from edgepack.methods.comparison import Agreement, Inputs, Interval, agreement
 from edgepack.methods.context import Context, Outcome
 from edgepack.methods.layers import Budget
 from edgepack.methods.plan import Plan
-from edgepack.methods.registry import find_method
+from edgepack.methods.registry import Method, find_method
 from edgepack.models.epk import remembered_coding
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import is_untrained
@@ -35,7 +35,6 @@ from edgepack.util.files import StrPath, refuse_overwrite
 from edgepack.util.progress import note, step
 
 _COMPARED = 1000
-_RANDOM_VALUES = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -118,15 +117,10 @@ def compress_with_plan(
             open_model(model, weights=weights, shape=shape, example_input=example_input, outputs=outputs),
             preprocessing,
         )
-        packed = remembered_coding(original.module, original.graph)
+        _check_order(original, chosen)
         patterns = [exclude] if isinstance(exclude, str) else exclude
         calibrates = data is not None or not (options.plain or is_untrained(original))
         original, found = accessible(original, patterns, needs_batches=calibrates)
-    if packed and not chosen.packs:
-        raise EdgepackError(
-            f"{original.name} is DCT-packed, and --method {method} would undo that; "
-            "apply it to the unpacked model, and pack last"
-        )
     if original.random_weights:
         note(f"{original.name} has random weights; give trained ones with --weights.")
     source = unseen = None
@@ -167,6 +161,27 @@ def compress_with_plan(
     )
 
 
+def _check_order(model: Model, method: Method) -> None:
+    """Shapes change first, then the precision, and packing comes last."""
+    if method.packs:
+        return
+    if remembered_coding(model.module, model.graph):
+        raise EdgepackError(
+            f"{model.name} is DCT-packed, and --method {method.name} would undo that; "
+            "apply it to the unpacked model, and pack last"
+        )
+    if method.quantises and any(node.op == "quantise" for node in model.graph.nodes):
+        raise EdgepackError(
+            f"{model.name} is quantised already; give the float model, "
+            "or fine-tune this one with `edgepack train`"
+        )
+    if not method.quantises and is_quantised(model.graph):
+        raise EdgepackError(
+            f"{model.name} is quantised, and --method {method.name} needs float32 weights; "
+            "apply it to the float model, and quantise the result"
+        )
+
+
 def checkpoints_of(path: StrPath | None) -> list[Path]:
     """The files that a compression with this checkpoint would replace or remove."""
     return [Path(path), *map(Path, glob.glob(f"{glob.escape(str(path))}.[0-9]*"))] if path else []
@@ -189,6 +204,4 @@ def _inputs_to_compare(
         return held_out.shuffled(0).first(_COMPARED), kind
     if context.synthesises(plain):
         return context.synthetic.unseen, "synthesised"
-    shapes, generator = context.model.input_shapes, torch.Generator().manual_seed(context.recipe.seed ^ 1)
-    calls = min(max(_RANDOM_VALUES // sum(map(prod, shapes)), 1), 32)
-    return [[torch.randn(shape, generator=generator) for shape in shapes] for _ in range(calls)], "random"
+    return context.noise(1), "random"

@@ -28,6 +28,7 @@ from edgepack.util.errors import EdgepackError
 
 # Calibration holds one activation of all its images at once; this keeps that to 256 MB.
 _CALIBRATION_VALUES = 1 << 26
+_RANDOM_VALUES = 1 << 21
 
 
 @dataclass
@@ -69,6 +70,12 @@ class Context:
     @cached_property
     def synthetic(self) -> synthesis.Synthetic:
         return synthesis.synthetic(self.model, self.recipe.seed)
+
+    def noise(self, draw: int) -> list[list[Tensor]]:
+        """Calls with a Gaussian tensor for every input."""
+        shapes, generator = self.model.input_shapes, torch.Generator().manual_seed(self.recipe.seed ^ draw)
+        calls = min(max(_RANDOM_VALUES // sum(map(prod, shapes)), 1), 32)
+        return [[torch.randn(shape, generator=generator) for shape in shapes] for _ in range(calls)]
 
     def synthesises(self, plain: bool) -> bool:
         """Whether inputs made from the batch norms stand in for data."""

@@ -140,7 +140,12 @@ def survey(model: Model, exclude: Sequence[str] = ()) -> list[Layer]:
     counted: set[str] = set()
     for name, nodes in by_name.items():
         module = modules.get(name)
-        keys = {key for node in nodes for role, key in node.tensors.items() if role not in ("bias", "scale")}
+        keys = {
+            key
+            for node in nodes
+            for role, key in node.tensors.items()
+            if not role.endswith(("bias", "scale"))
+        }
         obstacle = "excluded" if name in excluded else _obstacle(module, nodes)
         if not obstacle and (paths[id(module)] > 1 or any(users[key] > 1 for key in keys)):
             obstacle = "shares its weight with another layer"

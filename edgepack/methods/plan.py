@@ -24,6 +24,9 @@ _EXTRAS = {
     "step": "{:.3g}",
     "density": "{:.1%}",
     "bytes": "{:,}",
+    "activation": "{}",
+    "runs": "{}",
+    "error": "{:.4f}",
     "ms_before": "{:.3f}",
     "ms_after": "{:.3f}",
 }
@@ -48,6 +51,12 @@ class LayerPlan(BaseModel):
     density: float | None = None
     """The share of those that are not zero."""
     bytes: int | None = None
+    activation: Literal["table", "float32"] | None = None
+    """How the one after an int8 layer is computed, unless it is a clamp."""
+    runs: bool | None = Field(default=None, strict=True)
+    """Whether int8 weights are small enough for the ARM kernels' long 16-bit sums."""
+    error: float | None = None
+    """The relative error that int8 is estimated to leave in the outputs. The squares add up."""
     macs_before: int = 0
     macs_after: int = 0
     weights_before: int = 0

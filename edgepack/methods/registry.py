@@ -6,6 +6,7 @@ from dataclasses import Field, dataclass, fields
 from edgepack.methods.basis.options import BasisOptions
 from edgepack.methods.binary.options import BinaryOptions
 from edgepack.methods.dct.options import DctOptions
+from edgepack.methods.int8.options import Int8Options
 from edgepack.methods.lowrank.options import LowRankOptions
 from edgepack.methods.options import Budgets, Options, flag
 from edgepack.util.errors import EdgepackError
@@ -27,6 +28,8 @@ class Method:
     needs_goal: bool = True
     trains: bool = False
     """Even without `epochs`."""
+    quantises: bool = False
+    """It comes after those that change a layer's shape, and takes weights that are stored in fewer bits."""
     packs: bool = False
     """It comes after all others, and so alone takes a model that is packed already."""
 
@@ -78,6 +81,14 @@ METHODS = {
             unswept=("flops", "params"),
             needs_goal=False,
             trains=True,
+        ),
+        Method(
+            "int8",
+            Int8Options,
+            "edgepack.methods.int8.method:run",
+            (("layer_error",),),
+            needs_goal=False,
+            quantises=True,
         ),
         Method("dct", DctOptions, "edgepack.methods.dct.method:run", (("ratio",),), packs=True),
     )

@@ -46,6 +46,15 @@ class Feedback:
         return cls(rising.flip(1), (upper / roots[:, None]).float(), float(roots.square().mean()))
 
 
+@dataclass(frozen=True)
+class Runs:
+    """Sets of a filter's features, in each of which the levels' magnitudes may sum to `limit`."""
+
+    members: Tensor
+    """`[groups, features]`: the number of each one's set."""
+    limit: int
+
+
 def round_levels(
     residuals: Tensor,
     step: float,
@@ -53,8 +62,9 @@ def round_levels(
     mask: Tensor | None,
     feedback: Feedback | None,
     limit: int = MAX_LEVEL,
+    runs: Runs | None = None,
 ) -> Tensor:
-    """Levels in the shape of `residuals`, zero wherever `mask` is false."""
+    """Levels in the shape of `residuals`, zero wherever `mask` is false. `runs` need `feedback`."""
     settings = step, shrink * step, limit * step
     mask = torch.ones_like(residuals, dtype=torch.bool) if mask is None else mask
     if feedback is None:
@@ -67,11 +77,18 @@ def round_levels(
     )
     levels, errors = np.zeros_like(wanted), np.zeros_like(wanted)  # [groups, features, filters]
     carry = feedback.upper.mT.numpy()
+    if runs:
+        members, each = runs.members.take_along_dim(feedback.order, 1).numpy(), np.arange(groups)
+        room = np.full((groups, members.max() + 1, wanted.shape[2]), runs.limit, wanted.dtype)
     for start in range(0, features, _BLOCK):
         block = slice(start, start + _BLOCK)
         aims = wanted[:, block] + carry[:, block, :start] @ errors[:, :start]
         for j in range(start, min(start + _BLOCK, features)):
             aim = aims[:, j - start] + (carry[:, j : j + 1, start:j] @ errors[:, start:j])[:, 0]
             levels[:, j] = quantise(aim, *settings) * kept[:, j]
+            if runs:
+                left = room[each, members[:, j]]
+                levels[:, j] = np.minimum(np.maximum(levels[:, j], -left), left)
+                room[each, members[:, j]] = left - np.abs(levels[:, j])
             errors[:, j] = wanted[:, j] - step * levels[:, j]
     return torch.from_numpy(levels).take_along_dim(order.argsort(1), 1).mT.reshape(residuals.shape).int()

@@ -22,6 +22,7 @@ from edgepack.training.evaluation import Metric, score
 from edgepack.training.fitness import check_fitness
 from edgepack.training.loop import Extension, fit
 from edgepack.training.losses import Loss
+from edgepack.training.quantised import Twin, gentler, is_quantised_module
 from edgepack.training.recipe import Recipe
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath, refuse_overwrite
@@ -101,6 +102,12 @@ def train(
     refuse_overwrite([checkpoint], [model, weights, data, teacher])
     opened = open_model(model, weights=weights, shape=shape, example_input=example_input, outputs=outputs)
     student = private_copy(opened, preprocessing, to_train=True)
+    twin = Twin(student) if is_quantised_module(student.module) else None
+    if twin and from_scratch:
+        raise EdgepackError(
+            f"{student.name} is quantised, and its ranges fit the weights that it has; "
+            "train the float model from scratch, and quantise the result"
+        )
     if from_scratch:
         draw_weights(student.module, recipe.seed)
         student.random_weights = True
@@ -112,18 +119,21 @@ def train(
             for_pixels(taught_by)
         if not trust_data:
             check_fitness(taught_by, source.train, labels=False, adapts=True)
+    trained = twin or student.module
     fit(
-        student.module,
+        trained,
         source.train,
-        recipe,
+        gentler(recipe) if twin else recipe,
         teacher=taught_by.module if taught_by else None,
         loss=loss,
         extension=extension,
         from_scratch=from_scratch,
         device=device,
         checkpoint=Path(checkpoint) if checkpoint else None,
-        context={"student": weights_digest(student.module)} if checkpoint and taught_by else None,
+        context={"student": weights_digest(trained)} if checkpoint and taught_by else None,
     )
+    if twin:
+        student.module = twin.fixed()
     if source.test and process_rank() == 0 and (metric or not loss):
         result = score(student.module, source.test, metric=metric, device=device, title="Scoring")
         note(f"On {result.examples:,} held-out examples: {result}")

@@ -1,0 +1,60 @@
+"""Activations that are not homogeneous, such as hardswish, across which no gain can be moved.
+
+In integers such an activation is a table, which needs one grid for all channels on either side. Where that
+loses too much, its layer gives float32, and the channels get their gains after the activation, by a product.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import torch
+
+from edgepack.graph.builder import Names
+from edgepack.graph.graph import Graph, Node
+from edgepack.graph.integer_form import is_elementwise, scalar
+from edgepack.graph.quantising import can_quantise
+from edgepack.methods.int8.equalising import GAINS
+
+
+def activation_of(graph: Graph, layer: Node) -> list[str]:
+    """The values from a layer's output to that of its activation, if that would be a table."""
+    names, bends = [layer.output], False
+    for name in names:
+        for node in graph.consumers[name]:
+            known = all(each in names or scalar(graph, each) is not None for each in node.inputs)
+            if known and node.output not in names and is_elementwise(graph, node):
+                names.append(node.output)
+                bends |= node.op != "clamp"
+    inner = all(node.output in names for name in names[:-1] for node in graph.consumers[name])
+    hidden = set(names).isdisjoint(graph.outputs) and len(graph.shapes[layer.output]) > 1
+    return names if bends and inner and hidden else []
+
+
+def tabled_by(graph: Graph) -> dict[str, str]:
+    """The values whose channels' ranges such an activation fixes, each with the name of its layer."""
+    found = {name: n.layer for n in graph.nodes if can_quantise(n) for name in activation_of(graph, n)}
+    for node in graph.nodes:
+        if node.inputs and node.output not in found and not (can_quantise(node) or node.op == "add"):
+            data = next(
+                (x for x in node.inputs if graph.shapes[x] == graph.shapes[node.output]), node.inputs[0]
+            )
+            if data in found:
+                found[node.output] = found[data]
+    return found
+
+
+def with_gains(graph: Graph, layers: Collection[str]) -> tuple[Graph, dict[str, str]]:
+    """With a product by ones after the activations of these layers; and what each new value equals."""
+    chosen = (node for node in graph.nodes if node.layer in layers and can_quantise(node))
+    ends = {name for node in chosen for name in activation_of(graph, node)[-1:]}
+    result, nodes, renamed = graph.copy(), [], {name: f"{name}\0scaled" for name in ends}
+    keys = Names(set(graph.tensors))
+    for node in graph.nodes:
+        nodes.append(replace(node, inputs=tuple(renamed.get(name, name) for name in node.inputs)))
+        if (name := node.output) in ends:
+            shape, gains = graph.shapes[name], name + GAINS
+            result.shapes[renamed[name]], result.shapes[gains] = shape, (shape[1], *[1] * (len(shape) - 2))
+            result.tensors[key := keys.new(f"{node.layer}.gains")] = torch.ones(result.shapes[gains])
+            nodes.append(Node("constant", node.layer, (), gains, {"trainable": False}, {"value": key}))
+            nodes.append(Node("mul", node.layer, (name, gains), renamed[name]))
+    return replace(result, nodes=nodes), {new: old for old, new in renamed.items()}

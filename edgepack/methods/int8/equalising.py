@@ -1,0 +1,177 @@
+"""Cross-layer equalisation: gains that bring each value's channels to one range, and cancel out.
+
+A channel that is multiplied by a gain where it is made, and divided by it where it is read, leaves the
+function as it was if all between is homogeneous (Nagel et al., 2019). Weights have a scale for each filter,
+so the gains go by the ranges of the activations, which have one scale for all channels.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from math import log
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgepack.graph.factors import FACTOR, channel_axis
+from edgepack.graph.graph import Graph, Node
+from edgepack.graph.vocabulary import Trait, having
+from edgepack.methods.channels import FIXED, Tracer
+from edgepack.methods.int8.ranges import bounds_of
+from edgepack.methods.int8.statistics import Spread, Statistics
+
+SLACK = 0.1
+"""How much more rounding error than the least possible a value may have, for the sake of smaller gains."""
+_MAX_GAIN = 1024.0
+_STEPS = 60
+GAINS = "\0gains"
+"""Ends the name of a constant of ones, `[channels, 1, ...]`, that is there to take gains."""
+_MAKES, _READS = 0, 1
+_HOMOGENEOUS = ("leaky_relu", "prelu", "abs", "dropout")
+
+
+class _Scalable(Tracer):
+    """Labels the channels that must share a gain. The fixed ones must have none."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.uses = Counter(key for node in graph.nodes for key in node.tensors.values())
+        super().__init__(graph, ())
+
+    def _follow(self, node: Node) -> np.ndarray | None:
+        shapes, attrs = self.graph.shapes, node.attrs
+        labels = self.values.get(node.inputs[0])
+        if node.op in ("mul", "div"):
+            return self._gated(node)
+        if labels is None or any(name not in self.values for name in node.inputs):
+            return None
+        if node.op == FACTOR:
+            return self._through_factor(node, labels) if channel_axis(self.graph, node) == 1 else None
+        if node.op == "batch_norm":
+            if len(node.tensors) < 4:
+                return None
+            made = self._fresh(len(labels))
+            self._attach(node.tensors["running_mean"], _MAKES, labels)
+            self._attach(node.tensors["weight"], _READS, labels)
+            self._attach(node.tensors["weight"], _MAKES, made)
+            self._attach(node.tensors["bias"], _MAKES, made)
+            return made
+        if node.op == "clamp":
+            return labels if (attrs["min"] or 0) <= 0 <= (attrs["max"] or 0) else None
+        if node.op in _HOMOGENEOUS:
+            return labels
+        if node.op in having(Trait.BROADCASTS):
+            alike = all(shapes[name][1] == shapes[node.output][1] for name in node.inputs)
+            ranks = {len(shapes[name]) for name in node.inputs}
+            return self._tie(labels, self.values[node.inputs[1]]) if alike and len(ranks) == 1 else None
+        bends = node.op in (*having(Trait.POINTWISE), *having(Trait.MODULE), "softmax", "log_softmax")
+        return None if bends or attrs.get("value") else super()._follow(node)
+
+    def _through_factor(self, node: Node, read: np.ndarray) -> np.ndarray:
+        factor, weight = node.attrs["factor"], node.tensors["weight"]
+        made = self._fresh(factor.shape[0])
+        for key in node.tensors.values():
+            self._attach(key, _MAKES, made)
+        if factor.shared or self.uses[weight] > 1:
+            self._fix(*node.inputs)
+        else:
+            self._attach(weight, _READS, read)
+        return np.tile(made, factor.out_channels // len(made))
+
+    def _gated(self, node: Node) -> np.ndarray | None:
+        """A product is linear in one operand while the other, such as an excitation, stays as it is."""
+        graph, key = self.graph, self.constants.get(node.inputs[1])
+        if key and node.inputs[1].endswith(GAINS):
+            self._attach(key, _MAKES, made := self._fresh(graph.shapes[node.output][1]))
+            self._fix(node.inputs[0])
+            return made
+        for data, gate in [node.inputs, node.inputs[::-1]][: 1 + (node.op == "mul")]:
+            whole = data in self.values and graph.shapes[data] == graph.shapes[node.output]
+            if whole and not graph.made_by(data, "sigmoid", "hardsigmoid"):
+                self._fix(gate)
+                return self.values[data]
+        return None
+
+
+@torch.enable_grad()
+def _largest_gains(
+    graph: Graph, spreads: Mapping[str, Spread], labels: Mapping[str, Tensor], count: int
+) -> Tensor:
+    """Those that fill the values' ranges. An end of a range moves out where that lowers the rounding error,
+    as when one value's small channels are another's large ones."""
+    names, sizes = list(spreads), torch.tensor([len(spread.exposure) for spread in spreads.values()])
+    owners, channels = (
+        torch.arange(len(names)).repeat_interleave(sizes),
+        torch.cat([labels[n] for n in names]),
+    )
+    limits = torch.tensor([bounds_of(graph, name) for name in names]).abs().double().T
+    reaches = torch.cat([torch.stack([s.reach(s.lows), s.reach(s.highs)]) for s in spreads.values()], 1)
+    reaches = reaches.double().minimum(limits[:, owners])
+    exposures = torch.cat([spread.exposure for spread in spreads.values()]).double()
+    least = torch.zeros_like(limits).scatter_reduce(1, owners.expand(2, -1), reaches, "amax").clamp(min=1e-30)
+    most = torch.full((count,), _MAX_GAIN, dtype=torch.float64).index_fill(0, torch.tensor(FIXED), 1)
+
+    def gains(ends: Tensor) -> Tensor:
+        return most.scatter_reduce(0, channels, (ends[:, owners] / reaches.clamp(min=1e-40)).amin(0), "amin")
+
+    growth = torch.zeros_like(least, requires_grad=True)
+    room = (limits / least).log().clamp(0, log(_MAX_GAIN))
+    average, square = torch.zeros(2, *growth.shape, dtype=torch.float64)
+    for step in range(_STEPS):  # Adam, whose steps do not depend on how much a value matters.
+        ends = least * growth.exp()
+        (slope,) = torch.autograd.grad(
+            (exposures * (ends.sum(0)[owners] / gains(ends)[channels]) ** 2).sum(), growth
+        )
+        average, square = average.lerp(slope, 0.5), square.lerp(slope**2, 0.3)
+        change = 0.3 * (1 - step / _STEPS) * average / (square.sqrt() + 1e-30)
+        growth.data = (growth.data - change).clamp(min=0).minimum(room)
+    return gains(least * growth.detach().exp()).float()
+
+
+def equalised(graph: Graph, statistics: Statistics, rounded: Collection[str]) -> tuple[Graph, Statistics]:
+    """`rounded` are the values that get a grid. Gains are at least 1, and take no value past its clamp.
+
+    A channel grows only while its rounding matters, since its readers' weights shrink and it loses headroom.
+    One behind a ReLU6 only grows while it stayed below 6 in calibration, and is then clamped no
+    lower than where its integers would end anyway.
+    """
+    tracer = _Scalable(graph)
+    numbers = tracer.numbers()
+    labels = {name: torch.from_numpy(numbers[found]) for name, found in tracer.values.items()}
+    clamped = {n.output for n in graph.nodes if n.op == "clamp" and (n.attrs["min"] or n.attrs["max"])}
+
+    ranged = {name: statistics.spreads[name] for name in labels if name in rounded or name in clamped}
+    ranged = {n: s if n in rounded else replace(s, exposure=0 * s.exposure) for n, s in ranged.items()}
+    if not ranged:
+        return graph, statistics
+    allowed = _largest_gains(graph, ranged, labels, int(numbers.max()) + 1)
+    wanted = torch.ones_like(allowed)
+    for name, spread in ranged.items():
+        level = SLACK * (spread.exposure / allowed[labels[name]] ** 2).mean()
+        wanted.scatter_reduce_(0, labels[name], (spread.exposure / level).sqrt().nan_to_num(1), "amax")
+    gains = allowed.minimum(wanted)
+
+    tensors, covariances = dict(graph.tensors), dict(statistics.covariances)
+    groups = {
+        node.tensors["weight"]: node.attrs["factor"].groups for node in graph.nodes if node.op == FACTOR
+    }
+    for (key, side), found in tracer.axes.items():
+        own = gains[numbers[found]]
+        if side == _MAKES:
+            tensors[key] = _times(tensors[key], own[:, None, None, None])
+        elif key in groups:
+            tensors[key] = _times(tensors[key], 1 / own.view(groups[key], 1, -1, 1), len(tensors[key]))
+            covariances[key] = covariances[key].scaled(own)
+        else:
+            tensors[key] = tensors[key] / own
+    spreads = {
+        name: spread.scaled(gains[labels[name]]) if name in labels else spread
+        for name, spread in statistics.spreads.items()
+    }
+    return replace(graph, tensors=tensors), Statistics(spreads, covariances)
+
+
+def _times(tensor: Tensor, gains: Tensor, filters: int = 0) -> Tensor:
+    """`gains` is `[groups, 1, channels a group, 1]`."""
+    groups, _, depth, _ = gains.shape
+    return (tensor.reshape(groups, max(filters // groups, 1), depth, -1) * gains).reshape(tensor.shape)

@@ -1,0 +1,120 @@
+"""`--method int8` from end to end: measure, choose the precisions, round, and fine-tune."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from math import inf, sqrt
+
+import torch
+
+from edgepack.graph.graph import Graph
+from edgepack.graph.integer_form import with_real_weights
+from edgepack.graph.quantising import can_quantise
+from edgepack.methods.access import arranged_like
+from edgepack.methods.calibration import Calls
+from edgepack.methods.context import Context, Outcome
+from edgepack.methods.editing import latent_weights, rebuilt
+from edgepack.methods.int8.activations import tabled_by
+from edgepack.methods.int8.choosing import within
+from edgepack.methods.int8.options import CLASSIFIER_ERROR, OTHER_ERROR, Int8Options
+from edgepack.methods.int8.quantiser import Choice, Draft, Quantiser
+from edgepack.methods.layers import Layer
+from edgepack.methods.plan import LayerPlan, Plan
+from edgepack.models.preprocessing import is_untrained
+from edgepack.training.devices import from_first_process
+from edgepack.training.losses import is_class_scores
+from edgepack.training.quantised import Twin, gentler
+from edgepack.training.samples import Samples
+from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import note, step
+
+_RUNS_SHARE = 0.04
+"""Of the squared error that a layer may leave: what its runs may add, for their speed."""
+
+
+def run(context: Context, options: Int8Options) -> Outcome:
+    model, graph = context.model, with_real_weights(context.model.graph)
+    reasons = {layer.name: why for layer in context.layers if (why := _obstacle(layer))}
+    macs = {layer.name: layer.macs for layer in context.layers if layer.name not in reasons}
+    if not macs:
+        raise EdgepackError(
+            f"{model.name} has no layer to quantise ({'; '.join(dict.fromkeys(reasons.values()))}); "
+            "leave some convolution or dense layer in"
+        )
+    planned = context.plan and _choice_of(context.plan, graph, macs, reasons)
+    # The answers of random weights mean nothing, so such a model gets the fastest form.
+    limit = options.layer_error or (inf if options.plain or is_untrained(model) else _default_error(graph))
+    run_error = _RUNS_SHARE * limit**2
+    quantiser = Quantiser(graph, _inputs(context, options), context.recipe.seed, run_error, options.plain)
+    with step("Choosing ranges and precisions"):
+        if planned:
+            draft, spared = quantiser.draft(planned), {}
+            reasons = dict.fromkeys(macs, "float32 in the plan") | reasons
+        else:
+            draft, spared = within(quantiser, macs, limit**2)
+    reasons |= {name: f"int8 would leave an output error of {sqrt(own):.2g}" for name, own in spared.items()}
+    if not draft.choice.integer and spared:
+        raise EdgepackError(
+            f"every layer of {model.name} would leave more than an error of {limit:g} in int8, and the best "
+            f"{sqrt(min(spared.values())):.2g}; raise --layer-error"
+        )
+    # Machines may round differently, and all have to train the same network.
+    result = rebuilt(model, from_first_process(quantiser.build(draft)), latent_weights(model))
+    if context.recipe.epochs:
+        twin, context.recipe = Twin(result), gentler(context.recipe)
+        context.finetune(twin, settings=asdict(options))
+        result = result.with_module(twin.fixed())
+    return Outcome(arranged_like(model, result.module), _describe(context, draft, reasons), label="int8")
+
+
+def _obstacle(layer: Layer) -> str | None:
+    if layer.obstacle == "excluded":
+        return "excluded"
+    if all(map(can_quantise, layer.nodes)):
+        return None
+    kinds = {"binary_conv2d": "binary already", "conv_transpose2d": "transposed", "matmul": "has no weight"}
+    return kinds.get(layer.nodes[0].op, f"a {layer.nodes[0].op}")
+
+
+def _default_error(graph: Graph) -> float:
+    """A classifier keeps its answer under errors that would show in a picture or a box."""
+    scores = all(is_class_scores(torch.empty(graph.shapes[name], device="meta")) for name in graph.outputs)
+    return CLASSIFIER_ERROR if scores else OTHER_ERROR
+
+
+def _inputs(context: Context, options: Int8Options) -> Samples | Calls:
+    if context.data or context.calibration_count(options.samples, options.plain):
+        return context.search_samples.first(options.samples)
+    if not is_untrained(context.model):
+        note("warning: with --plain and no --data, the ranges are those of Gaussian noise; give --data.")
+    return context.noise(0)
+
+
+def _choice_of(plan: Plan, graph: Graph, macs: Mapping[str, int], reasons: Mapping[str, str]) -> Choice:
+    rows = plan.rows_to_apply(dict.fromkeys(macs, ("int8",)), reasons)
+    if not rows:
+        raise EdgepackError("the plan has no layer in int8; give some layer the form int8")
+    floated = frozenset(row.name for row in rows if row.activation == "float32")
+    runs = {row.name: row.runs for row in rows if row.runs is not None}
+    return Choice(frozenset(row.name for row in rows), floated & set(tabled_by(graph).values()), runs)
+
+
+def _describe(context: Context, draft: Draft, reasons: Mapping[str, str]) -> Plan:
+    tabled, choice, rows = set(tabled_by(draft.graph).values()), draft.choice, []
+    for layer in context.layers:
+        if layer.name not in choice.integer:
+            rows.append(LayerPlan.of(layer, None, reasons[layer.name]))
+            continue
+        columns = {
+            "form": "int8",
+            "error": sqrt(draft.layer_errors[layer.name]),
+            "runs": draft.keeps_runs(layer.name),
+        }
+        activation = "float32" if layer.name in choice.float_activations else "table"
+        rows.append(
+            LayerPlan.of(
+                layer, None, None, **columns, activation=activation if layer.name in tabled else None
+            )
+        )
+    share = sum(row.macs_after for row in rows if row.form == "int8") / sum(row.macs_after for row in rows)
+    summary = f"{share:.1%} of the MACs are in int8. The layers' errors are estimates."
+    return context.describe(rows, notes=(summary,), figures={"int8_macs": share})

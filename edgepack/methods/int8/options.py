@@ -1,0 +1,20 @@
+"""The int8 method's settings."""
+
+from dataclasses import dataclass
+
+from edgepack.methods.options import CalibratedOptions, setting
+
+CLASSIFIER_ERROR, OTHER_ERROR = 0.05, 0.01
+
+
+@dataclass(frozen=True)
+class Int8Options(CalibratedOptions):
+    """With `plain`, ranges are the extremes, weights go to the nearest level, and every layer is int8."""
+
+    layer_error: float | None = setting(
+        None,
+        "F",
+        "The relative output error past which a layer stays float32.",
+        (lambda error: error > 0, "a number above 0, such as 0.05; inf takes every layer"),
+        f"{CLASSIFIER_ERROR} for a classifier, else {OTHER_ERROR}",
+    )

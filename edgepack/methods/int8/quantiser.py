@@ -1,0 +1,202 @@
+"""Measures a float network once, then prices and builds it with any choice of precisions."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from edgepack.graph.factors import FACTOR, middle_of
+from edgepack.graph.folding import fold_into_layers
+from edgepack.graph.forms import form_of
+from edgepack.graph.graph import Graph, Node
+from edgepack.graph.quantising import Weights, can_quantise, grid_sites, quantised
+from edgepack.graph.runs import runs_of
+from edgepack.graph.stored import Stored
+from edgepack.methods.biases import with_corrected_biases
+from edgepack.methods.calibration import Calibration, Calls
+from edgepack.methods.int8 import weights
+from edgepack.methods.int8.activations import with_gains
+from edgepack.methods.int8.equalising import equalised
+from edgepack.methods.int8.ranges import best_grid
+from edgepack.methods.int8.statistics import Statistics, observe
+from edgepack.nn.integer import MAX_TERM, Grid
+from edgepack.training.samples import Samples
+from edgepack.util.progress import track
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Layers go by name."""
+
+    integer: frozenset[str]
+    float_activations: frozenset[str] = frozenset()
+    """Those whose activation is computed in float32, and not by a table."""
+    runs: Mapping[str, bool] = field(default_factory=dict)
+    """Whether a layer's weights keep to `graph.runs`. One that is missing does if that is cheap."""
+
+
+@dataclass(frozen=True)
+class Filters:
+    """How one tensor is to be rounded."""
+
+    scales: Tensor
+    runs: Tensor | None
+
+
+@dataclass(frozen=True)
+class Draft:
+    """All but the rounding. Errors are those of `Statistics`, and add up."""
+
+    choice: Choice
+    graph: Graph
+    """Folded and equalised, in float32."""
+    statistics: Statistics
+    readers: dict[str, set[str]]
+    grids: dict[str, Grid]
+    filters: dict[str, Filters]
+    value_errors: dict[str, float]
+    layer_errors: dict[str, float]
+    """Of each int8 layer's weights and middle map, and of the values that it is the first to depend on."""
+
+    @property
+    def layers(self) -> list[Node]:
+        return _layers(self.graph, self.choice)
+
+    def keeps_runs(self, layer: str) -> bool:
+        keys = [key for node in self.layers if node.layer == layer for key in node.tensors.values()]
+        return all(self.filters[key].runs is not None for key in keys if key in self.filters)
+
+
+def _layers(graph: Graph, choice: Choice) -> list[Node]:
+    return [node for node in graph.nodes if node.layer in choice.integer and can_quantise(node)]
+
+
+def _without_dropout(graph: Graph) -> Graph:
+    """One that writes an output stays, since each output needs a node of its own."""
+    sources, nodes = dict[str, str](), []
+    for node in graph.nodes:
+        inputs = tuple(sources.get(name, name) for name in node.inputs)
+        if node.op == "dropout" and node.output not in graph.outputs:
+            sources[node.output] = inputs[0]
+        else:
+            nodes.append(replace(node, inputs=inputs))
+    return replace(graph, nodes=nodes).live()
+
+
+class Quantiser:
+    """`plain` takes the extremes as ranges and the nearest levels as weights, and does nothing else.
+
+    `run_error` is the most that a tensor's runs may add to the error.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        inputs: Samples | Calls,
+        seed: int = 0,
+        run_error: float = 0.0,
+        plain: bool = False,
+    ) -> None:
+        self.graph, self.run_error, self.plain = fold_into_layers(_without_dropout(graph)), run_error, plain
+        self.inputs = Calibration.of(self.graph, inputs)
+        self.statistics = observe(self.inputs.prepared(self.graph), self.inputs, seed)
+
+    @torch.no_grad()
+    def draft(self, choice: Choice) -> Draft:
+        graph, copies = with_gains(self.graph, choice.float_activations)
+        spreads = self.statistics.spreads
+        statistics = replace(
+            self.statistics, spreads=spreads | {new: spreads[old] for new, old in copies.items()}
+        )
+        layers, flat = _layers(graph, choice), self.inputs.prepared(graph)
+        readers = grid_sites(graph, {node.output for node in layers})
+        rounded = [*readers, *(middle_of(node) for node in layers if middle_of(node) in flat.shapes)]
+        if not self.plain:
+            flat, statistics = equalised(flat, statistics, rounded)
+        found = {name: best_grid(flat, name, statistics.spreads[name], self.plain) for name in rounded}
+        grids = {name: grid for name, (grid, _) in found.items()}
+        value_errors = {name: error for name, (_, error) in found.items()}
+
+        uses: dict[str, list[Node]] = defaultdict(list)
+        first_reader: dict[str, str] = {}
+        for node in reversed(flat.nodes):
+            if node.op == FACTOR and node.layer in choice.integer:
+                uses[node.tensors["weight"]].append(node)
+                first_reader[node.inputs[0]] = node.layer
+            elif node.op != FACTOR and node.output in first_reader:
+                first_reader |= dict.fromkeys(node.inputs, first_reader[node.output])
+        errors: Counter[str] = Counter()
+        for name, error in value_errors.items():
+            errors.update({first_reader[name]: error})
+        filters = {}
+        for key, nodes in uses.items():
+            filters[key], own = self._filters(flat, statistics, nodes, choice)
+            for node, error in zip(nodes, own, strict=True):
+                errors.update({node.layer: error})
+        graph = replace(graph, tensors=flat.tensors)
+        return Draft(choice, graph, statistics, readers, grids, filters, value_errors, dict(errors))
+
+    def _filters(
+        self, flat: Graph, statistics: Statistics, nodes: list[Node], choice: Choice
+    ) -> tuple[Filters, list[float]]:
+        """Of the tensor that these factors apply, with its error in each."""
+        key = nodes[0].tensors["weight"]
+        weight, covariance = flat.tensors[key], statistics.covariances[key]
+        sensitivities = [statistics.spreads[node.output].sensitivity for node in nodes]
+
+        def tried(runs: Tensor | None) -> tuple[Filters, list[float]]:
+            scales, variances = weights.best_scales(weight, covariance, runs, self.plain)
+            # Where the channels are not along axis 1, only the sum of their sensitivities is known.
+            by_filter = [
+                each.view(-1, len(weight)).sum(0)
+                if len(each) % len(weight) == 0
+                else each.sum() / len(weight)
+                for each in sensitivities
+            ]
+            return Filters(scales, runs), [float((variances * each).sum()) for each in by_filter]
+
+        wanted = {choice.runs.get(node.layer) for node in nodes}
+        if self.plain or False in wanted:
+            return tried(None)
+        bounded = tried(runs_of(nodes[0].attrs["factor"]))
+        if True in wanted or sum(bounded[1]) <= self.run_error:
+            return bounded
+        free = tried(None)
+        return bounded if sum(bounded[1]) - sum(free[1]) <= self.run_error else free
+
+    @torch.no_grad()
+    def build(self, draft: Draft) -> Graph:
+        graph, grids = draft.graph, draft.grids
+        scales = {key: each.scales.clamp(min=1e-30) for key, each in draft.filters.items()}
+        for node in draft.layers:
+            if "bias" in node.tensors:  # It must fit 32 bits in steps of the sum, however faint the filter.
+                key = node.tensors[form_of(graph, node).factors[-1].role]
+                step = (grids.get(middle_of(node)) or _grid_read_by(draft, node)).scale
+                scales[key] = scales[key].maximum(
+                    graph.tensors[node.tensors["bias"]].abs() / step * (4 / MAX_TERM)
+                )
+        stored = {}
+        for key, each in track(list(draft.filters.items()), "Rounding weights"):
+            covariance = None if self.plain else draft.statistics.covariances[key]
+            stored[key] = Stored(
+                weights.rounded(graph.tensors[key], scales[key], covariance, each.runs), scales[key]
+            )
+        layers = {
+            node.output: Weights(
+                {role: stored[node.tensors[role]] for role in form_of(graph, node).roles},
+                middle=grids.get(middle_of(node)),
+            )
+            for node in draft.layers
+        }
+        result = quantised(graph, {name: grids[name] for name in draft.readers}, layers, draft.readers)
+        return result if self.plain else with_corrected_biases(result, graph, self.inputs)
+
+
+def _grid_read_by(draft: Draft, layer: Node) -> Grid:
+    """A value that is only moved, as by a max pool, has the grid of its source."""
+    name = layer.inputs[0]
+    while name not in draft.grids:
+        name = draft.graph.producers[name].inputs[0]
+    return draft.grids[name]

@@ -1,0 +1,134 @@
+"""Training with the quantisation in the loop. A quantised module's layers are fixed, so a twin of it trains.
+
+The twin rounds its weights and activations on the way forward, and passes gradients straight through
+(Jacob et al., 2018). Grids and weight scales stay as they are.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from edgepack.graph.factors import run_factor
+from edgepack.graph.forms import Factor, form_of
+from edgepack.graph.graph import Graph, Node, Shape
+from edgepack.graph.runs import keeps_runs, runs_of, within_runs
+from edgepack.graph.stored import stored_roles
+from edgepack.models.model import Model
+from edgepack.models.rebuild import RebuiltModule, StoredLayer
+from edgepack.nn import BinaryConv2d
+from edgepack.nn.integer import HIGH, LOW
+from edgepack.training.recipe import Recipe
+
+RATE = 0.25
+"""Of the usual learning rate. The weights start near their best, and no batch norm steadies them."""
+
+
+def is_quantised_module(module: nn.Module) -> bool:
+    return any(isinstance(part, StoredLayer) for part in module.modules())
+
+
+def gentler(recipe: Recipe) -> Recipe:
+    """bfloat16 would round about as coarsely as int8 does."""
+    precision = "float32" if recipe.precision == "auto" else recipe.precision
+    return replace(recipe, lr=recipe.lr or RATE * recipe.peak_lr(False), precision=precision)
+
+
+def _on_grid(x: Tensor, scale: float, zero: int) -> Tensor:
+    return torch.fake_quantize_per_tensor_affine(x.float(), scale, zero, LOW, HIGH)
+
+
+class _Levels(nn.Module):
+    """An int8 tensor as real numbers from -1 to 1, so that one learning rate suits all its filters."""
+
+    runs: Tensor | None
+
+    def __init__(self, levels: Tensor, factor: Factor) -> None:
+        super().__init__()
+        self.latent, self.low = nn.Parameter(levels / HIGH), min(int(levels.min()), -HIGH)
+        runs = runs_of(factor)
+        self.register_buffer("runs", runs if keeps_runs(levels, runs) else None, persistent=False)
+
+    def rounded(self) -> Tensor:
+        levels = (self.latent.detach() * HIGH).round().clamp(self.low, HIGH)
+        return levels if self.runs is None else within_runs(levels, self.runs)
+
+    def forward(self) -> Tensor:
+        return self.rounded() + (self.latent - self.latent.detach()) * HIGH
+
+    def stored(self) -> Tensor:
+        return self.rounded().to(torch.int8)
+
+
+class _Real(nn.Module):
+    """A bias, halves, or a float32 factor beside stored ones. It trains in units of `unit`."""
+
+    start: Tensor
+    unit: Tensor
+
+    def __init__(self, start: Tensor, unit: Tensor) -> None:
+        super().__init__()
+        self.dtype = start.dtype
+        self.register_buffer("start", start.float() * (start.ndim == 1), persistent=False)
+        self.register_buffer("unit", unit, persistent=False)
+        self.latent = nn.Parameter(start.float() - self.start)
+
+    def forward(self) -> Tensor:
+        return self.stored().float()
+
+    def stored(self) -> Tensor:
+        return (self.start + self.latent * self.unit).to(self.dtype)
+
+
+class Twin(RebuiltModule):
+    def __init__(self, model: Model) -> None:
+        graph = model.graph
+        super().__init__(graph)
+        self._graph, self._integer_steps, self._parts = graph, None, dict[str, Any]()
+        for node in graph.nodes:
+            if stored_roles(graph, node):
+                self._parts = _trainable(graph, node) | self._parts
+        self.latents_ = nn.ModuleList(self._parts.values())
+        binary = (
+            (name, part) for name, part in model.module.named_modules() if isinstance(part, BinaryConv2d)
+        )
+        self.load_state_dict({f"{name}.weight": part.weight for name, part in binary}, strict=False)
+
+    def _run(self, step: Any, operands: list[Tensor], shape: Shape) -> Tensor:
+        node, graph = step.node, self._graph
+        if node.op == "quantise":
+            return _on_grid(operands[0], **node.attrs)
+        if not stored_roles(graph, node):
+            return super()._run(step, operands, shape)
+        form, x = form_of(graph, node), operands[0]
+        for factor in form.factors:
+            weight, is_last = self._parts[node.tensors[factor.role]](), factor.role == form.factors[-1].role
+            if scale := node.tensors.get(f"{factor.role}_scale"):
+                weight = weight * graph.tensors[scale].to(weight.device).view(-1, *[1] * (weight.ndim - 1))
+            bias = self._parts[node.tensors["bias"]]() if is_last and "bias" in node.tensors else None
+            x = run_factor(form, factor, x, weight, bias)
+            if "middle" in node.attrs and not is_last:
+                x = _on_grid(x, *node.attrs["middle"])
+        return x
+
+    @torch.no_grad()
+    def fixed(self) -> nn.Module:
+        """The quantised module with the weights that this one has now."""
+        stored = {key: part.stored().contiguous() for key, part in self._parts.items()}
+        module = RebuiltModule(replace(self._graph, tensors=self._graph.tensors | stored))
+        module.load_state_dict(self.state_dict(), strict=False)
+        return module
+
+
+def _trainable(graph: Graph, node: Node) -> dict[str, nn.Module]:
+    """A stored layer's tensors, by key."""
+    parts: dict[str, nn.Module] = {}
+    for factor in form_of(graph, node).factors:
+        key, scale = node.tensors[factor.role], node.tensors.get(f"{factor.role}_scale")
+        parts[key] = (
+            _Levels(graph.tensors[key], factor) if scale else _Real(graph.tensors[key], torch.ones(()))
+        )
+    if bias := node.tensors.get("bias"):  # It moves as a weight on an input of 1 would.
+        parts[bias] = _Real(graph.tensors[bias], graph.tensors[scale] * HIGH if scale else torch.ones(()))
+    return parts
