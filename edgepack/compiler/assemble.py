@@ -11,7 +11,6 @@ from edgepack.hardware.core import Core, round_up
 from edgepack.kernels.base import OVERREAD_BYTES
 from edgepack.util import progress
 from edgepack.util.digests import array_digest
-from edgepack.util.dtype import BIT
 
 _ALIGNMENT = 64
 
@@ -89,10 +88,9 @@ def assemble(network: Network, core: Core, quiet: bool = False) -> Program:
     calls = []
     for step, code in zip(network.steps, compiled, strict=True):
         tensors = [key for node in step.nodes for key in node.tensors.values()]
-        args = tuple(argument(tensors, each) for each in step.operands)
-        launch, bits = code.launch, step.operands[0]
-        # A binary layer's input goes to the trace, from which `verify` checks the network layer by layer.
-        trace = (offsets[bits], bits.size) if step.dtype == BIT and isinstance(bits, Buffer) else (0, 0)
+        args, launch = tuple(argument(tensors, each) for each in step.operands), code.launch
+        traced = None if step.trace is None else step.operands[step.trace]
+        trace = (offsets[traced], traced.size) if isinstance(traced, Buffer) else (0, 0)
         calls.append(Call(code.symbol, args, launch.rounds, launch.tasks, launch.shared_scratch, *trace))
 
     def scratch(shared: bool) -> int:

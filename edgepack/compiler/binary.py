@@ -118,6 +118,6 @@ def lower_binary(values: Values, node: Node, lower: Callable[[Node], None]) -> N
     (stage,) = kernel.stages
     assert isinstance(stage, BinaryConv)
     constants = Constant(partial(stage.pack, weight)), Constant(partial(table, stage, weight))
-    step, operands = Step(kernel, "conv", nodes, dtype=BIT), [bits, residual, "zeros", *constants]
+    step, operands = Step(kernel, "conv", nodes, dtype=BIT, trace=0), [bits, residual, "zeros", *constants]
     values.fuse(nodes)
     values.define(nodes[-1].output, form, values.function.call(step, operands, out_shape, conv.out_dtype))

@@ -17,9 +17,14 @@ from edgepack.graph.graph import Graph, Node
 from edgepack.graph.window import Window
 from edgepack.hardware.core import Core
 from edgepack.kernels.activations import Activation
+from edgepack.kernels.base import OVERREAD_BYTES
 from edgepack.kernels.frequency import few_nonzeros
+from edgepack.kernels.requantise import pack_constants
 from edgepack.kernels.schedules import Chain, choose_kernel
 from edgepack.kernels.strips import Conv, ConvStage
+from edgepack.nn.integer import IntegerConv, IntegerLayer, Rounding
+from edgepack.util.digests import array_digest
+from edgepack.util.dtype import FLOAT32, INT8, DType
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,27 @@ class Filters:
     activation: Activation | None = None
     unread: int = 0
     """Input channels at the end of `weight` that only other layers read."""
+    integer: IntegerConv | None = None
+    """If the weights are levels. Then `bias` and `scale` are its requantisation's, and stay as they are."""
+    table: np.ndarray | None = None
+    rectifies: bool = False
+    """Its levels stand for no negative number."""
+
+    @property
+    def dtype(self) -> DType:
+        return INT8 if self.integer else FLOAT32
+
+    @property
+    def rounding(self) -> Rounding | None:
+        return self.integer.requantisation.rounding if self.integer else None
+
+    @property
+    def out_dtype(self) -> DType:
+        return INT8 if self.rounding else FLOAT32
+
+    @property
+    def is_linear(self) -> bool:
+        return self.activation is None and self.table is None and not self.rectifies
 
     @property
     def in_channels(self) -> int:
@@ -51,11 +77,27 @@ class Filters:
         return not self.shared and 1 < self.groups == self.in_channels == self.out_channels
 
     def folding(self, epilogue: Epilogue) -> "Filters":
+        if self.integer:
+            return replace(self, activation=epilogue.activation, table=epilogue.table)
         bias = epilogue.shift + (0 if self.bias is None else self.bias * epilogue.scale)
         return replace(self, bias=bias, scale=epilogue.scale, activation=epilogue.activation)
 
 
+def _integer_factors(graph: Graph, node: Node, layer: IntegerLayer) -> list[Filters]:
+    found = []
+    for each, conv in zip(form_of(graph, node).factors, layer.factors, strict=True):
+        weight, own = conv.weight[: each.shape[0]], conv.requantisation
+        shared = array_digest(weight) if each.shared else None
+        found.append(
+            Filters(each.window, weight, own.bias, each.groups, shared, own.multiplier, integer=conv)
+        )
+    rounding = found[-1].rounding
+    return [*found[:-1], replace(found[-1], rectifies=bool(rounding and rounding.low >= node.zero))]
+
+
 def _factors(graph: Graph, node: Node) -> list[Filters]:
+    if isinstance(node.integer, IntegerLayer):
+        return _integer_factors(graph, node, node.integer)
     arrays = {role: graph.tensors[key].detach().numpy() for role, key in node.tensors.items()}
     *leading, last = (
         Filters(
@@ -98,18 +140,20 @@ def _merge_groups(factor: Filters, lanes: int) -> Filters:
     if merged == 1:
         return factor
     blocks = factor.weight.reshape(-1, merged, outputs, 1, *factor.weight.shape[1:])
-    weight = blocks * np.eye(merged, dtype=np.float32)[:, None, :, None, None, None]
+    weight = blocks * np.eye(merged, dtype=blocks.dtype)[:, None, :, None, None, None]
     weight = weight.reshape(len(factor.weight), merged * inputs, *factor.weight.shape[2:])
     return replace(factor, weight=weight, groups=factor.groups // merged)
 
 
-def _aligned(factors: list[Filters], lanes: int) -> list[Filters]:
+def _aligned(factors: list[Filters], core: Core) -> list[Filters]:
     """The same function, with whole vectors of outputs in every group."""
     *leading, last = factors
+    lanes = core.block(last.dtype)
     for i, first in enumerate(leading):
         if first.groups > 1 and not first.depthwise:
             last = replace(last, weight=_widened(last.weight, 1, first.groups // last.groups, lanes))
         leading[i] = _aligned_outputs(first, lanes)
+    lanes = lanes if last.depthwise else core.block(last.out_dtype)
     return [*leading, _aligned_outputs(last if last.depthwise else _merge_groups(last, lanes), lanes)]
 
 
@@ -130,27 +174,40 @@ def _chain(batch: int, factors: list[Filters], pitch: int, residual: bool) -> Ch
         shared = factor.shared is not None and factor.groups > 1
         adds = residual and factor is factors[-1]
         channels = factor.in_channels, pitch, factor.out_channels
-        convs.append(Conv(window, *channels, factor.groups, shared, adds, factor.activation, factor.unread))
+        conv = Conv(window, *channels, factor.groups, shared, adds, factor.activation, factor.unread)
+        if factor.integer:
+            has_table = factor.table is not None
+            conv = replace(
+                conv, dtype=INT8, out_dtype=factor.out_dtype, rounding=factor.rounding, table=has_table
+            )
+        convs.append(conv)
         pitch = factor.out_channels
-    if len(convs) == 1 and convs[0].groups == 1:
+    if len(convs) == 1 and convs[0].groups == 1 and not factors[0].integer:
         convs = [replace(convs[0], dct_nonzeros=few_nonzeros(factors[0].weight))]
     return Chain(batch, tuple(convs))
 
 
 def chain_of(graph: Graph, node: Node, core: Core, residual: bool, activation: Activation | None) -> Chain:
     """The chain that one layer becomes among images."""
-    *leading, last = _aligned(_factors(graph, node), core.channel_block)
+    *leading, last = _aligned(_factors(graph, node), core)
     factors = [*leading, replace(last, activation=activation)]
-    return _chain(form_of(graph, node).batch, factors, core.padded(factors[0].in_channels), residual)
+    return _chain(
+        form_of(graph, node).batch, factors, core.padded(factors[0].in_channels, last.dtype), residual
+    )
 
 
 def _packed_weights(stage: ConvStage, factor: Filters) -> np.ndarray:
-    if factor.scale is None:
+    if factor.scale is None or factor.integer:
         return stage.pack(factor.weight)
     return stage.pack(factor.weight * factor.scale.astype(np.float32)[:, None, None, None])
 
 
-def _packed_bias(factor: Filters) -> np.ndarray:
+def _packed_bias(core: Core, factor: Filters) -> np.ndarray:
+    if factor.integer:
+        assert factor.bias is not None and factor.scale is not None
+        widened = replace(factor.integer.requantisation, bias=factor.bias, multiplier=factor.scale)
+        sums = np.resize(factor.weight.sum((1, 2, 3), np.int64), factor.out_channels)
+        return pack_constants(core, widened, factor.integer.zero, sums, factor.table)
     return (
         np.zeros(factor.out_channels, np.float32) if factor.bias is None else factor.bias.astype(np.float32)
     )
@@ -161,6 +218,7 @@ class Convolutions:
         self._values, self._tuning, self._lower = values, tuning, lower
         self._core: Core = values.core
         self._bases: dict[tuple[object, ...], Constant] = {}
+        self._widths: dict[int, int] = {}
 
     def lower(self, node: Node) -> None:
         values = self._values
@@ -168,37 +226,60 @@ class Convolutions:
         form = form_of(values.graph, node)
         on_rows = not form.on_images and len(shape) != 2
         nodes, factors, epilogue = self._collect(node, -1 if on_rows else 1)
-        factors = _aligned(factors, self._core.channel_block)
+        factors = _aligned(factors, self._core)
 
         if on_rows:
             source, pitch = values.plain(node.inputs[0]), shape[-1]
         elif factors[0].groups == 1:
             source, pitch = values.pixels(node.inputs[0])
         else:
-            source, pitch = values.image(node.inputs[0]), self._core.padded(shape[1])
+            source, pitch = values.image(node.inputs[0]), self._core.padded(shape[1], factors[0].dtype)
         chain = _chain(form.batch, factors, pitch, epilogue.residual is not None)
         kernel, tuned = choose_kernel(self._core, chain, self._tuning)
 
         operands = [source, values.image(epilogue.residual) if epilogue.residual else "zeros", "zeros"]
+        if (first := factors[0].integer) and first.zero and kernel.launch.zeros_bytes:
+            operands[2] = self._border(first.zero, kernel.launch.zeros_bytes)
         for stage, factor in zip(kernel.stages, factors, strict=True):
             assert isinstance(stage, ConvStage)
             weights = Constant(partial(_packed_weights, stage, factor))
             if factor.shared:
                 weights = self._bases.setdefault((factor.shared, stage.packing), weights)
-            operands += [weights, Constant(partial(_packed_bias, factor))]
-        step = Step(kernel, "conv" if form.on_images else "linear", nodes, chain=chain.ordinary, tuned=tuned)
+            operands += [weights, Constant(partial(_packed_bias, self._core, factor))]
+        step = Step(
+            kernel,
+            "conv" if form.on_images else "linear",
+            nodes,
+            chain=chain.ordinary,
+            tuned=tuned,
+            dtype=factors[0].dtype,
+        )
         values.fuse(nodes)
-        if not on_rows:
+        inner, out_shape, last = (
+            f"{epilogue.output}\0inner",
+            values.graph.shapes[epilogue.output],
+            factors[-1],
+        )
+        if on_rows:
+            values.declare(inner, (math.prod(out_shape[:-1]), out_shape[-1]), nodes[-1])
+            values.call(step, operands, inner)
+            values.define(epilogue.output, "plain", values.function.view(values.plain(inner), out_shape))
+        elif last.out_channels > self._core.padded(out_shape[1], last.out_dtype):
+            values.declare(inner, (out_shape[0], last.out_channels, *out_shape[2:]), nodes[-1])
+            values.call(step, operands, inner)
+            values.rearrange(epilogue.output, values.origins(inner)[: out_shape[1]])
+        else:
             values.call(step, operands, epilogue.output)
-            return
-        rows, out_shape = f"{epilogue.output}\0rows", values.graph.shapes[epilogue.output]
-        values.declare(rows, (math.prod(out_shape[:-1]), out_shape[-1]), node)
-        values.call(step, operands, rows)
-        values.define(epilogue.output, "plain", values.function.view(values.plain(rows), out_shape))
+
+    def _border(self, zero: int, size: int) -> Constant:
+        """A row of padding. Layers with one zero point share the longest that any needs."""
+        self._widths[zero] = max(self._widths.get(zero, 0), size)
+        row = Constant(lambda: np.full(self._widths[zero] + OVERREAD_BYTES, zero, np.int8))
+        return self._bases.setdefault((zero,), row)
 
     def _collect(self, node: Node, axis: int) -> Layers:
         """The layer, the plain ones after it that belong with it, and what they absorb."""
-        values, lanes = self._values, self._core.channel_block
+        values, core = self._values, self._core
 
         def layer(each: Node) -> Layers:
             epilogue = find_epilogue(values, each, self._lower, axis)
@@ -207,6 +288,6 @@ class Convolutions:
 
         def chain(layers: Layers, pitch: int) -> Chain:
             batch = form_of(values.graph, node).batch
-            return _chain(batch, _aligned(layers.factors, lanes), pitch, layers.epilogue.residual is not None)
+            return _chain(batch, _aligned(layers.factors, core), pitch, layers.epilogue.residual is not None)
 
         return joined(values, node, layer, chain)

@@ -11,6 +11,8 @@ from edgepack.graph.folding import following_affine
 from edgepack.graph.graph import Node
 from edgepack.graph.vocabulary import Trait, having
 from edgepack.kernels.activations import Activation
+from edgepack.nn.integer import LOW, Table
+from edgepack.util.dtype import INT8
 
 _SHORTCUT_OPS = ("slice", "pad", "avg_pool2d")
 
@@ -25,6 +27,8 @@ class Epilogue:
     shift: np.ndarray
     residual: str | None = None
     activation: Activation | None = None
+    table: np.ndarray | None = None
+    """In place of the activation, for levels. An integer layer has taken over the rest already."""
 
     def take(self, node: Node) -> None:
         self.nodes.append(node)
@@ -38,10 +42,21 @@ def as_affine(values: Values, node: Node, name: str, axis: int = 1) -> Affine | 
 def find_epilogue(values: Values, node: Node, lower: Callable[[Node], None], axis: int = 1) -> Epilogue:
     """`lower` computes a node ahead of its turn, for a shortcut that the model writes after the branch."""
     shape = values.graph.shapes[node.output]
-    nodes, affine = following_affine(values.graph, values.constants, node, axis)
-    found = Epilogue(nodes, [node, *nodes][-1].output, *affine)
+    found = Epilogue([], node.output, np.ones(shape[axis]), np.zeros(shape[axis]))
+    if node.grid:
+        found.residual = node.inputs[1] if len(node.inputs) > 1 else None
+        while (after := values.graph.sole_consumer(found.output)) and isinstance(after.integer, Table):
+            entries = after.integer.entries
+            found.table = entries if found.table is None else entries[found.table.astype(int) - LOW]
+            found.take(after)
+        return found
+    if not node.integer:  # Whose bias is an integer, which cannot take a shift.
+        nodes, affine = following_affine(values.graph, values.constants, node, axis)
+        found = Epilogue(nodes, [node, *nodes][-1].output, *affine)
     after = values.graph.sole_consumer(found.output)
-    if after and after.op == "add" and axis == 1:
+    # Depthwise sums come in the levels' vectors, which a residual in float32 may not fill.
+    fits = not node.integer or shape[axis] % values.core.block(INT8) == 0
+    if after and after.op == "add" and axis == 1 and fits:
         other = after.inputs[after.inputs[0] == found.output]
         if values.graph.shapes[other] == shape and _bring_forward(values, other, lower):
             found.residual = other

@@ -31,7 +31,7 @@ def _joins(first: "Filters", second: "Filters") -> bool:
         return False
     if first.depthwise:
         return second.groups == 1
-    return first.activation is None and second.groups in (1, first.groups)
+    return first.is_linear and second.groups in (1, first.groups)
 
 
 def _expands(first: "Filters", second: "Filters") -> bool:
@@ -60,7 +60,11 @@ def joined(
     def following(last: Layers) -> Layers | None:
         """The next layer, if it alone reads a plain one's output as that is."""
         after = values.graph.sole_consumer(last.epilogue.output, node.op)
-        return None if len(last.factors) > 1 or last.epilogue.residual or after is None else layer(after)
+        if len(last.factors) > 1 or last.epilogue.residual or after is None:
+            return None
+        # An integer layer's second input is its residual.
+        is_ready = bool(after.integer) == bool(node.integer) and all(map(values.is_done, after.inputs[1:]))
+        return layer(after) if is_ready and after.inputs[0] == last.epilogue.output else None
 
     first = layer(node)
     second = following(first)
@@ -72,7 +76,9 @@ def joined(
         return first
     third = following(second)
     rest = second.then(third) if third and _projects(third.factors[0]) else second
-    whole, core, channels = first.then(rest), values.core, values.graph.shapes[node.inputs[0]][1]
-    pitch = core.padded(channels) if values.is_image(node.inputs[0]) or channels > 3 else channels
-    apart = [chain(first, pitch), chain(rest, core.padded(second.factors[0].in_channels))]
+    whole, core, pitch = first.then(rest), values.core, values.pitch(node.inputs[0])
+    apart = [
+        chain(first, pitch),
+        chain(rest, core.padded(second.factors[0].in_channels, second.factors[0].dtype)),
+    ]
     return whole if fusing_pays(core, chain(whole, pitch), apart) else first

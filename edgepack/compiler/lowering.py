@@ -2,6 +2,7 @@
 
 from edgepack.compiler.binary import check_widths, lower_binary
 from edgepack.compiler.convolutions import Convolutions
+from edgepack.compiler.integers import lower_integer
 from edgepack.compiler.operators import Operators
 from edgepack.compiler.relax import RelaxFunction, Var
 from edgepack.compiler.rewrite import simplify
@@ -10,12 +11,13 @@ from edgepack.compiler.tuning import Tuning
 from edgepack.compiler.values import Values
 from edgepack.graph.forms import kind_of
 from edgepack.graph.graph import Graph, Node
+from edgepack.graph.integer_form import integer_form, with_real_weights
 from edgepack.hardware.core import Core
 
 
 def lower(original: Graph, core: Core, tuning: Tuning) -> Network:
     """Nothing is compiled or packed yet."""
-    graph = simplify(original)
+    graph = simplify(with_real_weights(integer_form(original)))
     check_widths(graph)
     function = RelaxFunction(core)
     values = Values(graph, core, function)
@@ -25,6 +27,8 @@ def lower(original: Graph, core: Core, tuning: Tuning) -> Network:
             lower_binary(values, node, lower_node)
         elif kind_of(node.op, node.attrs):
             convolutions.lower(node)
+        elif node.integer:
+            lower_integer(values, node)
         else:
             operators.lower(node)
 

@@ -54,7 +54,7 @@ class Operators:
 
     def _shape(self, node: Node, layout: str) -> Shape:
         shape = self.shapes[node.output]
-        return self.values.image_shape(shape) if layout == "image" else shape or (1,)
+        return self.values.image_shape(shape, node.dtype) if layout == "image" else shape or (1,)
 
     def _define(self, node: Node, layout: str, definition: Callable[..., Any], *operands: Var) -> None:
         """`definition` takes the output's shape, then the operands."""
@@ -161,16 +161,18 @@ class Operators:
         shape = self.shapes[node.output]
         if axes == [0, 2, 3, 1] and values.is_image(name):
             image = values.image(name)
-            padded = values.function.view(image, (*shape[:3], self.core.padded(shape[3])))
+            padded = values.function.view(image, (*shape[:3], self.core.padded(shape[3], node.dtype)))
             if shape_of(padded) == shape:
                 values.define(node.output, "plain", padded)
             else:
                 self._define(
                     node, "plain", lambda shape, x: computes.strided_slice(x, shape, 3, 0, 1), padded
                 )
-        elif axes == [0, 3, 1, 2] and shape[1] % self.block == 0:
+        elif axes == [0, 3, 1, 2] and shape[1] % self.core.block(node.dtype) == 0:
             values.define(
-                node.output, "image", values.function.view(values.plain(name), values.image_shape(shape))
+                node.output,
+                "image",
+                values.function.view(values.plain(name), values.image_shape(shape, node.dtype)),
             )
         else:
             self._define(
@@ -205,7 +207,7 @@ class Operators:
     def pad(self, node: Node) -> None:
         before, after, mode, value = (node.attrs[name] for name in ("before", "after", "mode", "value"))
         axes = [axis for axis, amounts in enumerate(zip(before, after, strict=True)) if any(amounts)]
-        if axes == [1] and mode == "constant" and not value and self._moves_channels(node, 1):
+        if axes == [1] and mode == "constant" and value == node.zero and self._moves_channels(node, 1):
             origins = dict(enumerate(self.values.origins(node.inputs[0]), before[1]))
             self.values.rearrange(node.output, [origins.get(i) for i in range(self.shapes[node.output][1])])
             return
@@ -220,7 +222,7 @@ class Operators:
         factor, channels = node.attrs["factor"], self.shapes[node.output][1]
         batch, _, height, width = self.shapes[node.inputs[0]]
         phases, origins = factor[0] * factor[1], self.values.origins(node.inputs[0])
-        spare: list[Origin] = [None] * (self.core.padded(channels) - channels)
+        spare: list[Origin] = [None] * (self.core.padded(channels, node.dtype) - channels)
         by_phase = [origin for phase in range(phases) for origin in origins[phase::phases] + spare]
         source = self.values.gather(node, by_phase, (batch, height, width))
         self._define(node, "image", lambda shape, x: computes.depth_to_space(x, shape, factor), source)
@@ -293,10 +295,17 @@ class Operators:
             self._slide(node, window)
 
     def _slide(self, node: Node, window: Window) -> None:
-        layer, attrs = (self.core, window, self.core.padded(self.shapes[node.output][1])), node.attrs
+        layer, attrs = (
+            (self.core, window, self.core.padded(self.shapes[node.output][1], node.dtype)),
+            node.attrs,
+        )
         counted = tuple(attrs["padding"]) if attrs.get("count_include_pad") else (0, 0, 0, 0)
-        stage = MaxPool(*layer) if "max" in node.op else AveragePool(*layer, counted, attrs.get("divisor"))
-        step = Step(single_kernel(stage, self.shapes[node.output][0]), "pool", [node])
+        stage = (
+            MaxPool(*layer, *[node.dtype] * bool(node.grid))
+            if "max" in node.op
+            else AveragePool(*layer, counted, attrs.get("divisor"))
+        )
+        step = Step(single_kernel(stage, self.shapes[node.output][0]), "pool", [node], dtype=node.dtype)
         self.values.call(step, [self.values.image(node.inputs[0]), *["zeros"] * 4], node.output)
 
     def adaptive_pool(self, node: Node) -> None:

@@ -10,14 +10,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from edgepack.compiler.rewrite import with_stable_logarithms
+from edgepack.compiler.trace import Trace, is_traced
 from edgepack.graph.discrete import whole_values
 from edgepack.graph.forms import form_of, kind_of
 from edgepack.graph.graph import Graph, Node
+from edgepack.graph.integer_form import only_moves
 from edgepack.graph.ops import run_graph, run_node
 from edgepack.util.dtype import FLOAT32
-
-Traced = Callable[[Node, Tensor], Tensor]
-"""From a layer that rounds its input to an exact type, and that input: the values that it is to read."""
 
 _JITTER = 2**-19
 """32 roundings of float32: room for another order of a sum, and for polynomials."""
@@ -39,19 +38,23 @@ class InBands(TorchFunctionMode):
         return torch.cat([function(b, weight, bias, stride, (0, left), dilation, groups) for b in bands], 2)
 
 
-def _run(graph: Graph, inputs: list[Tensor], traced: Traced, compute: Callable[..., Tensor]) -> list[Tensor]:
+def _run(graph: Graph, inputs: list[Tensor], traced: Trace, compute: Callable[..., Tensor]) -> list[Tensor]:
     def run(graph: Graph, node: Node, *operands: Tensor) -> Tensor:
-        if (kind := kind_of(node.op, node.attrs)) and kind.dtype != FLOAT32:
-            return compute(node, traced(node, *operands))
+        if is_traced(graph, node):
+            return traced(node, *operands) if node.grid else compute(node, traced(node, *operands))
+        if node.grid:
+            return run_node(graph, node, *(x.float() for x in operands))
         return compute(node, *operands)
 
     return run_graph(graph.live(), *inputs, compute=run)
 
 
-def exact_outputs(graph: Graph, inputs: list[Tensor], traced: Traced) -> list[Tensor]:
+def exact_outputs(graph: Graph, inputs: list[Tensor], traced: Trace) -> list[Tensor]:
     graph = with_stable_logarithms(graph)
 
     def compute(node: Node, *operands: Tensor) -> Tensor:
+        if node.integer:
+            return node.integer(*operands).double()
         own = {key: graph.tensors[key] for key in node.tensors.values()}
         wide = {key: tensor.double() if tensor.is_floating_point() else tensor for key, tensor in own.items()}
         return run_node(replace(graph, tensors=wide), node, *operands)
@@ -68,7 +71,7 @@ def _may_use_winograd(graph: Graph, node: Node) -> bool:
     return form.window.kernel != (1, 1) and (form.in_channels > form.groups or form.groups == 1)
 
 
-def rounded_outputs(graph: Graph, inputs: list[Tensor], traced: Traced, seed: int) -> list[Tensor]:
+def rounded_outputs(graph: Graph, inputs: list[Tensor], traced: Trace, seed: int) -> list[Tensor]:
     """By PyTorch in float32, with every value jittered as another right implementation might round it."""
     generator, whole = torch.Generator().manual_seed(seed), whole_values(graph)
 
@@ -80,8 +83,21 @@ def rounded_outputs(graph: Graph, inputs: list[Tensor], traced: Traced, seed: in
         """Winograd's algorithm spreads the rounding of a large pixel over its tile, padding included."""
         return jittered(x, 2 * x.abs().amax((2, 3), keepdim=True))
 
+    # Integers do not round. But a kernel may fuse their last product with the sum that follows it.
+    exact: set[str] = set()
+    for node in reversed(graph.nodes):
+        if (node.integer or only_moves(node)) and all(
+            each.output in exact for each in graph.consumers[node.output]
+        ):
+            exact.add(node.output)
+    exact &= graph.dependents(node.output for node in graph.nodes if node.integer)
+    exact |= {node.output for node in graph.nodes if node.op == "dequantise"}
+    quantised = {node.inputs[0] for node in graph.nodes if node.op == "quantise"}
+
     def compute(node: Node, *operands: Tensor) -> Tensor:
-        if _may_use_winograd(graph, node):
+        if node.output in exact:
+            return run_node(graph, node, *operands)
+        if _may_use_winograd(graph, node) and not node.integer:
             return spread(run_node(graph, node, spread(*operands)))
         y = run_node(graph, node, *operands)
         if node.output in whole:
@@ -89,4 +105,5 @@ def rounded_outputs(graph: Graph, inputs: list[Tensor], traced: Traced, seed: in
         # GELU's tail is the difference of two numbers of its input's size.
         return jittered(y, operands[0] if node.op == "gelu" else y)
 
-    return _run(graph, [jittered(x, x) for x in inputs], traced, compute)
+    given = [x if name in quantised else jittered(x, x) for name, x in zip(graph.inputs, inputs, strict=True)]
+    return _run(graph, given, traced, compute)

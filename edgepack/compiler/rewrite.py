@@ -13,6 +13,7 @@ from edgepack.graph.forms import kind_of
 from edgepack.graph.graph import Graph, Node, Shape
 from edgepack.graph.vocabulary import Trait, having
 from edgepack.hardware.core import ceil_div
+from edgepack.nn.integer import IntegerLayer, Mean
 from edgepack.util.dtype import FLOAT32
 
 
@@ -76,6 +77,8 @@ def simplify(graph: Graph) -> Graph:
 def _as_plain_operators(graph: Graph, node: Node) -> list[Node]:
     if node.op == "conv_transpose2d":
         return _as_subpixel_convolution(graph, node)
+    if isinstance(node.integer, Mean) and node.integer.kernel:
+        return [_as_depthwise(graph, node, node.integer)]
     if node.op == "pixel_shuffle":
         return [replace(node, attrs={"factor": [node.attrs["factor"]] * 2})]
     kind = kind_of(node.op, node.attrs)
@@ -87,8 +90,16 @@ def _as_plain_operators(graph: Graph, node: Node) -> list[Node]:
     return [_absorbing(pad, node) if pad and _pads_rows_and_columns_with_zeros(pad) else node]
 
 
+def _as_depthwise(graph: Graph, node: Node, mean: Mean) -> Node:
+    _, channels, *size = graph.shapes[node.inputs[0]]
+    conv, key = mean.conv(channels, size), f"{node.output}\0ones"
+    graph.tensors[key] = torch.from_numpy(conv.weight)
+    attrs = {"stride": conv.stride, "padding": conv.padding, "groups": channels}
+    return replace(node, op="conv2d", attrs=attrs, tensors={"weight": key}, integer=IntegerLayer((conv,)))
+
+
 def _pads_rows_and_columns_with_zeros(node: Node) -> bool:
-    if node.attrs["mode"] != "constant" or node.attrs["value"]:
+    if node.attrs["mode"] != "constant" or node.attrs["value"] != node.zero:
         return False
     before, after = node.attrs["before"], node.attrs["after"]
     return len(before) == 4 and not any([*before[:2], *after[:2]]) and min(*before, *after) >= 0
@@ -97,18 +108,21 @@ def _pads_rows_and_columns_with_zeros(node: Node) -> bool:
 def _absorbing(pad: Node, conv: Node) -> Node:
     extra = [*pad.attrs["before"][2:], *pad.attrs["after"][2:]]
     padding = [own + more for own, more in zip(conv.attrs["padding"], extra, strict=True)]
-    return replace(conv, inputs=pad.inputs, attrs=conv.attrs | {"padding": padding})
+    return replace(conv, inputs=(*pad.inputs, *conv.inputs[1:]), attrs=conv.attrs | {"padding": padding})
 
 
 def _with_explicit_padding(graph: Graph, node: Node) -> list[Node]:
     top, left, bottom, right = node.attrs["padding"]
     batch, channels, height, width = graph.shapes[node.inputs[0]]
-    padded = f"{node.output}\0padded"
+    padded, (source, *others) = f"{node.output}\0padded", node.inputs
+    grid = graph.producers[source].grid if node.integer else None
     graph.shapes[padded] = (batch, channels, top + height + bottom, left + width + right)
     attrs = {"before": [0, 0, top, left], "after": [0, 0, bottom, right], "mode": node.attrs["padding_mode"]}
     return [
-        Node("pad", node.layer, node.inputs, padded, attrs | {"value": 0.0}),
-        replace(node, inputs=(padded,), attrs=node.attrs | {"padding": [0] * 4, "padding_mode": "zeros"}),
+        Node("pad", node.layer, (source,), padded, attrs | {"value": 0.0}, {}, graph.dtype(source), grid),
+        replace(
+            node, inputs=(padded, *others), attrs=node.attrs | {"padding": [0] * 4, "padding_mode": "zeros"}
+        ),
     ]
 
 
@@ -122,7 +136,7 @@ def _sums_across_channels(graph: Graph, node: Node) -> list[Node]:
             yield from before_reshapes(reshape.inputs[0])
 
     shape = graph.shapes[node.output]
-    if node.op != "reshape" or len(shape) != 4:
+    if node.op != "reshape" or len(shape) != 4 or node.grid:
         return [node]
     pool = graph.made_by([*before_reshapes(node.output)][-1], "avg_pool2d")
     if not pool or graph.shapes[pool.output] != (shape[0], 1, shape[1], shape[2] * shape[3]):
@@ -166,7 +180,7 @@ def _stem_by_phases(graph: Graph, node: Node) -> list[Node]:
     ResNet's 7x7 with stride 2 on 3 channels becomes a 4x4 on 12, and takes half the instructions. On many
     channels the same trick would multiply the weights, and so the traffic.
     """
-    if node.op != "conv2d":
+    if node.op != "conv2d" or node.integer:
         return [node]
     weight, (step, step_x) = graph.tensors[node.tensors["weight"]], node.attrs["stride"]
     batch, channels, *size = graph.shapes[node.inputs[0]]

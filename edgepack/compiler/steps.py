@@ -44,6 +44,8 @@ class Step:
     tuned: bool = False
     dtype: DType = FLOAT32
     """What it computes in."""
+    trace: int | None = None
+    """The position of an operand that goes to the trace."""
 
     @property
     def macs(self) -> int:

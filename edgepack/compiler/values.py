@@ -7,20 +7,27 @@
     bits    `[N, H, W, words]`, the signs alone
 
 A value that only rearranges the channels of others waits as a list of origins, so that a concatenation, a
-shuffle and a split in a row cost one pass.
+shuffle and a split in a row cost one pass. A conversion between float32 and levels waits too, to be part of
+any change of layout.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 
-from edgepack.compiler.relax import Operands, RelaxFunction, Var
+from edgepack.compiler.relax import Operands, RelaxFunction, Var, shape_of
 from edgepack.compiler.steps import Step
+from edgepack.compiler.trace import is_traced, traced_layout
 from edgepack.graph.graph import Graph, Node, Shape
 from edgepack.hardware.core import Core, ceil_div
+from edgepack.kernels.base import Kernel
 from edgepack.kernels.layout import GatherChannels, Transpose
+from edgepack.kernels.levels import Convert
+from edgepack.nn.integer import Grid
+from edgepack.util.dtype import FLOAT32, INT8, DType
 
 Origin = tuple[str, int] | None
 """A value and one of its channels, or None for zero."""
@@ -38,6 +45,7 @@ class Values:
         }
         self._layouts: dict[str, dict[str, Var]] = defaultdict(dict)
         self._origins: dict[str, list[Origin]] = {}
+        self._conversions: set[str] = set()
         self._done = set(self.constants)
 
     def array(self, node: Node, role: str) -> np.ndarray:
@@ -60,14 +68,24 @@ class Values:
 
     def call(self, step: Step, operands: Operands, name: str) -> None:
         """Define a value as the image that a kernel writes."""
-        shape, dtype = self.image_shape(self.graph.shapes[name]), self.graph.dtype(name)
+        dtype = self.graph.dtype(name)
+        shape = self.image_shape(self.graph.shapes[name], dtype)
         self.define(name, "image", self.function.call(step, operands, shape, dtype))
 
     def get(self, name: str, layout: str) -> Var | None:
         return self._layouts[name].get(layout)
 
     def is_image(self, name: str) -> bool:
+        if self._waits(name):
+            return self.is_image(self.graph.producers[name].inputs[0])
         return "image" in self._layouts[name] or name in self._origins
+
+    def convert(self, node: Node) -> None:
+        """What is traced cannot wait, since its order and its layout must follow from the graph alone."""
+        self._conversions.add(node.output)
+        self._done.add(node.output)
+        if is_traced(self.graph, node):
+            self._converted(node.output, traced_layout(self.graph.shapes[node.output]))
 
     def origins(self, name: str) -> list[Origin]:
         if name in self._origins and "image" not in self._layouts[name]:
@@ -78,9 +96,9 @@ class Values:
         self._origins[name] = origins
         self._done.add(name)
 
-    def image_shape(self, shape: Shape) -> Shape:
-        batch, channels, height, width = nchw(shape)
-        return batch, height, width, ceil_div(channels, self.core.channel_block), self.core.channel_block
+    def image_shape(self, shape: Shape, dtype: DType = FLOAT32) -> Shape:
+        (batch, channels, height, width), block = nchw(shape), self.core.block(dtype)
+        return batch, height, width, ceil_div(channels, block), block
 
     def image_constant(self, array: np.ndarray) -> Var:
         """From an array of rank 4 or 2. One channel stays one, and broadcasts."""
@@ -90,62 +108,122 @@ class Values:
         padded = np.pad(pixels, [(0, 0)] * 3 + [(0, -pixels.shape[3] % self.core.channel_block)], mode="edge")
         return self.function.constant(padded.reshape(self.image_shape(array.shape)))
 
+    def _waits(self, name: str) -> bool:
+        return name in self._conversions and not self._layouts[name]
+
+    def _shape(self, name: str, layout: str) -> Shape:
+        shape = self.graph.shapes[name]
+        if layout == "tight":
+            return tuple(nchw(shape)[axis] for axis in (0, 2, 3, 1))
+        return self.image_shape(shape, self.graph.dtype(name)) if layout == "image" else shape or (1,)
+
     def plain(self, name: str) -> Var:
         """A scalar has the shape (1,)."""
+        if self._waits(name):
+            self._converted(name, "plain")
         if "plain" not in self._layouts[name]:
-            shape = self.graph.shapes[name] or (1,)
             if name in self.constants:
-                var = self.function.constant(self.constants[name].reshape(shape), self.graph.dtype(name))
+                array = self.constants[name].reshape(self._shape(name, "plain"))
+                var = self.function.constant(array, self.graph.dtype(name))
             else:
-                var = self._transposed(name, self.image(name), shape, to_image=False)
+                var = self._transposed(name, self.pixels(name)[0], "plain")
             self.define(name, "plain", var)
         return self._layouts[name]["plain"]
 
     def image(self, name: str) -> Var:
+        if self._waits(name):
+            self._converted(name, "image")
         if "image" not in self._layouts[name]:
-            shape = self.image_shape(self.graph.shapes[name])
             if name in self._origins:
-                var = self.gather(self.graph.producers[name], self._origins[name], shape[:3])
+                size = self._shape(name, "image")[:3]
+                var = self.gather(self.graph.producers[name], self._origins[name], size)
             else:
-                var = self._transposed(name, self.plain(name), shape, to_image=True)
+                var = self._transposed(name, self.plain(name), "image")
             self.define(name, "image", var)
         return self._layouts[name]["image"]
 
+    def pitch(self, name: str) -> int:
+        """Of `pixels`."""
+        _, channels, height, width = nchw(self.graph.shapes[name])
+        is_tight = "tight" in self._layouts[name] or height * width == 1 or channels <= 3
+        return (
+            channels
+            if is_tight and not self.is_image(name)
+            else self.core.padded(channels, self.graph.dtype(name))
+        )
+
     def pixels(self, name: str) -> tuple[Var, int]:
         """The value channels-last, in the cheapest layout, and the pitch of its pixels."""
-        batch, channels, height, width = nchw(self.graph.shapes[name])
+        (_, channels, height, width), pitch = nchw(self.graph.shapes[name]), self.pitch(name)
         if not self.is_image(name) and "tight" in self._layouts[name]:
-            return self._layouts[name]["tight"], channels
+            return self._layouts[name]["tight"], pitch
         if not self.is_image(name) and (height * width == 1 or channels == 1):
-            return self.plain(name), channels
+            return self.plain(name), pitch
         if self.is_image(name) or channels > 3:
-            return self.image(name), self.core.padded(channels)
-        shape = (batch, height, width, channels)
-        self.define(name, "tight", self._transposed(name, self.plain(name), shape, to_image=True))
-        return self._layouts[name]["tight"], channels
+            return self.image(name), pitch
+        if self._waits(name):
+            self._converted(name, "tight")
+        else:
+            self.define(name, "tight", self._transposed(name, self.plain(name), "tight"))
+        return self._layouts[name]["tight"], pitch
 
-    def _transposed(self, name: str, var: Var, shape: Shape, to_image: bool) -> Var:
-        batch, channels, height, width = nchw(self.graph.shapes[name])
-        pitch = channels if to_image and len(shape) == 4 else self.core.padded(channels)
+    def _converted(self, name: str, layout: str) -> None:
+        """Define a waiting value in this layout; or, if no one kernel can, in the layout of its source."""
+        node, graph = self.graph.producers[name], self.graph
+        source, to_levels = node.inputs[0], node.grid is not None
+        grid = node.grid or graph.producers[source].grid
+        assert grid
+        is_image, shape = self.is_image(source), nchw(graph.shapes[name])
+        if layout != "plain" and not is_image and to_levels:
+            var = self._transposed(name, self.plain(source), layout, grid)
+        elif layout == "plain" and is_image and not to_levels:
+            var = self._transposed(name, self.image(source), layout, grid)
+        elif is_image:
+            layout = "image" if layout == "plain" else layout
+            var = self._convert(name, self.image(source), layout, grid, shape[0] * prod(shape[2:]))
+        else:
+            layout = "plain"
+            var = self._convert(name, self.plain(source), layout, grid, 1)
+        self.define(name, layout, var)
+
+    def _convert(self, name: str, var: Var, layout: str, grid: Grid, pixels: int) -> Var:
+        before, after = (prod(shape) // pixels for shape in (shape_of(var), self._shape(name, layout)))
+        sizes = (pixels * after, 1, 1) if before == after else (pixels, after, before)
+        to_levels = self.graph.dtype(name) != FLOAT32
+        return self._moved(name, Convert(self.core, *sizes[:2], grid, to_levels, sizes[2]), var, layout)
+
+    def _transposed(self, name: str, var: Var, layout: str, grid: Grid | None = None) -> Var:
+        """With a grid, it is converted too."""
+        (batch, channels, height, width), to_image = nchw(self.graph.shapes[name]), layout != "plain"
+        shape = self._shape(name, layout)
+        pitch = prod(shape if to_image else shape_of(var)) // (batch * height * width)
+        if height * width == 1 and grid:
+            return self._convert(name, var, layout, grid, batch)
         if height * width == 1 and (pitch == channels or (batch == 1 and not to_image)):
             return self.function.view(var, shape)
-        kernel = Transpose(self.core, batch, channels, height * width, pitch, to_image)
+        dtype = INT8 if grid else self.graph.dtype(name)
+        kernel = Transpose(self.core, batch, channels, height * width, pitch, to_image, dtype, grid)
+        return self._moved(name, kernel, var, layout)
+
+    def _moved(self, name: str, kernel: Kernel, var: Var, layout: str) -> Var:
         node = self.graph.producers.get(name) or self.graph.consumers[name][0]
         label = (
             "input" if name in self.graph.inputs else "output" if name in self.graph.outputs else node.layer
         )
-        return self.function.call(
-            Step(kernel, "layout", [replace(node, layer=label)]), [var], shape, self.graph.dtype(name)
-        )
+        trace = -1 if self._waits(name) and is_traced(self.graph, node) else None
+        step = Step(kernel, "layout", [replace(node, layer=label)], trace=trace)
+        return self.function.call(step, [var], self._shape(name, layout), self.graph.dtype(name))
 
     def gather(self, node: Node, origins: list[Origin], size: Shape) -> Var:
         """An image of `size` (batch, height, width) with these channels."""
-        lanes = self.core.channel_block
+        lanes = self.core.block(node.dtype)
         names = list(dict.fromkeys(origin[0] for origin in origins if origin))
         sources = [self.pixels(name) for name in names]
         numbered = [origin and (names.index(origin[0]), origin[1]) for origin in origins]
         pitches = tuple(pitch for _, pitch in sources)
         padded = (*numbered, *[None] * (-len(origins) % lanes))
-        kernel = GatherChannels(self.core, size[0] * size[1] * size[2], pitches, padded)
+        kernel = GatherChannels(
+            self.core, prod(size), pitches, padded, node.dtype, node.zero * (None in origins)
+        )
         shape = (*size, len(padded) // lanes, lanes)
         return self.function.call(Step(kernel, "layout", [node]), [v for v, _ in sources], shape, node.dtype)

@@ -1,7 +1,6 @@
 """The check of a program's output against PyTorch."""
 
 import copy
-import math
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
@@ -12,11 +11,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from edgepack.compiler.reference import InBands, exact_outputs, rounded_outputs
-from edgepack.graph.graph import Node
+from edgepack.compiler.trace import REMEDY, Trace
+from edgepack.graph.integer_form import integer_form, with_real_weights
 from edgepack.importers.capture import as_float32, evaluating
-from edgepack.kernels.binary import unpack_bits, words
 from edgepack.models.model import Model
-from edgepack.util.dtype import BIT
 from edgepack.util.errors import EdgepackError
 
 _MARGIN = 8
@@ -25,10 +23,6 @@ _DRAWS = 24
 """One draw of PyTorch's error may be small by chance, so a program fails only against this many."""
 _FLOOR = 1e-30
 """NEON flushes denormals, and our sigmoid ends at 2e-35."""
-_SIGN_ROUNDING = 1e-4
-"""The share of a binary layer's largest input within which a value may have either sign."""
-
-_REMEDY = "build it again; if it still differs, report the model as a fault in edgepack"
 
 
 class UndefinedOutput(EdgepackError):
@@ -47,8 +41,12 @@ class Agreement:
 def verify(
     model: Model, inputs: list[np.ndarray], outputs: list[np.ndarray], trace: bytes | None = None
 ) -> Agreement:
-    """Raise unless each output is as near to float64 as rounding allows. Gives the tightest's figures."""
-    graph, traced = model.graph, _Trace(trace or b"")
+    """Raise unless each output is as near to float64 as rounding allows. Gives the tightest's figures.
+
+    What integers compute from the inputs, or from traced values, must have the very same bits.
+    """
+    graph = with_real_weights(integer_form(model.graph))
+    traced = Trace(graph, trace or b"")
     tensors = [torch.tensor(np.asarray(array, graph.input_dtype.array)) for array in inputs]
     exact = exact_outputs(graph, tensors, traced)
     plain = [each.float() for each in exact] if traced.layers else _run(as_float32(model.module), tensors)
@@ -83,7 +81,7 @@ class _Comparison:
     def __init__(self, label: str, name: str, got: Tensor, exact: Tensor, plain: Tensor) -> None:
         if got.shape != plain.shape:
             raise EdgepackError(
-                f"{label} has shape {tuple(got.shape)}, but {tuple(plain.shape)} in PyTorch; {_REMEDY}"
+                f"{label} has shape {tuple(got.shape)}, but {tuple(plain.shape)} in PyTorch; {REMEDY}"
             )
         if plain.isnan().any():
             raise UndefinedOutput(
@@ -113,7 +111,7 @@ class _Comparison:
         place = [int(i) for i in np.unravel_index(int(worst), self.exact.shape)]
         return (
             f"{self.label} differs from PyTorch's by {error[worst]:.3g} at {place}, where the value is "
-            f"{self.plain.flatten()[worst]:.3g} and rounding explains {limit:.3g}; {_REMEDY}"
+            f"{self.plain.flatten()[worst]:.3g} and rounding explains {limit:.3g}; {REMEDY}"
         )
 
     def agreement(self) -> Agreement:
@@ -125,36 +123,3 @@ def _run(module: torch.nn.Module, inputs: list[Tensor]) -> list[Tensor]:
     with evaluating(module):
         results = module(*(x.clone() for x in inputs))
     return [leaf.detach().to(inputs[0].dtype) for leaf in tree_leaves(results) if isinstance(leaf, Tensor)]
-
-
-class _Trace:
-    """Gives each binary layer the bits that it read in the program.
-
-    One sign that rounding tips the other way changes everything after it, so comparing the final outputs
-    alone would fail right programs. Instead each layer's bits are checked, the first time that they are
-    asked for, against what PyTorch computes from the program's earlier bits.
-    """
-
-    def __init__(self, trace: bytes) -> None:
-        self._unread = np.frombuffer(trace, BIT.word, len(trace) // BIT.word_bytes)
-        self.layers: dict[str, Tensor] = {}
-
-    def __call__(self, node: Node, x: Tensor) -> Tensor:
-        if node.output not in self.layers:
-            self.layers[node.output] = self._read(node, x)
-        return self.layers[node.output].to(x.dtype) * 2 - 1
-
-    def _read(self, node: Node, x: Tensor) -> Tensor:
-        batch, channels, height, width = x.shape
-        shape = (batch, height, width, words(channels))
-        own, self._unread = np.split(self._unread, [math.prod(shape)])
-        if own.size < math.prod(shape):
-            raise EdgepackError(f"the program's trace ends before {node.layer}; {_REMEDY}")
-        bits = torch.from_numpy(unpack_bits(own.reshape(shape), channels)).permute(0, 3, 1, 2)
-        wrong = (bits != (x >= 0)) & ~(x.abs() <= _SIGN_ROUNDING * x.abs().max())
-        if wrong.any():
-            raise EdgepackError(
-                f"{node.layer}: {int(wrong.sum())} of its {bits.numel()} input bits differ from PyTorch's by "
-                f"more than rounding; {_REMEDY}"
-            )
-        return bits

@@ -4,6 +4,7 @@ from dataclasses import replace
 from math import prod
 
 import numpy as np
+import torch
 
 from edgepack.compiler import codegen
 from edgepack.compiler.program import Picture, Program
@@ -38,6 +39,8 @@ def with_vision(program: Program, network: Network, model: Model, core: Core, he
     pitches = (1, height * width) if model.input_shapes[0] == shape else (channels, 1)
     if entry := _entry(network, shape):
         offset, first_call, pitches = program.calls[0].args[-1].offset, 1, (entry.pitch, 1)
+        if entry.grid:
+            table = entry.grid.quantise(torch.from_numpy(table)).numpy().astype(np.int8)
     down = Down(core, channels, height, width, table.dtype.name, *pitches, LETTERBOX_LEVEL)
     codes = [_compiled(core, kernel) for kernel in (Across(core), down)]
     table_offset = round_up(program.weight_bytes, 64)

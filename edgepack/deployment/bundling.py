@@ -126,7 +126,7 @@ def _describe(model: Model, profile: Profile, network: Network, program: Program
         parameters=sum(count.parameters for count in layer_counts(model.graph)),
         weight_bytes=program.weight_bytes,
         working_bytes=program.arena_bytes + program.zeros_bytes + scratch,
-        traced=any(step.dtype == BIT for step in network.steps),
+        traced=any(step.trace is not None for step in network.steps),
         sha256=checksum(folder / "run"),
         companions={name: checksum(folder / name) for name in COMPANIONS if (folder / name).exists()},
         kernels=kernels,

@@ -89,6 +89,11 @@ class Node:
     integer: Callable[..., torch.Tensor] | None = field(default=None, repr=False, compare=False)
     """What it computes, in place of its operator: a definition of `edgepack.nn.integer`."""
 
+    @property
+    def zero(self) -> int:
+        """What stands for zero in its output."""
+        return self.grid.zero if self.grid else 0
+
 
 @dataclass(frozen=True)
 class Graph:

@@ -7,7 +7,7 @@ levels. Three operators are its own: `table`, `dequantise`, and a `quantise` tha
 A `quantise` node takes over what leads up to it, as far as nothing else reads the values on the way:
 
     layer [+ residual] [clamp]      int8 weights on levels; the residual is levels of the same shape
-    add, sub, mul [clamp]           of two values in levels
+    add, sub, mul [clamp]           of two values in levels: of one shape, or an image and its channels
     mean or average pool [clamp]    of an image in levels, with one divisor
     pointwise operators             any number, on one value in levels and on scalars: a table
     moves of any of these           concatenation, slicing, max pooling and the like
@@ -78,6 +78,20 @@ def is_elementwise(graph: Graph, node: Node) -> bool:
     )
 
 
+def pairing(graph: Graph, node: Node) -> int:
+    """For a sum or product that has an integer form, 1, or -1 if its inputs must change places. Else 0.
+
+    They have one shape, or the second has one value for each channel of an image.
+    """
+    if node.op not in ("add", "sub", "mul"):
+        return 0
+    for order in (1,) if node.op == "sub" else (1, -1):
+        first, second = (graph.shapes[name] for name in node.inputs[::order])
+        if first == second or (len(first) == 4 and second == (*first[:2], 1, 1)):
+            return order
+    return 0
+
+
 def mean_of(graph: Graph, node: Node, source: Grid, target: Grid, bounds: Bounds = FULL) -> Mean | None:
     """If the node is an average that has an integer form."""
     shape, out, attrs = (
@@ -100,6 +114,8 @@ def mean_of(graph: Graph, node: Node, source: Grid, target: Grid, bounds: Bounds
         any(window.padding) and not (attrs["count_include_pad"] or attrs["divisor"])
     ):
         return None
+    if window.kernel == shape[2:] and out[2:] == (1, 1) and not (any(window.padding) or attrs["divisor"]):
+        return whole
     return Mean(source, target, bounds, window.kernel, window.stride, window.padding, attrs["divisor"])
 
 
@@ -243,14 +259,12 @@ class _Converter:
         integer: Callable[..., Tensor] | None = None
         if len(known) == len(node.inputs) == 1:
             integer = mean_of(self.graph, node, grids[0], grid, bounds)
-        elif len(known) == 2 and node.op in ("add", "sub"):
-            integer = Sum.of(grids[0], grids[1], 1 if node.op == "add" else -1, grid, bounds)
-        elif len(known) == 2 and node.op == "mul":
-            step = (
-                -1 if prod(self.graph.shapes[node.inputs[0]]) < prod(self.graph.shapes[node.inputs[1]]) else 1
-            )
-            names, (first, gate) = names[::step], grids[::step]
-            integer = Product.of(first, gate, grid, bounds)
+        elif len(known) == 2 and (order := pairing(self.graph, node)):
+            names, (first, second) = names[::order], grids[::order]
+            if node.op == "mul":
+                integer = Product.of(first, second, grid, bounds)
+            else:
+                integer = Sum.of(first, second, 1 if node.op == "add" else -1, grid, bounds)
         elif len(known) == 1 and node.op == "add":
             return self.with_residual(node, grid, bounds)
         return self.add(node, names, grid, integer) if integer else None

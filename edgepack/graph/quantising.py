@@ -10,7 +10,7 @@ from edgepack.graph.builder import Names
 from edgepack.graph.folding import fold_into_layers
 from edgepack.graph.forms import form_of, kind_of
 from edgepack.graph.graph import Graph, Node
-from edgepack.graph.integer_form import is_elementwise, mean_of, only_moves, scalar
+from edgepack.graph.integer_form import is_elementwise, mean_of, only_moves, pairing, scalar
 from edgepack.graph.ops import run_graph, run_node
 from edgepack.graph.stored import Stored
 from edgepack.nn import functional
@@ -52,11 +52,15 @@ class _Sites:
         variables = self.variables(node)
         if not self.integer.intersection(variables):
             return False
-        if only_moves(node) or node.op == "add" or mean_of(self.graph, node, Grid(1.0), Grid(1.0)):
+        if (
+            only_moves(node)
+            or (node.op == "add" and pairing(self.graph, node))
+            or mean_of(self.graph, node, Grid(1.0), Grid(1.0))
+        ):
             return self.integer.issuperset(variables) or any(map(self.is_layers_input, variables))
         if len(set(variables)) == 1:
             return is_elementwise(self.graph, node)
-        pair = node.op in ("sub", "mul") or (is_elementwise(self.graph, node) and self.source(node.output))
+        pair = pairing(self.graph, node) or (is_elementwise(self.graph, node) and self.source(node.output))
         return bool(pair) and self.integer.issuperset(variables)
 
     def is_layers_input(self, name: str) -> bool:

@@ -8,7 +8,8 @@ from edgepack.util.dtype import FLOAT32, INT8, DType
 
 TRIPLES = {"armv7": "armv7a-linux-musleabihf", "aarch64": "aarch64-linux-musl", "x86_64": "x86_64-linux-musl"}
 _IN_ORDER = ("cortex-a5", "cortex-a7", "cortex-a8", "cortex-a35", "cortex-a53", "cortex-a55")
-
+LEVEL_BLOCKS = (8, 16)
+"""The channels of levels are padded to these, on ARM and on x86."""
 
 Pair = tuple[int, int]
 
@@ -82,7 +83,7 @@ class Core:
 
     def block(self, dtype: DType) -> int:
         """`channel_block` for an image of any type. Levels fill half a NEON register, or one of SSE."""
-        return self.channel_block if dtype != INT8 else 8 if self.is_arm else 16
+        return self.channel_block if dtype != INT8 else LEVEL_BLOCKS[not self.is_arm]
 
     def padded(self, channels: int, dtype: DType = FLOAT32) -> int:
         return round_up(channels, self.block(dtype))

@@ -11,6 +11,7 @@ from tvm import te, tirx
 
 from edgepack.hardware.core import ceil_div
 from edgepack.kernels.builder import Expr
+from edgepack.nn.integer import HIGH, LOW
 
 Tensor = Any
 Shape = Sequence[int]
@@ -85,17 +86,22 @@ def pad(x: Tensor, shape: Shape, before: Shape, mode: str, value: float) -> Tens
                     place = (place + size * ceil_div(max(lead, 0), size)) % size
             places.append(place)
         if mode == "constant" and inside:
-            return tirx.if_then_else(tirx.all(*inside), x[tuple(places)], tirx.const(value, "float32"))
+            return tirx.if_then_else(tirx.all(*inside), x[tuple(places)], _constant(value, x.dtype))
         return x[tuple(places)]
 
     return _compute(shape, body, "pad")
+
+
+def _constant(value: float, dtype: object) -> Expr:
+    """For levels, infinity is the last one."""
+    return tirx.const(int(min(max(value, LOW), HIGH)) if str(dtype) == "int8" else value, str(dtype))
 
 
 def _reducer(op: str) -> Callable[..., Expr]:
     if op in ("sum", "mean"):
         return te.sum
     combine, start = (tirx.max, -math.inf) if op == "amax" else (tirx.min, math.inf)
-    return te.comm_reducer(lambda a, b: combine(a, b), lambda dtype: tirx.const(start, dtype), op)
+    return te.comm_reducer(lambda a, b: combine(a, b), lambda dtype: _constant(start, dtype), op)
 
 
 def _axis(size: int) -> Any:
@@ -186,7 +192,7 @@ def adaptive_pool(image: Tensor, shape: Shape, op: str) -> Tensor:
     def term(i: Index, k: Index) -> Expr:
         places = {axis: span(axis, i[axis])[0] + k[axis - 1] for axis in (1, 2)}
         inside = tirx.all(*(place < span(axis, i[axis])[1] for axis, place in places.items()))
-        neutral = tirx.const(0 if op == "mean" else -math.inf, "float32")
+        neutral = _constant(0 if op == "mean" else -math.inf, image.dtype)
         return tirx.if_then_else(inside, image[_put(i, places)], neutral)
 
     total = _fold(shape, op, [longest(1), longest(2)], term)

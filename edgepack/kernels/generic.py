@@ -22,7 +22,7 @@ from edgepack.kernels.activations import Activation
 from edgepack.kernels.base import Kernel, Launch
 from edgepack.kernels.builder import Builder, Expr
 from edgepack.kernels.computes import vector_width
-from edgepack.util.dtype import FLOAT32
+from edgepack.util.dtype import FLOAT32, INT8
 
 _TASKS = 32
 _MIN_PARALLEL_STEPS = 16_384
@@ -139,6 +139,10 @@ class Generic(Kernel):
     def name(self) -> str:
         return "_".join(["generic", *dict.fromkeys(self.operators)])
 
+    @property
+    def _lanes(self) -> int:
+        return self.core.block(INT8 if str(self.function.params[-1].dtype) == INT8.word else FLOAT32)
+
     @cached_property
     def _statements(self) -> tuple[list[Any], list[Any]]:
         """The parameters of the lowered function, and the top level of its body."""
@@ -149,7 +153,7 @@ class Generic(Kernel):
             tirx.transform.ForceNarrowIndexToInt32(),
             tirx.transform.VectorizeLoop(),
         ]
-        module = _schedule(self.function, self.core.lanes(FLOAT32))
+        module = _schedule(self.function, self._lanes)
         for each in passes:
             module = each(module)
         lowered = module["main"]
@@ -177,7 +181,7 @@ class Generic(Kernel):
         blocks = [schedule.get(block) for block in schedule.get_child_blocks(schedule.get_sblock("root"))]
         steps = [math.prod(_extents(block)) for block in blocks]
         activations = sum(self.activations.instructions(op) for op in self.operators)
-        instructions = (2 * sum(steps) + (4 + activations) * max(steps)) / self.core.lanes(FLOAT32)
+        instructions = (2 * sum(steps) + (4 + activations) * max(steps)) / self._lanes
         *read, written = map(self._bytes, self.function.params)
         units = self.core.costs.profile.cores if max(steps) >= _MIN_PARALLEL_STEPS else 1
         return Work.streaming("pointwise", instructions, units, sum(read), written)

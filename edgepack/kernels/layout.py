@@ -8,6 +8,9 @@ from edgepack.hardware.core import Core, ceil_div
 from edgepack.hardware.cost import Work
 from edgepack.kernels.base import Kernel, Launch
 from edgepack.kernels.builder import Builder, Expr, Ptr, splat
+from edgepack.kernels.levels import conversion_instructions, dequantise, quantise
+from edgepack.nn.integer import Grid
+from edgepack.util.dtype import FLOAT32, INT8, DType
 
 Origin = tuple[int, int] | None
 """An input's number and one of its channels, or None for zero."""
@@ -23,11 +26,6 @@ def transposed(b: Builder, vectors: list[Expr]) -> list[Expr]:
     return vectors
 
 
-def _moving(core: Core, launch: Launch, vectors: float, instructions: float) -> Work:
-    size = vectors * core.vector_bytes
-    return Work.streaming("copy", instructions, launch.tasks[0], size, size)
-
-
 @dataclass(frozen=True)
 class Transpose(Kernel):
     """Planes `[batch, channels, pixels]` to an image `[batch, pixels, pitch]`, or back.
@@ -41,15 +39,28 @@ class Transpose(Kernel):
     pixels: int
     pitch: int
     to_image: bool
+    dtype: DType = FLOAT32
+    """Of the image."""
+    grid: Grid | None = None
+    """If the image is levels on this, and the planes are float32."""
 
     @property
     def name(self) -> str:
-        return "nchw_to_nhwc" if self.to_image else "nhwc_to_nchw"
+        conversion = ("_dequantise", "_quantise")[self.to_image] if self.grid else ""
+        return ("nchw_to_nhwc" if self.to_image else "nhwc_to_nchw") + conversion
 
     @property
     def _block(self) -> int:
-        """Pixels in a task: a cache line of each plane."""
-        return min(16, self.pixels)
+        """Pixels in a task: a cache line of each plane, and of a photograph's levels."""
+        return min(16 if self.dtype == FLOAT32 else 64, self.pixels)
+
+    @property
+    def _interleaves(self) -> bool:
+        return self.to_image and self.pitch % self.core.block(self.dtype) > 0
+
+    @property
+    def _lanes(self) -> int:
+        return 16 if self._interleaves and self.dtype == INT8 else self.core.block(self.dtype)
 
     @property
     def launch(self) -> Launch:
@@ -57,35 +68,43 @@ class Transpose(Kernel):
 
     @property
     def work(self) -> Work:
-        vectors = self.batch * self.pixels * self.pitch / self.core.channel_block
-        return _moving(self.core, self.launch, vectors, (1 + self.core.channel_block.bit_length()) * vectors)
+        count = self.batch * self.pixels * self.pitch
+        instructions = (1 + self._lanes.bit_length()) * count / self._lanes
+        if self.grid:
+            instructions += conversion_instructions(self.core) * count / self.core.channel_block
+        sizes = (FLOAT32 if self.grid else self.dtype).nbytes(count), self.dtype.nbytes(count)
+        return Work.streaming(
+            "copy", instructions, self.launch.tasks[0], *sizes[:: 1 if self.to_image else -1]
+        )
 
     def emit(self, b: Builder) -> None:
-        planes, image = (b.argument(0), b.argument(1))[:: 1 if self.to_image else -1]
-        lanes, blocks = self.core.channel_block, ceil_div(self.pixels, self._block)
+        planes = b.argument(int(not self.to_image), (FLOAT32 if self.grid else self.dtype).word)
+        image = b.argument(int(self.to_image), self.dtype.word)
+        lanes, blocks = self._lanes, ceil_div(self.pixels, self._block)
         with b.loop(b.end, b.begin) as task:
             item, block = (task // blocks, task % blocks) if self.batch > 1 else (0, task)
             for first, count in b.tile_at(block, self.pixels, self._block):
                 for channel, channels in b.tiles(self.channels, lanes):
-                    for offset, pixels in b.tiles(count, lanes, may_unroll=True):
+                    for offset, pixels in b.tiles(count, lanes, may_unroll=self.dtype == FLOAT32):
                         plane = planes + ((item * self.channels + channel) * self.pixels + first + offset)
                         pixel = image + ((item * self.pixels + first + offset) * self.pitch + channel)
                         self._square(b, plane, pixel, channels, pixels)
 
     def _square(self, b: Builder, plane: Ptr, pixel: Ptr, channels: int, pixels: int) -> None:
-        lanes = self.core.channel_block
-        zero = splat(0.0, lanes)
+        lanes, grid = self._lanes, self.grid
+        zero = splat(0, lanes, self.dtype.word)
         if not self.to_image:
-            rows = [b.load(pixel + i * self.pitch) if i < pixels else zero for i in range(lanes)]
+            rows = [b.load(pixel + i * self.pitch, lanes) if i < pixels else zero for i in range(lanes)]
             for i, row in enumerate(transposed(b, rows)[:channels]):
-                b.store(plane + i * self.pixels, tirx.Shuffle([row], list(range(pixels))))
+                b.store_first(plane + i * self.pixels, dequantise(row, grid) if grid else row, pixels)
             return
-        rows = [b.load(plane + i * self.pixels) if i < channels else zero for i in range(lanes)]
-        if self.pitch % lanes:
+        rows = [b.load(plane + i * self.pixels, lanes) for i in range(channels)]
+        rows = [b.let(quantise(b, row, grid)) for row in rows] if grid else rows
+        if self._interleaves:
             order = [channel * lanes + i for i in range(pixels) for channel in range(channels)]
-            b.store(pixel, tirx.Shuffle(rows[:channels], order))
+            b.store(pixel, tirx.Shuffle(rows, order))
             return
-        for i, row in enumerate(transposed(b, rows)[:pixels]):
+        for i, row in enumerate(transposed(b, rows + [zero] * (lanes - channels))[:pixels]):
             b.store(pixel + i * self.pitch, row)
 
 
@@ -102,6 +121,9 @@ class GatherChannels(Kernel):
     pitches: tuple[int, ...]
     origins: tuple[Origin, ...]
     """For each output channel, padding included."""
+    dtype: DType = FLOAT32
+    zero: int = 0
+    """The level that stands for zero."""
 
     name = "gather_channels"
 
@@ -112,12 +134,12 @@ class GatherChannels(Kernel):
     @property
     def work(self) -> Work:
         loads = sum(len(starts) for starts, _ in self._vectors())
-        vectors = self.pixels * len(self.origins) / self.core.channel_block
-        return _moving(self.core, self.launch, vectors, 3 * self.pixels * (loads + 1))
+        size = self.dtype.nbytes(self.pixels * len(self.origins))
+        return Work.streaming("copy", 3 * self.pixels * (loads + 1), self.pixels, size, size)
 
     def _vectors(self) -> list[tuple[list[tuple[int, int]], tuple[int | None, ...]]]:
         """For each output vector, where its loads start, and each lane's place among the loaded lanes."""
-        lanes, result = self.core.channel_block, []
+        lanes, result = self.core.block(self.dtype), []
         for first in range(0, len(self.origins), lanes):
             wanted = self.origins[first : first + lanes]
             starts: list[tuple[int, int]] = []
@@ -130,8 +152,8 @@ class GatherChannels(Kernel):
         return result
 
     def emit(self, b: Builder) -> None:
-        lanes, vectors = self.core.channel_block, self._vectors()
-        *sources, target = (b.argument(i) for i in range(len(self.pitches) + 1))
+        lanes, vectors = self.core.block(self.dtype), self._vectors()
+        *sources, target = (b.argument(i, self.dtype.word) for i in range(len(self.pitches) + 1))
         # A load's start is `step * index + base`; a run of vectors agrees on both.
         kinds = []
         for index, (starts, places) in enumerate(vectors):
@@ -140,8 +162,9 @@ class GatherChannels(Kernel):
         with b.loop(b.end, b.begin) as pixel:
             for index, (places, step, bases) in b.runs(kinds):
                 loaded = [
-                    b.load(sources[i] + (pixel * self.pitches[i] + step * index + at)) for i, at in bases
+                    b.load(sources[i] + (pixel * self.pitches[i] + step * index + at), lanes)
+                    for i, at in bases
                 ]
                 order = [len(loaded) * lanes if place is None else place for place in places]
-                value = tirx.Shuffle([*loaded, splat(0.0, lanes)], order)
+                value = tirx.Shuffle([*loaded, splat(self.zero, lanes, self.dtype.word)], order)
                 b.store(target + (pixel * len(self.origins) + index * lanes), value)

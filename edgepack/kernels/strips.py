@@ -53,7 +53,7 @@ class Conv:
     """Of the input and the filters."""
     out_dtype: DType = FLOAT32
     rounding: Rounding | None = None
-    """If it gives levels. Then it has no activation but the bounds in this, and its residual is levels too."""
+    """If it gives levels. Then it has no activation but the bounds in this, and its residual is levels."""
     table: bool = False
     """Its levels go through a table."""
     dct_nonzeros: int | None = field(default=None, repr=False)

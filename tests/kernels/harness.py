@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from edgepack.boards.local import LocalRunner
 from edgepack.boards.qemu import QemuRunner
@@ -18,11 +19,13 @@ from edgepack.compiler.link import link
 from edgepack.compiler.lowering import lower
 from edgepack.compiler.tuning import Tuning
 from edgepack.compiler.verify import verify
+from edgepack.graph.quantising import by_extremes
 from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.core import Core
 from edgepack.kernels.gemm import tile_shapes
 from edgepack.kernels.schedules import ranked_schedules
 from edgepack.models.model import Model
+from edgepack.models.rebuild import model_from_graph
 
 BOARDS = ["pi4", "odroid", "host"]
 # One seed on each instruction set, and under `make test-full` more, on the in-order cores too.
@@ -101,6 +104,41 @@ class Built:
         )
         arrays = [np.asarray(x, np.float32) for x in inputs]
         return runner.run(Job(self.path, arrays, len(self.program.outputs), threads, trace=True))
+
+
+def in_int8(module, inputs, keep_float=()):
+    """Quantised by the extremes that these inputs give."""
+    graph = by_extremes(Model(module.eval(), [x.shape for x in inputs]).graph, inputs, keep_float)
+    return model_from_graph(graph, "int8").module
+
+
+def extreme_inputs(shape):
+    """Noise, and then inputs that are at one end of any grid, at the other, and at both."""
+    noise = torch.randn(shape)
+    return noise, torch.full(shape, -1e4), torch.full(shape, 1e4), 1e4 * noise.sign()
+
+
+def check_int8(board, cases, schedule_seed=None, threads=(1, 2, 3, 4), quantise=True):
+    """As `check`, for the bits that `edgepack.load` gives. Each count of threads gets other inputs."""
+    modules, shapes = zip(*cases, strict=True)
+    kinds = list(zip(*map(extreme_inputs, shapes), strict=True))
+    module = Branches(modules)
+    module = (
+        in_int8(module, kinds[0]) if quantise else model_from_graph(Model(module, shapes).graph, "").module
+    )
+    built = Built(board, module, shapes, schedule_seed)
+    for count, inputs in zip(threads, kinds, strict=False):
+        with torch.no_grad():
+            expected = tree_leaves(module(*inputs))
+        faults = []
+        for i, (got, want) in enumerate(zip(built.run(inputs, count).outputs, expected, strict=True)):
+            if not np.array_equal(got, want):
+                steps = [
+                    s for s in built.network.steps if f"{s.nodes[0].layer}.".startswith(f"branches.{i}.")
+                ]
+                faults.append(f"case {i} on {shapes[i]}: {modules[i]} as {[s.kernel for s in steps]}"[:2000])
+        assert not faults, f"with {count} threads:\n" + "\n".join(faults)
+    return built
 
 
 def check(board, cases, schedule_seed=None, tolerance=1e-4, threads=(1, 2, 3, 4), scale=1.0):

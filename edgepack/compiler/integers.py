@@ -1,0 +1,57 @@
+"""The operators of a graph's integer form that are no convolutions, and that do more than move levels."""
+
+from dataclasses import replace
+from functools import partial
+from math import prod
+
+import numpy as np
+
+from edgepack.compiler.relax import Var, shape_of
+from edgepack.compiler.steps import Constant, Step
+from edgepack.compiler.values import Values
+from edgepack.graph.graph import Node
+from edgepack.kernels.base import Kernel
+from edgepack.kernels.levels import ImageMean, LookUp, Pairwise
+from edgepack.kernels.requantise import pack_constants
+from edgepack.nn.integer import Mean, Product, Sum, Table
+from edgepack.util.dtype import INT8
+
+
+def lower_integer(values: Values, node: Node) -> None:
+    if node.op in ("quantise", "dequantise"):
+        values.convert(node)
+    elif isinstance(node.integer, Mean):
+        _mean(values, node, node.integer)
+    else:
+        _elementwise(values, node)
+
+
+def _elementwise(values: Values, node: Node) -> None:
+    shapes, definition = [values.graph.shapes[name] for name in node.inputs], node.integer
+    is_image = any(map(values.is_image, node.inputs)) or shapes[0] != shapes[-1]
+    operands: list[Var] = [(values.image if is_image else values.plain)(name) for name in node.inputs]
+    shape = shape_of(operands[0])
+    kernel: Kernel
+    if isinstance(definition, Table):
+        kernel, constants = LookUp(values.core, prod(shape), 1), definition.entries
+    else:
+        assert isinstance(definition, Sum | Product)
+        kernel = Pairwise(values.core, prod(shape), 1, isinstance(definition, Product), definition.rounding)
+        if shapes[0] != shapes[1]:
+            kernel = replace(kernel, pixels=prod(shape[1:3]), channels=prod(shape[3:]), images=shape[0])
+        constants = Pairwise.constants(definition)
+    step = Step(kernel, "other", [node], dtype=INT8)
+    var = values.function.call(step, [*operands, Constant(constants.copy)], shape, INT8)
+    values.define(node.output, "image" if is_image else "plain", var)
+
+
+def _mean(values: Values, node: Node, mean: Mean) -> None:
+    core, (batch, channels, *size) = values.core, values.graph.shapes[node.inputs[0]]
+    conv = mean.conv(core.block(INT8), size)
+    assert conv.requantisation.rounding
+    kernel = ImageMean(core, batch, prod(size), core.padded(channels, INT8), conv.requantisation.rounding)
+    sums = conv.weight.sum((1, 2, 3), np.int64)
+    constants = Constant(partial(pack_constants, core, conv.requantisation, conv.zero, sums))
+    values.call(
+        Step(kernel, "pool", [node], dtype=INT8), [values.image(node.inputs[0]), constants], node.output
+    )

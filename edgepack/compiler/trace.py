@@ -1,0 +1,90 @@
+"""What a program rounded its float32 values to: the signs that binary layers read, and levels.
+
+One rounding that tips the other way changes everything after it, so comparing the final outputs alone would
+fail right programs, or, with a limit wide enough for that, pass wrong ones. Instead a program writes those
+values out. Each is checked against what PyTorch computes from the program's earlier ones, and replaces that.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgepack.graph.graph import Graph, Node, Shape
+from edgepack.hardware.core import LEVEL_BLOCKS, round_up
+from edgepack.kernels.binary import unpack_bits, words
+from edgepack.nn.integer import HIGH, LOW
+from edgepack.util.dtype import BIT
+from edgepack.util.errors import EdgepackError
+
+REMEDY = "build it again; if it still differs, report the model as a fault in edgepack"
+_ROUNDING = 1e-4
+"""The share of a tensor's largest value by which float32 arithmetic may have moved any of its values."""
+
+
+def is_traced(graph: Graph, node: Node) -> bool:
+    """An input of the graph has the same bits everywhere, and so have its levels."""
+    return node.op == "binary_conv2d" or (node.op == "quantise" and node.inputs[0] not in graph.inputs)
+
+
+def traced_layout(shape: Shape) -> str:
+    """Of levels, as `Values` names it."""
+    return "plain" if len(shape) not in (2, 4) else "tight" if shape[1] <= 3 else "image"
+
+
+def _stored_shape(graph: Graph, node: Node, block: int) -> Shape:
+    """In bytes."""
+    shape = graph.shapes[node.inputs[0]]
+    if node.grid and traced_layout(shape) == "plain":
+        return shape
+    channels = shape[1] if traced_layout(shape) == "tight" else round_up(shape[1], block)
+    return shape[0], *shape[2:], channels if node.grid else words(shape[1]) * BIT.word_bytes
+
+
+class Trace:
+    def __init__(self, graph: Graph, data: bytes) -> None:
+        """`graph` is in its integer form."""
+        nodes = [node for node in graph.live().nodes if is_traced(graph, node)]
+        # Only the padding of levels differs between processors, and the length says which it is.
+        layouts = [[_stored_shape(graph, node, block) for node in nodes] for block in LEVEL_BLOCKS]
+        shapes = next((each for each in layouts if sum(map(math.prod, each)) == len(data)), layouts[0])
+        unread = np.frombuffer(data, np.int8)
+        self._stored: dict[str, np.ndarray] = {}
+        self.layers: dict[str, Tensor] = {}
+        """Those that have been checked."""
+        for node, shape in zip(nodes, shapes, strict=True):
+            own, unread = np.split(unread, [math.prod(shape)])
+            if own.size < math.prod(shape):
+                raise EdgepackError(f"the program's trace ends before {node.layer}; {REMEDY}")
+            self._stored[node.output] = own.reshape(shape)
+
+    def __call__(self, node: Node, x: Tensor) -> Tensor:
+        """From the node's input: its signs as 1 and -1, or its levels. The first input given is checked."""
+        if node.output not in self.layers:
+            self.layers[node.output] = (self._levels if node.grid else self._signs)(node, x)
+        return self.layers[node.output].to(torch.float32 if node.grid else x.dtype)
+
+    def _signs(self, node: Node, x: Tensor) -> Tensor:
+        packed = self._stored[node.output].view(BIT.word)
+        bits = torch.from_numpy(unpack_bits(packed, x.shape[1])).permute(0, 3, 1, 2)
+        _require_none((bits != (x >= 0)) & ~(x.abs() <= _ROUNDING * x.abs().max()), node, "input bits")
+        return bits.to(torch.int8) * 2 - 1
+
+    def _levels(self, node: Node, x: Tensor) -> Tensor:
+        assert node.grid
+        levels = torch.tensor(self._stored[node.output])
+        if traced_layout(x.shape) != "plain":
+            levels = levels.movedim(-1, 1)[:, : x.shape[1]]
+        wanted = x / node.grid.scale
+        slack = _ROUNDING * wanted.nan_to_num(0, 0, 0).abs().max()
+        _require_none((levels - (wanted + node.zero).clamp(LOW, HIGH)).abs() > 0.5 + slack, node, "levels")
+        return levels
+
+
+def _require_none(wrong: Tensor, node: Node, what: str) -> None:
+    if wrong.any():
+        raise EdgepackError(
+            f"{node.layer}: {int(wrong.sum())} of its {wrong.numel()} {what} differ from PyTorch's by more "
+            f"than rounding; {REMEDY}"
+        )
