@@ -34,7 +34,7 @@ def counted(model: Model, costs: LatencyModel, cold: bool, check: bool) -> np.nd
     """`[calls, _COUNTED]`."""
     profile, threads = costs.profile, costs.threads
     with tempfile.TemporaryDirectory(prefix="edgepack-calls-") as folder:
-        bundle = write_bundle(model, profile, threads, Path(folder), library=False, tuned=True, check=check)
+        bundle = write_bundle(model, profile, threads, Path(folder), library=None, tuned=True, check=check)
         job = Job.of(bundle, read_inputs(model), threads=threads, warmup=int(not cold), trace=False)
         counts = QemuRunner(profile, dry=True).run(job).kernel_counts or []
     times = [price(profile, each.usage) for each in counts]

@@ -47,7 +47,7 @@ def time_ratios(board: str, channels: int, side: int) -> tuple[list[float], list
             program = Path(folder) / "run"
             link(assemble(case.network([dense, sparse]), core, quiet=True), profile, program)
             result = runner.run(Job(program, case.inputs, 2, 1, runs=200, warmup=0))
-        expected = case.expected()
+        expected = case.expected
         np.testing.assert_allclose(result.outputs, [expected] * 2, atol=1e-4 * np.abs(expected).max())
         ratios.append(result.kernel_ms[3] / result.kernel_ms[1])
         chosen.append(schedule is ranked[0])

@@ -21,10 +21,7 @@ from edgepack.hardware.timing import price
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import shipped_dir, write_atomic
 
-FITTED = [
-    *("blazeface", "shufflenet_v2", "yolo-fastestv2", "squeezenet", "mobilenet_v3", "mobilenet_v2"),
-    *("mobilenet", "mobilenet_int8", "resnet18", "resnet18_int8"),
-]
+FITTED = ["blazeface", "squeezenet", "mobilenet_v2", "mobilenet", "mobilenet_int8", "resnet18", "resnet18_int8"]
 UNSEEN = ["shufflenet", "mnasnet", "squeezenet_int8", "googlenet"]
 """In no fit, and first counted once the simulator and the cores' tables were settled."""
 
@@ -86,13 +83,17 @@ def validate(profile: Profile, rows: pd.DataFrame, ranges: Ranges) -> tuple[Cost
     return fit(profile, rows[~is_unseen], ranges).cost, pd.concat(held_out)
 
 
+def _engine(peer: str) -> str:
+    return peer if peer == "ncnn" else "XNNPACK"
+
+
 def cost_table(board: str, cost: Cost, rows: pd.DataFrame) -> str:
     """The `[cost]` of a profile, as TOML."""
     values = cost.model_dump(include={"memory_gb_s", "memory_latency_ns", *_ASSUMED})
     for key, threads in {"error": 1, "threaded_error": 4}.items():
         if threads in rows.threads.to_numpy():
             values[key] = rows[rows.threads == threads].error.abs().median()
-    peers = " and ".join(sorted(set(rows.peer))).replace("xnnpack", "XNNPACK")
+    peers = " and ".join(sorted(set(map(_engine, rows.peer)), key=str.lower))
     source = f"a simulation fitted to published times of {peers} on the {board}; the error is on their code"
     lines = [f"{key} = {value:.3g}" for key, value in values.items()]
     return "\n".join(["[cost]", *lines, f"source = {json.dumps(source)}", ""])
@@ -108,7 +109,7 @@ def report(results: dict[str, tuple[Cost, pd.DataFrame]]) -> str:
         for peer, own in rows.groupby("peer"):
             worst = own.iloc[int(own.error.abs().argmax())]
             groups = [own[own.threads == 1], own[own.threads == 4], own[own.network.isin(UNSEEN)]]
-            medians.append([board, str(peer), *map(median, groups), f"{worst.error:+.0%}, {worst.network}"])
+            medians.append([board, _engine(str(peer)), *map(median, groups), f"{worst.error:+.0%}, {worst.network}"])
     return markdown("Fitted figures", ["Board", *(f"`{key}`" for key in keys)], figures) + markdown(
         "Median error on networks left out of the fit (number of times)",
         ["Board", "Peer", "One thread", "Four threads", "Unseen", "Worst"],

@@ -2,6 +2,7 @@
 
 `more_times.csv` adds to ncnn's fp32 table: int8 rows of the same README; the ODROID-XU4's Cortex-A15s, from
 Tencent/ncnn#4175; and XNNPACK's MobileNets, from its README at fd2d933 and (one thread) google/XNNPACK#970.
+The rows for LiteRT are Arm's times of ExecuTorch, which runs the same XNNPACK; their threads are inferred.
 """
 
 import tempfile
@@ -61,14 +62,14 @@ def counted(data: Path, networks: Sequence[str], boards: Sequence[str]) -> pd.Da
     times = pd.concat([fp32, read_table(Path(__file__).with_name("more_times.csv"))], join="inner")
     times = times.assign(suffix=np.where(times.board.str.endswith(_32_BIT), "-32bit", ""))
     times["board"] = times.board.str.removesuffix(_32_BIT)
-    times = times[times.board.isin(boards) & (times.network.isin(networks) | (times.peer == "xnnpack"))]
+    times = times[times.board.isin(boards) & (times.network.isin(networks) | (times.peer != "ncnn"))]
     rows = times[["board", "suffix", "peer", "network", "threads"]].to_numpy().tolist()
     return times.assign(usage=[_count(data, *row) for row in track(rows, "Counting the published runs")])
 
 
 def _count(data: Path, name: str, suffix: str, peer: str, network: str, threads: int) -> Usage:
     board, plain = BOARDS[name], network.removesuffix("_int8")
-    if peer == "xnnpack":
+    if peer != "ncnn":
         workload = MOBILENET_V1 if plain == "mobilenet" else WORKLOADS[plain]
         task = convert(workload).task(peer, "fp32" if plain == network else "int8", threads)
         return peers.count(task, board.emulated(suffix))

@@ -1,48 +1,98 @@
-"""Writes the shipped records in tuning/, for the zoo and the workloads.
+"""Writes the shipped records in tuning/, for the workloads and the zoo, in fp32 and int8.
 
-python -m benchmarks.tune_zoo [BOARD ...]
+    python -m benchmarks.tune_zoo [--board pi4] [--precision int8] [--no-zoo] [--minutes 30]
 
-Only those that beat the default are shipped. All stay in build/tuning, from which an interrupted run resumes:
-delete that folder when the kernels have changed.
+Shapes are taken in order of their share of their network's time. Only records that beat the default are
+shipped. All stay in the cache, from which a run resumes for as long as the kernels and costs are the same.
 """
 
-import sys
+import time
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Annotated
 
-from benchmarks.workloads import WORKLOADS
+import typer
+
+from benchmarks.compare import chosen, run
+from benchmarks.ours import model_of
+from benchmarks.workloads import HELD_OUT, WORKLOADS, Workload
+from edgepack.boards.qemu import QemuRunner
 from edgepack.compiler.tuning import read_records, write_records
-from edgepack.graph.counts import total_macs
-from edgepack.hardware.catalogue import load_profile
-from edgepack.hardware.core import Core
-from edgepack.measure.tuner import tune
-from edgepack.models.model import Model
+from edgepack.graph.graph import Graph
+from edgepack.hardware.catalogue import list_boards, load_profile
+from edgepack.hardware.profile import Profile
+from edgepack.kernels.schedules import Chain
+from edgepack.measure.latency import LatencyModel
+from edgepack.measure.tuner import tune_chains
 from edgepack.models.zoo import ZOO
+from edgepack.util.digests import digest, sources_digest
+from edgepack.util.files import cache_dir, shipped_dir
 
-BOARDS = ["pi4", "odroid", "pi3", "pi5", "odroid-little"]
-"""One for each core: the A72, A15, A53, A76 and A7."""
-_LARGE_MACS = 2.5e9
-_ROOT = Path(__file__).parents[1]
+PRECISIONS = ["fp32", "int8"]
+_MOST_MACS = 250e6  # of a shape: emulating more takes minutes
+_PACKAGE = Path(__file__).parents[1] / "edgepack"
 
 
-def models() -> Iterator[Model]:
+def profiles() -> list[Profile]:
+    """One for each file of records, which is for an instruction set and a core."""
+    emulated = [profile for profile in list_boards() if profile.qemu_cpu]
+    return list({(profile.isa, profile.core): profile for profile in reversed(emulated)}.values())
+
+
+def workloads(zoo: bool) -> Iterator[Workload]:
     """Weights play no part in tuning."""
-    for name, workload in WORKLOADS.items():
-        yield Model(workload.create(), [workload.shape], name)
-    zoo = [Model(entry.create().eval(), [entry.input_shape], name) for name, entry in ZOO.items()]
-    yield from sorted(zoo, key=lambda model: total_macs(model.graph))
+    yield from (workload for workload in WORKLOADS.values() if workload.peers)
+    for name, entry in ZOO.items() if zoo else ():
+        if name not in HELD_OUT | WORKLOADS:
+            yield Workload(entry.create, entry.input_shape)
 
 
-def main(boards: list[str]) -> None:
-    for model in models():
-        trials = 4 if total_macs(model.graph) < _LARGE_MACS else 2
-        for board in boards:
-            tuned = tune(model, load_profile(board), trials=trials, out=_ROOT / "build/tuning")
-            print(f"{model.name} on {board}: {tuned.new} new shapes", flush=True)
-    for core in (Core.of(load_profile(board)) for board in boards):
-        records = read_records(_ROOT / "build/tuning", core)
-        write_records(_ROOT / "tuning", core, {key: each for key, each in records.items() if each.schedule})
+def shares(costs: LatencyModel, graph: Graph) -> Counter[Chain]:
+    """Of the network's time."""
+    network = costs.lower(graph, tuned=False)
+    times, found = costs.network_ms(network), Counter[Chain]()
+    for step, ms in zip(network.steps, times, strict=True):
+        if step.chain and step.macs <= _MOST_MACS:
+            found.update({step.chain: ms / sum(times)})
+    return found
+
+
+def main(
+    board: Annotated[list[str] | None, typer.Option(help="Repeatable. Default: each kind of core.")] = None,
+    precision: Annotated[list[str] | None, typer.Option(help=f"Repeatable: {', '.join(PRECISIONS)}.")] = None,
+    zoo: Annotated[bool, typer.Option(help="The zoo's networks besides the workloads.")] = True,
+    share: Annotated[float, typer.Option(help="Leave out shapes with less of their network's time.")] = 0.03,
+    trials: Annotated[int, typer.Option(min=2)] = 4,
+    minutes: Annotated[float, typer.Option(help="Stop after this long, and ship what is done.")] = 1e9,
+) -> None:
+    """Tune under QEMU."""
+    deadline = time.monotonic() + 60 * minutes
+    code = [sources_digest(_PACKAGE / name, "*") for name in ("kernels", "hardware")]
+    folder = cache_dir("tuning") / digest(code)
+    models = [LatencyModel(each, each.cores) for each in (map(load_profile, board) if board else profiles())]
+    wanted: list[tuple[float, LatencyModel, Chain]] = []
+    for workload in workloads(zoo):
+        for name in chosen("precision", precision, PRECISIONS):
+            graph = model_of(workload, name).graph
+            wanted += [
+                (s, costs, c) for costs in models for c, s in shares(costs, graph).items() if s >= share
+            ]
+    wanted.sort(key=lambda each: -each[0])
+    try:
+        for index, (_, costs, chain) in enumerate(wanted):
+            if time.monotonic() > deadline:
+                break
+            runner = QemuRunner(costs.profile, count=False)
+            gain = tune_chains(runner, costs.core, [chain], folder, trials).records[chain.key].gain
+            print(
+                f"{index + 1} of {len(wanted)}, {costs.profile.name}: {gain:.2f} on {chain.key}", flush=True
+            )
+    finally:
+        for costs in models:
+            winners = {key: each for key, each in read_records(folder, costs.core).items() if each.schedule}
+            write_records(shipped_dir("tuning"), costs.core, winners)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or BOARDS)
+    run(main)

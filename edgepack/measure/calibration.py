@@ -57,8 +57,12 @@ def calibrate(
             raise EdgepackError(
                 f"calibrating needs real times, and QEMU has none; give the --host of a {profile.name}"
             )
+        if runner.timing == "emulated":
+            raise EdgepackError(
+                f"{runner.host} is an emulated machine, whose times say nothing; use a real board"
+            )
         earlier = read_calibration(profile)
-        counts = sorted({min(count, profile.cores) for count in threads or (1, profile.cores)})
+        counts = sorted({min(count, runner.cores) for count in threads or (1, runner.cores)})
         models = list(networks or probe_networks())
         timed = time_networks(runner, models, counts)
     fits = {count: fit_scales(timed[count]) for count in counts}
@@ -87,10 +91,6 @@ def time_networks(runner: Runner, models: Sequence[Model], threads: Sequence[int
         visits = product(range(1 if runner.host else _TURNS), range(len(jobs)), threads)
         for turn, number, count in progress.track(list(visits), "Timing them"):
             result = runner.run(replace(jobs[number], threads=count))
-            if result.timing != "measured":
-                raise EdgepackError(
-                    "this host is an emulated machine, whose times say nothing; use a real board"
-                )
             if turn == 0:
                 verify(models[number], jobs[number].inputs, result.outputs, result.trace)
             turns[number, count].append(np.array([statistics.median(result.samples_ms), *result.kernel_ms]))

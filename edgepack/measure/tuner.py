@@ -3,13 +3,13 @@
 import hashlib
 import math
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, Unpack
 
-import numpy as np
 from filelock import FileLock
 
 from edgepack.boards.qemu import QemuRunner
@@ -21,7 +21,7 @@ from edgepack.formats.preprocessing import PreprocessingSource
 from edgepack.formats.project import tuning_folder
 from edgepack.hardware.core import Core
 from edgepack.hardware.profile import Profile
-from edgepack.hardware.timing import METHOD
+from edgepack.hardware.timing import METHOD, Usage
 from edgepack.kernels.schedules import Chain, Schedule, blend, conv_kernel, default_schedule, ranked_schedules
 from edgepack.measure.latency import LatencyModel
 from edgepack.measure.tuning_case import TuningCase
@@ -35,8 +35,6 @@ _RUNS = 30
 _SETTING = {"features", "vector_lanes", "cores", "l1_bytes", "l2_bytes", "llc_bytes"}
 _PROGRAM_BYTES = 160 << 20
 """For all candidates of a shape together, so that the smallest board can hold them."""
-_TOLERANCE = 1e-4
-"""Of the largest output, for one chain on noise."""
 _NOISE = 1.01
 """A gain below this may be chance, and the default stays."""
 _HOPELESS = 1.3
@@ -79,30 +77,37 @@ def tune(
     graph = with_preprocessing(opened, preprocessing).graph
     folder = Path(out) if out else tuning_folder()
     with target.open() as runner:
-        costs = LatencyModel.load(runner.profile, threads)
-        core = costs.core
-        path = tuning.records_path(folder, core)
-        refuse_overwrite([path], [model, weights, board, *ssh.values()])
-        steps = costs.lower(graph, tuned=False).steps
-        chains = {step.chain.key: step.chain for step in steps if step.chain}
-        records = tuning.read_records(folder, core)
-        timing = "estimated" if runner.timing == "estimated" else "measured"
-        setting = runner.profile.model_dump(include=_SETTING), core.count, trials, METHOD
-        digest = hashlib.sha256(repr(setting).encode()).hexdigest()[:12]
-        done = {
-            key
-            for key, record in records.items()
-            if (record.timing, record.setting) == (timing, digest)
-            or (record.timing, timing) == ("measured", "estimated")
-        }
-        missing = [key for key in chains if again or key not in done]
-        for key in progress.track(missing, f"Tuning {len(missing)} of {len(chains)} shapes for {core.name}"):
-            record = _tune_chain(runner, core, chains[key], trials).model_copy(update={"setting": digest})
-            # Another run may be tuning another model into the same file.
-            with FileLock(cache_dir("locks") / "tuning.lock"):
-                records = tuning.read_records(folder, core) | {key: record}
-                tuning.write_records(folder, core, records)
-    return Tuned(path, {key: records[key] for key in chains}, len(missing))
+        costs = LatencyModel.load(runner.profile, min(threads or runner.cores, runner.cores))
+        refuse_overwrite([tuning.records_path(folder, costs.core)], [model, weights, board, *ssh.values()])
+        if runner.timing == "emulated":
+            progress.note(
+                f"{runner.host} is a QEMU machine, so schedules are judged by counts, not by its clock."
+            )
+        chains = [step.chain for step in costs.lower(graph, tuned=False).steps if step.chain]
+        return tune_chains(runner, costs.core, chains, folder, trials, again)
+
+
+def tune_chains(
+    runner: Runner, core: Core, wanted: Iterable[Chain], folder: Path, trials: int, again: bool = False
+) -> Tuned:
+    chains, records = {chain.key: chain for chain in wanted}, tuning.read_records(folder, core)
+    timing = "measured" if runner.timing == "measured" else "estimated"
+    setting = runner.profile.model_dump(include=_SETTING), core.count, trials, METHOD
+    digest = hashlib.sha256(repr(setting).encode()).hexdigest()[:12]
+    done = {
+        key
+        for key, record in records.items()
+        if (record.timing, record.setting) == (timing, digest)
+        or (record.timing, timing) == ("measured", "estimated")
+    }
+    missing = [key for key in chains if again or key not in done]
+    for key in progress.track(missing, f"Tuning {len(missing)} of {len(chains)} shapes for {core.name}"):
+        record = _tune_chain(runner, core, chains[key], trials).model_copy(update={"setting": digest})
+        # Another run may be tuning another model into the same file.
+        with FileLock(cache_dir("locks") / "tuning.lock"):
+            records = tuning.read_records(folder, core) | {key: record}
+            tuning.write_records(folder, core, records)
+    return Tuned(tuning.records_path(folder, core), {key: records[key] for key in chains}, len(missing))
 
 
 def candidates(core: Core, chain: Chain) -> Iterator[Schedule]:
@@ -127,35 +132,51 @@ def _bytes_of(core: Core, chain: Chain) -> float:
     return weights + last.out_dtype.nbytes(chain.batch * math.prod(last.window.out) * last.out_channels)
 
 
-def _tune_chain(runner: Runner, core: Core, chain: Chain, trials: int) -> tuning.Record:
-    """All candidates run as the calls of one program, so that a board is visited once for a shape."""
-    fitting = max(1, min(trials, int(_PROGRAM_BYTES // _bytes_of(core, chain))))
-    schedules = list(islice(candidates(core, chain), fitting))
-    # The first call alone finds the scratch out of cache, so the default runs twice and counts once.
-    schedules.insert(0, schedules[0])
-    case = TuningCase(chain)
-    network = case.network([conv_kernel(core, chain, schedule) for schedule in schedules])
-    counted = runner.timing == "estimated"
+@contextmanager
+def _job(profile: Profile, core: Core, case: TuningCase, schedules: Sequence[Schedule]) -> Iterator[Job]:
+    """All run as the calls of one program, so that a board is visited once for a shape."""
+    network = case.network([conv_kernel(core, case.chain, schedule) for schedule in schedules])
     with tempfile.TemporaryDirectory(prefix="edgepack-tune-") as folder:
         program = Path(folder) / "run"
-        link.link(assemble(network, core, quiet=True), runner.profile, program)
-        job = Job(program, case.inputs, len(schedules), core.count, runs=_RUNS, warmup=0 if counted else 3)
-        result = runner.run(job)
-        scores = result.kernel_ms[1::2]
-        if counted and core.count > 1:
-            # Judge them as the default was chosen: with the time on one thread too.
-            alone = QemuRunner(runner.profile, dry=True).run(replace(job, threads=1)).kernel_ms[1::2]
-            scores = [blend(core.count, *times) for times in zip(scores, alone, strict=True)]
-    expected = case.expected()
-    limit = _TOLERANCE * np.abs(expected).max()
-    right = [i for i, output in enumerate(result.outputs) if np.abs(output - expected).max() <= limit]
-    if 1 not in right:
+        link.link(assemble(network, core, quiet=True), profile, program)
+        dtypes = [dtype for _, _, dtype in network.inputs]
+        yield Job(program, case.inputs, len(schedules), core.count, runs=0, warmup=0, input_dtypes=dtypes)
+
+
+def _counted_scores(core: Core, job: Job) -> list[float]:
+    """As the default was chosen: with the time on one thread too, here that of the shares one by one."""
+    result = QemuRunner(core.costs.profile, dry=True).run(replace(job, runs=1))
+    alone = [
+        core.costs.counted_ms(Usage([[share] for stage in counts.usage.stages for share in stage]))[0]
+        for counts in result.kernel_counts or []
+    ]
+    return [blend(core.count, *times) for times in zip(result.kernel_ms, alone, strict=True)]
+
+
+def _tune_chain(runner: Runner, core: Core, chain: Chain, trials: int) -> tuning.Record:
+    fitting = max(1, min(trials, int(_PROGRAM_BYTES // _bytes_of(core, chain))))
+    schedules, case = list(islice(candidates(core, chain), fitting)), TuningCase(chain)
+    is_timed = runner.timing == "measured"
+    # The first call alone finds the scratch out of cache, so the default runs twice and counts once.
+    with _job(runner.profile, core, case, [schedules[0], *schedules]) as job:
+        timed = runner.run(replace(job, runs=_RUNS, warmup=3)) if is_timed else None
+        scores = (timed.kernel_ms if timed else _counted_scores(core, job))[3::2]
+
+    def is_right(index: int) -> bool:
+        """A count skips the arithmetic, which is slow to emulate, so then only a winner does it."""
+        if timed:
+            return case.is_right(timed.outputs[index + 1])
+        with _job(runner.profile, core, case, [schedules[index]]) as job:
+            return case.is_right(runner.run(job).outputs[0])
+
+    if timed and not is_right(0):
         raise EdgepackError(
             f"the default kernel for {chain.key} gives a wrong output; report this as a fault"
         )
-    best = min((i for i in right if i), key=lambda i: scores[i] * (_NOISE if i > 1 else 1))
+    ranked = sorted(range(len(scores)), key=lambda i: scores[i] * (_NOISE if i else 1))
+    best = next(i for i in ranked if i == 0 or is_right(i))
     return tuning.Record(
-        schedule=schedules[best] if best > 1 else None,
-        timing="measured" if result.timing == "measured" else "estimated",
-        gain=round(scores[1] / max(scores[best], 1e-9), 3),
+        schedule=schedules[best] if best else None,
+        timing="measured" if timed else "estimated",
+        gain=round(scores[0] / max(scores[best], 1e-9), 3),
     )

@@ -1,6 +1,6 @@
 """A chain of convolutions with seeded weights, as a program that runs it with several kernels."""
 
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -17,6 +17,9 @@ from edgepack.util.dtype import FLOAT32
 
 SHARED_BYTES = 64 << 20
 """Kernels that pack weights of this size alike share them."""
+
+_TOLERANCE = 1e-4
+"""Of the largest output, for one chain on noise."""
 
 
 class TuningCase:
@@ -68,6 +71,10 @@ class TuningCase:
             steps, [(source, self.inputs[0].shape, FLOAT32), (residual, self.out_shape, FLOAT32)], outputs
         )
 
+    def is_right(self, output: np.ndarray) -> bool:
+        return bool(np.abs(output - self.expected).max() <= _TOLERANCE * np.abs(self.expected).max())
+
+    @cached_property
     def expected(self) -> np.ndarray:
         """By PyTorch."""
         x, residual = (torch.from_numpy(array).permute(0, 3, 1, 2) for array in self.inputs)
