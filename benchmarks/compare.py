@@ -3,7 +3,7 @@
     python -m benchmarks.compare [--board pi4] [--workload resnet56] [--bundles FOLDER]
 
 ARM boards are estimated from counts under QEMU, which are kept in the cache; the host is timed. Every output
-is checked against PyTorch.
+is checked against PyTorch, unless --no-check is given.
 """
 
 import json
@@ -14,17 +14,18 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Annotated
 
 import torch
 import typer
 
-from benchmarks import peers, tables
+from benchmarks import counts, peers, tables
 from benchmarks.convert import Converted, convert
+from benchmarks.ours import model_of
 from benchmarks.sysroot import remembered
-from benchmarks.tables import PEER_NAMES, Entrant, Figures
+from benchmarks.tables import PEER_NAMES, PRECISIONS, Entrant, Figures
 from benchmarks.workloads import COMPARED
 from edgepack.boards.local import LocalRunner
 from edgepack.boards.qemu import QemuRunner
@@ -35,9 +36,7 @@ from edgepack.formats.bundle import Bundle, open_bundle
 from edgepack.hardware import timing
 from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.profile import Profile
-from edgepack.models.model import Model
-from edgepack.models.sources import open_model
-from edgepack.util.digests import checksum, code_digest, digest
+from edgepack.util.digests import digest
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import note
 
@@ -53,6 +52,11 @@ class Choice:
     engines: Sequence[str]
     precisions: Sequence[str]
     bundles: Path | None
+    threads: Sequence[int] = (1, THREADS)
+    check: bool = True
+
+    def threads_on(self, profile: Profile) -> list[int]:
+        return sorted({min(count, profile.cores) for count in self.threads})
 
 
 class Contest:
@@ -61,14 +65,11 @@ class Contest:
     def __init__(self, name: str, choice: Choice, folder: Path) -> None:
         self.name, self.workload, self.choice, self.folder = name, COMPARED[name], choice, folder
         self.inputs = [self.workload.example_input()]
+        self._model = cache(partial(model_of, self.workload))
 
     @cached_property
     def converted(self) -> Converted:
         return convert(self.workload)
-
-    @cached_property
-    def _model(self) -> Model:
-        return open_model(self.workload.create(), example_input=torch.from_numpy(self.inputs[0]))
 
     def tasks(self, profile: Profile) -> dict[Entrant, peers.Task]:
         return {
@@ -78,18 +79,21 @@ class Contest:
         }
 
     def bundles(self, profile: Profile) -> dict[Entrant, Bundle]:
+        """edgepack runs in each precision that a peer does; a binary network only as it is."""
         found = {}
-        if "edgepack" in self.choice.engines:
-            out = self.folder / profile.name / self.name
-            found[Entrant("edgepack")] = build(self._model, profile, out, library=False, check=False)
-        if folder := self.choice.bundles:
+        raced = {precision for _, precision in peers.entrants(profile)} if self.workload.peers else {"fp32"}
+        for precision in self.choice.precisions if "edgepack" in self.choice.engines else ():
+            if precision in raced:
+                out, model = self.folder / profile.name / self.name / precision, self._model(precision)
+                found[Entrant("edgepack", precision)] = build(model, profile, out, library=False, check=False)
+        if (folder := self.choice.bundles) and (folder / profile.name / self.name).exists():
             found[Entrant(f"`{folder.name}`")] = open_bundle(folder / profile.name / self.name)
         return found
 
-    def run(self, bundle: Bundle, runner: Runner, threads: int) -> list[float]:
+    def run(self, entrant: Entrant, bundle: Bundle, runner: Runner, threads: int) -> list[float]:
         """The milliseconds of each inference, if the runner takes any, once the outputs are found right."""
         result = runner.run(Job.of(bundle, self.inputs, threads=threads, runs=RUNS, warmup=WARMUP))
-        verify(self._model, self.inputs, result.outputs, result.trace)
+        verify(self._model(entrant.precision), self.inputs, result.outputs, result.trace)
         return result.samples_ms
 
     def time_peer(self, task: peers.Task, threads: int) -> list[float]:
@@ -97,19 +101,10 @@ class Contest:
         self.converted.check(task, report.outputs)
         return report.samples_ms
 
-    def estimate(self, bundle: Bundle, profile: Profile, threads: Sequence[int]) -> list[tuple[float, int]]:
-        """Milliseconds and bytes of traffic, on each number of threads."""
-
-        def compute() -> str:
-            self.run(bundle, QemuRunner(profile, count=False), threads[-1])
-            jobs = [Job.of(bundle, self.inputs, threads=count, trace=False) for count in threads]
-            results = map(QemuRunner(profile, dry=True).run, jobs)
-            return json.dumps(
-                [(r.samples_ms[0], sum(c.traffic_bytes or 0 for c in r.kernel_counts or [])) for r in results]
-            )
-
-        key = digest(checksum(bundle.program), self.name, profile, threads, code_digest())
-        return json.loads(remembered(f"edgepack-{key}", compute))
+    def check_own(self, entrant: Entrant, bundle: Bundle, profile: Profile) -> None:
+        """Once for each program."""
+        key, runner = digest(bundle.manifest.sha256, profile.qemu_cpu), QemuRunner(profile, count=False)
+        remembered(f"checked-{key}", lambda: json.dumps(self.run(entrant, bundle, runner, profile.cores)))
 
     def check_peer(self, task: peers.Task, profile: Profile) -> tuple[float, bool]:
         """The peer's error under QEMU, and whether it left XNNPACK. A count skips the arithmetic."""
@@ -126,30 +121,43 @@ def _times(title: str, board: str, figures: Figures) -> str:
     return tables.plain(f"{board}: {title}", figures) + tables.ratios(board, figures)
 
 
-def estimated_tables(contests: list[Contest], profile: Profile) -> str:
-    threads = [1, min(THREADS, profile.cores)]
+def _sizes(board: str, sizes: Figures) -> str:
+    return tables.plain(f"{board}: MB of edgepack's programs", sizes) if sizes else ""
+
+
+def _megabytes(bundle: Bundle) -> list[float]:
+    return [bundle.program.stat().st_size / 1e6]
+
+
+def estimated_tables(contests: list[Contest], profile: Profile, choice: Choice) -> str:
+    threads = choice.threads_on(profile)
     times: Figures = defaultdict(dict)
     traffic: Figures = defaultdict(dict)
+    sizes: Figures = defaultdict(dict)
     errors: dict[str, float] = defaultdict(float)
     outside: dict[str, None] = {}
     for contest in contests:
-        estimates = {}
+        usages = {}
         for entrant, bundle in contest.bundles(profile).items():
             note(f"Counting {entrant} on {contest.name} for {profile.name}")
-            estimates[entrant] = contest.estimate(bundle, profile, threads)
+            if choice.check:
+                contest.check_own(entrant, bundle, profile)
+            usages[entrant] = [counts.count(bundle, contest.inputs, profile, count) for count in threads]
+            sizes[contest.name][entrant] = _megabytes(bundle)
         for entrant, task in contest.tasks(profile).items():
             note(f"Counting {entrant} on {contest.name} for {profile.name}")
-            error, outside_xnnpack = contest.check_peer(task, profile)
-            errors[entrant.precision] = max(errors[entrant.precision], error)
-            outside |= {contest.name: None} if outside_xnnpack else {}
-            usages = [peers.count(replace(task, threads=count), profile) for count in threads]
-            estimates[entrant] = [(timing.price(profile, each).ms, each.traffic_bytes) for each in usages]
-        for entrant, pairs in estimates.items():
-            times[contest.name][entrant] = [ms for ms, _ in pairs]
-            traffic[contest.name][entrant] = [size / 1e6 for _, size in pairs]
-    on = f"on 1 / {threads[1]} threads"
+            if choice.check:
+                error, outside_xnnpack = contest.check_peer(task, profile)
+                errors[entrant.precision] = max(errors[entrant.precision], error)
+                outside |= {contest.name: None} if outside_xnnpack else {}
+            usages[entrant] = [peers.count(replace(task, threads=count), profile) for count in threads]
+        for entrant, counted in usages.items():
+            times[contest.name][entrant] = [timing.price(profile, each).ms for each in counted]
+            traffic[contest.name][entrant] = [each.traffic_bytes / 1e6 for each in counted]
+    on = f"on {' / '.join(map(str, threads))} threads"
     text = _times(f"estimated ms {on}", profile.name, times)
     text += tables.plain(f"{profile.name}: simulated MB to and from memory {on}", traffic)
+    text += _sizes(profile.name, sizes) + "The outputs were not checked.\n\n" * (not choice.check)
     if errors:
         largest = ", ".join(f"{error:.2g} in {precision}" for precision, error in errors.items())
         text += f"The peers' largest relative errors from PyTorch: {largest}.\n\n"
@@ -158,13 +166,15 @@ def estimated_tables(contests: list[Contest], profile: Profile) -> str:
     return text
 
 
-def timed_tables(contests: list[Contest], profile: Profile, rounds: int) -> str:
+def timed_tables(contests: list[Contest], profile: Profile, choice: Choice, rounds: int) -> str:
     """The engines take turns, so that a busy spell on the machine falls on all of them."""
-    threads = sorted({1, min(THREADS, profile.cores)})
+    threads = choice.threads_on(profile)
+    sizes: Figures = defaultdict(dict)
     timers: dict[tuple[str, Entrant], Callable[[int], list[float]]] = {}
     for contest in contests:
         for entrant, bundle in contest.bundles(profile).items():
-            timers[contest.name, entrant] = partial(contest.run, bundle, LocalRunner(profile))
+            timers[contest.name, entrant] = partial(contest.run, entrant, bundle, LocalRunner(profile))
+            sizes[contest.name][entrant] = _megabytes(bundle)
         for entrant, task in contest.tasks(profile).items():
             timers[contest.name, entrant] = partial(contest.time_peer, task)
     samples: dict[tuple[str, Entrant, int], list[float]] = defaultdict(list)
@@ -178,7 +188,7 @@ def timed_tables(contests: list[Contest], profile: Profile, rounds: int) -> str:
     for name, entrant in timers:
         medians[name][entrant] = [statistics.median(samples[name, entrant, count]) for count in threads]
     title = f"measured median ms on {' / '.join(map(str, threads))} threads"
-    text = _times(title, f"host ({profile.core})", medians)
+    text = _times(title, f"host ({profile.core})", medians) + _sizes("host", sizes)
     return text + f"Load average before timing: {load:.1f}, on {os.cpu_count()} CPUs.\n\n"
 
 
@@ -194,7 +204,7 @@ def with_rivals(workloads: list[str] | None) -> list[str]:
     return [name for name in COMPARED if any(name in (each, COMPARED[each].rival) for each in names)]
 
 
-ENGINES, PRECISIONS = ["edgepack", *PEER_NAMES], ["fp32", "fp16", "int8"]
+ENGINES = ["edgepack", *PEER_NAMES]
 Boards = Annotated[list[str] | None, typer.Option(help=f"Repeatable. Default: {', '.join(BOARDS)}.")]
 Workloads = Annotated[list[str] | None, typer.Option(help=f"Repeatable: {', '.join(COMPARED)}.")]
 
@@ -203,34 +213,35 @@ def main(
     board: Boards = None,
     workload: Workloads = None,
     engine: Annotated[list[str] | None, typer.Option(help=f"Repeatable: {', '.join(ENGINES)}.")] = None,
-    precision: Annotated[
-        list[str] | None, typer.Option(help=f"Of the peers. Repeatable: {', '.join(PRECISIONS)}.")
-    ] = None,
+    precision: Annotated[list[str] | None, typer.Option(help=f"Repeatable: {', '.join(PRECISIONS)}.")] = None,
     bundles: Annotated[
         Path | None, typer.Option(help="Adds the programs in FOLDER/BOARD/WORKLOAD; see benchmarks.bundles.")
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, help=f"Turns on the host, of {RUNS} inferences each.")] = 5,
+    threads: Annotated[list[int] | None, typer.Option(min=1, help="Repeatable. Default: 1 and 4.")] = None,
+    check: Annotated[bool, typer.Option(help="Under QEMU, the outputs cost more than the counts.")] = True,
 ) -> None:
     """Compare edgepack with its peers. Installs them in edgepack's cache folder."""
     choice = Choice(
         chosen("engine", engine, ENGINES),
         chosen("precision", precision, PRECISIONS),
         bundles and bundles.resolve(),
+        threads or Choice.threads,
+        check,
     )
     names, profiles = with_rivals(workload), [load_profile(name) for name in board or BOARDS]
     with tempfile.TemporaryDirectory(prefix="edgepack-compare-") as folder:
         contests = [Contest(name, choice, Path(folder)) for name in names]
         for profile in profiles:
             if profile.qemu_cpu is None:
-                print(timed_tables(contests, profile, rounds), end="", flush=True)
+                print(timed_tables(contests, profile, choice, rounds), end="", flush=True)
             else:
-                print(estimated_tables(contests, profile), end="", flush=True)
+                print(estimated_tables(contests, profile, choice), end="", flush=True)
 
 
 def run(command: Callable[..., None]) -> None:
-    torch.set_num_threads(
-        1
-    )  # or the last bits of the weights, and so the cache's keys, vary with the threads
+    # Or the last bits of the weights, and so the cache's keys, vary with the threads.
+    torch.set_num_threads(1)
     try:
         typer.run(command)
     except EdgepackError as error:

@@ -7,7 +7,9 @@ import sys
 import tempfile
 import warnings
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -47,7 +49,7 @@ class Converted:
             "ncnn": (f"{stored}.ncnn.param", f"{stored}.ncnn.bin"),
             "litert": (f"{precision}.tflite", None),
             "xnnpack": (f"{stored}.xnnpack.json", f"{stored}.xnnpack.bin"),
-            "onnxruntime": ("fp32.onnx", None),
+            "onnxruntime": (f"{stored}.onnx", None),
         }[peer]
         source = self.folder / f"input-{_layout(peer)}.bin"
         weights = weights and str(self.folder / weights)
@@ -117,6 +119,7 @@ def convert(workload: Workload) -> Converted:
         size = CALIBRATION_SAMPLES, *workload.shape[1:]
         calibration = np.random.default_rng(2).standard_normal(size, dtype=np.float32)
         _write_ncnn(traced, calibration, folder)
+        _write_onnx_int8(calibration, folder)
         _write_channels_last(layers.record(module, torch.from_numpy(calibration)), folder)
 
     # The outputs stand for the architecture.
@@ -135,6 +138,20 @@ def _write_ncnn(traced: torch.jit.ScriptModule, calibration: np.ndarray, folder:
         call(host_packages() / "pnnx" / "pnnx", "model.pt", *options, cwd=Path(name))
     (folder / "int8.ncnn.param").write_text(ncnn_int8.int8_param(param.read_text()))
     (folder / "int8.ncnn.bin").write_bytes(ncnn_int8.int8_weights(param, weights, calibration))
+
+
+def _write_onnx_int8(calibration: np.ndarray, folder: Path) -> None:
+    """By ONNX Runtime's own quantiser, with the unsigned activations that its x86 kernels are quickest on."""
+    onnx, quantization = import_module("onnx"), import_module("onnxruntime.quantization")
+    model = onnx.load(folder / "fp32.onnx")
+    feeds = ({model.graph.input[0].name: x[None]} for x in calibration)
+    quantization.quantize_static(
+        model,
+        folder / "int8.onnx",
+        SimpleNamespace(get_next=lambda: next(feeds, None)),
+        per_channel=True,
+        activation_type=quantization.QuantType.QUInt8,
+    )
 
 
 def _write_channels_last(network: layers.Network, folder: Path) -> None:

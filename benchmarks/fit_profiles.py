@@ -21,7 +21,15 @@ from edgepack.hardware.timing import price
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import shipped_dir, write_atomic
 
-FITTED = ["blazeface", "squeezenet", "mobilenet_v2", "mobilenet", "mobilenet_int8", "resnet18", "resnet18_int8"]
+FITTED = [
+    "blazeface",
+    "squeezenet",
+    "mobilenet_v2",
+    "mobilenet",
+    "mobilenet_int8",
+    "resnet18",
+    "resnet18_int8",
+]
 UNSEEN = ["shufflenet", "mnasnet", "squeezenet_int8", "googlenet"]
 """In no fit, and first counted once the simulator and the cores' tables were settled."""
 
@@ -109,7 +117,9 @@ def report(results: dict[str, tuple[Cost, pd.DataFrame]]) -> str:
         for peer, own in rows.groupby("peer"):
             worst = own.iloc[int(own.error.abs().argmax())]
             groups = [own[own.threads == 1], own[own.threads == 4], own[own.network.isin(UNSEEN)]]
-            medians.append([board, _engine(str(peer)), *map(median, groups), f"{worst.error:+.0%}, {worst.network}"])
+            medians.append(
+                [board, _engine(str(peer)), *map(median, groups), f"{worst.error:+.0%}, {worst.network}"]
+            )
     return markdown("Fitted figures", ["Board", *(f"`{key}`" for key in keys)], figures) + markdown(
         "Median error on networks left out of the fit (number of times)",
         ["Board", "Peer", "One thread", "Four threads", "Unseen", "Worst"],

@@ -70,6 +70,8 @@ def entrants(profile: Profile) -> list[tuple[str, Precision]]:
     pairs = [(peer, precision) for precision in precisions for peer in peers]
     if profile.isa != "armv7":
         pairs.insert(len(peers), ("onnxruntime", "fp32"))
+    if profile.is_native:
+        pairs.append(("onnxruntime", "int8"))
     return pairs
 
 

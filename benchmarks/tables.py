@@ -7,6 +7,8 @@ from benchmarks.workloads import COMPARED
 
 PEER_NAMES = {"ncnn": "ncnn", "litert": "LiteRT", "xnnpack": "XNNPACK", "onnxruntime": "ONNX Runtime"}
 
+PRECISIONS = ["fp32", "fp16", "int8"]
+
 
 class Entrant(NamedTuple):
     engine: str
@@ -14,7 +16,7 @@ class Entrant(NamedTuple):
     precision: str = "fp32"
 
     def __str__(self) -> str:
-        return f"{PEER_NAMES[self.engine]} {self.precision}" if self.engine in PEER_NAMES else self.engine
+        return f"{PEER_NAMES.get(self.engine, self.engine)} {self.precision}"
 
 
 Row = dict[Entrant, Sequence[float]]
@@ -54,17 +56,28 @@ def plain(title: str, figures: Figures) -> str:
 
 def ratios(title: str, figures: Figures) -> str:
     """edgepack's time as a share of others'. A peer's user would run the dense model instead."""
-    own = [entrant for entrant in _entrants(figures) if entrant.engine not in PEER_NAMES]
-    if not own:
-        return ""
-    header = ["Workload", *map(str, own[1:]), "Fastest fp32 peer", "Fastest peer"]
+    releases = [each for each in _entrants(figures) if each.engine not in ("edgepack", *PEER_NAMES)]
+    header = [
+        "Workload",
+        *map(str, releases),
+        *(f"Fastest {each} peer" for each in PRECISIONS),
+        "Fastest peer",
+    ]
     rows = []
     for name, row in figures.items():
         dense = figures.get(COMPARED[name].rival or "", {})
-        others = [[row[entrant]] for entrant in own[1:]]
-        others += [_peers(row, "fp32"), _peers(row), _peers(dense, "fp32"), _peers(dense)]
-        rows.append([name, *(_shares(row[own[0]], each) for each in others)])
+        others = [[row[each]] if each in row else [] for each in releases]
+        others += [
+            *(_peers(row, each) for each in PRECISIONS),
+            _peers(row),
+            _peers(dense, "fp32"),
+            _peers(dense),
+        ]
+        for own in (each for each in row if each.engine == "edgepack"):
+            rows.append([f"{name}, {own.precision}", *(_shares(row[own], each) for each in others)])
     header += ["Fastest fp32 peer, dense model", "Fastest peer, dense model"]
     filled = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
+    if len(filled) < 2:
+        return ""
     first, *rest = zip(*filled, strict=True)
-    return markdown(f"{title}: {own[0]}'s time as a share of", first, rest) if len(filled) > 1 else ""
+    return markdown(f"{title}: edgepack's time as a share of", first, rest)

@@ -102,27 +102,27 @@ def read_calls(text: str, profile: Profile) -> list[Usage]:
     transfers: dict[int, list[Transfer]] = defaultdict(list)
     for line in text.splitlines():
         kind, *fields = line.split()
-        match kind, *map(int, fields):
-            case "code", address, instruction_set, size, word:
+        match kind, [*map(int, fields)]:
+            case "code", [address, instruction_set, size, word]:
                 ending_at[address + size] = (
                     word.to_bytes(size, "little"),
                     get_args(InstructionSet)[instruction_set],
                 )
-            case "run", thread, after, start, end, times:
+            case "run", [thread, after, start, end, times]:
                 length, each = run(after, start, end)
                 instructions[thread] += times * length
                 cycles[thread] += times * each
-            case "wrong", thread, branches:
+            case "wrong", [thread, branches]:
                 cycles[thread] += branches * table.mispredict_cycles
-            case "lines", thread, level, access, lines, gaps, leads:
+            case "lines", [thread, level, access, lines, gaps, leads]:
                 transfers[thread].append(
                     Transfer(Level(level), Access(access), lines, gaps / lines, leads / lines)
                 )
-            case ("join",) if instructions:
+            case "join", [] if instructions:
                 stages.append([Share(count, cycles[t], transfers[t]) for t, count in instructions.items()])
                 for totals in (instructions, cycles, transfers):
                     totals.clear()
-            case ("boundary",):
+            case "boundary", []:
                 calls.append(Usage(stages))
                 stages = []
     return calls[1:]

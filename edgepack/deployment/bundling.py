@@ -102,6 +102,7 @@ def _describe(model: Model, profile: Profile, network: Network, program: Program
             tuned=step.tuned,
             macs=step.macs,
             binary=step.dtype == BIT,
+            precision=step.dtype.name,
             work=step.kernel.work,
             weight_bytes=sum(sizes[arg.offset] for arg in call.args if arg.space == "weights"),
             activation_bytes=sum(each.size for each in set(step.operands) if isinstance(each, Buffer)),

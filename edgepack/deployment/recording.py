@@ -3,12 +3,14 @@
 import statistics
 from datetime import UTC, datetime
 from importlib.metadata import version
+from operator import truediv
 from typing import Any
 
 from edgepack.boards.runner import Result
 from edgepack.formats.bundle import Manifest
 from edgepack.formats.calibration import cost_model
 from edgepack.formats.record import Conditions, Estimate, Layer, RunRecord, spread, suspicions
+from edgepack.hardware.cost import peak_gain
 from edgepack.hardware.profile import Profile
 
 
@@ -22,6 +24,9 @@ def make_record(
 ) -> RunRecord:
     """`fields` are the record's others, of which `max_abs_error` is required."""
     rate = profile.peak_macs_per_ms(result.threads)
+    gains = [peak_gain(profile, kernel.precision) for kernel in manifest.kernels]
+    macs = [kernel.macs for kernel in manifest.kernels]
+    mean_gain = sum(macs) / sum(map(truediv, macs, gains)) if any(macs) else 1
     model = cost_model(profile, result.threads)
     works = [kernel.work for kernel in manifest.kernels]
     modelled_ms = model.ms(works, sum(work.weight_bytes for work in works))
@@ -38,7 +43,7 @@ def make_record(
             Layer(
                 name=kernel.layer,
                 latency_ms=latency_ms,
-                flop_predicted_ms=kernel.macs / rate,
+                flop_predicted_ms=kernel.macs / gains[index] / rate,
                 modelled_ms=modelled_ms[index],
                 **described,
                 **counted,
@@ -61,7 +66,7 @@ def make_record(
         threads=result.threads,
         cpus=result.cpus,
         latency_ms=statistics.median(result.samples_ms),
-        flop_predicted_ms=manifest.macs / rate,
+        flop_predicted_ms=manifest.macs / mean_gain / rate,
         modelled_ms=total("modelled_ms"),
         latency_model=Estimate(source=model.source, error=model.error),
         estimate=Estimate(source=model.source, error=model.error, basis=result.basis)
@@ -76,7 +81,7 @@ def make_record(
         before=before,
         after=after,
         suspect=suspicions(result.samples_ms, before, after) if result.timing == "measured" else [],
-        peak_gmacs=rate / 1e6,
+        peak_gmacs=mean_gain * rate / 1e6,
         bandwidth_gb_s=2 * profile.bandwidth_gb_s,
         layers=layers,
         **fields,

@@ -37,6 +37,8 @@ class KernelInfo(BaseModel):
     macs: int
     """As the model defines them: before Winograd, and without padding to tiles."""
     binary: bool
+    precision: DTypeName = FLOAT32.name
+    """What it multiplies in."""
     weight_bytes: int
     activation_bytes: int
     """Read and written."""

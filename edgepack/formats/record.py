@@ -33,12 +33,13 @@ class Layer(_Part):
     kernel: str
     tuned: bool = False
     binary: bool = False
+    precision: str = "float32"
     macs: Count
     weight_bytes: Count
     activation_bytes: Count
     latency_ms: Ms
     flop_predicted_ms: Ms
-    """Its MACs at the board's peak fp32 rate."""
+    """Its MACs at the board's peak rate for its precision; a binary layer's, at that of float32."""
     modelled_ms: Ms | None = None
     """What the latency model said before compiling."""
     instructions: Count | None = None
@@ -125,7 +126,7 @@ class RunRecord(_Part):
     weight_bytes: Count = 0
     input_shapes: list[list[int]] = []
     peak_gmacs: Annotated[float, Field(gt=0)]
-    """Of the cores used, in 10^9 MACs a second."""
+    """Of the cores used, in 10^9 MACs a second, for the layers' mix of precisions."""
     bandwidth_gb_s: Annotated[float, Field(gt=0)]
     """Reads and writes together."""
 

@@ -16,6 +16,7 @@ import numpy as np
 from edgepack.hardware.pipeline import Cache, Instruction, Unit, core_table, loop_cycles
 from edgepack.hardware.profile import Profile
 from edgepack.hardware.timing import LINE_BYTES, Access, Level, Share, Transfer, Usage, stage_times
+from edgepack.util.dtype import FLOAT16, INT8
 
 Family = Literal["multiply_add", "tile", "integer", "transform", "window", "bits", "pointwise", "copy"]
 """Vector multiply-adds in register tiles, after padding and Winograd; what the tiles take beyond those;
@@ -106,6 +107,19 @@ def instruction_cycles(profile: Profile) -> Mapping[Family, float]:
     if profile.isa == "x86_64":
         return dict.fromkeys(FAMILIES, profile.vector_lanes / profile.macs_per_cycle)
     return _mix_cycles(profile.core)
+
+
+def peak_gain(profile: Profile, precision: str) -> float:
+    """The peak rate of multiplying in a type, as a multiple of float32's. Bits count as float32."""
+    if precision != INT8.name:
+        return 2 if precision == FLOAT16.name else 1
+    if profile.isa == "x86_64":
+        return 4 if any(feature.startswith("+") and "vnni" in feature for feature in profile.features) else 2
+    table = core_table(profile.core)
+    has_dot = profile.isa == "aarch64" and ("dot" in table.units or "+dotprod" in profile.features)
+    multiplies = [Instruction("dot" if has_dot else "long_multiply")] * 16
+    each = loop_cycles(table, multiplies) / len(multiplies)
+    return round((4 if has_dot else 2) * _mix_cycles(profile.core)["multiply_add"] / each)
 
 
 def _losses(size: int, cache: Cache) -> tuple[float, float]:

@@ -161,8 +161,9 @@ def _reason(layer: Layer, record: RunRecord) -> str:
         )
     if record.threads > 1 and layer.flop_predicted_ms < 0.005:
         return f"With {count(layer.macs)} MACs, it is too small to share well among {record.threads} threads."
-    # One NEON instruction does four MACs.
-    if layer.instructions and not layer.binary and (excess := layer.instructions / (layer.macs / 4)) > 1.3:
+    # One NEON instruction does four MACs in float32.
+    is_plain = formatting.precision(layer) == "float32"
+    if layer.instructions and is_plain and (excess := layer.instructions / (layer.macs / 4)) > 1.3:
         return (
             f"It executes {excess:.1f} times the instructions that its MACs need; the rest load, store, "
             "transform, or fill tiles with padding."

@@ -1,6 +1,8 @@
 """How numbers and a run's facts are worded, the same in the terminal, the page and the Markdown."""
 
-from edgepack.formats.record import Conditions, RunRecord
+from collections import Counter
+
+from edgepack.formats.record import Conditions, Layer, RunRecord
 from edgepack.util.formatting import count, number, plural, printable, size, weights_label
 
 
@@ -69,6 +71,21 @@ def state(conditions: Conditions) -> str:
     )
 
 
+def precision(layer: Layer) -> str:
+    return "bit" if layer.binary else printable(layer.precision)
+
+
+def precisions(record: RunRecord) -> str | None:
+    """The share of the MACs in each; None if all is float32."""
+    macs: Counter[str] = Counter()
+    for layer in record.layers:
+        macs[precision(layer)] += layer.macs
+    if set(+macs) <= {"float32"}:
+        return None
+    shares = (f"{name} {share / macs.total():.1%}" for name, share in (+macs).most_common())
+    return f"{', '.join(shares)} of the MACs"
+
+
 def facts(record: RunRecord) -> dict[str, str]:
     """The conditions and side results of a run, leaving out what it does not have."""
     cpus = f" on CPUs {', '.join(map(str, record.cpus))}" if record.cpus else ""
@@ -81,6 +98,7 @@ def facts(record: RunRecord) -> dict[str, str]:
         "Cold start": record.cold_ms and f"{number(record.cold_ms)} ms, not among the samples",
         "FLOPs alone": f"{number(record.flop_predicted_ms)} ms: {count(record.macs)} MACs at the peak of "
         f"{number(record.peak_gmacs)} GMAC/s",
+        "Precision": precisions(record),
         "Modelled": modelled(record),
         "Counted": record.instructions
         and f"{count(record.instructions)} instructions"

@@ -48,13 +48,22 @@ def _layers_table(record: RunRecord, with_kernels: bool) -> Table:
     slowest = set(sorted(range(len(layers)), key=lambda index: -layers[index].latency_ms)[:_MAX_ROWS])
     rest = [layer for index, layer in enumerate(layers) if index not in slowest]
 
-    def row(name: str, kernel: str, macs: int, ms: float, predicted_ms: float) -> list[str]:
+    is_mixed = formatting.precisions(record) is not None
+
+    def row(name: str, kernel: str, precision: str, macs: int, ms: float, predicted_ms: float) -> list[str]:
         ratio = f"{ms / predicted_ms:.1f}x" if predicted_ms else ""
-        names = [printable(name), printable(kernel)][: 1 + with_kernels]
+        names = [printable(name), printable(kernel)][: 1 + with_kernels] + [precision] * is_mixed
         return [*names, count(macs), number(ms), number(predicted_ms), ratio]
 
     rows = [
-        row(layer.name, layer.kernel, layer.macs, layer.latency_ms, layer.flop_predicted_ms)
+        row(
+            layer.name,
+            layer.kernel,
+            formatting.precision(layer),
+            layer.macs,
+            layer.latency_ms,
+            layer.flop_predicted_ms,
+        )
         for index, layer in enumerate(layers)
         if index in slowest
     ]
@@ -62,11 +71,11 @@ def _layers_table(record: RunRecord, with_kernels: bool) -> Table:
         sums = (
             sum(getattr(layer, key) for layer in rest) for key in ("macs", "latency_ms", "flop_predicted_ms")
         )
-        rows.append(row(f"{len(rest)} quicker ones", "", *sums))
-    rows.append(row("Total", "", record.macs, record.latency_ms, record.flop_predicted_ms))
-    kernels = ["Kernel"] * with_kernels
+        rows.append(row(f"{len(rest)} quicker ones", "", "", *sums))
+    rows.append(row("Total", "", "", record.macs, record.latency_ms, record.flop_predicted_ms))
+    kernels = ["Kernel"] * with_kernels + ["Precision"] * is_mixed
     columns = ["Layer", *kernels, "MACs", f"ms,\n{record.timing}", "ms by\nFLOPs", "Ratio"]
-    table = grid_table(Grid(columns, rows), 1 + with_kernels)
+    table = grid_table(Grid(columns, rows), 1 + len(kernels))
     table.rows[-1].style = "bold"
     return table
 

@@ -8,6 +8,7 @@ import pytest
 
 from benchmarks import fit_profiles
 from edgepack.hardware.catalogue import load_profile
+from edgepack.hardware.cost import peak_gain
 from edgepack.hardware.profile import Cost
 from edgepack.hardware.timing import Access, Level, Share, Transfer, Usage, price
 
@@ -38,6 +39,13 @@ def reading(megabytes, cycles, lead=1e4):
 )
 def test_a_stage_takes_what_bounds_it(shares, ms):
     assert price(board(), Usage([shares])).ms == pytest.approx(ms, rel=0.01)
+
+
+@pytest.mark.parametrize(("name", "int8"), [("pi2", 4), ("odroid", 8), ("pi3", 8), ("pi4", 8), ("pi5", 32)])
+def test_the_peak_of_int8_is_that_of_long_multiplies_or_dot_products(name, int8):
+    profile = load_profile(name)
+    peaks = [profile.macs_per_cycle * peak_gain(profile, each) for each in ("int8", "float32", "bit")]
+    assert peaks == [int8, profile.macs_per_cycle, profile.macs_per_cycle]
 
 
 def spread(usage, threads):

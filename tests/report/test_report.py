@@ -124,6 +124,20 @@ def test_an_estimate_shows_its_error_and_random_weights_are_labelled():
     assert "not measured" in summary.timing_notes([run])[0]
 
 
+def test_precisions_are_shown_where_not_all_is_float32(tmp_path, capsys):
+    mixed = record("mixed", layer("conv", 3000, 1, precision="int8"), layer("head", 1000, 1))
+    assert formatting.facts(mixed)["Precision"] == "int8 75.0%, float32 25.0% of the MACs"
+    print_runs([DENSE])
+    assert "Precision" not in capsys.readouterr().out
+    print_runs([mixed])
+    assert any(
+        line.split()[:3] == ["conv", "conv_kernel", "int8"] for line in capsys.readouterr().out.splitlines()
+    )
+    edgepack.write_report(mixed, tmp_path)
+    assert "conv_kernel, int8" in Page(tmp_path / "report.html").text
+    assert [row["precision"] for row in rows(tmp_path / "layers.csv")] == ["int8", "float32"]
+
+
 def test_the_worst_layers_are_named_with_their_cause():
     found = losses(
         record(

@@ -44,10 +44,12 @@ def test_binary_layers_see_both_signs():
 def test_edgepack_is_set_against_the_fastest_peers_and_the_dense_model():
     ours, fp32, int8 = Entrant("edgepack"), Entrant("ncnn"), Entrant("litert", "int8")
     dense = {ours: [30, 12], fp32: [40, 24], Entrant("litert"): [60, 16], int8: [50, 8]}
+    dense[Entrant("edgepack", "int8")] = [20, 4]
     lines = tables.ratios("pi4", {"resnet18": dense, "resnet18-binary": {ours: [10, 4]}}).splitlines()
-    assert lines[4:6] == [
-        "| resnet18 | 0.75 / 0.75 | 0.75 / 1.50 |  |  |",
-        "| resnet18-binary |  |  | 0.25 / 0.25 | 0.25 / 0.50 |",
+    assert lines[4:7] == [
+        "| resnet18, fp32 | 0.75 / 0.75 | 0.60 / 1.50 | 0.75 / 1.50 |  |  |",
+        "| resnet18, int8 | 0.50 / 0.25 | 0.40 / 0.50 | 0.50 / 0.50 |  |  |",
+        "| resnet18-binary, fp32 |  |  |  | 0.25 / 0.25 | 0.25 / 0.50 |",
     ]
     assert tables.ratios("pi4", {"resnet18": {fp32: [40, 24]}}) == ""
 
@@ -134,7 +136,7 @@ def test_the_comparison_with_the_real_peers_and_prebuilt_bundles(tmp_path, capsy
     compare.main(boards, ["conv64"], bundles=tmp_path, rounds=1)
     text = capsys.readouterr().out
     rows = [line.split(" | ") for line in text.splitlines() if line.startswith("| conv64")]
-    assert [len(row) for row in rows] == [9, 4, 9, 8, 4]
+    assert [len(row) for row in rows] == [10, 5, 5, 10, 4, 10, 5, 5, 4]
     assert rows[1][1] == "1.00 / 1.00"
     assert "odroid: estimated ms" in text and "measured median ms" in text
     assert "without XNNPACK: conv64" in text
