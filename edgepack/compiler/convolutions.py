@@ -12,7 +12,7 @@ from edgepack.compiler.joining import Layers, joined
 from edgepack.compiler.steps import Constant, Step
 from edgepack.compiler.tuning import Tuning
 from edgepack.compiler.values import Values
-from edgepack.graph.forms import form_of
+from edgepack.graph.forms import Factor, form_of
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.window import Window
 from edgepack.hardware.core import Core
@@ -21,7 +21,8 @@ from edgepack.kernels.base import OVERREAD_BYTES
 from edgepack.kernels.frequency import few_nonzeros
 from edgepack.kernels.requantise import pack_constants
 from edgepack.kernels.schedules import Chain, choose_kernel
-from edgepack.kernels.strips import Conv, ConvStage
+from edgepack.kernels.strips import SUM_BITS, Conv, ConvStage
+from edgepack.kernels.winograd_transforms import sum_bits
 from edgepack.nn.integer import IntegerConv, IntegerLayer, Rounding
 from edgepack.util.digests import array_digest
 from edgepack.util.dtype import FLOAT32, INT8, DType
@@ -42,6 +43,8 @@ class Filters:
     activation: Activation | None = None
     unread: int = 0
     """Input channels at the end of `weight` that only other layers read."""
+    common: bool = False
+    """Other layers read `weight` too."""
     integer: IntegerConv | None = None
     """If the weights are levels. Then `bias` and `scale` are its requantisation's, and stay as they are."""
     table: np.ndarray | None = None
@@ -83,14 +86,18 @@ class Filters:
         return replace(self, bias=bias, scale=epilogue.scale, activation=epilogue.activation)
 
 
+def _is_common(graph: Graph, node: Node, factor: Factor) -> bool:
+    key = node.tensors.get(factor.role)
+    return factor.shared and sum(key in each.tensors.values() for each in graph.nodes) > 1
+
+
 def _integer_factors(graph: Graph, node: Node, layer: IntegerLayer) -> list[Filters]:
     found = []
     for each, conv in zip(form_of(graph, node).factors, layer.factors, strict=True):
         weight, own = conv.weight[: each.shape[0]], conv.requantisation
         shared = array_digest(weight) if each.shared else None
-        found.append(
-            Filters(each.window, weight, own.bias, each.groups, shared, own.multiplier, integer=conv)
-        )
+        filters = Filters(each.window, weight, own.bias, each.groups, shared, own.multiplier, integer=conv)
+        found.append(replace(filters, common=_is_common(graph, node, each)))
     rounding = found[-1].rounding
     return [*found[:-1], replace(found[-1], rectifies=bool(rounding and rounding.low >= node.zero))]
 
@@ -106,6 +113,7 @@ def _factors(graph: Graph, node: Node) -> list[Filters]:
             groups=each.groups,
             shared=node.tensors[each.role] if each.shared else None,
             unread=each.unread,
+            common=_is_common(graph, node, each),
         )
         for each in form_of(graph, node).factors
     )
@@ -174,12 +182,15 @@ def _chain(batch: int, factors: list[Filters], pitch: int, residual: bool) -> Ch
         shared = factor.shared is not None and factor.groups > 1
         adds = residual and factor is factors[-1]
         channels = factor.in_channels, pitch, factor.out_channels
-        conv = Conv(window, *channels, factor.groups, shared, adds, factor.activation, factor.unread)
+        conv = Conv(
+            window, *channels, factor.groups, shared, adds, factor.activation, factor.unread, factor.common
+        )
         if factor.integer:
             has_table = factor.table is not None
             conv = replace(
                 conv, dtype=INT8, out_dtype=factor.out_dtype, rounding=factor.rounding, table=has_table
             )
+            conv = replace(conv, sum_bits=max(SUM_BITS, sum_bits(factor.integer)))
         convs.append(conv)
         pitch = factor.out_channels
     if len(convs) == 1 and convs[0].groups == 1 and not factors[0].integer:

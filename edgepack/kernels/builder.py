@@ -293,7 +293,7 @@ class Walk:
         runs = (list(run) for _, run in groupby(places, lambda ptr: (id(ptr.buffer), id(ptr.index))))
         self._runs = [(builder.register(builder.opaque(builder.word(run[0]))), run) for run in runs]
 
-    def _visit(self) -> Iterator[Ptr]:
+    def visit(self) -> Iterator[Ptr]:
         b = self._builder
         for register, run in self._runs:
             first, word = run[0], register.get()
@@ -317,10 +317,10 @@ class Walk:
             register.set(_moved(register.get(), steps * self._step * run[0].itemsize))
 
     def load(self, lanes: int | None = None) -> list[Expr]:
-        return [self._builder.load(place, lanes) for place in self._visit()]
+        return [self._builder.load(place, lanes) for place in self.visit()]
 
     def store(self, values: Sequence[Expr]) -> None:
-        for place, value in zip(self._visit(), values, strict=True):
+        for place, value in zip(self.visit(), values, strict=True):
             self._builder.store(place, value)
 
 

@@ -2,77 +2,182 @@
 
 With evaluation points 0, pairs +-p, and infinity, the outputs are A^T [(G g) * (B^T d)]. Let Q(x^2) be the
 product of (x^2 - p^2) over the pairs. The row of B^T for a point holds the coefficients of x Q(x^2) without
-that point's factor, so the rows for +p and -p share an even and an odd half, which are computed once. All
-divisions go into G, which is applied at build time.
+that point's factor, and the row of G the point's powers. So the rows for +p and -p share an even and an odd
+half, which are computed once.
+
+Each product has a divisor. Filters that are transformed at build time take it; otherwise A^T does. In
+integers nothing is divided: each output comes as a known multiple of itself, modulo 2^32.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cache, cached_property, reduce
+from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial import polynomial
 
-from edgepack.kernels.builder import Expr
+from edgepack.kernels.builder import Expr, lanes_of, splat
 
-PAIRS = {4: (1.0,), 6: (1.0, 2.0), 8: (1.0, 2.0, 0.5)}
-"""By the number of products. Beyond eight, float32 loses too much."""
-INPUT_OPERATIONS = {1: 0, 4: 4, 6: 14, 8: 30}
-OUTPUT_OPERATIONS = {1: 0, 4: 4, 6: 12, 8: 22}
+PAIRS = {1: (), 4: (1,), 6: (1, 2), 8: (1, 2, Fraction(1, 2))}
+"""By the number of products. Beyond eight, float32 loses too much, and the inputs outgrow 16 bits."""
 
 Let = Callable[[Expr], Expr]
+Number = int | Fraction
 
 
-@cache
-def _q(pairs: tuple[float, ...]) -> list[float]:
-    """The coefficients of Q, lowest first; the last is 1."""
-    return [float(c) for c in polynomial.polyfromroots([p * p for p in pairs])]
+class Operations(NamedTuple):
+    """Roughly, the instructions of each transform."""
+
+    input: float
+    filter: float
+    output: float
 
 
-def filter_matrix(products: int, taps: int) -> np.ndarray:
-    """G, with rows for 0, +p1, -p1, +p2, ..., infinity."""
-    if products == 1:
-        return np.ones((1, 1))
-    points = [0.0, *(sign * p for p in PAIRS[products] for sign in (1, -1))]
-    rows = [x ** np.arange(taps) / np.prod([x - y for y in points if y != x]) for x in points]
-    return np.array([*rows, np.eye(taps)[-1]])
+def twos(multiple: Number) -> int:
+    """How many times 2 divides an integer."""
+    return (int(multiple) & -int(multiple)).bit_length() - 1
 
 
-def _combine(let: Let, coefficients: Sequence[float], values: Sequence[Expr | None]) -> Expr | None:
+def _same(value: Expr) -> Expr:
+    return value
+
+
+def _plain(value: Number) -> int | float:
+    return int(value) if value.denominator == 1 else float(value)
+
+
+def _times(value: Expr, factor: float) -> Expr:
+    if isinstance(value, np.ndarray):
+        return value * factor
+    return value * splat(factor, lanes_of(value), str(value.ty.dtype).partition("x")[0])
+
+
+def _combine(let: Let, coefficients: Sequence[Number], values: Sequence[Expr | None]) -> Expr | None:
     """The weighted sum, in which None stands for zero. A term with weight 1 starts it, to save a multiply."""
-    terms = [(c, v) for c, v in zip(coefficients, values, strict=True) if v is not None]
+    terms = [(_plain(c), v) for c, v in zip(coefficients, values, strict=True) if v is not None]
     total = None
-    for c, v in sorted(terms, key=lambda term: term[0] != 1):
+    for c, v in sorted(terms, key=lambda term: (term[0] != 1, term[0] < 0)):
+        term = v if abs(c) == 1 else _times(v, abs(c))
         if total is None:
-            total = v if c == 1 else v * c
+            total = term if c > 0 else _times(v, 0) - term
         else:
-            total = total + v if c == 1 else total - v if c == -1 else v * c + total
+            total = term + total if c > 0 else total - term
     return None if total is None else let(total)
 
 
-def transform_input(let: Let, d: Sequence[Expr | None]) -> list[Expr | None]:
-    """B^T d."""
-    pairs = PAIRS[len(d)]
-    result = [_combine(let, _q(pairs), d[0:-1:2])]
-    for p in pairs:
-        q = _q(tuple(other for other in pairs if other != p))
-        even, odd = _combine(let, q, d[2:-1:2]), _combine(let, q, d[1:-1:2])
-        result += [_combine(let, (1, sign * p), (even, odd)) for sign in (1, -1)]
-    return [*result, _combine(let, _q(pairs), d[1::2])]
+@dataclass(frozen=True, eq=False)
+class CookToom:
+    """Along one axis. Products are in the order 0, +p1, -p1, +p2, ..., infinity."""
+
+    outputs: int
+    taps: int
+    divided: bool
+    """Whether the filters come from `filter_matrix`, and not from `filter`."""
+    whole: bool
+    """Whether every coefficient must be an integer."""
+
+    @property
+    def products(self) -> int:
+        return self.outputs + self.taps - 1
+
+    @cached_property
+    def _points(self) -> list[tuple[Number, Number]]:
+        """Each p as a / b."""
+        return [(p.numerator, p.denominator) if self.whole else (p, 1) for p in PAIRS[self.products]]
+
+    @cached_property
+    def _q(self) -> list[list[Number]]:
+        """The coefficients of Q, lowest first; then those of Q without each pair."""
+        factors = [np.array([-a * a, b * b], object) for a, b in self._points]
+        choices = [factors, *(factors[:i] + factors[i + 1 :] for i in range(len(factors)))]
+        return [[*reduce(polynomial.polymul, each, np.array([1], object))] for each in choices]
+
+    def filter(self, let: Let, g: Sequence[Expr | None]) -> list[Expr | None]:
+        """G g."""
+        result = [g[0]]
+        for a, b in self._points:
+            powers = [a**k * b ** (self.taps - 1 - k) for k in range(self.taps)]
+            halves = [_combine(let, powers[i::2], g[i::2]) for i in (0, 1)]
+            result += [_combine(let, (1, sign), halves) for sign in (1, -1)]
+        return [*result, g[-1]][: self.products]
+
+    def input(self, let: Let, d: Sequence[Expr | None]) -> list[Expr | None]:
+        """B^T d."""
+        if self.products == 1:
+            return list(d)
+        q, *others = self._q
+        result = [_combine(let, q, d[0:-1:2])]
+        for (a, b), other in zip(self._points, others, strict=True):
+            halves = [_combine(let, other, d[i:-1:2]) for i in (2, 1)]
+            result += [_combine(let, (b, sign * a), halves) for sign in (1, -1)]
+        return [*result, _combine(let, q, d[1::2])]
+
+    @cached_property
+    def _matrices(self) -> tuple[np.ndarray, np.ndarray]:
+        """B^T and G."""
+        inputs, taps = ([*np.eye(size)] for size in (self.products, self.taps))
+        return np.array(self.input(_same, inputs)), np.array(self.filter(_same, taps))
+
+    @cached_property
+    def gains(self) -> tuple[int, ...]:
+        """By how much at most `input` and `filter` magnify."""
+        return tuple(math.ceil(np.abs(matrix).sum(axis=1).max()) for matrix in self._matrices)
+
+    @cached_property
+    def _divisors(self) -> list[Fraction]:
+        (inputs, filters), pairs = self._matrices, PAIRS[self.products]
+        points = [0, *(sign * float(p) for p in pairs for sign in (1, -1))]
+        finite = [polynomial.polyval(x, inputs[i]) * filters[i, 0] for i, x in enumerate(points)]
+        return [Fraction(each) for each in (*finite, inputs[-1, -1])][: self.products]
+
+    @property
+    def filter_matrix(self) -> np.ndarray:
+        """G, divided."""
+        return self._matrices[1] / np.array(self._divisors, float)[:, None]
+
+    @cached_property
+    def _rows(self) -> list[tuple[Fraction, list[Fraction]]]:
+        """For each output, its multiple, and its coefficients for each pair, for 0 and for infinity."""
+        divisors = [Fraction(1)] * self.products if self.divided else self._divisors
+        rows = []
+        for i in range(self.outputs):
+            row = [p**i / each for p, each in zip(PAIRS[self.products], divisors[1::2], strict=False)]
+            row += [(i == 0) / divisors[0], (i == self.outputs - 1) / divisors[-1]]
+            multiple = Fraction(math.lcm(*(c.denominator for c in row))) if self.whole else 1 / row[0]
+            rows.append((multiple, [c * multiple for c in row]))
+        return rows
+
+    @cached_property
+    def multiples(self) -> list[Fraction]:
+        """How many times too large each result of `output` is."""
+        return [multiple for multiple, _ in self._rows]
+
+    def output(
+        self, let: Let, m: Sequence[Expr | None], bias: Expr | None = None, times: Number = 1
+    ) -> list[Expr | None]:
+        """A^T m, plus `times` the bias, which every output takes with the product at the point 1."""
+        one = min(1, self.products - 1)
+        weight = times * (1 if self.divided else self._divisors[one])
+        m = [*m[:one], _combine(let, (1, weight), (m[one], bias)), *m[one + 1 :]]
+        if self.products == 1:
+            return m
+        halves = [
+            [_combine(let, (1, sign), m[i : i + 2]) for i in range(1, self.products - 1, 2)]
+            for sign in (1, -1)
+        ]
+        return [
+            _combine(let, row, [*halves[i % 2], m[0] if row[-2] else None, m[-1] if row[-1] else None])
+            for i, (_, row) in enumerate(self._rows)
+        ]
+
+    @cached_property
+    def operations(self) -> Operations:
+        counts = {1: (0, 0, 0), 4: (4, 3, 4), 6: (14, 8, 12), 8: (30, 14, 22)}[self.products]
+        return Operations(*(count * (1.15 if self.whole else 1) for count in counts))
 
 
-def transform_output(let: Let, m: Sequence[Expr], outputs: int, bias: Expr | None = None) -> list[Expr]:
-    """A^T m. Every output takes the product at the point 1 with weight 1, so one add brings in the bias."""
-    if bias is not None:
-        m = [m[0], let(m[1] + bias), *m[2:]]
-    pairs = PAIRS[len(m)]
-    halves = [
-        [_combine(let, (1, sign), m[2 * i + 1 : 2 * i + 3]) for i in range(len(pairs))] for sign in (1, -1)
-    ]
-    return [
-        _combine(
-            let,
-            [*(p**i for p in pairs), 1, 1],
-            [*halves[i % 2], m[0] if i == 0 else None, m[-1] if i == outputs - 1 else None],
-        )
-        for i in range(outputs)
-    ]
+cook_toom = cache(CookToom)
+"""One object for each, which so works out its coefficients once."""

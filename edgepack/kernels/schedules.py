@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from edgepack.hardware.core import Core, Pair, ceil_div
@@ -15,11 +15,12 @@ from edgepack.kernels.frequency import Frequency
 from edgepack.kernels.gemm import tile_shapes
 from edgepack.kernels.strips import Choice, Conv, ConvStage, Stage, StripKernel
 from edgepack.kernels.window import Depthwise
-from edgepack.kernels.winograd import Winograd
+from edgepack.kernels.winograd import CompactWinograd, Winograd
 
 FAMILIES: dict[str, type[ConvStage]] = {
     "direct": Direct,
     "winograd": Winograd,
+    "winograd_compact": CompactWinograd,
     "depthwise": Depthwise,
     "dct": Frequency,
     "binary": BinaryConv,
@@ -32,6 +33,9 @@ _ONE_THREAD = 0.15
 """The weight of a schedule's time on one thread beside that on several: a program can run on any number."""
 _BATCH = 12
 """Kernels that are priced at once."""
+_COMMON_VECTORS = 4
+_FAR_BEHIND = 2.0
+"""An algorithm whose instructions take this many times as long as another's is never the cheapest."""
 
 
 @dataclass(frozen=True)
@@ -92,12 +96,26 @@ def conv_kernel(core: Core, chain: Chain, schedule: Schedule) -> StripKernel:
     return _cheapest([kernel])[1]
 
 
+def _tile(core: Core, conv: Conv, wanted: Pair | None) -> Pair | None:
+    """Filters that several layers read have panels of one width, so that the program holds them once."""
+    if not conv.common:
+        return wanted
+    width = min(_COMMON_VECTORS, conv.out_channels // conv.groups // core.channel_block)
+    shapes = [shape for shape in tile_shapes(core, conv.dtype) if shape[1] == width]
+    return wanted if wanted in shapes else max(shapes, default=wanted)
+
+
+@lru_cache(maxsize=1024)
+def _stage(family: type[ConvStage], core: Core, conv: Conv, choice: Choice) -> ConvStage:
+    return family(core, conv, choice)
+
+
 def _kernel(core: Core, chain: Chain, schedule: Schedule) -> StripKernel:
     if chain.is_bottleneck:
         together = schedule.together is not False
         return Bottleneck.of(core, chain.convs, chain.batch, schedule.rows, schedule.tiles, together)
     stages = (
-        FAMILIES[family](core, conv, Choice(outputs, schedule.rows, tile))
+        _stage(FAMILIES[family], core, conv, Choice(outputs, schedule.rows, _tile(core, conv, tile)))
         for conv, (family, outputs), tile in zip(
             chain.convs, schedule.algorithms, schedule.tiles, strict=True
         )
@@ -123,8 +141,13 @@ def is_valid(core: Core, chain: Chain, schedule: Schedule) -> bool:
         and len(schedule.tiles) == len(chain.convs)
         and all(tile is None or tile in tile_shapes(core) for tile in schedule.tiles)
         and 0 < schedule.rows <= height
-        and (schedule.rows == height or schedule.rows % schedule.algorithms[0].outputs[0] == 0)
+        and (schedule.rows == height or _can_cut(schedule.algorithms[0], schedule.rows))
     )
+
+
+def _can_cut(algorithm: Algorithm, rows: int) -> bool:
+    block = algorithm.outputs[0]
+    return rows % block == 0 or (rows > block and FAMILIES[algorithm.family].takes_any_rows)
 
 
 def _strip_heights(height: int, step: int, width: int) -> list[int]:
@@ -186,13 +209,25 @@ def schedule_cost(core: Core, chain: Chain, schedule: Schedule) -> float:
     return _costs([kernel], _network_bytes([kernel]))[0]
 
 
-def _schedules(core: Core, chain: Chain) -> list[Schedule]:
+def _promising(core: Core, chain: Chain, within: float) -> list[tuple[Algorithm, ...]]:
+    """The algorithms that are worth trying with each height of strip."""
+    found, height = _algorithms(core, chain), chain.convs[-1].window.out[0]
+    if len(found) < _BATCH or within == math.inf:
+        return found
+    kernels = (_kernel(core, chain, Schedule(each, height, (None,) * len(each))) for each in found)
+    least = [core.costs.least_ms(kernel.counts) for kernel in kernels]
+    return [each for each, ms in zip(found, least, strict=True) if ms <= _FAR_BEHIND * within * min(least)]
+
+
+def _schedules(core: Core, chain: Chain, within: float = math.inf) -> list[Schedule]:
     height, width = chain.convs[-1].window.out
+    even = {ceil_div(height, core.count * strips) for strips in (1, 2)} if width > 1 else set()
     return [
         Schedule(algorithms, rows, (None,) * len(algorithms), together)
         for together in (StripKernel.ways if chain.is_bottleneck else [None])
-        for algorithms in _algorithms(core, chain)
-        for rows in _strip_heights(height, algorithms[0].outputs[0], width)
+        for algorithms in _promising(core, chain, within)
+        for rows in sorted({*_strip_heights(height, algorithms[0].outputs[0], width), *even})
+        if rows == height or _can_cut(algorithms[0], rows)
     ]
 
 
@@ -204,7 +239,7 @@ def _ranked(core: Core, chain: Chain, schedules: list[Schedule], within: float) 
 @cache
 def ranked_schedules(core: Core, chain: Chain, within: float = math.inf) -> list[Schedule]:
     """Of every algorithm with every sensible strip, those that cost at most `within` times the first."""
-    return _ranked(core, chain, _schedules(core, chain), within)
+    return _ranked(core, chain, _schedules(core, chain, within), within)
 
 
 def default_schedule(core: Core, chain: Chain) -> Schedule:

@@ -28,8 +28,10 @@ def _phases(kernel: "StripKernel", together: bool, rows: int, strips: int) -> li
     passes = kernel._passes(rows, together)
     places = Counter(position for position, _ in passes)
     handed = [
-        kernel.stages[a].scratch_bytes(kernel.rows, together) / (places[a] - 1) if a == b else middle
-        for (a, _), (b, _) in pairwise(passes)
+        middle * rows / kernel.rows
+        if a != b
+        else each.hands or kernel.stages[a].scratch_bytes(rows, together) / (places[a] - 1)
+        for (a, each), (b, _) in pairwise(passes)
     ]
     multiplies = [each.counts.get("multiply_add", 0) + each.counts.get("bits", 0) for _, each in passes]
     if not any(multiplies):
@@ -43,7 +45,7 @@ def _phases(kernel: "StripKernel", together: bool, rows: int, strips: int) -> li
     phases, times = [], strips * rounds
     for index, (_, each) in enumerate(passes):
         part = weights * multiplies[index] / sum(multiplies)
-        before, after = (size * rows / kernel.rows for size in [0, *handed, 0][index : index + 2])
+        before, after = [0, *handed, 0][index : index + 2]
         # Once a call: from the layer before, the last inference, or whatever used the scratch last.
         once = strips / all_strips
         flows = [
@@ -52,6 +54,7 @@ def _phases(kernel: "StripKernel", together: bool, rows: int, strips: int) -> li
             in_scratch(True, after * (times - once), weights / rounds, scratch + streamed),
             in_scratch(False, before * times, part / rounds / 2, before + after),
             *(Flow("own", False, size * times, 0, since) for size, since in each.rereads),
+            *(flow._replace(size=flow.size * times) for flow in each.flows),
         ]
         between = (weights + scratch + streamed, 0) if together else (weights, scratch + streamed)
         again = Flow("own" if together else "repeated", False, part * (strips - once), *between)

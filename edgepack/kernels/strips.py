@@ -19,7 +19,7 @@ from tvm import tirx
 
 from edgepack.graph.window import Window
 from edgepack.hardware.core import Core, Pair, ceil_div, round_up
-from edgepack.hardware.cost import Family, Phase, Work
+from edgepack.hardware.cost import Family, Flow, Phase, Work
 from edgepack.kernels import requantise
 from edgepack.kernels.activations import Activation
 from edgepack.kernels.base import Kernel, Launch
@@ -30,6 +30,8 @@ from edgepack.nn.integer import Rounding
 from edgepack.util.dtype import FLOAT32, INT8, DType
 
 _LOOKUP_CHUNK = 4096
+SUM_BITS = 26
+"""No kernel gains from fewer."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Conv:
     activation: Activation | None = None
     unread: int = 0
     """Input channels of the shared filters beyond those that this layer reads."""
+    common: bool = False
+    """Other layers read the same filters, so all must pack them alike."""
     dtype: DType = FLOAT32
     """Of the input and the filters."""
     out_dtype: DType = FLOAT32
@@ -56,6 +60,8 @@ class Conv:
     """If it gives levels. Then it has no activation but the bounds in this, and its residual is levels."""
     table: bool = False
     """Its levels go through a table."""
+    sum_bits: int = field(default=SUM_BITS, repr=False)
+    """That hold every integer sum with its bias and sign, for any input."""
     dct_nonzeros: int | None = field(default=None, repr=False)
     """Of the filters' DCT coefficients, if few. It changes a kernel's cost, and not its code."""
 
@@ -102,6 +108,10 @@ class Pass:
     counts: Mapping[Family, float]
     rereads: Sequence[tuple[float, float]] = ()
     """Bytes that it reads once more, each with the bytes that a thread touches between two readings."""
+    flows: Sequence[Flow] = ()
+    """Its other traffic within the scratch."""
+    hands: float | None = None
+    """Bytes that it leaves for the stage's next pass, if not its part of the whole scratch."""
 
 
 class Stage(ABC):
@@ -190,6 +200,8 @@ class ConvStage(Stage):
 
     dtypes: tuple[DType, ...] = (FLOAT32,)
     """That it reads."""
+    takes_any_rows = False
+    """Whether a strip may end in a part of a block."""
 
     def __init__(self, core: Core, conv: Conv, choice: Choice) -> None:
         self.core, self.conv, self.window = core, conv, conv.window
@@ -205,7 +217,7 @@ class ConvStage(Stage):
     def blocks(core: Core, conv: Conv) -> list[Pair]:
         """The blocks of output pixels that it can compute at once; none if it does not apply.
 
-        A strip holds whole blocks, or the whole image.
+        Unless it `takes_any_rows`, a strip holds whole blocks, or the whole image.
         """
 
     @abstractmethod

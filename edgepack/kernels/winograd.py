@@ -1,269 +1,325 @@
 """Winograd convolution along the height, the width or both, for stride 1.
 
-    input -> down -> across -> one product for each position in the tile -> across -> down -> output
+    first pass    transform each tile of the strip, a cache line of channels at a time
+    second pass   for each panel of output channels:
+                      for each block of input channels: for each position in the tile: multiply
+                      transform the panel's products, and write its outputs
 
-A 3x1 or 1x3 layer leaves out the transforms of its other axis. The transform down the image runs over whole
-rows, so the columns that neighbouring tiles share are transformed once. Nothing is copied for padding: a row
-outside the image is read from the zeros, and tiles at the sides are compiled without their missing columns.
+Only the transformed inputs pass between threads. A panel's products belong to one thread, which uses their
+place again for its next panel. While it multiplies, it prefetches what will come from memory next. With few
+channels, a long row of tiles is cut into parts, each of which goes through both passes in L1.
+
+`Winograd` stores transformed filters, which for 4x4 outputs are four times as large. `CompactWinograd` stores
+the plain ones, and transforms a batch of positions into L1 just before it multiplies by them.
+
+A 3x1 or 1x3 layer has nothing to transform along its other axis. Nothing is copied for padding: a row outside
+the image is read from the zeros, and tiles at the sides are compiled without their missing columns.
 """
 
-from dataclasses import dataclass
-from itertools import zip_longest
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import product
 
 import numpy as np
 
-from edgepack.hardware.core import Core, Pair, ceil_div, round_up
-from edgepack.kernels import cook_toom
-from edgepack.kernels.builder import Builder, Expr, Ptr, Walk, splat, within
-from edgepack.kernels.gemm import Gemm
+from edgepack.hardware.core import Core, Pair, ceil_div
+from edgepack.hardware.cost import Family, Flow
+from edgepack.kernels import winograd_work as work
+from edgepack.kernels.builder import Builder, Expr, Ptr, Walk
+from edgepack.kernels.cook_toom import PAIRS, CookToom, twos
+from edgepack.kernels.direct import Direct
+from edgepack.kernels.gemm import emit_tile
 from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Strip
 from edgepack.kernels.tile import Tile
+from edgepack.kernels.tile_writer import UNROLL
+from edgepack.kernels.winograd_plan import SUM_BYTES, Layout, Plan, transforms
+from edgepack.kernels.winograd_transforms import (
+    Outputs,
+    fetch,
+    input_units,
+    transform_filters,
+    transform_inputs,
+)
+from edgepack.util.dtype import FLOAT32, INT8
+
+_SHARES = 4
+"""The fewest threads that can share out one strip, each with its own place in the scratch."""
+_LEAD_BYTES = 20_000
+"""Weights are prefetched a block ahead, or this far."""
+_STORED_BYTES = 4_500_000
+"""The most that a layer's transformed filters may take, so that a program stays near its weights' size."""
 
 
-def _skewed(floats: int) -> int:
-    """A distance between streams that puts each in its own set of the L1 cache, which may have two ways."""
-    return round_up(floats, 32) + 16
+def _lookup(index: Expr, table: Sequence[int]) -> Expr:
+    """`table[index]`, for a table with few runs of equal entries."""
+    if isinstance(index, int):
+        return table[index]
+    starts = [i for i in range(1, len(table)) if table[i] != table[i - 1]]
+    return table[0] + sum((index >= i).astype(index.ty) * (table[i] - table[i - 1]) for i in starts)
 
 
-@dataclass(frozen=True)
-class _Layout:
-    """The scratch, in floats: the transformed inputs, then the products.
-
-    Between their two transforms, input rows wait where the products will be, and output rows where the
-    transformed inputs were.
-    """
-
-    tile_rows: int
-    in_plane: int
-    """From the transformed inputs of one position in the tile to those of the next."""
-    out_plane: int
-    products: int
-    size: int
-    waiting: int
-    """Rows from one row of tiles' waiting place to the next one's: 0 where they take turns."""
+def _first_or_later(b: Builder, start: Expr) -> Iterator[bool]:
+    """Whether a block adds to the products of those before it."""
+    if isinstance(start, int):
+        yield start > 0
+        return
+    for later, condition in ((False, start == 0), (True, start > 0)):
+        with b.when(condition):
+            yield later
 
 
 class Winograd(ConvStage):
-    reads_zeros = True
+    reads_zeros = takes_any_rows = True
+    compact = False
 
     def __init__(self, core: Core, conv: Conv, choice: Choice) -> None:
         super().__init__(core, conv, choice)
-        self.outputs = outputs = choice.outputs
-        self.down, self.across = (outputs[axis] + conv.window.kernel[axis] - 1 for axis in (0, 1))
-        self.tile_columns = ceil_div(conv.window.out[1], outputs[1])
-        depth, vectors = conv.in_channels // conv.groups, conv.out_channels // conv.groups // self.lanes
-        tile = Tile(1, 1, depth, (), conv.in_pitch, conv.out_channels, skip=conv.unread, dtype=conv.dtype)
-        pixels = ceil_div(choice.rows, outputs[0]) * self.tile_columns
-        self.gemm = Gemm.tiled(core, tile, vectors, pixels, choice.tile)
-        self.tile_shapes = self.gemm.shapes
-        self.filters = 1 if conv.shared else conv.groups
-        self.weight_bytes = self.down * self.across * self.filters * self.gemm.weight_bytes
+        self.outputs = choice.outputs
+        self.plan = plan = Plan(core, conv, choice, self.compact)
+        self.tile_shapes = plan.gemm.shapes
+        self.weight_bytes = self.in_bytes(plan.column_words * conv.out_channels // conv.groups * plan.groups)
+        self._most_shares = max(_SHARES, core.count)
+        self._passes = cache(self._passes_for)
 
-    @staticmethod
-    def blocks(core: Core, conv: Conv) -> list[Pair]:
-        window = conv.window
-        if (
-            conv.in_pitch % core.lanes(conv.dtype)
-            or conv.in_channels < 4 * conv.groups
-            or window.kernel == (1, 1)
-        ):
+    def __repr__(self) -> str:
+        return f"{super().__repr__()} for {self._most_shares} threads and {self.core.l1_bytes} bytes"
+
+    @classmethod
+    def blocks(cls, core: Core, conv: Conv) -> list[Pair]:
+        window, is_aligned = conv.window, conv.in_pitch % core.channel_block == 0
+        if not is_aligned or conv.in_channels < 4 * conv.groups or window.kernel == (1, 1):
             return []
         options = []
         for axis, taps in enumerate(window.kernel):
             if window.is_pointwise(axis):
                 options.append([1])
             elif taps > 1 and window.stride[axis] == window.dilation[axis] == 1:
-                options.append([products - taps + 1 for products in cook_toom.PAIRS if products > taps])
+                options.append([products - taps + 1 for products in PAIRS if products > taps])
             else:
                 return []
-        return [(down, across) for down in options[0] for across in options[1]]
+        blocks = [(down, across) for down in options[0] for across in options[1]]
+        return [each for each in blocks if cls._can_take(conv, *transforms(conv, each, cls.compact))]
+
+    @staticmethod
+    def _can_take(conv: Conv, down: CookToom, across: CookToom) -> bool:
+        count = down.products * across.products * conv.out_channels * conv.in_channels // conv.groups
+        return not conv.common and not conv.unread and conv.dtype.nbytes(count) <= _STORED_BYTES
 
     @property
     def name(self) -> str:
-        return "conv{}x{}_winograd{}x{}_{}".format(*self.window.kernel, *self.outputs, self.gemm.name)
+        algorithm = "winograd{}x{}".format(*self.outputs) + "_compact" * self.compact
+        return "conv{}x{}_{}_{}".format(*self.window.kernel, algorithm, self.plan.gemm.name)
 
     @property
     def packing(self) -> tuple[object, ...]:
-        return (Winograd, self.outputs, self.gemm.tile.vectors)
+        vectors = self.plan.gemm.tile.vectors
+        return (Direct, vectors) if self.plan.lies_as_direct else (self.compact or self.outputs, vectors)
 
     def pack(self, weight: np.ndarray) -> np.ndarray:
-        height, width = self.window.kernel
-        g = np.kron(cook_toom.filter_matrix(self.down, height), cook_toom.filter_matrix(self.across, width))
-        grouped = weight.reshape(self.filters, -1, weight.shape[1], height * width).transpose(3, 0, 2, 1)
-        transformed = g @ grouped.reshape(height * width, -1).astype(np.float64)
-        return self.gemm.pack(transformed.reshape(-1, *grouped.shape[2:]))
+        plan = self.plan
+        whole = replace(plan.gemm, tile=replace(plan.gemm.tile, run=plan.column_words))
+        matrices = self._filters(weight).reshape(plan.groups, plan.column_words, -1)
+        return whole.pack(matrices).astype(self.in_dtype.word, copy=False)
 
-    def _layout(self, rows: int, together: bool) -> _Layout:
-        tile_rows = ceil_div(rows, self.outputs[0])
-        tiles, positions = tile_rows * self.tile_columns, self.down * self.across
-        in_plane, out_plane = _skewed(tiles * self.in_pitch), _skewed(tiles * self.out_pitch)
-        waiting = self._waiting_rows * (tile_rows if together else 1)
-        products = max(positions * in_plane, waiting * _skewed(self.out_row))
-        size = products + max(positions * out_plane, waiting * _skewed(self.in_row))
-        return _Layout(tile_rows, in_plane, out_plane, products, size, self._waiting_rows * together)
+    def _filters(self, weight: np.ndarray) -> np.ndarray:
+        """For each group, in the order of use, with the output channels last."""
+        plan = self.plan
+        grouped = weight.reshape(plan.groups, -1, plan.depth, plan.taps).transpose(0, 3, 2, 1)
+        g = np.kron(plan.down.filter_matrix, plan.across.filter_matrix)
+        return g @ grouped.reshape(plan.groups, plan.taps, -1).astype(np.float64)
 
-    @property
-    def _waiting_rows(self) -> int:
-        """For one row of tiles. With a transform down alone, one takes the outputs below the image."""
-        return self.down + 1 if min(self.down, self.across) > 1 else int(self.down > 1)
+    def _shares(self, together: bool) -> int:
+        plan = self.plan
+        pieces = len(plan.parts) if plan.parts[1:] else plan.groups * plan.gemm.panels
+        return min(self._most_shares, pieces) if together else 1
 
     def scratch_bytes(self, rows: int, together: bool) -> int:
-        return self.in_bytes(self._layout(rows, together).size)
+        layout, shares = self.plan.layout(rows), self._shares(together)
+        return layout.input_bytes * (shares if self.plan.parts[1:] else 1) + shares * layout.share_bytes
 
     def passes(self, rows: int, together: bool) -> list[Pass]:
-        layout = self._layout(rows, together)
-        return [self._inputs(layout), self._products(layout), self._outputs(layout, rows)]
+        return self._passes(rows, self._shares(together))
 
-    def _transform_cost(self, pitch: int, count: int, products: int, moves: int, operations: int) -> float:
-        return count * (pitch // self.lanes) * (moves + operations + 3) if products > 1 else 0
+    def _passes_for(self, rows: int, shares: int) -> list[Pass]:
+        if self.plan.parts[1:]:
+            return [self._in_parts(rows, shares)]
+        return self._both(self.plan.layout(rows), shares)
 
-    def _inputs(self, layout: _Layout) -> Pass:
-        window, lanes, pitch = self.window, self.lanes, self.in_pitch
-        height, width = window.size
-        tile_row = self.tile_columns * pitch
-        last_top = (ceil_div(window.out[0], self.outputs[0]) - 1) * self.outputs[0] - window.padding[0]
-        columns = [
-            tuple(0 <= x * self.outputs[1] + j - window.padding[1] < width for j in range(self.across))
-            for x in range(self.tile_columns)
+    def _both(self, layout: Layout, shares: int) -> list[Pass]:
+        plan = self.plan
+        return [
+            Pass(
+                input_units(plan, layout),
+                lambda b, strip, unit: transform_inputs(b, plan, layout, strip, unit),
+                work.input_counts(plan, layout),
+                hands=work.input_bytes(plan, layout),
+            ),
+            Pass(
+                shares,
+                lambda b, strip, unit: self._panels(b, layout, strip, unit, shares),
+                work.panel_counts(plan, layout, self.finish_instructions, shares),
+                flows=work.panel_flows(plan, layout, shares),
+            ),
         ]
 
-        def transform(b: Builder, count: int, sources: list[Ptr | None], target: Ptr, step: int) -> None:
-            reads = Walk(b, [source for source in sources if source], lanes)
-            writes = Walk(b, [target + i * step for i in range(len(sources))], lanes)
-            for _ in b.repeat(count // lanes):
-                loaded = iter(reads.load())
-                values = cook_toom.transform_input(b.let, [source and next(loaded) for source in sources])
-                writes.store([splat(0.0, lanes) if value is None else value for value in values])
-            b.fence()
-
-        def across(b: Builder, source: Ptr, target: Ptr) -> None:
-            for x, present in b.runs(columns):
-                left = source + (x * self.outputs[1] - window.padding[1]) * pitch
-                sources = [left + j * pitch if inside else None for j, inside in enumerate(present)]
-                transform(b, pitch, sources, target + x * pitch, layout.in_plane)
+    def _in_parts(self, rows: int, shares: int) -> Pass:
+        parts = self.plan.parts
+        layouts = [self.plan.layout(rows, part) for part in range(len(parts))]
+        passes = {layout: self._both(layout, 1) for layout in dict.fromkeys(layouts)}
 
         def emit(b: Builder, strip: Strip, unit: Expr) -> None:
-            top = b.let(strip.first_row + unit * self.outputs[0] - window.padding[0])
-            target = strip.scratch + unit * tile_row
-            if self.down == 1:
-                across(b, strip.source + top * self.in_row, target)
-                return
-            rows: list[Ptr | None] = []
-            first = strip.source + top * self.in_row
-            for i in range(self.down):
-                row = first + i * self.in_row
-                always_inside = i >= window.padding[0] and last_top + i < height
-                rows.append(row if always_inside else b.either(within(top + i, height), row, strip.zeros))
-            if self.across == 1:
-                transform(b, self.in_row, rows, target, layout.in_plane)
-                return
-            step = _skewed(self.in_row)
-            halfway = strip.scratch + layout.products + unit * layout.waiting * step
-            transform(b, self.in_row, rows, halfway, step)
-            with b.loop(self.down) as i:
-                across(b, halfway + i * step, target + i * self.across * layout.in_plane)
+            scratch = strip.scratch + unit * (self.scratch_bytes(rows, False) // strip.scratch.itemsize)
+            for part, layout in b.runs(layouts):
+                with b.when(part % shares == unit):
+                    column = (
+                        part * (parts[0].lead + parts[0].size) + layout.tiling.across.lead - parts[0].lead
+                    )
+                    moved = replace(
+                        strip,
+                        source=strip.source + column * self.in_pitch,
+                        zeros=strip.zeros + column * self.in_pitch,
+                        target=strip.target + column * self.out_pitch,
+                        residual=strip.residual + column * self.out_pitch,
+                        scratch=scratch,
+                    )
+                    for each in passes[layout]:
+                        with b.loop(each.units) as index:
+                            each.emit(b, moved, index)
+                        b.fence()
 
-        cost = sum(
-            self._transform_cost(pitch, count, products, 2 * products, cook_toom.INPUT_OPERATIONS[products])
-            for count, products in ((width, self.down), (self.down * self.tile_columns, self.across))
+        counts: Counter[Family] = Counter()
+        flows = []
+        uneven = ceil_div(len(parts), shares) * shares / len(parts)
+        for layout, times in Counter(layouts).items():
+            for each in passes[layout]:
+                counts.update({family: times * uneven * count for family, count in each.counts.items()})
+                flows += [flow._replace(size=times * flow.size) for flow in each.flows]
+        scratch = self.scratch_bytes(rows, False)
+        flows.append(Flow("own", True, len(parts) * layouts[0].input_bytes, self.weight_bytes, scratch))
+        flows.append(
+            Flow("repeated", False, (len(parts) - 1) * self.weight_bytes, self.weight_bytes, scratch)
         )
-        return Pass(layout.tile_rows, emit, {"transform": layout.tile_rows * (cost + 40)})
+        return Pass(shares, emit, counts, flows=flows)
 
-    def _products(self, layout: _Layout) -> Pass:
-        conv, gemm, tiles = self.conv, self.gemm, layout.tile_rows * self.tile_columns
-        positions = self.down * self.across
+    def _coming(self, rows: int, strip: Strip) -> list[tuple[Ptr, int]]:
+        """What the strip has yet to read or write, and the next one's input."""
+        window, written = self.window, rows * self.out_row
+        following = strip.first_row + rows + window.kernel[0] - 1 - window.padding[0]
+        ranges = [(strip.source + following * self.in_row, rows * self.in_row)] * (rows < window.out[0])
+        ranges += [(strip.residual, written)] * self.has_residual + [(strip.target, written)]
+        return ranges if self.core.is_arm and not self.plan.parts[1:] else []
 
-        def emit(b: Builder, strip: Strip, unit: Expr) -> None:
-            position, panel = (unit // gemm.panels, unit % gemm.panels) if gemm.panels > 1 else (unit, 0)
+    def _panels(self, b: Builder, layout: Layout, strip: Strip, share: Expr, shares: int) -> None:
+        plan, gemm = self.plan, self.plan.gemm
+        total, outputs = plan.groups * gemm.panels, Outputs(b, self, plan, layout, strip)
+        products = b.pointer(strip.scratch.address, "uint32" if plan.is_integer else "float32")
+        products += (layout.input_bytes + share * layout.share_bytes) // SUM_BYTES
+        calls = ceil_div(total, shares) * plan.blocks * plan.positions
+        images = [
+            (Walk(b, [start + share * (size // shares)], 1), ceil_div(size, shares * calls))
+            for start, size in self._coming(layout.tiling.down.size, strip)
+        ]
+        with b.loop((share + 1) * total // shares, share * total // shares) as index:
+            group, panel = (index // gemm.panels, index % gemm.panels) if plan.groups > 1 else (0, index)
+            inputs = b.pointer(strip.scratch.address, plan.factor.word)
+            inputs += group * plan.blocks * plan.positions * layout.in_plane
             for column, vectors in gemm.panel(b, panel):
-                with b.loop(conv.groups) as group:
-                    matrix = position * self.filters + (0 if conv.shared else group)
-                    channel = group * (conv.out_channels // conv.groups) + column
-                    a = strip.scratch + (position * layout.in_plane + group * gemm.depth)
-                    w = strip.weights + (matrix * gemm.weight_words + column * gemm.stored_depth)
-                    c = strip.scratch + (layout.products + position * layout.out_plane + channel)
-                    gemm.emit(b, tiles, vectors, a, w, c)
+                channel = b.let(group * (self.out_pitch // self.conv.groups) + column)
+                weights = strip.weights + channel * plan.column_words
+                _Panel(b, plan, layout, vectors, weights, images).multiply(inputs, products)
+                outputs.emit(products, channel, vectors)
 
-        count = positions * conv.groups
-        overhead = count * (gemm.overhead(tiles) + 10 * gemm.panels)
-        return Pass(
-            positions * gemm.panels,
-            emit,
-            {"tile": overhead, "multiply_add": count * gemm.arithmetic(tiles)},
-            gemm.rereads(tiles, self.in_bytes(positions * layout.in_plane), count),
+
+class _Panel:
+    """The multiplies of one panel. Beside them it prefetches weights and `images`, at an even pace."""
+
+    def __init__(
+        self,
+        b: Builder,
+        plan: Plan,
+        layout: Layout,
+        vectors: int,
+        weights: Ptr,
+        images: list[tuple[Walk, int]],
+    ) -> None:
+        self._b, self._plan, self._layout, self._weights, self._images = b, plan, layout, weights, images
+        self._vectors, self._width = vectors, vectors * plan.core.channel_block
+        stored = plan.stored * self._width
+        self._pace = stored / (layout.tiling.products + work.filter_instructions(plan))
+        """Weights for each instruction on a vector of the panel."""
+        self._coming = Walk(b, [weights + min(plan.block * stored, _LEAD_BYTES // weights.itemsize)], 1)
+
+    def multiply(self, inputs: Ptr, products: Ptr) -> None:
+        b, plan, layout = self._b, self._plan, self._layout
+        own = b.pointer((products + layout.product_bytes // SUM_BYTES).address, plan.factor.word)
+        filters, plane = (
+            (own, plan.filter_plane) if plan.compact else (self._weights, plan.depth * self._width)
         )
+        pace = round(self._pace * work.filter_instructions(plan) / len(plan.batches))
+        for start, run in b.tiles(plan.depth, plan.block):
+            block = inputs + start // plan.block * plan.positions * layout.in_plane
+            with b.loop(len(plan.batches)) as batch:
+                for number, rows in enumerate(plan.batches * plan.compact):
+                    with b.when(batch == number):
+                        transform_filters(
+                            b, plan, rows, self._weights, self._width, (start, run), own, self._coming, pace
+                        )
+                for adds in _first_or_later(b, start):
+                    with b.loop(plan.batch_size) as index:
+                        position = b.let(batch * plan.batch_size + index)
+                        a, c = block + position * layout.in_plane, products + position * layout.out_plane
+                        self._position(position, run, adds, a, filters + index * plane, c)
+        b.fence()
 
-    def _outputs(self, layout: _Layout, rows: int) -> Pass:
-        lanes, pitch, width = self.lanes, self.out_pitch, self.window.out[1]
-        down, across = self.outputs
-
-        def transform(
-            b: Builder,
-            axis: int,
-            pixels: int,
-            source: Ptr,
-            step: int,
-            targets: list[Ptr],
-            residuals: list[Ptr],
-            bias: Ptr | None,
-        ) -> None:
-            """With a bias it is the last transform, and finishes the layer."""
-            reads = Walk(b, [source + i * step for i in range((self.down, self.across)[axis])], lanes)
-            writes, adds = Walk(b, targets, lanes), Walk(b, residuals if self.conv.residual else [], lanes)
-            with b.loop(pixels):
-                biases = Walk(b, [bias] if bias else [], lanes)
-                for _ in b.repeat(pitch // lanes):
-                    values = cook_toom.transform_output(
-                        b.let, reads.load(), self.outputs[axis], *biases.load()
+    def _position(self, position: Expr, run: int, adds: bool, a: Ptr, w: Ptr, c: Ptr) -> None:
+        b, plan, tiling = self._b, self._plan, self._layout.tiling
+        for walk, count in self._images:
+            fetch(b, walk, count)
+        i, j = position // plan.across.products, position % plan.across.products
+        each = _lookup(j, [len(users) * tiling.copies for users in tiling.across.users])
+        first = b.let(each * _lookup(i, [tiling.down.users[row].start for row in plan.order]))
+        height = b.let(each * _lookup(i, [len(tiling.down.users[row]) for row in plan.order]))
+        for count in tiling.heights:
+            with b.when(height == count):
+                tile = replace(plan.tile(count), vectors=self._vectors, run=run, residual=adds)
+                for row, rows in b.tiles(count, tile.rows):
+                    self._tile(
+                        replace(tile, rows=rows),
+                        a + (first + row) * tile.lda,
+                        w,
+                        c + (first + row) * tile.ldc,
                     )
-                    values = values[: len(targets)]
-                    writes.store(
-                        [self.finish(b, *each) for each in zip_longest(values, adds.load())]
-                        if bias
-                        else values
-                    )
-            b.fence()
 
-        def along_row(b: Builder, source: Ptr, target: Ptr, residual: Ptr | None, bias: Ptr | None) -> None:
-            for x, count in b.tiles(width, across):
-                firsts = [ptr and ptr + x * pitch for ptr in (target, residual)]
-                targets, residuals = (
-                    [ptr + j * pitch for j in range(count)] if ptr else [] for ptr in firsts
-                )
-                transform(b, 1, 1, source + x // across * pitch, layout.out_plane, targets, residuals, bias)
+    def _tile(self, tile: Tile, a: Ptr, w: Ptr, c: Ptr) -> None:
+        b, plan, pace = self._b, self._plan, self._pace * tile.rows
+        sums = [b.pointer(c.address, "int32") if plan.is_integer else c] * (1 + tile.residual)
+        if b.core.is_arm:
+            fetched = math.ceil(pace * UNROLL * plan.step * self._weights.itemsize)
+            emit_tile(b, replace(tile, fetch=fetched), a, w, *sums, self._coming.here())
+            self._coming.skip(round(pace * tile.run))
+        else:
+            emit_tile(b, tile, a, w, *sums)
+            fetch(b, self._coming, round(pace * tile.run) * plan.compact)
 
-        def emit(b: Builder, strip: Strip, unit: Expr) -> None:
-            source, step = (
-                strip.scratch + layout.products + unit * self.tile_columns * pitch,
-                layout.out_plane,
-            )
-            target, residual = (ptr + unit * down * self.out_row for ptr in (strip.target, strip.residual))
-            if self.down == 1:
-                along_row(b, source, target, residual, strip.bias)
-                return
-            halfway_row = _skewed(self.out_row)
-            halfway = strip.scratch + unit * layout.waiting * halfway_row
-            if self.across > 1:
-                with b.loop(self.down) as i:
-                    along_row(b, source + i * self.across * step, halfway + i * halfway_row, None, None)
-                source, step = halfway, halfway_row
-            targets, residuals = (
-                [ptr + i * self.out_row for i in range(min(down, rows))] for ptr in (target, residual)
-            )
-            # The last row of tiles may reach below the image.
-            spare = halfway + (self._waiting_rows - 1) * halfway_row
-            for i in range(rows - (layout.tile_rows - 1) * down, len(targets)):
-                targets[i] = b.either(unit < layout.tile_rows - 1, targets[i], spare)
-                residuals[i] = b.either(unit < layout.tile_rows - 1, residuals[i], residual)
-            transform(b, 0, width, source, step, targets, residuals, strip.bias)
 
-        cost = down * self.out_row // lanes * (self.finish_instructions + 0.5) + sum(
-            self._transform_cost(
-                pitch, count, products, products + kept, cook_toom.OUTPUT_OPERATIONS[products]
-            )
-            for count, products, kept in (
-                (width, self.down, down),
-                (self.down * self.tile_columns, self.across, across),
-            )
-        )
-        return Pass(layout.tile_rows, emit, {"transform": layout.tile_rows * (cost + 40)})
+class CompactWinograd(Winograd):
+    dtypes = (FLOAT32, INT8)
+    compact = True
+
+    @staticmethod
+    def _can_take(conv: Conv, down: CookToom, across: CookToom) -> bool:
+        """The proof that integers are exact. Neither a level nor a weight exceeds 128."""
+        if conv.dtype != INT8:
+            return True
+        largest = 128 * max(first * second for first, second in zip(down.gains, across.gains, strict=True))
+        free = max(twos(first * second) for first, second in product(down.multiples, across.multiples))
+        return largest < 1 << 15 and conv.sum_bits + free <= 32
+
+    def _filters(self, weight: np.ndarray) -> np.ndarray:
+        plan = self.plan
+        padded = np.pad(weight, ((0, 0), (0, -weight.shape[1] % plan.step), (0, 0), (0, 0)))
+        grouped = padded.reshape(plan.groups, len(weight) // plan.groups, -1, plan.step, plan.taps)
+        return grouped.transpose((0, 4, 2, 3, 1) if plan.lies_as_direct else (0, 2, 4, 3, 1))

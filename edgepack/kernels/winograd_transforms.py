@@ -1,0 +1,266 @@
+"""The loops that transform a Winograd convolution's inputs, filters and products, a tile at a time.
+
+Integers are exact. Inputs and filters are transformed in 16 bits, which hold them. Their products are summed
+modulo 2^32, and come out as a known multiple of the layer's sums. The multiple's odd part has an inverse
+modulo 2^32, and its power of two is shifted out, which is right if the sum leaves that many bits free.
+"""
+
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from itertools import compress, islice, product
+
+import numpy as np
+from tvm import tirx
+
+from edgepack.hardware.core import ceil_div
+from edgepack.hardware.timing import LINE_BYTES
+from edgepack.kernels.builder import Builder, Expr, Ptr, Walk, splat, typed_like
+from edgepack.kernels.cook_toom import twos
+from edgepack.kernels.integer_math import like
+from edgepack.kernels.requantise import Channels, Requantiser, zero_point
+from edgepack.kernels.strips import ConvStage, Strip
+from edgepack.kernels.winograd_plan import Layout, Plan
+from edgepack.kernels.winograd_tiling import Tiling
+from edgepack.nn.integer import HIGH, LOW, IntegerConv
+
+_GATHERED = 4
+"""On ARM a vector of sums makes four levels. So many pixels' levels fill a register."""
+
+
+def sum_bits(conv: IntegerConv) -> int:
+    """That hold each sum with its bias and sign. It is largest where each level suits its weight."""
+    rising, falling = (conv.weight.clip(*each).sum((1, 2, 3), np.int64) for each in ((0, HIGH), (LOW, 0)))
+    high, low, bias = HIGH - conv.zero, LOW - conv.zero, conv.requantisation.bias
+    largest = np.abs([bias + rising * high + falling * low, bias + rising * low + falling * high]).max()
+    return int(largest).bit_length() + 1
+
+
+def fetch(b: Builder, coming: Walk, count: int) -> None:
+    """Prefetch the next elements into L2."""
+    here = coming.here()
+    for offset in range(0, count, LINE_BYTES // here.itemsize):
+        b.prefetch(here + offset)
+    coming.skip(count)
+
+
+def _widened(b: Builder, plan: Plan, vectors: list[Expr]) -> list[Expr]:
+    return [b.let(each.astype(typed_like(each, plan.factor.word))) for each in vectors]
+
+
+def _positions(
+    b: Builder, tiling: Tiling, first: Ptr, pitch: int, plane: int, *tile: Expr, needed: Sequence[bool]
+) -> Walk:
+    """Through a tile's places in the scratch, a row of positions at a time."""
+    users = tiling.across.users
+    starts = {each: first + tiling.row(each, *tile) * pitch for each in users}
+    places = [starts[each] + j * plane for j, each in enumerate(users)]
+    return Walk(b, [*compress(places, needed)], len(users) * plane)
+
+
+def _fetch_next_tile(
+    b: Builder, plan: Plan, row: Walk, pitch: int, plane: int, vector: Expr, vectors: int
+) -> None:
+    """A line of each position, as too many streams for the core to follow. Each vector takes its share."""
+    for j in range(0, plan.across.products, vectors):
+        b.prefetch(row.here() + (pitch + (j + vector) * plane), level=1)
+
+
+def input_units(plan: Plan, layout: Layout) -> int:
+    return layout.tiling.down.tiles * plan.conv.groups * ceil_div(plan.depth, plan.line)
+
+
+def transform_inputs(b: Builder, plan: Plan, layout: Layout, strip: Strip, unit: Expr) -> None:
+    """A line of channels, of one row of tiles."""
+    conv, tiling, lanes, pitch = plan.conv, layout.tiling, plan.in_lanes, plan.conv.in_pitch
+    (height, width), lines, padded = plan.window.size, ceil_div(plan.depth, plan.line), plan.padded_depth
+    y, group, channel = (
+        unit // (lines * conv.groups),
+        unit // lines % conv.groups,
+        b.let(unit % lines * plan.line),
+    )
+    top = b.let(strip.first_row + y * plan.down.outputs - plan.window.padding[0] - tiling.down.lead)
+    first = strip.source + (top * width * pitch + group * plan.depth + channel)
+    rows = [first + i * width * pitch for i in range(plan.down.products)]
+    if len(rows) > 1:
+        inside = [tirx.all(top + i >= 0, top + i < height) for i in range(len(rows))]
+        rows = [b.either(*each, strip.zeros) for each in zip(inside, rows, strict=True)]
+    border = b.let(splat(zero_point(b, strip.constants).astype("int16"), lanes)) if plan.is_integer else None
+    block = (0 if conv.shared else group * plan.blocks) + channel // plan.block
+    target = b.pointer(strip.scratch.address, plan.factor.word)
+    target += block * plan.positions * layout.in_plane + channel % plan.block
+    vectors = min(padded, plan.line) // lanes
+    count = tirx.min(vectors, (padded - channel) // lanes) if lines > 1 and padded % plan.line else vectors
+    for x, (present, needed) in b.runs(
+        [(each, tiling.across.needs(x)) for x, each in enumerate(layout.present)]
+    ):
+        with b.loop(count) as vector:
+            left = x * plan.across.outputs - plan.window.padding[1] - tiling.across.lead
+            at = b.let(left * pitch + vector * lanes)
+            reads = Walk(b, [row + at + present.index(True) * pitch for row in rows if any(present)], pitch)
+            coming = range(len(present), len(present) + plan.across.outputs * plan.core.is_arm, vectors)
+            fetched = [row + at + (j + vector) * pitch for j in coming for row in rows]
+            half = []
+            for j, is_inside in enumerate(present):
+                column = _widened(b, plan, reads.load(lanes)) if is_inside else [border] * len(rows)
+                half.append(plan.down.input(b.let, column))
+                for place in fetched[j :: len(present)]:
+                    b.prefetch(place, level=1)
+            tile = y, x, group if conv.shared else 0
+            writes = _positions(
+                b, tiling, target + vector * lanes, plan.block, layout.in_plane, *tile, needed=needed
+            )
+            for i in plan.order:
+                values = compress(plan.across.input(b.let, [column[i] for column in half]), needed)
+                if plan.core.is_arm and plan.leaves_l1(layout):
+                    _fetch_next_tile(b, plan, writes, plan.block, layout.in_plane, vector, vectors)
+                writes.store([splat(0.0, lanes) if each is None else each for each in values])
+
+
+def transform_filters(
+    b: Builder,
+    plan: Plan,
+    batch: tuple[int, ...],
+    panel: Ptr,
+    width: int,
+    block: tuple[Expr, int],
+    target: Ptr,
+    coming: Walk,
+    pace: int,
+) -> None:
+    """A batch of positions, for a block's start and length. It prefetches `pace` weights for each channel."""
+    (start, run), lanes, (height, across) = block, plan.core.lanes(plan.factor), plan.window.kernel
+    tap, step = width * plan.step, plan.taps * width
+    if plan.lies_as_direct:
+        tap, step = (plan.depth + plan.conv.unread) * width, width
+    needed, source = [*product(plan.rows_of_taps(batch), range(across))], panel + start * step
+    reads = Walk(b, [source + (y * across + x) * tap for y, x in needed], lanes)
+    writes = Walk(b, [target + i * plan.filter_plane for i in range(plan.batch_size)], lanes)
+    with b.loop(ceil_div(run, plan.step)):
+        fetch(b, coming, pace * plan.step)
+        for _ in range(width * plan.step // lanes):
+            taps = dict(zip(needed, _widened(b, plan, reads.load(lanes)), strict=True))
+            half = [plan.down.filter(b.let, [taps.get((y, x)) for y in range(height)]) for x in range(across)]
+            writes.store([each for i in batch for each in plan.across.filter(b.let, [h[i] for h in half])])
+        reads.skip((step - width) * plan.step // lanes)
+    b.fence()
+
+
+def _divided(plan: Plan, value: Expr, multiple: Fraction) -> Expr:
+    if not plan.is_integer:
+        return value if multiple == 1 else value * float(1 / multiple)
+    inverse = tirx.const(pow(int(multiple) >> twos(multiple), -1, 1 << 32), "uint32")
+    signed = tirx.reinterpret(typed_like(value, "int32"), value * inverse)
+    return signed >> like(signed, twos(multiple))
+
+
+class Outputs:
+    """From a panel's products to the layer's result."""
+
+    def __init__(self, b: Builder, stage: ConvStage, plan: Plan, layout: Layout, strip: Strip) -> None:
+        self._b, self._stage, self._plan, self._layout, self._strip = b, stage, plan, layout, strip
+        conv = plan.conv
+        self._requantiser = (
+            Requantiser(b, conv.rounding, strip.constants, conv.residual) if plan.is_integer else None
+        )
+
+    def emit(self, products: Ptr, channel: Expr, vectors: int) -> None:
+        b, plan, layout, stage, strip = self._b, self._plan, self._layout, self._stage, self._strip
+        tiling, lanes = layout.tiling, plan.core.channel_block
+        down, across = (
+            [(a.kept(t), a.needs(t)) for t in range(a.tiles)] for a in (tiling.down, tiling.across)
+        )
+        for y, (rows, needed_rows) in b.runs(down):
+            for x, (columns, needed) in b.runs(across):
+                with b.loop(tiling.copies) as copy, b.loop(vectors) as vector:
+                    reads = _positions(
+                        b,
+                        tiling,
+                        products + vector * lanes,
+                        plan.width,
+                        layout.out_plane,
+                        y,
+                        x,
+                        copy,
+                        needed=needed,
+                    )
+                    m = self._products(reads, needed_rows, needed, vector, vectors)
+                    lane = b.let(channel + copy * (stage.out_pitch // tiling.copies) + vector * lanes)
+                    top = y * plan.down.outputs + (rows.start - tiling.down.lead)
+                    left = x * plan.across.outputs + (columns.start - tiling.across.lead)
+                    at = b.let(top * stage.out_row + left * stage.out_pitch + lane)
+                    offsets = [
+                        i * stage.out_row + j * stage.out_pitch
+                        for j, i in product(range(len(columns)), range(len(rows)))
+                    ]
+                    targets, residuals = (
+                        Walk(b, [first + each for each in offsets], 0).visit()
+                        for first in (strip.target + at, strip.residual + at)
+                    )
+                    self._finish(m, rows, columns, strip.bias + lane, targets, residuals)
+        b.fence()
+
+    def _products(
+        self, reads: Walk, rows: Sequence[bool], columns: Sequence[bool], vector: Expr, vectors: int
+    ) -> Iterator[tuple[int, list[Expr | None]]]:
+        """Each row of positions that a tile needs, loaded when it is asked for."""
+        plan = self._plan
+        for i in plan.order:
+            if plan.core.is_arm and plan.leaves_l1(self._layout):
+                _fetch_next_tile(self._b, plan, reads, plan.width, self._layout.out_plane, vector, vectors)
+            if rows[i]:
+                loaded = iter(reads.load())
+                yield i, [next(loaded) if is_needed else None for is_needed in columns]
+            else:
+                reads.skip(1)
+
+    def _sums(
+        self, m: Iterator[tuple[int, list[Expr | None]]], rows: range, columns: range, bias: Expr
+    ) -> Iterator[Expr]:
+        """Column by column."""
+        let, down, across = self._b.let, self._plan.down, self._plan.across
+        early, late = (None, bias) if down.products > 1 else (bias, None)
+        half = {i: across.output(let, row, early) for i, row in m}
+        for j in columns:
+            times = across.multiples[j]
+            values = down.output(
+                let, [half[i][j] if i in half else None for i in range(down.products)], late, times
+            )
+            yield from (_divided(self._plan, values[i], times * down.multiples[i]) for i in rows)
+
+    def _finish(
+        self,
+        m: Iterator[tuple[int, list[Expr | None]]],
+        rows: range,
+        columns: range,
+        constants: Ptr,
+        targets: Iterator[Ptr],
+        residuals: Iterator[Ptr],
+    ) -> None:
+        b, stage, requantiser, lanes = self._b, self._stage, self._requantiser, self._plan.core.channel_block
+
+        def residual() -> Expr | None:
+            return b.load(next(residuals), lanes) if stage.has_residual else None
+
+        if not requantiser:
+            for total in self._sums(m, rows, columns, b.load(constants)):
+                b.store(next(targets), stage.finish(b, total, residual()))
+            return
+        channels = requantiser.channels(constants, 1)
+        sums = self._sums(m, rows, columns, tirx.reinterpret(f"uint32x{lanes}", channels.biases[0]))
+        if not (stage.conv.rounding and b.core.is_arm):
+            for total in sums:
+                b.store(next(targets), stage.finish(b, requantiser([total], channels, residual()), None))
+            return
+        while some := [*islice(sums, _GATHERED)]:
+            count, added = len(some) + len(some) % 2, None
+            if stage.has_residual:
+                words = [b.load(b.pointer(next(residuals).address, "int32"), 1) for _ in some]
+                added = b.let(
+                    tirx.reinterpret(
+                        f"int8x{lanes * count}", tirx.Shuffle((words * 2)[:count], [*range(count)])
+                    )
+                )
+            levels = requantiser((some * 2)[:count], Channels([], channels.multipliers * count), added)
+            packed = b.let(tirx.reinterpret(f"int32x{count}", levels))
+            for i in range(len(some)):
+                b.store(b.pointer(next(targets).address, "int32"), tirx.Shuffle([packed], [i]))
