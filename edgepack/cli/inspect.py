@@ -21,13 +21,16 @@ def inspect(
     """List a model's layers with their shapes, ranks, MACs, parameters and bytes."""
     from edgepack.graph.counts import layer_counts
     from edgepack.graph.forms import form_of
+    from edgepack.graph.integer_form import layer_precisions
 
     opened = model.open()
     graph = opened.graph
     forms = {node.layer: form_of(graph, node) for node in graph.nodes if node.op.startswith("lowrank")}
     factorised = {layer: {"form": form.name, "rank": form.rank} for layer, form in forms.items()}
+    precisions = {layer: {"precision": name} for layer, name in layer_precisions(graph).items()}
     layers: list[dict[str, Any]] = [
-        asdict(count) | factorised.get(count.layer, {}) for count in layer_counts(graph)
+        asdict(count) | factorised.get(count.layer, {}) | precisions.get(count.layer, {})
+        for count in layer_counts(graph)
     ]
     summary = {
         "model": opened.name,
@@ -61,6 +64,7 @@ def _text(summary: dict[str, Any], everything: bool) -> str:
     for layer in summary["layers"]:
         if everything or layer["macs"]:
             rank = f" ({layer['form']}, rank {layer['rank']})" if "rank" in layer else ""
+            rank += f", {layer['precision']}" if "precision" in layer else ""
             rows.append([layer["layer"], layer["op"] + rank, shapes(layer["output_shape"]), *counts(layer)])
     if not everything and (rest := [layer for layer in summary["layers"] if not layer["macs"]]):
         rows.append(

@@ -11,9 +11,9 @@ from edgepack.compiler.steps import Constant, Step
 from edgepack.compiler.values import Values
 from edgepack.graph.graph import Node
 from edgepack.kernels.base import Kernel
-from edgepack.kernels.levels import ImageMean, LookUp, Pairwise
+from edgepack.kernels.levels import ImageMean, LookUp, Pairwise, Resize
 from edgepack.kernels.requantise import pack_constants
-from edgepack.nn.integer import Mean, Product, Sum, Table
+from edgepack.nn.integer import Bilinear, Mean, Product, Sum, Table
 from edgepack.util.dtype import INT8
 
 
@@ -22,6 +22,8 @@ def lower_integer(values: Values, node: Node) -> None:
         values.convert(node)
     elif isinstance(node.integer, Mean):
         _mean(values, node, node.integer)
+    elif isinstance(node.integer, Bilinear):
+        _resize(values, node, node.integer)
     else:
         _elementwise(values, node)
 
@@ -43,6 +45,16 @@ def _elementwise(values: Values, node: Node) -> None:
     step = Step(kernel, "other", [node], dtype=INT8)
     var = values.function.call(step, [*operands, Constant(constants.copy)], shape, INT8)
     values.define(node.output, "image" if is_image else "plain", var)
+
+
+def _resize(values: Values, node: Node, bilinear: Bilinear) -> None:
+    (batch, channels, height, width), (*_, rows, columns) = (
+        values.graph.shapes[each] for each in (*node.inputs, node.output)
+    )
+    pitch = values.core.padded(channels, INT8)
+    kernel = Resize(values.core, batch, (height, width), (rows, columns), pitch, bilinear.rounding)
+    operands = [values.image(node.inputs[0]), Constant(partial(kernel.constants, bilinear))]
+    values.call(Step(kernel, "other", [node], dtype=INT8), operands, node.output)
 
 
 def _mean(values: Values, node: Node, mean: Mean) -> None:

@@ -9,6 +9,7 @@ A `quantise` node takes over what leads up to it, as far as nothing else reads t
     layer [+ residual] [clamp]      int8 weights on levels; the residual is levels of the same shape
     add, sub, mul [clamp]           of two values in levels: of one shape, or an image and its channels
     mean or average pool [clamp]    of an image in levels, with one divisor
+    bilinear resize [clamp]         of an image in levels
     pointwise operators             any number, on one value in levels and on scalars: a table
     moves of any of these           concatenation, slicing, max pooling and the like
 
@@ -17,15 +18,17 @@ A layer of int8 weights on levels whose result is not quantised gives float32. T
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from math import prod
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from edgepack.graph.forms import form_of, kind_of
-from edgepack.graph.graph import Graph, Node
-from edgepack.graph.ops import run_operator
+from edgepack.graph.graph import Graph, Node, Shape
+from edgepack.graph.ops import resize_places, run_operator
 from edgepack.graph.stored import real_options, stored_roles
 from edgepack.graph.vocabulary import Trait, having
 from edgepack.graph.window import Window
@@ -35,6 +38,7 @@ from edgepack.nn.integer import (
     LOW,
     MAX_TERM,
     SPAN,
+    Bilinear,
     Bounds,
     Grid,
     IntegerConv,
@@ -117,6 +121,10 @@ def mean_of(graph: Graph, node: Node, source: Grid, target: Grid, bounds: Bounds
     if window.kernel == shape[2:] and out[2:] == (1, 1) and not (any(window.padding) or attrs["divisor"]):
         return whole
     return Mean(source, target, bounds, window.kernel, window.stride, window.padding, attrs["divisor"])
+
+
+def _places(attrs: dict[str, Any], resized: Shape, axis: int, size: int) -> Tensor:
+    return resize_places(attrs, axis, size, resized[axis])
 
 
 def _filters(graph: Graph, node: Node) -> list[np.ndarray]:
@@ -257,7 +265,10 @@ class _Converter:
         if self.is_integer(node):
             return self.add(node, names, grid, _integer_layer(self.graph, node, grids[0], grid, bounds, None))
         integer: Callable[..., Tensor] | None = None
-        if len(known) == len(node.inputs) == 1:
+        if known and node.op == "resize":
+            places = partial(_places, node.attrs, self.graph.shapes[node.output][2:])
+            integer = Bilinear.of(places, grids[0], grid, bounds)
+        elif len(known) == len(node.inputs) == 1:
             integer = mean_of(self.graph, node, grids[0], grid, bounds)
         elif len(known) == 2 and (order := pairing(self.graph, node)):
             names, (first, second) = names[::order], grids[::order]
@@ -323,6 +334,13 @@ def precision(graph: Graph, node: Node) -> str:
     """What a node of the integer form multiplies in: the name of a `DType`."""
     kind = kind_of(node.op, node.attrs)
     return (INT8 if node.grid or node.integer else kind.dtype if kind else FLOAT32).name
+
+
+def layer_precisions(graph: Graph) -> dict[str, str]:
+    """For each weighted layer of a quantised graph, by its name."""
+    form = integer_form(graph)
+    layers = [node for node in form.nodes if kind_of(node.op, node.attrs)] if is_quantised(graph) else []
+    return {node.layer: precision(form, node) for node in layers}
 
 
 def with_real_weights(graph: Graph) -> Graph:

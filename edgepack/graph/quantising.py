@@ -59,7 +59,7 @@ class _Sites:
         ):
             return self.integer.issuperset(variables) or any(map(self.is_layers_input, variables))
         if len(set(variables)) == 1:
-            return is_elementwise(self.graph, node)
+            return node.op == "resize" or is_elementwise(self.graph, node)
         pair = pairing(self.graph, node) or (is_elementwise(self.graph, node) and self.source(node.output))
         return bool(pair) and self.integer.issuperset(variables)
 

@@ -137,9 +137,14 @@ class GatherChannels(Kernel):
         size = self.dtype.nbytes(self.pixels * len(self.origins))
         return Work.streaming("copy", 3 * self.pixels * (loads + 1), self.pixels, size, size)
 
+    @property
+    def _lanes(self) -> int:
+        """Of levels, the last vector may be half full."""
+        return 16 if self.dtype == INT8 else self.core.channel_block
+
     def _vectors(self) -> list[tuple[list[tuple[int, int]], tuple[int | None, ...]]]:
         """For each output vector, where its loads start, and each lane's place among the loaded lanes."""
-        lanes, result = self.core.block(self.dtype), []
+        lanes, result = self._lanes, []
         for first in range(0, len(self.origins), lanes):
             wanted = self.origins[first : first + lanes]
             starts: list[tuple[int, int]] = []
@@ -152,7 +157,7 @@ class GatherChannels(Kernel):
         return result
 
     def emit(self, b: Builder) -> None:
-        lanes, vectors = self.core.block(self.dtype), self._vectors()
+        lanes, vectors = self._lanes, self._vectors()
         *sources, target = (b.argument(i, self.dtype.word) for i in range(len(self.pitches) + 1))
         # A load's start is `step * index + base`; a run of vectors agrees on both.
         kinds = []

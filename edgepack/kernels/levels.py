@@ -1,4 +1,4 @@
-"""Kernels on levels that are no convolutions: conversions, tables, sums, products and means."""
+"""Kernels on levels that are no convolutions: conversions, tables, sums, products, means, resizing."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
-from edgepack.hardware.core import Core, ceil_div, round_up
+from edgepack.hardware.core import Core, Pair, ceil_div, round_up
 from edgepack.hardware.cost import Work
 from edgepack.kernels import requantise
 from edgepack.kernels.activations import VectorMath
@@ -14,8 +14,8 @@ from edgepack.kernels.base import Kernel, Launch
 from edgepack.kernels.builder import Builder, Expr, lanes_of, splat, typed_like
 from edgepack.kernels.integer_math import IntegerMath, intrinsic, joined, like, pieces, widened
 from edgepack.kernels.lookup import look_up, lookup_instructions
-from edgepack.nn.integer import HIGH, LOW, Grid, Product, Rounding, Sum
-from edgepack.util.dtype import INT8
+from edgepack.nn.integer import HIGH, LOW, Bilinear, Grid, Product, Rounding, Sum
+from edgepack.util.dtype import INT8, INT16, INT32
 
 _TASK = 4096
 """Levels. Fewer are not worth handing to another thread."""
@@ -253,3 +253,68 @@ class ImageMean(Kernel):
                 for i, total in enumerate(totals):
                     sums = [a + c for a, c in zip(pieces(total.get(), lanes), own.biases, strict=True)]
                     b.store(target + (image * self.pitch + channel + i * block), finish(sums, own))
+
+
+@dataclass(frozen=True)
+class Resize(Kernel):
+    """A `Bilinear`. A task blends two input rows into the scratch, and makes an output row of that.
+
+    Arguments: the input, the `constants` and the output.
+    """
+
+    core: Core
+    batch: int
+    size: Pair
+    resized: Pair
+    pitch: int
+    rounding: Rounding
+
+    name = "bilinear"
+
+    @property
+    def launch(self) -> Launch:
+        return Launch((self.batch * self.resized[0],), scratch_bytes=INT16.nbytes(self.size[1] * self.pitch))
+
+    @property
+    def work(self) -> Work:
+        rows, row = self.launch.tasks[0], self.resized[1] * self.pitch
+        instructions = rows * (8 * self.size[1] * self.pitch + 14 * row) / self.core.block(INT8)
+        return Work.streaming(
+            "pointwise", instructions, rows, self.batch * self.size[0] * self.size[1] * self.pitch, rows * row
+        )
+
+    def constants(self, definition: Bilinear) -> np.ndarray:
+        """Threes of int32: the multiplier and the offset, then the samples of the rows and the columns."""
+        samples = (definition.samples(axis, self.size[axis]).numpy() for axis in (0, 1))
+        return np.concatenate([[[definition.multiplier, definition.offset, 0]], *samples]).astype(np.int32)
+
+    def emit(self, b: Builder) -> None:
+        source, table, target = (b.argument(i, each.word) for i, each in enumerate((INT8, INT32, INT8)))
+        math, lanes, blended = IntegerMath(self.core), self.core.block(INT8), b.scratch(INT16.word)
+        row, (rows, columns) = self.size[1] * self.pitch, self.resized
+        multiplier, offset = (splat(b.load(table + i, 1).astype("int16"), lanes) for i in (0, 1))
+
+        def sample(number: Expr, step: int) -> tuple[Expr, Expr, Expr]:
+            near, far, weight = (b.load(table + (3 * number + i), 1) for i in range(3, 6))
+            return near * step, far * step, b.let(splat(weight.astype("int16"), lanes))
+
+        def blend(near: Expr, far: Expr, weight: Expr) -> Expr:
+            return b.let(near + math.high_half(b.let(far - near), weight))
+
+        with b.loop(b.end, b.begin) as task:
+            image, y = (task // rows, task % rows) if self.batch > 1 else (0, task)
+            *starts, weight = sample(y, row)
+            for at, _ in b.tiles(row, lanes):
+                near, far = (
+                    widened(b.load(source + (image * self.size[0] * row + i + at), lanes)) for i in starts
+                )
+                b.store(blended + at, blend(b.let(near << like(near, 7)), far << like(far, 7), weight))
+            with b.loop(columns) as x:
+                *starts, weight = sample(rows + x, self.pitch)
+                for at, _ in b.tiles(self.pitch, lanes):
+                    near, far = (b.load(blended + (i + at), lanes) for i in starts)
+                    scaled = b.let(math.add(math.high_half(blend(near, far, weight), multiplier), offset))
+                    b.store(
+                        target + ((task * columns + x) * self.pitch + at),
+                        requantise.to_levels(math, scaled, self.rounding),
+                    )

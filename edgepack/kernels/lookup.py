@@ -47,9 +47,10 @@ def look_up(b: Builder, table: Ptr, source: Ptr, target: Ptr, count: int) -> Non
     """`count` neighbouring levels. For a look-up in place, give one pointer twice."""
     find, size = _in_registers(b, table), b.core.vector_bytes
     if find is None:
+        middle = b.at(b.opaque(b.word(table + 128)), table.dtype)
         for start, length in b.tiles(count, 8):
             levels = [b.load(source + start + i, 1) for i in range(length)]
-            entries = [b.load(table + 128 + level.astype("int32"), 1) for level in levels]
+            entries = [b.load(middle + level.astype("int32"), 1) for level in levels]
             for i, entry in enumerate(entries):
                 b.store(target + start + i, entry)
         return

@@ -5,7 +5,7 @@ exactly, and which all of PyTorch's operators take.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -360,3 +360,48 @@ class Mean:
         sums = F.avg_pool2d(x, self.kernel or x.shape[2:], self.stride, divisor_override=1)
         result = self.conv(1, levels.shape[2:]).requantisation(sums)
         return result if self.keepdim else result.flatten(1)
+
+
+@dataclass(frozen=True)
+class Bilinear:
+    """Resizing, in int16: levels shifted left by 7 are blended down the columns and then along the rows.
+
+    blend  = near + high_half(far - near, weight)
+    scaled = saturate16(high_half(blend, multiplier) + offset)
+    """
+
+    places: Callable[[int, int], Tensor]
+    """From an axis and its length: where each output row or column samples."""
+    multiplier: int
+    offset: int
+    rounding: Rounding
+
+    @classmethod
+    def of(
+        cls, places: Callable[[int, int], Tensor], source: Grid, target: Grid, bounds: Bounds
+    ) -> "Bilinear | None":
+        """None if 16 bits are too few."""
+        ratio = source.scale / target.scale
+        zero = target.zero - ratio * source.zero
+        fraction = _fraction(max(ratio * 2**8, abs(zero)))
+        if fraction < 2:
+            return None
+        return cls(
+            places,
+            round(ratio * 2 ** (fraction + 8)),
+            round(zero * 2**fraction),
+            Rounding(fraction, 0, *bounds),
+        )
+
+    def samples(self, axis: int, size: int) -> Tensor:
+        """For each output row or column: the near input, the far one, and the far one's weight."""
+        place = (self.places(axis, size).double().clamp(0, size - 1) * 2**15).round().long()
+        return torch.stack([place >> 15, ((place >> 15) + 1).clamp(max=size - 1), place % 2**15], 1).int()
+
+    def __call__(self, levels: Tensor) -> Tensor:
+        x = levels.int() << 7
+        for axis in (0, 1):
+            near, far, weight = self.samples(axis, x.shape[2 + axis]).t()
+            first, second = x.index_select(2 + axis, near), x.index_select(2 + axis, far)
+            x = first + _high_half(second - first, weight if axis else weight[:, None], 16)
+        return self.rounding.narrow(_saturated(_high_half(x, self.multiplier, 16) + self.offset, 16))

@@ -44,6 +44,9 @@ def operators(rng):
         lambda x: F.pixel_shuffle(torch.cat([image(x)] * 4, 1), 2),
         lambda x: F.pixel_unshuffle(F.interpolate(q(x), scale_factor=2), 2),
         lambda x: q(F.interpolate(x, scale_factor=2)),
+        lambda x: q(
+            F.interpolate(q(x), (rng.randint(1, 30), 9), mode="bilinear", align_corners=rng.random() < 0.5)
+        ),
     ]
 
 
@@ -56,4 +59,4 @@ def test_operators_on_levels(board, seed):
         return rng.choice([1, 1, 2]), rng.choice([1, 3, 5, 16, 24, 70]), *size
 
     built = check_int8(board, [(Lambda(each), shape()) for each in operators(rng)], quantise=False)
-    assert {"table", "add", "mul", "mul_by_channel", "mean"} <= set(built.kernels)
+    assert {"table", "add", "mul", "mul_by_channel", "mean", "bilinear"} <= set(built.kernels)

@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,14 +15,14 @@ import edgepack
 from edgepack.graph.counts import layer_counts
 from edgepack.graph.forms import dense_baseline
 from edgepack.graph.integer_form import integer_form, precision
-from edgepack.graph.ops import run_graph
+from edgepack.graph.ops import resize_places, run_graph
 from edgepack.graph.quantising import Weights, by_extremes, quantised
 from edgepack.graph.stored import Stored
 from edgepack.importers.capture import capture
 from edgepack.models import epk
 from edgepack.models.rebuild import model_from_graph
 from edgepack.nn import BasisConv2d, LowRankConv2d, LowRankLinear
-from edgepack.nn.integer import Grid, IntegerConv, Mean, Product, Sum, reach_of
+from edgepack.nn.integer import Bilinear, Grid, IntegerConv, Mean, Product, Sum, reach_of
 from edgepack.util.errors import EdgepackError
 
 SHAPE = (1, 3, 16, 16)
@@ -91,7 +92,7 @@ def test_sums_are_exact_beyond_what_float32_holds():
         assert np.array_equal(conv.sums(torch.from_numpy(x).float())[..., 0, 0].long(), expected)
 
 
-def test_sums_products_and_means_round_the_real_answer():
+def test_sums_products_means_and_resizing_round_the_real_answer():
     rng = np.random.default_rng(0)
     for _ in range(50):
         a, b, target = (any_grid(rng, 2 ** rng.uniform(-4, -2)) for _ in range(3))
@@ -106,6 +107,11 @@ def test_sums_products_and_means_round_the_real_answer():
             distance(Product.of(a, gate, target, full)(x, y), real(a, x) * real(gate, y), target).max() < 0.6
         )
         assert distance(Mean(a, target)(x), real(a, x).mean((2, 3), True), target).max() < 0.53
+        places = partial(
+            resize_places, {"mode": "bilinear", "align_corners": False, "scales": None}, resized=20
+        )
+        resized = F.interpolate(real(a, x), 20, mode="bilinear")
+        assert distance(Bilinear.of(places, a, target, full)(x), resized, target).max() < 0.6
 
 
 class Everything(nn.Module):
