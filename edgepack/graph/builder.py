@@ -267,7 +267,7 @@ class Builder:
     ) -> Value:
         require(len(self._graph.nodes) < MAX_NODES, f"the model has over {MAX_NODES:,} operators")
         values = [self.value(operand) for operand in inputs]
-        keys = {}
+        keys: dict[str, str] = {}
         for role, given in (tensors or {}).items():
             given = self._as_stored(given) if role == "weight" and op in ("conv2d", "linear") else given
             if isinstance(given, Stored):
