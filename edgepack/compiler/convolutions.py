@@ -18,6 +18,7 @@ from edgepack.graph.window import Window
 from edgepack.hardware.core import Core
 from edgepack.kernels.activations import Activation
 from edgepack.kernels.base import OVERREAD_BYTES
+from edgepack.kernels.depthwise import with_safe_run
 from edgepack.kernels.frequency import few_nonzeros
 from edgepack.kernels.requantise import pack_constants
 from edgepack.kernels.schedules import Chain, choose_kernel
@@ -191,7 +192,7 @@ def _chain(batch: int, factors: list[Filters], pitch: int, residual: bool) -> Ch
                 conv, dtype=INT8, out_dtype=factor.out_dtype, rounding=factor.rounding, table=has_table
             )
             conv = replace(conv, sum_bits=max(SUM_BITS, sum_bits(factor.integer)))
-        convs.append(conv)
+        convs.append(with_safe_run(conv, factor.weight))
         pitch = factor.out_channels
     if len(convs) == 1 and convs[0].groups == 1 and not factors[0].integer:
         convs = [replace(convs[0], dct_nonzeros=few_nonzeros(factors[0].weight))]

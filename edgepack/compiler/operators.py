@@ -301,7 +301,7 @@ class Operators:
         )
         counted = tuple(attrs["padding"]) if attrs.get("count_include_pad") else (0, 0, 0, 0)
         stage = (
-            MaxPool(*layer, *[node.dtype] * bool(node.grid))
+            MaxPool(*layer, dtype=node.dtype)
             if "max" in node.op
             else AveragePool(*layer, counted, attrs.get("divisor"))
         )

@@ -28,10 +28,12 @@ from edgepack.hardware.cost import Family, Work
 from edgepack.kernels.base import Launch
 from edgepack.kernels.bottleneck_work import bottleneck_work
 from edgepack.kernels.builder import Builder, Expr
+from edgepack.kernels.depthwise import Depthwise
 from edgepack.kernels.direct import Direct
-from edgepack.kernels.sliced import Expansion, Projection, run
+from edgepack.kernels.requantise import zero_point
+from edgepack.kernels.sliced import Expansion, Projection, run, with_table
 from edgepack.kernels.strips import Choice, Conv, Pass, Strip, StripKernel
-from edgepack.kernels.window import Depthwise
+from edgepack.util.dtype import INT8
 
 _MIDDLE_SHARE = 0.3
 """Of the cache, for the depthwise layer's outputs of one round."""
@@ -47,14 +49,12 @@ _SHAPES = 4
 class _OnRing(Depthwise):
     """A band of a depthwise layer, whose input holds only the last `held` rows."""
 
+    fetches_inputs = False
+
     def __init__(self, core: Core, conv: Conv, band: int, held: int, out_pitch: int) -> None:
         narrow = replace(conv, in_channels=band, in_pitch=band, out_channels=band, groups=band)
         super().__init__(core, narrow, Choice((1, 1), 1, None))
         self.held, self.out_pitch = held, out_pitch
-
-    @property
-    def segment(self) -> int:
-        return self.window.out[1]
 
     def row_start(self, row: Expr) -> Expr:
         return (row if self.held >= self.window.size[0] else tirx.truncmod(row, self.held)) * self.in_row
@@ -70,7 +70,9 @@ def _cheapest(kernels: Sequence["Bottleneck"], phase: int) -> "Bottleneck":
 
 
 def _chunk(core: Core, conv: Conv, band: int, rows: int, together: bool) -> int:
-    """With as many bands for each thread."""
+    """With as many bands for each thread. Levels cannot hold the sums of the chunks before."""
+    if conv.dtype == INT8:
+        return conv.in_pitch
     step, copies = (band * core.count, 1) if together else (band, core.count)
     fitting = _MIDDLE_SHARE * core.cache_bytes / copies / conv.dtype.word_bytes
     steps = max(1, int(min(fitting / (rows * conv.window.size[1]), _DEEPEST_CHUNK) // step))
@@ -95,7 +97,7 @@ def _expansion(
     core: Core, convs: tuple[Conv, ...], batch: int, rows: int, together: bool, tile: Pair | None
 ) -> Expansion:
     first, window = convs[0], convs[1].window
-    bands = {min(blocks * core.channel_block, first.out_channels) for blocks in _BAND_BLOCKS}
+    bands = {min(blocks * core.block(first.out_dtype), first.out_channels) for blocks in _BAND_BLOCKS}
     ways = [(window.extent(0, 1), 1), *[(window.size[0],) * 2] * (rows == window.out[0])]
     options = [
         Expansion(core, first, band, at_once, tile)
@@ -182,8 +184,13 @@ class Bottleneck(StripKernel):
 
     @property
     def ring_bytes(self) -> int:
-        words = self._held * self.depthwise.window.size[1] * self.expansion.size
-        return round_up(self.depthwise.in_bytes(words), 64)
+        """Levels have a row of their padding after the others."""
+        rows = self._held + self.depthwise.is_integer
+        return round_up(self.depthwise.in_bytes(rows * self._ring_row + 16), 64)
+
+    @property
+    def _ring_row(self) -> int:
+        return self.depthwise.window.size[1] * self.expansion.size
 
     @property
     def staged_bytes(self) -> int:
@@ -219,7 +226,8 @@ class Bottleneck(StripKernel):
         scratch = sum(self._scratch_layout(self.together))
         if not self.together:
             return Launch((ceil_div(self.strips, self.piece),), 1, False, scratch, zeros)
-        last = self.projection.passes(self.rows, True) if self.projection else []
+        last = self.depthwise.looking_up(self.rows)
+        last += self.projection.passes(self.rows, True) if self.projection else []
         tasks = (*(each.units for each in self.staging), self.bands, *(each.units for each in last))
         return Launch(tasks, self.strips * self.chunks, True, scratch, zeros)
 
@@ -255,18 +263,25 @@ class Bottleneck(StripKernel):
         is_carried = tirx.all(place > 0, number > first) if self.carries else tirx.const(False, "bool")
         with self._share(b, stage, bands, self.bands) as band:
             self._emit_band(b, before, band, is_carried, expand, replace(slide, first_row=first_row))
+        for _, rows in b.tile_at(place, self.height, self.rows):
+            for at, (strip, each) in self._after_bands(b, chunk, rows, slide, project):
+                with self._share(b, stage + at, each.units, tasks[(stage + at) * self.together]) as unit:
+                    each.emit(b, strip, unit)
+
+    def _after_bands(
+        self, b: Builder, chunk: Expr, rows: int, slide: Strip, project: Sequence[Strip]
+    ) -> Iterator[tuple[int, tuple[Strip, Pass]]]:
+        """Visits the passes, each with its number."""
+        table = [(slide, each) for each in self.depthwise.looking_up(rows)]
+        yield from enumerate(table, 1)
         for strip in project:
             assert self.projection
             if self.chunks > 1:
                 bias = b.either(chunk > 0, strip.zeros, strip.bias)
                 strip = replace(strip, bias=bias, residual=b.either(chunk > 0, strip.target, strip.residual))
-            for _, rows in b.tile_at(place, self.height, self.rows):
-                for part, own in self.projection.part(b, chunk, strip):
-                    for at, each in enumerate(
-                        self.projection.passes_of(part, rows, self.together), stage + 1
-                    ):
-                        with self._share(b, at, each.units, tasks[at * self.together]) as unit:
-                            each.emit(b, own, unit)
+            for part, own in self.projection.part(b, chunk, strip):
+                passes = self.projection.passes_of(part, rows, self.together)
+                yield from enumerate([(own, each) for each in passes], 1 + len(table))
 
     def _emit_band(
         self, b: Builder, before: Expr, band: Expr, is_carried: Expr, expand: Strip, slide: Strip
@@ -284,11 +299,14 @@ class Bottleneck(StripKernel):
             source=ring,
             target=slide.target + at,
             residual=slide.residual + at,
-            weights=slide.weights + channel * window.kernel[0] * window.kernel[1],
+            weights=slide.weights + channel * self.depthwise.filter_words,
             bias=slide.bias + channel,
         )
+        if self.depthwise.is_integer:
+            slide = replace(slide, zeros=ring + self._held * self._ring_row)
+            self._fill_padding(b, slide)
         for part, own in self.expansion.part(b, index, replace(expand, bias=expand.bias + channel)):
-            on_ring, passes = self.on_ring(part), part.passes(self.expansion.rows, False)
+            on_ring, passes = self.on_ring(part), with_table(part, self.expansion.rows, False)
             if self.expansion.rows > 1:
                 run(b, passes, replace(own, first_row=0 - origin, target=ring))
             with b.loop(tirx.min(self.rows, self.height - slide.first_row)) as unit:
@@ -300,3 +318,12 @@ class Bottleneck(StripKernel):
                         run(b, passes, replace(own, first_row=row - origin, target=target))
                 on_ring.passes(1, False)[0].emit(b, slide, unit)
                 b.fence()
+
+    def _fill_padding(self, b: Builder, slide: Strip) -> None:
+        """A vector of it for the sides, and the whole row if the strip's windows leave the image."""
+        window, fill = self.depthwise.window, zero_point(b, slide.constants)
+        top = window.tap(0, slide.first_row, 0)
+        b.copy(None, slide.zeros, 16, fill)
+        with b.when(tirx.any(top < 0, top + window.extent(0, self.rows) > window.size[0])):
+            b.copy(None, slide.zeros, self._ring_row, fill)
+        b.fence()

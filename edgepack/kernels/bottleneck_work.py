@@ -6,14 +6,17 @@ from typing import TYPE_CHECKING
 
 from edgepack.hardware.core import ceil_div
 from edgepack.hardware.cost import Family, Flow, Phase, Work
+from edgepack.hardware.pipeline import core_table
 from edgepack.hardware.timing import LINE_BYTES
-from edgepack.kernels.sliced import total
+from edgepack.kernels.sliced import total, with_table
 
 if TYPE_CHECKING:
     from edgepack.kernels.bottleneck import Bottleneck
 
 _BURST = 0.6
 """The share of a phase in which its lines move: of tiles that read the same, the first fetches all."""
+_CROWDED = 0.6
+"""Of the cache. Beyond this the flows' own distances account for their misses."""
 
 
 class _Accounts:
@@ -44,6 +47,14 @@ class _Accounts:
         again = Flow(kind, False, size * (self.kernel.strips - 1), *since)
         return [Flow("weights", False, size, self.whole), again]
 
+    def evicted(self) -> Flow:
+        """A cache that picks its victims at random loses some of the scratch to whatever streams through."""
+        kernel, core = self.kernel, self.kernel.core
+        share = min(_CROWDED, self.scratch * (1 if kernel.together else core.count) / core.cache_bytes)
+        streamed = (self.inputs + self.outputs) * (1 - 1 / kernel.strips)
+        size = streamed * share / (1 - share) * core_table(core.name).memory.l2.random
+        return Flow("own", True, size, math.inf)
+
     def phase(self, counts: Mapping[Family, float], units: float, flows: list[Flow]) -> Phase:
         kernel = self.kernel
         rounds = kernel.strips * kernel.chunks if kernel.together else 1
@@ -66,9 +77,13 @@ class _Accounts:
             0, extent - window.stride[0]
         )
         calls = kernel.batch if expansion.rows > 1 else expanded
-        multiplies = [(n * calls, part.passes(expansion.rows, False)) for n, part in expansion.kinds]
+        multiplies = [(n * calls, with_table(part, expansion.rows, False)) for n, part in expansion.kinds]
         slides = [(n * rows, kernel.on_ring(part).passes(1, False)) for n, part in expansion.kinds]
-        counts, rereads = total([*multiplies, *slides, (kernel.strips * kernel.chunks, kernel.staging)])
+        others = [
+            (kernel.strips * kernel.chunks, kernel.staging),
+            (kernel.batch, depthwise.looking_up(kernel.height)),
+        ]
+        counts, rereads = total([*multiplies, *slides, *others])
 
         # A band that does not fill its lines of the output moves all of them, in the window's first steps.
         size, pitch = depthwise.out_bytes(expansion.size), depthwise.out_bytes(kernel.chunk)
@@ -88,6 +103,7 @@ class _Accounts:
             Flow("repeated", False, expansion.weight_bytes * max(0, calls - kernel.strips), row),
             Flow("repeated", True, wide, row),
             Flow("repeated", False, wide, row / 2, during=sliding),
+            self.evicted(),
             self.from_round(True, carried * (bands > 1)),
             self.from_round(True, written)._replace(during=sliding / 2),
             *(Flow("repeated", False, size, since) for size, since in rereads),

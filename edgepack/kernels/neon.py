@@ -223,10 +223,14 @@ def tile_cycles(core: Core, tile: Tile) -> float:
 @cache
 def microkernel(core: Core, tile: Tile) -> tuple[str, str]:
     """The name and LLVM IR of a function of the writer's `pointers`."""
-    code, given = tile_code(core, tile), _writer(core, tile).pointers
+    prefix = f"tile_{tile.rows}x{sum_lanes(core, tile.dtype) * tile.vectors}"
+    return inline_assembly(core, prefix, tile_code(core, tile), _writer(core, tile).pointers)
+
+
+def inline_assembly(core: Core, prefix: str, code: Code, given: list[str]) -> tuple[str, str]:
+    """The name and LLVM IR of a function that runs the code, with its arguments in the `given` registers."""
     text = "\\0A".join(lines(code))
-    digest = hashlib.sha256(repr(tile).encode()).hexdigest()[:12]
-    name = f"tile_{tile.rows}x{sum_lanes(core, tile.dtype) * tile.vectors}_{digest}"
+    name = f"{prefix}_{hashlib.sha256(f'{given}{text}'.encode()).hexdigest()[:12]}"
     general, vector = ("x", "v") if core.isa == "aarch64" else ("r", "q")
     written = {str(register) for each in decoded(core, code) for register in each.writes}
     scalars = {general + each[1:] if each[0] == "r" else each for each in written if each[0] in "rl"}

@@ -36,7 +36,7 @@ def _operands(b: Builder, scheme: Scheme, value: Expr) -> list[Expr]:
     return [b.let(words << eight >> eight), b.let(words >> eight)]
 
 
-def _multiply_add(b: Builder, scheme: Scheme, total: Expr, x: Expr, w: Expr) -> Expr:
+def multiply_add(b: Builder, scheme: Scheme, total: Expr, x: Expr, w: Expr) -> Expr:
     def x86(name: str, *operands: Expr) -> Expr:
         return tirx.call_llvm_pure_intrin(total.ty, f"llvm.x86.{name}", *operands)
 
@@ -74,7 +74,7 @@ def portable_tile(b: Builder, tile: Tile, a: Ptr, w: Ptr, c: Ptr, *extra: Ptr) -
                 inputs = _operands(b, scheme, x ^ splat(_SIGNS, lanes, "int32") if scheme.lead else x)
                 for j, parts in enumerate(weights):
                     for pair in zip(inputs, parts, strict=True):
-                        sums[i, j].set(_multiply_add(b, scheme, sums[i, j].get(), *pair))
+                        sums[i, j].set(multiply_add(b, scheme, sums[i, j].get(), *pair))
         panel.skip(tile.skip)
     for (i, j), total in sums.items():
         value, at = total.get(), i * tile.ldc + j * lanes

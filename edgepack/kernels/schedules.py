@@ -10,11 +10,11 @@ from typing import NamedTuple
 from edgepack.hardware.core import Core, Pair, ceil_div
 from edgepack.kernels.binary import BinaryConv
 from edgepack.kernels.bottleneck import Bottleneck
+from edgepack.kernels.depthwise import Depthwise
 from edgepack.kernels.direct import Direct
 from edgepack.kernels.frequency import Frequency
 from edgepack.kernels.gemm import tile_shapes
 from edgepack.kernels.strips import Choice, Conv, ConvStage, Stage, StripKernel
-from edgepack.kernels.window import Depthwise
 from edgepack.kernels.winograd import CompactWinograd, Winograd
 
 FAMILIES: dict[str, type[ConvStage]] = {

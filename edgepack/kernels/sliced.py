@@ -14,7 +14,7 @@ from edgepack.hardware.core import Core, Pair, ceil_div
 from edgepack.hardware.cost import Family
 from edgepack.kernels.builder import Builder, Expr
 from edgepack.kernels.direct import Direct
-from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Strip
+from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Stage, Strip
 
 
 def run(b: Builder, passes: Sequence[Pass], strip: Strip) -> None:
@@ -34,6 +34,10 @@ def total(repeated: Sequence[tuple[float, Sequence[Pass]]]) -> tuple[Mapping[Fam
             counts.update({family: times * count for family, count in each.counts.items()})
             rereads += [(round(times * size), round(since)) for size, since in each.rereads]
     return counts, rereads
+
+
+def with_table(stage: Stage, rows: int, together: bool) -> list[Pass]:
+    return [*stage.passes(rows, together), *stage.looking_up(rows)]
 
 
 @cache
@@ -147,7 +151,7 @@ class Projection(_Sliced):
     def passes_of(self, part: Direct, rows: int, together: bool) -> list[Pass]:
         pixels = rows * self.window.size[1]
         if self.pieces == 1:
-            return part.passes(pixels, together)
+            return with_table(part, pixels, together)
         size = ceil_div(pixels, self.pieces)
 
         def emit(b: Builder, strip: Strip, unit: Expr) -> None:
@@ -157,6 +161,6 @@ class Projection(_Sliced):
                     strip, first_row=start, target=strip.target + at, residual=strip.residual + at
                 )
                 with b.when(unit * size < pixels):
-                    run(b, part.passes(count, False), piece)
+                    run(b, with_table(part, count, False), piece)
 
-        return [Pass(self.pieces, emit, *total([(self.pieces, part.passes(size, False))]))]
+        return [Pass(self.pieces, emit, *total([(self.pieces, with_table(part, size, False))]))]

@@ -62,6 +62,8 @@ class Conv:
     """Its levels go through a table."""
     sum_bits: int = field(default=SUM_BITS, repr=False)
     """That hold every integer sum with its bias and sign, for any input."""
+    narrow_run: int = 1
+    """Products of its int8 weights that 16 bits can hold, as `direct.with_narrow_run` proves."""
     dct_nonzeros: int | None = field(default=None, repr=False)
     """Of the filters' DCT coefficients, if few. It changes a kernel's cost, and not its code."""
 

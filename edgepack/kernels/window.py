@@ -1,60 +1,89 @@
-"""Layers that slide a window over each channel alone: depthwise convolution and pooling.
+"""Layers that slide a window over each channel alone: pooling, and what `depthwise` shares with it.
 
-Loop order: row, segment of the row, vector of channels, tile of pixels; then the window's rows, with a tile's
-sums in registers, so that each input is loaded once for all the outputs of the tile that it reaches. Tiles at
-the sides are compiled without their missing columns.
-
-A small depthwise filter stays in registers along a segment, and reads a row of zeros above and below the
-image, so that its tiles are straight code. Other windows skip those rows.
+Loop order: row, tile of pixels, vector of channels; then the window's rows, with a tile's sums in registers,
+so that each input is loaded once for all the outputs of the tile that it reaches. Tiles at the sides are
+compiled without their missing columns, and rows above and below the image are skipped.
 """
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
-import numpy as np
 from tvm import tirx
 
 from edgepack.graph.window import Window
-from edgepack.hardware.core import Core, Pair, ceil_div
+from edgepack.hardware.core import Core, ceil_div
+from edgepack.hardware.cost import Family
 from edgepack.kernels.activations import VectorMath
 from edgepack.kernels.builder import Builder, Expr, Ptr, splat, within
-from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Stage, Strip
+from edgepack.kernels.integer_math import IntegerMath
+from edgepack.kernels.strips import Pass, Stage, Strip
+from edgepack.nn.integer import LOW
+from edgepack.util.dtype import FLOAT32, INT8, DType
 
-_LONG_WINDOW = 128
+LONG_WINDOW = 128
 """Beyond this many taps each row is summed apart, since a running sum's error grows with its length."""
-_SEGMENT = 16
-"""Pixels. Their cache lines must stay in L1 from one vector of channels to the next."""
 
-_Reach = tuple[tuple[int, int], ...]
-"""Each output of a tile, with each column of the window that it has inside the image."""
-_Rows = Callable[[], Iterator[tuple[Ptr, list[Expr]]]]
-"""Visits the window's rows: where each starts in the input, and its factors."""
+Columns = tuple[tuple[int | None, ...], ...]
+"""For each output of a tile, the column that each tap of a row reads, or None outside the image. They count
+from the first output's place in the input, were there no padding."""
 
 
-class _Sliding(Stage):
+class Site(NamedTuple):
+    """Of a tile's first output."""
+
+    y: Expr
+    x: Expr
+    channel: Expr
+    at: Expr
+    """In the strip's target and residual."""
+
+
+class Sliding(Stage):
     """Subclasses say how a sum starts, takes in a value and ends."""
 
-    holds_factors = False
+    sums_rows_apart = False
 
     @property
+    def widest(self) -> int:
+        taps = self.window.kernel[1]
+        return max(1, min(8, 64 // taps, self.core.registers - 4 - min(taps, 8)))
+
+    @cached_property
     def tile(self) -> int:
-        width, (tap_rows, taps), registers = self.window.out[1], self.window.kernel, self.core.registers
-        if self.holds_factors:
-            # Four chains of sums just hide the latency, where there are no registers for more.
-            most = max(4, min(_SEGMENT, registers - tap_rows * taps - 8))
-        else:
-            most = max(1, min(8, 64 // taps, registers - 4 - min(taps, 8)))
-        return ceil_div(width, ceil_div(width, most))
+        width = self.window.out[1]
+        return ceil_div(width, ceil_div(width, self.widest))
 
-    @property
-    def segment(self) -> int:
-        """In tiles."""
-        return _SEGMENT // self.tile if self.holds_factors else 1
+    @cached_property
+    def tiles(self) -> list[Columns]:
+        window = self.window
+
+        def reads(left: int, i: int, j: int) -> int | None:
+            return window.tap(1, i, j) if within(window.tap(1, left + i, j), window.size[1]) else None
+
+        return [
+            tuple(
+                tuple(reads(left, i, j) for j in range(window.kernel[1]))
+                for i in range(min(self.tile, window.out[1] - left))
+            )
+            for left in range(0, window.out[1], self.tile)
+        ]
 
     def row_start(self, row: Expr) -> Expr:
         return row * self.in_row
+
+    def row(self, b: Builder, strip: Strip, y: Expr, tap_row: Expr) -> tuple[Expr, Ptr]:
+        """Whether it is in the image, and where it starts."""
+        row = b.let(self.window.tap(0, y, tap_row))
+        # Not `within`, which TVM cannot fold where it finds the row to be a negative constant.
+        return tirx.all(row >= 0, row < self.window.size[0]), strip.source + self.row_start(row)
+
+    def offset(self, site: Site) -> Expr:
+        """Of the tile in a row of the input."""
+        return site.x * (self.window.stride[1] * self.in_pitch) + site.channel
 
     @abstractmethod
     def start(self, b: Builder, strip: Strip, channel: Expr) -> Expr: ...
@@ -63,128 +92,74 @@ class _Sliding(Stage):
         return [None] * self.window.kernel[1]
 
     @abstractmethod
-    def take(self, total: Expr, value: Expr, factor: Expr) -> Expr: ...
+    def take(self, b: Builder, total: Expr, value: Expr, factor: Expr) -> Expr: ...
 
-    def end(self, b: Builder, strip: Strip, total: Expr, y: Expr, x: Expr, at: Expr) -> Expr:
-        return total
+    def end(self, b: Builder, strip: Strip, totals: list[Expr], site: Site) -> list[Expr]:
+        return totals
 
-    def _segments(self) -> list[tuple[tuple[int, _Reach], ...]]:
-        window, tile, tiles = self.window, self.tile, []
-        for left in range(0, window.out[1], tile):
-            count = min(tile, window.out[1] - left)
-            # From the right, which keeps two steps of one sum furthest apart.
-            reach = [(i, j) for i in reversed(range(count)) for j in range(window.kernel[1])]
-            inside = tuple((i, j) for i, j in reach if within(window.tap(1, left + i, j), window.size[1]))
-            tiles.append((count, inside))
-        return [tuple(tiles[i : i + self.segment]) for i in range(0, len(tiles), self.segment)]
+    def inputs(
+        self, b: Builder, strip: Strip, site: Site, columns: list[int | None]
+    ) -> Iterator[tuple[Expr, Iterator[tuple[int | None, Expr]]]]:
+        """Visits the window's rows: the number of each, and its value in each column that counts."""
+        with b.loop(self.window.kernel[0], may_unroll=self.window.kernel[0] <= 3) as tap_row:
+            inside, source = self.row(b, strip, site.y, tap_row)
+            source += self.offset(site)
+            with b.when(inside):
+                places = [column for column in columns if column is not None]
+                yield tap_row, ((at, b.load(source + at * self.in_pitch, self.lanes)) for at in places)
 
-    def _rows(self, b: Builder, strip: Strip, y: Expr) -> Callable[[Expr], _Rows]:
-        """For a vector of channels."""
-        window = self.window
-
-        def place(tap_row: Expr) -> tuple[Expr, Ptr]:
-            row = b.let(window.tap(0, y, tap_row))
-            # Not `within`, which TVM cannot fold where it finds the row to be a negative constant.
-            return tirx.all(row >= 0, row < window.size[0]), strip.source + self.row_start(row)
-
-        def skipping(channel: Expr) -> Iterator[tuple[Ptr, list[Expr]]]:
-            with b.loop(window.kernel[0], may_unroll=window.kernel[0] <= 3) as tap_row:
-                inside, source = place(tap_row)
-                with b.when(inside):
-                    yield source + channel, self.factors(b, strip, channel, tap_row)
-
-        def holding(channel: Expr) -> _Rows:
-            rows = [(each + channel, self.factors(b, strip, channel, i)) for i, each in enumerate(sources)]
-            return lambda: iter(rows)
-
-        if not self.holds_factors:
-            return lambda channel: lambda: skipping(channel)
-        sources = [b.either(*place(tap_row), strip.zeros) for tap_row in range(window.kernel[0])]
-        return holding
-
-    def _sums(self, b: Builder, first: Expr, rows: _Rows, x: Expr, count: int, reach: _Reach) -> list[Expr]:
-        window, pitch = self.window, self.in_pitch
-        by_rows = math.prod(window.kernel) > _LONG_WINDOW and not isinstance(self, MaxPool)
-        totals = [b.register(first) for _ in range(count)]
-        for source, factors in rows():
-            sums = [b.register(splat(0.0, self.lanes)) for _ in totals] if by_rows else totals
-            for column in sorted({window.tap(1, i, j) for i, j in reach}):
-                value = b.load(source + x * (window.stride[1] * pitch) + column * pitch)
-                for i, j in reach:
-                    if window.tap(1, i, j) == column:
-                        sums[i].set(self.take(sums[i].get(), value, factors[j]))
-            for total, part in zip(totals, sums, strict=True) if by_rows else ():
+    def emit_tile(self, b: Builder, strip: Strip, site: Site, columns: Columns) -> None:
+        first = self.start(b, strip, site.channel)
+        totals = [b.register(first) for _ in columns]
+        needed = sorted({column for taps in columns for column in taps}, key=lambda at: at or 0)
+        for tap_row, values in self.inputs(b, strip, site, needed):
+            factors = self.factors(b, strip, site.channel, tap_row)
+            sums = [b.register(splat(0.0, self.lanes)) for _ in totals] if self.sums_rows_apart else totals
+            for column, value in values:
+                # From the right, which keeps two steps of one sum furthest apart.
+                for each, taps in zip(sums[::-1], columns[::-1], strict=True):
+                    for factor in (factors[j] for j, at in enumerate(taps) if at == column):
+                        each.set(self.take(b, each.get(), value, factor))
+            for total, part in zip(totals, sums, strict=True) if self.sums_rows_apart else ():
                 total.set(total.get() + part.get())
-        return [total.get() for total in totals]
+        for i, value in enumerate(self.end(b, strip, [total.get() for total in totals], site)):
+            b.store(strip.target + site.at + i * self.out_pitch, value)
+
+    def sites(self, b: Builder, strip: Strip, unit: Expr) -> Iterator[tuple[Site, Columns]]:
+        """Visits the tiles of one of the strip's rows."""
+        for number, columns in b.runs(self.tiles):
+            with b.loop(self.in_pitch // self.lanes) as vector:
+                x, channel = number * self.tile, vector * self.lanes
+                at = unit * self.out_row + x * self.out_pitch + channel
+                yield Site(strip.first_row + unit, x, channel, at), columns
+
+    def emit_row(self, b: Builder, strip: Strip, unit: Expr) -> None:
+        for site, columns in self.sites(b, strip, unit):
+            self.emit_tile(b, strip, site, columns)
+
+    def row_instructions(self) -> float:
+        window, tile, (tap_rows, taps) = self.window, self.tile, self.window.kernel
+        per_move = 2 if self.core.isa == "armv7" else 1.1
+        loads = tap_rows * (min(window.extent(1, tile), tile * taps) + taps + 2) / tile
+        each = per_move * (loads + 1) + 1 + self.finish_instructions + tap_rows * taps
+        return each * window.out[1] * self.in_pitch / self.lanes
 
     def passes(self, rows: int, together: bool) -> list[Pass]:
-        window, lanes, tile, (tap_rows, taps) = self.window, self.lanes, self.tile, self.window.kernel
-
-        def emit(b: Builder, strip: Strip, unit: Expr) -> None:
-            y = strip.first_row + unit
-            rows_of = self._rows(b, strip, y)
-            for segment, tiles in b.runs(self._segments()):
-                with b.loop(self.in_pitch // lanes) as vector:
-                    channel = vector * lanes
-                    tap_rows = rows_of(channel)
-                    for number, kind in b.runs(tiles):
-                        x = (segment * self.segment + number) * tile
-                        totals = self._sums(b, self.start(b, strip, channel), tap_rows, x, *kind)
-                        at = unit * self.out_row + x * self.out_pitch + channel
-                        for i, total in enumerate(totals):
-                            value = self.end(b, strip, total, y, x + i, at + i * self.out_pitch)
-                            b.store(strip.target + at + i * self.out_pitch, value)
-
-        vectors = rows * window.out[1] * self.in_pitch // lanes
-        per_move = 2 if self.core.isa == "armv7" else 1.1
-        factors = taps / min(self.segment, ceil_div(window.out[1], tile)) + 2 * (not self.holds_factors)
-        loads = tap_rows * (min(window.extent(1, tile), tile * taps) + factors) / tile
-        overhead = vectors * (per_move * (loads + 1) + 1 + self.finish_instructions)
-        return [Pass(rows, emit, {"window": overhead + vectors * tap_rows * taps})]
-
-
-class Depthwise(ConvStage, _Sliding):
-    def __init__(self, core: Core, conv: Conv, choice: Choice) -> None:
-        super().__init__(core, conv, choice)
-        taps = math.prod(conv.window.kernel)
-        self.weight_bytes = self.in_bytes(taps * conv.out_channels)
-        self.holds_factors = self.reads_zeros = core.is_arm and taps <= core.registers - 7
-
-    @staticmethod
-    def blocks(core: Core, conv: Conv) -> list[Pair]:
-        return [(1, 1)] if conv.depthwise else []
-
-    @property
-    def name(self) -> str:
-        return "conv{}x{}_depthwise_{}x{}".format(*self.window.kernel, self.tile, self.lanes)
-
-    def pack(self, weight: np.ndarray) -> np.ndarray:
-        vectors = weight.reshape(-1, self.lanes, math.prod(self.window.kernel))
-        return np.ascontiguousarray(vectors.transpose(0, 2, 1))
-
-    def start(self, b: Builder, strip: Strip, channel: Expr) -> Expr:
-        return b.load(strip.bias + channel)
-
-    def factors(self, b: Builder, strip: Strip, channel: Expr, tap_row: Expr) -> list[Expr]:
-        (tap_rows, taps), lanes = self.window.kernel, self.lanes
-        row = strip.weights + (channel * tap_rows * taps + tap_row * taps * lanes)
-        return [b.load(row + j * lanes) for j in range(taps)]
-
-    def take(self, total: Expr, value: Expr, factor: Expr) -> Expr:
-        return value * factor + total
-
-    def end(self, b: Builder, strip: Strip, total: Expr, y: Expr, x: Expr, at: Expr) -> Expr:
-        return self.finish(b, total, b.load(strip.residual + at) if self.has_residual else None)
+        counts: Mapping[Family, float] = {"window": rows * self.row_instructions()}
+        tap_rows, row = self.window.kernel[0], self.in_bytes(self.in_row)
+        again = rows * row * max(0, tap_rows - self.window.stride[0])
+        return [Pass(rows, self.emit_row, counts, [(again, tap_rows * row + self.out_bytes(self.out_row))])]
 
 
 @dataclass
-class _Pool(_Sliding):
+class _Pool(Sliding):
     core: Core
     window: Window
     in_pitch: int
+    dtype: DType = field(default=FLOAT32, kw_only=True)
 
     def __post_init__(self) -> None:
-        self.out_pitch = self.in_pitch
+        self.out_pitch, self.in_dtype, self.out_dtype = self.in_pitch, self.dtype, self.dtype
 
 
 class MaxPool(_Pool):
@@ -192,11 +167,15 @@ class MaxPool(_Pool):
     def name(self) -> str:
         return "max_pool{}x{}".format(*self.window.kernel)
 
-    def start(self, b: Builder, strip: Strip, channel: Expr) -> Expr:
-        return splat(-math.inf, self.lanes)
+    @property
+    def lanes(self) -> int:
+        return math.gcd(self.in_pitch, self.core.lanes(self.dtype))
 
-    def take(self, total: Expr, value: Expr, factor: Expr) -> Expr:
-        return VectorMath(self.core).maximum(value, total)
+    def start(self, b: Builder, strip: Strip, channel: Expr) -> Expr:
+        return splat(LOW if self.dtype == INT8 else -math.inf, self.lanes, self.dtype.word)
+
+    def take(self, b: Builder, total: Expr, value: Expr, factor: Expr) -> Expr:
+        return (IntegerMath if self.dtype == INT8 else VectorMath)(self.core).maximum(value, total)
 
 
 @dataclass
@@ -209,19 +188,26 @@ class AveragePool(_Pool):
     def name(self) -> str:
         return "avg_pool{}x{}".format(*self.window.kernel)
 
+    @property
+    def sums_rows_apart(self) -> bool:  # type: ignore[override]
+        return math.prod(self.window.kernel) > LONG_WINDOW
+
     def start(self, b: Builder, strip: Strip, channel: Expr) -> Expr:
         return splat(0.0, self.lanes)
 
-    def take(self, total: Expr, value: Expr, factor: Expr) -> Expr:
+    def take(self, b: Builder, total: Expr, value: Expr, factor: Expr) -> Expr:
         return total + value
 
-    def end(self, b: Builder, strip: Strip, total: Expr, y: Expr, x: Expr, at: Expr) -> Expr:
+    def end(self, b: Builder, strip: Strip, totals: list[Expr], site: Site) -> list[Expr]:
+        return [total * self._inverse(site.y, site.x + i) for i, total in enumerate(totals)]
+
+    def _inverse(self, y: Expr, x: Expr) -> Expr:
         window = self.window
         if self.divisor or self.counted == window.padding:
-            return total * (1 / (self.divisor or math.prod(window.kernel)))
+            return 1 / (self.divisor or math.prod(window.kernel))
         count = tirx.const(1, "int32")
         for axis, place in enumerate((y, x)):
             first = window.tap(axis, place, 0)
             stop = tirx.min(first + window.kernel[axis], window.size[axis] + self.counted[axis + 2])
             count *= stop - tirx.max(first, -self.counted[axis])
-        return total * (1.0 / count.astype("float32"))
+        return 1.0 / count.astype("float32")
