@@ -95,6 +95,8 @@ class Result:
     """The CPUs that the threads were allowed on; empty under `qemu-user`."""
     basis: dict[str, float] = field(default_factory=dict)
     """Of an estimate: every number but the counts that its time depends on."""
+    answer: dict[str, Any] | None = None
+    """To an input of pixels."""
 
 
 class Runner(Protocol):
@@ -142,6 +144,7 @@ class _Printed(BaseModel):
     samples_ms: list[float]
     kernel_ms: list[float]
     peak_memory_bytes: int | None
+    answer: dict[str, Any] | None = None
 
 
 def input_files(job: Job) -> list[str]:

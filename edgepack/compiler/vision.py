@@ -26,7 +26,7 @@ _LEVELS = np.arange(256, dtype=np.uint8)
 def with_vision(program: Program, network: Network, model: Model, core: Core, head: Head | None) -> Program:
     """A model that takes no frames gets the reason, for its program to give."""
     shape, steps = picture_shape(model), model.preprocessing
-    if shape is None or shape[0] != 1 or shape[1] not in (1, 3):
+    if shape is None or len(program.inputs) != 1 or shape[0] != 1 or shape[1] not in (1, 3):
         return program
     if not (steps and steps.normalises):
         reason = "the model does not say how pictures are normalised; build it with --mean and --std"

@@ -16,7 +16,7 @@ from edgepack.boards.select import Hosts, SshKeywords, Target, find_target
 from edgepack.boards.ssh import SshRunner, naming
 from edgepack.deployment import HostsFailed
 from edgepack.deployment.claim import Claim
-from edgepack.deployment.outputs import encode_output, output_paths, top_predictions
+from edgepack.deployment.outputs import encode_output, output_paths, predictions
 from edgepack.formats.bundle import MANIFEST, Bundle, open_bundle
 from edgepack.formats.preprocessing import PreprocessingSource
 from edgepack.formats.project import RUNS_FOLDER, load_project, new_folder
@@ -64,7 +64,7 @@ def deploy(
 
     The arguments are those of `edgepack deploy`, and `edgepack.toml` fills in what is missing. A module
     needs an `example_input`. `inputs` is a file, an array or a tensor, or a list with one for each input.
-    `preprocessing` is a dict with any of `mean`, `std`, `resize` and `classes`.
+    `preprocessing` is a dict with any of `mean`, `std`, `resize`, `fit`, `classes` and `task`.
     `bundle` is an earlier build of the model, to run in place of a new one.
 
     On a host, the model replaces only an earlier version of itself, and random or shipped weights replace
@@ -106,11 +106,13 @@ def deploy(
         remotes, failures = _connect(target, stack) if target.hosts else ([], [])
         runners: Sequence[Runner] = remotes or [stack.enter_context(target.open())]
         opened = _open(model, example_input=example_input, **known)
+        from edgepack.deployment.frames import frame_pixels
         from edgepack.deployment.trial import Trial
 
         trial = Trial(
             opened, _read_inputs(opened, inputs), threads or target.threads, runs, warmup, timeout_s
         )
+        trial.pixels = frame_pixels(opened, _listed(inputs))
         saved = output_paths(saved, [opened.graph.shapes[name] for name in opened.graph.outputs], opened)
         refuse_overwrite([*saved, *reports], sources)
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="edgepack-")))
@@ -129,7 +131,7 @@ def deploy(
     classes = opened.preprocessing.classes if is_meaningful and opened.preprocessing else None
     records = [
         _with_original(record, originals).model_copy(
-            update={"predictions": top_predictions(results[0], classes)}
+            update={"predictions": predictions(record.frame, results[0], classes)}
         )
         for record, results in outcomes
     ]

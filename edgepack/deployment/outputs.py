@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from edgepack.formats.preprocessing import Preprocessing
-from edgepack.formats.record import Prediction
+from edgepack.formats.record import Frame, Prediction
 from edgepack.models.preprocessing import for_pixels
 from edgepack.util.errors import EdgepackError
 
@@ -70,6 +70,14 @@ def encode_output(
     image = Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)
     image.save(buffer, _IMAGE_FORMATS[path.suffix.lower()], quality=95)
     return buffer.getvalue()
+
+
+def predictions(frame: Frame | None, output: np.ndarray, classes: Sequence[str] | None) -> list[Prediction]:
+    """The program's own, if it was given pixels."""
+    if frame is None:
+        return top_predictions(output, classes)
+    found = frame.found if frame.task == "classify" else []
+    return [Prediction(label=each.name, probability=each.score) for each in found]
 
 
 def top_predictions(output: np.ndarray, classes: Sequence[str] | None, most: int = 5) -> list[Prediction]:

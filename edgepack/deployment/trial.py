@@ -7,6 +7,7 @@ import numpy as np
 
 from edgepack.boards.runner import Job, Runner
 from edgepack.compiler.verify import verify
+from edgepack.deployment.frames import describe_frame, frame_job
 from edgepack.deployment.recording import make_record
 from edgepack.formats.bundle import Bundle
 from edgepack.formats.record import RunRecord
@@ -24,6 +25,8 @@ class Trial:
     runs: int | None = None
     warmup: int = 3
     timeout_s: int = 600
+    pixels: np.ndarray | None = None
+    """The picture that the input was made from."""
     _reference: threading.Lock = field(default_factory=threading.Lock)
 
     def run(self, runner: Runner, bundle: Bundle) -> tuple[RunRecord, list[np.ndarray]]:
@@ -47,8 +50,14 @@ class Trial:
             before = runner.conditions()
             result = runner.run(job)
             after = runner.conditions()
+            # An earlier build may have been told of another preprocessing.
+            is_alike = manifest.takes_frames and manifest.preprocessing == self.model.preprocessing
+            pixels = self.pixels if is_alike else None
+            whole = None if pixels is None else runner.run(frame_job(job, pixels))
         with self._reference:
             agreement = verify(self.model, self.inputs, result.outputs, result.trace)
+            if whole and not all(map(np.array_equal, whole.outputs, result.outputs)):
+                verify(self.model, self.inputs, whole.outputs, whole.trace)
         record = make_record(
             manifest,
             profile,
@@ -56,6 +65,7 @@ class Trial:
             before,
             after,
             host=runner.host,
+            frame=describe_frame(pixels, manifest, whole) if whole and pixels is not None else None,
             max_abs_error=agreement.max_abs_error,
             max_abs_output=agreement.max_abs_output,
             tolerance=agreement.tolerance,

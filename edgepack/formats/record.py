@@ -18,6 +18,8 @@ _MAX_BYTES = 256 << 20
 Timing = Literal["measured", "estimated", "emulated"]
 Ms = Annotated[float, Field(ge=0)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
+Box = tuple[float, float, float, float]
+"""Left, top, right and bottom, in a frame's pixels."""
 
 
 class _Part(BaseModel):
@@ -88,6 +90,36 @@ class Prediction(_Part):
     probability: float
 
 
+class Found(_Part):
+    """A class, or a box, of an answer."""
+
+    index: Count
+    label: str | None = None
+    score: float
+    """Of a segmenter's class, its share of the map."""
+    box: Box | None = None
+
+    @property
+    def name(self) -> str:
+        return f"class {self.index}" if self.label is None else self.label
+
+
+class Frame(_Part):
+    """A second run, in which the program was given the picture's own pixels."""
+
+    width: Annotated[int, Field(ge=1, lt=2**31)]
+    height: Annotated[int, Field(ge=1, lt=2**31)]
+    latency_ms: Ms
+    """From the pixels to the answer."""
+    preprocessing_ms: Ms
+    answer_ms: Ms
+    task: Literal["classify", "detect", "segment"] | None = None
+    """None if there is no answer, or the weights are random."""
+    found: list[Found] = []
+    jpeg: Annotated[str, Field(pattern="^[A-Za-z0-9+/=]*$")] = ""
+    """A small copy of the picture in base64, with a segmenter's map on it."""
+
+
 class RunRecord(_Part):
     version: Literal[1] = 1
     edgepack_version: str = ""
@@ -134,6 +166,7 @@ class RunRecord(_Part):
     max_abs_output: Ms = 0
     tolerance: Ms = 0
     predictions: list[Prediction] = []
+    frame: Frame | None = None
     top1: Annotated[float, Field(ge=0, le=1)] | None = None
     method: str | None = None
     """Runs of one method are joined by a line in the figures."""

@@ -34,7 +34,8 @@ _WANTED = {
 def find_head(model: Model) -> Head | None:
     """None if there is no task. Raises if the outputs do not fit the one that is stated."""
     task = model.preprocessing and model.preprocessing.task
-    if task == "none" or (shape := picture_shape(model)) is None or shape[0] != 1:
+    shape = picture_shape(model) if len(model.input_shapes) == 1 else None
+    if task == "none" or shape is None or shape[0] != 1:
         return None
     outputs = _Outputs(model, shape)
     if not task:

@@ -19,14 +19,18 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # Pillow's, from ITU-R 601.
 
 
 def read_pixels(path: StrPath, shape: Shape, preprocessing: Preprocessing | None = None) -> np.ndarray:
-    """A picture file as `[height, width, channels]`: upright, and at the size of an NCHW `shape`.
+    """A picture file at the size of an NCHW `shape`."""
+    return fit_pixels(upright_pixels(path, shape[1] if len(shape) == 4 else 0), shape, preprocessing)
+
+
+def upright_pixels(path: StrPath, wanted: int) -> np.ndarray:
+    """A picture file as `[height, width, channels]`, for a model that takes the `wanted` channels.
 
     Pixels run from 0 to 255: as uint8, or as float32 where the file has finer levels.
     """
     with _picture(path) as image:
         if image.mode == "F":
             raise EdgepackError(f"{path} has floating-point pixels of unknown range; give an .npy")
-        wanted = shape[1] if len(shape) == 4 else 0
         if wanted == 4 and not (image.mode == "CMYK" or image.has_transparency_data):
             raise EdgepackError(
                 f"{path} has no fourth channel, and the model takes four; give RGBA or an .npy"
@@ -41,7 +45,7 @@ def read_pixels(path: StrPath, shape: Shape, preprocessing: Preprocessing | None
         else:
             mode = {1: "L", 4: "CMYK" if image.mode == "CMYK" else "RGBA"}.get(wanted, "RGB")
             pixels = np.atleast_3d(np.asarray(ImageOps.exif_transpose(image).convert(mode)))
-    return fit_pixels(pixels, shape, preprocessing)
+    return pixels
 
 
 def _has_deep_colour(image: ImageFile) -> bool:

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from edgepack.formats.record import Conditions, Layer, RunRecord
+from edgepack.report.answer import answer_facts, whole_frame
 from edgepack.util.formatting import count, number, plural, printable, size, weights_label
 
 
@@ -92,6 +93,7 @@ def facts(record: RunRecord) -> dict[str, str]:
     untuned = [layer for layer in record.layers if layer.kernel.startswith("generic_")]
     rows = {
         "Latency": latency(record),
+        "Whole frame": record.frame and whole_frame(record.frame, record.timing),
         "Samples": record.spread_ms
         and f"median of {len(record.samples_ms)}; 10th to 90th percentile {number(record.spread_ms[0])} to "
         f"{number(record.spread_ms[1])} ms",
@@ -117,6 +119,7 @@ def facts(record: RunRecord) -> dict[str, str]:
         "Predictions": ", ".join(
             f"{printable(top.label)} {top.probability:.1%}" for top in record.predictions
         ),
+        **(answer_facts(record.frame) if record.frame else {}),
         "Deployed to": record.deployed_to and printable(f"{record.host}, as {record.deployed_to}"),
         "Not deployed": record.not_deployed and printable(record.not_deployed),
     }

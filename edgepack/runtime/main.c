@@ -135,10 +135,11 @@ static void print_report(const ep_engine *engine, const timings *times, int runs
     if (fflush(stdout) != 0) ep_fail(EP_FAILED, "cannot print the timings: %s", strerror(errno));
 }
 
-static ep_npy *open_inputs(const ep_model *model, const char **paths) {
+static ep_npy *open_inputs(const ep_model *model, const ep_options *options) {
+    const char **paths = options->inputs;
     ep_npy *inputs = ep_allocate(model->input_count, sizeof *inputs);
     for (int i = 0; i < model->input_count; i++) {
-        inputs[i] = ep_npy_open(paths[i], model, &model->inputs[i]);
+        inputs[i] = ep_npy_open(paths[i], model, &model->inputs[i], &options->frame);
         if (inputs[i].batches != inputs[0].batches)
             ep_fail(EP_FAILED,
                     "%s holds %" PRId64 " batches but %s holds %" PRId64 "; give every input as many",
@@ -192,9 +193,9 @@ int main(int argc, char **argv) {
     const ep_model *model = &ep_the_model;
     ep_options options = ep_parse_options(argc, argv, model);
     ep_guard_outputs(options.deadline_s);
-    if (options.frame.width) ep_stream(start_vision(start_engine(model, &options)), &options);
+    if (options.streams) ep_stream(start_vision(start_engine(model, &options)), &options);
 
-    ep_npy *inputs = open_inputs(model, options.inputs);
+    ep_npy *inputs = open_inputs(model, &options);
     int64_t batches = model->input_count > 0 ? inputs[0].batches : 1;
     edgepack_frame frame = inputs[0].frame;
     if (!frame.width) ep_check_count("output", options.output_count, model->output_count);

@@ -168,10 +168,28 @@ static void take_pixels(ep_npy *input, const header *h) {
     check_length(input, ep_frame_bytes(&input->frame));
 }
 
-ep_npy ep_npy_open(const char *path, const ep_model *model, const ep_tensor *tensor) {
+static void take_frames(ep_npy *input, const header *h, const edgepack_frame *frame) {
+    int64_t bytes = 1, each = (int64_t)ep_frame_bytes(frame);
+    for (int axis = 0; axis < h->rank; axis++)
+        if (__builtin_mul_overflow(bytes, h->shape[axis], &bytes)) bytes = 0;
+    input->frame = *frame;
+    input->batches = bytes / each;
+    if (strcmp(h->type, "|u1") != 0 || bytes % each || input->batches < 1 || input->batches > MAX_DIMENSION)
+        ep_fail(EP_FAILED, "%s is not uint8 in whole frames of %" PRId64 " bytes; correct it, or --frames",
+                input->path, each);
+    check_length(input, each);
+}
+
+ep_npy ep_npy_open(const char *path, const ep_model *model, const ep_tensor *tensor,
+                   const edgepack_frame *frame) {
     ep_npy input = {.path = path, .file = fopen(path, "rb")};
     if (!input.file) cannot_read(&input);
     header h = read_header(&input);
+    if (h.fortran_order) ep_fail(EP_FAILED, "%s is in Fortran order; " REMEDY, path);
+    if (frame->width) {
+        take_frames(&input, &h, frame);
+        return input;
+    }
     const ep_dtype *dtype = &tensor->dtype;
     bool takes_floats = strcmp(dtype->npy, "<f4") == 0;
     bool has_bytes = takes_floats && strcmp(h.type, "|u1") == 0;
@@ -190,7 +208,6 @@ ep_npy ep_npy_open(const char *path, const ep_model *model, const ep_tensor *ten
                 "%s holds '%s' values, not %s%s; %ssave it with numpy.save(path, x.astype(numpy.%s))", path,
                 h.type, dtype->name, takes_floats ? " or float64" : "",
                 takes_floats ? "scale and normalise them as in training, then " : "", dtype->name);
-    if (h.fortran_order) ep_fail(EP_FAILED, "%s is in Fortran order; " REMEDY, path);
     if (has_pixels) {
         take_pixels(&input, &h);
         return input;

@@ -17,8 +17,10 @@ typedef struct {
 } ep_npy;
 
 /* Accepts the tensor's type, or float64 for float32, in C order, shaped like `tensor`, with its first
- * dimension multiplied, or without it if it is 1. Or bytes: pixels, for a model that takes them. */
-ep_npy ep_npy_open(const char *path, const ep_model *model, const ep_tensor *tensor);
+ * dimension multiplied, or without it if it is 1. Or bytes: pixels, for a model that takes them, which are
+ * whole frames in any shape if `frame` has a width. */
+ep_npy ep_npy_open(const char *path, const ep_model *model, const ep_tensor *tensor,
+                   const edgepack_frame *frame);
 void ep_npy_read(ep_npy *input, void *data, size_t bytes);
 
 /* Fails if anything is left. */

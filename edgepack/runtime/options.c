@@ -45,7 +45,8 @@ static _Noreturn void help(const char *name, const ep_model *model) {
     edgepack_limits limits = ep_default_limits(model);
     if (model->picture)
         printf("An input may also be pixels: uint8 RGB of shape (H, W, 3), or grey of shape (H, W).\n\n"
-               "  --frames F:WxH  raw rgb, bgr, gray, yuv420, nv12, nv21 or yuyv frames, up to %d a side\n"
+               "  --frames F:WxH  raw rgb, bgr, gray, yuv420, nv12, nv21 or yuyv frames, up to %d a side:\n"
+               "                  from standard input, or else the bytes of the array that --input names\n"
                "  --stride N      bytes from row to row of the first plane, if rows are padded\n"
                "  --colours NAME  of YUV: bt601 (default), bt709, bt601-full or bt709-full\n"
                "  --drop          skip to the newest frame when frames come faster than answers\n"
@@ -113,9 +114,8 @@ static void describe_frames(edgepack_frame *frame) {
                 optarg);
 }
 
-static void check_frames(ep_options *options, const ep_model *model, const char *for_files) {
+static void check_frames(ep_options *options, const ep_model *model) {
     if (!model->picture) ep_fail(EP_BAD_USAGE, "this program takes no frames: %s", model->no_picture);
-    if (for_files) ep_fail(EP_BAD_USAGE, "%s does not go with --frames; see --help", for_files);
     const char *fault = ep_frame_complete(&options->frame);
     if (fault) ep_fail(EP_BAD_USAGE, "cannot take these frames: %s; correct --frames or --stride", fault);
 }
@@ -144,10 +144,10 @@ ep_options ep_parse_options(int argc, char **argv, const ep_model *model) {
                           .warmup = -1,
                           .limits = ep_default_limits(model)};
     int inputs = 0;
-    bool streams = false;
+    bool has_frames = false;
     const char *for_files = NULL, *for_frames = NULL;
     for (int code, at = optind; (code = getopt_long(argc, argv, "+:h", known, NULL)) != -1; at = optind) {
-        if (strchr("ioTrwpmI", code)) for_files = argv[at];
+        if (strchr("oTrwpmI", code)) for_files = argv[at];
         if (strchr("SCD", code)) for_frames = argv[at];
         switch (code) {
         case 'i': options.inputs[inputs++] = optarg; break;
@@ -160,7 +160,7 @@ ep_options ep_parse_options(int argc, char **argv, const ep_model *model) {
         case 'd': options.deadline_s = number("--deadline", 1, MAX_DEADLINE_S); break;
         case 'm': options.marks = true; break;
         case 'I': options.in_turn = true; break;
-        case 'F': streams = true, describe_frames(&options.frame); break;
+        case 'F': has_frames = true, describe_frames(&options.frame); break;
         case 'S': options.frame.strides[0] = number("--stride", 1, EDGEPACK_MAX_STRIDE); break;
         case 'C': options.frame.colours = colours(); break;
         case 'D': options.drop = true; break;
@@ -174,11 +174,14 @@ ep_options ep_parse_options(int argc, char **argv, const ep_model *model) {
         }
     }
     if (optind < argc) ep_fail(EP_BAD_USAGE, "unexpected argument '%s'; see --help", argv[optind]);
-    if (streams) {
-        check_frames(&options, model, for_files);
+    if (has_frames)
+        check_frames(&options, model);
+    else if (for_frames)
+        ep_fail(EP_BAD_USAGE, "%s needs --frames; see --help", for_frames);
+    if ((options.streams = has_frames && inputs == 0)) {
+        if (for_files) ep_fail(EP_BAD_USAGE, "%s needs --input; see --help", for_files);
         return options;
     }
-    if (for_frames) ep_fail(EP_BAD_USAGE, "%s needs --frames; see --help", for_frames);
     ep_check_count("input", inputs, model->input_count);
     if (options.output_count || !model->picture)
         ep_check_count("output", options.output_count, model->output_count);

@@ -14,7 +14,7 @@ typedef struct {
     bool marks, in_turn;
     edgepack_frame frame; /* of --frames, complete; else its width is 0 */
     edgepack_limits limits;
-    bool drop, raw;
+    bool streams, drop, raw;
 } ep_options;
 
 /* Exits after --help, or with a message about bad usage. */

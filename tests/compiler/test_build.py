@@ -273,7 +273,7 @@ def test_a_model_with_nothing_to_compute_deploys(module, board, tmp_path):
     [
         ("run", lambda data: data[:-1], "checksum"),
         ("bundle.json", lambda data: data[:100], "not valid JSON"),
-        ("bundle.json", lambda data: json.dumps(json.loads(data) | {"version": 2}).encode(), "version"),
+        ("bundle.json", lambda data: json.dumps(json.loads(data) | {"version": 99}).encode(), "version"),
         ("bundle.json", lambda data: data + b" " * (33 << 20), "too large"),
     ],
 )

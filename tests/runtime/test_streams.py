@@ -131,7 +131,7 @@ def test_frames_of_changing_sizes_leave_the_librarys_memory_flat(folder):
         ),
         ("--frames=nv12:8x8 --colours=pal", "bt601, bt709"),
         ("--frames=rgb:8x8 --min-score=nan", "from 0 to 1"),
-        ("--frames=rgb:8x8 --output=y.npy", "does not go with --frames"),
+        ("--frames=rgb:8x8 --output=y.npy", "needs --input"),
         ("--input=x.npy --drop", "needs --frames"),
     ],
 )
@@ -156,6 +156,10 @@ def test_an_array_of_pixels_is_an_input(folder, tmp_path):
         np.save(x, bad.copy())
         status, _, said = run(folder, "--input", x, "--output", y)
         assert status == 1 and message in said
+    np.save(x, np.frombuffer(cameras.frame(flat(1), "nv21") * 2, np.uint8))
+    assert run(folder, "--frames=nv21:34x20", "--input", x, "--output", y)[0] == 0
+    assert list(np.load(y)) == [scores(1)] * 2
+    assert "whole frames of 1080 bytes" in run(folder, "--frames=nv21:36x20", "--input", x)[2]
     np.save(x, np.zeros((1, 3, 8, 8), np.float32))
     assert "--output was given 0 times" in run(folder, "--input", x)[2]
 
@@ -242,3 +246,11 @@ def test_two_models_link_into_one_application(folder, tmp_path):
         assert model.answer(flat(1), "rgb")["classes"][0]["label"] == "vert"
     with pytest.raises(EdgepackError, match="--name is"):
         edgepack.build(french, "host", tmp_path, name="../x")
+
+
+def test_the_c_example_of_frames(folder, tmp_path):
+    flags = ["-Wall", "-Werror", "-I", folder, "-L", folder, "-ledgepack_model", f"-Wl,-rpath,{folder}"]
+    subprocess.run(["cc", EXAMPLES / "frames.c", *flags, "-o", tmp_path / "frames"], check=True)
+    stream = b"".join(cameras.frame(flat(i, 640, 480), "nv12") for i in range(3))
+    lines = subprocess.check_output([tmp_path / "frames"], input=stream).decode().splitlines()
+    assert tuple(line.split()[0] for line in lines) == COLOURS

@@ -1,0 +1,61 @@
+"""A frame's answer, in words, and as the report draws it on the picture."""
+
+import colorsys
+from typing import NamedTuple
+
+from edgepack.formats.record import Found, Frame
+from edgepack.util.formatting import number, printable
+
+_GOLDEN = 0.618
+_MOST_LISTED = 10
+
+
+def colour_of(index: int) -> tuple[int, int, int]:
+    """Dark enough for white text, and far from those of the neighbouring classes."""
+    red, green, blue = (
+        round(255 * part) for part in colorsys.hsv_to_rgb((0.57 + index * _GOLDEN) % 1, 0.9, 0.7)
+    )
+    return red, green, blue
+
+
+def caption(found: Found) -> str:
+    return f"{printable(found.name)} {found.score:.1%}"
+
+
+def whole_frame(frame: Frame, timing: str) -> str:
+    return (
+        f"{number(frame.latency_ms)} ms {timing} from {frame.width}x{frame.height} pixels, with "
+        f"{number(frame.preprocessing_ms)} ms to preprocess and {number(frame.answer_ms)} ms to answer"
+    )
+
+
+def answer_facts(frame: Frame) -> dict[str, str]:
+    """A classifier's answer is the record's predictions."""
+    listed = [
+        caption(found) + (" at ({:.0f}, {:.0f}) to ({:.0f}, {:.0f})".format(*found.box) if found.box else "")
+        for found in frame.found[:_MOST_LISTED]
+    ]
+    listed += [f"and {len(frame.found) - _MOST_LISTED} more"] * (len(frame.found) > _MOST_LISTED)
+    heading = {"detect": "Boxes", "segment": "Class map"}.get(frame.task or "")
+    return {heading: "; ".join(listed) or "none"} if heading else {}
+
+
+class Mark(NamedTuple):
+    text: str
+    colour: str
+    place: str
+    """As CSS, for a box."""
+
+
+def marks(frame: Frame) -> list[Mark]:
+    def place(left: float, top: float, right: float, bottom: float) -> str:
+        sides = {"left": left / frame.width, "width": (right - left) / frame.width}
+        sides |= {"top": top / frame.height, "height": (bottom - top) / frame.height}
+        return ";".join(f"{name}:{share:.2%}" for name, share in sides.items())
+
+    return [
+        Mark(
+            caption(found), f"#{bytes(colour_of(found.index)).hex()}", place(*found.box) if found.box else ""
+        )
+        for found in frame.found
+    ]
