@@ -42,8 +42,9 @@ class Port:
 class Picture:
     """How a frame becomes what the first layer reads."""
 
-    across: str
-    down: str
+    across: tuple[str, ...]
+    down: tuple[str, ...]
+    """The symbols of each pass: for whole levels, and for fine ones."""
     band: int
     scratch_bytes: int
     shape: tuple[int, ...]

@@ -59,6 +59,7 @@ def _picture(picture: Picture) -> str:
     steps = picture.steps
     fields = {name: value for name, value in vars(picture).items() if name not in ("shape", "steps")}
     fields |= dict(zip(("channels", "height", "width"), picture.shape[1:], strict=True))
+    fields |= {"across": _braced(picture.across), "down": _braced(picture.down)}
     fields |= {"bgr": int(steps.bgr), "bicubic": int(steps.interpolation == "bicubic")}
     fields |= {"resize": steps.resize or 0, "fit": f"EP_{steps.fitting.upper()}"}
     return f"&(const ep_picture){_named(fields)}"
@@ -77,7 +78,7 @@ def _head(head: Head, outputs: tuple[Port, ...]) -> str:
 def model_table(program: Program, profile: Profile) -> str:
     picture = program.picture
     symbols = dict.fromkeys(call.symbol for call in program.calls)
-    symbols |= dict.fromkeys([picture.across, picture.down] if picture else [])
+    symbols |= dict.fromkeys(picture.across + picture.down if picture else [])
     if not all(symbol.isascii() and symbol.isidentifier() for symbol in symbols):
         raise ValueError(f"kernel symbols must be C identifiers: {list(symbols)}")
     fields = {

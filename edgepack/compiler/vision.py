@@ -16,7 +16,7 @@ from edgepack.hardware.core import Core, round_up
 from edgepack.kernels.base import Kernel
 from edgepack.kernels.frames import Across, Down, band_of
 from edgepack.kernels.layout import Transpose
-from edgepack.models.inputs import picture_shape
+from edgepack.models.inputs import picture_shape, takes_levels
 from edgepack.models.model import Model
 from edgepack.models.pictures import normalise
 
@@ -26,6 +26,7 @@ _LEVELS = np.arange(256, dtype=np.uint8)
 def with_vision(program: Program, network: Network, model: Model, core: Core, head: Head | None) -> Program:
     """A model that takes no frames gets the reason, for its program to give."""
     shape, steps = picture_shape(model), model.preprocessing
+    program = replace(program, takes_levels=takes_levels(model))
     if shape is None or len(program.inputs) != 1 or shape[0] != 1 or shape[1] not in (1, 3):
         return program
     if not (steps and steps.normalises):
@@ -34,28 +35,34 @@ def with_vision(program: Program, network: Network, model: Model, core: Core, he
     _, channels, height, width = shape
     # The table is in the model's order of channels, and so are the levels that are looked up in it.
     table = normalise(np.repeat(_LEVELS[None, :, None], channels, 2), steps).reshape(channels, -1)
-    takes_levels = np.allclose(table, _LEVELS, atol=1e-3)
     offset, first_call = program.inputs[0].offset, 0
     pitches = (1, height * width) if model.input_shapes[0] == shape else (channels, 1)
     if entry := _entry(network, shape):
         offset, first_call, pitches = program.calls[0].args[-1].offset, 1, (entry.pitch, 1)
         if entry.grid:
             table = entry.grid.quantise(torch.from_numpy(table)).numpy().astype(np.int8)
-    down = Down(core, channels, height, width, table.dtype.name, *pitches, LETTERBOX_LEVEL)
-    codes = [_compiled(core, kernel) for kernel in (Across(core), down)]
+    target = (channels, height, width, table.dtype.name, *pitches, LETTERBOX_LEVEL)
+    across = [_compiled(core, Across(core, is_fine)) for is_fine in (False, True)]
+    down = [_compiled(core, Down(core, is_fine, *target)) for is_fine in (False, True)]
     table_offset = round_up(program.weight_bytes, 64)
     picture = Picture(
-        *(codes[0].symbol, codes[1].symbol, band_of(core), down.launch.scratch_bytes),
-        *(shape, steps, table_offset, offset, first_call),
+        across=tuple(code.symbol for code in across),
+        down=tuple(code.symbol for code in down),
+        band=band_of(core),
+        scratch_bytes=down[0].launch.scratch_bytes,
+        shape=shape,
+        steps=steps,
+        table_offset=table_offset,
+        offset=offset,
+        first_call=first_call,
     )
     return replace(
         program,
-        objects=(*program.objects, *(code.path for code in codes)),
+        objects=(*program.objects, *(code.path for code in across + down)),
         weights=(*program.weights, (table_offset, table)),
         weight_bytes=table_offset + table.nbytes,
         picture=picture,
         head=head,
-        takes_levels=takes_levels,
     )
 
 

@@ -3,6 +3,9 @@
 A frame's size and format are known only on the board, so `runtime/frames.c` works out the taps and tells
 these kernels of them in the records of `runtime/frames.h`. Both passes filter across whole vectors. For that
 the first turns a band of rows on its side: any byte of a row is then a vector, whatever the format.
+
+Pillow rounds to whole levels after each pass, and so do these. Where colours are still to be converted there
+is nothing of Pillow's to repeat, and the fine form of each keeps six more bits until that is done.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,12 +20,12 @@ from edgepack.kernels.base import Kernel, Launch
 from edgepack.kernels.builder import Builder, Expr, Ptr, lanes_of, splat, typed_like
 
 _SIDE = 16
-_TAP_BITS, _COLOUR_BITS = 22, 20
+_TAP_BITS, _COLOUR_BITS, _FINE_BITS = 22, 20, 6
 
 # Each field is a word: a number, or the address of elements of the type after its colon.
 _PLANE = "pixels:uint8 stride rows bytes first_channel end_channel"
 _CHANNEL = (
-    "offset step narrowed:uint8 across_starts:int32 across_weights:int32 across_taps "
+    "offset step narrowed:{} across_starts:int32 across_weights:int32 across_taps "
     "down_starts:int32 down_weights:int32 down_taps"
 )
 _PLACE = "left top width height pitch channels colours:int32 mixes"
@@ -45,13 +48,13 @@ def _record(b: Builder, position: Expr, fields: str) -> SimpleNamespace:
 
 
 def _turned(b: Builder, vectors: list[Expr]) -> list[Expr]:
-    """Each 16 lanes of 16 vectors, transposed."""
-    lanes, half = lanes_of(vectors[0]), _SIDE // 2
+    """Each square of as many lanes as there are vectors, transposed."""
+    lanes, side, half = lanes_of(vectors[0]), len(vectors), len(vectors) // 2
     zips = [
-        [i // _SIDE * _SIDE + start + i % _SIDE // 2 + i % 2 * lanes for i in range(lanes)]
+        [i // side * side + start + i % side // 2 + i % 2 * lanes for i in range(lanes)]
         for start in (0, half)
     ]
-    for _ in range(4):
+    for _ in range(side.bit_length() - 1):
         vectors = [b.let(tirx.Shuffle([vectors[i], vectors[i + half]], z)) for i in range(half) for z in zips]
     return vectors
 
@@ -60,40 +63,47 @@ def _product(levels: Expr, weight: Expr) -> Expr:
     return levels.astype(typed_like(levels, "int32")) * splat(weight, lanes_of(levels))
 
 
-def _levels(b: Builder, total: Expr, bits: int) -> Expr:
-    """Shifted and clipped to bytes. The upper halves alone decide, and take half the instructions."""
-    lanes = lanes_of(total)
-    halves = (total >> splat(16, lanes, "int32")).astype(typed_like(total, "int16"))
-    halves = halves >> splat(bits - 16, lanes, "int16")
-    clipped = tirx.min(tirx.max(halves, splat(0, lanes, "int16")), splat(255, lanes, "int16"))
-    return b.let(clipped.astype(typed_like(total, "uint8")))
-
-
-def _filtered(b: Builder, first: Ptr, distance: Expr, weights: Ptr, taps: Expr) -> Expr:
-    lanes = band_of(b.core)
-    total = b.register(splat(1 << _TAP_BITS - 1, lanes, "int32"))
-    with b.loop(taps) as tap:
-        total.set(total.get() + _product(b.load(first + tap * distance, lanes), b.load(weights + tap, 1)))
-    return _levels(b, total.get(), _TAP_BITS)
-
-
 def _blocks(b: Builder, count: Expr, size: int) -> Iterator[Expr]:
     with b.loop(tirx.truncdiv(count + (size - 1), size)) as index:
         yield b.let(index * size)
 
 
-class _OfAnyFrame(Kernel):
+@dataclass(frozen=True)
+class _Pass(Kernel):
+    core: Core
+    is_fine: bool
+
     @property
     def work(self) -> Work:
         """None can be stated before the frame's size is known."""
         return Work(())
 
+    @property
+    def _level(self) -> str:
+        return "uint16" if self.is_fine else "uint8"
+
+    def _channel(self, b: Builder, index: Expr) -> SimpleNamespace:
+        return _record(b, index + _AT_CHANNELS, _CHANNEL.format(self._level))
+
+    def _levels(self, b: Builder, total: Expr, bits: int, kept: int) -> Expr:
+        """Of a sum with `bits` of fraction. Its upper half alone decides, in half the instructions."""
+        lanes = lanes_of(total)
+        halves = (total >> splat(16, lanes, "int32")).astype(typed_like(total, "int16"))
+        halves = halves >> splat(bits - 16 - kept, lanes, "int16")
+        clipped = tirx.min(tirx.max(halves, splat(0, lanes, "int16")), splat(255 << kept, lanes, "int16"))
+        return b.let(clipped.astype(typed_like(total, self._level)))
+
+    def _filtered(self, b: Builder, first: Ptr, distance: Expr, weights: Ptr, taps: Expr) -> Expr:
+        lanes, kept = band_of(self.core), _FINE_BITS * self.is_fine
+        total = b.register(splat(1 << _TAP_BITS - kept - 1, lanes, "int32"))
+        with b.loop(taps) as tap:
+            total.set(total.get() + _product(b.load(first + tap * distance, lanes), b.load(weights + tap, 1)))
+        return self._levels(b, total.get(), _TAP_BITS, kept)
+
 
 @dataclass(frozen=True)
-class Across(_OfAnyFrame):
+class Across(_Pass):
     """Narrows each channel of a plane to the input's width. A stage is a plane, and a task a band of rows."""
-
-    core: Core
 
     name = "frame_across"
 
@@ -104,24 +114,25 @@ class Across(_OfAnyFrame):
     def emit(self, b: Builder) -> None:
         band = band_of(self.core)
         place, plane = _record(b, _AT_PLACE, _PLACE), _record(b, b.stage + _AT_PLANES, _PLANE)
-        square = b.pointer(b.scratch().address, "uint8")
-        columns = square + _SIDE * band
+        square = b.pointer(b.scratch().address, self._level)
+        side = _SIDE // square.itemsize
+        columns = b.pointer((square + side * band).address, "uint8")
         with b.loop(b.end, b.begin) as task:
             self._turn(b, plane, b.let(task * band), columns)
             with b.loop(plane.end_channel, plane.first_channel) as index:
-                channel = _record(b, index + _AT_CHANNELS, _CHANNEL)
+                channel = self._channel(b, index)
                 taps, distance = channel.across_taps, b.let(channel.step * band)
-                for left in _blocks(b, place.width, _SIDE):
-                    with b.loop(_SIDE) as x:
+                for left in _blocks(b, place.width, side):
+                    with b.loop(side) as x:
                         start = b.load(channel.across_starts + (left + x), 1)
                         first = columns + (channel.offset * band + start * distance)
                         weights = channel.across_weights + (left + x) * taps
-                        b.store(square + x * band, _filtered(b, first, distance, weights, taps))
-                    rows = _turned(b, [b.load(square + x * band, band) for x in range(_SIDE)])
+                        b.store(square + x * band, self._filtered(b, first, distance, weights, taps))
+                    rows = _turned(b, [b.load(square + x * band, band) for x in range(side)])
                     target = channel.narrowed + (task * band * place.pitch + left)
                     for y in range(band):
-                        part = range(y // _SIDE * _SIDE, (y // _SIDE + 1) * _SIDE)
-                        b.store(target + y * place.pitch, tirx.Shuffle([rows[y % _SIDE]], list(part)))
+                        part = range(y // side * side, (y // side + 1) * side)
+                        b.store(target + y * place.pitch, tirx.Shuffle([rows[y % side]], list(part)))
 
     def _turn(self, b: Builder, plane: SimpleNamespace, top: Expr, columns: Ptr) -> None:
         """The last row and the last 16 bytes are read again, in place of whatever lies beyond them."""
@@ -136,13 +147,12 @@ class Across(_OfAnyFrame):
 
 
 @dataclass(frozen=True)
-class Down(_OfAnyFrame):
+class Down(_Pass):
     """Makes a row of the input a task: filters, mixes colours, and looks each level up in a table.
 
     The table holds what the first layer is to read, so no normalisation or precision changes this code.
     """
 
-    core: Core
     channels: int
     height: int
     width: int
@@ -155,26 +165,26 @@ class Down(_OfAnyFrame):
     name = "frame_down"
 
     @property
-    def _line_bytes(self) -> int:
+    def _line_length(self) -> int:
         return round_up(self.width, band_of(self.core)) + band_of(self.core)
 
     @property
     def launch(self) -> Launch:
-        return Launch((self.height,), scratch_bytes=3 * self._line_bytes)
+        return Launch((self.height,), scratch_bytes=2 * 3 * self._line_length)
 
     def emit(self, b: Builder) -> None:
         band = band_of(self.core)
-        place, grey = _record(b, _AT_PLACE, _PLACE), splat(self.margin, band, "uint8")
+        place, grey = _record(b, _AT_PLACE, _PLACE), splat(self.margin, band, self._level)
         table, target = b.argument(_AT_TABLE, self.word), b.argument(_AT_TARGET, self.word)
-        scratch = b.pointer(b.scratch().address, "uint8")
-        lines = [scratch + index * self._line_bytes for index in range(3)]
+        scratch = b.pointer(b.scratch().address, self._level)
+        lines = [scratch + index * self._line_length for index in range(3)]
         with b.loop(b.end, b.begin) as y:
-            with b.loop(3 * self._line_bytes // band) as block:
+            with b.loop(3 * self._line_length // band) as block:
                 b.store(scratch + block * band, grey)
             row = b.let(y - place.top)
             with b.when(tirx.all(row >= 0, row < place.height)):
                 with b.loop(place.channels) as index:
-                    self._filter(b, place, index, row, scratch + (index * self._line_bytes + place.left))
+                    self._filter(b, place, index, row, scratch + (index * self._line_length + place.left))
                 with b.when(place.mixes > 0):
                     self._mix(b, place, [line + place.left for line in lines])
                 for line in lines:
@@ -188,11 +198,11 @@ class Down(_OfAnyFrame):
                     b.store(pixel + (x * self.pixel_pitch + c * self.channel_pitch), value)
 
     def _filter(self, b: Builder, place: SimpleNamespace, index: Expr, row: Expr, line: Ptr) -> None:
-        channel = _record(b, index + _AT_CHANNELS, _CHANNEL)
+        channel = self._channel(b, index)
         first = channel.narrowed + b.let(b.load(channel.down_starts + row, 1) * place.pitch)
         weights = channel.down_weights + row * channel.down_taps
         for left in _blocks(b, place.width, band_of(self.core)):
-            b.store(line + left, _filtered(b, first + left, place.pitch, weights, channel.down_taps))
+            b.store(line + left, self._filtered(b, first + left, place.pitch, weights, channel.down_taps))
 
     def _mix(self, b: Builder, place: SimpleNamespace, lines: Sequence[Ptr]) -> None:
         """A row of the matrix has three weights, then a constant."""
@@ -202,4 +212,4 @@ class Down(_OfAnyFrame):
             for c in range(self.channels):
                 *weights, constant = (b.load(place.colours + (4 * c + i), 1) for i in range(4))
                 total = sum(map(_product, levels, weights), splat(constant, band))
-                b.store(lines[c] + left, _levels(b, total, _COLOUR_BITS))
+                b.store(lines[c] + left, self._levels(b, total, _COLOUR_BITS, 0))

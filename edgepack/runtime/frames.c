@@ -9,9 +9,10 @@
 #pragma STDC FP_CONTRACT OFF
 #endif
 
-#define SIDE 16 /* the least that the first pass reads of a row, and makes of one */
-#define TAP_ONE (1 << 22)
-#define COLOUR_ONE (1 << 20)
+#define SIDE 16 /* the least that the first pass reads of a row; it makes no more at once */
+#define TAP_BITS 22
+#define COLOUR_BITS 20
+#define FINE_BITS 6
 #define TEXT(number) QUOTED(number)
 #define QUOTED(number) #number
 
@@ -105,7 +106,8 @@ static double response(double x, bool bicubic) {
 /* `count` pixels from the span of an axis of `size` samples; the last is repeated to fill a block. A filter
  * widens with the reduction, which is what antialiases. All get as many taps as the longest, within the axis.
  */
-static bool plan_axis(ep_axis *axis, intptr_t size, float from, float to, intptr_t count, bool bicubic) {
+static bool plan_axis(ep_axis *axis, intptr_t size, float from, float to, intptr_t count, bool bicubic,
+                      int32_t one) {
     double scale = (double)(to - from) / count, width = fmax(scale, 1), reach = (bicubic ? 2 : 1) * width;
     bool copies = scale == 1 && from == floorf(from);
     if (copies) reach = 0.5;
@@ -124,7 +126,7 @@ static bool plan_axis(ep_axis *axis, intptr_t size, float from, float to, intptr
                 total += response((at - centre + 0.5) * (1 / width), bicubic);
             for (intptr_t at = first; at < end; at++)
                 axis->weights[i * axis->taps + at - start] =
-                    (int32_t)lround(response((at - centre + 0.5) * (1 / width), bicubic) / total * TAP_ONE);
+                    (int32_t)lround(response((at - centre + 0.5) * (1 / width), bicubic) / total * one);
         }
         if (pass == 0) {
             if (!(axis->starts = calloc(padded * (1 + axis->taps), sizeof(int32_t)))) return false;
@@ -142,9 +144,9 @@ static bool plan_channel(ep_plan *plan, const ep_picture *picture, int index) {
     const ep_place *place = &plan->place;
     double across = 1 << s->narrower, down = 1 << s->shorter, *box = plan->box;
     if (!plan_axis(&c->across, reduced(plan->width, s->narrower), box[0] / across, box[2] / across,
-                   place->width, picture->bicubic) ||
+                   place->width, picture->bicubic, 1 << TAP_BITS) ||
         !plan_axis(&c->down, reduced(plan->height, s->shorter), box[1] / down, box[3] / down, place->height,
-                   picture->bicubic))
+                   picture->bicubic, 1 << (TAP_BITS - plan->is_fine * FINE_BITS)))
         return false;
     c->offset = s->offset;
     c->step = s->step;
@@ -160,13 +162,16 @@ static bool plan_channel(ep_plan *plan, const ep_picture *picture, int index) {
     plane->bytes = most(plane->bytes, (c->across.starts[place->width - 1] + c->across.taps) * c->step);
     plane->rows = c->down.starts[place->height - 1] + c->down.taps - top;
     for (intptr_t y = 0; y < place->height; y++) c->down.starts[y] -= (int32_t)top;
-    return (c->narrowed = calloc(round_up(plane->rows, picture->band), place->pitch)) != NULL;
+    return (c->narrowed = calloc(round_up(plane->rows, picture->band) * place->pitch, 1 + plan->is_fine)) !=
+           NULL;
 }
 
 static bool plan_size(ep_plan *plan, const ep_picture *picture, int threads) {
     fit(plan, picture);
     bool luma_alone = plan->format == EDGEPACK_GRAY || (picture->channels == 1 && !is_colour(plan->format));
+    plan->is_fine = plan->format >= EDGEPACK_YUV420 || (is_colour(plan->format) && picture->channels == 1);
     plan->place.channels = luma_alone ? 1 : 3;
+    plan->place.mixes = plan->is_fine || plan->place.channels != picture->channels;
     for (int index = 0; index < plan->place.channels; index++)
         if (!plan_channel(plan, picture, index)) return false;
     intptr_t scratch_bytes = picture->scratch_bytes;
@@ -199,9 +204,10 @@ static void plan_colours(ep_plan *plan, const ep_picture *picture, edgepack_colo
     for (int c = 0; c < picture->channels; c++) {
         const double *row = rows[is_colour(plan->format) ? 3 : picture->bgr ? 2 - c : c];
         double constant = 0.5 - is_limited * 16 * y - is_yuv * 128 * (row[1] + row[2]);
-        for (int i = 0; i < 4; i++) plan->colours[c][i] = lround((i < 3 ? row[i] : constant) * COLOUR_ONE);
+        for (int i = 0; i < 3; i++)
+            plan->colours[c][i] = lround(row[i] * (1 << (COLOUR_BITS - plan->is_fine * FINE_BITS)));
+        plan->colours[c][3] = lround(constant * (1 << COLOUR_BITS));
     }
-    plan->place.mixes = is_yuv || plan->place.channels != picture->channels;
 }
 
 bool ep_plan_frame(ep_plan *plan, const ep_picture *picture, const edgepack_frame *frame, int threads) {

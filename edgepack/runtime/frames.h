@@ -22,7 +22,7 @@ typedef struct {
 
 typedef struct {
     intptr_t offset, step; /* of its first sample in a row of the plane, and to the next */
-    uint8_t *narrowed;     /* after the first pass */
+    void *narrowed;        /* after the first pass */
     ep_axis across, down;
 } ep_channel;
 
@@ -37,6 +37,7 @@ typedef struct {
     ep_place place;
     ep_plane planes[3];
     ep_channel channels[3];
+    bool is_fine;
     int32_t plane_count, bands[3];
     int32_t colours[3][4];
     double box[4]; /* the part of the frame that is shown in the place */

@@ -53,8 +53,8 @@ typedef struct {
 
 /* How a frame becomes what the first layer reads. */
 typedef struct {
-    ep_kernel across, down;
-    int32_t band, scratch_bytes; /* of those kernels */
+    ep_kernel across[2], down[2]; /* of whole levels, and of fine ones */
+    int32_t band, scratch_bytes;  /* of those kernels */
     int32_t channels, height, width, bgr, bicubic, resize;
     enum { EP_CROP, EP_STRETCH, EP_LETTERBOX } fit;
     size_t table_offset; /* in the weights: what each level of each channel becomes */

@@ -35,9 +35,7 @@ ep_vision *ep_vision_create(const ep_engine *network) {
     }
     v->answer_args[0] = &v->answers;
     calls[0] = (ep_call){.rounds = 1, .tasks = v->plan.bands};
-    stages[0] = (ep_stage){.kernel = picture->across, .args = v->args};
     calls[1] = (ep_call){.rounds = 1, .stage_count = 1, .tasks = &picture->height};
-    stages[1] = (ep_stage){.kernel = picture->down, .args = v->args};
     memcpy(calls + 2, model->calls + picture->first_call, kept * sizeof *calls);
     memcpy(stages + 2, network->stages + picture->first_call, kept * sizeof *stages);
     calls[kept + 2] = (ep_call){.rounds = 1, .stage_count = 1, .tasks = &one};
@@ -58,9 +56,8 @@ bool ep_vision_aim(ep_vision *v, const edgepack_frame *frame, edgepack_limits li
     if (!ep_plan_frame(&v->plan, v->table.picture, frame, v->engine.threads)) return false;
     v->answers.limits = limits;
     v->calls[0].stage_count = v->plan.plane_count;
-    for (int i = 0; i < 2; i++) {
-        v->engine.stages[i].scratch = v->plan.scratch;
-        v->engine.stages[i].scratch_stride = v->plan.scratch_stride;
-    }
+    ep_kernel passes[] = {v->table.picture->across[v->plan.is_fine], v->table.picture->down[v->plan.is_fine]};
+    for (int i = 0; i < 2; i++)
+        v->engine.stages[i] = (ep_stage){passes[i], v->args, v->plan.scratch, v->plan.scratch_stride};
     return true;
 }

@@ -2,7 +2,7 @@
 
 import random
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +13,16 @@ from torch import nn
 
 import edgepack
 from edgepack.boards.emulator import find_qemu
+from edgepack.boards.runner import Job
+from edgepack.deployment.frames import frame_job
 from edgepack.formats.preprocessing import Preprocessing
+from edgepack.graph.quantising import by_extremes
 from edgepack.hardware.catalogue import load_profile
 from edgepack.models.model import Model
-from edgepack.models.pictures import fit_pixels
+from edgepack.models.pictures import fit_pixels, normalise
+from edgepack.models.rebuild import model_from_graph
 from edgepack.runtime import zig
-from tests.runtime import cameras
+from tests.runtime import cameras, programs
 from tests.runtime.test_library import CROSS_GLIBC
 
 HEIGHT, WIDTH = 21, 38
@@ -98,8 +102,9 @@ def stretched_yuv(case, steps):
     resized = []
     for index, plane in enumerate(cameras.channels(case.pixels, case.name, case.colours)):
         right, bottom = (width / 2, height / (1 if case.name == "yuyv" else 2)) if index else (width, height)
-        image = Image.fromarray(plane).resize((WIDTH, len(plane)), method, (0, 0, right, len(plane)))
-        resized.append(image.resize((WIDTH, HEIGHT), method, (0, 0, WIDTH, bottom)))
+        for size, box in [((WIDTH, len(plane)), (right, len(plane))), ((WIDTH, HEIGHT), (WIDTH, bottom))]:
+            plane = np.clip(Image.fromarray(np.float32(plane)).resize(size, method, (0, 0, *box)), 0, 255)
+        resized.append(plane)
     return cameras.from_yuv(np.dstack(resized), case.colours).clip(0, 255)
 
 
@@ -154,7 +159,7 @@ def test_every_format_and_size_gives_the_hosts_input(tmp_path, board, fit, layou
         if case.name not in yuv:
             np.testing.assert_allclose(levels, on_the_host(case, steps), atol=1e-3, err_msg=repr(case))
         elif fit == "stretch":
-            np.testing.assert_allclose(levels, stretched_yuv(case, steps), atol=0.51, err_msg=repr(case))
+            np.testing.assert_allclose(levels, stretched_yuv(case, steps), atol=0.6, err_msg=repr(case))
     for case, levels in zip(near, seen[len(exact) :], strict=True):
         np.testing.assert_allclose(levels, on_the_host(case, steps), atol=3.01, err_msg=repr(case))
 
@@ -185,7 +190,26 @@ def test_4k_and_the_longest_sides(tmp_path, board):
     ]
     for case, levels in zip(cases, levels_seen(board, tmp_path, steps, cases), strict=True):
         expected = (on_the_host if case.name in cameras.FORMATS[:3] else stretched_yuv)(case, steps)
-        np.testing.assert_allclose(levels, expected, atol=0.51, err_msg=repr(case))
+        np.testing.assert_allclose(levels, expected, atol=0.8, err_msg=repr(case))
+
+
+@pytest.mark.parametrize("board", ["host", pytest.param("pi4", marks=pytest.mark.slow)])
+def test_an_int8_network_gets_the_levels_that_it_would_round_to(tmp_path, board):
+    steps = STEPS["crop"].model_copy(update={"mean": (0.5,), "std": (0.5,)})
+    x = np.ascontiguousarray(normalise(fit_pixels(noise(90, 70), (1, 3, HEIGHT, WIDTH), steps), steps)[None])
+    module = nn.Sequential(nn.Conv2d(3, 16, 3, 2, 1), nn.ReLU(), nn.Conv2d(16, 4, 1))
+    graph = by_extremes(Model(module, [x.shape]).graph, [torch.from_numpy(x)])
+    bundle = edgepack.build(
+        model_from_graph(graph, "int8", preprocessing=steps), board, tmp_path, library=False, check=False
+    )
+    job, runner = Job.of(bundle, [x], runs=0), programs.runner_for(board)
+    whole = runner.run(frame_job(job, noise(90, 70)))
+    np.testing.assert_array_equal(whole.outputs[0], runner.run(job).outputs[0])
+    if board == "host":  # Two passes and the answer, in place of the input's own call.
+        assert (
+            len(runner.run(frame_job(replace(job, runs=1), noise(9, 7))).kernel_ms)
+            == len(bundle.manifest.kernels) + 2
+        )
 
 
 def test_a_letterbox_centres_the_whole_picture_on_grey():
