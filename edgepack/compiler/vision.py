@@ -17,8 +17,10 @@ from edgepack.kernels.base import Kernel
 from edgepack.kernels.frames import Across, Down, band_of
 from edgepack.kernels.layout import Transpose
 from edgepack.models.inputs import picture_shape, takes_levels
+from edgepack.models.misfit import refuse_stored_guess
 from edgepack.models.model import Model
 from edgepack.models.pictures import normalise
+from edgepack.util.errors import EdgepackError
 
 _LEVELS = np.arange(256, dtype=np.uint8)
 
@@ -33,8 +35,13 @@ def with_vision(program: Program, network: Network, model: Model, core: Core, he
         reason = "the model does not say how pictures are normalised; build it with --mean and --std"
         return replace(program, no_picture=reason)
     _, channels, height, width = shape
-    # The table is in the model's order of channels, and so are the levels that are looked up in it.
-    table = normalise(np.repeat(_LEVELS[None, :, None], channels, 2), steps).reshape(channels, -1)
+    try:
+        # The table is in the model's order of channels, and so are the levels that are looked up in it.
+        table = normalise(np.repeat(_LEVELS[None, :, None], channels, 2), steps).reshape(channels, -1)
+        if model.input_shapes[0] == shape:
+            refuse_stored_guess(model, np.zeros(shape[1:], np.float32))
+    except EdgepackError as doubt:
+        return replace(program, no_picture=str(doubt))
     offset, first_call = program.inputs[0].offset, 0
     pitches = (1, height * width) if model.input_shapes[0] == shape else (channels, 1)
     if entry := _entry(network, shape):
