@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from edgepack.graph.builder import Names
+from edgepack.graph.factors import run_factor
 from edgepack.graph.folding import fold_into_layers
 from edgepack.graph.forms import form_of, kind_of
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.integer_form import is_elementwise, mean_of, only_moves, pairing, scalar
 from edgepack.graph.ops import run_graph, run_node
 from edgepack.graph.stored import Stored
-from edgepack.nn import functional
 from edgepack.nn.integer import Grid
 from edgepack.util.dtype import FLOAT32
 
@@ -174,15 +174,9 @@ def quantised(
 
 
 def middle_map(graph: Graph, node: Node, x: Tensor) -> Tensor:
-    """What the first of a float layer's two factors gives, channels second."""
+    """What the first of a float layer's two factors gives."""
     form = form_of(graph, node)
-    factor = form.factors[0]
-    weight = graph.tensors[node.tensors[factor.role]].reshape(factor.shape)
-    if factor.shared:
-        weight = weight[:, : factor.in_channels // factor.groups].repeat(factor.groups, 1, 1, 1)
-    window = factor.window.stride, factor.window.padding, factor.window.dilation
-    x = x if form.on_images else x.reshape(-1, x.shape[-1], 1, 1)
-    return functional.conv2d(x, weight, None, *window, factor.groups, form.padding_mode)
+    return run_factor(form, form.factors[0], x, graph.tensors[node.tensors[form.factors[0].role]])
 
 
 @torch.no_grad()

@@ -29,9 +29,10 @@ class Stored:
     """For int8: float32, one for each entry of axis 0, and not negative."""
 
     @classmethod
-    def nearest(cls, weight: Tensor) -> "Stored":
-        """The largest weight of each filter becomes 127."""
+    def nearest(cls, weight: Tensor, finest: Tensor | None = None) -> "Stored":
+        """The largest weight of each filter becomes 127, unless that takes a scale below `finest`."""
         scale = weight.abs().flatten(1).amax(1) / HIGH
+        scale = scale if finest is None else scale.maximum(finest)
         levels = (weight.double() / _by_filter(scale, weight)).nan_to_num(0, 0, 0)
         return cls(levels.round().clamp(-HIGH, HIGH).to(torch.int8), scale)
 

@@ -16,8 +16,8 @@ from edgepack.methods.calibration import Calibration
 from edgepack.util.progress import track
 
 _MAX_EXAMPLES = 128
-_MAX_VALUES = 1 << 26
-"""A layer's mean is needed before the next can run, so one value of all examples is held at once: 256 MB."""
+_MAX_VALUES = 1 << 25
+"""A layer's mean is needed before the next can run, so one value of all examples is held at once: 128 MB."""
 _MIN_VALUES = 16  # With fewer a channel, the correction would be mostly noise.
 
 
@@ -27,12 +27,17 @@ def _channel_means(x: Tensor, axis: int) -> Tensor:
 
 
 @torch.no_grad()
-def with_corrected_biases(graph: Graph, original: Graph, inputs: Calibration) -> Graph:
-    """Each int8 layer then has the mean output of the original's node that writes the same value."""
+def with_corrected_biases(graph: Graph, original: Graph, inputs: Calibration, add: bool = True) -> Graph:
+    """Each int8 layer then has the mean output of the original's node that writes the same value.
+
+    Without `add`, a layer that has no bias gets none.
+    """
     ours, theirs = inputs.prepared(graph), inputs.prepared(original)
     most = min(_MAX_VALUES // max(map(prod, ours.shapes.values())), _MAX_EXAMPLES // inputs.size)
     batches = list(inputs.first(max(most, 1)))
-    layers = {node.output for node in graph.nodes if stored_roles(graph, node)}
+    layers = {
+        node.output for node in graph.nodes if stored_roles(graph, node) and (add or "bias" in node.tensors)
+    }
     wanted: dict[str, Tensor] = defaultdict(lambda: torch.zeros(()))
 
     def recorded(graph: Graph, node: Node, *operands: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph.builder import MAX_NODES
 from edgepack.graph.graph import Graph, Node, Shape
 from edgepack.graph.integer_form import is_quantised
+from edgepack.graph.runs import nearest_within_runs
 from edgepack.graph.stored import check_stored
 from edgepack.graph.vocabulary import (
     MAX_AXES,
@@ -82,6 +83,7 @@ DECODERS: dict[str, Callable[[list[Tensor], Shape], Tensor]] = {
     **{name: partial(_decode_plain, name) for name in _PLAIN},
     "bits": _decode_bits,
     "dct": dct.decode,
+    "dct-int8": lambda streams, shape: nearest_within_runs(dct.decode(streams, shape))[0],
 }
 """A decoder raises `Unsupported` for streams that do not make a tensor of the given shape."""
 

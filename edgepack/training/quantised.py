@@ -1,17 +1,18 @@
 """Training with the quantisation in the loop. A quantised module's layers are fixed, so a twin of it trains.
 
 The twin rounds its weights and activations on the way forward, and passes gradients straight through
-(Jacob et al., 2018). Grids and weight scales stay as they are.
+(Jacob et al., 2018). Weights, their scales and biases train; the grids stay as they are.
 """
 
 from dataclasses import replace
+from math import inf
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from edgepack.graph.factors import run_factor
-from edgepack.graph.forms import Factor, form_of
+from edgepack.graph.forms import form_of
 from edgepack.graph.graph import Graph, Node, Shape
 from edgepack.graph.runs import keeps_runs, runs_of, within_runs
 from edgepack.graph.stored import stored_roles
@@ -21,7 +22,7 @@ from edgepack.nn import BinaryConv2d
 from edgepack.nn.integer import HIGH, LOW
 from edgepack.training.recipe import Recipe
 
-RATE = 0.25
+_RATE = 0.05
 """Of the usual learning rate. The weights start near their best, and no batch norm steadies them."""
 
 
@@ -32,7 +33,7 @@ def is_quantised_module(module: nn.Module) -> bool:
 def gentler(recipe: Recipe) -> Recipe:
     """bfloat16 would round about as coarsely as int8 does."""
     precision = "float32" if recipe.precision == "auto" else recipe.precision
-    return replace(recipe, lr=recipe.lr or RATE * recipe.peak_lr(False), precision=precision)
+    return replace(recipe, lr=recipe.lr or _RATE * recipe.peak_lr(False), precision=precision)
 
 
 def _on_grid(x: Tensor, scale: float, zero: int) -> Tensor:
@@ -44,10 +45,10 @@ class _Levels(nn.Module):
 
     runs: Tensor | None
 
-    def __init__(self, levels: Tensor, factor: Factor) -> None:
+    def __init__(self, levels: Tensor) -> None:
         super().__init__()
         self.latent, self.low = nn.Parameter(levels / HIGH), min(int(levels.min()), -HIGH)
-        runs = runs_of(factor)
+        runs = runs_of(levels.shape)
         self.register_buffer("runs", runs if keeps_runs(levels, runs) else None, persistent=False)
 
     def rounded(self) -> Tensor:
@@ -55,6 +56,7 @@ class _Levels(nn.Module):
         return levels if self.runs is None else within_runs(levels, self.runs)
 
     def forward(self) -> Tensor:
+        self.latent.data.clamp_(self.low / HIGH, 1)  # Else a weight could drift where no step brings it back.
         return self.rounded() + (self.latent - self.latent.detach()) * HIGH
 
     def stored(self) -> Tensor:
@@ -62,23 +64,24 @@ class _Levels(nn.Module):
 
 
 class _Real(nn.Module):
-    """A bias, halves, or a float32 factor beside stored ones. It trains in units of `unit`."""
+    """Any other tensor of a stored layer. It trains in units of `unit`, and stays at or above `least`."""
 
     start: Tensor
     unit: Tensor
 
-    def __init__(self, start: Tensor, unit: Tensor) -> None:
+    def __init__(self, start: Tensor, unit: Tensor | None = None, least: float = -inf) -> None:
         super().__init__()
-        self.dtype = start.dtype
-        self.register_buffer("start", start.float() * (start.ndim == 1), persistent=False)
-        self.register_buffer("unit", unit, persistent=False)
+        self.dtype, self.least = start.dtype, least
+        # Muon moves a matrix by a share of what it holds, so that starts in the parameter.
+        self.register_buffer("start", start.float() * (unit is not None), persistent=False)
+        self.register_buffer("unit", torch.ones(()) if unit is None else unit.clone(), persistent=False)
         self.latent = nn.Parameter(start.float() - self.start)
 
     def forward(self) -> Tensor:
-        return self.stored().float()
+        return (self.start + self.latent * self.unit).clamp(min=self.least)
 
     def stored(self) -> Tensor:
-        return (self.start + self.latent * self.unit).to(self.dtype)
+        return self().to(self.dtype)
 
 
 class Twin(RebuiltModule):
@@ -105,7 +108,7 @@ class Twin(RebuiltModule):
         for factor in form.factors:
             weight, is_last = self._parts[node.tensors[factor.role]](), factor.role == form.factors[-1].role
             if scale := node.tensors.get(f"{factor.role}_scale"):
-                weight = weight * graph.tensors[scale].to(weight.device).view(-1, *[1] * (weight.ndim - 1))
+                weight = weight * self._parts[scale]().view(-1, *[1] * (weight.ndim - 1))
             bias = self._parts[node.tensors["bias"]]() if is_last and "bias" in node.tensors else None
             x = run_factor(form, factor, x, weight, bias)
             if "middle" in node.attrs and not is_last:
@@ -124,11 +127,13 @@ class Twin(RebuiltModule):
 def _trainable(graph: Graph, node: Node) -> dict[str, nn.Module]:
     """A stored layer's tensors, by key."""
     parts: dict[str, nn.Module] = {}
-    for factor in form_of(graph, node).factors:
-        key, scale = node.tensors[factor.role], node.tensors.get(f"{factor.role}_scale")
-        parts[key] = (
-            _Levels(graph.tensors[key], factor) if scale else _Real(graph.tensors[key], torch.ones(()))
-        )
-    if bias := node.tensors.get("bias"):  # It moves as a weight on an input of 1 would.
-        parts[bias] = _Real(graph.tensors[bias], graph.tensors[scale] * HIGH if scale else torch.ones(()))
-    return parts
+    tensors, unit = {role: graph.tensors[key] for role, key in node.tensors.items()}, None
+    for role in form_of(graph, node).roles:
+        if (scale := tensors.get(f"{role}_scale")) is None:
+            parts[role] = _Real(tensors[role])
+        else:
+            parts[role], parts[f"{role}_scale"] = _Levels(tensors[role]), _Real(scale, scale, 0)
+            unit = scale * HIGH
+    if "bias" in tensors:  # It moves as a weight on an input of 1 would.
+        parts["bias"] = _Real(tensors["bias"], unit)
+    return {node.tensors[role]: part for role, part in parts.items()}

@@ -10,7 +10,8 @@ from edgepack.methods.context import Context, Outcome
 from edgepack.methods.dct.centres import cluster
 from edgepack.methods.dct.masking import MaskedTraining
 from edgepack.methods.dct.options import DctOptions
-from edgepack.methods.dct.packer import Packer, Packing, file_bytes, float_bytes, require_reachable
+from edgepack.methods.dct.packer import Packer, require_reachable
+from edgepack.methods.dct.storage import Packing, Storage
 from edgepack.methods.dct.weights import Weight, find_weights
 from edgepack.methods.plan import NOT_PLANNED, LayerPlan, Plan
 from edgepack.training.devices import from_first_process
@@ -18,6 +19,8 @@ from edgepack.util.errors import EdgepackError
 
 
 def run(context: Context, options: DctOptions) -> Outcome:
+    storage = Storage.of(context)
+    context = storage.context
     weights, reasons = find_weights(context.model, context.layers)
     steps = _steps_of(context.plan, weights, reasons) if context.plan else {}
     if context.plan:
@@ -34,20 +37,23 @@ def run(context: Context, options: DctOptions) -> Outcome:
     shared = from_first_process([centres.get(weight) for weight in weights])
     centres = {weight: own for weight, own in zip(weights, shared, strict=True) if own}
     if options.ratio:
-        require_reachable(context, weights, centres, options.ratio)
+        require_reachable(storage, weights, centres, options.ratio)
 
     def pack(module: nn.Module, masks: Mapping[Weight, Tensor]) -> tuple[nn.Module, Packing]:
-        packer = Packer(context, options, module, weights, centres, masks)
+        packer = Packer(storage, options, module, weights, centres, masks)
         packing = packer.at_ratio(options.ratio) if options.ratio else packer.at_steps(steps)
         return packer.build(packing), packing
 
-    module, packing = pack(original, {})
+    before, (module, packing) = original, pack(original, {})
     if context.recipe.epochs:
         training = MaskedTraining(packing)
         context.finetune(module, training, asdict(options) | {"steps": list(steps.values())})
-        module, packing = pack(module, training.masks())
-    ratio = float_bytes(context) / file_bytes(context, packing)
-    return Outcome(module, _describe(context, packing, reasons, ratio), label=f"dct{ratio:.0f}x")
+        before, (module, packing) = module, pack(module, training.masks())
+    module = storage.finished(
+        module, packing, before, context.calibration_count(options.samples, options.plain)
+    )
+    ratio = storage.float_bytes / storage.file_bytes(packing)
+    return Outcome(module, _describe(storage, packing, reasons, ratio), label=f"dct{ratio:.0f}x")
 
 
 def _steps_of(plan: Plan, weights: Sequence[Weight], reasons: Mapping[str, str]) -> dict[Weight, float]:
@@ -67,9 +73,9 @@ def _steps_of(plan: Plan, weights: Sequence[Weight], reasons: Mapping[str, str])
     return steps
 
 
-def _describe(context: Context, packing: Packing, reasons: Mapping[str, str], ratio: float) -> Plan:
+def _describe(storage: Storage, packing: Packing, reasons: Mapping[str, str], ratio: float) -> Plan:
     """A row a packed tensor. A layer's MACs and weights, which packing leaves, stand in its first."""
-    rows = []
+    context, rows = storage.context, []
     for layer in context.layers:
         own: list[dict[str, Any]] = [
             {
@@ -90,7 +96,7 @@ def _describe(context: Context, packing: Packing, reasons: Mapping[str, str], ra
     density = kept / sum(packed.levels.numel() for packed in packing.values())
     summary = (
         f"The file is {ratio:.2f} times smaller than the "
-        f"{float_bytes(context):,} bytes of float32 parameters. Coded weights take "
+        f"{storage.float_bytes:,} bytes of float32 parameters. Coded weights take "
         f"{sum(row.bytes or 0 for row in rows):,} bytes of it; {density:.1%} of their levels are not zero."
     )
     return context.describe(rows, notes=(summary,))

@@ -3,54 +3,36 @@
 import copy
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from edgepack.methods.batchnorm import recalibrate
-from edgepack.methods.context import Context
 from edgepack.methods.dct import sensitivity
 from edgepack.methods.dct.options import DctOptions
+from edgepack.methods.dct.storage import Packing, Storage
 from edgepack.methods.dct.weights import Weight
 from edgepack.methods.rounding import MAX_LEVEL, round_levels
-from edgepack.models import epk
 from edgepack.models.packed import Centres, Packed, kernel_of
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import step
 
-Packing = dict[Weight, Packed]
-
-_NAME_BYTES = 32  # The result's name, which the file holds, is longer than the original's.
 _TOLERANCE = 0.004
 _MAX_TRIALS = 24
 
 
-def file_bytes(context: Context, packing: Packing) -> int:
-    """Of the whole .epk: graph, batch norms, biases and tables included."""
-    model = (
-        replace(context.model, preprocessing=context.data.preprocessing) if context.data else context.model
-    )
-    coded = {weight.path: epk.Coded("dct", packed.streams()) for weight, packed in packing.items()}
-    return sum(map(len, epk.serialise(model, context.model.graph, "the packed model", coded))) + _NAME_BYTES
-
-
-def float_bytes(context: Context) -> int:
-    return 4 * sum(parameter.numel() for parameter in context.model.module.parameters())
-
-
 def require_reachable(
-    context: Context, weights: list[Weight], centres: Mapping[Weight, Centres], ratio: float
+    storage: Storage, weights: list[Weight], centres: Mapping[Weight, Centres], ratio: float
 ) -> None:
     empty = {
         w: Packed(w.kernels(torch.zeros(w.shape, dtype=torch.int8)), 1.0, centres.get(w)) for w in weights
     }
-    least = file_bytes(context, empty)
-    if least >= float_bytes(context) / ratio:
+    least = storage.file_bytes(empty)
+    if least >= storage.float_bytes / ratio:
         raise EdgepackError(
             f"--ratio {ratio:g} is out of reach: with every packed coefficient dropped, the file still takes "
-            f"{least:,} bytes, a ratio of {float_bytes(context) / least:.3g}. Ask for well under that"
+            f"{least:,} bytes, a ratio of {storage.float_bytes / least:.3g}. Ask for well under that"
             + (", or for fewer --centres" if centres else "")
         )
 
@@ -60,14 +42,15 @@ class Packer:
 
     def __init__(
         self,
-        context: Context,
+        storage: Storage,
         options: DctOptions,
         module: nn.Module,
         weights: list[Weight],
         centres: Mapping[Weight, Centres],
         masks: Mapping[Weight, Tensor],
     ) -> None:
-        self.context, self.options, self.module = context, options, module
+        self.storage, self.options, self.module = storage, options, module
+        context = storage.context
         self.centres, self.masks = centres, masks
         self.samples = context.calibration_count(options.samples, options.plain)
         if self.samples:
@@ -95,7 +78,7 @@ class Packer:
         `cost * step^2` is the same in all layers, and only that one level is searched for."""
         units = {weight: (one.cost + 1e-30) ** -0.5 for weight, one in self.sensitivities.items()}
         count = sum(residuals.numel() for residuals in self.residuals.values())
-        limit = float_bytes(self.context) / ratio
+        limit = self.storage.float_bytes / ratio
         aim = limit * (1 - _TOLERANCE / 2)
         # Levels are log2 of the factor on `units`. The first guess takes the coefficients for Gaussian.
         energy = sum(float(r.square().sum()) / units[weight] ** 2 for weight, r in self.residuals.items())
@@ -105,7 +88,7 @@ class Packer:
         with step("Searching for the quantisation steps"):
             for _ in range(_MAX_TRIALS):
                 packing = self.at_steps({weight: unit * 2**level for weight, unit in units.items()})
-                size = file_bytes(self.context, packing)
+                size = self.storage.file_bytes(packing)
                 if size <= limit:
                     fits, best = level, packing
                     if size >= limit * (1 - _TOLERANCE) or (last and size == last[1]):
@@ -124,13 +107,11 @@ class Packer:
 
     @torch.no_grad()
     def build(self, packing: Packing) -> nn.Module:
-        """A copy of the module with the decoded weights, which remembers their streams for saving."""
-        module, stored = copy.deepcopy(self.module), []
+        """A copy of the module with the decoded weights."""
+        module = copy.deepcopy(self.module)
         for weight, packed in packing.items():
-            parameter, decoded = module.get_parameter(weight.path), packed.weight(weight.shape)
-            parameter.copy_(decoded.view(parameter.shape))
-            stored.append((decoded, epk.Coded("dct", packed.streams())))
-        epk.remember_coding(module, stored)
+            parameter = module.get_parameter(weight.path)
+            parameter.copy_(packed.weight(weight.shape).view(parameter.shape))
         if self.samples:
-            recalibrate(module, self.module, self.context.calibration_images(self.samples))
+            recalibrate(module, self.module, self.storage.context.calibration_images(self.samples))
         return module

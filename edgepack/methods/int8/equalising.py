@@ -21,7 +21,7 @@ from edgepack.methods.channels import FIXED, Tracer
 from edgepack.methods.int8.ranges import bounds_of
 from edgepack.methods.int8.statistics import Spread, Statistics
 
-SLACK = 0.1
+_SLACK = 0.1
 """How much more rounding error than the least possible a value may have, for the sake of smaller gains."""
 _MAX_GAIN = 1024.0
 _STEPS = 60
@@ -147,7 +147,7 @@ def equalised(graph: Graph, statistics: Statistics, rounded: Collection[str]) ->
     allowed = _largest_gains(graph, ranged, labels, int(numbers.max()) + 1)
     wanted = torch.ones_like(allowed)
     for name, spread in ranged.items():
-        level = SLACK * (spread.exposure / allowed[labels[name]] ** 2).mean()
+        level = _SLACK * (spread.exposure / allowed[labels[name]] ** 2).mean()
         wanted.scatter_reduce_(0, labels[name], (spread.exposure / level).sqrt().nan_to_num(1), "amax")
     gains = allowed.minimum(wanted)
 

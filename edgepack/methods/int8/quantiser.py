@@ -18,7 +18,7 @@ from edgepack.methods.biases import with_corrected_biases
 from edgepack.methods.calibration import Calibration, Calls
 from edgepack.methods.int8 import weights
 from edgepack.methods.int8.activations import with_gains
-from edgepack.methods.int8.equalising import equalised
+from edgepack.methods.int8.equalising import GAINS, equalised
 from edgepack.methods.int8.ranges import best_grid
 from edgepack.methods.int8.statistics import Statistics, observe
 from edgepack.nn.integer import MAX_TERM, Grid
@@ -73,12 +73,17 @@ def _layers(graph: Graph, choice: Choice) -> list[Node]:
     return [node for node in graph.nodes if node.layer in choice.integer and can_quantise(node)]
 
 
-def _without_dropout(graph: Graph) -> Graph:
-    """One that writes an output stays, since each output needs a node of its own."""
+def _without_idle_nodes(graph: Graph) -> Graph:
+    """Dropout, and products by gains of 1. One that writes an output stays, as each needs a node of its own."""
+    ones = {
+        node.output
+        for node in graph.nodes
+        if node.output.endswith(GAINS) and (graph.tensors[node.tensors["value"]] == 1).all()
+    }
     sources, nodes = dict[str, str](), []
     for node in graph.nodes:
         inputs = tuple(sources.get(name, name) for name in node.inputs)
-        if node.op == "dropout" and node.output not in graph.outputs:
+        if (node.op == "dropout" or ones.intersection(inputs)) and node.output not in graph.outputs:
             sources[node.output] = inputs[0]
         else:
             nodes.append(replace(node, inputs=inputs))
@@ -99,7 +104,11 @@ class Quantiser:
         run_error: float = 0.0,
         plain: bool = False,
     ) -> None:
-        self.graph, self.run_error, self.plain = fold_into_layers(_without_dropout(graph)), run_error, plain
+        self.graph, self.run_error, self.plain = (
+            fold_into_layers(_without_idle_nodes(graph)),
+            run_error,
+            plain,
+        )
         self.inputs = Calibration.of(self.graph, inputs)
         self.statistics = observe(self.inputs.prepared(self.graph), self.inputs, seed)
 
@@ -160,7 +169,7 @@ class Quantiser:
         wanted = {choice.runs.get(node.layer) for node in nodes}
         if self.plain or False in wanted:
             return tried(None)
-        bounded = tried(runs_of(nodes[0].attrs["factor"]))
+        bounded = tried(runs_of(weight.shape))
         if True in wanted or sum(bounded[1]) <= self.run_error:
             return bounded
         free = tried(None)
@@ -191,6 +200,7 @@ class Quantiser:
             for node in draft.layers
         }
         result = quantised(graph, {name: grids[name] for name in draft.readers}, layers, draft.readers)
+        result = _without_idle_nodes(result)
         return result if self.plain else with_corrected_biases(result, graph, self.inputs)
 
 

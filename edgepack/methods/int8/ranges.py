@@ -11,7 +11,7 @@ from edgepack.graph.vocabulary import Trait, having
 from edgepack.methods.int8.statistics import Spread
 from edgepack.nn.integer import SPAN, Grid
 
-CLIPPING = 32.0
+_CLIPPING = 16.0
 """A clipped element has clipped neighbours, whose errors have its sign, and so add up far more than noise."""
 _SHARES = 2.0 ** (-torch.arange(33) / 8)
 
@@ -63,6 +63,6 @@ def best_grid(graph: Graph, name: str, spread: Spread, plain: bool = False) -> t
     lows, below = _ends(spread, spread.lows, -max(low, first), plain)
     highs, above = _ends(spread, spread.highs, min(high, last), plain)
     rounding = ((lows[:, None] + highs) / SPAN) ** 2 / 12 * spread.exposure.sum()
-    errors = (rounding + CLIPPING * (below[:, None] + above)).nan_to_num(inf)
+    errors = (rounding + _CLIPPING * (below[:, None] + above)).nan_to_num(inf)
     i, j = divmod(int(errors.argmin()), len(highs))
     return Grid.covering(-float(lows[i]), float(highs[j])), float(errors[i, j])

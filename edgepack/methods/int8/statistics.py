@@ -20,13 +20,11 @@ from edgepack.util.progress import track
 
 _PEAKS = 64
 _TAIL = 4
-HEADROOM = 1.0
 _DIFFERENTIATED = 48
 """Gradients vary far less between inputs than peaks do, so only this many are run backwards."""
-_BLOCK = 1152
+_BLOCK = 576
 """A wider layer's inputs are taken as independent blocks, so its covariance takes linear time and memory."""
-_VECTORS_A_FEATURE = 16
-_LEAST_VECTORS = 8192
+_VECTORS = 8192
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ class Spread:
 
     def reach(self, peaks: Tensor) -> Tensor:
         """How far each channel's `highs` or `lows` may go in use, going by its tail."""
-        return peaks[0] + HEADROOM * (peaks[0] - peaks[:_TAIL].mean(0))
+        return 2 * peaks[0] - peaks[:_TAIL].mean(0)
 
     def scaled(self, gains: Tensor) -> "Spread":
         return replace(
@@ -127,7 +125,7 @@ class _Patches:
         _, depth, *kernel = factor.shape
         taps = prod(kernel)
         size = _block_depth(depth, taps) * taps
-        wanted = -(-max(_LEAST_VECTORS, _VECTORS_A_FEATURE * size) // self.batches)
+        wanted = -(-_VECTORS // self.batches)
         vectors = self._choose(node, x, wanted)
         if factor.shared:
             vectors = F.pad(vectors.reshape(len(vectors) * factor.groups, -1), (0, factor.unread * taps))
@@ -216,17 +214,21 @@ def observe(graph: Graph, inputs: Calibration, seed: int) -> Statistics:
             if index < backward:
                 torch.autograd.grad(_projection(outputs, generator), leaves, allow_unused=True)
 
+    # Elsewhere an infinity may be meant, as in a mask.
+    finite = {name for node in graph.nodes if node.op == FACTOR for name in (*node.inputs, node.output)}
     spreads = {}
     for name in (*graph.inputs, *graph.producers):
         shape = graph.shapes[name]
         channels = shape[1] if len(shape) > 1 else 1
         highs, lows = peaks[name].largest() if name in ranged else torch.zeros(2, 1, channels)
-        if not (highs.isfinite().all() and lows.isfinite().all()):
+        if highs.isnan().any() or (name in finite and not (highs + lows).isfinite().all()):
             where = graph.producers[name].layer if name in graph.producers else "the input"
             raise EdgepackError(
                 f"{where} gives NaN or infinity in calibration; check the weights and the data"
             )
         examples = peaks[name].examples if name in ranged else 1
         sensitivity, exposure = energies[name].nan_to_num(0, 0, 0).expand(2, channels)
-        spreads[name] = Spread(highs, lows, prod(shape[2:]), examples, sensitivity, exposure)
+        spreads[name] = Spread(
+            highs.clamp(max=1e30), lows.clamp(max=1e30), prod(shape[2:]), examples, sensitivity, exposure
+        )
     return Statistics(spreads, {key: patches.pop(key).covariance() for key in list(patches)})

@@ -5,12 +5,12 @@ from math import prod
 import torch
 from torch import Tensor
 
-from edgepack.graph.runs import RUN_LIMIT, run_sums
+from edgepack.graph.runs import RUN_LIMIT, finest_scales
 from edgepack.methods.int8.statistics import Covariance
 from edgepack.methods.rounding import Feedback, Runs, round_levels
 from edgepack.nn.integer import HIGH
 
-_RUN_AIM = 250  # Rounding needs some room.
+_MAX_VALUES = 1 << 22
 _SHARES = 2.0 ** (-torch.tensor([0, 0.06, 0.12, 0.25, 0.5, 1, 2]))
 
 
@@ -25,6 +25,11 @@ def _by_block(weight: Tensor, covariance: Covariance) -> Tensor:
     return weight.reshape(len(covariance.matrix) // blocks, -1, blocks, size).transpose(1, 2)
 
 
+def _pieces(blocks: Tensor) -> tuple[Tensor, ...]:
+    """Some filters at a time, since the work takes several copies of them."""
+    return blocks.split(max(_MAX_VALUES // blocks[:, :, 0].numel(), 1), 2)
+
+
 def best_scales(
     weight: Tensor, covariance: Covariance, runs: Tensor | None, plain: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -32,28 +37,37 @@ def best_scales(
 
     A large weight on an input that hardly varies may be clipped.
     """
-    sizes = _by_block(weight, covariance).abs()
-    variances = covariance.matrix.diagonal(dim1=1, dim2=2).clamp(min=0).reshape(*sizes.shape[:2], -1, 1)
+    blocks = _by_block(weight, covariance)
+    variances = covariance.matrix.diagonal(dim1=1, dim2=2).clamp(min=0).reshape(*blocks.shape[:2], -1, 1)
     # An input that was still in calibration may not always be.
     variances = variances + 1e-3 * variances.mean((1, 2), keepdim=True)
-    ends = sizes.amax((1, 3)) * _SHARES[: 1 if plain else None, None, None]
-    if runs is not None:
-        ends = ends.maximum(run_sums(weight, runs).amax(0).view(ends.shape[1:]) * HIGH / _RUN_AIM)
-    clipped = [(sizes - end[:, None, :, None]).clamp_(min=0).square_() @ variances for end in ends]
-    errors = torch.stack(clipped).sum((2, 4)) + (ends / HIGH) ** 2 / 12 * variances.sum((1, 2))
-    least, choice = errors.min(0)
-    return ends.take_along_dim(choice[None], 0).flatten() / HIGH, least.flatten()
+
+    def search(piece: Tensor) -> Tensor:
+        sizes = piece.abs()
+        ends = sizes.amax((1, 3)) * _SHARES[: 1 if plain else None, None, None]
+        if runs is not None:
+            finest = finest_scales(sizes.transpose(1, 2).flatten(0, 1), runs)
+            ends = ends.maximum(finest.view(ends.shape[1:]) * HIGH)
+        clipped = [(sizes - end[:, None, :, None]).clamp_(min=0).square_() @ variances for end in ends]
+        errors = torch.stack(clipped).sum((2, 4)) + (ends / HIGH) ** 2 / 12 * variances.sum((1, 2))
+        least, choice = errors.min(0)
+        return torch.stack([ends.take_along_dim(choice[None], 0)[0] / HIGH, least])
+
+    scales, least = torch.cat(list(map(search, _pieces(blocks))), 2).flatten(1)
+    return scales, least
 
 
 def rounded(weight: Tensor, scales: Tensor, covariance: Covariance | None, runs: Tensor | None) -> Tensor:
     """To the nearest level or, with the inputs' covariance, so that a filter's errors cancel."""
     wanted = weight / per_filter(scales, weight)
     if covariance is None:
-        return wanted.round().clamp(-HIGH, HIGH).to(torch.int8)
+        return wanted.round_().clamp_(-HIGH, HIGH).to(torch.int8)
     blocks, within = _by_block(wanted, covariance), None
     if runs is not None:
         members = runs.view(blocks.shape[1], -1)
         within = Runs((members - members.amin(1, True)).repeat(len(blocks), 1), RUN_LIMIT)
     feedback = Feedback.of(covariance.matrix, covariance.count)
-    levels = round_levels(blocks.contiguous(), 1.0, 0.0, None, feedback, HIGH, within)
-    return levels.transpose(1, 2).reshape(weight.shape).to(torch.int8)
+    levels = [
+        round_levels(each, 1.0, 0.0, None, feedback, HIGH, within).to(torch.int8) for each in _pieces(blocks)
+    ]
+    return torch.cat(levels, 2).transpose(1, 2).reshape(weight.shape)

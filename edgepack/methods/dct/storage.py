@@ -1,0 +1,137 @@
+"""How packed weights end up in a model and its file: as float32, or in a quantised model as int8 again."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from edgepack.graph.graph import Graph, Node
+from edgepack.graph.integer_form import is_quantised, with_real_weights
+from edgepack.graph.runs import nearest_within_runs
+from edgepack.graph.stored import Stored, stored_roles
+from edgepack.methods.access import arranged_like
+from edgepack.methods.biases import with_corrected_biases
+from edgepack.methods.calibration import Calibration
+from edgepack.methods.context import Context
+from edgepack.methods.dct.weights import Weight
+from edgepack.methods.layers import survey
+from edgepack.models import epk
+from edgepack.models.packed import Packed
+from edgepack.models.rebuild import RebuiltModule
+from edgepack.training.quantised import gentler
+from edgepack.util.errors import EdgepackError
+
+Packing = dict[Weight, Packed]
+
+_NAME_BYTES = 32  # The result's name, which the file holds, is longer than the original's.
+
+
+class Storage:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        """With the float32 model whose weights are packed."""
+        self.saved = context.model
+
+    @staticmethod
+    def of(context: Context) -> "Storage":
+        return (_Quantised if is_quantised(context.model.graph) else Storage)(context)
+
+    @property
+    def float_bytes(self) -> int:
+        return 4 * sum(parameter.numel() for parameter in self.context.model.module.parameters())
+
+    def file_bytes(self, packing: Packing) -> int:
+        """Of the whole .epk: graph, batch norms, biases and tables included."""
+        data = self.context.data
+        model = replace(self.saved, preprocessing=data.preprocessing) if data else self.saved
+        return (
+            sum(map(len, epk.serialise(model, self.saved.graph, "the packed model", self._coded(packing))))
+            + _NAME_BYTES
+        )
+
+    def _coded(self, packing: Packing) -> dict[str, epk.Coded]:
+        """By key in the saved graph."""
+        return {weight.path: epk.Coded("dct", packed.streams()) for weight, packed in packing.items()}
+
+    def finished(self, module: nn.Module, packing: Packing, before: nn.Module, samples: int) -> nn.Module:
+        """From `module`, which is `before` with the decoded weights, one that remembers their streams."""
+        coded = self._coded(packing)
+        epk.remember_coding(module, ((p.weight(w.shape), coded[w.path]) for w, p in packing.items()))
+        return module
+
+
+def _unrounded(graph: Graph) -> Graph:
+    """With float32 weights and no grids. Only its layers can train."""
+    graph = with_real_weights(graph)
+    nodes = [
+        replace(node, op="dropout", layer=f"grid{node.output}", attrs={"p": 0.0, "channelwise": False})
+        if node.op == "quantise"
+        else replace(node, attrs={"trainable": False})
+        if node.op == "constant"
+        else node
+        for node in graph.nodes
+    ]
+    return replace(graph, nodes=nodes)
+
+
+def _layers(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.tensors and node.op != "constant"]
+
+
+class _Quantised(Storage):
+    """The grids stay. Each packed filter gets a new scale, and levels that follow from its coefficients."""
+
+    def __init__(self, context: Context) -> None:
+        self.outer, self.saved, graph = context, context.model, context.model.graph
+        pairs = {
+            (node.tensors[role], node.tensors.get(f"{role}_scale", ""))
+            for node in graph.nodes
+            for role in stored_roles(graph, node)
+        }
+        self.scales = dict(pairs)
+        """By the key of their levels."""
+        if "" in self.scales.values() or len(self.scales) < len(pairs):
+            raise EdgepackError(
+                f"{self.saved.name} has float16 weights, or int8 ones that layers scale differently; "
+                "pack the float32 model"
+            )
+        model = self.saved.with_module(RebuiltModule(_unrounded(graph)))
+        self.paths = {
+            node.tensors[role]: path
+            for node, twin in zip(_layers(graph), _layers(model.graph), strict=True)
+            for role, path in twin.tensors.items()
+        }
+        """From a key of the saved graph to its tensor in the float module."""
+        layers = survey(model, [layer.name for layer in context.layers if layer.obstacle == "excluded"])
+        self.context = replace(context, model=model, layers=layers, recipe=gentler(context.recipe))
+
+    def _coded(self, packing: Packing) -> dict[str, epk.Coded]:
+        streams = {weight.path: packed.streams() for weight, packed in packing.items()}
+        return {
+            key: epk.Coded("dct-int8" if key in self.scales else "dct", streams[path])
+            for key, path in self.paths.items()
+            if path in streams
+        }
+
+    def _with_weights_of(self, module: nn.Module, packed: Collection[str] = ()) -> Graph:
+        graph, state = self.saved.graph.copy(), module.state_dict()
+        for key, path in self.paths.items():
+            real, scale = state[path].clone(memory_format=torch.contiguous_format), self.scales.get(key)
+            if not scale:
+                graph.tensors[key] = real
+            elif key in packed or not torch.equal(
+                real, Stored(graph.tensors[key], graph.tensors[scale]).real
+            ):
+                graph.tensors[key], graph.tensors[scale] = nearest_within_runs(real)
+        return graph
+
+    def finished(self, module: nn.Module, packing: Packing, before: nn.Module, samples: int) -> nn.Module:
+        coded, self.outer.trainings = self._coded(packing), self.context.trainings
+        graph = self._with_weights_of(module, coded)
+        if samples:  # Folding left no batch norms to recalibrate. A new bias would make the file larger.
+            inputs = Calibration.of(graph, self.context.search_samples.first(samples))
+            graph = with_corrected_biases(graph, self._with_weights_of(before), inputs, add=False)
+        result = arranged_like(self.saved, RebuiltModule(graph))
+        epk.remember_coding(result, ((graph.tensors[key], each) for key, each in coded.items()))
+        return result
