@@ -74,7 +74,7 @@ def _layers(graph: Graph, choice: Choice) -> list[Node]:
 
 
 def _without_idle_nodes(graph: Graph) -> Graph:
-    """Dropout, and products by gains of 1. One that writes an output stays, as each needs a node of its own."""
+    """Dropout, and products by gains of 1. One that writes an output stays, as each needs its own node."""
     ones = {
         node.output
         for node in graph.nodes
