@@ -20,6 +20,7 @@ from edgepack.training.api import private_copy
 from edgepack.training.data import Data, read_data, verify
 from edgepack.training.evaluation import Metric, Scores, score, scores_on
 from edgepack.training.fitness import check_fitness
+from edgepack.training.joined import inputs_of
 from edgepack.training.samples import Samples
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath
@@ -39,9 +40,11 @@ def _program_predictions(
         title = f"Scoring the program for {runner.profile.name}"
         for inputs, targets in track(samples.batches(size), title, samples.batch_count(size)):
             # The program takes whole batches of the size that it was built for.
-            filler = inputs.new_zeros(-len(inputs) % built_for, *inputs.shape[1:])
-            job = Job.of(bundle, [torch.cat([inputs, filler]).numpy()], runs=0, warmup=0, trace=False)
-            outputs = [torch.from_numpy(output[: len(inputs)]) for output in runner.run(job).outputs]
+            filled = torch.cat([inputs, inputs.new_zeros(-len(inputs) % built_for, *inputs.shape[1:])])
+            job = Job.of(bundle, [part.numpy() for part in inputs_of(filled)], runs=0, warmup=0, trace=False)
+            outputs = [
+                torch.from_numpy(y[: len(y) * len(inputs) // len(filled)]) for y in runner.run(job).outputs
+            ]
             yield outputs[0] if len(outputs) == 1 else outputs, targets
 
 

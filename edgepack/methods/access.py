@@ -17,7 +17,7 @@ from edgepack.util.errors import EdgepackError
 
 
 def takes_any_batch(model: Model) -> bool:
-    """Whether a model of one input gives one output for each example, however many there are."""
+    """Whether the model gives one output for each example, however many there are."""
     try:
         return bool(example_shapes(model)[0])
     except EdgepackError:

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from edgepack.training.joined import inputs_of
+
 _MIN_VALUES = 32  # With fewer a channel, the correction would be mostly noise.
 
 
@@ -54,4 +56,4 @@ def _visit_norms(
             if isinstance(norm, _BatchNorm) and norm.track_running_stats:
                 hooks.enter_context(norm.register_forward_pre_hook(partial(hook, name)))
         if any(isinstance(norm, _BatchNorm) for norm in module.modules()):
-            module(images)
+            module(*inputs_of(images))

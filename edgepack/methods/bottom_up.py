@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from edgepack.training.joined import inputs_of
+
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -42,7 +44,7 @@ def fit_bottom_up(
             dense = module.get_submodule(name)
             hooks.enter_context(dense.register_forward_pre_hook(hide_second_half))
             hooks.enter_context(dense.register_forward_hook(partial(fit_and_run, name)))
-        module(torch.cat([images, images]))
+        module(*inputs_of(torch.cat([images, images])))
     return fitted
 
 

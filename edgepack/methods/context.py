@@ -87,11 +87,10 @@ class Context:
             return samples
         if plain or is_untrained(self.model):
             return 0
-        data = "give --data (it needs no labels), or " if len(self.model.input_shapes) == 1 else "give "
         raise EdgepackError(
             f"{self.model.name} {synthesis.obstacle(self.model)}, so no calibration inputs can be "
             f"synthesised for it, and a trained model loses much of its accuracy without any; "
-            f"{data}--plain to compress from the weights alone"
+            "give --data (it needs no labels), or --plain to compress from the weights alone"
         )
 
     def calibration_images(self, count: int) -> Tensor:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from edgepack.methods.matrices import column_gradients, patches
+from edgepack.training.joined import inputs_of
 from edgepack.training.losses import tensors_of
 from edgepack.training.samples import Samples, batch_size_for
 from edgepack.util.progress import track
@@ -73,7 +74,8 @@ def projections(module: nn.Module, samples: Samples, seed: int, title: str) -> I
     for inputs, _ in track(samples.batches(size), title, samples.batch_count(size)):
         with torch.enable_grad():
             terms = [
-                (y * torch.randn(y.shape, generator=generator)).sum() for y in tensors_of(module(inputs))
+                (y * torch.randn(y.shape, generator=generator)).sum()
+                for y in tensors_of(module(*inputs_of(inputs)))
             ]
             projection = sum(terms, torch.zeros((), requires_grad=True))
         yield projection

@@ -23,14 +23,26 @@ _MAX_BYTES = 16 << 30
 _KINDS = {"x": "xs?|images?|imgs?|inputs?|features|data", "y": "ys?|labels?|targets?"}
 
 
-def read_npz(path: Path) -> dict[str, tuple[np.ndarray, np.ndarray | None]]:
-    """The inputs and targets of each part, or under "whole" those of data that is not split. No pickles."""
+def read_npz(path: Path, number: int | None = None) -> dict[str, tuple[np.ndarray, np.ndarray | None]]:
+    """The inputs and targets of each part, or under "whole" those of data that is not split. No pickles.
+
+    Of several inputs, `number` picks one: `x1` stands for `x`, and `x1_train` for `x_train`.
+    """
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             assert archive.zip
             if sum(entry.file_size for entry in archive.zip.infolist()) > _MAX_BYTES:
                 raise EdgepackError(f"{path} unpacks to over {_MAX_BYTES >> 30} GB; use an image folder")
-            return _parts(path, archive)
+            others = [key for key in archive.files if number is not None and re.match(r"x\d", key)]
+            own = [key for key in others if re.match(rf"x{number}(?!\d)", key)]
+            if number is not None and not own:
+                raise EdgepackError(
+                    f"{path} holds no x{number}; for a model of several inputs, save it as "
+                    "np.savez(path, x0=first, x1=second, y=labels), or with x0_train, x0_test and so on"
+                )
+            return _parts(
+                path, archive, [key for key in archive.files if key not in others or key in own], bool(own)
+            )
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         raise EdgepackError(
             f"cannot read {path} as an .npz of numeric arrays: {error}; write it with np.savez"
@@ -47,8 +59,11 @@ def _meaning(key: str) -> tuple[str, str] | None:
     return None
 
 
-def _parts(path: Path, archive: np.lib.npyio.NpzFile) -> dict[str, tuple[np.ndarray, np.ndarray | None]]:
-    meanings = {key: meaning for key in archive.files if (meaning := _meaning(key))}
+def _parts(
+    path: Path, archive: np.lib.npyio.NpzFile, keys: list[str], numbered: bool
+) -> dict[str, tuple[np.ndarray, np.ndarray | None]]:
+    plain_keys = {key: re.sub(r"^x\d+", "x", key) if numbered else key for key in keys}
+    meanings = {key: meaning for key in keys if (meaning := _meaning(plain_keys[key]))}
     # Beside parts that have names, a plain `x` is what is trained on.
     plain = "train" if any(part != "whole" for _, part in meanings.values()) else "whole"
     xs, ys = (
@@ -61,7 +76,7 @@ def _parts(path: Path, archive: np.lib.npyio.NpzFile) -> dict[str, tuple[np.ndar
     if not xs or ys.keys() - xs.keys():
         raise EdgepackError(f"{path} holds the arrays {', '.join(archive.files) or '(none)'}; {remedy}")
     parts = {part: (archive[key], archive[ys[part]] if part in ys else None) for part, key in xs.items()}
-    for key in sorted(set(archive.files) - meanings.keys()):
+    for key in sorted(set(keys) - meanings.keys()):
         with suppress(ValueError):  # Pickled objects are no examples.
             other = np.asarray(archive[key])
             for x, y in parts.values():

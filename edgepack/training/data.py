@@ -10,6 +10,7 @@ import torch
 
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph.graph import Shape
+from edgepack.models.inputs import channels_first
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import for_pixels, is_untrained
 from edgepack.models.usercode import import_object, names_code, running
@@ -17,9 +18,10 @@ from edgepack.training.arrays import ArrayReader, read_npz
 from edgepack.training.datasets import dataset_samples, is_dataset
 from edgepack.training.fitness import check_fitness, hits
 from edgepack.training.folders import FolderReader, image_names, refuse_faults
+from edgepack.training.joined import ChannelsLast, SeveralInputs, example_shapes_of, inputs_of, joined
 from edgepack.training.layout import Listing, find_parts, labellings, list_classes
 from edgepack.training.losses import tensors_of
-from edgepack.training.samples import Samples
+from edgepack.training.samples import Reader, Samples
 from edgepack.training.upscaling import TileReader, hold_out_pictures, scale_of
 from edgepack.util.digests import digest
 from edgepack.util.errors import EdgepackError
@@ -101,32 +103,35 @@ def read_data(source: Any, model: Model, new_classes: bool = False) -> Data:
     `model` is in eval mode on the CPU. `new_classes` lets a folder's class names replace the model's.
     """
     shape, output = example_shapes(model)
+    several = len(model.input_shapes) > 1
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         if source != "" and os.path.isdir(path):
+            if several:
+                raise EdgepackError(
+                    f"{model.name} has {len(model.input_shapes)} inputs, and a folder of pictures feeds one; "
+                    "give an .npz with x0, x1 and so on, or a Dataset"
+                )
             return _from_folder(path.absolute(), shape, output, model, new_classes)
         if os.path.isfile(path) and path.suffix.lower() == ".npz":
-            return _from_npz(path, shape, output, model)
+            return _from_npz(path, output, model)
         if not names_code(str(source)):
             raise EdgepackError(
                 f"--data {source} {'is of no known kind' if os.path.exists(path) else 'does not exist'}; "
                 "give an image folder (unpacked), an .npz with x and y, or file.py:name"
             )
-        return _from_datasets(str(source), _imported(str(source)), shape, model.preprocessing)
-    return _from_datasets("the data", source, shape, model.preprocessing)
+        return _from_datasets(str(source), _imported(str(source)), model)
+    return _from_datasets("the data", source, model)
 
 
 @torch.no_grad()
 def example_shapes(model: Model) -> tuple[Shape, Shape]:
-    """Of one example's input and first output, found by running a batch of another size than the model's."""
-    if len(model.input_shapes) != 1:
-        raise EdgepackError(
-            f"{model.name} has {len(model.input_shapes)} inputs, and --data feeds one; omit it"
-        )
+    """Of one example's first input and output, found by running a batch of another size than the model's."""
     count, *shape = model.input_shapes[0] or (1,)
+    zeros = [torch.zeros(count + 1, *each) for each in example_shapes_of(model.input_shapes)]
     remedy = "let forward() take any batch size, or save the model as an .epk first, which does"
     try:
-        output = tensors_of(model.module(torch.zeros(count + 1, *shape)))[0]
+        output = tensors_of(model.module(*inputs_of(joined(zeros, model.input_shapes))))[0]
     except Exception as error:  # The user's own forward() runs here, and may raise anything.
         raise EdgepackError(
             f"{model.name} does not run on a batch of shape {(count + 1, *shape)}: {error}; "
@@ -157,13 +162,31 @@ def _assemble(where: str, parts: dict[str, Samples], steps: Preprocessing | None
     return Data(train, test, steps, whole=whole, only_training=fitted == "train")
 
 
-def _from_npz(path: Path, shape: Shape, output: Shape, model: Model) -> Data:
-    parts, steps = {}, model.preprocessing
-    for name, (x, y) in read_npz(path).items():
-        steps = for_pixels(model) if x.dtype == np.uint8 else steps
-        reader = ArrayReader(str(path), x, y, shape, output, steps or Preprocessing())
-        parts[name] = Samples(reader, np.arange(len(x)))
+def _from_npz(path: Path, output: Shape, model: Model) -> Data:
+    shapes, steps = example_shapes_of(model.input_shapes), model.preprocessing
+    arrays = [read_npz(path, number if shapes[1:] else None) for number in range(len(shapes))]
+    sizes = [{name: x.shape[:1] for name, (x, _) in each.items()} for each in arrays]
+    if any(each != sizes[0] for each in sizes):
+        raise EdgepackError(f"{path} has more examples of one input than of another; give as many of each")
+    parts = {}
+    for name, (first, y) in arrays[0].items():
+        readers: list[Reader] = []
+        for shape, (x, _) in zip(shapes, (each[name] for each in arrays), strict=True):
+            steps = for_pixels(model) if x.dtype == np.uint8 else steps
+            planar = _planar(shape)
+            if planar != shape and x.dtype != np.uint8 and x.shape[1:] == shape:
+                x = x.transpose(0, 3, 1, 2)
+            elif x.dtype != np.uint8:
+                planar = shape
+            reader = ArrayReader(str(path), x, y, planar, output, steps or Preprocessing())
+            readers.append(reader if planar == shape else ChannelsLast(reader))
+        whole = SeveralInputs(readers, model.input_shapes) if readers[1:] else readers[0]
+        parts[name] = Samples(whole, np.arange(len(first)))
     return _assemble(str(path), parts, steps)
+
+
+def _planar(shape: Shape) -> Shape:
+    return channels_first((1, *shape))[1:]
 
 
 def _imported(spec: str) -> Any:
@@ -172,13 +195,14 @@ def _imported(spec: str) -> Any:
         return found() if callable(found) and not is_dataset(found) else found
 
 
-def _from_datasets(where: str, source: Any, shape: Shape, steps: Preprocessing | None) -> Data:
+def _from_datasets(where: str, source: Any, model: Model) -> Data:
     given = list(source) if isinstance(source, tuple | list) and len(source) == 2 else [source]
     if not all(map(is_dataset, given)):
         raise EdgepackError(
             f"{where} is a {type(source).__name__}; give a Dataset or DataLoader, or a (train, test) pair"
         )
-    parts = [dataset_samples(where, part, shape) for part in given]
+    shapes, steps = model.input_shapes, model.preprocessing
+    parts = [dataset_samples(where, part, shapes[0][1:], shapes) for part in given]
     return _assemble(
         where, dict(zip(("train", "test") if len(parts) > 1 else ("whole",), parts, strict=True)), steps
     )
@@ -221,7 +245,10 @@ def _from_folder(root: Path, shape: Shape, output: Shape, model: Model, new_clas
         for part, listing in listings.items():
             counts, files = list(map(len, listing.values())), np.concatenate(list(listing.values()))
             y = None if "" in listing else np.repeat(np.array([labels[n] for n in listing], np.int32), counts)
-            parts[part] = Samples(FolderReader(root, files, y, shape, steps), np.arange(len(files)))
+            reader = FolderReader(root, files, y, _planar(shape), steps)
+            parts[part] = Samples(
+                reader if _planar(shape) == shape else ChannelsLast(reader), np.arange(len(files))
+            )
         return _assemble(str(root), parts, steps.model_copy(update={"classes": classes}))
 
     ways = labellings(root, names, outputs, steps.classes, new_classes) if names else [({}, steps.classes)]

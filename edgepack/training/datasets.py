@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, WeightedRandomSampler
 
 from edgepack.graph.graph import Shape
+from edgepack.training.joined import example_shapes_of, joined
 from edgepack.training.samples import Batch, Reader, Samples
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import nameless_file
@@ -22,17 +23,19 @@ def is_dataset(source: object) -> bool:
     return isinstance(source, Dataset | DataLoader)
 
 
-def dataset_samples(where: str, source: Any, shape: Shape) -> Samples:
+def dataset_samples(where: str, source: Any, shape: Shape, inputs: Sequence[Shape] = ()) -> Samples:
+    """`shape` is an example's. For a model of several, `inputs` has each one's whole shape."""
+    shapes = list(inputs) if inputs[1:] else [(1, *shape)]
     loader = source if isinstance(source, DataLoader) else DataLoader(source, batch_size=64)
     with _users_code(where):
         if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
-            stream = _StreamReader(where, loader, shape)
+            stream = _StreamReader(where, loader, shapes)
             return Samples(stream, np.arange(stream.count))
         if isinstance(loader.sampler, RandomSampler | WeightedRandomSampler):
             indices = np.arange(len(loader.dataset))  # type: ignore[arg-type]
         else:  # A sampler that picks a subset is honoured; the order is ours.
             indices = np.unique([index for batch in loader.batch_sampler for index in batch])
-    return Samples(_DatasetReader(where, loader, shape), indices)
+    return Samples(_DatasetReader(where, loader, shapes), indices)
 
 
 @contextmanager
@@ -47,29 +50,33 @@ def _users_code(where: str) -> Iterator[None]:
         ) from error
 
 
-def _as_batch(where: str, item: Any, shape: Shape) -> Batch:
-    parts = list(item) if isinstance(item, list | tuple) else [item]
-    if not 1 <= len(parts) <= 2 or not all(isinstance(part, Tensor) for part in parts):
+def _as_batch(where: str, item: Any, shapes: list[Shape]) -> Batch:
+    parts, count = list(item) if isinstance(item, list | tuple) else [item], len(shapes)
+    if count > 1 and parts and isinstance(parts[0], list | tuple):
+        parts[:1] = parts[0]
+    if not count <= len(parts) <= count + 1 or not all(isinstance(part, Tensor) for part in parts):
+        wanted = "an input tensor, or an (input, target) pair of tensors or numbers"
         raise EdgepackError(
-            f"{where} gives {', '.join(type(part).__name__ for part in parts)}; "
-            "each example must be an input tensor, or an (input, target) pair of tensors or numbers"
+            f"{where} gives {', '.join(type(part).__name__ for part in parts)}; each example must be "
+            + (wanted if count == 1 else f"a tensor for each of the {count} inputs, and then any target")
         )
-    inputs, targets = parts[0], parts[1] if len(parts) == 2 else None
-    if inputs.shape[1:] != shape or not inputs.is_floating_point():
-        raise EdgepackError(
-            f"{where} gives inputs of {inputs.dtype} and shape {tuple(inputs.shape[1:])}, and the model "
-            f"takes floats of shape {shape}; change the Dataset's transform, or --shape"
-        )
+    targets = parts[count] if parts[count:] else None
+    for inputs, shape in zip(parts, example_shapes_of(shapes), strict=False):
+        if inputs.shape[1:] != shape or not inputs.is_floating_point():
+            raise EdgepackError(
+                f"{where} gives inputs of {inputs.dtype} and shape {tuple(inputs.shape[1:])}, and the model "
+                f"takes floats of shape {shape}; change the Dataset's transform, or --shape"
+            )
     if targets is not None:
         targets = targets.cpu().float() if targets.is_floating_point() else targets.cpu().long()
         if not targets.is_floating_point() and targets.shape[1:] == (1,):
             targets = targets[:, 0]
-    return inputs.cpu().float().contiguous(), targets
+    return joined([part.cpu().float().contiguous() for part in parts[:count]], shapes), targets
 
 
 class _DatasetReader(Reader):
-    def __init__(self, where: str, loader: DataLoader, shape: Shape) -> None:
-        self.where, self.loader, self.shape = where, loader, shape
+    def __init__(self, where: str, loader: DataLoader, shapes: list[Shape]) -> None:
+        self.where, self.loader, self.shapes = where, loader, shapes
 
     def read(self, batches: Sequence[np.ndarray]) -> Iterator[Batch]:
         loader = DataLoader(
@@ -83,23 +90,26 @@ class _DatasetReader(Reader):
         )
         with _users_code(self.where):
             for item in loader:
-                yield _as_batch(self.where, item, self.shape)
+                yield _as_batch(self.where, item, self.shapes)
 
 
 class _StreamReader(Reader):
     """A stream can be neither shuffled nor resumed, so it is read once into a nameless file of records."""
 
-    def __init__(self, where: str, loader: DataLoader, shape: Shape) -> None:
+    def __init__(self, where: str, loader: DataLoader, shapes: list[Shape]) -> None:
         self.file = nameless_file(self)
         self.count = 0
         for item in track(loader, f"Reading {where}"):
-            batch = zip("xy", _as_batch(where, item, shape), strict=True)
-            parts = {key: part.numpy() for key, part in batch if part is not None}
+            batch = zip("xy", _as_batch(where, item, shapes), strict=True)
+            parts = {key: part for key, part in batch if part is not None}
+            self.kind = type(parts["x"])
             if not self.count:
-                self.record = np.dtype([(key, part.dtype, part.shape[1:]) for key, part in parts.items()])
+                self.record = np.dtype(
+                    [(key, part.numpy().dtype, part.shape[1:]) for key, part in parts.items()]
+                )
             records = np.empty(len(parts["x"]), self.record)
             for key in self.record.names or ():
-                records[key] = parts[key]
+                records[key] = parts[key].numpy()
             self.file.write(records.tobytes())
             self.count += len(records)
             if self.file.tell() > _MAX_STREAM_BYTES:
@@ -112,4 +122,4 @@ class _StreamReader(Reader):
         for indices in batches:
             records = np.memmap(self.file, self.record, "r", shape=self.count)[indices]
             x, *y = (torch.from_numpy(records[key].copy()) for key in self.record.names or ())
-            yield x, y[0] if y else None
+            yield x.as_subclass(self.kind), y[0] if y else None

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from edgepack.training.joined import inputs_of
 from edgepack.training.recipe import Precision
 from edgepack.util.errors import EdgepackError
 
@@ -42,7 +43,7 @@ def prefer_channels_last(module: nn.Module, example: Tensor) -> None:
     try:
         module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         with torch.no_grad():
-            module.eval()(example)
+            module.eval()(*inputs_of(example))
     except RuntimeError:
         make_contiguous(module)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from edgepack.training import devices
+from edgepack.training.joined import inputs_of
 from edgepack.training.losses import IGNORED, is_class_scores, task_loss, tensors_of
 from edgepack.training.samples import Samples, batch_size_for, is_class_index
 from edgepack.training.upscaling import TileReader
@@ -125,7 +126,7 @@ def predictions(
     batches = samples.batches(size)
     for inputs, targets in track(batches, title, samples.batch_count(size)) if title else batches:
         with torch.no_grad():
-            outputs = module(inputs.to(where))
+            outputs = module(*inputs_of(inputs.to(where)))
         yield outputs, None if targets is None else targets.to(where)
 
 

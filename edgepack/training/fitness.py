@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from scipy.special import bdtr
 from torch import Tensor
 
-from edgepack.models.inputs import refuse_raw_pixels
+from edgepack.models.inputs import channels_first, refuse_raw_pixels
 from edgepack.models.misfit import NEAR, misfit
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import CONVENTIONS, as_options, is_untrained
@@ -27,7 +27,7 @@ _TRUST = "If the data are right as they are, give --trust-data"
 
 def check_fitness(model: Model, samples: Samples, *, labels: bool, adapts: bool = False) -> None:
     """`labels` are checked too where they should be its classes. One that `adapts` may meet a new domain."""
-    if is_untrained(model):
+    if is_untrained(model) or len(model.input_shapes) > 1:  # Which of several is at fault cannot be told.
         return
     probe = _Probe.of(model, _some(samples), labels)
     try:
@@ -92,11 +92,12 @@ class _Probe:
         x, steps = self.inputs, self.model.preprocessing
         if x.ndim != 4:
             return
+        planar = channels_first(tuple(x.shape))
         own = [(steps.mean, steps.std)] if steps and steps.mean and steps.std else []
-        usual = [pair for pair in (*own, *CONVENTIONS.values()) if len(pair[0]) in (1, x.shape[1])]
+        usual = [pair for pair in (*own, *CONVENTIONS.values()) if len(pair[0]) in (1, planar[1])]
 
         def spread(values: tuple[float, ...]) -> Tensor:
-            return torch.tensor(values).view(-1, 1, 1)
+            return torch.tensor(values).view(-1, *[1, 1] * (planar == x.shape))
 
         # Floats are taken to be in the narrowest convention that holds them.
         for mean, std in own if self.from_pixels else sorted(usual, key=lambda pair: -pair[1][0]):

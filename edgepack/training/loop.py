@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_map_only
 from edgepack.nn import BinaryConv2d
 from edgepack.training import devices
 from edgepack.training.checkpoint import read_checkpoint, weights_digest, write_checkpoint
+from edgepack.training.joined import inputs_of
 from edgepack.training.losses import Loss, distillation_loss, task_loss, tensors_of
 from edgepack.training.muon import Muon
 from edgepack.training.recipe import Recipe
@@ -152,7 +153,7 @@ class _Trainer:
         def noise(like: Tensor) -> Tensor:
             return torch.rand(like.shape, generator=generator).to(self.device)
 
-        outputs = self.module.eval()(noise(inputs))
+        outputs = self.module.eval()(*map(noise, inputs_of(inputs)))
         tensors = [tensor for tensor in self.trained.state_dict().values() if isinstance(tensor, Tensor)]
         # Sizes, where a compressed student's factors may come out with other signs.
         sizes = [tensor.float().norm() for tensor in tensors]
@@ -246,9 +247,9 @@ class _Trainer:
             inputs, targets = self.samples.reader.augment(inputs, targets, self.recipe.augment == "crop-flip")
         inputs, targets = inputs.to(self.device), None if targets is None else targets.to(self.device)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
-            outputs = self.module(inputs)
+            outputs = self.module(*inputs_of(inputs))
             with torch.no_grad():
-                taught = None if self.teacher is None else self.teacher(inputs)
+                taught = None if self.teacher is None else self.teacher(*inputs_of(inputs))
         if isinstance(outputs, Tensor):
             outputs = outputs.float()
         total = torch.zeros((), device=self.device) + self.extension.loss(self.module, inputs, outputs)
@@ -263,7 +264,9 @@ class _Trainer:
 @torch.no_grad()
 def _check_teacher(module: nn.Module, teacher: nn.Module, inputs: Tensor) -> None:
     try:
-        ours, theirs = ([list(t.shape[1:]) for t in tensors_of(m(inputs))] for m in (module, teacher))
+        ours, theirs = (
+            [list(t.shape[1:]) for t in tensors_of(m(*inputs_of(inputs)))] for m in (module, teacher)
+        )
     except RuntimeError as error:
         raise EdgepackError(
             f"the teacher does not run on the model's input: {error}; choose a teacher for the same task"

@@ -19,6 +19,7 @@ from edgepack.methods.plan import LayerPlan, Plan
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import is_untrained
 from edgepack.training.api import draw_weights
+from edgepack.training.joined import inputs_of
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import step
 
@@ -116,7 +117,7 @@ def _check_layers(
 
 def _calibration_inputs(context: Context) -> list[torch.Tensor]:
     if context.data:
-        return [context.calibration_images(128)]
+        return inputs_of(context.calibration_images(128))
     generator = torch.Generator().manual_seed(context.recipe.seed)
     return [torch.randn(shape, generator=generator) for shape in context.model.input_shapes]
 

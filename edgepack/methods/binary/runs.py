@@ -12,6 +12,7 @@ from edgepack.methods.context import Context
 from edgepack.methods.editing import set_statistics
 from edgepack.models.model import Model
 from edgepack.nn import BinaryConv2d
+from edgepack.training.joined import inputs_of
 from edgepack.training.loop import Extension, fit
 
 # As shares of the rate for random weights. Signs flip only under far larger steps than fine-tuning takes.
@@ -64,7 +65,7 @@ class Runs:
         frozen = parts_below(model, layers)
         # The running means would take tens of steps to forget the channels that are gone.
         above = set(model.module.modules()) - set(frozen)
-        set_statistics(model.module, above, [self.context.calibration_images(128)])
+        set_statistics(model.module, above, inputs_of(self.context.calibration_images(128)))
         for part in frozen:
             part.requires_grad_(False)
         still = [part for part in frozen if not isinstance(part, BinaryConv2d)]
