@@ -71,6 +71,12 @@ if TYPE_CHECKING:
 Shape = tuple[int, ...]
 
 
+def channels_first(shape: Shape) -> Shape:
+    """A channels-last picture's shape as batch, channels, height and width. Any other stays."""
+    is_last = len(shape) == 4 and shape[3] in (1, 3, 4) and shape[1] not in (1, 3, 4)
+    return (shape[0], shape[3], *shape[1:3]) if is_last else shape
+
+
 @dataclass(frozen=True)
 class Node:
     op: str

@@ -10,6 +10,7 @@ from torch import Tensor
 from edgepack.graph.factors import split
 from edgepack.graph.graph import Graph
 from edgepack.models.rebuild import crosses_batch
+from edgepack.training.joined import inputs_of
 from edgepack.training.samples import Samples, batch_size_for
 
 Calls = Sequence[Sequence[Tensor]]
@@ -57,5 +58,8 @@ class Calibration:
             yield from self.source
             return
         # The first examples fill up the last batch.
-        for x, _ in self.source.reader.read(list(np.resize(self.source.indices, (len(self), self.size)))):
-            yield [x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x]
+        for batch, _ in self.source.reader.read(list(np.resize(self.source.indices, (len(self), self.size)))):
+            yield [
+                x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+                for x in inputs_of(batch)
+            ]

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from edgepack.formats.preprocessing import Preprocessing
-from edgepack.graph.graph import Shape
+from edgepack.graph.graph import Shape, channels_first
 from edgepack.models.misfit import refuse_stored_guess
 from edgepack.models.model import Model
 from edgepack.models.pictures import normalise, read_pixels
@@ -24,12 +24,6 @@ _MAX_HEADER_BYTES = 1 << 14
 
 LEVELS = Preprocessing(mean=(0,), std=(1 / 255,))
 """Pixels as they are, from 0 to 255: what a model with an input of bytes takes."""
-
-
-def channels_first(shape: Shape) -> Shape:
-    """A channels-last picture's shape as batch, channels, height and width. Any other stays."""
-    is_last = len(shape) == 4 and shape[3] in (1, 3, 4) and shape[1] not in (1, 3, 4)
-    return (shape[0], shape[3], *shape[1:3]) if is_last else shape
 
 
 def picture_shape(model: Model) -> Shape | None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from pydantic import ValidationError
 
 from edgepack.formats.preprocessing import Preprocessing, PreprocessingSource, given_parts
+from edgepack.graph.graph import channels_first
 from edgepack.util.errors import EdgepackError
 
 if TYPE_CHECKING:
@@ -88,7 +89,7 @@ def for_pixels(model: Model) -> Preprocessing:
 
 
 def _choices(model: Model) -> str:
-    shape = model.input_shapes[0] if model.input_shapes else ()
+    shape = channels_first(model.input_shapes[0]) if model.input_shapes else ()
     lines = ["give those that it was trained with. The usual ones are:"]
     for name, (mean, std) in CONVENTIONS.items():
         if len(mean) == 1 or shape[1:2] == (len(mean),):

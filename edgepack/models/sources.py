@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from edgepack.graph.graph import Shape
+from edgepack.graph.graph import Shape, channels_first
 from edgepack.importers import pt2
 from edgepack.importers.capture import as_float32, capture
 from edgepack.importers.ends import OutputNames, parse_outputs
@@ -21,7 +21,7 @@ from edgepack.importers.reparametrised import baked, copy_module
 from edgepack.importers.shapes import parse_shapes
 from edgepack.models import epk, foreign, hub, timm_models
 from edgepack.models.checkpoints import load_weights
-from edgepack.models.inputs import LEVELS, channels_first
+from edgepack.models.inputs import LEVELS
 from edgepack.models.misfit import as_far_as_confirmed
 from edgepack.models.model import Model, fingerprint
 from edgepack.models.preprocessing import norms_never_saw_data

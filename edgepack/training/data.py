@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from edgepack.formats.preprocessing import Preprocessing
-from edgepack.graph.graph import Shape
-from edgepack.models.inputs import channels_first
+from edgepack.graph.graph import Shape, channels_first
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import for_pixels, is_untrained
 from edgepack.models.usercode import import_object, names_code, running

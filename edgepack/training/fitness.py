@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from scipy.special import bdtr
 from torch import Tensor
 
-from edgepack.models.inputs import channels_first, refuse_raw_pixels
+from edgepack.graph.graph import channels_first
+from edgepack.models.inputs import refuse_raw_pixels
 from edgepack.models.misfit import NEAR, misfit
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import CONVENTIONS, as_options, is_untrained

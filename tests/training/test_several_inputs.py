@@ -56,7 +56,8 @@ def test_each_input_gets_its_own_examples(source, board, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{"flops": 0.6}, {"flops": 0.6, "epochs": 1}, {"method": "dct", "ratio": 4}]
+    "options",
+    [{"flops": 0.6}, {"flops": 0.6, "epochs": 1}, {"method": "dct", "ratio": 4}, {"method": "int8"}],
 )
 @torch.no_grad()
 def test_they_calibrate_and_fine_tune(options, tmp_path):
