@@ -33,6 +33,11 @@ def _top(b: Builder, a: Attrs, x: Value, count: Any = None) -> list[Value]:
     return discrete.top(b, x, a.get("axis", -1), count, bool(a.get("largest", 1)))
 
 
+def _remainder(b: Builder, a: Attrs, x: Operand, y: Operand) -> Value:
+    require(not a["dtype"].is_floating_point, "only integers are supported")
+    return discrete.remainder(b, x, y, bool(a.get("fmod")))
+
+
 def _columns(b: Builder, indices: Indices) -> list[Indices]:
     if isinstance(indices, Tensor):
         return list(indices.unbind(-1))
@@ -99,7 +104,7 @@ RULES: dict[str, Rule] = {
     "Round": _plain(lambda b, x: b.emit("round", x)),
     "Ceil": _plain(discrete.ceil),
     "Sign": _plain(discrete.sign),
-    "Mod": Rule(lambda b, a, x, y: discrete.remainder(b, x, y, bool(a.get("fmod"))), "fmod"),
+    "Mod": Rule(_remainder, "fmod"),
     "ArgMax": Rule(partial(_extreme_index, True), _INDEX),
     "ArgMin": Rule(partial(_extreme_index, False), _INDEX),
     "TopK": Rule(_top, "axis k largest sorted"),

@@ -391,6 +391,7 @@ def _divide(b: Builder, a: Attrs, x: Operand, y: Operand) -> Value:
 
 
 def _cast_like(b: Builder, a: Attrs, x: Value | Tensor, other: Value | Tensor) -> Value | Tensor:
+    require(isinstance(other, Value), "its type is that of a stored tensor; use Cast")
     return x if isinstance(x, Value) else x.float()
 
 

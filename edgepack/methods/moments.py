@@ -38,6 +38,8 @@ class Moment:
 
     def root(self, divisor: float, dtype: torch.dtype) -> "_Root":
         """Of `sum / divisor`, shrunk towards the identity, and more so when there were few vectors."""
+        if not self.count:  # No gradient passes an argmax, so all outputs count alike.
+            return _Root(torch.ones(1, 1, dtype=dtype))
         moment = self.sum.double() / divisor
         diagonal = moment.diagonal(dim1=1, dim2=2) if moment.ndim == 3 else moment
         shrinkage = 1e-4 + 0.1 * moment.shape[1] / self.count

@@ -155,8 +155,17 @@ def test_onnx_operators_match_onnx_runtime_also_through_an_epk(case, tmp_path):
         torch.testing.assert_close(dict(zip(each.graph.outputs, each.module(*inputs), strict=True)), wanted)
 
 
-@pytest.mark.parametrize("board", BOARDS)
-@pytest.mark.parametrize("case", [comparisons, choices, recurrences, suppressions])
+QUICK = [(comparisons, "odroid"), (choices, "pi4"), (recurrences, "host"), (suppressions, "odroid")]
+
+
+@pytest.mark.parametrize(
+    ("case", "board"),
+    [
+        pytest.param(case, board, marks=[] if (case, board) in QUICK else pytest.mark.slow)
+        for case, _ in QUICK
+        for board in BOARDS
+    ],
+)
 def test_built_programs_match_onnx_runtime(case, board, tmp_path):
     model, inputs, wanted = opened(case, tmp_path)
     built = Built(board, model.module, model.input_shapes)
@@ -262,3 +271,14 @@ KEEP = graph_of([node("Identity", ["boxes"], ["same"])], {}, ["same"])
 def test_onnx_that_would_give_another_answer_is_refused(nodes, reason, tmp_path):
     with pytest.raises(EdgepackError, match=reason):
         open_model(write(tmp_path / "m.onnx", nodes, suppressions()[1], stored=NUMBERS))
+
+
+def test_a_model_that_ends_in_an_argmax_can_be_factorised(tmp_path):
+    layers = nn.Sequential(
+        nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.ReLU(), nn.Conv2d(32, 4, 1)
+    )
+    module, x = Net(lambda net, x: net.layers(x).argmax(1), layers=layers), torch.randn(16, 3, 12, 12)
+    np.savez(tmp_path / "x.npz", x=x)
+    small = edgepack.compress(module, shape=(1, 3, 12, 12), flops=0.7, data=tmp_path / "x.npz")
+    classes = module(x)
+    assert (small(x) == classes).sum() > classes.flatten().bincount().max()  # What a constant would get.
