@@ -35,6 +35,8 @@ def inspect(
     summary = {
         "model": opened.name,
         "random_weights": opened.random_weights,
+        "input_names": graph.inputs,
+        "output_names": graph.outputs,
         "input_shapes": opened.input_shapes,
         "output_shapes": [graph.shapes[name] for name in graph.outputs],
         "preprocessing": opened.preprocessing and opened.preprocessing.model_dump(),

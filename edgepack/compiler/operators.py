@@ -174,6 +174,8 @@ class Operators:
                 "image",
                 values.function.view(values.plain(name), values.image_shape(shape, node.dtype)),
             )
+        elif axes == [0, 3, 1, 2] and shape[1] == 3 and shape[2] * shape[3] > 1:
+            values.define(node.output, "tight", values.plain(name))  # A photograph, as a stem reads it.
         else:
             self._define(
                 node, "plain", lambda shape, x: computes.permute(x, shape, axes or [0]), values.plain(name)

@@ -16,6 +16,7 @@ from edgepack.cli import main
 from edgepack.models.inputs import read_inputs
 from edgepack.models.preprocessing import with_preprocessing
 from edgepack.models.sources import open_model
+from tests.kernels.harness import Lambda, check
 from tests.models.networks import Net, assert_same
 from tests.models.onnx_files import expected, node, noise, write
 
@@ -44,6 +45,20 @@ def test_an_input_of_channels_last_bytes_takes_a_picture_or_its_array(name, tmp_
     options = {"inputs": tmp_path / name, "save_output": tmp_path / "y.npy", "out": tmp_path / "run"}
     edgepack.deploy(tmp_path / "m.epk", "host", threads=1, runs=1, **options)
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), expected(path, {"x": PIXELS})[0], atol=1e-2)
+
+
+@pytest.mark.parametrize("board", ["host", pytest.param("odroid", marks=pytest.mark.slow)])
+def test_a_channels_last_picture_goes_to_the_first_convolution_as_it_is(board):
+    def stem(x, conv):
+        return conv(x.permute(0, 3, 1, 2))
+
+    def planes(x):
+        return x.permute(0, 3, 1, 2).flatten(1) + 1
+
+    cases = [(Lambda(stem, nn.Conv2d(3, 8, 3)), (1, 7, 9, 3)), (Lambda(planes), (2, 7, 9, 3))]
+    assert not any(
+        "permute" in name or "to_nhwc" in name for name in check(board, cases, threads=[2]).kernels
+    )
 
 
 def test_a_channels_last_float_input_is_normalised_by_channel(tmp_path):
