@@ -7,10 +7,11 @@ from functools import partial
 import numpy as np
 import torch
 
-from edgepack.compiler.epilogue import as_affine, find_epilogue
+from edgepack.compiler.epilogue import find_epilogue
 from edgepack.compiler.relax import Var
 from edgepack.compiler.steps import Constant, Step
 from edgepack.compiler.values import Values
+from edgepack.graph.affine import affine_of
 from edgepack.graph.forms import form_of
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.ops import run_node
@@ -49,7 +50,7 @@ def lower_signs(values: Values, node: Node, name: str) -> Var:
     """The bits of the value `name`. `node` is the batch norm that makes it, or the layer that reads it."""
     batch, channels, height, width = values.graph.shapes[name]
     source = node.inputs[0]
-    affine = as_affine(values, node, source) or (np.ones(channels), np.zeros(channels))
+    affine = affine_of(values.graph, node, source) or (np.ones(channels), np.zeros(channels))
     kernel = PackSigns(values.core, batch * height * width, channels)
     operands = [values.image(source), Constant(partial(kernel.constants, *affine))]
     bits = values.function.call(Step(kernel, "layout", [node]), operands, _bits_shape(values, name), BIT)
@@ -63,7 +64,7 @@ def _path_to_signs(values: Values, name: str) -> list[Node] | None:
     while not only_signs_matter(values, name):
         node = values.graph.sole_consumer(name)
         if node is None or not (
-            node.op in (*having(Trait.POINTWISE), "prelu") or as_affine(values, node, name)
+            node.op in (*having(Trait.POINTWISE), "prelu") or affine_of(values.graph, node, name)
         ):
             return None
         path.append(node)

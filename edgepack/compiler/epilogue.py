@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgepack.compiler.values import Values
-from edgepack.graph.affine import Affine, affine_of
-from edgepack.graph.folding import following_affine
+from edgepack.graph.affine import following_affine
 from edgepack.graph.graph import Node
 from edgepack.graph.vocabulary import Trait, having
 from edgepack.kernels.activations import Activation
@@ -35,10 +34,6 @@ class Epilogue:
         self.output = node.output
 
 
-def as_affine(values: Values, node: Node, name: str, axis: int = 1) -> Affine | None:
-    return affine_of(values.graph, values.constants, node, name, axis)
-
-
 def find_epilogue(values: Values, node: Node, lower: Callable[[Node], None], axis: int = 1) -> Epilogue:
     """`lower` computes a node ahead of its turn, for a shortcut that the model writes after the branch."""
     shape = values.graph.shapes[node.output]
@@ -51,7 +46,7 @@ def find_epilogue(values: Values, node: Node, lower: Callable[[Node], None], axi
             found.take(after)
         return found
     if not node.integer:  # Whose bias is an integer, which cannot take a shift.
-        nodes, affine = following_affine(values.graph, values.constants, node, axis)
+        nodes, affine = following_affine(values.graph, node, axis)
         found = Epilogue(nodes, [node, *nodes][-1].output, *affine)
     after = values.graph.sole_consumer(found.output)
     # Depthwise sums come in the levels' vectors, which a residual in float32 may not fill.

@@ -11,10 +11,10 @@ from tvm import tirx
 
 from edgepack.compiler.binary import lower_signs, only_signs_matter
 from edgepack.compiler.choosing import ELEMENTWISE, lower_chooser
-from edgepack.compiler.epilogue import as_affine
 from edgepack.compiler.relax import Var, shape_of
 from edgepack.compiler.steps import Step
 from edgepack.compiler.values import Origin, Values, nchw
+from edgepack.graph.affine import affine_of
 from edgepack.graph.graph import Node, Shape
 from edgepack.graph.ops import resize_places
 from edgepack.graph.vocabulary import Trait, having
@@ -40,7 +40,7 @@ class Operators:
         self.block = values.core.channel_block
 
     def lower(self, node: Node) -> None:
-        families = {
+        families: dict[str, Callable[[Node], None]] = {
             **dict.fromkeys(having(Trait.POINTWISE), self.activation),
             **dict.fromkeys(having(Trait.BROADCASTS), self.arithmetic),
             **dict.fromkeys(having(Trait.REDUCES), self.reduction),
@@ -118,7 +118,7 @@ class Operators:
         if only_signs_matter(self.values, node.output):
             lower_signs(self.values, node, node.output)
         else:
-            affine = as_affine(self.values, node, node.inputs[0])
+            affine = affine_of(self.values.graph, node, node.inputs[0])
             assert affine
             self._pointwise(node, lambda x, scale, shift: x * scale + shift, *affine)
 

@@ -67,7 +67,7 @@ def simplify(graph: Graph) -> Graph:
         return name
 
     def counted(graph: Graph, node: Node) -> list[Node]:
-        attrs = node.attrs | {"macs": macs} if (macs := node_macs(graph, node)) else node.attrs
+        attrs = {"macs": macs} | node.attrs if (macs := node_macs(graph, node)) else node.attrs
         return [replace(node, inputs=tuple(map(undropped, node.inputs)), attrs=attrs)]
 
     result = _rewritten(replace(graph, outputs=list(map(undropped, graph.outputs))), counted)

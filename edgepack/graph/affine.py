@@ -1,7 +1,5 @@
 """Nodes that only scale and shift each channel, and so can be folded into a layer."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from edgepack.graph.graph import Graph, Node
@@ -10,9 +8,7 @@ Affine = tuple[np.ndarray, np.ndarray]
 """A scale and a shift for each channel, in float64."""
 
 
-def affine_of(
-    graph: Graph, constants: Mapping[str, np.ndarray], node: Node, name: str, axis: int = 1
-) -> Affine | None:
+def affine_of(graph: Graph, node: Node, name: str, axis: int = 1) -> Affine | None:
     """What `node` does to the value `name`, if it only scales and shifts along `axis`."""
     shape = graph.shapes[name]
     ones, zeros = np.ones(shape[axis]), np.zeros(shape[axis])
@@ -23,7 +19,8 @@ def affine_of(
     if node.op not in ("add", "sub", "mul", "div") or graph.shapes[node.output] != shape:
         return None
     comes_first = node.inputs[0] == name
-    constant = constants.get(node.inputs[comes_first])
+    source = graph.made_by(node.inputs[comes_first], "constant")
+    constant = graph.tensors[source.tensors["value"]].detach().numpy() if source else None
     if constant is None or not np.isfinite(constant).all():
         return None
     if constant.size not in (1, ((1,) * (len(shape) - constant.ndim) + constant.shape)[axis]):
@@ -34,3 +31,22 @@ def affine_of(
     if node.op == "sub":
         return (ones, -other) if comes_first else (-ones, other)
     return (ones, other) if node.op == "add" else (other, zeros)
+
+
+def following_affine(graph: Graph, node: Node, axis: int = 1) -> tuple[list[Node], Affine]:
+    """The nodes after this one that only scale and shift what it gives, and what they come to."""
+    nodes, name, size = [], node.output, graph.shapes[node.output][axis]
+    scale, shift = np.ones(size), np.zeros(size)
+    while (after := graph.sole_consumer(name)) and (step := affine_of(graph, after, name, axis)):
+        scale, shift, name = scale * step[0], shift * step[0] + step[1], after.output
+        nodes.append(after)
+    return nodes, (scale, shift)
+
+
+def scaled_image(graph: Graph, node: Node) -> tuple[str, Affine] | None:
+    """The image that the node reads, if it only scales and shifts its channels, and by what."""
+    for name in node.inputs:
+        is_image = len(graph.shapes[name]) == 4 and not graph.made_by(name, "constant")
+        if is_image and (affine := affine_of(graph, node, name)) and np.isfinite(affine).all():
+            return name, affine
+    return None

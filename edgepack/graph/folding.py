@@ -1,41 +1,25 @@
-"""Scales and shifts for each channel, which the layer in front of them can take over."""
+"""Letting each layer take over the scales and shifts that follow it."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
 import torch
 
-from edgepack.graph.affine import Affine, affine_of
+from edgepack.graph.affine import following_affine
 from edgepack.graph.builder import Names
 from edgepack.graph.forms import form_of, kind_of
 from edgepack.graph.graph import Graph, Node
 from edgepack.util.dtype import FLOAT32, INT8
 
 
-def following_affine(
-    graph: Graph, constants: Mapping[str, np.ndarray], node: Node, axis: int = 1
-) -> tuple[list[Node], Affine]:
-    """The nodes after this one that only scale and shift what it gives, and what they come to."""
-    nodes, name, size = [], node.output, graph.shapes[node.output][axis]
-    scale, shift = np.ones(size), np.zeros(size)
-    while (after := graph.sole_consumer(name)) and (step := affine_of(graph, constants, after, name, axis)):
-        scale, shift, name = scale * step[0], shift * step[0] + step[1], after.output
-        nodes.append(after)
-    return nodes, (scale, shift)
-
-
 def fold_into_layers(graph: Graph) -> Graph:
     """The same function, with batch norms and the like inside the float32 or int8 layers that they follow."""
     result, keys, replaced = graph.copy(), Names(set(graph.tensors)), dict[str, Node | None]()
-    values = {node.output: node.tensors["value"] for node in graph.nodes if node.op == "constant"}
-    constants = {name: graph.tensors[key].detach().numpy() for name, key in values.items()}
     for node in graph.nodes:
         if not kind_of(node.op, node.attrs):
             continue
         form = form_of(graph, node)
         role, axis = form.factors[-1].role, 1 if form.on_images or len(graph.shapes[node.output]) == 2 else -1
-        taken, affine = following_affine(graph, constants, node, axis)
+        taken, affine = following_affine(graph, node, axis)
         old = {each: graph.tensors[key].detach() for each, key in node.tensors.items()}
         weight, dtype = old[role], graph.tensor_dtype(node.tensors[role])
         scale, shift = map(torch.from_numpy, affine)

@@ -9,6 +9,7 @@ A `quantise` node takes over what leads up to it, as far as nothing else reads t
     layer [+ residual] [clamp]      int8 weights on levels; the residual is levels of the same shape
     add, sub, mul [clamp]           of two values in levels: of one shape, or an image and its channels
     mean or average pool [clamp]    of an image in levels, with one divisor
+    batch norm and the like [clamp] of an image in levels, which becomes a depthwise 1x1 layer
     bilinear resize [clamp]         of an image in levels
     pointwise operators             any number, on one value in levels and on scalars: a table
     moves of any of these           concatenation, slicing, max pooling and the like
@@ -26,6 +27,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from edgepack.graph.affine import scaled_image
 from edgepack.graph.forms import form_of, kind_of
 from edgepack.graph.graph import Graph, Node, Shape
 from edgepack.graph.ops import resize_places, run_operator
@@ -264,6 +266,8 @@ class _Converter:
             return self.add(replace(node, attrs=attrs), inputs, grid) if all(inputs) else None
         if self.is_integer(node):
             return self.add(node, names, grid, _integer_layer(self.graph, node, grids[0], grid, bounds, None))
+        if found := self.as_depthwise(node, grid, bounds):
+            return found
         integer: Callable[..., Tensor] | None = None
         if known and node.op == "resize":
             places = partial(_places, node.attrs, self.graph.shapes[node.output][2:])
@@ -279,6 +283,24 @@ class _Converter:
         elif len(known) == 1 and node.op == "add":
             return self.with_residual(node, grid, bounds)
         return self.add(node, names, grid, integer) if integer else None
+
+    def as_depthwise(self, last: Node, grid: Grid, bounds: Bounds) -> str | None:
+        """If the node, and any before it, scale and shift the channels of levels."""
+        node: Node | None = last
+        scale, shift = np.ones(1), np.zeros(1)
+        while node and (found := scaled_image(self.graph, node)):
+            name, (own_scale, own_shift) = found
+            scale, shift = scale * own_scale, scale * own_shift + shift
+            if name in self.levels:
+                (levels, source), key = self.levels[name], f"{last.output}\0signs"
+                weight = (np.sign(scale) * HIGH).astype(np.int8).reshape(-1, 1, 1, 1)
+                conv = IntegerConv.of(weight, np.abs(scale) / HIGH, shift, source, grid, bounds)
+                attrs = {"stride": [1, 1], "padding": [0] * 4, "groups": len(weight)}
+                self.result.tensors[key] = torch.from_numpy(weight)
+                layer = replace(last, op="conv2d", attrs=attrs | {"macs": 0}, tensors={"weight": key})
+                return self.add(layer, [levels], grid, IntegerLayer((replace(conv, groups=len(weight)),)))
+            node = self.graph.producers.get(name)
+        return None
 
     def with_residual(self, add: Node, grid: Grid, bounds: Bounds) -> str | None:
         branch, shortcut = sorted(add.inputs, key=self.levels.__contains__)
@@ -339,7 +361,10 @@ def precision(graph: Graph, node: Node) -> str:
 def layer_precisions(graph: Graph) -> dict[str, str]:
     """For each weighted layer of a quantised graph, by its name."""
     form = integer_form(graph)
-    layers = [node for node in form.nodes if kind_of(node.op, node.attrs)] if is_quantised(graph) else []
+    names = (
+        {node.layer for node in graph.nodes if kind_of(node.op, node.attrs)} if is_quantised(graph) else ()
+    )
+    layers = [node for node in form.nodes if node.layer in names and kind_of(node.op, node.attrs)]
     return {node.layer: precision(form, node) for node in layers}
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from edgepack.graph.affine import scaled_image
 from edgepack.graph.builder import Names
 from edgepack.graph.factors import run_factor
 from edgepack.graph.folding import fold_into_layers
@@ -46,12 +47,16 @@ class _Sites:
                 self.integer.add(node.output)
 
     def variables(self, node: Node) -> list[str]:
+        if scaled := scaled_image(self.graph, node):
+            return [scaled[0]]
         return [name for name in node.inputs if scalar(self.graph, name) is None]
 
     def follows(self, node: Node) -> bool:
         variables = self.variables(node)
         if not self.integer.intersection(variables):
             return False
+        if scaled_image(self.graph, node):
+            return True
         if (
             only_moves(node)
             or (node.op == "add" and pairing(self.graph, node))
@@ -77,8 +82,10 @@ class _Sites:
 
     def takes_bounds(self, name: str) -> bool:
         """Whether what makes the value can clamp it too."""
+        if name not in self.integer or not self.graph.sole_consumer(name):
+            return False
         node = self.graph.producers[name]
-        return bool(self.graph.sole_consumer(name)) and not only_moves(node)
+        return node.op != "pad" and (not only_moves(node) or all(map(self.takes_bounds, node.inputs)))
 
     def find(self) -> dict[str, set[str]]:
         graph = self.graph
@@ -101,6 +108,8 @@ class _Sites:
                     del readers[name]
             elif node.op == "clamp":
                 fused = [each for each in private if self.takes_bounds(each)]
+            elif scaled_image(graph, node) and not self.source(name):
+                fused = [each for each in private if scaled_image(graph, graph.producers[each])]
             elif source := self.source(name):
                 fused = [each for each in private if each != source]
             else:

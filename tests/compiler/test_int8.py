@@ -72,19 +72,23 @@ def blocks(rng):
 
         return Lambda(forward, layer(c, 6, groups=2), layer(c, 10, 1)), c + 16
 
+    def dense(c):
+        branch = nn.Sequential(batch_norm(c), nn.ReLU(), nn.Conv2d(c, 8, 1), nn.MaxPool2d(3, 1, 1), nn.ReLU())
+        return Lambda(lambda x, branch: torch.cat([x, branch(x)], 1), branch), c + 8
+
     def resized(c):
         mode = rng.choice(["nearest", "bilinear"])
         return nn.Sequential(nn.Upsample(scale_factor=2, mode=mode), layer(c, 12, 3, 2)), 12
 
-    return layer, [cifar, projected, inverted, factorised, basis, branching, resized]
+    return layer, [cifar, projected, inverted, factorised, basis, branching, dense, resized]
 
 
-def network(seed, count):
+def network(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     (layer, kinds), channels = blocks(rng), rng.choice([8, 12, 16])
     parts = [layer(3, channels, rng.choice([3, 7]), 2)]
-    for kind in rng.sample(kinds, count):
+    for kind in rng.sample(kinds, len(kinds)):
         part, channels = kind(channels)
         parts.append(part)
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), LowRankLinear(channels, 10, rank=6)]
@@ -99,7 +103,7 @@ def network(seed, count):
     ],
 )
 def test_a_network_stays_in_integers_and_gives_the_very_bits(board, seed):
-    built = check_int8(board, [network(seed, 7)], schedule_seed=seed or None)
+    built = check_int8(board, [network(seed)], schedule_seed=seed or None)
     assert [name for name in built.kernels if "quantise" in name] == ["nchw_to_nhwc_quantise"]
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.kernels.harness import BOARDS_AND_SEEDS, Lambda, check_int8
+from tests.kernels.harness import BOARDS, BOARDS_AND_SEEDS, Lambda, check_int8
 
 
 def operators(rng):
@@ -58,5 +58,9 @@ def test_operators_on_levels(board, seed):
         size = rng.choice([(1, 1), (2, 3), (7, 7), (19, 23)])
         return rng.choice([1, 1, 2]), rng.choice([1, 3, 5, 16, 24, 70]), *size
 
-    built = check_int8(board, [(Lambda(each), shape()) for each in operators(rng)], quantise=False)
+    cases = [(Lambda(each), shape()) for each in operators(rng)]
+    if seed < len(BOARDS):  # The quick tests share the cases out.
+        check_int8(board, cases[seed :: len(BOARDS)], quantise=False)
+        return
+    built = check_int8(board, cases, quantise=False)
     assert {"table", "add", "mul", "mul_by_channel", "mean", "bilinear"} <= set(built.kernels)
