@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from edgepack.graph.counts import node_macs
 from edgepack.graph.forms import kind_of
 from edgepack.graph.graph import Graph, Node, Shape
+from edgepack.graph.subpixel import as_subpixel_convolution
 from edgepack.graph.vocabulary import Trait, having
 from edgepack.hardware.core import ceil_div
 from edgepack.nn.integer import IntegerLayer, Mean
@@ -76,7 +77,7 @@ def simplify(graph: Graph) -> Graph:
 
 def _as_plain_operators(graph: Graph, node: Node) -> list[Node]:
     if node.op == "conv_transpose2d":
-        return _as_subpixel_convolution(graph, node)
+        return as_subpixel_convolution(graph, node)
     if isinstance(node.integer, Mean) and node.integer.kernel:
         return [_as_depthwise(graph, node, node.integer)]
     if node.op == "pixel_shuffle":
@@ -213,47 +214,4 @@ def _stem_by_phases(graph: Graph, node: Node) -> list[Node]:
             "pixel_unshuffle", node.layer, (fitted,) if any(growth) else node.inputs, phases, {"factor": step}
         ),
         replace(node, inputs=(phases,), attrs=attrs, tensors=node.tensors | {"weight": key}),
-    ]
-
-
-def _as_subpixel_convolution(graph: Graph, node: Node) -> list[Node]:
-    """A stride-1 convolution for each phase of the output, then a pixel shuffle and a crop.
-
-    Before the crop, input i reaches output `i * stride + k * dilation` through tap k. So that tap belongs to
-    the phase `k * dilation % stride`, in which it looks `k * dilation // stride` inputs back.
-    """
-    weight = graph.tensors[node.tensors["weight"]]
-    (sy, sx), (dy, dx), groups = node.attrs["stride"], node.attrs["dilation"], node.attrs["groups"]
-    batch, _, height, width = graph.shapes[node.inputs[0]]
-    _, channels, out_height, out_width = graph.shapes[node.output]
-    top, left = node.attrs["padding"][:2]
-    back_y, back_x = (weight.shape[2] - 1) * dy // sy, (weight.shape[3] - 1) * dx // sx
-
-    filters = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
-    phases = torch.zeros(channels, sy, sx, filters.shape[1], back_y + 1, back_x + 1)
-    for y in range(weight.shape[2]):
-        for x in range(weight.shape[3]):
-            place_y, place_x = back_y - y * dy // sy, back_x - x * dx // sx
-            phases[:, y * dy % sy, x * dx % sx, :, place_y, place_x] = filters[:, :, y, x]
-    tensors = {"weight": phases.flatten(0, 2)}
-    if "bias" in node.tensors:
-        tensors["bias"] = graph.tensors[node.tensors["bias"]].repeat_interleave(sy * sx)
-    keys = {role: f"{node.output}\0{role}" for role in tensors}
-    graph.tensors.update({keys[role]: tensor for role, tensor in tensors.items()})
-
-    rows, columns = (
-        max(height, (top + out_height - 1) // sy + 1),
-        max(width, (left + out_width - 1) // sx + 1),
-    )
-    low, full = f"{node.output}\0phases", f"{node.output}\0uncropped"
-    graph.shapes[low] = (batch, channels * sy * sx, rows, columns)
-    graph.shapes[full] = (batch, channels, rows * sy, columns * sx)
-    padding = [back_y, back_x, rows - height, columns - width]
-    conv = node.attrs | {"stride": [1, 1], "dilation": [1, 1], "padding": padding}
-    after = [0, 0, top + out_height - rows * sy, left + out_width - columns * sx]
-    crop = {"before": [0, 0, -top, -left], "after": after, "mode": "constant", "value": 0.0}
-    return [
-        Node("conv2d", node.layer, node.inputs, low, conv, keys),
-        Node("pixel_shuffle", node.layer, (low,), full, {"factor": [sy, sx]}),
-        Node("pad", node.layer, (full,), node.output, crop),
     ]

@@ -15,6 +15,7 @@ from edgepack.graph.graph import Graph, Node
 from edgepack.graph.integer_form import is_elementwise, mean_of, only_moves, pairing, scalar
 from edgepack.graph.ops import run_graph, run_node
 from edgepack.graph.stored import Stored
+from edgepack.graph.subpixel import without_transposed
 from edgepack.nn.integer import Grid
 from edgepack.util.dtype import FLOAT32
 
@@ -194,7 +195,7 @@ def by_extremes(graph: Graph, inputs: Sequence[Tensor], keep_float: Collection[s
 
     `keep_float` names layers.
     """
-    graph = fold_into_layers(graph)
+    graph = fold_into_layers(without_transposed(graph, keep_float))
     layers = {node.output for node in graph.nodes if can_quantise(node) and node.layer not in keep_float}
     readers, grids, weights, stored = grid_sites(graph, layers), {}, {}, dict[str, Stored]()
 

@@ -77,8 +77,13 @@ def blocks(rng):
         return Lambda(lambda x, branch: torch.cat([x, branch(x)], 1), branch), c + 8
 
     def resized(c):
-        mode = rng.choice(["nearest", "bilinear"])
-        return nn.Sequential(nn.Upsample(scale_factor=2, mode=mode), layer(c, 12, 3, 2)), 12
+        up = nn.Upsample(scale_factor=2, mode=rng.choice(["nearest", "bilinear"]))
+        transposed = (
+            nn.ConvTranspose2d(c, 5, rng.randint(2, 4), 2, rng.randint(0, 1)),
+            batch_norm(5),
+            nn.ReLU(),
+        )
+        return nn.Sequential(up, layer(c, c, 3, 2), *transposed, layer(5, 12, 3, 2)), 12
 
     return layer, [cifar, projected, inverted, factorised, basis, branching, dense, resized]
 

@@ -177,8 +177,7 @@ class Compressed(nn.Module):
 def test_it_takes_every_form_and_balances_the_middle_maps(epochs):
     module = Compressed()
     result = of_module(module, layer_error=0.1, epochs=epochs, batch_size=64)
-    assert {row.name: row.reason for row in result.plan.layers if row.form != "int8"} == {"up": "transposed"}
-    assert [name for name, kind in precisions(result.model).items() if kind != "int8"] == ["up"]
+    assert {row.form for row in result.plan.layers} == set(precisions(result.model).values()) == {"int8"}
     assert len({n.tensors["basis"] for n in result.model.graph.nodes if n.op == "basis_conv2d"}) == 1
     for name in ("rows", "map"):
         assert error(lambda x, n=name: result.model.module(x)[n], lambda x, n=name: module(x)[n]) < 0.015

@@ -14,7 +14,7 @@ from torch import nn
 import edgepack
 from edgepack.graph.counts import layer_counts
 from edgepack.graph.forms import dense_baseline
-from edgepack.graph.integer_form import integer_form, precision
+from edgepack.graph.integer_form import integer_form, layer_precisions, precision
 from edgepack.graph.ops import resize_places, run_graph
 from edgepack.graph.quantising import Weights, by_extremes, quantised
 from edgepack.graph.stored import Stored
@@ -166,6 +166,17 @@ def test_it_is_the_same_model_after_saving_copying_and_capturing(everything, tmp
     again = capture(nn.Sequential(loaded, nn.Softmax(1)), [SHAPE])
     assert torch.equal(model_from_graph(again, "m").module(x), expected.softmax(1))
     assert len({node.tensors["basis"] for node in again.nodes if node.op == "basis_conv2d"}) == 1
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("kernel", "stride", "padding", "extra"), [(2, 2, 0, 0), (3, 2, 1, 1), (5, 3, 2, 0)])
+def test_a_transposed_convolution_is_quantised_as_an_ordinary_one(kernel, stride, padding, extra):
+    up = nn.ConvTranspose2d(3, 6, kernel, stride, padding, extra, bias=bool(extra))
+    module, x = nn.Sequential(up, nn.BatchNorm2d(6), nn.ReLU(), nn.Conv2d(6, 2, 3)).eval(), torch.randn(SHAPE)
+    module[1].running_mean.normal_(0, 0.1), module[1].weight.normal_()
+    result = edgepack.compress(module, "int8", example_input=x, plain=True)
+    assert layer_precisions(capture(result, [SHAPE])) == {"0": "int8", "3": "int8"}
+    assert (result(x) - module(x)).abs().mean() < 0.01 * module(x).abs().max()
 
 
 def test_counts_and_the_dense_baseline_keep_the_precision(everything):

@@ -9,6 +9,7 @@ import torch
 from edgepack.graph.graph import Graph
 from edgepack.graph.integer_form import with_real_weights
 from edgepack.graph.quantising import can_quantise
+from edgepack.graph.subpixel import can_be_ordinary, without_transposed
 from edgepack.methods.access import arranged_like
 from edgepack.methods.calibration import Calls
 from edgepack.methods.context import Context, Outcome
@@ -34,6 +35,7 @@ _RUNS_SHARE = 0.04
 def run(context: Context, options: Int8Options) -> Outcome:
     model, graph = context.model, with_real_weights(context.model.graph)
     reasons = {layer.name: why for layer in context.layers if (why := _obstacle(layer))}
+    graph = without_transposed(graph, reasons)
     macs = {layer.name: layer.macs for layer in context.layers if layer.name not in reasons}
     if not macs:
         raise EdgepackError(
@@ -69,9 +71,13 @@ def run(context: Context, options: Int8Options) -> Outcome:
 def _obstacle(layer: Layer) -> str | None:
     if layer.obstacle == "excluded":
         return "excluded"
-    if all(map(can_quantise, layer.nodes)):
+    if all(can_quantise(node) or can_be_ordinary(node) for node in layer.nodes):
         return None
-    kinds = {"binary_conv2d": "binary already", "conv_transpose2d": "transposed", "matmul": "has no weight"}
+    kinds = {
+        "binary_conv2d": "binary already",
+        "conv_transpose2d": "transposed, by two strides",
+        "matmul": "has no weight",
+    }
     return kinds.get(layer.nodes[0].op, f"a {layer.nodes[0].op}")
 
 
