@@ -10,6 +10,7 @@ pictures are cut to 224x224 already. `--out` keeps each model and figure, so tha
 import argparse
 import json
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +35,8 @@ MODELS = {
 _EXAMPLES = 568  # Once a tenth is set aside to compare on, the 512 that calibrate by default.
 
 
-def measure(name: str, args: argparse.Namespace, row: dict[str, Any]) -> None:
-    """Fills in what the row lacks."""
+def measure(name: str, args: argparse.Namespace, row: dict[str, Any]) -> Iterator[None]:
+    """Fills in what the row lacks, and pauses after each figure."""
     if name.startswith("resnet56"):
         model, fitted, scored = open_model("resnet56", weights=args.checkpoint), args.cifar, args.cifar
     else:
@@ -54,8 +55,11 @@ def measure(name: str, args: argparse.Namespace, row: dict[str, Any]) -> None:
         result.plan.save(path.with_suffix(".plan.json"))
         row |= {"seconds": time.process_time() - start, "int8_macs": result.plan.figures["int8_macs"]}
         row |= {"error": result.agreement.relative_error, "int8": None}
-    row["float"] = row.get("float") or edgepack.evaluate(model, scored).top1
-    row["int8"] = row["int8"] or edgepack.evaluate(path, scored, board="host").top1
+        yield
+    for kind, source, board in (("int8", path, "host"), ("float", model, None)):
+        if row.get(kind) is None:
+            row[kind] = edgepack.evaluate(source, scored, board=board).top1
+            yield
 
 
 def main() -> None:
@@ -75,9 +79,7 @@ def main() -> None:
     path = args.out / "results.json"
     results = json.loads(path.read_text()) if path.exists() else {}
     for name in args.models:
-        try:
-            measure(name, args, results.setdefault(name, {}))
-        finally:
+        for _ in measure(name, args, results.setdefault(name, {})):
             write_atomic(path, json.dumps(results, indent=1))
     header = ["Model", "float32", "int8", "Change", "MACs in int8", "Relative error", "CPU time"]
     rows = [
@@ -90,7 +92,7 @@ def main() -> None:
             f"{row['seconds']:.0f} s",
         ]
         for name, title in MODELS.items()
-        if (row := results.get(name, {})).get("int8")
+        if (row := results.get(name, {})).get("float")
     ]
     print(markdown("Top-1 in %", header, rows))
 

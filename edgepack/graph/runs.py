@@ -26,7 +26,7 @@ def runs_of(shape: Sequence[int]) -> Tensor:
     channel, y, x = torch.meshgrid(*map(torch.arange, (depth, height, width)), indexing="ij")
     if depth == 1:
         return (y * width + x).flatten() // (9 if height * width == 9 else 5)
-    place, line = (4 * x + channel, y) if depth <= 4 else (channel, y * width + x)
+    place, line = (depth * x + channel, y) if depth <= 4 else (channel, y * width + x)
     return ((place // 16 * 2 + place % 2) * height * width + line).flatten()
 
 
