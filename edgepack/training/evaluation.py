@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from edgepack.training import devices
 from edgepack.training.joined import inputs_of
 from edgepack.training.losses import IGNORED, is_class_scores, task_loss, tensors_of
+from edgepack.training.quantised import is_quantised_module
 from edgepack.training.samples import Samples, batch_size_for, is_class_index
 from edgepack.training.upscaling import TileReader
 from edgepack.util.errors import EdgepackError
@@ -120,6 +121,8 @@ def predictions(
 ) -> Iterator[tuple[Any, Tensor | None]]:
     """Batches of float32 outputs and their targets, from a copy of the module in eval mode."""
     where = devices.pick_device(device)
+    if is_quantised_module(module):  # Its exact integer arithmetic is defined on the CPU.
+        where = torch.device("cpu")
     module = copy.deepcopy(module).to(where).eval()
     devices.prefer_channels_last(module, samples.example()[0].to(where))
     size = batch_size_for(samples) * (1 if where.type == "cpu" else 8)

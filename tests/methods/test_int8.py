@@ -252,3 +252,26 @@ def test_bad_requests_are_explained():
     ]:
         with pytest.raises(EdgepackError, match=message):
             of_module(module, **arguments)
+
+
+def test_a_float_activation_is_replayed_from_the_plan():
+    module = lopsided(nn.Hardswish())
+    first = of_module(module, layer_error=0.02, exclude="0")
+    assert (first.plan.layers[0].form, first.plan.layers[0].activation) == ("dense", "float32")
+    assert torch.equal(of_module(module, plan=first.plan).model.module(X), first.model.module(X))
+
+
+@pytest.mark.slow
+def test_a_sweep_builds_it_and_the_program_keeps_the_accuracy(npz, tmp_path):
+    dense, int8 = edgepack.sweep(toys.trained(), "host", tmp_path / "study", methods="int8", data=npz)
+    assert (dense.method, int8.method) == ("dense", "int8") and int8.top1 == dense.top1 > 0.9
+
+
+@pytest.mark.slow
+def test_what_is_packed_or_has_float_activations_builds(npz, tmp_path):
+    packed = edgepack.compress(
+        compress_with_plan(toys.trained(), "int8", data=npz).model, "dct", ratio=6, data=npz
+    )
+    assert edgepack.evaluate(packed, npz, board="host").top1 == edgepack.evaluate(packed, npz).top1 > 0.9
+    for module in (lopsided(nn.Hardswish()), Compressed()):  # A build checks its program against the module.
+        edgepack.build(of_module(module, layer_error=0.02).model, "host", tmp_path / type(module).__name__)

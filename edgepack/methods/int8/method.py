@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict
 from math import inf, sqrt
+from typing import Any
 
 import torch
 
@@ -42,7 +43,7 @@ def run(context: Context, options: Int8Options) -> Outcome:
             f"{model.name} has no layer to quantise ({'; '.join(dict.fromkeys(reasons.values()))}); "
             "leave some convolution or dense layer in"
         )
-    planned = context.plan and _choice_of(context.plan, graph, macs, reasons)
+    planned = context.plan and _choice_of(context.plan, macs, reasons)
     # The answers of random weights mean nothing, so such a model gets the fastest form.
     limit = options.layer_error or (inf if options.plain or is_untrained(model) else _default_error(graph))
     run_error = _RUNS_SHARE * limit**2
@@ -95,32 +96,29 @@ def _inputs(context: Context, options: Int8Options) -> Samples | Calls:
     return context.noise(0)
 
 
-def _choice_of(plan: Plan, graph: Graph, macs: Mapping[str, int], reasons: Mapping[str, str]) -> Choice:
+def _choice_of(plan: Plan, macs: Mapping[str, int], reasons: Mapping[str, str]) -> Choice:
     rows = plan.rows_to_apply(dict.fromkeys(macs, ("int8",)), reasons)
     if not rows:
         raise EdgepackError("the plan has no layer in int8; give some layer the form int8")
-    floated = frozenset(row.name for row in rows if row.activation == "float32")
+    floated = {row.name for row in plan.layers if row.activation == "float32"}
     runs = {row.name: row.runs for row in rows if row.runs is not None}
-    return Choice(frozenset(row.name for row in rows), floated & set(tabled_by(graph).values()), runs)
+    return Choice(frozenset(row.name for row in rows), frozenset(floated), runs)
 
 
 def _describe(context: Context, draft: Draft, reasons: Mapping[str, str]) -> Plan:
     tabled, choice, rows = set(tabled_by(draft.graph).values()), draft.choice, []
     for layer in context.layers:
-        if layer.name not in choice.integer:
-            rows.append(LayerPlan.of(layer, None, reasons[layer.name]))
-            continue
-        columns = {
-            "form": "int8",
-            "error": sqrt(draft.layer_errors[layer.name]),
-            "runs": draft.keeps_runs(layer.name),
-        }
-        activation = "float32" if layer.name in choice.float_activations else "table"
-        rows.append(
-            LayerPlan.of(
-                layer, None, None, **columns, activation=activation if layer.name in tabled else None
-            )
-        )
+        name, columns = layer.name, dict[str, Any]()
+        if name in choice.integer:
+            columns = {
+                "form": "int8",
+                "error": sqrt(draft.layer_errors[name]),
+                "runs": draft.keeps_runs(name),
+            }
+            columns["activation"] = "table" if name in tabled else None
+        if name in choice.float_activations and name in tabled:
+            columns["activation"] = "float32"
+        rows.append(LayerPlan.of(layer, None, None if name in choice.integer else reasons[name], **columns))
     share = sum(row.macs_after for row in rows if row.form == "int8") / sum(row.macs_after for row in rows)
     summary = f"{share:.1%} of the MACs are in int8. The layers' errors are estimates."
     return context.describe(rows, notes=(summary,), figures={"int8_macs": share})
