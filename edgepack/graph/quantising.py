@@ -39,12 +39,12 @@ def can_quantise(node: Node) -> bool:
 
 
 class _Sites:
-    def __init__(self, graph: Graph, layers: Collection[str]) -> None:
+    def __init__(self, graph: Graph, layers: Collection[str], floats: Collection[str]) -> None:
         self.graph, self.layers = graph, layers
         self.integer: set[str] = set()
         """The values that can come from integer layers with no float32 on the way."""
         for node in graph.nodes:
-            if node.output in layers or self.follows(node):
+            if node.output in layers or (node.output not in floats and self.follows(node)):
                 self.integer.add(node.output)
 
     def variables(self, node: Node) -> list[str]:
@@ -124,12 +124,13 @@ class _Sites:
         return readers
 
 
-def grid_sites(graph: Graph, layers: Collection[str]) -> dict[str, set[str]]:
+def grid_sites(graph: Graph, layers: Collection[str], floats: Collection[str] = ()) -> dict[str, set[str]]:
     """The values that need a grid for these layers, and all between them that can, to compute in integers.
 
     With each value come the readers of its levels; any other reads float32. Nodes go by their outputs' names.
+    The `floats`, which are no layers, compute in float32.
     """
-    return _Sites(graph, layers).find()
+    return _Sites(graph, layers, floats).find()
 
 
 def quantised(

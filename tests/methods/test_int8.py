@@ -109,6 +109,7 @@ def test_channels_of_very_different_ranges_survive(activation):
     result = of_module(module, layer_error=0.02)
     assert set(precisions(result.model).values()) == {"int8"}
     assert result.plan.layers[0].activation == ("float32" if isinstance(activation, nn.Hardswish) else None)
+    assert not any(node.op == "table" for node in integer_form(result.model.graph).nodes)
     assert 4 * error(result.model.module, module) < error(of_module(module, plain=True).model.module, module)
 
 

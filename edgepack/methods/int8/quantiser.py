@@ -120,7 +120,7 @@ class Quantiser:
             self.statistics, spreads=spreads | {new: spreads[old] for new, old in copies.items()}
         )
         layers, flat = _layers(graph, choice), self.inputs.prepared(graph)
-        readers = grid_sites(graph, {node.output for node in layers})
+        readers = grid_sites(graph, {node.output for node in layers}, set(copies.values()))
         rounded = [*readers, *(middle_of(node) for node in layers if middle_of(node) in flat.shapes)]
         if not self.plain:
             flat, statistics = equalised(flat, statistics, rounded)
