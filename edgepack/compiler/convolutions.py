@@ -19,6 +19,7 @@ from edgepack.hardware.core import Core
 from edgepack.kernels.activations import Activation
 from edgepack.kernels.base import OVERREAD_BYTES
 from edgepack.kernels.depthwise import with_safe_run
+from edgepack.kernels.direct import with_narrow_run
 from edgepack.kernels.frequency import few_nonzeros
 from edgepack.kernels.requantise import pack_constants
 from edgepack.kernels.schedules import Chain, choose_kernel
@@ -173,7 +174,7 @@ def _aligned_outputs(factor: Filters, lanes: int) -> Filters:
     return replace(widened, groups=len(widened.weight))
 
 
-def _chain(batch: int, factors: list[Filters], pitch: int, residual: bool) -> Chain:
+def _chain(core: Core, batch: int, factors: list[Filters], pitch: int, residual: bool) -> Chain:
     windows = [factor.window for factor in factors]
     if all(window.is_pointwise(0) and window.is_pointwise(1) for window in windows):
         # Pixels are independent, so strips need not follow the rows.
@@ -192,7 +193,7 @@ def _chain(batch: int, factors: list[Filters], pitch: int, residual: bool) -> Ch
                 conv, dtype=INT8, out_dtype=factor.out_dtype, rounding=factor.rounding, table=has_table
             )
             conv = replace(conv, sum_bits=max(SUM_BITS, sum_bits(factor.integer)))
-        convs.append(with_safe_run(conv, factor.weight))
+        convs.append(with_narrow_run(core, with_safe_run(conv, factor.weight), factor.weight))
         pitch = factor.out_channels
     if len(convs) == 1 and convs[0].groups == 1 and not factors[0].integer:
         convs = [replace(convs[0], dct_nonzeros=few_nonzeros(factors[0].weight))]
@@ -204,7 +205,7 @@ def chain_of(graph: Graph, node: Node, core: Core, residual: bool, activation: A
     *leading, last = _aligned(_factors(graph, node), core)
     factors = [*leading, replace(last, activation=activation)]
     return _chain(
-        form_of(graph, node).batch, factors, core.padded(factors[0].in_channels, last.dtype), residual
+        core, form_of(graph, node).batch, factors, core.padded(factors[0].in_channels, last.dtype), residual
     )
 
 
@@ -246,7 +247,7 @@ class Convolutions:
             source, pitch = values.pixels(node.inputs[0])
         else:
             source, pitch = values.image(node.inputs[0]), self._core.padded(shape[1], factors[0].dtype)
-        chain = _chain(form.batch, factors, pitch, epilogue.residual is not None)
+        chain = _chain(self._core, form.batch, factors, pitch, epilogue.residual is not None)
         kernel, tuned = choose_kernel(self._core, chain, self._tuning)
 
         operands = [source, values.image(epilogue.residual) if epilogue.residual else "zeros", "zeros"]
@@ -300,6 +301,8 @@ class Convolutions:
 
         def chain(layers: Layers, pitch: int) -> Chain:
             batch = form_of(values.graph, node).batch
-            return _chain(batch, _aligned(layers.factors, core), pitch, layers.epilogue.residual is not None)
+            return _chain(
+                core, batch, _aligned(layers.factors, core), pitch, layers.epilogue.residual is not None
+            )
 
         return joined(values, node, layer, chain)

@@ -4,27 +4,66 @@ There is no im2col: a tile reads its pixels where they lie, from a copy of the s
 Loop order: group, panel of output channels, block of the reduction, row, tile of pixels.
 """
 
+import math
+from dataclasses import replace
+
 import numpy as np
 
 from edgepack.hardware.core import Core, Pair, ceil_div
 from edgepack.kernels.builder import Builder, Expr
 from edgepack.kernels.gemm import Gemm
 from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Strip
-from edgepack.kernels.tile import Tile
+from edgepack.kernels.tile import WIDENING, Tile, narrow_run, scheme_of
+from edgepack.util.dtype import FLOAT32, INT8
 
 _ACTIVATION_CHUNK = 1024
 
 
+def _reduction(core: Core, conv: Conv, row_pitch: int) -> tuple[int, tuple[Pair, ...]]:
+    """Levels may read a pixel's padding, which meets zero weights, to join a row of taps in one run."""
+    channels, pitch, merge = conv.in_channels // conv.groups, conv.in_pitch, not conv.unread
+    if conv.dtype == INT8:
+        scheme = scheme_of(core, INT8)
+        if (
+            conv.groups == 1
+            and pitch <= scheme.steps(channels) * scheme.products
+            and conv.window.kernel[1] > 1
+        ):
+            channels = pitch
+        # The quantiser limits the weights of each 16 channels, so runs of 16 products begin at those.
+        merge = scheme != WIDENING or channels % 16 == 0 or channels < 8
+    return conv.window.reduction(row_pitch, pitch, channels, merge)
+
+
+def _matrices(conv: Conv, weight: np.ndarray, depth: int) -> np.ndarray:
+    """As `[groups, depth, outputs]`, tap by tap."""
+    if conv.dtype == INT8:
+        padding = depth // math.prod(conv.window.kernel) - weight.shape[1]
+        weight = np.pad(weight, ((0, 0), (0, padding), (0, 0), (0, 0)))
+    grouped = weight.reshape(1 if conv.shared else conv.groups, -1, *weight.shape[1:])
+    return grouped.transpose(0, 3, 4, 2, 1).reshape(len(grouped), -1, grouped.shape[1])
+
+
+def with_narrow_run(core: Core, conv: Conv, weight: np.ndarray) -> Conv:
+    """With what these very weights allow, where the core can gain by it."""
+    if scheme_of(core, conv.dtype) != WIDENING or conv.depthwise:
+        return conv
+    run, taps = _reduction(core, conv, 0)
+    runs = math.prod(count for count, _ in taps)
+    matrices = _matrices(conv, weight, runs * run)
+    return replace(conv, narrow_run=min(narrow_run(each.reshape(runs, run, -1)) for each in matrices))
+
+
 class Direct(ConvStage):
+    dtypes = (FLOAT32, INT8)
+
     def __init__(self, core: Core, conv: Conv, choice: Choice) -> None:
         super().__init__(core, conv, choice)
         window = conv.window
         self.staged = self.reads_zeros = any(window.padding)
         self.flat = window.is_pointwise(0) and window.is_pointwise(1)
         self.row_pitch = self.staged_row() if self.staged else self.in_row
-        run, taps = window.reduction(
-            self.row_pitch, conv.in_pitch, conv.in_channels // conv.groups, not conv.unread
-        )
+        run, taps = _reduction(core, conv, self.row_pitch)
         bounds = conv.activation.bounds if conv.activation else None
         tile = Tile(
             rows=1,
@@ -38,8 +77,10 @@ class Direct(ConvStage):
             residual=conv.residual,
             bounds=bounds or (None, None),
             dtype=conv.dtype,
+            narrow=conv.narrow_run,
+            rounding=conv.rounding,
         )
-        vectors = conv.out_channels // conv.groups // self.lanes
+        vectors = conv.out_channels // conv.groups // core.channel_block
         self.gemm = Gemm.tiled(core, tile, vectors, self._lines(choice.rows)[1], choice.tile)
         self.tile_shapes = self.gemm.shapes
         self.weight_bytes = self.gemm.weight_bytes * (1 if conv.shared else conv.groups)
@@ -54,12 +95,11 @@ class Direct(ConvStage):
 
     @property
     def packing(self) -> tuple[object, ...]:
-        return (Direct, self.gemm.tile.vectors)
+        tile = self.gemm.tile
+        return (Direct, tile.vectors, *[tile.run, tile.runs] * tile.is_integer)
 
     def pack(self, weight: np.ndarray) -> np.ndarray:
-        groups = 1 if self.conv.shared else self.conv.groups
-        grouped = weight.reshape(groups, -1, *weight.shape[1:])
-        return self.gemm.pack(grouped.transpose(0, 3, 4, 2, 1).reshape(groups, self.gemm.stored_depth, -1))
+        return self.gemm.pack(_matrices(self.conv, weight, self.gemm.depth))
 
     def scratch_bytes(self, rows: int, together: bool) -> int:
         return self.in_bytes(self.window.extent(0, rows) * self.row_pitch) * self.staged
@@ -88,6 +128,7 @@ class Direct(ConvStage):
             for column, vectors in gemm.panel(b, panel):
                 channel = group * (conv.out_channels // conv.groups) + column
                 extra = [strip.bias + channel] + [strip.residual + channel] * conv.residual
+                extra += [strip.constants] * gemm.tile.reads_constants
                 w, c = weights + column * gemm.stored_depth, strip.target + channel
                 gemm.emit(b, pixels, vectors, source, w, c, *extra, lines=(lines, step, self.out_row))
 
@@ -104,7 +145,7 @@ class Direct(ConvStage):
 
     def _activation(self, rows: int) -> Pass:
         """A tile only clamps. Any other activation follows while the strip is in cache."""
-        activation, lanes = self.conv.activation, self.lanes
+        activation, lanes = self.conv.activation, self.core.channel_block
         assert activation
         vectors = rows * self.out_row // lanes
 

@@ -30,6 +30,7 @@ from edgepack.kernels.tile import (
     WIDENING,
     Scheme,
     Tile,
+    narrow_run,
     scheme_of,
     sum_lanes,
     weight_vectors,
@@ -106,6 +107,7 @@ class Gemm:
         if missing := self.vectors * self.lanes - columns:
             matrices = np.pad(matrices, ((0, 0), (0, 0), (0, missing)))
         by_run = matrices.astype(tile.dtype.word, copy=False).reshape(count, tile.runs, -1, columns + missing)
+        assert tile.narrow == 1 or min(map(narrow_run, by_run)) >= tile.narrow, "a 16-bit sum could overflow"
         steps = weight_vectors(self.scheme, self.lanes, by_run)
         panels = np.split(steps, range(tile.vectors, self.vectors, tile.vectors), axis=2)
         return np.concatenate([panel.reshape(count, -1) for panel in panels], axis=1)
@@ -127,12 +129,12 @@ class Gemm:
         lines: tuple[int, int, int] = (1, 0, 0),
         streamed: bool = True,
     ) -> None:
-        """One panel for `pixels` rows. `extra` is the bias, then the residual, if the tile has them.
+        """One panel for `pixels` rows. `extra` is the bias, the residual and the constants, if it reads them.
 
         `lines` repeats it for more rows: how many times, and the steps in a and in c. Weights that are not
         `streamed` are in cache already.
         """
-        bias, residual = extra[: self.tile.bias], extra[self.tile.bias :]
+        residual = self.tile.bias if self.tile.residual else None
         whole, (count, a_step, c_step) = replace(self.tile, vectors=vectors, streamed=streamed), lines
         across, width = ceil_div(pixels, whole.rows), vectors * self.lanes
         for block, offset, step, is_first in _visit(b, whole, count * across if streamed else 1):
@@ -143,7 +145,11 @@ class Gemm:
             with b.loop(count) as line:
                 for start, rows in b.tiles(pixels, block.rows):
                     at = line * c_step + start * block.ldc
-                    added = [*bias, *(each + at for each in residual)] if is_first else [c + at]
+                    added = (
+                        [each + at if i == residual else each for i, each in enumerate(extra)]
+                        if is_first
+                        else [c + at]
+                    )
                     share = (line * across + start // block.rows) * (words // (count * across))
                     ahead = [weights + words + share] * bool(block.fetch)
                     source = a + (offset + line * a_step + start * block.lda)
@@ -193,7 +199,7 @@ def _cut(core: Core, tile: Tile, tiles: int) -> Pair:
     run = scheme.steps(tile.run)
     outer, depth = 0, tile.runs * run
     most = depth if scheme != FLOATS else _BLOCK if depth > _LONG_SUM else _LONG_SUM
-    if core.is_arm and tiles > 1:
+    if core.is_arm and tiles > 1 and not tile.is_scaled:
         most = min(most, _BLOCK_BYTES // (core.vector_bytes * tile.vectors))
     while depth > most and outer < len(tile.taps):
         outer, depth = outer + 1, depth // tile.taps[outer][0]
@@ -247,7 +253,7 @@ def tile_cycles(core: Core, tile: Tile) -> float:
         more = tile.runs // inner.runs * ceil_div(tile.run, run) - 1
         empty = replace(tile, run=0, taps=(), bias=False, residual=True, bounds=(None, None))
         return neon.tile_cycles(core, tile) + more * neon.tile_cycles(core, empty)
-    return portable_cycles(scheme_of(core, tile.dtype), tile)
+    return portable_cycles(core, tile)
 
 
 def _fits(core: Core, tile: Tile, shape: Pair) -> bool:
@@ -289,7 +295,7 @@ def _ranked_shapes(core: Core, tile: Tile, vectors: int, pixels: int) -> list[Pa
 
 
 def emit_tile(b: Builder, tile: Tile, *pointers: Ptr) -> None:
-    """From a, w, c and, as far as the tile has them, the bias, the residual and what it fetches."""
+    """From a, w, c and, as far as the tile has them, the bias, the residual, constants and what it fetches."""
     if b.core.is_arm:
         b.call(*neon.microkernel(b.core, tile), *pointers)
     else:

@@ -10,6 +10,7 @@ from edgepack.hardware.core import Core
 from edgepack.hardware.pipeline import core_table, loop_cycles
 from edgepack.kernels.instruction import Code, decoded, lines, scheduled
 from edgepack.kernels.tile import Tile, scheme_of, sum_lanes
+from edgepack.kernels.tile_ending import write_ending
 from edgepack.kernels.tile_writer import HEAD, UNROLL, TileWriter
 from edgepack.util.dtype import BIT
 
@@ -39,21 +40,41 @@ class _AArch64(TileWriter):
         "widen_pairs": "saddlp v{}.4s, v{}.8h",
         "add_signed_pairs": "sadalp v{}.4s, v{}.8h",
         "add_integers": "add v{}.4s, v{}.4s, v{}.4s",
+        "to_float": "scvtf v{}.4s, v{}.4s",
+        "scale": "fmul v{}.4s, v{}.4s, v{}.4s",
+        "shift_left": "sqshl v{}.4s, v{}.4s, #{bits}",
+        "high_half": "sqrdmulh v{}.4s, v{}.4s, v{}.4s",
+        "high_half_by_lane": "sqrdmulh v{}.8h, v{}.8h, {element}",
+        "narrow": "sqxtn v{}.4h, v{}.4s",
+        "narrow_high": "sqxtn2 v{}.8h, v{}.4s",
+        "widen_levels": "shll v{}.8h, v{}.8b, #8",
+        "add_saturating": "sqadd v{}.8h, v{}.8h, v{}.8h",
+        "spread": "dup v{}.8h, {element}",
+        "round": "sqrshrn v{}.8b, v{}.8h, #{bits}",
+        "round_high": "sqrshrn2 v{}.16b, v{}.8h, #{bits}",
+        "bytes_of": "movi v{}.16b, #{value}",
+        "at_least": "smax v{}.16b, v{}.16b, v{}.16b",
+        "at_most": "smin v{}.16b, v{}.16b, v{}.16b",
         "xor": "eor v{}.16b, v{}.16b, v{}.16b",
         "count": "cnt v{}.16b, v{}.16b",
         "add_pairs": "uadalp v{}.8h, v{}.16b",
     }
-    POINTERS = ("x0", "x1", "x2", "x3", "x4", "x5")
+    POINTERS = ("x0", "x1", "x2", "x3", "x4", "x6", "x5")
     SCALARS = ("x9", "x10", "x11", "x12", "x13")
-    HALVES = (("x3",), ("x14",), ("x15",), ("x16",), ("x17",))
+    SPARES = ("x14", "x15", "x16", "x17")
+    HALF = 1
     CHUNK = 4
 
     def can_index(self) -> bool:
         rows = (self.tile.rows - 1) * self.pitch
         return rows + 12 * UNROLL < 1 << 15 if self.pitch % 16 == 0 else rows + 4 * min(self.steps, 48) < 240
 
-    def load_indexed(self, target: int, offset: int) -> None:
-        self.code.append(f"ldr q{target}, [{self.a}, #{offset}]")
+    def load_at(self, target: int, pointer: str, offset: int) -> None:
+        self.code.append(f"ldr q{target}, [{pointer}, #{offset}]")
+
+    def move_bytes(self, verb: str, data: int, start: int, size: int, pointer: str, step: str | None) -> None:
+        part = f"{{v{data}.s}}[{start // 4}]" if size == 4 else f"{{v{data}.{size}b}}"
+        self.code.append(f"{verb}1 {part}, [{pointer}], {step or f'#{size}'}")
 
     def constant(self, target: str, value: int) -> None:
         low, high = value & 0xFFFF, value >> 16 & 0xFFFF
@@ -122,14 +143,38 @@ class _ARMv7(TileWriter):
         "widen_pairs": "vpaddl.s16 q{}, q{}",
         "add_signed_pairs": "vpadal.s16 q{}, q{}",
         "add_integers": "vadd.i32 q{}, q{}, q{}",
+        "to_float": "vcvt.f32.s32 q{}, q{}",
+        "scale": "vmul.f32 q{}, q{}, q{}",
+        "shift_left": "vqshl.s32 q{}, q{}, #{bits}",
+        "high_half": "vqrdmulh.s32 q{}, q{}, q{}",
+        "high_half_by_lane": "vqrdmulh.s16 q{}, q{}, {element}",
+        "narrow": "vqmovn.s32 d{low[0]}, q{1}",
+        "narrow_high": "vqmovn.s32 d{high[0]}, q{1}",
+        "widen_levels": "vshll.i8 q{0}, d{low[1]}, #8",
+        "add_saturating": "vqadd.s16 q{}, q{}, q{}",
+        "spread": "vdup.16 q{}, {element}",
+        "round": "vqrshrn.s16 d{low[0]}, q{1}, #{bits}",
+        "round_high": "vqrshrn.s16 d{high[0]}, q{1}, #{bits}",
+        "bytes_of": "vmov.i8 q{}, #{value}",
+        "at_least": "vmax.s8 q{}, q{}, q{}",
+        "at_most": "vmin.s8 q{}, q{}, q{}",
         "xor": "veor q{}, q{}, q{}",
         "count": "vcnt.8 q{}, q{}",
         "add_pairs": "vpadal.u8 q{}, q{}",
     }
-    POINTERS = ("r0", "r1", "r2", "r3", "r4", "r5")
+    POINTERS = ("r0", "r1", "r2", "r3", "r4", "r9", "r5")
     SCALARS = ("r12", "r10", "r8", "r6", "r7")
-    HALVES = (("r3", "r7"), ("r9", "lr"))
+    SPARES = ("lr",)
+    HALF = 2
     CHUNK = 2
+
+    def load_at(self, target: int, pointer: str, offset: int) -> None:
+        self.code += [f"vldr d{2 * target + half}, [{pointer}, #{offset + 8 * half}]" for half in range(2)]
+
+    def move_bytes(self, verb: str, data: int, start: int, size: int, pointer: str, step: str | None) -> None:
+        low = 2 * data + start // 8
+        part = {4: f"d{low}[0]", 8: f"d{low}", 16: f"d{low}, d{low + 1}"}[size]
+        self.code.append(f"v{verb}1.32 {{{part}}}, [{pointer}]{f', {step}' if step else '!'}")
 
     def constant(self, target: str, value: int) -> None:
         self.code.append(f"movw {target}, #{value & 0xFFFF}")
@@ -168,9 +213,16 @@ def _writer(core: Core, tile: Tile) -> TileWriter:
     return (_AArch64 if core.isa == "aarch64" else _ARMv7)(core, tile)
 
 
+def _written(core: Core, tile: Tile) -> Code:
+    writer = _writer(core, tile)
+    writer.write()
+    write_ending(writer)
+    return writer.code
+
+
 def tile_code(core: Core, tile: Tile) -> Code:
     # LLVM's fix for the A53 does not see the store that ends our assembly.
-    return scheduled(core, _writer(core, tile).write()) + ["nop"] * core.may_be_a53
+    return scheduled(core, _written(core, tile)) + ["nop"] * core.may_be_a53
 
 
 def _cycles(core: Core, code: Code) -> float:
@@ -180,9 +232,7 @@ def _cycles(core: Core, code: Code) -> float:
 def _busy_cycles(core: Core, tile: Tile) -> float:
     """Of the pipe that has most to do."""
     table, busy = core_table(core.name), Counter[str]()
-    for (unit, size), count in Counter(
-        (x.unit, x.size) for x in decoded(core, _writer(core, tile).write())
-    ).items():
+    for (unit, size), count in Counter((x.unit, x.size) for x in decoded(core, _written(core, tile))).items():
         pipes = (table.units.get(unit) or table.units["long_multiply"]).pipes
         busy.update({pipe: count * cycles * max(size, table.narrowest) for pipe, cycles in pipes.items()})
     return max(busy.values())
@@ -196,8 +246,8 @@ def _step_cycles(core: Core, short: Tile) -> tuple[float, float]:
         loop.binary_steps(steps)
     else:
         loop.multiply_steps(range(HEAD, HEAD + steps), loop.steps)
-    step, whole = _cycles(core, loop.code) / steps, _writer(core, short)
-    return step, max(0, _cycles(core, whole.write()) - whole.steps * step)
+    step = _cycles(core, loop.code) / steps
+    return step, max(0, _cycles(core, _written(core, short)) - loop.scheme.steps(short.run) * step)
 
 
 @cache
@@ -212,7 +262,8 @@ def tile_cycles(core: Core, tile: Tile) -> float:
         tile.rows, tile.vectors, 4 * scheme.products, (), 64, 64, dtype=tile.dtype, narrow=tile.narrow
     )
     bounds = tuple(None if bound is None else 0.0 for bound in tile.bounds)
-    short = replace(plain, bias=tile.bias or bool(tile.taps), residual=tile.residual, bounds=bounds)
+    bias = tile.bias or bool(tile.taps and not tile.is_integer)
+    short = replace(plain, bias=bias, residual=tile.residual, bounds=bounds, rounding=tile.rounding)
     step, ends = _step_cycles(core, plain)
     stores = 0 if table.window else tile.rows * tile.vectors * max(table.units["vector_store"].pipes.values())
     steps = scheme.steps(tile.run)

@@ -12,6 +12,7 @@ import numpy as np
 
 from edgepack.hardware.core import Core, ceil_div, round_up
 from edgepack.hardware.pipeline import core_table
+from edgepack.nn.integer import Rounding
 from edgepack.util.dtype import BIT, FLOAT32, INT8, INT16, DType
 
 STEP_BYTES = 4
@@ -23,7 +24,8 @@ _WITH_DOT = ("cortex-a55", "cortex-a510", "cortex-a520", "cortex-a75")
 class Tile:
     """c[i] = clamp(bias + residual[i] + the sum over taps and k < run of a[i * lda + tap + k] * w[tap, k])
 
-    The residual is added last, and may be c. Sums of integers have 32 bits, and wrap.
+    The residual is added last, and may be c. Sums of integers have 32 bits, and wrap. With a bias, which is
+    then the channels' constants of `requantise`, they are scaled: to levels by a `rounding`, or else to float32.
     """
 
     rows: int
@@ -43,6 +45,7 @@ class Tile:
     """Of a and w. Bits come in 16-bit words, and their sum is of those that differ."""
     narrow: int = 1
     """Products of int8 that 16 bits can hold, as `narrow_run` proves of the weights."""
+    rounding: Rounding | None = None
     streamed: bool = True
     """Whether the weights may be outside L1."""
     fetch: int = 0
@@ -59,6 +62,19 @@ class Tile:
     @property
     def is_integer(self) -> bool:
         return self.dtype in (INT8, INT16)
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.is_integer and self.bias
+
+    @property
+    def reads_constants(self) -> bool:
+        """Those of the whole layer."""
+        return bool(self.rounding and (self.residual or self.rounding.shift))
+
+    @property
+    def out_bytes(self) -> int:
+        return 1 if self.rounding else 2 if self.dtype == BIT else 4
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ through general registers, which are loaded beside the multiplies. That takes on
 Prefetches go beside the multiplies too, one at a time: a core can wait for only a few lines at once.
 """
 
-import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from itertools import cycle
@@ -58,21 +57,22 @@ class TileWriter(ABC):
     OPERATIONS: ClassVar[dict[str, str]]
     """The text of each vector operation, from its target and its sources."""
     POINTERS: tuple[str, ...]
-    """For a, w, c, the bias, the residual and what is fetched."""
+    """For a, w, c, the bias, the residual, the layer's constants and what is fetched."""
     SCALARS: tuple[str, ...]
     """Two for strides, then the loops' counters."""
-    HALVES: tuple[tuple[str, ...], ...]
-    """Each holds half a vector. They may include the bias's pointer, and a counter that few tiles need."""
+    SPARES: tuple[str, ...]
+    HALF: int
+    """General registers that hold half a vector."""
     CHUNK: int
     """Vectors that one load or store with a post-increment by a register moves."""
 
     def __init__(self, core: Core, tile: Tile) -> None:
         table = core_table(core.name)
         self.tile, self.binary, self.itemsize = tile, tile.dtype == BIT, tile.dtype.word_bytes
-        self.a, self.w, self.c, self.bias, self.residual, self.fetched = self.POINTERS
+        self.a, self.w, self.c, self.bias, self.residual, self.constants, self.fetched = self.POINTERS
         self.stride, self.back, *self.counters = self.SCALARS
         self.pitch = self.itemsize * tile.lda
-        self.scheme, self.sum_bytes = scheme_of(core, tile.dtype), 2 if self.binary else 4
+        self.scheme = scheme_of(core, tile.dtype)
         self.steps = self.scheme.steps(tile.run)
         self.loops = max(1, (self.steps - HEAD - _TAIL) // UNROLL)
         self.inputs, self.pool = range(tile.rows), range(tile.rows, tile.rows + pool_size(core, tile))
@@ -80,10 +80,10 @@ class TileWriter(ABC):
         self.narrow = [range(i, i + tile.rows) for i in range(self.pool.stop, first, tile.rows)]
         self.sums = [range(i, i + tile.vectors) for i in range(first, core.registers, tile.vectors)]
         self.splits = table.units["vector_load"].pipes.get("issue", 0) > 1 and tile.rows > 1
-        self.splits &= not any(
-            counter in half for counter in self.counters[: len(tile.taps) + 1] for half in self.HALVES
-        )
-        self.halves = cycle(self.HALVES)
+        done = [pointer for pointer in self.POINTERS if pointer not in self.pointers]
+        done += [self.bias] * (tile.bias and not tile.is_scaled) + self.counters[len(tile.taps) + 1 :]
+        halves = list(zip(*[iter([*self.SPARES, *done])] * self.HALF, strict=False))
+        self.halves, self.splits = cycle(halves), self.splits and bool(halves)
         # The weights' registers come round again every four steps. In order, two loads' worth are in use.
         sizes = [size for size in range(1, min(len(self.pool), _TAIL) + 1) if 4 * tile.vectors % size == 0]
         self.group, self.ring = max(
@@ -101,10 +101,19 @@ class TileWriter(ABC):
     @property
     def pointers(self) -> list[str]:
         """Those that the tile is given."""
-        given = (True, True, True, self.tile.bias, self.tile.residual, self.tile.fetch)
+        given = (
+            True,
+            True,
+            True,
+            self.tile.bias,
+            self.tile.residual,
+            self.tile.reads_constants,
+            self.tile.fetch,
+        )
         return [pointer for pointer, is_given in zip(self.POINTERS, given, strict=True) if is_given]
 
-    def write(self) -> Code:
+    def write(self) -> None:
+        """All but the ending."""
         tile, sums = self.tile, [each for row in self.sums for each in row]
         if self.walks:
             if tile.rows > 1:
@@ -116,14 +125,6 @@ class TileWriter(ABC):
         elif not fresh:
             self.each("zero", sums)
         self.reduce(tile.taps, fresh)
-        if tile.residual:
-            self.move_tile(self.residual, self.add_residual)
-        for register, bound, operation in zip((0, 1), tile.bounds, ("max", "min"), strict=True):
-            if bound is not None:
-                self.fill(register, bound)
-                self.each(operation, sums, sums, [register] * len(sums))
-        self.move_tile(self.c, lambda data, step: self.transfer("st", data, self.c, step))
-        return self.code
 
     def can_start(self) -> bool:
         """Whether an instruction before the loop can give each sum its first value."""
@@ -143,13 +144,6 @@ class TileWriter(ABC):
         for operands in zip(*registers, strict=True):
             self.vector(operation, *operands)
 
-    def fill(self, target: int, value: float) -> None:
-        if bits := struct.unpack("<I", struct.pack("<f", value))[0]:
-            self.constant(self.back, bits)
-            self.vector("broadcast", target, self.back[1:])
-        else:
-            self.vector("zero", target)
-
     def add(self, pointer: str, distance: int) -> None:
         size = abs(distance)
         while size:
@@ -163,31 +157,23 @@ class TileWriter(ABC):
 
     def load_bias(self) -> None:
         """Where loads are dear, the other pixels copy the first one's."""
-        loaded = self.sums[:1] if self.splits else self.sums
-        for chunk in self.chunks(4):
+        loaded = self.sums[:1] if self.splits or (self.tile.is_scaled and self.HALF > 1) else self.sums
+        for chunk in self.chunks(1 if self.tile.is_scaled else 4):
             for row in loaded:
-                self.load_many(row[chunk], self.bias, advance=row is loaded[-1])
+                if self.tile.is_scaled:
+                    self.load_constant(row[chunk.start], chunk.start, 0)
+                else:
+                    self.load_many(row[chunk], self.bias, advance=row is loaded[-1])
         for row in self.sums[len(loaded) :]:
             self.each("copy", row, self.sums[0])
 
-    def add_residual(self, sums: range, step: str | None) -> None:
-        """Through the registers that the reduction has left, in turn."""
-        first = (sums[0] - self.sums[0][0]) // len(sums) % (self.sums[0][0] // len(sums)) * len(sums)
-        spare = range(first, first + len(sums))
-        self.transfer("ld", spare, self.residual, step)
-        self.each("add_integers" if self.tile.is_integer else "add", sums, sums, spare)
-
-    def move_tile(self, pointer: str, move: Callable[[range, str | None], None]) -> None:
-        tile = self.tile
-        *leading, last = self.chunks(self.CHUNK)
-        pitch = self.sum_bytes * tile.ldc
-        step = self.stride if pitch != 16 * tile.vectors and tile.rows > 1 else None
-        if step and pointer == (self.residual if tile.residual else self.c):
-            self.constant(step, pitch - 16 * last.start)
-        for row in self.sums:
-            for chunk in leading:
-                move(row[chunk], None)
-            move(row[last], step)
+    def load_constant(self, target: int, vector: int, word: int) -> None:
+        """The biases or the multipliers of one vector of sums."""
+        offset = 16 * (2 * vector + word)
+        if self.splits:
+            self.load_halves(target, self.bias, offset, None)
+        else:
+            self.load_at(target, self.bias, offset)
 
     def repeat(self, count: int, body: Callable[[], None]) -> None:
         if count == 1:
@@ -324,9 +310,14 @@ class TileWriter(ABC):
         Outputs that follow each other are left out, as a core writes whole lines without reading them.
         """
         tile = self.tile
-        width, pitch = 16 * tile.vectors, 4 * tile.ldc
-        offsets = [*range(0, width, LINE_BYTES), *[width - 16] * bool(width % LINE_BYTES and width != pitch)]
-        places = [i * pitch + offset for i in self.inputs for offset in offsets]
+        width, pitch = 4 * tile.out_bytes * tile.vectors, tile.out_bytes * tile.ldc
+        offsets = [
+            *range(0, width, LINE_BYTES),
+            *[width - 4] * bool(LINE_BYTES % width and width % LINE_BYTES and width != pitch),
+        ]
+        places = [
+            i * pitch + offset for i in self.inputs[:: max(1, LINE_BYTES // pitch)] for offset in offsets
+        ]
         pointers = [self.residual] * tile.residual + [self.c] * (width != pitch)
         far = self.inputs if tile.rows * self.pitch > _NEAR_TILE and not self.walks else ()
         return [(pointer, place) for pointer in pointers for place in places] + [
@@ -346,7 +337,7 @@ class TileWriter(ABC):
         elif step:
             self.transfer("ld", range(pixel, pixel + 1), self.a, step)
         else:
-            self.load_indexed(pixel, offset)
+            self.load_at(pixel, self.a, offset)
         self.a_moved += 16 * (step == self.back)
         if self.narrow and k + 2 == length:
             self.vector("double_words", pixel)
@@ -366,8 +357,12 @@ class TileWriter(ABC):
         """Whether every input of an unrolled body is within an immediate offset of `a`."""
         return False
 
-    def load_indexed(self, target: int, offset: int) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def load_at(self, target: int, pointer: str, offset: int) -> None: ...
+
+    @abstractmethod
+    def move_bytes(self, verb: str, data: int, start: int, size: int, pointer: str, step: str | None) -> None:
+        """As `transfer`, for 16 bytes of a register, its first 8, or 4."""
 
     @abstractmethod
     def constant(self, target: str, value: int) -> None: ...

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
+import torch
 
 from edgepack.boards.local import LocalRunner
 from edgepack.boards.qemu import QemuRunner
@@ -12,11 +13,17 @@ from edgepack.boards.runner import Job
 from edgepack.compiler.assemble import assemble
 from edgepack.compiler.link import link
 from edgepack.compiler.steps import Buffer, Constant, Network, Step
+from edgepack.graph.window import Window
 from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.core import Core, ceil_div
+from edgepack.kernels.activations import Activation
 from edgepack.kernels.base import Kernel, Launch
+from edgepack.kernels.direct import Direct, with_narrow_run
 from edgepack.kernels.gemm import Gemm, tile_shapes
+from edgepack.kernels.requantise import pack_constants
+from edgepack.kernels.strips import Choice, Conv, StripKernel
 from edgepack.kernels.tile import Tile, narrow_run
+from edgepack.nn.integer import FULL, Grid, IntegerConv
 from edgepack.util.dtype import FLOAT32, INT8, INT16
 
 QUICK = ["pi5", "pi3", "odroid", "host"]
@@ -40,7 +47,7 @@ def run(profile, calls, folder, threads=1):
     for kernel, arrays, like in calls:
         words = ceil_div(like.nbytes, 4)
         outputs.append((Buffer(4 * words), (1, words), FLOAT32))
-        operands = [each if isinstance(each, str) else Constant(each.copy) for each in arrays]
+        operands = [Constant(each.copy) for each in arrays]
         steps.append(Step(kernel, "other", [], [*operands, outputs[-1][0]]))
     program = assemble(Network(steps, [(Buffer(4), (1, 1), FLOAT32)], outputs), Core.of(profile), quiet=True)
     link(program, profile, folder / "run")
@@ -107,6 +114,75 @@ def test_sums_are_exact_and_wrap(board, tmp_path):
         calls.append((Product(gemm, pixels), arrays, expected))
     for got, (kernel, _, expected) in zip(run(profile, calls, tmp_path), calls, strict=True):
         np.testing.assert_array_equal(got, expected, repr(kernel))
+
+
+def layer(core, geometry, narrow, ending, rng, pick):
+    """A direct kernel on any schedule, its operands, and what the definition gives."""
+    inputs, pitch, outputs, groups, window = geometry
+    outputs *= core.block(INT8) * groups
+    weight = weights_for(narrow, (*window.kernel, inputs // groups, outputs), rng).transpose(3, 2, 0, 1)
+    # Sums spread well beyond the levels; or, with a shift, the inputs keep so near zero that they do not.
+    spread = 70 * weight.std() * np.sqrt(weight[0].size)
+    gain = rng.uniform(0.5, 1, outputs) * (1.5 if "shift" in ending else 100 / spread)
+    source, target, residual = Grid(1.0, pick.choice([-128, 5])), Grid(1.0, -20), Grid(0.7, 9)
+    bounds = pick.choice([FULL, (-20, 127), (-20, 90)])
+    adds, gives_levels = "residual" in ending, "float" not in ending
+    grids = (target, bounds, residual if adds else None) if gives_levels else (None,)
+    bias = rng.normal(0, 30, outputs) + gain * source.zero * weight.sum((1, 2, 3)) * ("shift" not in ending)
+    integer = IntegerConv.of(weight, gain, bias, source, *grids)
+    integer = replace(
+        integer, stride=window.stride, padding=window.padding, dilation=window.dilation, groups=groups
+    )
+    x = rng.integers(-128, 128, (*window.size, pitch), np.int8)
+    x[0, :3], x[-1, -3:] = -128, 127
+    if "shift" in ending:
+        x[1:] = np.where(rng.random(x[1:].shape) < 2 / weight[0].size, source.zero + 1, source.zero)
+    other = rng.integers(-128, 128, (*window.out, outputs)).astype(np.int8 if gives_levels else np.float32)
+    planes, added = (torch.tensor(each).float().permute(2, 0, 1)[None] for each in (x[..., :inputs], other))
+    expected = (
+        integer(planes, added if adds else None) if gives_levels else (integer(planes) + adds * added).relu()
+    )
+
+    rounding = integer.requantisation.rounding
+    assert not rounding or bool(rounding.shift) == ("shift" in ending)
+    relu = None if gives_levels else Activation.of("clamp", {"min": 0.0, "max": None})
+    conv = Conv(window, inputs, pitch, outputs, groups, False, adds, relu, dtype=INT8, rounding=rounding)
+    conv = with_narrow_run(core, replace(conv, out_dtype=INT8 if gives_levels else FLOAT32), integer.weight)
+    rows, shape = (
+        pick.randint(1, window.out[0]),
+        pick.choice([None, *[pick.choice(tile_shapes(core, INT8, conv.narrow_run))] * 3]),
+    )
+    stage = Direct(core, conv, Choice((1, 1), rows, shape))
+    constants = pack_constants(core, integer.requantisation, source.zero, integer.weight.sum((1, 2, 3)))
+    arrays = x, other, np.full(x[0].size, source.zero, np.int8), stage.pack(integer.weight), constants
+    kernel = StripKernel((stage,), 1, rows, together=pick.random() < 0.5)
+    return kernel, arrays, expected[0].permute(1, 2, 0).numpy().astype(other.dtype)
+
+
+GEOMETRIES = [
+    (3, 3, 2, 1, Window((9, 23), (7, 7), (2, 2), (3, 3, 3, 3))),
+    (3, 4, 1, 1, Window((7, 12), (3, 3), (2, 2), (0, 0, 1, 1))),
+    (24, 24, 5, 1, Window((29, 1))),
+    (21, 24, 3, 1, Window((5, 9), (3, 3), (1, 1), (1, 1, 1, 1))),
+    (80, 80, 3, 1, Window((5, 13), (3, 3), (2, 2), (1, 1, 1, 1))),
+    (36, 40, 1, 3, Window((4, 7), (3, 2), (1, 1), (2, 2, 2, 0), (2, 2))),
+    (333, 336, 4, 1, Window((3, 1))),
+    (16, 16, 7, 1, Window((6, 15), (1, 1), (2, 2))),
+]
+ENDINGS = ["", "", "residual", "residual", "shift", "residual shift", "float", "residual float"]
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
+@pytest.mark.parametrize("board", BOARDS)
+def test_direct_layers_match_the_definition(board, seed, tmp_path):
+    profile, rng, pick = profile_of(board), np.random.default_rng(seed), random.Random(f"{board}{seed}")
+    choices = zip(GEOMETRIES, pick.sample([1, 2, 4, 8] * 2, 8), pick.sample(ENDINGS, 8), strict=True)
+    calls = [layer(Core.of(profile), *each, rng, pick) for each in choices]
+    for got, (kernel, _, expected) in zip(run(profile, calls, tmp_path, threads=3), calls, strict=True):
+        assert len(np.unique(expected)) > 10
+        # x86 fuses a float32 result's product with the addition of its residual.
+        is_fused = profile.isa == "x86_64" and got.dtype == np.float32 and kernel.stages[0].has_residual
+        np.testing.assert_allclose(got, expected, 2e-7 * is_fused, 2e-5 * is_fused, err_msg=repr(kernel))
 
 
 def test_a_narrow_run_is_the_longest_that_cannot_overflow():
