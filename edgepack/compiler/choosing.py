@@ -31,7 +31,7 @@ def lower_chooser(values: Values, node: Node) -> None:
     operands, shape = list(map(values.plain, node.inputs)), values.graph.shapes[node.output]
     x, axis = values.graph.shapes[node.inputs[0]], attrs.get("axis", 0)
     if node.op == "gather":
-        var = function.compute(node, lambda *tensors: computes.gather(shape, *tensors, axis), *operands)
+        var = function.compute(node, lambda x, indices: computes.gather(shape, x, indices, axis), *operands)
     elif node.op == "top_indices" and attrs["count"] == 1:
         var = function.compute(
             node, lambda x: computes.index_of_largest(x, axis, core.channel_block), *operands

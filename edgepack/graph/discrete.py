@@ -186,7 +186,7 @@ def assign(b: Builder, x: Operand, axis: int, indices: Sequence[Value | Tensor],
         )
     size, flat = prod(x.shape[axis:end]), (prod(x.shape[:axis]), -1, prod(x.shape[end:]))
     require(size + len(points) <= MAX_WHOLE, f"it indexes over {MAX_WHOLE:,} places")
-    places = sum(column * prod(x.shape[axis + 1 + i : end]) for i, column in enumerate(points.t()))
+    places = points @ torch.tensor([prod(x.shape[place + 1 : end]) for place in range(axis, end)])
     order = torch.arange(size).scatter_reduce(0, places, size + torch.arange(len(points)), "amax")
     both = b.concat([b.reshape(x, flat), b.reshape(new, flat)], 1)
     return b.reshape(b.emit("gather", both, order.view(1, -1, 1), axis=1), x.shape)

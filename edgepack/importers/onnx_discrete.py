@@ -72,7 +72,7 @@ def _suppress(b: Builder, a: Attrs, boxes: Operand, scores: Value | Tensor, *lim
         corners = [b.emit(op, first, half) for op in ("sub", "add")]
     else:
         corners = [b.emit(op, first, second) for op in ("minimum", "maximum")]
-    attrs = {"overlap": float(overlap), "threshold": max(float(threshold), _LOWEST)}
+    attrs: Attrs = {"overlap": float(overlap), "threshold": max(float(threshold), _LOWEST)}
     rows = b.emit("suppress", b.concat(corners, -1), scores, count=min(most, scores.shape[-1]), **attrs)
     note(
         f"{b.layer} always gives {rows.shape[0]:,} rows here. Those after the last box are -1, "

@@ -17,8 +17,10 @@ _KINDS = {"sigmoid tanh tanh": "lstm", "sigmoid tanh": "gru", "tanh": "tanh", "r
 _USUAL = {"LSTM": [b"Sigmoid", b"Tanh", b"Tanh"], "GRU": [b"Sigmoid", b"Tanh"], "RNN": [b"Tanh"]}
 
 
-def _recurrent(op: str, b: Builder, a: Attrs, x: Value, *inputs: Any) -> list[Value]:
-    from_input, from_state, bias, lengths, *rest = (*inputs, *[None] * 5)[:7]
+def _recurrent(
+    op: str, b: Builder, a: Attrs, x: Value, from_input: Tensor, from_state: Tensor, *inputs: Any
+) -> list[Value]:
+    bias, lengths, *rest = (*inputs, *[None] * 5)[:5]
     stored = (from_input, from_state, bias, rest[2])
     require(not any(isinstance(each, Value) for each in stored), "its weights are computed from the input")
     require(rest[2] is None or not rest[2].any(), "peepholes are not supported")

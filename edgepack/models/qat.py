@@ -16,6 +16,7 @@ from edgepack.importers.reparametrised import copy_module
 from edgepack.models.model import Model
 from edgepack.models.rebuild import model_from_graph
 from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import note
 
 _TOLERANCE = 1e-4
 """Of a value's largest entry: room for float32, and a fortieth of a step."""
@@ -55,9 +56,14 @@ def _is_fake_quantiser(module: nn.Module) -> bool:
     return isinstance(module, torch.ao.quantization.FakeQuantizeBase)
 
 
+def _is_observer(module: nn.Module) -> bool:
+    """Each fake quantiser has one too."""
+    return isinstance(module, torch.ao.quantization.ObserverBase)
+
+
 def with_fixed_steps(module: nn.Module) -> nn.Module:
     """The module itself if it has no fake quantisers, else a copy in which they are fixed."""
-    if not any(map(_is_fake_quantiser, module.modules())):
+    if not any(map(_is_observer, module.modules())):
         return module
     module = copy_module(module)
     part: Any
@@ -66,6 +72,12 @@ def with_fixed_steps(module: nn.Module) -> nn.Module:
             unset = part.scale.numel() == 1 and part.scale == 1 and part.zero_point == 0
             fixed = _Unobserved(name) if unset else FixedSteps(part)
             module.set_submodule(name, fixed if part.fake_quant_enabled[0] else nn.Identity())
+    if observers := [
+        name for name, part in module.named_modules(remove_duplicate=False) if _is_observer(part)
+    ]:
+        note("The model has observers, which quantise nothing and are left out. --method int8 quantises it.")
+    for name in observers:
+        module.set_submodule(name, nn.Identity())
     return module
 
 

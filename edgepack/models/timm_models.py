@@ -45,6 +45,7 @@ def from_timm(name: str, pretrained: bool) -> Model:
     folder = Path(os.path.expanduser(name))
     is_local = name.startswith((".", "/", "~")) or ("/" in name and os.path.isdir(folder))
     is_timms = not is_local and "/" not in name
+    model: Model | None
     if is_timms and name.partition(".")[0] not in DEFINED:
         model = _by_package(name, name, pretrained)
     else:
