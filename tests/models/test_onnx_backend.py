@@ -14,7 +14,7 @@ onnx = pytest.importorskip("onnx")
 onnx_rules = pytest.importorskip("edgepack.importers.onnx_rules")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
-LEAST_PASSES = 710
+LEAST_PASSES = 973
 
 
 def as_array(value):
