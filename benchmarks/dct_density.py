@@ -33,11 +33,11 @@ def time_ratios(board: str, channels: int, side: int) -> tuple[list[float], list
     core, runner, rng = Core.of(profile), runner_here(profile), np.random.default_rng(0)
     conv = Conv(Window((side, side), (3, 3), padding=(1, 1, 1, 1)), channels, channels, channels)
     chain = Chain(1, (conv,))
-    dense, case = choose_kernel(core, chain)[0], TuningCase(chain)
-    spectra, bias = case.filters[0]
+    dense, (spectra, bias) = choose_kernel(core, chain)[0], TuningCase(chain).filters[0]
     ratios, chosen = [], []
     for density in DENSITIES:
         kept = rng.random(spectra.shape) < density
+        case = TuningCase(chain)
         case.filters = [(idctn(spectra * kept, axes=(2, 3), norm="ortho"), bias)]
         packed = Chain(1, (replace(conv, dct_nonzeros=int(kept.sum())),))
         ranked = ranked_schedules(core, packed)

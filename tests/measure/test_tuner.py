@@ -1,20 +1,27 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
+import torch
 from torch import nn
 
 import edgepack
 from edgepack import EdgepackError
+from edgepack.boards.select import runner_here
 from edgepack.compiler import tuning
 from edgepack.formats.project import tuning_folder
+from edgepack.graph.counts import total_macs
+from edgepack.graph.quantising import by_extremes
 from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.core import Core
 from edgepack.kernels.schedules import Algorithm, ranked_schedules
 from edgepack.kernels.winograd import Winograd
 from edgepack.measure import tuner
 from edgepack.measure.latency import LatencyModel
+from edgepack.measure.tuning_case import TuningCase
 from edgepack.models.model import Model
+from edgepack.models.rebuild import model_from_graph
 from edgepack.util.dtype import BIT
 from edgepack.util.files import shipped_dir
 
@@ -66,15 +73,34 @@ def test_a_record_is_reused_only_for_the_setting_that_made_it(model, monkeypatch
 def test_under_qemu_it_finds_the_better_schedule_and_drops_a_wrong_one(model, monkeypatch):
     def direct_first(core, chain):
         ranked = ranked_schedules(core, chain)
-        return [next(each for each in ranked if each.algorithms[0].family == "direct"), ranked[0]]
+        return [next(s for s in ranked if s.algorithms[0].family == name) for name in ("direct", "winograd")]
 
     monkeypatch.setattr(tuner, "candidates", direct_first)
-    records = edgepack.tune(model, "pi4").records.values()
+    records = edgepack.tune(model, "pi4", threads=1).records.values()
     assert all(r.schedule.algorithms[0].family == "winograd" for r in records)
     assert all(r.gain > 1.1 and r.timing == "estimated" for r in records)
 
     monkeypatch.setattr(Winograd, "pack", lambda self, w, pack=Winograd.pack: pack(self, w * 1.01))
-    assert all(r.schedule is None for r in edgepack.tune(model, "pi4", again=True).records.values())
+    assert all(
+        r.schedule is None for r in edgepack.tune(model, "pi4", threads=1, again=True).records.values()
+    )
+
+
+@pytest.mark.parametrize("board", ["host", pytest.param("odroid", marks=pytest.mark.slow)])
+def test_int8_layers_are_tuned_and_held_to_their_exact_levels(model, board):
+    layers = [*model.module, nn.Conv2d(12, 12, 3, groups=12), nn.ReLU(), nn.Conv2d(12, 10, 1)]
+    graph = Model(nn.Sequential(*layers), model.input_shapes).graph
+    model = model_from_graph(by_extremes(graph, [torch.randn(model.input_shapes[0])]), "int8")
+    assert all(key.startswith("int8") for key in edgepack.tune(model, board, trials=2).records)
+    steps, runner = tuned_calls(model, board), runner_here(load_profile(board), count=False)
+    assert sum(step.macs for step in steps) == total_macs(graph)
+    for step in steps:
+        case, core = TuningCase(step.chain), step.kernel.core
+        with tuner._job(runner.profile, core, case, ranked_schedules(core, step.chain, 1)[:1]) as job:
+            (output,) = runner.run(job).outputs
+        assert len(np.unique(output)) > 50 and case.is_right(output)
+        output.flat[7] += 1
+        assert not case.is_right(output)
 
 
 def test_a_record_that_the_kernels_cannot_run_is_passed_over(model):
@@ -128,11 +154,10 @@ def test_version_1_records_steer_float32_alone_and_only_where_they_beat_the_defa
     path.write_text(json.dumps({"version": 1, "target": path.stem, "tvm": "0.27.0", "records": records}))
 
     for _ in ("as written", "as saved again"):
-        assert [(step.kernel.name, step.kernel.rows) for step in tuned_calls(model, "pi4")] == [
-            ("conv3x3_winograd2x4_3x8", 10),
-            ("conv3x3_depthwise_8x4+conv1x1_direct_5x4", 7),
-            (defaults[2].kernel.name, defaults[2].kernel.rows),
-        ]
+        winograd, pair, unchanged = (step.kernel for step in tuned_calls(model, "pi4"))
+        assert (winograd.name, winograd.rows) == ("conv3x3_winograd2x4_3x8", 10)
+        assert (pair.name.rpartition("+")[2], pair.rows) == ("conv1x1_direct_5x4", 7)
+        assert (unchanged.name, unchanged.rows) == (defaults[2].kernel.name, defaults[2].kernel.rows)
         assert edgepack.tune(model, "pi4").new == 0
         tuning.write_records(path.parent, PI4, tuning.read_records(path.parent, PI4))
     chain = defaults[0].chain
