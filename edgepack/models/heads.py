@@ -27,7 +27,7 @@ _WANTED = {
     "yolov5": "a first output of shape [1, boxes, 5 + classes]",
     "yolov8": "a first output of shape [1, 4 + classes, boxes]",
     "yolov10": "a first output of shape [1, boxes, 6]",
-    "ssd": "outputs of shapes [1, boxes, 1 + classes] and [1, boxes, 4]",
+    "ssd": "outputs of shapes [1, boxes, 1 + classes] and [1, boxes, 4], or boxes, labels and scores",
 }
 
 
@@ -64,7 +64,7 @@ class _Outputs:
         """The outputs for noise, which show what a shape cannot: units, and whether a head is decoded."""
         noise = torch.rand(self._model.input_shapes[0], generator=torch.Generator().manual_seed(0))
         with torch.no_grad():
-            return [output[0].numpy() for output in run_graph(self._graph, noise)]
+            return [output.squeeze(0).numpy() for output in run_graph(self._graph, noise)]
 
     @property
     def _last_operator(self) -> str | None:
@@ -143,6 +143,8 @@ class _Outputs:
         )
 
     def detect(self) -> Head | None:
+        if head := self._chosen_boxes():
+            return head
         if len(self.shapes) == 2 and all(len(shape) == 3 for shape in self.shapes):
             return self.ssd()
         # The other outputs of a YOLOv5 are its raw maps. Masks are a task that this is not.
@@ -187,6 +189,8 @@ class _Outputs:
         return Head("detect", self.shapes[0][1], 1, self.names, scores, index, boxes)
 
     def ssd(self) -> Head | None:
+        if head := self._chosen_boxes():
+            return head
         if len(self.shapes) != 2 or {shape[:-1] for shape in self.shapes} != {(1, *self.shapes[0][1:2])}:
             return None
         # With three classes both outputs are four wide.
@@ -206,6 +210,26 @@ class _Outputs:
             first_class=1,
             activation="as_given" if _are_chances(scores) else "softmax",
             units=self._units(boxes),
+        )
+
+    def _chosen_boxes(self) -> Head | None:
+        """After a suppression of the model's own: corners, then classes and scores in either order."""
+        if len(self.shapes) != 3 or self.shapes[0][-1:] != (4,):
+            return None
+        cells = prod(self.shapes[0]) // 4
+        if prod(self.shapes[1]) != cells or prod(self.shapes[2]) != cells:
+            return None
+        numbered = [at for at in (1, 2) if _are_whole(self._sample[at])]
+        if len(numbered) != 1:
+            raise EdgepackError(
+                f"{self._model.name} finds nothing in noise, so its outputs cannot be told apart; "
+                "end it before its suppression with --outputs, or give --task none"
+            )
+        index, scores = (Field(at, 0, 1, 1) for at in (numbered[0], 3 - numbered[0]))
+        boxes = self._sample[0].reshape(-1, 4)[self._sample[scores.output].ravel() > 0]
+        self._require(len(boxes) > 0 and _in_order(boxes) >= 0.9, "boxes are not corners")
+        return Head(
+            "detect", cells, 1, self.names, scores, index, Field(0, 0, 4, 1), units=self._units(boxes)
         )
 
     def _yolo_units(self, rows: np.ndarray) -> tuple[float, float]:

@@ -89,6 +89,7 @@ def heads(corners, chances):
         "yolov8 in rows and shares": [np.hstack([centred(corners) / SIDE, chances])],
         "yolov10": [best],
         "ssd": [every, corners / SIDE],
+        "ssd with labels": [corners / SIDE, best[:, 5], best[:, 4]],
         "ssd of logits, boxes first": [corners, np.log(every) + 2],
     }
 
@@ -125,6 +126,7 @@ def suppressed(corners, chances, fit, least, overlap):
         ("yolov8 in rows and shares", "detect", "crop"),
         ("yolov10", "detect", "letterbox"),
         ("ssd", "detect", "stretch"),
+        ("ssd with labels", "detect", "stretch"),
         ("ssd of logits, boxes first", "ssd", "stretch"),
     ],
 )
@@ -180,6 +182,7 @@ def test_a_task_is_not_guessed(shape, classes):
         ("detect", [(CELLS, 8)], "name the head"),
         ("yolov5", [(CELLS, 8)], "not centres and sizes"),
         ("ssd", [(CELLS, 21), (CELLS, 4)], "offsets from anchors"),
+        ("ssd", [(9, 4), (9,), (9,)], "cannot be told"),
         ("find", [(3,)], "--task has 'find'"),
     ],
 )
