@@ -81,7 +81,10 @@ class Direct(ConvStage):
             rounding=conv.rounding,
         )
         vectors = conv.out_channels // conv.groups // core.channel_block
-        self.gemm = Gemm.tiled(core, tile, vectors, self._lines(choice.rows)[1], choice.tile)
+        # Threads that have too few strips to share out share out the panels.
+        shares_panels = conv.groups == 1 and ceil_div(window.out[0], choice.rows) < core.count
+        threads = core.count if shares_panels else 1
+        self.gemm = Gemm.tiled(core, tile, vectors, self._lines(choice.rows)[1], choice.tile, threads)
         self.tile_shapes = self.gemm.shapes
         self.weight_bytes = self.gemm.weight_bytes * (1 if conv.shared else conv.groups)
 

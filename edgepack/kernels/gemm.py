@@ -43,6 +43,8 @@ _LONG_SUM = 2304
 _BLOCK = 512
 _BLOCK_BYTES = 16_384
 """Of weights on ARM: half of the smallest L1."""
+_PANEL_SHARE = 0.6
+"""Of L1. A sum that is scaled has no place to wait between blocks, so a larger panel comes from L2."""
 _FETCHED_BYTES = 1024
 """The prefetches that run ahead of a smaller block's loads reach the next one."""
 _INPUT_LINE_CYCLES, _WEIGHT_LINE_CYCLES = 2.0, 0.5
@@ -60,10 +62,15 @@ class Gemm:
     """Those that the tile could have, cheapest first."""
 
     @classmethod
-    def tiled(cls, core: Core, tile: Tile, vectors: int, pixels: int, shape: Pair | None) -> "Gemm":
-        """With `tile` given this shape if it fits, or else the one that looks cheapest for `pixels` rows."""
+    def tiled(
+        cls, core: Core, tile: Tile, vectors: int, pixels: int, shape: Pair | None, threads: int = 1
+    ) -> "Gemm":
+        """With `tile` given this shape if it fits, or else the one that looks cheapest for `pixels` rows.
+
+        The panels are dealt to this many threads.
+        """
         tile = replace(tile, narrow=tile.narrow if scheme_of(core, tile.dtype) == WIDENING else 1)
-        shapes = _ranked_shapes(core, tile, vectors, pixels)
+        shapes = _ranked_shapes(core, tile, vectors, pixels, threads)
         rows, width = shape if shape and _fits(core, tile, shape) else shapes[0]
         return cls(core, replace(tile, rows=rows, vectors=min(width, vectors)), vectors, shapes)
 
@@ -276,7 +283,7 @@ def tile_shapes(core: Core, dtype: DType = FLOAT32, narrow: int = 1) -> list[Pai
 
 
 @cache
-def _ranked_shapes(core: Core, tile: Tile, vectors: int, pixels: int) -> list[Pair]:
+def _ranked_shapes(core: Core, tile: Tile, vectors: int, pixels: int, threads: int) -> list[Pair]:
     """The shapes that `tile` could take, cheapest first."""
     line = LINE_BYTES // core.vector_bytes
     costs = (_INPUT_LINE_CYCLES / line, _WEIGHT_LINE_CYCLES / line) if core.is_arm else (0.02, 0.02)
@@ -287,15 +294,17 @@ def _ranked_shapes(core: Core, tile: Tile, vectors: int, pixels: int) -> list[Pa
         rows, width = shape
         # Each panel reads all the inputs again, and each row of tiles all the weights.
         inputs = pixels * ceil_div(vectors, width) / sum_lanes(core, tile.dtype)
-        reloads = steps * (costs[0] * inputs + costs[1] * vectors * ceil_div(pixels, rows))
-        return _cycles(core, replace(tile, rows=rows, vectors=width), vectors, pixels) + reloads
+        is_evicted = tile.is_scaled and steps * width * core.vector_bytes > _PANEL_SHARE * core.l1_bytes
+        reloads = steps * (costs[0] * inputs + costs[not is_evicted] * vectors * ceil_div(pixels, rows))
+        busiest = min(1, ceil_div(ceil_div(vectors, width), threads) * width / vectors)
+        return (_cycles(core, replace(tile, rows=rows, vectors=width), vectors, pixels) + reloads) * busiest
 
     shapes = tile_shapes(core, tile.dtype, tile.narrow)
     return sorted(((r, v) for r, v in shapes if r <= pixels and v <= vectors), key=cycles)
 
 
 def emit_tile(b: Builder, tile: Tile, *pointers: Ptr) -> None:
-    """From a, w, c and, as far as the tile has them, the bias, the residual, constants and what it fetches."""
+    """From a, w, c and, as far as the tile has them, its bias, residual, constants and what it fetches."""
     if b.core.is_arm:
         b.call(*neon.microkernel(b.core, tile), *pointers)
     else:

@@ -28,7 +28,7 @@ def _seen_as(value: Expr, bits: int) -> Expr:
 
 
 def _signs(lanes: int) -> Expr:
-    """Of every byte. If LLVM 22 sees their value, it turns the broadcast into a shuffle that it never finishes."""
+    """Of every byte. If LLVM 22 sees their value, it never finishes selecting the broadcast's instructions."""
     real = tirx.reinterpret(f"float32x{lanes}", splat(-0x7F7F7F80, lanes, "int32"))
     return tirx.reinterpret(
         f"int32x{lanes}", tirx.call_llvm_pure_intrin(real.ty, "llvm.arithmetic.fence", real)

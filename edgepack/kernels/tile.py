@@ -24,8 +24,8 @@ _WITH_DOT = ("cortex-a55", "cortex-a510", "cortex-a520", "cortex-a75")
 class Tile:
     """c[i] = clamp(bias + residual[i] + the sum over taps and k < run of a[i * lda + tap + k] * w[tap, k])
 
-    The residual is added last, and may be c. Sums of integers have 32 bits, and wrap. With a bias, which is
-    then the channels' constants of `requantise`, they are scaled: to levels by a `rounding`, or else to float32.
+    The residual is added last, and may be c. Sums of integers have 32 bits, and wrap. Given a bias, which is
+    then the channels' constants of `requantise`, they are scaled: to levels by a `rounding`, or to float32.
     """
 
     rows: int
