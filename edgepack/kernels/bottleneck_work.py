@@ -13,11 +13,6 @@ from edgepack.kernels.sliced import total, with_table
 if TYPE_CHECKING:
     from edgepack.kernels.bottleneck import Bottleneck
 
-_BURST = 0.6
-"""The share of a phase in which its lines move: of tiles that read the same, the first fetches all."""
-_CROWDED = 0.6
-"""Of the cache. Beyond this the flows' own distances account for their misses."""
-
 
 class _Accounts:
     """Sizes are in bytes, and those of flows are of the whole call."""
@@ -50,20 +45,16 @@ class _Accounts:
     def evicted(self) -> Flow:
         """A cache that picks its victims at random loses some of the scratch to whatever streams through."""
         kernel, core = self.kernel, self.kernel.core
-        share = min(_CROWDED, self.scratch * (1 if kernel.together else core.count) / core.cache_bytes)
+        share = min(1, self.scratch * (1 if kernel.together else core.count) / core.cache_bytes)
         streamed = (self.inputs + self.outputs) * (1 - 1 / kernel.strips)
-        size = streamed * share / (1 - share) * core_table(core.name).memory.l2.random
+        size = streamed * share * core_table(core.name).memory.l2.random
         return Flow("own", True, size, math.inf)
 
     def phase(self, counts: Mapping[Family, float], units: float, flows: list[Flow]) -> Phase:
         kernel = self.kernel
         rounds = kernel.strips * kernel.chunks if kernel.together else 1
         each = tuple(
-            Flow(*flow[:2], flow.size / rounds, *flow[3:5], flow.during * _BURST, True)
-            if flow.kind != "weights"
-            else flow._replace(size=flow.size / rounds, is_prefetched=True)
-            for flow in flows
-            if flow.size > 0
+            flow._replace(size=flow.size / rounds, is_prefetched=True) for flow in flows if flow.size > 0
         )
         counts = {family: count / rounds for family, count in counts.items()}
         return Phase(counts, units if kernel.together else self.pieces, each, rounds)

@@ -17,6 +17,8 @@ from tvm import tirx
 from edgepack.graph.window import Window
 from edgepack.hardware.core import Core, ceil_div
 from edgepack.hardware.cost import Family
+from edgepack.hardware.pipeline import core_table
+from edgepack.hardware.timing import LINE_BYTES
 from edgepack.kernels.activations import VectorMath
 from edgepack.kernels.builder import Builder, Expr, Ptr, splat, within
 from edgepack.kernels.integer_math import IntegerMath
@@ -144,11 +146,24 @@ class Sliding(Stage):
         each = per_move * (loads + 1) + 1 + self.finish_instructions + tap_rows * taps
         return each * window.out[1] * self.in_pitch / self.lanes
 
+    def _rereads(self) -> list[tuple[float, float]]:
+        """Of a row: the window's rows that it shares with the one before, and each line for each vector.
+
+        A tile's lines lie a pixel apart. If that is a large power of two, they crowd a few of L1's sets.
+        """
+        core, tap_rows = self.core, self.window.kernel[0]
+        row, pitch = self.in_bytes(self.in_row), self.in_bytes(self.in_pitch)
+        way = core.l1_bytes // core_table(core.name).memory.l1.ways
+        lines = tap_rows * self.window.extent(1, self.tile) + self.tile
+        turns = min(pitch, LINE_BYTES) / self.in_bytes(self.lanes)
+        return [
+            (row * max(0, tap_rows - self.window.stride[0]), tap_rows * row + self.out_bytes(self.out_row)),
+            (row * tap_rows * (turns - 1), lines * max(math.gcd(pitch, way), min(pitch, LINE_BYTES))),
+        ]
+
     def passes(self, rows: int, together: bool) -> list[Pass]:
         counts: Mapping[Family, float] = {"window": rows * self.row_instructions()}
-        tap_rows, row = self.window.kernel[0], self.in_bytes(self.in_row)
-        again = rows * row * max(0, tap_rows - self.window.stride[0])
-        return [Pass(rows, self.emit_row, counts, [(again, tap_rows * row + self.out_bytes(self.out_row))])]
+        return [Pass(rows, self.emit_row, counts, [(rows * size, since) for size, since in self._rereads()])]
 
 
 @dataclass

@@ -9,8 +9,9 @@ from edgepack.compiler import joining
 from edgepack.kernels import bottleneck
 from edgepack.kernels.bottleneck import Bottleneck
 from edgepack.kernels.schedules import ranked_schedules
-from tests.kernels.harness import BOARDS_AND_SEEDS, batch_norm, check
+from tests.kernels.harness import BOARDS_AND_SEEDS, Lambda, batch_norm, check, check_int8
 from tests.kernels.test_convolutions import ACTIVATIONS, CHANNELS, geometry, with_epilogue
+from tests.kernels.test_windows import WITH_DOTS, in_levels
 
 
 @pytest.fixture
@@ -51,3 +52,18 @@ def test_any_geometry(board, seed, always_fused):
     assert len(fused) == len(cases) - 1
     assert any(kernel.rows < kernel.height for kernel in fused)
     assert any(kernel.chunks > 1 for kernel in fused)
+
+
+@pytest.mark.parametrize(("board", "seed"), WITH_DOTS)
+def test_levels(board, seed, always_fused):
+    rng, cases = random.Random(seed), []
+    for wide, outputs in [(18, 5), (75, None), (40, 24)]:
+        (options, size), channels = geometry(rng), rng.choice(CHANNELS[:9])
+        layers = block(rng, nn.Conv2d(channels, wide, 1), options, outputs)
+        cases.append(in_levels((layers, (rng.choice([1, 2]), channels, *size))))
+    options = {"kernel_size": 3, "padding": 1}
+    residual = Lambda(lambda x, layers: x + layers(x), block(rng, nn.Conv2d(12, 72, 1), options, 12))
+    cases.append(in_levels((residual, (1, 12, 14, 9))))
+    cases.append((block(rng, nn.Conv2d(3, 30, 3, 2, 1), options, 16), (1, 3, 23, 41)))
+    kernels = [step.kernel for step in check_int8(board, cases, seed).network.steps]
+    assert sum(isinstance(kernel, Bottleneck) for kernel in kernels) == len(cases)
