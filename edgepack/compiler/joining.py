@@ -12,6 +12,9 @@ from edgepack.kernels.schedules import Chain, default_schedule, schedule_cost
 if TYPE_CHECKING:
     from edgepack.compiler.convolutions import Filters
 
+_FUSING_MARGIN = 1.05
+"""Where the times are this near, the kernel that keeps the wide maps out of memory wins."""
+
 
 class Layers(NamedTuple):
     """Those of one kernel."""
@@ -49,7 +52,7 @@ def fusing_pays(core: Core, fused: Chain, apart: list[Chain]) -> bool:
     def cost(chain: Chain) -> float:
         return schedule_cost(core, chain, default_schedule(core, chain))
 
-    return cost(fused) < sum(map(cost, apart))
+    return cost(fused) < _FUSING_MARGIN * sum(map(cost, apart))
 
 
 def joined(

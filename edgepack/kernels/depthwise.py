@@ -61,7 +61,7 @@ class Depthwise(ConvStage, Sliding):
             core.is_arm
             and window_tile.spare_pointers(core, tap_rows) >= 0
             and tap_rows * taps <= _STRAIGHT_TAPS
-            and not (self.is_integer and (rounding is None or rounding.shift or conv.residual))
+            and not (self.is_integer and (rounding is None or conv.residual))
         )
         self.reads_zeros = self.is_straight or self.is_integer
         self.sums_rows_apart = tap_rows * taps > LONG_WINDOW and not self.is_integer
@@ -232,7 +232,7 @@ class Depthwise(ConvStage, Sliding):
             pointers = [target, strip.weights + site.channel * self.filter_words, strip.bias + site.channel]
             sources = [row + self.offset(site) + -self.window.padding[1] * self.in_pitch for row in rows]
             pointers += [*sources, *[strip.zeros] * tile.reads_padding, *self._ahead(site, target, sources)]
-            b.call(*window_tile.microkernel(self.core, tile), *pointers)
+            b.call(*window_tile.microkernel(self.core, tile), *pointers, *[strip.constants] * tile.shifts)
             if not self._is_clamped:
                 places = [target + i * self.out_pitch for i in range(len(columns))]
                 for place, value in zip(

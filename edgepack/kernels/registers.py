@@ -27,7 +27,7 @@ class Place(NamedTuple):
     pointer: str
     offset: int
     size: int = 16
-    """Bytes: 8 or 16."""
+    """Bytes: 8, 16, or 2 that fill every lane."""
 
 
 class Constant(NamedTuple):
@@ -92,7 +92,12 @@ class _Assembler:
 
     def transfer(self, verb: str, register: Register, place: Place) -> None:
         """`ld` or `st`. Where a whole vector's load stops the core for two cycles, it comes in halves."""
-        if self.splits and verb == "ld" and place.size == 16:
+        if place.size == 2:
+            lanes = f"{{v{register.v}.8h}}" if self.is_64_bit else f"{{d{register.d}[], d{register.high}[]}}"
+            self.code.append(
+                f"{'ld1r' if self.is_64_bit else 'vld1.16'} {lanes}, {self.address(place, range(1))}"
+            )
+        elif self.splits and verb == "ld" and place.size == 16:
             half, reach = next(self.halves), range(0, 1 << 15, 8)
             self.code.append(f"ldr d{register.d}, {self.address(place, reach[:-1])}")
             self.code.append(f"ldr {half}, {self.address(place._replace(offset=place.offset + 8), reach)}")
@@ -158,7 +163,7 @@ class _Cache:
 
     def admit(self, value: Place | Constant, step: int) -> bool:
         """Unless every register is needed by then."""
-        width = self.per_register if value.size == 16 else 1
+        width = 1 if value.size == 8 else self.per_register
 
         def idleness(slots: range) -> tuple[float, int]:
             uses = (self.uses[self.held[slot]] for slot in slots)

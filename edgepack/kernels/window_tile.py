@@ -19,6 +19,7 @@ from edgepack.hardware.pipeline import core_table, loop_cycles
 from edgepack.kernels.instruction import Code, decoded, scheduled
 from edgepack.kernels.neon import inline_assembly
 from edgepack.kernels.registers import Constant, Operand, Place, Step, Variable, assembly
+from edgepack.kernels.requantise import OFFSET_AT
 from edgepack.kernels.window import Columns
 from edgepack.nn.integer import HIGH, LOW, Rounding
 
@@ -31,6 +32,8 @@ _OPERATIONS = {
     "bytes_add": ("smlal v{0.v}.8h, v{1.v}.8b, v{2.v}.8b", "vmlal.s8 q{0.v}, d{1.d}, d{2.d}"),
     "add_low": ("saddw v{0.v}.4s, v{1.v}.4s, v{2.v}.4h", "vaddw.s16 q{0.v}, q{1.v}, d{2.d}"),
     "add_high": ("saddw2 v{0.v}.4s, v{1.v}.4s, v{2.v}.8h", "vaddw.s16 q{0.v}, q{1.v}, d{2.high}"),
+    "shift": ("sqshl v{0.v}.4s, v{0.v}.4s, #", "vqshl.s32 q{0.v}, q{0.v}, #"),
+    "offset": ("sqadd v{0.v}.8h, v{0.v}.8h, v{1.v}.8h", "vqadd.s16 q{0.v}, q{0.v}, q{1.v}"),
     "scale": ("sqrdmulh v{0.v}.4s, v{0.v}.4s, v{1.v}.4s", "vqrdmulh.s32 q{0.v}, q{0.v}, q{1.v}"),
     "narrow_low": ("sqxtn v{0.v}.4h, v{0.v}.4s", "vqmovn.s32 d{0.d}, q{0.v}"),
     "narrow_high": ("sqxtn2 v{0.v}.8h, v{1.v}.4s", "vqmovn.s32 d{0.high}, q{1.v}"),
@@ -52,12 +55,15 @@ _SAMPLE = 7
 
 def spare_pointers(core: Core, rows: int) -> int:
     """That a window of so many rows leaves for prefetches. If negative, it can have no tile."""
-    return (13 if core.isa == "aarch64" else 9) - 4 - rows
+    return (13 if core.isa == "aarch64" else 10) - 5 - rows
 
 
 @dataclass(frozen=True)
 class WindowTile:
-    """Its pointers are to the first output, the weights, the bias, column 0 of each row, and some padding."""
+    """Its pointers are to the first output, the weights, the bias and column 0 of each row.
+
+    As far as it needs them, there follow some padding, what it fetches, and the layer's constants.
+    """
 
     rows: int
     columns: Columns
@@ -74,6 +80,10 @@ class WindowTile:
     """For each further pointer, how many lines it prefetches, and the bytes between them."""
 
     @property
+    def shifts(self) -> bool:
+        return bool(self.rounding and self.rounding.shift)
+
+    @property
     def reads_padding(self) -> bool:
         return bool(self.rounding) and any(None in taps for taps in self.columns)
 
@@ -82,8 +92,10 @@ class _Writer:
     def __init__(self, core: Core, tile: WindowTile) -> None:
         self.core, self.tile, self.taps = core, tile, len(tile.columns[0])
         bank = "x" if core.isa == "aarch64" else "r"
-        self.pointers = [f"{bank}{i}" for i in range(3 + tile.rows + tile.reads_padding + len(tile.fetch))]
-        self.target, self.weights, self.constants, *self.sources = self.pointers
+        self.pointers = [
+            f"{bank}{i}" for i in range(3 + tile.rows + tile.reads_padding + len(tile.fetch) + tile.shifts)
+        ]
+        self.target, self.weights, self.bias, *self.sources = self.pointers
         self.size = 8 if tile.rounding else 16
         self.zipped: dict[tuple[int, int], tuple[Operand, Operand]] = {}
 
@@ -97,7 +109,7 @@ class _Writer:
 
     def start(self, total: Variable, offset: int) -> Step:
         """From the bias. Out of order, a load takes no time from the arithmetic."""
-        bias = Place(self.constants, offset)
+        bias = Place(self.bias, offset)
         return self.step("copy", total, bias) if self.core.in_order else Step("load", (total, bias))
 
     def floats(self, columns: tuple[int | None, ...], total: Variable) -> Iterator[Step]:
@@ -112,7 +124,7 @@ class _Writer:
 
     def runs(self, columns: tuple[int | None, ...], low: Variable, high: Variable) -> Iterator[Step]:
         inputs = [self.input(row, column) for row in range(self.tile.rows) for column in columns]
-        before: tuple[Operand, Operand] = Place(self.constants, 0), Place(self.constants, 32)
+        before: tuple[Operand, Operand] = Place(self.bias, 0), Place(self.bias, 32)
         for first in range(0, len(inputs), self.tile.run):
             part = Variable()
             for tap, value in enumerate(inputs[first : first + self.tile.run], first):
@@ -154,10 +166,14 @@ class _Writer:
         """The constants are as `requantise` packs them."""
         high = Variable()
         yield from (self.dots if self.tile.dots else self.runs)(columns, low, high)
-        yield self.step("scale", low, Place(self.constants, 16))
-        yield self.step("scale", high, Place(self.constants, 48))
+        for each in (low, high) if rounding.shift else ():
+            yield self.step("shift", each, suffix=rounding.shift)
+        yield self.step("scale", low, Place(self.bias, 16))
+        yield self.step("scale", high, Place(self.bias, 48))
         yield self.step("narrow_low", low)
         yield self.step("narrow_high", low, high)
+        if rounding.shift:
+            yield self.step("offset", low, Place(self.pointers[-1], OFFSET_AT, 2))
         yield self.step("round", low, suffix=rounding.fraction)
         for operation, bound, limit in (("max_bytes", rounding.low, LOW), ("min_bytes", rounding.high, HIGH)):
             if bound != limit:
@@ -179,7 +195,7 @@ class _Writer:
             timed += [(start + i, step) for i, step in enumerate(steps)]
             start += max([period, *(i + 1 for i, step in enumerate(steps) if step.text.startswith("zip"))])
         for pointer, (lines, step) in zip(
-            self.sources[tile.rows + tile.reads_padding :], tile.fetch, strict=True
+            self.sources[tile.rows + tile.reads_padding :], tile.fetch, strict=False
         ):
             timed += [
                 (start * i / lines, Step("prefetch", (Place(pointer, i * step),))) for i in range(lines)

@@ -17,10 +17,10 @@ from tests.kernels.test_convolutions import ACTIVATIONS, CHANNELS, geometry
 WITH_DOTS = [*BOARDS_AND_SEEDS, ("pi5", 3)]
 
 
-def in_levels(case, zero=-9):
+def in_levels(case, zero=-9, scale=0.02):
     """A network's last layer would give floats."""
     module, shape = case
-    return Lambda(lambda x, layer: torch.ops.edgepack.quantise(layer(x), 0.02, zero), module), shape
+    return Lambda(lambda x, layer: torch.ops.edgepack.quantise(layer(x), scale, zero), module), shape
 
 
 def peaked(channels, kernel, stride, others):
@@ -48,12 +48,19 @@ def test_depthwise(board, seed):
     for kernel, others in [(3, 127), (3, 32), (3, 16), (5, 32)]:
         layer = nn.Sequential(peaked(25, kernel, rng.choice([1, 2]), others), rng.choice(ACTIVATIONS)())
         cases.append(in_levels((layer, (1, 25, rng.randrange(1, 7), rng.randrange(1, 70)))))
+    # On a grid this fine the sums are shifted left. The filters are faint, so that few outputs saturate.
+    layer = peaked(8, rng.choice([3, 5]), 1, 0)
+    layer.weight.data[1:] /= 200
+    layer.bias.data /= 1000
+    cases.append(in_levels((layer, (1, 8, 9, 30)), 7, 2e-5))
     pools = nn.MaxPool2d(3, 2, 1), rng.choice([nn.MaxPool2d(2, ceil_mode=True), nn.AvgPool2d(3, 1, 1)])
     for pool, channels in zip(pools, (64, 21), strict=True):
         layers = nn.Sequential(nn.Conv2d(channels, channels, 1, groups=channels), pool)
         cases.append(in_levels((layers, (1, channels, 7, 19))))
     steps = check_int8(board, cases, seed).network.steps
-    assert {2, 5, 9} <= {step.kernel.stages[0].conv.narrow_run for step in steps if step.chain}
+    convs = [step.kernel.stages[0].conv for step in steps if step.chain]
+    assert {2, 5, 9} <= {conv.narrow_run for conv in convs}
+    assert any(conv.rounding and conv.rounding.shift for conv in convs)
     assert any(step.kernel.name == "max_pool3x3" and step.dtype == INT8 for step in steps)
 
 
