@@ -38,6 +38,8 @@ from edgepack.util.dtype import INT8
 _MIDDLE_SHARE = 0.3
 """Of the cache, for the depthwise layer's outputs of one round."""
 _BAND_BLOCKS = (1, 2, 3, 4, 5, 6, 8, 9, 10, 12, 16, 18, 24)
+_LARGEST_RING = 1.5
+"""That is tried, in sizes of L1."""
 _DEEPEST_CHUNK = 1024
 """Channels. A much longer sum passes through its target, which here holds the chunks before."""
 _USUAL_ROWS = 4
@@ -104,7 +106,7 @@ def _expansion(
         for held, at_once in ways
         for band in sorted(bands)
         if (band, at_once) == (min(bands), 1)
-        or first.out_dtype.nbytes(held * window.size[1] * band) <= 1.1 * core.l1_bytes
+        or first.out_dtype.nbytes(held * window.size[1] * band) <= _LARGEST_RING * core.l1_bytes
     ]
     return _cheapest([_kernel(each, convs, batch, rows, together, None) for each in options], 0).expansion
 
