@@ -93,7 +93,13 @@ class Contest:
     def run(self, entrant: Entrant, bundle: Bundle, runner: Runner, threads: int) -> list[float]:
         """The milliseconds of each inference, if the runner takes any, once the outputs are found right."""
         result = runner.run(Job.of(bundle, self.inputs, threads=threads, runs=RUNS, warmup=WARMUP))
-        verify(self._model(entrant.precision), self.inputs, result.outputs, result.trace)
+        verify(
+            self._model(entrant.precision),
+            self.inputs,
+            result.outputs,
+            result.trace,
+            bundle.manifest.in_halves,
+        )
         return result.samples_ms
 
     def time_peer(self, task: peers.Task, threads: int) -> list[float]:

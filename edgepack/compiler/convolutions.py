@@ -1,7 +1,7 @@
 """From convolution and dense layers, plain or compressed, to chains of kernels with packed weights."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -24,10 +24,11 @@ from edgepack.kernels.frequency import few_nonzeros
 from edgepack.kernels.requantise import pack_constants
 from edgepack.kernels.schedules import Chain, choose_kernel
 from edgepack.kernels.strips import SUM_BITS, Conv, ConvStage
+from edgepack.kernels.tile import has_halves
 from edgepack.kernels.winograd_transforms import sum_bits
 from edgepack.nn.integer import IntegerConv, IntegerLayer, Rounding
 from edgepack.util.digests import array_digest
-from edgepack.util.dtype import FLOAT32, INT8, DType
+from edgepack.util.dtype import FLOAT16, FLOAT32, INT8, DType
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,14 @@ class Filters:
     table: np.ndarray | None = None
     rectifies: bool = False
     """Its levels stand for no negative number."""
+    halved: bool = False
+    """Halves hold its weights exactly."""
+    real: DType = FLOAT32
+    """What it computes in, unless in integers."""
 
     @property
     def dtype(self) -> DType:
-        return INT8 if self.integer else FLOAT32
+        return INT8 if self.integer else self.real
 
     @property
     def rounding(self) -> Rounding | None:
@@ -63,7 +68,7 @@ class Filters:
 
     @property
     def out_dtype(self) -> DType:
-        return INT8 if self.rounding else FLOAT32
+        return INT8 if self.rounding else self.real
 
     @property
     def is_linear(self) -> bool:
@@ -193,9 +198,12 @@ def _chain(core: Core, batch: int, factors: list[Filters], pitch: int, residual:
                 conv, dtype=INT8, out_dtype=factor.out_dtype, rounding=factor.rounding, table=has_table
             )
             conv = replace(conv, sum_bits=max(SUM_BITS, sum_bits(factor.integer)))
+        elif factor.halved:
+            widens = factor.real != FLOAT16 and not factor.depthwise
+            conv = replace(conv, dtype=factor.real, out_dtype=factor.real, widens=widens)
         convs.append(with_narrow_run(core, with_safe_run(conv, factor.weight), factor.weight))
         pitch = factor.out_channels
-    if len(convs) == 1 and convs[0].groups == 1 and not factors[0].integer:
+    if len(convs) == 1 and convs[0].groups == 1 and not (factors[0].integer or factors[0].halved):
         convs = [replace(convs[0], dct_nonzeros=few_nonzeros(factors[0].weight))]
     return Chain(batch, tuple(convs))
 
@@ -221,14 +229,15 @@ def _packed_bias(core: Core, factor: Filters) -> np.ndarray:
         widened = replace(factor.integer.requantisation, bias=factor.bias, multiplier=factor.scale)
         sums = np.resize(factor.weight.sum((1, 2, 3), np.int64), factor.out_channels)
         return pack_constants(core, widened, factor.integer.zero, sums, factor.table)
-    return (
-        np.zeros(factor.out_channels, np.float32) if factor.bias is None else factor.bias.astype(np.float32)
-    )
+    return (np.zeros(factor.out_channels) if factor.bias is None else factor.bias).astype(factor.real.word)
 
 
 class Convolutions:
-    def __init__(self, values: Values, tuning: Tuning, lower: Callable[[Node], None]) -> None:
-        self._values, self._tuning, self._lower = values, tuning, lower
+    def __init__(
+        self, values: Values, tuning: Tuning, lower: Callable[[Node], None], halved: Set[str]
+    ) -> None:
+        """`halved` has the outputs of the layers whose weights were halves."""
+        self._values, self._tuning, self._lower, self._halved = values, tuning, lower, halved
         self._core: Core = values.core
         self._bases: dict[tuple[object, ...], Constant] = {}
         self._widths: dict[int, int] = {}
@@ -241,8 +250,11 @@ class Convolutions:
         nodes, factors, epilogue = self._collect(node, -1 if on_rows else 1)
         factors = _aligned(factors, self._core)
 
+        in_halves = factors[0].dtype == FLOAT16
         if on_rows:
             source, pitch = values.plain(node.inputs[0]), shape[-1]
+        elif in_halves:
+            source, pitch = values.halves(node.inputs[0], may_be_tight=factors[0].groups == 1)
         elif factors[0].groups == 1:
             source, pitch = values.pixels(node.inputs[0])
         else:
@@ -250,14 +262,18 @@ class Convolutions:
         chain = _chain(self._core, form.batch, factors, pitch, epilogue.residual is not None)
         kernel, tuned = choose_kernel(self._core, chain, self._tuning)
 
-        operands = [source, values.image(epilogue.residual) if epilogue.residual else "zeros", "zeros"]
+        operands = [source, "zeros", "zeros"]
+        if epilogue.residual:
+            operands[1] = (
+                values.halves(epilogue.residual)[0] if in_halves else values.image(epilogue.residual)
+            )
         if (first := factors[0].integer) and first.zero and kernel.launch.zeros_bytes:
             operands[2] = self._border(first.zero, kernel.launch.zeros_bytes)
         for stage, factor in zip(kernel.stages, factors, strict=True):
             assert isinstance(stage, ConvStage)
             weights = Constant(partial(_packed_weights, stage, factor))
             if factor.shared:
-                weights = self._bases.setdefault((factor.shared, stage.packing), weights)
+                weights = self._bases.setdefault((factor.shared, stage.weight_dtype, stage.packing), weights)
             operands += [weights, Constant(partial(_packed_bias, self._core, factor))]
         step = Step(
             kernel,
@@ -282,7 +298,7 @@ class Convolutions:
             values.call(step, operands, inner)
             values.rearrange(epilogue.output, values.origins(inner)[: out_shape[1]])
         else:
-            values.call(step, operands, epilogue.output)
+            values.call(step, operands, epilogue.output, in_halves)
 
     def _border(self, zero: int, size: int) -> Constant:
         """A row of padding. Layers with one zero point share the longest that any needs."""
@@ -297,7 +313,12 @@ class Convolutions:
         def layer(each: Node) -> Layers:
             epilogue = find_epilogue(values, each, self._lower, axis)
             *leading, last = _factors(values.graph, each)
-            return Layers([each, *epilogue.nodes], [*leading, last.folding(epilogue)], epilogue)
+            factors = [*leading, last.folding(epilogue)]
+            if each.output in self._halved and (epilogue.scale == 1).all():
+                # A dense layer waits for its weights, and not for arithmetic, so it keeps its precision.
+                real = FLOAT16 if has_halves(core) and form_of(values.graph, each).on_images else FLOAT32
+                factors = [replace(factor, halved=True, real=real) for factor in factors]
+            return Layers([each, *epilogue.nodes], factors, epilogue)
 
         def chain(layers: Layers, pitch: int) -> Chain:
             batch = form_of(values.graph, node).batch

@@ -67,7 +67,8 @@ def joined(
             return None
         # An integer layer's second input is its residual.
         is_ready = bool(after.integer) == bool(node.integer) and all(map(values.is_done, after.inputs[1:]))
-        return layer(after) if is_ready and after.inputs[0] == last.epilogue.output else None
+        found = layer(after) if is_ready and after.inputs[0] == last.epilogue.output else None
+        return found if found and found.factors[0].real == last.factors[0].real else None
 
     first = layer(node)
     second = following(first)

@@ -12,12 +12,15 @@ from edgepack.compiler.values import Values
 from edgepack.graph.forms import kind_of
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.integer_form import integer_form, with_real_weights
+from edgepack.graph.stored import is_halved
 from edgepack.hardware.core import Core
 
 
 def lower(original: Graph, core: Core, tuning: Tuning) -> Network:
     """Nothing is compiled or packed yet."""
-    graph = simplify(with_real_weights(integer_form(original)))
+    stored = integer_form(original)
+    graph = simplify(with_real_weights(stored))
+    halved = {node.output for node in stored.nodes if is_halved(stored, node)}
     check_widths(graph)
     function = RelaxFunction(core)
     values = Values(graph, core, function)
@@ -32,7 +35,7 @@ def lower(original: Graph, core: Core, tuning: Tuning) -> Network:
         else:
             operators.lower(node)
 
-    convolutions, operators = Convolutions(values, tuning, lower_node), Operators(values)
+    convolutions, operators = Convolutions(values, tuning, lower_node, halved), Operators(values)
 
     def output(name: str) -> Var:
         var = values.plain(name)

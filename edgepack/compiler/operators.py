@@ -25,6 +25,7 @@ from edgepack.kernels.builder import Expr
 from edgepack.kernels.schedules import single_kernel
 from edgepack.kernels.window import AveragePool, MaxPool
 from edgepack.nn.choosing import CHOOSERS
+from edgepack.util.dtype import FLOAT16
 
 _IMAGE_AXES = {0: 0, 2: 1, 3: 2}
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
@@ -297,18 +298,18 @@ class Operators:
             self._slide(node, window)
 
     def _slide(self, node: Node, window: Window) -> None:
-        layer, attrs = (
-            (self.core, window, self.core.padded(self.shapes[node.output][1], node.dtype)),
-            node.attrs,
-        )
+        halves = self.values.get(node.inputs[0], "half") if "max" in node.op else None
+        dtype, attrs = node.dtype if halves is None else FLOAT16, node.attrs
+        layer = self.core, window, self.core.padded(self.shapes[node.output][1], dtype)
         counted = tuple(attrs["padding"]) if attrs.get("count_include_pad") else (0, 0, 0, 0)
         stage = (
-            MaxPool(*layer, dtype=node.dtype)
+            MaxPool(*layer, dtype=dtype)
             if "max" in node.op
             else AveragePool(*layer, counted, attrs.get("divisor"))
         )
-        step = Step(single_kernel(stage, self.shapes[node.output][0]), "pool", [node], dtype=node.dtype)
-        self.values.call(step, [self.values.image(node.inputs[0]), *["zeros"] * 4], node.output)
+        step = Step(single_kernel(stage, self.shapes[node.output][0]), "pool", [node], dtype=dtype)
+        source = self.values.image(node.inputs[0]) if halves is None else halves
+        self.values.call(step, [source, *["zeros"] * 4], node.output, halves is not None)
 
     def adaptive_pool(self, node: Node) -> None:
         (height, width), (rows, columns) = self.shapes[node.inputs[0]][2:], self.shapes[node.output][2:]

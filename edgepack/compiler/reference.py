@@ -1,6 +1,6 @@
 """What a program's outputs are held against: the model in float64, and how far rounding may move it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +20,8 @@ from edgepack.util.dtype import FLOAT32
 
 _JITTER = 2**-19
 """32 roundings of float32: room for another order of a sum, and for polynomials."""
+_HALF_JITTER = 2**-10
+"""Two roundings of float16, of a channel's largest value. Winograd's algorithm gets twice that."""
 _BAND_VALUES = 1 << 24
 
 
@@ -71,17 +73,22 @@ def _may_use_winograd(graph: Graph, node: Node) -> bool:
     return form.window.kernel != (1, 1) and (form.in_channels > form.groups or form.groups == 1)
 
 
-def rounded_outputs(graph: Graph, inputs: list[Tensor], traced: Trace, seed: int) -> list[Tensor]:
-    """By PyTorch in float32, with every value jittered as another right implementation might round it."""
+def rounded_outputs(
+    graph: Graph, inputs: list[Tensor], traced: Trace, seed: int, halves: Set[str] = frozenset()
+) -> list[Tensor]:
+    """By PyTorch in float32, with every value jittered as another right implementation might round it.
+
+    `halves` has the outputs of the layers that compute in float16.
+    """
     generator, whole = torch.Generator().manual_seed(seed), whole_values(graph)
 
     def jittered(x: Tensor, size: Tensor) -> Tensor:
         noise = torch.empty(x.shape).uniform_(-_JITTER, _JITTER, generator=generator)
         return noise.mul_(size.nan_to_num(0, 0, 0)).add_(x)
 
-    def spread(x: Tensor) -> Tensor:
+    def spread(x: Tensor, size: float = 1) -> Tensor:
         """Winograd's algorithm spreads the rounding of a large pixel over its tile, padding included."""
-        return jittered(x, 2 * x.abs().amax((2, 3), keepdim=True))
+        return jittered(x, 2 * size * x.abs().amax((2, 3), keepdim=True))
 
     # Integers do not round. But a kernel may fuse their last product with the sum that follows it.
     exact: set[str] = set()
@@ -97,6 +104,9 @@ def rounded_outputs(graph: Graph, inputs: list[Tensor], traced: Trace, seed: int
     def compute(node: Node, *operands: Tensor) -> Tensor:
         if node.output in exact:
             return run_node(graph, node, *operands)
+        if node.output in halves and form_of(graph, node).on_images:
+            size = _HALF_JITTER / _JITTER / (1 if _may_use_winograd(graph, node) else 2)
+            return spread(run_node(graph, node, spread(*operands, size / 2)), size)
         if _may_use_winograd(graph, node) and not node.integer:
             return spread(run_node(graph, node, spread(*operands)))
         y = run_node(graph, node, *operands)

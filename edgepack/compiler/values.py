@@ -4,6 +4,7 @@
     image   `[N, H, W, vectors, lanes]`, for values of rank 4, and of rank 2 as 1x1 images. The padding
             channels hold anything: no kernel lets them reach a real channel
     tight   `[N, H, W, C]`, for a photograph that a stem reads
+    half    an image in float16, on a core that computes in it; `tight half` is a photograph's
     bits    `[N, H, W, words]`, the signs alone
 
 A value that only rearranges the channels of others waits as a list of origins, so that a concatenation, a
@@ -27,7 +28,7 @@ from edgepack.kernels.base import Kernel
 from edgepack.kernels.layout import GatherChannels, Transpose
 from edgepack.kernels.levels import Convert
 from edgepack.nn.integer import Grid
-from edgepack.util.dtype import FLOAT32, INT8, DType
+from edgepack.util.dtype import FLOAT16, FLOAT32, INT8, DType
 
 Origin = tuple[str, int] | None
 """A value and one of its channels, or None for zero."""
@@ -66,11 +67,11 @@ class Values:
         self._layouts[name][layout] = var
         self._done.add(name)
 
-    def call(self, step: Step, operands: Operands, name: str) -> None:
+    def call(self, step: Step, operands: Operands, name: str, in_halves: bool = False) -> None:
         """Define a value as the image that a kernel writes."""
-        dtype = self.graph.dtype(name)
-        shape = self.image_shape(self.graph.shapes[name], dtype)
-        self.define(name, "image", self.function.call(step, operands, shape, dtype))
+        layout = "half" if in_halves else "image"
+        var = self.function.call(step, operands, self._shape(name, layout), self._dtype(name, layout))
+        self.define(name, layout, var)
 
     def get(self, name: str, layout: str) -> Var | None:
         return self._layouts[name].get(layout)
@@ -78,7 +79,7 @@ class Values:
     def is_image(self, name: str) -> bool:
         if self._waits(name):
             return self.is_image(self.graph.producers[name].inputs[0])
-        return "image" in self._layouts[name] or name in self._origins
+        return not self._layouts[name].keys().isdisjoint(("image", "half")) or name in self._origins
 
     def convert(self, node: Node) -> None:
         """What is traced cannot wait, since its order and its layout must follow from the graph alone."""
@@ -113,9 +114,12 @@ class Values:
 
     def _shape(self, name: str, layout: str) -> Shape:
         shape = self.graph.shapes[name]
-        if layout == "tight":
+        if "tight" in layout:
             return tuple(nchw(shape)[axis] for axis in (0, 2, 3, 1))
-        return self.image_shape(shape, self.graph.dtype(name)) if layout == "image" else shape or (1,)
+        return shape or (1,) if layout == "plain" else self.image_shape(shape, self._dtype(name, layout))
+
+    def _dtype(self, name: str, layout: str) -> DType:
+        return FLOAT16 if "half" in layout else self.graph.dtype(name)
 
     def plain(self, name: str) -> Var:
         """A scalar has the shape (1,)."""
@@ -137,10 +141,25 @@ class Values:
             if name in self._origins:
                 size = self._shape(name, "image")[:3]
                 var = self.gather(self.graph.producers[name], self._origins[name], size)
+            elif "half" in self._layouts[name]:
+                var = self._cast(name, self._layouts[name]["half"], "image")
             else:
                 var = self._transposed(name, self.plain(name), "image")
             self.define(name, "image", var)
         return self._layouts[name]["image"]
+
+    def halves(self, name: str, may_be_tight: bool = False) -> tuple[Var, int]:
+        """The value channels-last in float16, and the pitch of its pixels."""
+        channels = self.graph.shapes[name][1]
+        is_tight = may_be_tight and channels <= 3 and not self.is_image(name)
+        layout = "tight half" if is_tight else "half"
+        if layout not in self._layouts[name]:
+            self.define(name, layout, self._cast(name, self.pixels(name)[0], layout))
+        return self._layouts[name][layout], channels if is_tight else self.core.padded(channels, FLOAT16)
+
+    def _cast(self, name: str, var: Var, layout: str) -> Var:
+        batch, _, height, width = nchw(self.graph.shapes[name])
+        return self._convert(name, var, layout, None, batch * height * width)
 
     def pitch(self, name: str) -> int:
         """Of `pixels`."""
@@ -186,11 +205,11 @@ class Values:
             var = self._convert(name, self.plain(source), layout, grid, 1)
         self.define(name, layout, var)
 
-    def _convert(self, name: str, var: Var, layout: str, grid: Grid, pixels: int) -> Var:
+    def _convert(self, name: str, var: Var, layout: str, grid: Grid | None, pixels: int) -> Var:
         before, after = (prod(shape) // pixels for shape in (shape_of(var), self._shape(name, layout)))
         sizes = (pixels * after, 1, 1) if before == after else (pixels, after, before)
-        to_levels = self.graph.dtype(name) != FLOAT32
-        return self._moved(name, Convert(self.core, *sizes[:2], grid, to_levels, sizes[2]), var, layout)
+        narrows = self._dtype(name, layout) != FLOAT32
+        return self._moved(name, Convert(self.core, *sizes[:2], grid, narrows, sizes[2]), var, layout)
 
     def _transposed(self, name: str, var: Var, layout: str, grid: Grid | None = None) -> Var:
         """With a grid, it is converted too."""
@@ -212,7 +231,7 @@ class Values:
         )
         trace = -1 if self._waits(name) and is_traced(self.graph, node) else None
         step = Step(kernel, "layout", [replace(node, layer=label)], trace=trace)
-        return self.function.call(step, [var], self._shape(name, layout), self.graph.dtype(name))
+        return self.function.call(step, [var], self._shape(name, layout), self._dtype(name, layout))
 
     def gather(self, node: Node, origins: list[Origin], size: Shape) -> Var:
         """An image of `size` (batch, height, width) with these channels."""

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from edgepack.compiler.reference import InBands, exact_outputs, rounded_outputs
 from edgepack.compiler.trace import REMEDY, Trace
 from edgepack.graph.integer_form import integer_form, with_real_weights
+from edgepack.graph.stored import is_halved
 from edgepack.importers.capture import as_float32, evaluating
 from edgepack.models.model import Model
 from edgepack.util.errors import EdgepackError
@@ -39,13 +40,19 @@ class Agreement:
 
 @torch.no_grad()
 def verify(
-    model: Model, inputs: list[np.ndarray], outputs: list[np.ndarray], trace: bytes | None = None
+    model: Model,
+    inputs: list[np.ndarray],
+    outputs: list[np.ndarray],
+    trace: bytes | None = None,
+    in_halves: bool = False,
 ) -> Agreement:
     """Raise unless each output is as near to float64 as rounding allows. Gives the tightest's figures.
 
     What integers compute from the inputs, or from traced values, must have the very same bits.
     """
-    graph = with_real_weights(integer_form(model.graph))
+    stored = integer_form(model.graph)
+    graph = with_real_weights(stored)
+    halves = {node.output for node in stored.nodes if in_halves and is_halved(stored, node)}
     traced = Trace(graph, trace or b"")
     tensors = [torch.tensor(np.asarray(array, graph.input_dtype.array)) for array in inputs]
     exact = exact_outputs(graph, tensors, traced)
@@ -55,7 +62,9 @@ def verify(
         for number, each in enumerate(zip(map(torch.tensor, outputs), exact, plain, strict=True))
     ]
     for seed in range(_DRAWS):
-        for each, rounded in zip(comparisons, rounded_outputs(graph, tensors, traced, seed), strict=True):
+        for each, rounded in zip(
+            comparisons, rounded_outputs(graph, tensors, traced, seed, halves), strict=True
+        ):
             each.allow(rounded)
         if not any(each.fault() for each in comparisons):
             break

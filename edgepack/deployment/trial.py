@@ -55,9 +55,9 @@ class Trial:
             pixels = self.pixels if is_alike else None
             whole = None if pixels is None else runner.run(frame_job(job, pixels))
         with self._reference:
-            agreement = verify(self.model, self.inputs, result.outputs, result.trace)
+            agreement = verify(self.model, self.inputs, result.outputs, result.trace, manifest.in_halves)
             if whole and not all(map(np.array_equal, whole.outputs, result.outputs)):
-                verify(self.model, self.inputs, whole.outputs, whole.trace)
+                verify(self.model, self.inputs, whole.outputs, whole.trace, manifest.in_halves)
         record = make_record(
             manifest,
             profile,

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.hardware.cost import Family, Flow, Phase, Work
 from edgepack.util.digests import checksum
-from edgepack.util.dtype import DTYPES, FLOAT32
+from edgepack.util.dtype import DTYPES, FLOAT16, FLOAT32
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath
 from edgepack.util.validation import read_json, validate
@@ -89,6 +89,11 @@ class Manifest(BaseModel):
     kernels: list[KernelInfo]
 
     _typed = model_validator(mode="before")(with_dtypes)
+
+    @property
+    def in_halves(self) -> bool:
+        """Whether it computes in float16, and does not only store weights in it."""
+        return any(kernel.precision == FLOAT16.name for kernel in self.kernels)
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ from edgepack.graph.affine import scaled_image
 from edgepack.graph.forms import form_of, kind_of
 from edgepack.graph.graph import Graph, Node, Shape
 from edgepack.graph.ops import resize_places, run_operator
-from edgepack.graph.stored import real_options, stored_roles
+from edgepack.graph.stored import is_halved, real_options, stored_roles
 from edgepack.graph.vocabulary import Trait, having
 from edgepack.graph.window import Window
 from edgepack.nn.integer import (
@@ -52,7 +52,7 @@ from edgepack.nn.integer import (
     can_add,
     reach_of,
 )
-from edgepack.util.dtype import FLOAT32, INT8
+from edgepack.util.dtype import FLOAT16, FLOAT32, INT8
 
 _MOVES = (
     *having(Trait.VIEW),
@@ -365,7 +365,7 @@ def layer_precisions(graph: Graph) -> dict[str, str]:
         {node.layer for node in graph.nodes if kind_of(node.op, node.attrs)} if is_quantised(graph) else ()
     )
     layers = [node for node in form.nodes if node.layer in names and kind_of(node.op, node.attrs)]
-    return {node.layer: precision(form, node) for node in layers}
+    return {node.layer: FLOAT16.name if is_halved(form, node) else precision(form, node) for node in layers}
 
 
 def with_real_weights(graph: Graph) -> Graph:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from edgepack.graph.forms import kind_of, tensor_dtype
+from edgepack.graph.forms import form_of, kind_of, tensor_dtype
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.vocabulary import require
 from edgepack.nn.integer import HIGH, LOW
@@ -58,6 +58,12 @@ def stored_roles(graph: Graph, node: Node) -> list[str]:
     kind = kind_of(node.op, node.attrs)
     roles = kind.roles if kind and kind.dtype == FLOAT32 else ()
     return [r for r in roles if graph.tensor_dtype(node.tensors[r]) in (INT8, FLOAT16)]
+
+
+def is_halved(graph: Graph, node: Node) -> bool:
+    """Whether it is a layer whose factors are all float16."""
+    types = [graph.tensor_dtype(node.tensors[role]) for role in stored_roles(graph, node)]
+    return bool(types) and types == [FLOAT16] * len(form_of(graph, node).roles)
 
 
 def check_stored(graph: Graph, node: Node) -> None:

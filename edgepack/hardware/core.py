@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from edgepack.hardware.cost import CostModel
 from edgepack.hardware.profile import Isa, Profile
-from edgepack.util.dtype import FLOAT32, INT8, DType
+from edgepack.util.dtype import BIT, FLOAT16, FLOAT32, INT8, DType
 
 TRIPLES = {"armv7": "armv7a-linux-musleabihf", "aarch64": "aarch64-linux-musl", "x86_64": "x86_64-linux-musl"}
 _IN_ORDER = ("cortex-a5", "cortex-a7", "cortex-a8", "cortex-a35", "cortex-a53", "cortex-a55")
@@ -83,7 +83,11 @@ class Core:
 
     def block(self, dtype: DType) -> int:
         """`channel_block` for an image of any type. Levels fill half a NEON register, or one of SSE."""
-        return self.channel_block if dtype != INT8 else LEVEL_BLOCKS[not self.is_arm]
+        return LEVEL_BLOCKS[not self.is_arm] if dtype == INT8 else self.sum_lanes(dtype)
+
+    def sum_lanes(self, dtype: DType) -> int:
+        """Of a vector of sums of the type's products. Those of halves and of bits have 16 bits."""
+        return self.lanes(dtype if dtype in (FLOAT16, BIT) else FLOAT32)
 
     def padded(self, channels: int, dtype: DType = FLOAT32) -> int:
         return round_up(channels, self.block(dtype))

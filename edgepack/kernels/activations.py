@@ -12,7 +12,7 @@ from typing import Any
 from tvm import tirx
 
 from edgepack.hardware.core import Core
-from edgepack.kernels.builder import Builder, Expr, lanes_of, splat, typed_like
+from edgepack.kernels.builder import Builder, Expr, element_type, lanes_of, splat, typed_like
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,13 @@ class Activation:
             # Not `b.let`: TVM substitutes a variable into its uses, in exponential time on a chain of them.
             return b.register(value).get()
 
-        return getattr(VectorMath(b.core, let), self.op)(let(x), **dict(self.attrs))
+        # The polynomials are written for float32.
+        wide = x if self.bounds else x.astype(typed_like(x, "float32"))
+        return getattr(VectorMath(b.core, let), self.op)(let(wide), **dict(self.attrs)).astype(x.ty)
 
 
 def _like(x: Expr, value: float) -> Expr:
-    return splat(float(value), lanes_of(x))
+    return splat(float(value), lanes_of(x), element_type(x))
 
 
 def _polynomial(x: Expr, coefficients: tuple[float, ...]) -> Expr:

@@ -69,6 +69,10 @@ def lanes_of(value: Expr) -> int:
     return int(value.ty.dtype.lanes)
 
 
+def element_type(value: Expr) -> str:
+    return str(value.ty.dtype).partition("x")[0]
+
+
 def typed_like(value: Expr, dtype: str) -> str:
     """`dtype` with as many lanes as `value`."""
     return dtype if lanes_of(value) == 1 else f"{dtype}x{lanes_of(value)}"
@@ -94,10 +98,16 @@ class Builder:
         self._numbers = [tirx.Var(name, "int32") for name in ("round", "stage", "begin", "end")]
         self.round, self.stage, self.begin, self.end = (var.astype(self._index_type) for var in self._numbers)
         self._blocks: list[list[Any]] = [[]]
+        self._stack, self._stack_floats = tirx.Var("stack", "handle"), 0
         self._imports = {"hints": _HINTS.format(word=f"i{bits}")}
 
     def finish(self, symbol: str) -> Any:
-        body = tirx.SeqStmt([*self._blocks[0], tirx.Return(tirx.const(0, "int32"))])
+        with self.aside() as first:
+            if self._stack_floats:
+                held = tirx.decl_buffer((self._stack_floats,), "float32", "held", scope="local", layout=None)
+                self.emit(tirx.AllocBuffer(held))
+                self.emit(tirx.Bind(self._stack, tirx.reinterpret("handle", tirx.buffer_data(held))))
+        body = tirx.SeqStmt([*first, *self._blocks[0], tirx.Return(tirx.const(0, "int32"))])
         body = tirx.AttrStmt(0, "pragma_import_llvm", StringImm("\n".join(self._imports.values())), body)
         params = [self._args, self._scratch, *self._numbers]
         return tirx.PrimFunc(params, body, PrimType("int32")).with_attr("global_symbol", symbol)
@@ -122,6 +132,11 @@ class Builder:
 
     def scratch(self, dtype: str = "float32") -> Ptr:
         return self.pointer(self._scratch, dtype)
+
+    def stack(self, floats: int) -> Ptr:
+        """Some kilobytes of this thread's own. Every call gives the same place."""
+        self._stack_floats = max(self._stack_floats, floats)
+        return self.pointer(self._stack)
 
     def declare(self, buffer: Any, address: Expr) -> None:
         self.emit(

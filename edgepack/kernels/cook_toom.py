@@ -5,7 +5,8 @@ product of (x^2 - p^2) over the pairs. The row of B^T for a point holds the coef
 that point's factor, and the row of G the point's powers. So the rows for +p and -p share an even and an odd
 half, which are computed once.
 
-Each product has a divisor. Filters that are transformed at build time take it; otherwise A^T does. In
+Each product has a divisor. Filters take it if they are transformed at build time, or are halves, whose
+products would overflow; otherwise A^T does. In
 integers nothing is divided: each output comes as a known multiple of itself, modulo 2^32.
 """
 
@@ -19,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial import polynomial
 
-from edgepack.kernels.builder import Expr, lanes_of, splat
+from edgepack.kernels.builder import Expr, element_type, lanes_of, splat
 
 PAIRS = {1: (), 4: (1,), 6: (1, 2), 8: (1, 2, Fraction(1, 2))}
 """By the number of products. Beyond eight, float32 loses too much, and the inputs outgrow 16 bits."""
@@ -52,7 +53,7 @@ def _plain(value: Number) -> int | float:
 def _times(value: Expr, factor: float) -> Expr:
     if isinstance(value, np.ndarray):
         return value * factor
-    return value * splat(factor, lanes_of(value), str(value.ty.dtype).partition("x")[0])
+    return value * splat(factor, lanes_of(value), element_type(value))
 
 
 def _combine(let: Let, coefficients: Sequence[Number], values: Sequence[Expr | None]) -> Expr | None:
@@ -75,7 +76,7 @@ class CookToom:
     outputs: int
     taps: int
     divided: bool
-    """Whether the filters come from `filter_matrix`, and not from `filter`."""
+    """Whether the filters take the divisors."""
     whole: bool
     """Whether every coefficient must be an integer."""
 
@@ -97,12 +98,15 @@ class CookToom:
 
     def filter(self, let: Let, g: Sequence[Expr | None]) -> list[Expr | None]:
         """G g."""
-        result = [g[0]]
-        for a, b in self._points:
-            powers = [a**k * b ** (self.taps - 1 - k) for k in range(self.taps)]
+        return self._filter(let, g, self._divisors if self.divided else [Fraction(1)] * self.products)
+
+    def _filter(self, let: Let, g: Sequence[Expr | None], divisors: list[Fraction]) -> list[Expr | None]:
+        result = [_combine(let, [1 / divisors[0]], g[:1])]
+        for (a, b), divisor in zip(self._points, divisors[1::2], strict=False):
+            powers = [a**k * b ** (self.taps - 1 - k) / divisor for k in range(self.taps)]
             halves = [_combine(let, powers[i::2], g[i::2]) for i in (0, 1)]
             result += [_combine(let, (1, sign), halves) for sign in (1, -1)]
-        return [*result, g[-1]][: self.products]
+        return [*result, _combine(let, [1 / divisors[-1]], g[-1:])][: self.products]
 
     def input(self, let: Let, d: Sequence[Expr | None]) -> list[Expr | None]:
         """B^T d."""
@@ -119,7 +123,9 @@ class CookToom:
     def _matrices(self) -> tuple[np.ndarray, np.ndarray]:
         """B^T and G."""
         inputs, taps = ([*np.eye(size)] for size in (self.products, self.taps))
-        return np.array(self.input(_same, inputs)), np.array(self.filter(_same, taps))
+        return np.array(self.input(_same, inputs)), np.array(
+            self._filter(_same, taps, [Fraction(1)] * self.products)
+        )
 
     @cached_property
     def gains(self) -> tuple[int, ...]:

@@ -26,7 +26,7 @@ from edgepack.kernels.tile import DOT, PAIRS, UNSIGNED_QUADS, has_vnni, scheme_o
 from edgepack.kernels.window import LONG_WINDOW, Columns, Site, Sliding
 from edgepack.kernels.window_tile import DOT_ROWS, WindowTile
 from edgepack.nn.integer import LOW
-from edgepack.util.dtype import FLOAT32, INT8
+from edgepack.util.dtype import FLOAT16, FLOAT32, INT8
 
 _STRAIGHT_TAPS = 81
 _STRAIGHT_STEPS = 270
@@ -50,7 +50,7 @@ def with_safe_run(conv: Conv, weight: np.ndarray) -> Conv:
 
 
 class Depthwise(ConvStage, Sliding):
-    dtypes = (FLOAT32, INT8)
+    dtypes = (FLOAT32, FLOAT16, INT8)
     fetches_inputs = True
 
     def __init__(self, core: Core, conv: Conv, choice: Choice) -> None:
@@ -100,7 +100,7 @@ class Depthwise(ConvStage, Sliding):
         tap_rows, taps = self.window.kernel
         padded = np.pad(weight[:, 0], ((0, 0), (0, self.groups * self.depth - tap_rows), (0, 0)))
         vectors = padded.reshape(-1, self.lanes, self.groups, self.depth, taps)
-        return np.ascontiguousarray(vectors.transpose(0, 2, 4, 1, 3))
+        return np.ascontiguousarray(vectors.transpose(0, 2, 4, 1, 3), self.weight_dtype.word)
 
     def _padded_row(self, b: Builder, strip: Strip, y: Expr, tap_row: Expr) -> Ptr:
         return b.either(*self.row(b, strip, y, tap_row), strip.zeros)
@@ -186,6 +186,7 @@ class Depthwise(ConvStage, Sliding):
             in_step=self.in_bytes(self.in_pitch),
             out_step=self.out_bytes(self.out_pitch),
             bounds=(self._is_clamped and conv.activation and conv.activation.bounds) or (None, None),
+            halves=conv.dtype == FLOAT16,
             rounding=conv.rounding,
             run=conv.narrow_run,
             dots=self.depth > 1,

@@ -14,9 +14,10 @@ from edgepack.kernels.builder import Builder, Expr
 from edgepack.kernels.gemm import Gemm
 from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Strip
 from edgepack.kernels.tile import WIDENING, Tile, narrow_run, scheme_of
-from edgepack.util.dtype import FLOAT32, INT8
+from edgepack.util.dtype import FLOAT16, FLOAT32, INT8
 
 _ACTIVATION_CHUNK = 1024
+_WIDENING_CYCLES = 3
 
 
 def _reduction(core: Core, conv: Conv, row_pitch: int) -> tuple[int, tuple[Pair, ...]]:
@@ -55,7 +56,7 @@ def with_narrow_run(core: Core, conv: Conv, weight: np.ndarray) -> Conv:
 
 
 class Direct(ConvStage):
-    dtypes = (FLOAT32, INT8)
+    dtypes = (FLOAT32, FLOAT16, INT8)
 
     def __init__(self, core: Core, conv: Conv, choice: Choice) -> None:
         super().__init__(core, conv, choice)
@@ -79,8 +80,9 @@ class Direct(ConvStage):
             dtype=conv.dtype,
             narrow=conv.narrow_run,
             rounding=conv.rounding,
+            widens=conv.widens,
         )
-        vectors = conv.out_channels // conv.groups // core.channel_block
+        vectors = conv.out_channels // conv.groups // core.sum_lanes(conv.dtype)
         # Threads that have too few strips to share out share out the panels.
         shares_panels = conv.groups == 1 and ceil_div(window.out[0], choice.rows) < core.count
         threads = core.count if shares_panels else 1
@@ -137,6 +139,7 @@ class Direct(ConvStage):
 
         count = conv.groups * lines
         overhead = count * (gemm.overhead(pixels) + 6 * gemm.panels)
+        overhead += conv.widens * conv.groups * gemm.depth * gemm.vectors * _WIDENING_CYCLES
         return Pass(
             conv.groups * gemm.panels,
             emit,
@@ -148,7 +151,7 @@ class Direct(ConvStage):
 
     def _activation(self, rows: int) -> Pass:
         """A tile only clamps. Any other activation follows while the strip is in cache."""
-        activation, lanes = self.conv.activation, self.core.channel_block
+        activation, lanes = self.conv.activation, self.gemm.lanes
         assert activation
         vectors = rows * self.out_row // lanes
 

@@ -26,17 +26,15 @@ from edgepack.kernels.tile import (
     FLOATS,
     LONG,
     QUADS,
-    STEP_BYTES,
     WIDENING,
     Scheme,
     Tile,
     narrow_run,
     scheme_of,
-    sum_lanes,
     weight_vectors,
 )
 from edgepack.kernels.tile_writer import UNROLL, pool_size
-from edgepack.util.dtype import FLOAT32, DType
+from edgepack.util.dtype import FLOAT16, FLOAT32, DType
 
 _LONG_SUM = 2304
 """Products beyond which a sum is always cut: a 3x3 convolution on 256 channels has this many."""
@@ -47,6 +45,7 @@ _PANEL_SHARE = 0.6
 """Of L1. A sum that is scaled has no place to wait between blocks, so a larger panel comes from L2."""
 _FETCHED_BYTES = 1024
 """The prefetches that run ahead of a smaller block's loads reach the next one."""
+_WIDENED_AHEAD = 256
 _INPUT_LINE_CYCLES, _WEIGHT_LINE_CYCLES = 2.0, 0.5
 """Charged for each line that a tile reads. Inputs come from the shared L2, and evict some of the weights."""
 
@@ -77,7 +76,7 @@ class Gemm:
     @property
     def lanes(self) -> int:
         """Of a vector of sums."""
-        return sum_lanes(self.core, self.tile.dtype)
+        return self.core.sum_lanes(self.tile.dtype)
 
     @property
     def scheme(self) -> Scheme:
@@ -105,15 +104,21 @@ class Gemm:
         return self.stored_depth * self.vectors * self.lanes
 
     @property
+    def weight_dtype(self) -> DType:
+        return FLOAT16 if self.tile.widens else self.tile.dtype
+
+    @property
     def weight_bytes(self) -> int:
-        return self.weight_words * self.tile.dtype.word_bytes
+        return self.weight_dtype.word_bytes * self.weight_words
 
     def pack(self, matrices: np.ndarray) -> np.ndarray:
         """From `[count, depth, columns]`, with the rows that are skipped. Missing columns become zeros."""
         (count, _, columns), tile = matrices.shape, self.tile
         if missing := self.vectors * self.lanes - columns:
             matrices = np.pad(matrices, ((0, 0), (0, 0), (0, missing)))
-        by_run = matrices.astype(tile.dtype.word, copy=False).reshape(count, tile.runs, -1, columns + missing)
+        by_run = matrices.astype(self.weight_dtype.word, copy=False).reshape(
+            count, tile.runs, -1, columns + missing
+        )
         assert tile.narrow == 1 or min(map(narrow_run, by_run)) >= tile.narrow, "a 16-bit sum could overflow"
         steps = weight_vectors(self.scheme, self.lanes, by_run)
         panels = np.split(steps, range(tile.vectors, self.vectors, tile.vectors), axis=2)
@@ -148,7 +153,13 @@ class Gemm:
             words, weights = _stored_depth(self.scheme, block) * width, w + step * width
             fetches = self.core.is_arm and streamed and count * across > 1 and not block.skip
             if fetches and w.itemsize * words > _FETCHED_BYTES:
-                block = replace(block, fetch=ceil_div(STEP_BYTES * UNROLL * width, count * across))
+                block = replace(
+                    block, fetch=ceil_div(w.itemsize * self.scheme.products * UNROLL * width, count * across)
+                )
+            stored = weights
+            if block.widens:
+                weights = _widened(b, block, stored, width)
+                block = replace(block, widens=False, streamed=False, skip=0)
             with b.loop(count) as line:
                 for start, rows in b.tiles(pixels, block.rows):
                     at = line * c_step + start * block.ldc
@@ -158,7 +169,7 @@ class Gemm:
                         else [c + at]
                     )
                     share = (line * across + start // block.rows) * (words // (count * across))
-                    ahead = [weights + words + share] * bool(block.fetch)
+                    ahead = [stored + words + share] * bool(block.fetch)
                     source = a + (offset + line * a_step + start * block.lda)
                     emit_tile(b, replace(block, rows=rows), source, weights, c + at, *added, *ahead)
 
@@ -196,6 +207,23 @@ class Gemm:
         return self.cycles(pixels) - self.arithmetic(pixels) * cycles["multiply_add"] / cycles["tile"]
 
 
+def _widened(b: Builder, block: Tile, halves: Ptr, width: int) -> Ptr:
+    """The block's weights in float32, without the rows that it skips."""
+    count, lanes = block.run * width, b.core.channel_block
+    floats = b.stack(block.runs * count)
+    b.fence()
+    with b.loop(block.runs) as run:
+        for start, size in b.tiles(count, max(2 * lanes, LINE_BYTES // halves.itemsize)):
+            source = halves + (run * (count + block.skip * width) + start)
+            b.prefetch(source + _WIDENED_AHEAD, level=1)
+            for at in range(0, size, lanes):
+                b.store(
+                    floats + (run * count + start + at), b.load(source + at, lanes).astype(f"float32x{lanes}")
+                )
+    b.fence()
+    return floats
+
+
 def _stored_depth(scheme: Scheme, tile: Tile) -> int:
     return (tile.runs * (scheme.steps(tile.run) + tile.skip) + scheme.lead) * scheme.products
 
@@ -206,7 +234,7 @@ def _cut(core: Core, tile: Tile, tiles: int) -> Pair:
     run = scheme.steps(tile.run)
     outer, depth = 0, tile.runs * run
     most = depth if scheme != FLOATS else _BLOCK if depth > _LONG_SUM else _LONG_SUM
-    if core.is_arm and tiles > 1 and not tile.is_scaled:
+    if tile.widens or (core.is_arm and tiles > 1 and not tile.is_scaled):
         most = min(most, _BLOCK_BYTES // (core.vector_bytes * tile.vectors))
     while depth > most and outer < len(tile.taps):
         outer, depth = outer + 1, depth // tile.taps[outer][0]
@@ -293,7 +321,7 @@ def _ranked_shapes(core: Core, tile: Tile, vectors: int, pixels: int, threads: i
     def cycles(shape: Pair) -> float:
         rows, width = shape
         # Each panel reads all the inputs again, and each row of tiles all the weights.
-        inputs = pixels * ceil_div(vectors, width) / sum_lanes(core, tile.dtype)
+        inputs = pixels * ceil_div(vectors, width) / core.sum_lanes(tile.dtype)
         is_evicted = tile.is_scaled and steps * width * core.vector_bytes > _PANEL_SHARE * core.l1_bytes
         reloads = steps * (costs[0] * inputs + costs[not is_evicted] * vectors * ceil_div(pixels, rows))
         busiest = min(1, ceil_div(ceil_div(vectors, width), threads) * width / vectors)

@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import groupby
 
+import numpy as np
+
 from edgepack.hardware.core import Core
 from edgepack.hardware.decoding import parse
 from edgepack.hardware.pipeline import Instruction, Pipeline, core_table
@@ -105,3 +107,14 @@ def _order(core: str, block: tuple[Instruction, ...]) -> list[int]:
             if not waiting[index]:
                 free.append(index)
     return order
+
+
+def for_halves(text: str) -> str:
+    """An AArch64 instruction on vectors of float32, as that on float16."""
+    return text.replace(".4s", ".8h") if text.startswith("f") else text
+
+
+def float_bits(value: float, halves: bool) -> int:
+    """Of a 32-bit lane that holds the value, or holds it twice as halves."""
+    with np.errstate(over="ignore"):
+        return int(np.full(1 + halves, value, "float16" if halves else "float32").view("uint32")[0])

@@ -15,7 +15,7 @@ from edgepack.kernels.builder import Builder, Expr, lanes_of, splat, typed_like
 from edgepack.kernels.integer_math import IntegerMath, intrinsic, joined, like, pieces, widened
 from edgepack.kernels.lookup import look_up, lookup_instructions
 from edgepack.nn.integer import HIGH, LOW, Bilinear, Grid, Product, Rounding, Sum
-from edgepack.util.dtype import INT8, INT16, INT32
+from edgepack.util.dtype import FLOAT16, FLOAT32, INT8, INT16, INT32, DType
 
 _TASK = 4096
 """Levels. Fewer are not worth handing to another thread."""
@@ -88,28 +88,36 @@ class _ByPixels(Kernel):
 
 @dataclass(frozen=True)
 class Convert(_ByPixels):
-    """From float32 to levels, or back."""
+    """From float32 to levels on a grid, or without one to halves; or back."""
 
-    grid: Grid
-    to_levels: bool
+    grid: Grid | None
+    narrows: bool
     in_pitch: int = 1
     """`channels` is the output's."""
 
     @property
     def name(self) -> str:
-        return "quantise" if self.to_levels else "dequantise"
+        return (("dequantise", "quantise") if self.grid else ("widen_halves", "round_to_halves"))[
+            self.narrows
+        ]
+
+    @property
+    def _types(self) -> list[DType]:
+        return [FLOAT32, INT8 if self.grid else FLOAT16][:: 1 if self.narrows else -1]
 
     @property
     def work(self) -> Work:
-        instructions = (conversion_instructions(self.core) + 2) / self.core.channel_block
-        return self._work(instructions, *(4, 1)[:: 1 if self.to_levels else -1])
+        instructions = (conversion_instructions(self.core) if self.grid else 1) + 2
+        return self._work(instructions / self.core.channel_block, *(each.word_bytes for each in self._types))
 
     def emit(self, b: Builder) -> None:
-        types = ("float32", INT8.word)[:: 1 if self.to_levels else -1]
-        source, target = (b.argument(i, each) for i, each in enumerate(types))
+        source, target = (b.argument(i, each.word) for i, each in enumerate(self._types))
         for pixel, channel, length in self._vectors(b, 16, self.channels == self.in_pitch == 1):
             x = b.load(source + (pixel * self.in_pitch + channel), round_up(length, self.core.block(INT8)))
-            value = quantise(b, x, self.grid) if self.to_levels else dequantise(x, self.grid)
+            if self.grid:
+                value = quantise(b, x, self.grid) if self.narrows else dequantise(x, self.grid)
+            else:
+                value = b.let(x.astype(typed_like(x, target.dtype)))
             b.store_first(target + (pixel * self.channels + channel), value, length)
 
 

@@ -9,7 +9,7 @@ from typing import ClassVar
 from edgepack.hardware.core import Core
 from edgepack.hardware.pipeline import core_table, loop_cycles
 from edgepack.kernels.instruction import Code, decoded, lines, scheduled
-from edgepack.kernels.tile import Tile, scheme_of, sum_lanes
+from edgepack.kernels.tile import Tile, scheme_of
 from edgepack.kernels.tile_ending import write_ending
 from edgepack.kernels.tile_writer import HEAD, UNROLL, TileWriter
 from edgepack.util.dtype import BIT
@@ -259,7 +259,14 @@ def tile_cycles(core: Core, tile: Tile) -> float:
     """With its data in L1. Two short pieces of each shape go through the pipeline, and the rest is added."""
     table, scheme = core_table(core.name), scheme_of(core, tile.dtype)
     plain = Tile(
-        tile.rows, tile.vectors, 4 * scheme.products, (), 64, 64, dtype=tile.dtype, narrow=tile.narrow
+        tile.rows,
+        tile.vectors,
+        core.lanes(tile.dtype) if tile.dtype != BIT else 4,
+        (),
+        64,
+        64,
+        dtype=tile.dtype,
+        narrow=tile.narrow,
     )
     bounds = tuple(None if bound is None else 0.0 for bound in tile.bounds)
     bias = tile.bias or bool(tile.taps and not tile.is_integer)
@@ -274,7 +281,7 @@ def tile_cycles(core: Core, tile: Tile) -> float:
 @cache
 def microkernel(core: Core, tile: Tile) -> tuple[str, str]:
     """The name and LLVM IR of a function of the writer's `pointers`."""
-    prefix = f"tile_{tile.rows}x{sum_lanes(core, tile.dtype) * tile.vectors}"
+    prefix = f"tile_{tile.rows}x{core.sum_lanes(tile.dtype) * tile.vectors}"
     return inline_assembly(core, prefix, tile_code(core, tile), _writer(core, tile).pointers)
 
 

@@ -17,7 +17,6 @@ from edgepack.kernels.tile import (
     Tile,
     has_vnni,
     scheme_of,
-    sum_lanes,
 )
 
 _MULTIPLY_PAIRS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
@@ -59,7 +58,7 @@ def multiply_add(b: Builder, scheme: Scheme, total: Expr, x: Expr, w: Expr) -> E
 
 def portable_tile(b: Builder, tile: Tile, a: Ptr, w: Ptr, c: Ptr, *extra: Ptr) -> None:
     bias, residual = extra[0] if tile.bias else None, extra[tile.bias] if tile.residual else None
-    scheme, lanes = scheme_of(b.core, tile.dtype), sum_lanes(b.core, tile.dtype)
+    scheme, lanes = scheme_of(b.core, tile.dtype), b.core.sum_lanes(tile.dtype)
     w = b.pointer(w.address, "int32") if tile.is_integer else w
     panel = Walk(b, [w + j * lanes for j in range(tile.vectors)], tile.vectors * lanes)
     if bias and tile.is_scaled:

@@ -58,7 +58,8 @@ class Chain:
             options = {"k": window.kernel, "s": window.stride, "p": window.padding, "d": window.dilation}
             geometry = " ".join(name + ",".join(map(str, value)) for name, value in options.items())
             groups = f" g{conv.groups}{'shared' * conv.shared}" if conv.groups > 1 else ""
-            return f"{conv.in_channels}/{conv.in_pitch}>{conv.out_channels} {geometry}{groups}"
+            stored = " halves" * conv.widens
+            return f"{conv.in_channels}/{conv.in_pitch}>{conv.out_channels} {geometry}{groups}{stored}"
 
         height, width = self.convs[0].window.size
         dtypes = [self.convs[0].dtype.name, *(conv.out_dtype.name for conv in self.convs)]
@@ -100,7 +101,7 @@ def _tile(core: Core, conv: Conv, wanted: Pair | None) -> Pair | None:
     """Filters that several layers read have panels of one width, so that the program holds them once."""
     if not conv.common:
         return wanted
-    width = min(_COMMON_VECTORS, conv.out_channels // conv.groups // core.channel_block)
+    width = min(_COMMON_VECTORS, conv.out_channels // conv.groups // core.sum_lanes(conv.dtype))
     shapes = [shape for shape in tile_shapes(core, conv.dtype) if shape[1] == width]
     return wanted if wanted in shapes else max(shapes, default=wanted)
 

@@ -27,7 +27,7 @@ from edgepack.kernels.builder import Builder, Expr, Ptr, within
 from edgepack.kernels.lookup import look_up, lookup_instructions
 from edgepack.kernels.strip_work import strip_work
 from edgepack.nn.integer import Rounding
-from edgepack.util.dtype import FLOAT32, INT8, DType
+from edgepack.util.dtype import BIT, FLOAT16, FLOAT32, INT8, DType
 
 _LOOKUP_CHUNK = 4096
 SUM_BITS = 26
@@ -56,6 +56,8 @@ class Conv:
     dtype: DType = FLOAT32
     """Of the input and the filters."""
     out_dtype: DType = FLOAT32
+    widens: bool = False
+    """Its filters are stored as halves, which it widens to float32."""
     rounding: Rounding | None = None
     """If it gives levels. Then it has no activation but the bounds in this, and its residual is levels."""
     table: bool = False
@@ -66,6 +68,10 @@ class Conv:
     """Products of its int8 weights that 16 bits can hold, as `direct.with_narrow_run` proves."""
     dct_nonzeros: int | None = field(default=None, repr=False)
     """Of the filters' DCT coefficients, if few. It changes a kernel's cost, and not its code."""
+
+    @property
+    def weight_dtype(self) -> DType:
+        return FLOAT16 if self.widens else self.dtype
 
     @property
     def depthwise(self) -> bool:
@@ -121,7 +127,7 @@ class Stage(ABC):
     window: Window
     in_pitch: int
     out_pitch: int
-    in_dtype = out_dtype = FLOAT32
+    in_dtype = out_dtype = weight_dtype = FLOAT32
     has_residual = has_table = reads_zeros = False
     weight_bytes = 0
     tile_shapes: Sequence[Pair] = ()
@@ -209,7 +215,7 @@ class ConvStage(Stage):
         self.core, self.conv, self.window = core, conv, conv.window
         self.in_pitch, self.out_pitch = conv.in_pitch, conv.out_channels
         self.in_dtype, self.out_dtype, self.has_residual = conv.dtype, conv.out_dtype, conv.residual
-        self.has_table = conv.table
+        self.has_table, self.weight_dtype = conv.table, conv.weight_dtype
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.conv}, {self.name})"
@@ -342,7 +348,7 @@ class StripKernel(Kernel):
     def _strip(self, b: Builder, position: int, image: Expr, first_row: Expr) -> Strip:
         stage = self.stages[position]
         is_integer, out_word = stage.in_dtype == INT8, stage.out_dtype.word
-        word = INT8.word if is_integer else FLOAT32.word
+        word = (FLOAT32 if stage.in_dtype == BIT else stage.in_dtype).word
         scratch, constants = b.scratch(word), b.argument(4 + 2 * position, word)
         bias = constants + requantise.channels_at(stage.has_table)
         middle = scratch + self._scratch_layout(self.together)[0] // scratch.itemsize
@@ -353,7 +359,7 @@ class StripKernel(Kernel):
             target=b.argument(3 + 2 * len(self.stages), out_word) + offset,
             residual=b.argument(1, out_word if is_integer else word) + offset,
             zeros=b.argument(2, word),
-            weights=b.argument(3 + 2 * position, word),
+            weights=b.argument(3 + 2 * position, FLOAT16.word if stage.weight_dtype == FLOAT16 else word),
             bias=b.pointer(bias.address, requantise.CHANNEL_WORD) if is_integer else constants,
             scratch=scratch,
             constants=constants,

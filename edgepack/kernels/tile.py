@@ -1,7 +1,7 @@
 """The register-tiled multiply at the heart of every convolution, and each core's way to do it for each type.
 
 Every scheme goes in steps. A step takes 32 bits of each pixel's input, and one vector of weights for each
-vector of sums. So a step is one product of floats, two of int16 or four of int8.
+vector of sums. So a step is one product of floats, two of int16 or four of int8. Halves alone take 16 bits.
 """
 
 import math
@@ -13,9 +13,8 @@ import numpy as np
 from edgepack.hardware.core import Core, ceil_div, round_up
 from edgepack.hardware.pipeline import core_table
 from edgepack.nn.integer import Rounding
-from edgepack.util.dtype import BIT, FLOAT32, INT8, INT16, DType
+from edgepack.util.dtype import BIT, FLOAT16, FLOAT32, INT8, INT16, DType
 
-STEP_BYTES = 4
 _WITH_DOT = ("cortex-a55", "cortex-a510", "cortex-a520", "cortex-a75")
 """Beside the A76 and the cores like it."""
 
@@ -46,6 +45,8 @@ class Tile:
     narrow: int = 1
     """Products of int8 that 16 bits can hold, as `narrow_run` proves of the weights."""
     rounding: Rounding | None = None
+    widens: bool = False
+    """Whether w is stored as halves. `Gemm` widens each block of them before its tiles run."""
     streamed: bool = True
     """Whether the weights may be outside L1."""
     fetch: int = 0
@@ -74,7 +75,7 @@ class Tile:
 
     @property
     def out_bytes(self) -> int:
-        return 1 if self.rounding else 2 if self.dtype == BIT else 4
+        return 1 if self.rounding else 2 if self.dtype in (BIT, FLOAT16) else 4
 
 
 @dataclass(frozen=True)
@@ -113,20 +114,25 @@ def has_vnni(core: Core) -> bool:
     return "+avx512vnni" in core.features
 
 
+def _has_dots(core: Core) -> bool:
+    a76 = core_table("cortex-a76")
+    return core.name in (a76.name, *a76.like, *_WITH_DOT)
+
+
+def has_halves(core: Core) -> bool:
+    """Whether it computes in float16, which came to ARM's cores with the dot product."""
+    return core.isa == "aarch64" and _has_dots(core)
+
+
 @cache
 def scheme_of(core: Core, dtype: DType) -> Scheme:
     if dtype == INT16:
         return LONG if core.is_arm else PAIRS
     if dtype == INT8 and core.is_arm:
-        a76 = core_table("cortex-a76")
-        return DOT if core.name in (a76.name, *a76.like, *_WITH_DOT) else WIDENING
+        return DOT if _has_dots(core) else WIDENING
     if dtype == INT8:
         return UNSIGNED_QUADS if has_vnni(core) else QUADS
     return BITS if dtype == BIT else FLOATS
-
-
-def sum_lanes(core: Core, dtype: DType) -> int:
-    return core.lanes(BIT if dtype == BIT else FLOAT32)
 
 
 def _rows_read(scheme: Scheme, lanes: int, steps: int) -> tuple[np.ndarray, np.ndarray]:

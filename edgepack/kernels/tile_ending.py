@@ -3,13 +3,14 @@
 The registers below the sums are free by then. There are at least four.
 """
 
-import struct
 from collections.abc import Callable, Iterator
 from itertools import cycle
 
+from edgepack.kernels.instruction import float_bits
 from edgepack.kernels.requantise import OFFSET_AT, RESIDUAL_AT
 from edgepack.kernels.tile_writer import TileWriter
 from edgepack.nn.integer import HIGH, LOW, Rounding
+from edgepack.util.dtype import FLOAT16
 
 
 def write_ending(w: TileWriter) -> None:
@@ -55,7 +56,7 @@ def _store_words(w: TileWriter) -> None:
     for register, bound, operation in zip((0, 1), tile.bounds, ("max", "min"), strict=True):
         if bound is None:
             continue
-        if bits := struct.unpack("<I", struct.pack("<f", bound))[0]:
+        if bits := float_bits(bound, tile.dtype == FLOAT16):
             w.constant(w.back, bits)
             w.vector("broadcast", register, w.back[1:])
         else:

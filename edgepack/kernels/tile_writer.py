@@ -24,9 +24,9 @@ from typing import ClassVar
 from edgepack.hardware.core import Core, ceil_div
 from edgepack.hardware.pipeline import core_table
 from edgepack.hardware.timing import LINE_BYTES
-from edgepack.kernels.instruction import Code, Loop
-from edgepack.kernels.tile import STEP_BYTES, WIDENING, Tile, scheme_of
-from edgepack.util.dtype import BIT
+from edgepack.kernels.instruction import Code, Loop, for_halves
+from edgepack.kernels.tile import WIDENING, Tile, scheme_of
+from edgepack.util.dtype import BIT, FLOAT16
 
 UNROLL = 16
 """Steps of the reduction in a loop's body: a cache line of each pixel."""
@@ -73,7 +73,9 @@ class TileWriter(ABC):
         self.stride, self.back, *self.counters = self.SCALARS
         self.pitch = self.itemsize * tile.lda
         self.scheme = scheme_of(core, tile.dtype)
-        self.steps = self.scheme.steps(tile.run)
+        self.steps, self.step_bytes = self.scheme.steps(tile.run), self.scheme.products * self.itemsize
+        self.held = 16 // self.step_bytes
+        """Steps of a pixel's input in a register."""
         self.loops = max(1, (self.steps - HEAD - _TAIL) // UNROLL)
         self.inputs, self.pool = range(tile.rows), range(tile.rows, tile.rows + pool_size(core, tile))
         first = core.registers - tile.rows * tile.vectors
@@ -136,9 +138,8 @@ class TileWriter(ABC):
         """ARMv7 names the halves of a register, so each operand's are given too."""
         numbers = [each if isinstance(each, int) else 0 for each in (target, *sources)]
         low, high = [2 * each for each in numbers], [2 * each + 1 for each in numbers]
-        self.code += (
-            self.OPERATIONS[operation].format(target, *sources, low=low, high=high, **named).split("; ")
-        )
+        text = self.OPERATIONS[operation].format(target, *sources, low=low, high=high, **named)
+        self.code += (for_halves(text) if self.tile.dtype == FLOAT16 else text).split("; ")
 
     def each(self, operation: str, *registers: range | list[int]) -> None:
         for operands in zip(*registers, strict=True):
@@ -236,8 +237,8 @@ class TileWriter(ABC):
         def body() -> None:
             self.multiply_steps(range(HEAD, HEAD + UNROLL), length)
             if not self.walks:
-                self.a_moved += STEP_BYTES * UNROLL
-                self.add(self.a, STEP_BYTES * UNROLL)
+                self.a_moved += self.step_bytes * UNROLL
+                self.add(self.a, self.step_bytes * UNROLL)
 
         if looped:
             self.multiply_steps(range(HEAD), length, fresh)
@@ -245,7 +246,7 @@ class TileWriter(ABC):
         self.multiply_steps(range(HEAD + UNROLL if looped else 0, length), length, fresh)
         if tile.taps:
             self.add(self.w, 16 * tile.vectors * (length + tile.skip) - self.w_moved)
-        return self.a_moved + STEP_BYTES * looped
+        return self.a_moved + self.step_bytes * looped
 
     def multiply_steps(self, steps: range, length: int, fresh: bool = False) -> None:
         """Each multiply, and after it the load of whichever register it frees."""
@@ -255,7 +256,7 @@ class TileWriter(ABC):
             k, j = divmod(position, tile.vectors)
             for pixel in self.multiply(k, j, length, self.pool[position % self.ring], fresh):
                 if j == tile.vectors - 1 and k + 1 < length:
-                    if k % 4 == 3:
+                    if (k + 1) % self.held == 0:
                         self.load_input(pixel, k + 1, length)
                     elif self.narrow:
                         self.vector("swap_words" if k % 4 == 1 else "swap_pairs", pixel, pixel)
@@ -282,9 +283,9 @@ class TileWriter(ABC):
             targets = list(self.narrow[(k * self.tile.vectors + j) % len(self.narrow)])
         for part, (start, add) in enumerate(multiplies):
             starts = (made + part) % run == 0 if self.narrow else fresh and k == part == 0
-            lane = k % 4 * len(multiplies) + part
+            lane = k % self.held * len(multiplies) + part
             for target, pixel in zip(targets, self.inputs, strict=True):
-                element = self.element(pixel, lane, STEP_BYTES // len(multiplies))
+                element = self.element(pixel, lane, self.step_bytes // len(multiplies))
                 self.vector(
                     start if starts and start else add, target, weights, pixel, element=element, lane=lane
                 )
@@ -310,7 +311,7 @@ class TileWriter(ABC):
         Outputs that follow each other are left out, as a core writes whole lines without reading them.
         """
         tile = self.tile
-        width, pitch = 4 * tile.out_bytes * tile.vectors, tile.out_bytes * tile.ldc
+        width, pitch = (4 if tile.rounding else 16) * tile.vectors, tile.out_bytes * tile.ldc
         offsets = [
             *range(0, width, LINE_BYTES),
             *[width - 4] * bool(LINE_BYTES % width and width % LINE_BYTES and width != pitch),
@@ -327,10 +328,10 @@ class TileWriter(ABC):
     def load_input(self, pixel: int, k: int, length: int) -> None:
         """Four steps of it. Once in a line's steps, prefetch the next tile's line, or the pixel's next."""
         pitch, to_next = self.pitch, self.tile.rows * self.pitch
-        offset = 0 if self.walks else pixel * pitch + 4 * k - self.a_moved
-        if k % UNROLL == 4 * (pixel % 2) and pixel * pitch % LINE_BYTES < pitch:
+        offset = 0 if self.walks else pixel * pitch + self.step_bytes * k - self.a_moved
+        if k % UNROLL == self.held * (pixel % 2) and pixel * pitch % LINE_BYTES < pitch:
             ahead = to_next if self.tile.rows > 1 and to_next <= _NEAR_TILE else LINE_BYTES
-            self.prefetch(self.a, offset + ahead - 4 * (k % UNROLL))
+            self.prefetch(self.a, offset + ahead - self.step_bytes * (k % UNROLL))
         step = self.walk(pixel) if self.walks else None
         if self.splits:
             self.load_halves(pixel, self.a, offset, step)

@@ -116,7 +116,11 @@ class Sliding(Stage):
         needed = sorted({column for taps in columns for column in taps}, key=lambda at: at or 0)
         for tap_row, values in self.inputs(b, strip, site, needed):
             factors = self.factors(b, strip, site.channel, tap_row)
-            sums = [b.register(splat(0.0, self.lanes)) for _ in totals] if self.sums_rows_apart else totals
+            sums = (
+                [b.register(splat(0.0, self.lanes, self.in_dtype.word)) for _ in totals]
+                if self.sums_rows_apart
+                else totals
+            )
             for column, value in values:
                 # From the right, which keeps two steps of one sum furthest apart.
                 for each, taps in zip(sums[::-1], columns[::-1], strict=True):

@@ -9,14 +9,13 @@ latency. Floats and bytes differ in how taps add up:
 """
 
 import math
-import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
 from edgepack.hardware.core import Core
 from edgepack.hardware.pipeline import core_table, loop_cycles
-from edgepack.kernels.instruction import Code, decoded, scheduled
+from edgepack.kernels.instruction import Code, decoded, float_bits, for_halves, scheduled
 from edgepack.kernels.neon import inline_assembly
 from edgepack.kernels.registers import Constant, Operand, Place, Step, Variable, assembly
 from edgepack.kernels.requantise import OFFSET_AT
@@ -72,6 +71,7 @@ class WindowTile:
     out_step: int
     """Bytes from a pixel to the next."""
     bounds: tuple[float | None, float | None] = (None, None)
+    halves: bool = False
     rounding: Rounding | None = None
     """For int8, as is the rest."""
     run: int = 1
@@ -100,7 +100,8 @@ class _Writer:
         self.zipped: dict[tuple[int, int], tuple[Operand, Operand]] = {}
 
     def step(self, operation: str, *operands: Operand, suffix: object = "") -> Step:
-        return Step(f"{_OPERATIONS[operation][self.core.isa == 'armv7']}{suffix}", operands)
+        text = f"{_OPERATIONS[operation][self.core.isa == 'armv7']}{suffix}"
+        return Step(for_halves(text) if self.tile.halves else text, operands)
 
     def input(self, row: int, column: int | None) -> Operand:
         if column is None:
@@ -120,7 +121,7 @@ class _Writer:
                 yield self.step("multiply_add", total, self.input(row, column), weight)
         for operation, bound in zip(("max", "min"), self.tile.bounds, strict=True):
             if bound is not None:
-                yield self.step(operation, total, Constant(*struct.unpack("<I", struct.pack("<f", bound))))
+                yield self.step(operation, total, Constant(float_bits(bound, self.tile.halves)))
 
     def runs(self, columns: tuple[int | None, ...], low: Variable, high: Variable) -> Iterator[Step]:
         inputs = [self.input(row, column) for row in range(self.tile.rows) for column in columns]

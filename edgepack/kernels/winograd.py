@@ -35,7 +35,7 @@ from edgepack.kernels.gemm import emit_tile
 from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Strip
 from edgepack.kernels.tile import Tile
 from edgepack.kernels.tile_writer import UNROLL
-from edgepack.kernels.winograd_plan import SUM_BYTES, Layout, Plan, transforms
+from edgepack.kernels.winograd_plan import Layout, Plan, transforms
 from edgepack.kernels.winograd_transforms import (
     Outputs,
     fetch,
@@ -43,12 +43,14 @@ from edgepack.kernels.winograd_transforms import (
     transform_filters,
     transform_inputs,
 )
-from edgepack.util.dtype import FLOAT32, INT8
+from edgepack.util.dtype import FLOAT16, FLOAT32, INT8, DType
 
 _SHARES = 4
 """The fewest threads that can share out one strip, each with its own place in the scratch."""
 _LEAD_BYTES = 20_000
 """Weights are prefetched a block ahead, or this far."""
+_HALF_PRODUCTS = 6
+"""Along an axis. With more, halves lose too much."""
 _STORED_BYTES = 4_500_000
 """The most that a layer's transformed filters may take, so that a program stays near its weights' size."""
 
@@ -73,6 +75,7 @@ def _first_or_later(b: Builder, start: Expr) -> Iterator[bool]:
 
 class Winograd(ConvStage):
     reads_zeros = takes_any_rows = True
+    dtypes: tuple[DType, ...] = (FLOAT32, FLOAT16)
     compact = False
 
     def __init__(self, core: Core, conv: Conv, choice: Choice) -> None:
@@ -80,7 +83,9 @@ class Winograd(ConvStage):
         self.outputs = choice.outputs
         self.plan = plan = Plan(core, conv, choice, self.compact)
         self.tile_shapes = plan.gemm.shapes
-        self.weight_bytes = self.in_bytes(plan.column_words * conv.out_channels // conv.groups * plan.groups)
+        self.weight_bytes = self.weight_dtype.nbytes(
+            plan.column_words * conv.out_channels // conv.groups * plan.groups
+        )
         self._most_shares = max(_SHARES, core.count)
         self._passes = cache(self._passes_for)
 
@@ -89,15 +94,15 @@ class Winograd(ConvStage):
 
     @classmethod
     def blocks(cls, core: Core, conv: Conv) -> list[Pair]:
-        window, is_aligned = conv.window, conv.in_pitch % core.channel_block == 0
+        window, is_aligned = conv.window, conv.in_pitch % core.sum_lanes(conv.dtype) == 0
         if not is_aligned or conv.in_channels < 4 * conv.groups or window.kernel == (1, 1):
             return []
-        options = []
+        options, most = [], _HALF_PRODUCTS if conv.dtype == FLOAT16 else max(PAIRS)
         for axis, taps in enumerate(window.kernel):
             if window.is_pointwise(axis):
                 options.append([1])
             elif taps > 1 and window.stride[axis] == window.dilation[axis] == 1:
-                options.append([products - taps + 1 for products in PAIRS if products > taps])
+                options.append([products - taps + 1 for products in PAIRS if taps < products <= most])
             else:
                 return []
         blocks = [(down, across) for down in options[0] for across in options[1]]
@@ -106,7 +111,7 @@ class Winograd(ConvStage):
     @staticmethod
     def _can_take(conv: Conv, down: CookToom, across: CookToom) -> bool:
         count = down.products * across.products * conv.out_channels * conv.in_channels // conv.groups
-        return not conv.common and not conv.unread and conv.dtype.nbytes(count) <= _STORED_BYTES
+        return not (conv.common or conv.unread or conv.widens) and conv.dtype.nbytes(count) <= _STORED_BYTES
 
     @property
     def name(self) -> str:
@@ -122,7 +127,7 @@ class Winograd(ConvStage):
         plan = self.plan
         whole = replace(plan.gemm, tile=replace(plan.gemm.tile, run=plan.column_words))
         matrices = self._filters(weight).reshape(plan.groups, plan.column_words, -1)
-        return whole.pack(matrices).astype(self.in_dtype.word, copy=False)
+        return whole.pack(matrices).astype(self.weight_dtype.word, copy=False)
 
     def _filters(self, weight: np.ndarray) -> np.ndarray:
         """For each group, in the order of use, with the output channels last."""
@@ -215,8 +220,8 @@ class Winograd(ConvStage):
     def _panels(self, b: Builder, layout: Layout, strip: Strip, share: Expr, shares: int) -> None:
         plan, gemm = self.plan, self.plan.gemm
         total, outputs = plan.groups * gemm.panels, Outputs(b, self, plan, layout, strip)
-        products = b.pointer(strip.scratch.address, "uint32" if plan.is_integer else "float32")
-        products += (layout.input_bytes + share * layout.share_bytes) // SUM_BYTES
+        products = b.pointer(strip.scratch.address, "uint32" if plan.is_integer else plan.factor.word)
+        products += (layout.input_bytes + share * layout.share_bytes) // plan.sum_bytes
         calls = ceil_div(total, shares) * plan.blocks * plan.positions
         images = [
             (Walk(b, [start + share * (size // shares)], 1), ceil_div(size, shares * calls))
@@ -246,7 +251,7 @@ class _Panel:
         images: list[tuple[Walk, int]],
     ) -> None:
         self._b, self._plan, self._layout, self._weights, self._images = b, plan, layout, weights, images
-        self._vectors, self._width = vectors, vectors * plan.core.channel_block
+        self._vectors, self._width = vectors, vectors * plan.lanes
         stored = plan.stored * self._width
         self._pace = stored / (layout.tiling.products + work.filter_instructions(plan))
         """Weights for each instruction on a vector of the panel."""
@@ -254,7 +259,7 @@ class _Panel:
 
     def multiply(self, inputs: Ptr, products: Ptr) -> None:
         b, plan, layout = self._b, self._plan, self._layout
-        own = b.pointer((products + layout.product_bytes // SUM_BYTES).address, plan.factor.word)
+        own = b.pointer((products + layout.product_bytes // plan.sum_bytes).address, plan.factor.word)
         filters, plane = (
             (own, plan.filter_plane) if plan.compact else (self._weights, plan.depth * self._width)
         )
@@ -306,7 +311,7 @@ class _Panel:
 
 
 class CompactWinograd(Winograd):
-    dtypes = (FLOAT32, INT8)
+    dtypes = (FLOAT32, FLOAT16, INT8)
     compact = True
 
     @staticmethod

@@ -12,9 +12,8 @@ from edgepack.kernels.gemm import Gemm
 from edgepack.kernels.strips import Choice, Conv
 from edgepack.kernels.tile import Tile, scheme_of
 from edgepack.kernels.winograd_tiling import Axis, Tiling
-from edgepack.util.dtype import INT8, INT16
+from edgepack.util.dtype import FLOAT16, INT8, INT16
 
-SUM_BYTES = 4
 _NARROW, _WIDE = 2, 4
 """Vectors in a panel."""
 _IN_L1 = 0.75
@@ -25,7 +24,8 @@ _FEWEST_TILES = 7
 
 def transforms(conv: Conv, outputs: Pair, compact: bool) -> list[CookToom]:
     """Down and across."""
-    return [cook_toom(outputs[i], conv.window.kernel[i], not compact, conv.dtype == INT8) for i in (0, 1)]
+    divided = not compact or conv.dtype == FLOAT16
+    return [cook_toom(outputs[i], conv.window.kernel[i], divided, conv.dtype == INT8) for i in (0, 1)]
 
 
 def _spaced(count: int, itemsize: int) -> int:
@@ -61,6 +61,8 @@ class Plan:
         self.is_integer = conv.dtype == INT8
         self.factor = INT16 if self.is_integer else conv.dtype
         """The type of transformed inputs and filters."""
+        self.lanes = core.sum_lanes(self.factor)
+        self.sum_bytes = core.vector_bytes // self.lanes
         self.step = scheme_of(core, self.factor).products
         """Input channels in a vector of filters."""
         self.line, lanes = LINE_BYTES // self.factor.word_bytes, core.lanes(self.factor)
@@ -98,18 +100,18 @@ class Plan:
     def _gemm(self, choice: Choice) -> Gemm:
         """A narrow panel keeps more in L1 and leaves more to share out, but reads the inputs more often."""
         core, tiling = self.core, self._tiling(choice.rows, self.parts[0])
-        vectors = self.conv.out_channels // self.conv.groups // core.channel_block
+        vectors = self.conv.out_channels // self.conv.groups // self.lanes
         if core.is_arm:
             is_few = choice.rows == self.window.out[0] and vectors <= 2 * _WIDE
             is_narrow = is_few or tiling.tiles <= self._tiles_in_l1
         else:
             is_narrow = self.compact
         widest, run = min(vectors, _NARROW if is_narrow else _WIDE), min(self.block, self.depth)
-        tile = Tile(1, 1, run, (), self.block, widest * core.channel_block, dtype=self.factor)
+        tile = Tile(1, 1, run, (), self.block, widest * self.lanes, dtype=self.factor)
         gemm = Gemm.tiled(core, replace(tile, streamed=not self.compact), widest, max(tiling.heights), None)
         shapes = sorted(gemm.shapes, key=lambda shape: shape[1] < widest)
         gemm = Gemm.tiled(core, gemm.tile, vectors, max(tiling.heights), choice.tile or shapes[0])
-        return Gemm(core, replace(gemm.tile, ldc=gemm.tile.vectors * core.channel_block), vectors, shapes)
+        return Gemm(core, replace(gemm.tile, ldc=gemm.tile.vectors * self.lanes), vectors, shapes)
 
     def tile(self, height: int) -> Tile:
         """The register tile that divides this many rows evenly."""
@@ -153,9 +155,9 @@ class Plan:
         lefts = range(left, left + tiling.across.tiles * self.across.outputs, self.across.outputs)
         present = tuple(tuple(0 <= x + j < self.window.size[1] for j in range(taps)) for x in lefts)
         in_plane = _spaced(tiling.tiles * self.block, size)
-        out_plane = _spaced(tiling.tiles * self.width, SUM_BYTES)
+        out_plane = _spaced(tiling.tiles * self.width, self.sum_bytes)
         inputs = self.groups * self.blocks * self.positions * in_plane * size
-        products = self.positions * out_plane * SUM_BYTES
+        products = self.positions * out_plane * self.sum_bytes
         filters = self.compact * self.batch_size * self.filter_plane * size
         return Layout(tiling, present, in_plane, out_plane, inputs, products, products + filters)
 

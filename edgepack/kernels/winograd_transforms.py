@@ -113,7 +113,9 @@ def transform_inputs(b: Builder, plan: Plan, layout: Layout, strip: Strip, unit:
                 values = compress(plan.across.input(b.let, [column[i] for column in half]), needed)
                 if plan.core.is_arm and plan.leaves_l1(layout):
                     _fetch_next_tile(b, plan, writes, plan.block, layout.in_plane, vector, vectors)
-                writes.store([splat(0.0, lanes) if each is None else each for each in values])
+                writes.store(
+                    [splat(0.0, lanes, plan.factor.word) if each is None else each for each in values]
+                )
 
 
 def transform_filters(
@@ -165,7 +167,7 @@ class Outputs:
 
     def emit(self, products: Ptr, channel: Expr, vectors: int) -> None:
         b, plan, layout, stage, strip = self._b, self._plan, self._layout, self._stage, self._strip
-        tiling, lanes = layout.tiling, plan.core.channel_block
+        tiling, lanes = layout.tiling, plan.lanes
         down, across = (
             [(a.kept(t), a.needs(t)) for t in range(a.tiles)] for a in (tiling.down, tiling.across)
         )
@@ -236,7 +238,7 @@ class Outputs:
         targets: Iterator[Ptr],
         residuals: Iterator[Ptr],
     ) -> None:
-        b, stage, requantiser, lanes = self._b, self._stage, self._requantiser, self._plan.core.channel_block
+        b, stage, requantiser, lanes = self._b, self._stage, self._requantiser, self._plan.lanes
 
         def residual() -> Expr | None:
             return b.load(next(residuals), lanes) if stage.has_residual else None

@@ -37,7 +37,11 @@ def filter_instructions(plan: Plan) -> float:
     loads = plan.across.taps * sum(len(plan.rows_of_taps(batch)) for batch in plan.batches)
     operations = plan.across.taps * plan.down.operations.filter
     operations += plan.down.products * plan.across.operations.filter
-    return plan.compact * (loads * (1 + plan.is_integer / 2) + operations + plan.positions) / plan.step
+    return (
+        plan.compact
+        * (loads * (1 + plan.is_integer / 2 + plan.conv.widens) + operations + plan.positions)
+        / plan.step
+    )
 
 
 def panel_counts(plan: Plan, layout: Layout, finish: float, shares: int) -> dict[Family, float]:
@@ -65,7 +69,7 @@ def panel_flows(plan: Plan, layout: Layout, shares: int) -> list[Flow]:
     conv, panels, needed = plan.conv, plan.gemm.panels, _needed(plan, layout)
     inputs, products = input_bytes(plan, layout) / plan.groups, layout.product_bytes * needed
     filters = layout.share_bytes - layout.product_bytes
-    weights = conv.dtype.nbytes(plan.column_words * plan.width)
+    weights = conv.weight_dtype.nbytes(plan.column_words * plan.width)
     pixels = layout.tiling.down.size * layout.tiling.across.size * layout.tiling.copies
     written = conv.out_dtype.nbytes(plan.width)
     # What a thread touches in the time of a panel, of a block, and of a batch.

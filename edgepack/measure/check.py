@@ -14,7 +14,7 @@ def check_program(model: Model, bundle: Bundle, runner: Runner) -> Agreement:
 
     def attempt(inputs: list[np.ndarray]) -> Agreement:
         result = runner.run(Job.of(bundle, inputs, runs=0, warmup=0))
-        return verify(model, inputs, result.outputs, result.trace)
+        return verify(model, inputs, result.outputs, result.trace, bundle.manifest.in_halves)
 
     noise = read_inputs(model)
     try:

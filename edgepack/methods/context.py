@@ -12,8 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from edgepack.methods import synthesis
+from edgepack.methods.calibration import Calls
 from edgepack.methods.comparison import Interval
 from edgepack.methods.layers import Budget, Layer
+from edgepack.methods.options import CalibratedOptions
 from edgepack.methods.plan import LayerPlan, Plan
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import is_untrained
@@ -25,6 +27,7 @@ from edgepack.training.losses import Loss
 from edgepack.training.recipe import Recipe
 from edgepack.training.samples import Samples
 from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import note
 
 # Calibration holds one activation of all its images at once; this keeps that to 256 MB.
 _CALIBRATION_VALUES = 1 << 26
@@ -92,6 +95,14 @@ class Context:
             f"synthesised for it, and a trained model loses much of its accuracy without any; "
             "give --data (it needs no labels), or --plain to compress from the weights alone"
         )
+
+    def calibration_inputs(self, options: CalibratedOptions) -> Samples | Calls:
+        """For a method that needs the ranges of values, and so takes noise if it has nothing else."""
+        if self.data or self.calibration_count(options.samples, options.plain):
+            return self.search_samples.first(options.samples)
+        if not is_untrained(self.model):
+            note("warning: with --plain and no --data, the ranges are those of Gaussian noise; give --data.")
+        return self.noise(0)
 
     def calibration_images(self, count: int) -> Tensor:
         """One batch of up to `count`, fewer where the model's activations are large."""

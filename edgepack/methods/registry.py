@@ -8,7 +8,7 @@ from edgepack.methods.binary.options import BinaryOptions
 from edgepack.methods.dct.options import DctOptions
 from edgepack.methods.int8.options import Int8Options
 from edgepack.methods.lowrank.options import LowRankOptions
-from edgepack.methods.options import Budgets, Options, flag
+from edgepack.methods.options import Budgets, CalibratedOptions, Options, flag
 from edgepack.util.errors import EdgepackError
 
 BUDGETS = tuple(budget.name for budget in fields(Budgets))
@@ -87,6 +87,14 @@ METHODS = {
             Int8Options,
             "edgepack.methods.int8.method:run",
             (("layer_error",),),
+            needs_goal=False,
+            quantises=True,
+        ),
+        Method(
+            "fp16",
+            CalibratedOptions,
+            "edgepack.methods.fp16.method:run",
+            ((),),
             needs_goal=False,
             quantises=True,
         ),

@@ -26,6 +26,7 @@ from edgepack.kernels.gemm import tile_shapes
 from edgepack.kernels.schedules import ranked_schedules
 from edgepack.models.model import Model
 from edgepack.models.rebuild import model_from_graph
+from edgepack.util.dtype import FLOAT16
 
 BOARDS = ["pi4", "odroid", "host"]
 # One seed on each instruction set, and under `make test-full` more, on the in-order cores too.
@@ -162,5 +163,6 @@ def check(board, cases, schedule_seed=None, tolerance=1e-4, threads=(1, 2, 3, 4)
                 faults.append(f"case {i} on {shapes[i]}: {modules[i]} as {[s.kernel for s in steps]}"[:2000])
         assert not faults, f"with {count} threads:\n" + "\n".join(faults)
     # A right program raises no alarm, whatever its operators and schedules.
-    verify(built.model, [x.numpy() for x in inputs], result.outputs, result.trace)
+    in_halves = any(step.dtype == FLOAT16 for step in built.network.steps)
+    verify(built.model, [x.numpy() for x in inputs], result.outputs, result.trace, in_halves)
     return built

@@ -12,7 +12,6 @@ from edgepack.graph.integer_form import with_real_weights
 from edgepack.graph.quantising import can_quantise
 from edgepack.graph.subpixel import can_be_ordinary, without_transposed
 from edgepack.methods.access import arranged_like
-from edgepack.methods.calibration import Calls
 from edgepack.methods.context import Context, Outcome
 from edgepack.methods.editing import latent_weights, rebuilt
 from edgepack.methods.int8.activations import tabled_by
@@ -25,9 +24,8 @@ from edgepack.models.preprocessing import is_untrained
 from edgepack.training.devices import from_first_process
 from edgepack.training.losses import is_class_scores
 from edgepack.training.quantised import Twin, gentler
-from edgepack.training.samples import Samples
 from edgepack.util.errors import EdgepackError
-from edgepack.util.progress import note, step
+from edgepack.util.progress import step
 
 _RUNS_SHARE = 0.04
 """Of the squared error that a layer may leave: what its runs may add, for their speed."""
@@ -47,7 +45,9 @@ def run(context: Context, options: Int8Options) -> Outcome:
     # The answers of random weights mean nothing, so such a model gets the fastest form.
     limit = options.layer_error or (inf if options.plain or is_untrained(model) else _default_error(graph))
     run_error = _RUNS_SHARE * limit**2
-    quantiser = Quantiser(graph, _inputs(context, options), context.recipe.seed, run_error, options.plain)
+    quantiser = Quantiser(
+        graph, context.calibration_inputs(options), context.recipe.seed, run_error, options.plain
+    )
     with step("Choosing ranges and precisions"):
         if planned:
             draft, spared = quantiser.draft(planned), {}
@@ -86,14 +86,6 @@ def _default_error(graph: Graph) -> float:
     """A classifier keeps its answer under errors that would show in a picture or a box."""
     scores = all(is_class_scores(torch.empty(graph.shapes[name], device="meta")) for name in graph.outputs)
     return CLASSIFIER_ERROR if scores else OTHER_ERROR
-
-
-def _inputs(context: Context, options: Int8Options) -> Samples | Calls:
-    if context.data or context.calibration_count(options.samples, options.plain):
-        return context.search_samples.first(options.samples)
-    if not is_untrained(context.model):
-        note("warning: with --plain and no --data, the ranges are those of Gaussian noise; give --data.")
-    return context.noise(0)
 
 
 def _choice_of(plan: Plan, macs: Mapping[str, int], reasons: Mapping[str, str]) -> Choice:
