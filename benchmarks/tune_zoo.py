@@ -37,7 +37,7 @@ _PACKAGE = Path(__file__).parents[1] / "edgepack"
 def profiles() -> list[Profile]:
     """One for each file of records, which is for an instruction set and a core."""
     emulated = [profile for profile in list_boards() if profile.qemu_cpu]
-    return list({(profile.isa, profile.core): profile for profile in reversed(emulated)}.values())
+    return list({(profile.isa, profile.core): profile for profile in emulated}.values())
 
 
 def workloads(zoo: bool) -> Iterator[Workload]:
@@ -52,9 +52,10 @@ def shares(costs: LatencyModel, graph: Graph) -> Counter[Chain]:
     """Of the network's time."""
     network = costs.lower(graph, tuned=False)
     times, found = costs.network_ms(network), Counter[Chain]()
+    by_key: dict[str, Chain] = {}
     for step, ms in zip(network.steps, times, strict=True):
         if step.chain and step.macs <= _MOST_MACS:
-            found.update({step.chain: ms / sum(times)})
+            found.update({by_key.setdefault(step.chain.key, step.chain): ms / sum(times)})
     return found
 
 

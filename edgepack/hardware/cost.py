@@ -18,16 +18,17 @@ from edgepack.hardware.profile import Profile
 from edgepack.hardware.timing import LINE_BYTES, Access, Level, Share, Transfer, Usage, stage_times
 from edgepack.util.dtype import FLOAT16, INT8
 
-Family = Literal["multiply_add", "tile", "integer", "transform", "window", "bits", "pointwise", "copy"]
+Family = Literal["multiply_add", "tile", "transform", "window", "bits", "pointwise", "copy"]
 """Vector multiply-adds in register tiles, after padding and Winograd; what the tiles take beyond those;
-the cycles of loops that multiply integers; Winograd's transforms; depthwise and pooling windows;
-binary tiles; elementwise work; moving data."""
+Winograd's transforms; depthwise and pooling windows; binary tiles; elementwise work; moving data."""
 Cause = Literal[Family, "l2", "l3", "memory", "sync", "call"]
 """Of time: the pipeline, by family; waits for each level; barriers; and the runtime's part in each call."""
 FAMILIES: tuple[Family, ...] = get_args(Family)
 CAUSES: tuple[Cause, ...] = get_args(Cause)
 
 _CALL_CYCLES = 60
+_PREFETCH_LEAD = 1000  # cycles from a prefetch to the use of its line
+_STREAM_LINES = 2  # by which the hardware's prefetcher is ahead
 _MIXES: dict[Family, dict[Unit, int]] = {
     "multiply_add": {"multiply_add": 1},
     "transform": {"vector_load": 5, "vector_store": 4, "float": 7, "multiply_add": 4, "integer": 3},
@@ -99,7 +100,7 @@ def _mix_cycles(core: str) -> dict[Family, float]:
         evenly = sorted(((i + 0.5) / count, unit) for unit, count in mix.items() for i in range(count))
         return loop_cycles(core_table(core), [Instruction(unit) for _, unit in evenly]) / len(evenly)
 
-    return {"tile": 1.0, "integer": 1.0, **{family: each(mix) for family, mix in _MIXES.items()}}
+    return {"tile": 1.0, **{family: each(mix) for family, mix in _MIXES.items()}}
 
 
 def instruction_cycles(profile: Profile) -> Mapping[Family, float]:
@@ -160,7 +161,9 @@ class CostModel:
         *near, far = (
             min(1, max(0, (distance - start) / width))
             for distance, (start, width) in zip(
-                [private] * (len(self._caches) - 1) + [since + threads * each], self._caches, strict=True
+                [private] * (len(self._caches) - 1) + [since + threads * each],
+                self._caches,
+                strict=True,
             )
         )
         if kind == "passed":
@@ -191,7 +194,7 @@ class CostModel:
                 crowds[flow.during] = crowds.get(flow.during, 0) + lines
             for flow, access, lines in rows:
                 gap = cycles * flow.during / crowds[flow.during]
-                lead = _FAR if flow.is_prefetched else _STREAM_LINES * gap * (access == Access.LOAD)
+                lead = _PREFETCH_LEAD if flow.is_prefetched else _STREAM_LINES * gap * (access == Access.LOAD)
                 transfers.append(Transfer(level, access, lines, gap, lead))
         return Share(cycles, cycles, transfers, threads)
 
@@ -226,6 +229,3 @@ class CostModel:
         causes = "pipeline", "l2", "l3", "memory", "sync"
         times = stage_times(self.profile, usage).sum(axis=0) * [self.scales.get(c, 1) for c in causes]
         return float(times.sum()), float(times[causes.index("memory")])
-
-
-_FAR, _STREAM_LINES = 1000, 2

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
+from edgepack.graph.quantising import by_extremes
 from edgepack.models.model import Model
+from edgepack.models.rebuild import model_from_graph
 from edgepack.nn import BasisConv2d, BinaryConv2d, LowRankConv2d
 
 Block = Callable[[random.Random, int, int, int], list[nn.Module]]
@@ -83,6 +85,7 @@ _SIZES = [
     (10, [144, 288, 480, 560], 2, 64),
     (60, [112, 208], 1, 64),
 ]
+_ALSO_IN_INT8 = 0, 5
 
 
 def probe_networks() -> Iterator[Model]:
@@ -92,4 +95,10 @@ def probe_networks() -> Iterator[Model]:
             with torch.random.fork_rng():
                 torch.manual_seed(number)
                 module = _network(random.Random(name), block, widths, repeats, hidden)
-            yield Model(module.eval(), [(1, 3, side, side)], name, random_weights=True)
+                example = torch.randn(1, 3, side, side)
+            model = Model(module.eval(), [tuple(example.shape)], name, random_weights=True)
+            yield model
+            if block is not _binary and number in _ALSO_IN_INT8:
+                yield model_from_graph(
+                    by_extremes(model.graph, [example]), f"{name}-int8", random_weights=True
+                )

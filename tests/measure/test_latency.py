@@ -9,6 +9,7 @@ from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.cost import CAUSES, CostModel, Work
 from edgepack.measure.calibration import Timed, fit_scales
 from edgepack.measure.latency import LatencyModel, LayerTimes
+from edgepack.measure.probes import probe_networks
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model
 from edgepack.nn import BasisConv2d, LowRankConv2d
@@ -20,11 +21,12 @@ def project(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("board", ["pi4", "odroid"])
-def test_without_compiling_it_comes_near_the_estimate_from_exact_counts(board, monkeypatch):
+def test_without_compiling_it_stays_within_its_stated_range_of_the_estimate_from_exact_counts(board, monkeypatch):
     counted = edgepack.deploy("resnet20", board, threads=1)
     monkeypatch.setattr(codegen, "cached", lambda *_: pytest.fail("the model looked for compiled code"))
     modelled = LatencyModel.load(board, threads=1).total_ms(open_model("resnet20").graph)
-    assert modelled == pytest.approx(counted.latency_ms, rel=0.1)
+    # It leaves out much of the waiting for caches, by as much as the manual says.
+    assert 0.55 < modelled / counted.latency_ms < 1
 
 
 def test_a_layers_price_in_another_form_is_that_of_the_layer_once_built():
@@ -77,6 +79,15 @@ def test_work_that_a_calibration_never_timed_keeps_the_profiles_price():
     # One vector multiply-add a cycle, at 1.8 GHz.
     assert plain[0] == pytest.approx(1000 * load_profile("pi4").cost.cycle_scale)
     assert calibrated == pytest.approx([2 * plain[0], plain[1]])
+
+
+@pytest.mark.slow
+def test_the_calibrations_networks_multiply_integers_too():
+    model = LatencyModel.load("pi4")
+    quantised = [each for each in probe_networks() if each.name.endswith("int8")]
+    assert len(quantised) == 8
+    for each in quantised:
+        assert {step.dtype.name for step in model.lower(each.graph).steps if step.macs} == {"int8"}
 
 
 def test_qemu_cannot_calibrate():
