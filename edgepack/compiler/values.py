@@ -182,7 +182,7 @@ class Values:
             return self.image(name), pitch
         if self._waits(name):
             self._converted(name, "tight")
-        else:
+        if "tight" not in self._layouts[name]:
             self.define(name, "tight", self._transposed(name, self.plain(name), "tight"))
         return self._layouts[name]["tight"], pitch
 

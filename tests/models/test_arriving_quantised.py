@@ -195,6 +195,28 @@ def test_the_check_of_a_qat_module_sees_less_than_a_step(fault):
         )
 
 
+@pytest.mark.parametrize(
+    "board", ["host", *(pytest.param(b, marks=pytest.mark.slow) for b in ("pi3", "pi4", "pi5", "odroid"))]
+)
+def test_built_programs_give_the_imported_networks_integers(board, tmp_path):
+    layer = one_layer(tmp_path / "layer.onnx", LEVELS, 0, 0.005)
+    for path in (
+        layer,
+        statically(tmp_path, activation_type=UINT8, weight_type=UINT8, per_channel=False),
+        trained("x86"),
+    ):
+        model, saved = open_model(path, shape=X.shape), tmp_path / "y.npy"
+        edgepack.deploy(model, board, inputs=X, save_output=saved, out=tmp_path / "run", runs=1)
+        assert not steps_apart(model, np.load(saved), last_step(model)).any()
+
+
+def test_a_module_that_is_only_observed_is_the_float_one(capfd):
+    module = nn.Sequential(quantization.QuantStub(), nn.Conv2d(3, 8, 3)).eval()
+    module.qconfig = quantization.get_default_qconfig("qnnpack")
+    assert precisions(open_model(quantization.prepare(module), shape=X.shape)) == ["float32"]
+    assert "observers" in capfd.readouterr().err
+
+
 def converted():
     module = nn.Sequential(
         quantization.QuantStub(), nn.Conv2d(3, 8, 3), nn.ReLU(), quantization.DeQuantStub()
