@@ -21,7 +21,7 @@ def project(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("board", ["pi4", "odroid"])
-def test_without_compiling_it_stays_within_its_stated_range_of_the_estimate_from_exact_counts(board, monkeypatch):
+def test_without_compiling_it_is_within_its_stated_range_of_the_estimate(board, monkeypatch):
     counted = edgepack.deploy("resnet20", board, threads=1)
     monkeypatch.setattr(codegen, "cached", lambda *_: pytest.fail("the model looked for compiled code"))
     modelled = LatencyModel.load(board, threads=1).total_ms(open_model("resnet20").graph)
