@@ -199,15 +199,15 @@ class Builder:
     def register(self, value: Expr) -> "Register":
         return Register(self, value)
 
-    def copy(self, source: Ptr | None, target: Ptr, count: int, fill: Expr = 0) -> None:
-        """Copy `count` elements, or write as many of `fill` when there is no source."""
+    def copy(self, source: Ptr | None, target: Ptr, count: int, fill: Expr = 0, flip: int = 0) -> None:
+        """Copy `count` elements, or write as many of `fill` when there is no source, XOR `flip`."""
         chunk = 4 * self.core.vector_bytes // target.itemsize
         for start, size in self.tiles(count, chunk):
             for bit in reversed(range(size.bit_length())):
                 if lanes := size & 1 << bit:
                     at = start + (size >> bit + 1 << bit + 1)
                     value = self.load(source + at, lanes) if source else splat(fill, lanes, target.dtype)
-                    self.store(target + at, value)
+                    self.store(target + at, value ^ splat(flip, lanes, target.dtype) if flip else value)
 
     @contextmanager
     def aside(self) -> Iterator[list[Any]]:

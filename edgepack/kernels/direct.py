@@ -13,7 +13,7 @@ from edgepack.hardware.core import Core, Pair, ceil_div
 from edgepack.kernels.builder import Builder, Expr
 from edgepack.kernels.gemm import Gemm
 from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Strip
-from edgepack.kernels.tile import WIDENING, Tile, narrow_run, scheme_of
+from edgepack.kernels.tile import UNSIGNED_QUADS, WIDENING, Tile, narrow_run, scheme_of
 from edgepack.util.dtype import FLOAT16, FLOAT32, INT8
 
 _ACTIVATION_CHUNK = 1024
@@ -81,6 +81,7 @@ class Direct(ConvStage):
             narrow=conv.narrow_run,
             rounding=conv.rounding,
             widens=conv.widens,
+            unsigned=self.staged and scheme_of(core, conv.dtype) == UNSIGNED_QUADS,
         )
         vectors = conv.out_channels // conv.groups // core.sum_lanes(conv.dtype)
         # Threads that have too few strips to share out share out the panels.
@@ -115,7 +116,7 @@ class Direct(ConvStage):
         return (1, rows * width) if self.flat else (rows, width)
 
     def passes(self, rows: int, together: bool) -> list[Pass]:
-        passes = [self.staging(rows)] if self.staged else []
+        passes = [self.staging(rows, -128 * self.gemm.tile.unsigned)] if self.staged else []
         passes.append(self._product(rows))
         if self.conv.activation and not self.conv.activation.bounds:
             passes.append(self._activation(rows))

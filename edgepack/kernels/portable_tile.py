@@ -27,7 +27,7 @@ def _seen_as(value: Expr, bits: int) -> Expr:
 
 
 def _signs(lanes: int) -> Expr:
-    """Of every byte. If LLVM 22 sees their value, it never finishes selecting the broadcast's instructions."""
+    """Of every byte. If LLVM 22 sees their value, it never finishes compiling the broadcast."""
     real = tirx.reinterpret(f"float32x{lanes}", splat(-0x7F7F7F80, lanes, "int32"))
     return tirx.reinterpret(
         f"int32x{lanes}", tirx.call_llvm_pure_intrin(real.ty, "llvm.arithmetic.fence", real)
@@ -83,7 +83,7 @@ def portable_tile(b: Builder, tile: Tile, a: Ptr, w: Ptr, c: Ptr, *extra: Ptr) -
             weights = [_operands(b, scheme, each) for each in panel.load(lanes)]
             for i, value in enumerate(pixels.load(scheme.products)):
                 x = splat(tirx.reinterpret(w.dtype, value), lanes)
-                inputs = _operands(b, scheme, x ^ signs if scheme.lead else x)
+                inputs = _operands(b, scheme, x ^ signs if scheme.lead and not tile.unsigned else x)
                 for j, parts in enumerate(weights):
                     for pair in zip(inputs, parts, strict=True):
                         sums[i, j].set(multiply_add(b, scheme, sums[i, j].get(), *pair))
@@ -111,6 +111,7 @@ def portable_cycles(core: Core, tile: Tile) -> float:
     sums, clamps = tile.rows * tile.vectors, sum(bound is not None for bound in tile.bounds)
     # Loads issue beside the multiplies, so they count for little.
     loads = 0.3 * (tile.rows + 2 * tile.vectors)
+    loads += 0.5 * tile.rows * bool(scheme.lead and not tile.unsigned)
     # A chain of multiply-adds on one register waits for itself; eight chains keep the pipes full.
     stalls = 0.5 * max(0, 8 - sums)
     step = (sums + loads + stalls) * (3 if scheme == QUADS else 1)

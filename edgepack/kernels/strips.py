@@ -171,7 +171,7 @@ class Stage(ABC):
     def staged_row(self) -> int:
         return self.window.extent(1, self.window.out[1]) * self.in_pitch
 
-    def staging(self, rows: int) -> Pass:
+    def staging(self, rows: int, flip: int = 0) -> Pass:
         """Copy the rows that a strip reads to the start of the scratch, with padding around them."""
         window, pitch, length = self.window, self.in_pitch, self.staged_row()
         left = min(window.padding[1] * pitch, length)
@@ -183,9 +183,9 @@ class Stage(ABC):
             zeros = b.pointer(strip.zeros.address, self.in_dtype.word)
             source = b.either(within(row, window.size[0]), strip.source + row * self.in_row, zeros)
             fill = requantise.zero_point(b, strip.constants) if self.in_dtype == INT8 else 0
-            b.copy(None, target, left, fill)
-            b.copy(source, target + left, inside)
-            b.copy(None, target + (left + inside), length - left - inside, fill)
+            b.copy(None, target, left, fill, flip)
+            b.copy(source, target + left, inside, flip=flip)
+            b.copy(None, target + (left + inside), length - left - inside, fill, flip)
 
         units = window.extent(0, rows)
         return Pass(units, emit, {"copy": units * (25 + 1.8 * (length / self.lanes))})

@@ -47,6 +47,8 @@ class Tile:
     rounding: Rounding | None = None
     widens: bool = False
     """Whether w is stored as halves. `Gemm` widens each block of them before its tiles run."""
+    unsigned: bool = False
+    """Whether `a` already holds the x + 128 of `UNSIGNED_QUADS`."""
     streamed: bool = True
     """Whether the weights may be outside L1."""
     fetch: int = 0

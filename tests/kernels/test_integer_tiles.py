@@ -23,7 +23,7 @@ from edgepack.kernels.gemm import Gemm, tile_shapes
 from edgepack.kernels.requantise import pack_constants
 from edgepack.kernels.strips import Choice, Conv, StripKernel
 from edgepack.kernels.tile import Tile, narrow_run
-from edgepack.nn.integer import FULL, Grid, IntegerConv
+from edgepack.nn.integer import FULL, Grid, IntegerConv, Rounding
 from edgepack.util.dtype import FLOAT32, INT8, INT16
 
 QUICK = ["pi5", "pi3", "odroid", "host"]
@@ -41,7 +41,7 @@ def profile_of(board):
     return host.model_copy(update={"core": board, "features": (), "vector_lanes": lanes})
 
 
-def run(profile, calls, folder, threads=1):
+def build(profile, calls, path):
     """`calls` are a kernel, the arrays before its output, and an array like the output."""
     steps, outputs = [], []
     for kernel, arrays, like in calls:
@@ -50,7 +50,11 @@ def run(profile, calls, folder, threads=1):
         operands = [Constant(each.copy) for each in arrays]
         steps.append(Step(kernel, "other", [], [*operands, outputs[-1][0]]))
     program = assemble(Network(steps, [(Buffer(4), (1, 1), FLOAT32)], outputs), Core.of(profile), quiet=True)
-    link(program, profile, folder / "run")
+    link(program, profile, path)
+
+
+def run(profile, calls, folder, threads=1):
+    build(profile, calls, folder / "run")
     runner = QemuRunner(profile, count=False) if profile.qemu_cpu else LocalRunner(profile)
     results = runner.run(Job(folder / "run", [np.zeros((1, 1), np.float32)], len(calls), threads, 0)).outputs
     return [
@@ -183,6 +187,19 @@ def test_direct_layers_match_the_definition(board, seed, tmp_path):
         # x86 fuses a float32 result's product with the addition of its residual.
         is_fused = profile.isa == "x86_64" and got.dtype == np.float32 and kernel.stages[0].has_residual
         np.testing.assert_allclose(got, expected, 2e-7 * is_fused, 2e-5 * is_fused, err_msg=repr(kernel))
+
+
+@pytest.mark.parametrize(("board", "least"), [("pi3", 4.7), ("pi4", 7.2), ("odroid", 7.0), ("pi5", 28)])
+def test_a_product_nears_the_peak_and_takes_the_cycles_that_were_predicted(board, least, tmp_path):
+    profile, geometry = load_profile(board), (192, 192, 6, 1, Window((144, 1)))
+    _, arrays, expected = layer(Core.of(profile), geometry, 8, "", np.random.default_rng(0), random.Random(0))
+    conv = Conv(geometry[-1], 192, 192, 48, dtype=INT8, out_dtype=INT8, rounding=Rounding(), narrow_run=8)
+    stage = Direct(Core.of(profile), conv, Choice((1, 1), 36, None))
+    build(profile, [(StripKernel((stage,), 1, 36), arrays, expected)], tmp_path / "run")
+    job = Job(tmp_path / "run", [np.zeros((1, 1), np.float32)], threads=1)
+    cycles = QemuRunner(profile, cache=False).run(job).kernel_counts[0].usage.cycles
+    assert 144 * 192 * 48 / cycles > least
+    assert 4 * stage.gemm.cycles(36) == pytest.approx(cycles, rel=0.06)
 
 
 def test_a_narrow_run_is_the_longest_that_cannot_overflow():

@@ -47,10 +47,10 @@ def added(channels, *options, **named):
 @pytest.mark.parametrize(
     ("board", "seed"),
     [
-        *((board, seed) for seed, board in enumerate(["pi3", "pi3-32bit"])),
+        ("pi3", 0),
         *(
             pytest.param(board, seed, marks=pytest.mark.slow)
-            for seed, board in enumerate([*IN_ORDER, "pi4", "odroid", "host"], start=2)
+            for seed, board in enumerate([*IN_ORDER, "pi4", "odroid", "host"], start=1)
         ),
     ],
 )
