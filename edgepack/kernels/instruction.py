@@ -86,8 +86,8 @@ def _order(core: str, block: tuple[Instruction, ...]) -> list[int]:
     for index, before in enumerate(waiting):
         for each in before:
             successors[each].append(index)
-    free, order = [index for index, before in enumerate(waiting) if not before], []
-
+    free = [index for index, before in enumerate(waiting) if not before]
+    order: list[int] = []
     while free:
         oldest = min(free)
         starts = {index: pipeline.start(block[index]) for index in free if index < oldest + _REACH}

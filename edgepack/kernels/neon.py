@@ -268,9 +268,9 @@ def tile_cycles(core: Core, tile: Tile) -> float:
         dtype=tile.dtype,
         narrow=tile.narrow,
     )
-    bounds = tuple(None if bound is None else 0.0 for bound in tile.bounds)
+    low, high = (None if bound is None else 0.0 for bound in tile.bounds)
     bias = tile.bias or bool(tile.taps and not tile.is_integer)
-    short = replace(plain, bias=bias, residual=tile.residual, bounds=bounds, rounding=tile.rounding)
+    short = replace(plain, bias=bias, residual=tile.residual, bounds=(low, high), rounding=tile.rounding)
     step, ends = _step_cycles(core, plain)
     stores = 0 if table.window else tile.rows * tile.vectors * max(table.units["vector_store"].pipes.values())
     steps = scheme.steps(tile.run)
