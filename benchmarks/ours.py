@@ -27,9 +27,8 @@ def model_of(workload: Workload, precision: str = "fp32") -> Model:
         with tempfile.NamedTemporaryFile(suffix=".npz") as data:
             noise = np.random.default_rng(2).standard_normal((_SAMPLES, *workload.shape[1:]), np.float32)
             np.savez(data.name, x=noise)
-            options = {"data": data.name} if precision == "int8" else {}
             edgepack.save(
-                edgepack.compress(module, precision, example_input=example, **options),
+                edgepack.compress(module, precision, example_input=example, data=data.name),
                 folder / "model.epk",
                 example_input=example,
             )
