@@ -145,7 +145,8 @@ def parse(line: str, instruction_set: InstructionSet, length: int = 4) -> Instru
         return Instruction("extract", reads, writes)
     if any(not size for _, size in operands):
         return Instruction("insert", reads, writes)
-    unit = next((unit for pattern, unit in _VECTOR_UNITS if re.match(pattern, name)), "simple")
+    units: list[Unit] = [unit for pattern, unit in _VECTOR_UNITS if re.match(pattern, name)]
+    unit: Unit = units[0] if units else "simple"
     if unit == "lookup":
         size *= len(operands) - 2
     return Instruction(unit, reads, writes, size * results or size)

@@ -54,7 +54,8 @@ def converted(old: OldCost, core: str, base: str | None, load: Callable[[str], P
     """`base` is the name in `SHIPPED` of the profile that this one builds on, if any."""
 
     def ratios(name: str) -> list[float]:
-        return [a / b for a, b in zip(old.rates(), OldCost(**SHIPPED[name]).rates(), strict=True)]
+        shipped = OldCost.model_validate(SHIPPED[name])
+        return [a / b for a, b in zip(old.rates(), shipped.rates(), strict=True)]
 
     alike = [name for name in SHIPPED if name != "host" and core_table(load(name).core) is core_table(core)]
     nearest = base or min(alike, key=lambda name: sum(abs(math.log(ratio)) for ratio in ratios(name)[:2]))

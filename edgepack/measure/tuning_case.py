@@ -38,7 +38,7 @@ def _requantisation(conv: Conv, weight: np.ndarray, bias: np.ndarray) -> Requant
 
 def _constants(core: Core, conv: Conv, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
     if conv.dtype != INT8:
-        return bias.copy()
+        return bias.astype(conv.dtype.word)
     table = _TABLE if conv.table else None
     # With a zero point of 0, the filters' sums play no part.
     return pack_constants(core, _requantisation(conv, weight, bias), 0, np.zeros(len(bias)), table)
@@ -70,6 +70,7 @@ class TuningCase:
                 weight = noise(INT8, *shape, largest=_LARGEST_WEIGHT)
             else:
                 weight = noise(FLOAT32, *shape) / np.float32(np.prod(shape[1:]) ** 0.5)
+                weight = weight.astype(np.float16).astype(np.float32)  # which halves hold exactly
             self.filters.append((weight, noise(FLOAT32, conv.out_channels)))
 
     def network(self, kernels: list[StripKernel]) -> Network:
