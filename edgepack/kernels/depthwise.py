@@ -94,6 +94,8 @@ class Depthwise(ConvStage, Sliding):
             return max(
                 1, min(28 if self.core.in_order else 14, _STRAIGHT_STEPS // math.prod(self.window.kernel))
             )
+        if has_vnni(self.core) and self.is_integer and self.window.kernel[1] <= 5:
+            return 14
         return ceil_div(super().widest, self.lanes // self.core.channel_block)
 
     def pack(self, weight: np.ndarray) -> np.ndarray:

@@ -89,7 +89,7 @@ class IntegerMath:
             return intrinsic(a.ty, f"x86.{names[lanes_of(a)]}", a, b)
         return ((widened(a) * widened(b) + (1 << 14)) >> 15).astype(a.ty)
 
-    def _high_half_of_words(self, a: Expr, b: Expr) -> Expr:
+    def _products_of_words(self, a: Expr, b: Expr, plus: int) -> list[Expr]:
         """x86 multiplies the even lanes into 64 bits, so the odd ones move down and go second."""
         lanes = lanes_of(a)
 
@@ -100,10 +100,20 @@ class IntegerMath:
                 for v in (a, b)
             )
             x, y = ((v << like(v, 32)) >> like(v, 32) for v in (x, y))
-            rounded = x * y + like(x, 1 << 30)
-            return tirx.reinterpret(a.ty, rounded << like(x, 1) if first else rounded >> like(x, 31))
+            return x * y + like(x, plus)
 
-        return tirx.Shuffle([products(0), products(1)], [i + i % 2 * lanes for i in range(lanes)])
+        return [products(0), products(1)]
+
+    def _high_half_of_words(self, a: Expr, b: Expr) -> Expr:
+        lanes, (even, odd) = lanes_of(a), self._products_of_words(a, b, 1 << 30)
+        words = [tirx.reinterpret(a.ty, each) for each in (even >> like(even, 31), odd << like(odd, 1))]
+        return tirx.Shuffle(words, [i + i % 2 * lanes for i in range(lanes)])
+
+    def rounded_high_half(self, a: Expr, b: Expr, fraction: int) -> Expr:
+        """SQRDMULH of one register of int32, then a rounding shift. On x86 one addition does for both."""
+        lanes, products = lanes_of(a), self._products_of_words(a, b, (1 << 30) + (1 << 30 + fraction))
+        words = [tirx.reinterpret(a.ty, each) for each in products]
+        return tirx.Shuffle(words, [(i | 1) + i % 2 * lanes for i in range(lanes)]) >> like(a, fraction - 1)
 
     def narrow(self, x: Expr) -> Expr:
         """SQXTN: to half the bits, saturating."""

@@ -58,6 +58,8 @@ def instructions(core: Core, rounding: Rounding | None, residual: bool) -> float
     """For each vector of sums."""
     if rounding is None:
         return 2 + 2 * residual
+    if not core.is_arm and not residual and not rounding.shift:
+        return 9
     on_halves = 1 + 4 * residual + bool(rounding.shift) + (rounding.low > -128) + (rounding.high < 127)
     return bool(rounding.shift) + (2 + on_halves / 2 if core.is_arm else 10 + on_halves)
 
@@ -100,6 +102,11 @@ class Requantiser:
         if rounding is None:
             real = joined([total.astype(scale.ty) * scale for total, scale in pairs])
             return real if residual is None else real + residual
+        if not b.core.is_arm and residual is None and not rounding.shift:
+            # What would saturate in 16 bits does in 8 too.
+            words = [math.rounded_high_half(b.let(total), scale, rounding.fraction) for total, scale in pairs]
+            levels = math.clamp(b.let(joined(words)), rounding.low, rounding.high)
+            return levels.astype(f"int8x{lanes_of(levels)}")
         if rounding.shift:
             pairs = [(math.shift_left(b.let(total), rounding.shift), scale) for total, scale in pairs]
         scaled = b.let(
