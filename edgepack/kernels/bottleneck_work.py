@@ -37,9 +37,11 @@ class _Accounts:
         return Flow("own", is_written, size, 0, weights + age * self.strip)
 
     def of_weights(self, size: float) -> list[Flow]:
-        kind = "own" if self.kernel.together else "repeated"
-        since = (self.weights + self.strip, 0) if self.kernel.together else (self.weights, self.strip)
-        again = Flow(kind, False, size * (self.kernel.strips - 1), *since)
+        later = size * (self.kernel.strips - 1)
+        if self.kernel.together:
+            again = Flow("own", False, later, self.weights + self.strip)
+        else:
+            again = Flow("repeated", False, later, self.weights, self.strip)
         return [Flow("weights", False, size, self.whole), again]
 
     def evicted(self) -> Flow:
@@ -118,7 +120,7 @@ class _Accounts:
                 for n, part in stage.kinds
             ]
         )
-        units = stage.passes(kernel.rows, kernel.together)[0].units
+        units: float = stage.passes(kernel.rows, kernel.together)[0].units
         # Each thread fetches what they all read.
         common = stage.weight_bytes * kernel.strips if stage.pieces > 1 else self.wide
         copies = (min(units, kernel.core.count) - 1) * kernel.together

@@ -192,9 +192,9 @@ class _Writer:
                 [*steps, Step("store", (result, Place(self.target, index * tile.out_step, self.size)))]
             )
         period, timed, start = len(outputs[len(outputs) // 2]) / overlap, [], 0.0
-        for steps in outputs:
-            timed += [(start + i, step) for i, step in enumerate(steps)]
-            start += max([period, *(i + 1 for i, step in enumerate(steps) if step.text.startswith("zip"))])
+        for output in outputs:
+            timed += [(start + i, step) for i, step in enumerate(output)]
+            start += max([period, *(i + 1 for i, step in enumerate(output) if step.text.startswith("zip"))])
         for pointer, (lines, step) in zip(
             self.sources[tile.rows + tile.reads_padding :], tile.fetch, strict=False
         ):
