@@ -16,6 +16,7 @@ from tvm import tirx
 
 from edgepack.hardware.core import Core, round_up
 from edgepack.hardware.cost import Work
+from edgepack.hardware.timing import LINE_BYTES
 from edgepack.kernels.base import Kernel, Launch
 from edgepack.kernels.builder import Builder, Expr, Ptr, lanes_of, splat, typed_like
 
@@ -124,6 +125,9 @@ class Across(_Pass):
                 taps, distance = channel.across_taps, b.let(channel.step * band)
                 for left in _blocks(b, place.width, side):
                     with b.loop(side) as x:
+                        if self.core.is_arm:
+                            done = (index - plane.first_channel) * place.width + left + x
+                            self._fetch(b, plane, (task + 1) * band, done)
                         start = b.load(channel.across_starts + (left + x), 1)
                         first = columns + (channel.offset * band + start * distance)
                         weights = channel.across_weights + (left + x) * taps
@@ -133,6 +137,13 @@ class Across(_Pass):
                     for y in range(band):
                         part = range(y // side * side, (y // side + 1) * side)
                         b.store(target + y * place.pitch, tirx.Shuffle([rows[y % side]], list(part)))
+
+    def _fetch(self, b: Builder, plane: SimpleNamespace, top: Expr, done: Expr) -> None:
+        """A line of the next band for each pixel made: its rows are more streams than a core follows."""
+        band = band_of(self.core)
+        row, column = top + (done & band - 1), (done >> band.bit_length() - 1) * LINE_BYTES
+        with b.when(column < plane.bytes + LINE_BYTES // 2):
+            b.prefetch(plane.pixels + (row * plane.stride + column))
 
     def _turn(self, b: Builder, plane: SimpleNamespace, top: Expr, columns: Ptr) -> None:
         """The last row and the last 16 bytes are read again, in place of whatever lies beyond them."""
