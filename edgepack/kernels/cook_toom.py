@@ -6,12 +6,12 @@ that point's factor, and the row of G the point's powers. So the rows for +p and
 half, which are computed once.
 
 Each product has a divisor. Filters take it if they are transformed at build time, or are halves, whose
-products would overflow; otherwise A^T does. In
-integers nothing is divided: each output comes as a known multiple of itself, modulo 2^32.
+products would overflow; otherwise A^T does. In integers nothing is divided: each output comes as a known
+multiple of itself, modulo 2^32.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache, cached_property, reduce
@@ -95,6 +95,22 @@ class CookToom:
         factors = [np.array([-a * a, b * b], object) for a, b in self._points]
         choices = [factors, *(factors[:i] + factors[i + 1 :] for i in range(len(factors)))]
         return [[*reduce(polynomial.polymul, each, np.array([1], object))] for each in choices]
+
+    @property
+    def batches(self) -> list[tuple[int, ...]]:
+        """The products that share work: those at 0 and infinity, then each pair's."""
+        return [(0, self.products - 1), *((i, i + 1) for i in range(1, self.products - 1, 2))]
+
+    def inputs_of(self, points: Iterable[int]) -> list[int]:
+        """That these products are made from."""
+        return np.flatnonzero(self._matrices[0][[*points]].any(axis=0)).tolist()
+
+    def taps_of(self, points: Iterable[int]) -> list[int]:
+        return np.flatnonzero(self._matrices[1][[*points]].any(axis=0)).tolist()
+
+    def points_of(self, outputs: Sequence[int]) -> range:
+        """The products that these outputs are made from."""
+        return range(0 not in outputs, self.products - (self.outputs - 1 not in outputs))
 
     def filter(self, let: Let, g: Sequence[Expr | None]) -> list[Expr | None]:
         """G g."""

@@ -6,12 +6,37 @@ scratch, and the weights go to the passes that multiply.
 
 from collections import Counter
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from edgepack.hardware.cost import Family, Flow, Phase, Work
 
 if TYPE_CHECKING:
     from edgepack.kernels.strips import StripKernel
+
+_BURST = 0.01
+"""The share of a pass's cycles that its bursts of misses are spread over."""
+
+
+class Disorder(NamedTuple):
+    """How much worse a stage's many short streams suit the caches than a few long ones would."""
+
+    alone: float = 1
+    """How many times its size its data takes beyond L1, if threads take whole strips, or share one."""
+    together: float = 1
+    bursts: float = 0
+    """The share of its misses that come too close together for anything to hide them."""
+
+    def applied(self, flows: list[Flow], l1_bytes: int, together: bool) -> list[Flow]:
+        def crowded(size: float) -> float:
+            far = self.together if together else self.alone
+            return min(size, l1_bytes) + far * max(0, size - l1_bytes)
+
+        return [
+            Flow(kind, is_written, size * share, crowded(since), crowded(each), during, is_prefetched)
+            for kind, is_written, size, since, each, _, is_prefetched in flows
+            for share, during in ((1 - self.bursts, 1), (self.bursts, _BURST))
+            if share
+        ]
 
 
 def _phases(kernel: "StripKernel", together: bool, rows: int, strips: int) -> list[Phase]:
@@ -43,7 +68,7 @@ def _phases(kernel: "StripKernel", together: bool, rows: int, strips: int) -> li
         return Flow("own", is_written, size, common, each)
 
     phases, times = [], strips * rounds
-    for index, (_, each) in enumerate(passes):
+    for index, (position, each) in enumerate(passes):
         part = weights * multiplies[index] / sum(multiplies)
         before, after = [0, *handed, 0][index : index + 2]
         # Once a call: from the layer before, the last inference, or whatever used the scratch last.
@@ -69,7 +94,8 @@ def _phases(kernel: "StripKernel", together: bool, rows: int, strips: int) -> li
             flows.append(in_scratch(True, written * (times - strips), weights / rounds, scratch + streamed))
         if "multiply_add" in each.counts:
             flows = [flow._replace(is_prefetched=True) for flow in flows]
-        kept = tuple(flow._replace(size=flow.size / times) for flow in flows if flow.size > 0)
+        flows = [flow._replace(size=flow.size / times) for flow in flows if flow.size > 0]
+        kept = tuple(kernel.stages[position].disorder.applied(flows, kernel.core.l1_bytes, together))
         phases.append(Phase(each.counts, each.units, kept, times))
     return phases
 
@@ -83,7 +109,7 @@ def strip_work(kernel: "StripKernel", together: bool) -> Work:
     cycles = kernel.core.costs.cycles
     lengths = [p.repeats * sum(n * cycles[family] for family, n in p.counts.items()) for p in phases]
     flows = tuple(
-        flow._replace(size=flow.size * phase.repeats, during=length / sum(lengths))
+        flow._replace(size=flow.size * phase.repeats, during=flow.during * length / sum(lengths))
         for phase, length in zip(phases, lengths, strict=True)
         for flow in phase.flows
     )

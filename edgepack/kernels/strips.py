@@ -25,7 +25,7 @@ from edgepack.kernels.activations import Activation
 from edgepack.kernels.base import Kernel, Launch
 from edgepack.kernels.builder import Builder, Expr, Ptr, within
 from edgepack.kernels.lookup import look_up, lookup_instructions
-from edgepack.kernels.strip_work import strip_work
+from edgepack.kernels.strip_work import Disorder, strip_work
 from edgepack.nn.integer import Rounding
 from edgepack.util.dtype import BIT, FLOAT16, FLOAT32, INT8, DType
 
@@ -130,6 +130,7 @@ class Stage(ABC):
     in_dtype = out_dtype = weight_dtype = FLOAT32
     has_residual = has_table = reads_zeros = False
     weight_bytes = 0
+    disorder = Disorder()
     tile_shapes: Sequence[Pair] = ()
     """The register tiles that a tuner may try, cheapest first."""
 

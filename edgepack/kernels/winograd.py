@@ -32,6 +32,7 @@ from edgepack.kernels.builder import Builder, Expr, Ptr, Walk
 from edgepack.kernels.cook_toom import PAIRS, CookToom, twos
 from edgepack.kernels.direct import Direct
 from edgepack.kernels.gemm import emit_tile
+from edgepack.kernels.strip_work import Disorder
 from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Strip
 from edgepack.kernels.tile import Tile
 from edgepack.kernels.tile_writer import UNROLL
@@ -49,8 +50,8 @@ _SHARES = 4
 """The fewest threads that can share out one strip, each with its own place in the scratch."""
 _LEAD_BYTES = 20_000
 """Weights are prefetched a block ahead, or this far."""
-_HALF_PRODUCTS = 6
-"""Along an axis. With more, halves lose too much."""
+_FEW_PRODUCTS, _SMALL_L1 = 6, 32_768
+"""With more along an axis, halves lose too much, and in such an L1 a 3x3 misses more than it saves."""
 _STORED_BYTES = 4_500_000
 """The most that a layer's transformed filters may take, so that a program stays near its weights' size."""
 
@@ -77,6 +78,8 @@ class Winograd(ConvStage):
     reads_zeros = takes_any_rows = True
     dtypes: tuple[DType, ...] = (FLOAT32, FLOAT16)
     compact = False
+    disorder = Disorder(alone=1.5, together=1.15, bursts=0.8)
+    """Fitted to what the simulator counts for the layers of ResNet-18 and ResNet-56."""
 
     def __init__(self, core: Core, conv: Conv, choice: Choice) -> None:
         super().__init__(core, conv, choice)
@@ -97,7 +100,8 @@ class Winograd(ConvStage):
         window, is_aligned = conv.window, conv.in_pitch % core.sum_lanes(conv.dtype) == 0
         if not is_aligned or conv.in_channels < 4 * conv.groups or window.kernel == (1, 1):
             return []
-        options, most = [], _HALF_PRODUCTS if conv.dtype == FLOAT16 else max(PAIRS)
+        is_cramped = core.is_arm and core.l1_bytes <= _SMALL_L1 and window.kernel == (3, 3)
+        options, most = [], _FEW_PRODUCTS if conv.dtype == FLOAT16 or is_cramped else max(PAIRS)
         for axis, taps in enumerate(window.kernel):
             if window.is_pointwise(axis):
                 options.append([1])
@@ -160,6 +164,7 @@ class Winograd(ConvStage):
                 input_units(plan, layout),
                 lambda b, strip, unit: transform_inputs(b, plan, layout, strip, unit),
                 work.input_counts(plan, layout),
+                flows=work.input_flows(plan, layout),
                 hands=work.input_bytes(plan, layout),
             ),
             Pass(

@@ -89,12 +89,19 @@ class Plan:
     def _tiles_in_l1(self) -> int:
         """With the products of a narrow panel."""
         each = self.factor.nbytes(self.groups * self.padded_depth) + _NARROW * self.core.vector_bytes
-        return int(_IN_L1 * self.core.l1_bytes / (self.positions * each))
+        return int((_IN_L1 * self.core.l1_bytes - self._resident_bytes) / (self.positions * each))
+
+    @property
+    def _resident_bytes(self) -> int:
+        """Of transformed filters that are few enough to stay in L1."""
+        size = self.factor.nbytes(self.column_words * self.conv.out_channels)
+        return size if not self.compact and 2 * size <= self.core.l1_bytes else 0
 
     def _parts(self, rows: int) -> list[Axis]:
         whole = Axis.over(self.across, self.window.out[1])
         most = self._tiles_in_l1 // (self.conv.groups // self.groups)
-        is_cut = self.core.is_arm and rows <= self.down.outputs and _FEWEST_TILES <= most < 0.8 * whole.tiles
+        fewest = _FEWEST_TILES // (2 if self._resident_bytes else 1)
+        is_cut = self.core.is_arm and rows <= self.down.outputs and fewest <= most < 0.8 * whole.tiles
         return whole.cut(most) if is_cut else [whole]
 
     def _gemm(self, choice: Choice) -> Gemm:
@@ -128,7 +135,7 @@ class Plan:
             return [tuple(rows)]
         if self.core.is_arm and not self.core.in_order:
             return [(i,) for i in rows]
-        return [(0, rows[-1]), *((i, i + 1) for i in rows[1:-1:2])]
+        return self.down.batches
 
     @cached_property
     def order(self) -> list[int]:
@@ -139,10 +146,32 @@ class Plan:
     def batch_size(self) -> int:
         return self.positions // len(self.batches)
 
-    def rows_of_taps(self, batch: tuple[int, ...]) -> list[int]:
-        """That a batch's filters are made from. The points 0 and infinity each need one."""
-        ends = {0: 0, self.down.products - 1: self.down.taps - 1}
-        return sorted({ends[i] for i in batch} if set(batch) <= set(ends) else range(self.down.taps))
+    @cached_property
+    def readings(self) -> float:
+        """How often the batches read each weight."""
+        return sum(len(self.down.taps_of(batch)) for batch in self.batches) / self.down.taps
+
+    def _has_room(self, columns: int) -> bool:
+        """For so many columns of a tile in the registers, with few spills."""
+        return (
+            min(self.down.products, self.across.products) == 1
+            or columns * self.down.products <= 1.15 * self.core.registers
+        )
+
+    @cached_property
+    def rounds_in(self) -> list[tuple[int, ...]]:
+        """The columns of positions that an input tile's transform makes at once."""
+        return (
+            [tuple(range(self.across.products))]
+            if self._has_room(self.across.products)
+            else self.across.batches
+        )
+
+    @cached_property
+    def rounds_out(self) -> list[range]:
+        """The same for the output's columns. The even and the odd ones share no work."""
+        columns = range(self.across.outputs)
+        return [columns] if self._has_room(len(columns) + 1) else [columns[::2], columns[1::2]]
 
     @property
     def lies_as_direct(self) -> bool:

@@ -5,9 +5,10 @@ modulo 2^32, and come out as a known multiple of the layer's sums. The multiple'
 modulo 2^32, and its power of two is shifted out, which is right if the sum leaves that many bits free.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from fractions import Fraction
-from itertools import compress, islice, product
+from functools import partial
+from itertools import islice, product
 
 import numpy as np
 from tvm import tirx
@@ -16,13 +17,15 @@ from edgepack.hardware.core import ceil_div
 from edgepack.hardware.timing import LINE_BYTES
 from edgepack.kernels.builder import Builder, Expr, Ptr, Walk, splat, typed_like
 from edgepack.kernels.cook_toom import twos
-from edgepack.kernels.integer_math import like
+from edgepack.kernels.integer_math import intrinsic, like
 from edgepack.kernels.requantise import Channels, Requantiser, zero_point
 from edgepack.kernels.strips import ConvStage, Strip
 from edgepack.kernels.winograd_plan import Layout, Plan
 from edgepack.kernels.winograd_tiling import Tiling
 from edgepack.nn.integer import HIGH, LOW, IntegerConv
 
+Tile = tuple[Expr, Expr, Expr]
+"""Its row, its column and its copy."""
 _GATHERED = 4
 """On ARM a vector of sums makes four levels. So many pixels' levels fill a register."""
 
@@ -44,25 +47,24 @@ def fetch(b: Builder, coming: Walk, count: int) -> None:
 
 
 def _widened(b: Builder, plan: Plan, vectors: list[Expr]) -> list[Expr]:
+    if plan.is_integer and b.core.isa == "armv7":
+        # LLVM would join the load and the widening, and then copy the unaligned bytes through the stack.
+        halves = (tirx.reinterpret("float32x2", each) for each in vectors)
+        vectors = [tirx.reinterpret("int8x8", intrinsic("float32x2", "arithmetic.fence", v)) for v in halves]
     return [b.let(each.astype(typed_like(each, plan.factor.word))) for each in vectors]
 
 
-def _positions(
-    b: Builder, tiling: Tiling, first: Ptr, pitch: int, plane: int, *tile: Expr, needed: Sequence[bool]
-) -> Walk:
-    """Through a tile's places in the scratch, a row of positions at a time."""
+def _columns(tiling: Tiling, first: Ptr, pitch: int, plane: int, tile: Tile) -> list[Ptr]:
+    """A tile's place in the scratch for each column of positions."""
     users = tiling.across.users
     starts = {each: first + tiling.row(each, *tile) * pitch for each in users}
-    places = [starts[each] + j * plane for j, each in enumerate(users)]
-    return Walk(b, [*compress(places, needed)], len(users) * plane)
+    return [starts[each] + j * plane for j, each in enumerate(users)]
 
 
-def _fetch_next_tile(
-    b: Builder, plan: Plan, row: Walk, pitch: int, plane: int, vector: Expr, vectors: int
-) -> None:
-    """A line of each position, as too many streams for the core to follow. Each vector takes its share."""
-    for j in range(0, plan.across.products, vectors):
-        b.prefetch(row.here() + (pitch + (j + vector) * plane), level=1)
+def _fetch_line(b: Builder, first: Ptr, step: int, count: int, vector: Expr, vectors: int) -> None:
+    """Of lines that lie `step` apart, too many streams for a core to follow, one vector's share."""
+    for i in range(0, count * b.core.is_arm, vectors):
+        b.prefetch(first + (i + vector) * step, level=1)
 
 
 def input_units(plan: Plan, layout: Layout) -> int:
@@ -73,11 +75,8 @@ def transform_inputs(b: Builder, plan: Plan, layout: Layout, strip: Strip, unit:
     """A line of channels, of one row of tiles."""
     conv, tiling, lanes, pitch = plan.conv, layout.tiling, plan.in_lanes, plan.conv.in_pitch
     (height, width), lines, padded = plan.window.size, ceil_div(plan.depth, plan.line), plan.padded_depth
-    y, group, channel = (
-        unit // (lines * conv.groups),
-        unit // lines % conv.groups,
-        b.let(unit % lines * plan.line),
-    )
+    y, group = unit // (lines * conv.groups), unit // lines % conv.groups
+    channel = b.let(unit % lines * plan.line)
     top = b.let(strip.first_row + y * plan.down.outputs - plan.window.padding[0] - tiling.down.lead)
     first = strip.source + (top * width * pitch + group * plan.depth + channel)
     rows = [first + i * width * pitch for i in range(plan.down.products)]
@@ -90,32 +89,40 @@ def transform_inputs(b: Builder, plan: Plan, layout: Layout, strip: Strip, unit:
     target += block * plan.positions * layout.in_plane + channel % plan.block
     vectors = min(padded, plan.line) // lanes
     count = tirx.min(vectors, (padded - channel) // lanes) if lines > 1 and padded % plan.line else vectors
-    for x, (present, needed) in b.runs(
-        [(each, tiling.across.needs(x)) for x, each in enumerate(layout.present)]
-    ):
+    kinds = [(present, tiling.across.needs(x)) for x, present in enumerate(layout.present)]
+    for x, (present, needed) in b.runs(kinds):
         with b.loop(count) as vector:
             left = x * plan.across.outputs - plan.window.padding[1] - tiling.across.lead
-            at = b.let(left * pitch + vector * lanes)
-            reads = Walk(b, [row + at + present.index(True) * pitch for row in rows if any(present)], pitch)
-            coming = range(len(present), len(present) + plan.across.outputs * plan.core.is_arm, vectors)
-            fetched = [row + at + (j + vector) * pitch for j in coming for row in rows]
-            half = []
-            for j, is_inside in enumerate(present):
-                column = _widened(b, plan, reads.load(lanes)) if is_inside else [border] * len(rows)
-                half.append(plan.down.input(b.let, column))
-                for place in fetched[j :: len(present)]:
-                    b.prefetch(place, level=1)
-            tile = y, x, group if conv.shared else 0
-            writes = _positions(
-                b, tiling, target + vector * lanes, plan.block, layout.in_plane, *tile, needed=needed
-            )
-            for i in plan.order:
-                values = compress(plan.across.input(b.let, [column[i] for column in half]), needed)
-                if plan.core.is_arm and plan.leaves_l1(layout):
-                    _fetch_next_tile(b, plan, writes, plan.block, layout.in_plane, vector, vectors)
-                writes.store(
-                    [splat(0.0, lanes, plan.factor.word) if each is None else each for each in values]
-                )
+            at, tile = b.let(left * pitch + vector * lanes), (y, x, group if conv.shared else 0)
+            columns = _columns(tiling, target + vector * lanes, plan.block, layout.in_plane, tile)
+            for points in plan.rounds_in:
+                half = []
+                for row in rows:
+                    reads = [j for j in plan.across.inputs_of(points) if present[j]]
+                    loaded = _widened(b, plan, Walk(b, [row + at + j * pitch for j in reads], 0).load(lanes))
+                    pixels = dict(zip(reads, loaded, strict=True))
+                    half.append(
+                        plan.across.input(b.let, [pixels.get(j, border) for j in range(len(present))])
+                    )
+                    if points == plan.rounds_in[0]:
+                        _fetch_line(
+                            b, row + at + len(present) * pitch, pitch, plan.across.outputs, vector, vectors
+                        )
+                for j in (j for j in points if needed[j]):
+                    values, step = (
+                        plan.down.input(b.let, [row[j] for row in half]),
+                        len(columns) * layout.in_plane,
+                    )
+                    if plan.leaves_l1(layout):
+                        _fetch_line(b, columns[j] + plan.block, step, len(rows), vector, vectors)
+                    writes = Walk(b, [columns[j] + i * step for i in range(len(rows))], 0)
+                    writes.store(
+                        [
+                            splat(0.0, lanes, plan.factor.word) if values[i] is None else values[i]
+                            for i in plan.order
+                        ]
+                    )
+                b.fence()
 
 
 def transform_filters(
@@ -134,7 +141,7 @@ def transform_filters(
     tap, step = width * plan.step, plan.taps * width
     if plan.lies_as_direct:
         tap, step = (plan.depth + plan.conv.unread) * width, width
-    needed, source = [*product(plan.rows_of_taps(batch), range(across))], panel + start * step
+    needed, source = [*product(plan.down.taps_of(batch), range(across))], panel + start * step
     reads = Walk(b, [source + (y * across + x) * tap for y, x in needed], lanes)
     writes = Walk(b, [target + i * plan.filter_plane for i in range(plan.batch_size)], lanes)
     with b.loop(ceil_div(run, plan.step)):
@@ -168,87 +175,75 @@ class Outputs:
     def emit(self, products: Ptr, channel: Expr, vectors: int) -> None:
         b, plan, layout, stage, strip = self._b, self._plan, self._layout, self._stage, self._strip
         tiling, lanes = layout.tiling, plan.lanes
-        down, across = (
-            [(a.kept(t), a.needs(t)) for t in range(a.tiles)] for a in (tiling.down, tiling.across)
-        )
-        for y, (rows, needed_rows) in b.runs(down):
-            for x, (columns, needed) in b.runs(across):
+        down, across = ([a.kept(t) for t in range(a.tiles)] for a in (tiling.down, tiling.across))
+        for y, rows in b.runs(down):
+            for x, kept in b.runs(across):
                 with b.loop(tiling.copies) as copy, b.loop(vectors) as vector:
-                    reads = _positions(
-                        b,
-                        tiling,
-                        products + vector * lanes,
-                        plan.width,
-                        layout.out_plane,
-                        y,
-                        x,
-                        copy,
-                        needed=needed,
+                    places = _columns(
+                        tiling, products + vector * lanes, plan.width, layout.out_plane, (y, x, copy)
                     )
-                    m = self._products(reads, needed_rows, needed, vector, vectors)
                     lane = b.let(channel + copy * (stage.out_pitch // tiling.copies) + vector * lanes)
-                    top = y * plan.down.outputs + (rows.start - tiling.down.lead)
-                    left = x * plan.across.outputs + (columns.start - tiling.across.lead)
+                    top = y * plan.down.outputs - tiling.down.lead
+                    left = x * plan.across.outputs - tiling.across.lead
                     at = b.let(top * stage.out_row + left * stage.out_pitch + lane)
-                    offsets = [
-                        i * stage.out_row + j * stage.out_pitch
-                        for j, i in product(range(len(columns)), range(len(rows)))
+                    rounds = [
+                        columns for each in plan.rounds_out if (columns := [j for j in each if j in kept])
                     ]
-                    targets, residuals = (
-                        Walk(b, [first + each for each in offsets], 0).visit()
-                        for first in (strip.target + at, strip.residual + at)
-                    )
-                    self._finish(m, rows, columns, strip.bias + lane, targets, residuals)
-        b.fence()
-
-    def _products(
-        self, reads: Walk, rows: Sequence[bool], columns: Sequence[bool], vector: Expr, vectors: int
-    ) -> Iterator[tuple[int, list[Expr | None]]]:
-        """Each row of positions that a tile needs, loaded when it is asked for."""
-        plan = self._plan
-        for i in plan.order:
-            if plan.core.is_arm and plan.leaves_l1(self._layout):
-                _fetch_next_tile(self._b, plan, reads, plan.width, self._layout.out_plane, vector, vectors)
-            if rows[i]:
-                loaded = iter(reads.load())
-                yield i, [next(loaded) if is_needed else None for is_needed in columns]
-            else:
-                reads.skip(1)
+                    for columns in rounds:
+                        fetches = (
+                            (vector, vectors) if columns is rounds[0] and plan.leaves_l1(layout) else None
+                        )
+                        offsets = [i * stage.out_row + j * stage.out_pitch for j in columns for i in rows]
+                        targets, residuals = (
+                            Walk(b, [first + each for each in offsets], 0).visit()
+                            for first in (strip.target + at, strip.residual + at)
+                        )
+                        sums = partial(self._sums, places, rows, columns, fetches)
+                        self._finish(sums, strip.bias + lane, targets, residuals)
+                        b.fence()
 
     def _sums(
-        self, m: Iterator[tuple[int, list[Expr | None]]], rows: range, columns: range, bias: Expr
+        self, places: list[Ptr], rows: range, columns: list[int], fetches: tuple[Expr, int] | None, bias: Expr
     ) -> Iterator[Expr]:
         """Column by column."""
-        let, down, across = self._b.let, self._plan.down, self._plan.across
+        b, plan, plane = self._b, self._plan, self._layout.out_plane
+        down, across, half = plan.down, plan.across, {}
         early, late = (None, bias) if down.products > 1 else (bias, None)
-        half = {i: across.output(let, row, early) for i, row in m}
+        points = across.points_of(columns)
+        reads = Walk(b, [places[j] for j in points], len(places) * plane)
+        for i in plan.order:
+            if fetches:
+                _fetch_line(b, reads.here() + (plan.width - points[0] * plane), plane, len(places), *fetches)
+            if i in down.points_of(rows):
+                loaded = dict(zip(points, reads.load(), strict=True))
+                half[i] = across.output(b.let, [loaded.get(j) for j in range(len(places))], early)
+            else:
+                reads.skip(1)
         for j in columns:
             times = across.multiples[j]
-            values = down.output(
-                let, [half[i][j] if i in half else None for i in range(down.products)], late, times
-            )
-            yield from (_divided(self._plan, values[i], times * down.multiples[i]) for i in rows)
+            column = [half[i][j] if i in half else None for i in range(down.products)]
+            values = down.output(b.let, column, late, times)
+            yield from (_divided(plan, values[i], times * down.multiples[i]) for i in rows)
 
     def _finish(
         self,
-        m: Iterator[tuple[int, list[Expr | None]]],
-        rows: range,
-        columns: range,
+        sums_with: Callable[[Expr], Iterator[Expr]],
         constants: Ptr,
         targets: Iterator[Ptr],
         residuals: Iterator[Ptr],
     ) -> None:
+        """`sums_with` takes the bias."""
         b, stage, requantiser, lanes = self._b, self._stage, self._requantiser, self._plan.lanes
 
         def residual() -> Expr | None:
             return b.load(next(residuals), lanes) if stage.has_residual else None
 
         if not requantiser:
-            for total in self._sums(m, rows, columns, b.load(constants)):
+            for total in sums_with(b.load(constants)):
                 b.store(next(targets), stage.finish(b, total, residual()))
             return
         channels = requantiser.channels(constants, 1)
-        sums = self._sums(m, rows, columns, tirx.reinterpret(f"uint32x{lanes}", channels.biases[0]))
+        sums = sums_with(tirx.reinterpret(f"uint32x{lanes}", channels.biases[0]))
         if not (stage.conv.rounding and b.core.is_arm):
             for total in sums:
                 b.store(next(targets), stage.finish(b, requantiser([total], channels, residual()), None))
@@ -257,11 +252,8 @@ class Outputs:
             count, added = len(some) + len(some) % 2, None
             if stage.has_residual:
                 words = [b.load(b.pointer(next(residuals).address, "int32"), 1) for _ in some]
-                added = b.let(
-                    tirx.reinterpret(
-                        f"int8x{lanes * count}", tirx.Shuffle((words * 2)[:count], [*range(count)])
-                    )
-                )
+                joined = tirx.Shuffle((words * 2)[:count], [*range(count)])
+                added = b.let(tirx.reinterpret(f"int8x{lanes * count}", joined))
             levels = requantiser((some * 2)[:count], Channels([], channels.multipliers * count), added)
             packed = b.let(tirx.reinterpret(f"int32x{count}", levels))
             for i in range(len(some)):

@@ -11,11 +11,6 @@ _LOOP = 20
 """Instructions that find a tile's places, or a position's."""
 
 
-def _spills(plan: Plan, held: int) -> float:
-    """The stores and loads of half-transformed vectors for which there is no register."""
-    return 2 * max(0, held + 6 - plan.core.registers) * (min(plan.down.products, plan.across.products) > 1)
-
-
 def _needed(plan: Plan, layout: Layout) -> float:
     """The share of the positions that are multiplied."""
     return layout.tiling.products / (plan.positions * layout.tiling.tiles)
@@ -27,14 +22,24 @@ def input_bytes(plan: Plan, layout: Layout) -> float:
 
 def input_counts(plan: Plan, layout: Layout) -> dict[Family, float]:
     down, across = plan.down, plan.across
-    each = (2 + plan.is_integer / 2) * plan.positions + _LOOP + _spills(plan, plan.positions)
+    rounds = len(plan.rounds_in)
+    each = (1 + (1 + plan.is_integer / 2) * (1 + 2 * rounds) / 3) * plan.positions + rounds * _LOOP
     each += across.products * down.operations.input + down.products * across.operations.input
     return {"transform": each * layout.tiling.tiles * plan.groups * plan.padded_depth / plan.in_lanes}
 
 
+def input_flows(plan: Plan, layout: Layout) -> list[Flow]:
+    """Neighbouring rows of tiles overlap."""
+    rows, pixels = plan.down.products * layout.tiling.down.tiles, layout.tiling.across.size
+    row = plan.conv.dtype.nbytes(pixels * plan.conv.in_pitch)
+    return [
+        Flow("own", False, (rows - layout.tiling.down.size) * row, 0, layout.input_bytes + layout.share_bytes)
+    ]
+
+
 def filter_instructions(plan: Plan) -> float:
     """For one input channel of a vector of output channels."""
-    loads = plan.across.taps * sum(len(plan.rows_of_taps(batch)) for batch in plan.batches)
+    loads = plan.taps * plan.readings
     operations = plan.across.taps * plan.down.operations.filter
     operations += plan.down.products * plan.across.operations.filter
     return (
@@ -47,7 +52,7 @@ def filter_instructions(plan: Plan) -> float:
 def panel_counts(plan: Plan, layout: Layout, finish: float, shares: int) -> dict[Family, float]:
     """`finish` is for each vector of the output. Threads wait for the one with the most panels."""
     gemm, tiling, down, across = plan.gemm, layout.tiling, plan.down, plan.across
-    each = plan.positions + _LOOP + _spills(plan, down.products * across.outputs)
+    each = len(plan.rounds_out) * (plan.positions + _LOOP)
     each += across.outputs * down.operations.output + down.products * across.operations.output
     each += down.outputs * across.outputs * (1 + plan.compact + plan.is_integer + finish)
     overhead = 0.0
@@ -76,14 +81,13 @@ def panel_flows(plan: Plan, layout: Layout, shares: int) -> list[Flow]:
     panel = products + filters + weights + pixels * max(written, LINE_BYTES) * (1 + conv.residual)
     block = products + filters + (inputs + weights) / plan.blocks if plan.blocks > 1 else inputs + panel
     batch = filters + weights / plan.blocks + (inputs / plan.blocks + products) / len(plan.batches)
-    readings = sum(len(plan.rows_of_taps(each)) for each in plan.batches) / plan.down.taps
     again = pixels * min(max(0, LINE_BYTES - written), written * (panels - 1))
     flows = [
         Flow("repeated", False, inputs * (1 - 1 / panels), inputs, panel)
         if shares > 1
         else Flow("own", False, inputs * (1 - 1 / panels), weights, inputs + panel - weights),
         Flow("own", True, products * plan.blocks, 0, block),
-        Flow("own", False, weights * (readings - 1) * plan.compact, 0, batch),
+        Flow("own", False, weights * (plan.readings - 1) * plan.compact, 0, batch),
         Flow("own", True, filters * len(plan.batches) * plan.blocks, 0, batch),
         Flow("passed" if shares > 1 else "own", True, again, 0, inputs / shares + panel),
         Flow("own", False, again * conv.residual, 0, inputs / shares + panel),

@@ -12,9 +12,12 @@ from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.core import Core
 from edgepack.kernels import schedules
 from edgepack.models.sources import open_model
-from edgepack.nn import BasisConv2d
-from tests.kernels.harness import BOARDS, BOARDS_AND_SEEDS, check
+from edgepack.nn import BasisConv2d, LowRankConv2d
+from edgepack.util.dtype import INT8
+from tests.kernels.harness import BOARDS, BOARDS_AND_SEEDS, Lambda, check, check_int8
 from tests.kernels.test_convolutions import with_epilogue
+
+ONE_QUICK = [BOARDS[0], *(pytest.param(each, marks=pytest.mark.slow) for each in BOARDS[1:])]
 
 
 @pytest.fixture
@@ -51,7 +54,43 @@ def test_floats_from_compact_filters(board, seed, only):
     )
 
 
-@pytest.mark.parametrize("board", BOARDS)
+def levels(x, scale=0.03, zero=-9):
+    return torch.ops.edgepack.quantise(x, scale, zero)
+
+
+@pytest.mark.parametrize(("board", "seed"), BOARDS_AND_SEEDS)
+def test_integers_are_exact(board, seed, only):
+    """As levels, with a residual, and as float32."""
+    only("winograd_compact")
+    rng, cases = random.Random(seed), []
+    for layer, size in layers(rng, [(3, 3), (4, 4)]):
+        finish = rng.choice([levels, lambda y: levels(y.relu()), lambda y: y])
+        cases.append((Lambda(lambda x, conv, f=finish: f(conv(x)), layer), (1, layer.in_channels, *size)))
+    shape = (2, 24, rng.randint(1, 14), rng.randint(1, 14))
+    for layer in (
+        nn.Conv2d(24, 24, 3, padding=1),
+        LowRankConv2d(24, 24, 3, padding=1, rank=19, form="spatial"),
+    ):
+        cases.append((Lambda(lambda x, conv: levels(conv(y := levels(x, zero=21)) + y), layer), shape))
+    built = check_int8(board, cases, seed)
+    assert sum("winograd" in step.kernel.name and step.dtype == INT8 for step in built.network.steps) == 5
+
+
+@pytest.mark.parametrize("board", ONE_QUICK)
+def test_the_largest_sums_are_exact_or_take_a_smaller_tile(board, only):
+    """Every weight is 127 or -127, and every level 255 from the zero point: 115 channels stay below 2^25."""
+    only("winograd_compact")
+    cases = []
+    for channels in (115, 116):
+        layer = nn.Conv2d(channels, 16, 3, bias=False)
+        layer.weight.data[:8], layer.weight.data[8:] = 1, -1
+        layer.weight.data[15] = torch.tensor([[1, -1, 1], [-1, 1, -1], [1, -1, 1]])
+        cases.append((Lambda(lambda x, conv: conv(levels(x, zero=-128)), layer), (1, channels, 18, 18)))
+    names = [name for name in check_int8(board, cases).kernels if "winograd" in name]
+    assert ["winograd4x4" in name for name in names] == [True, False]
+
+
+@pytest.mark.parametrize("board", ONE_QUICK)
 def test_a_shared_basis_is_in_the_program_once(board):
     basis = nn.Parameter(torch.randn(48, 32, 3, 3) / 16)
     options = {"kernel_size": 3, "padding": 1, "basis_size": 48, "basis": basis}
