@@ -58,7 +58,8 @@ _MOVES = (
     *having(Trait.VIEW),
     *("concat", "pad", "resize", "pixel_shuffle", "pixel_unshuffle", "max_pool2d", "adaptive_max_pool2d"),
 )
-_MAX_TABLE_NODES = 32
+_MAX_NODES = 32
+"""That a table holds, or that a `quantise` looks back through."""
 
 
 def is_quantised(graph: Graph) -> bool:
@@ -100,12 +101,12 @@ def pairing(graph: Graph, node: Node) -> int:
 
 def mean_of(graph: Graph, node: Node, source: Grid, target: Grid, bounds: Bounds = FULL) -> Mean | None:
     """If the node is an average that has an integer form."""
-    shape, out, attrs = (
-        graph.shapes[node.inputs[0]] if node.inputs else (),
-        graph.shapes[node.output],
-        node.attrs,
-    )
-    if len(shape) != 4 or prod(shape[2:]) * SPAN > MAX_TERM:
+    if node.op not in ("mean", "adaptive_avg_pool2d", "avg_pool2d"):
+        return None
+    shape, out, attrs = graph.shapes[node.inputs[0]], graph.shapes[node.output], node.attrs
+    count = max(prod(attrs.get("kernel", shape[2:])), attrs.get("divisor") or 1)
+    # Its weights of 1 can get no coarser, so the sum and the result's zero point must fit as they are.
+    if len(shape) != 4 or count * max(1, target.scale / source.scale) * SPAN > MAX_TERM:
         return None
     whole = Mean(source, target, bounds)
     if node.op == "mean" and sorted(attrs["axes"]) == [2, 3]:
@@ -194,7 +195,7 @@ class _Converter:
                 grid = Grid(**node.attrs)
                 self.define(node, self.on_grid(node.inputs[0], grid, FULL, node), grid)
             elif (relu or only_moves(node)) and len(grids) == 1 and (shared := grids.pop()):
-                self.define(node, self.taken_over(node, shared, FULL, node) or "", shared)
+                self.define(node, self.taken_over(node, shared, FULL) or "", shared)
             else:
                 self.result.nodes.append(node)
         # Only now is it known which layers are needed in float32.
@@ -232,22 +233,22 @@ class _Converter:
         )
         return name
 
-    def on_grid(self, name: str, grid: Grid, bounds: Bounds, reader: Node) -> str:
+    def on_grid(self, name: str, grid: Grid, bounds: Bounds, reader: Node, depth: int = 0) -> str:
         """The value's levels, within the bounds."""
         if self.grid(name) == grid and bounds == FULL:
             return self.levels[name][0]
         node = self.graph.producers.get(name)
         if found := self.table(name, grid, bounds, reader):
             return found
-        private = node and self.graph.sole_consumer(name)
-        if node and private and (found := self.taken_over(node, grid, bounds, reader)):
+        private = node and depth < _MAX_NODES and self.graph.sole_consumer(name)
+        if node and private and (found := self.taken_over(node, grid, bounds, depth)):
             return found
         if bounds != FULL:  # The reader is a clamp, which float kernels take over.
             return ""
         quantise = Node("quantise", node.layer if node else "input", (name,), name)
         return self.add(quantise, [name], grid, grid.quantise)
 
-    def taken_over(self, node: Node, grid: Grid, bounds: Bounds, reader: Node) -> str | None:
+    def taken_over(self, node: Node, grid: Grid, bounds: Bounds, depth: int = 0) -> str | None:
         """Its result in levels, if it has an integer form."""
         known = [self.levels[name] for name in node.inputs if name in self.levels]
         names, grids = [name for name, _ in known], [each for _, each in known]
@@ -257,11 +258,11 @@ class _Converter:
                 for limit, default in zip((node.attrs["min"], node.attrs["max"]), FULL, strict=True)
             )
             low, high = (min(max(each, bounds[0]), bounds[1]) for each in (min(low, high), high))
-            return self.on_grid(node.inputs[0], grid, (low, high), node)
+            return self.on_grid(node.inputs[0], grid, (low, high), node, depth + 1)
         if only_moves(node):
             if node.op == "pad" and not bounds[0] <= grid.zero <= bounds[1]:
                 return None
-            inputs = [self.on_grid(name, grid, bounds, node) for name in node.inputs]
+            inputs = [self.on_grid(name, grid, bounds, node, depth + 1) for name in node.inputs]
             attrs = node.attrs | ({"value": float(grid.zero)} if node.op == "pad" else {})
             return self.add(replace(node, attrs=attrs), inputs, grid) if all(inputs) else None
         if self.is_integer(node):
@@ -319,7 +320,7 @@ class _Converter:
     def table(self, name: str, grid: Grid, bounds: Bounds, reader: Node) -> str | None:
         """If the value is a function of one value's levels, element by element."""
         graph, values, sources = self.graph, dict[str, Tensor](), list[str]()
-        visits = iter(range(_MAX_TABLE_NODES))
+        visits = iter(range(_MAX_NODES))
 
         def visit(name: str) -> bool:
             node = graph.producers.get(name)

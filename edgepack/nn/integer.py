@@ -7,6 +7,7 @@ exactly, and which all of PyTorch's operators take.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -232,15 +233,19 @@ class IntegerConv:
             coarser = 2 ** np.ceil(np.log2(found.clip(1)))
             weight, step = np.rint(weight / coarser[:, None, None, None]).astype(np.int8), step * coarser
 
+    @cached_property
+    def _reach(self) -> int:
+        return int(reach_of(self.weight).max())
+
     def sums(self, levels: Tensor) -> Tensor:
         """float32 is exact on few enough products, and several times quicker than any wider type."""
         weight = torch.from_numpy(self.weight).float()
         x = levels - self.zero
-        if reach_of(self.weight).max() >= _FLOAT32_INTEGERS:
+        if self._reach >= _FLOAT32_INTEGERS:
             x, weight = x.double(), weight.double()
         window = self.stride, self.padding, self.dilation, self.groups, self.padding_mode
         # NNPACK would use Winograd's algorithm, which rounds.
-        with torch.backends.nnpack.flags(enabled=False):
+        with torch.backends.nnpack.flags(enabled=False), torch.autocast("cpu", enabled=False):
             return functional.conv2d(x, weight, None, *window)
 
     def __call__(self, levels: Tensor, residual: Tensor | None = None) -> Tensor:

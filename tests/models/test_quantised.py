@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import edgepack
+from edgepack.graph.builder import Builder
 from edgepack.graph.counts import layer_counts
 from edgepack.graph.forms import dense_baseline
 from edgepack.graph.integer_form import integer_form, layer_precisions, precision
@@ -177,6 +178,14 @@ def test_a_transposed_convolution_is_quantised_as_an_ordinary_one(kernel, stride
     result = edgepack.compress(module, "int8", example_input=x, plain=True)
     assert layer_precisions(capture(result, [SHAPE])) == {"0": "int8", "3": "int8"}
     assert (result(x) - module(x)).abs().mean() < 0.01 * module(x).abs().max()
+
+
+@torch.no_grad()
+def test_a_mean_whose_zero_point_would_outgrow_its_sum_stays_float():
+    b = Builder()
+    levels = b.quantise(b.input((1, 1, 300, 300)), Grid(0.01, -128))
+    graph = b.finish([b.quantise(b.reduce("mean", levels, [2, 3], True), Grid(2.0, -128))], "a mean")
+    assert run_graph(integer_form(graph), torch.full((1, 1, 300, 300), 2.2))[0].item() == 2.0
 
 
 def test_counts_and_the_dense_baseline_keep_the_precision(everything):
