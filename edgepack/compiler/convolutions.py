@@ -9,6 +9,7 @@ import numpy as np
 
 from edgepack.compiler.epilogue import Epilogue, find_epilogue
 from edgepack.compiler.joining import Layers, joined
+from edgepack.compiler.scaling import Tail, find_tail
 from edgepack.compiler.steps import Constant, Step
 from edgepack.compiler.tuning import Tuning
 from edgepack.compiler.values import Values
@@ -22,7 +23,7 @@ from edgepack.kernels.depthwise import with_safe_run
 from edgepack.kernels.direct import with_narrow_run
 from edgepack.kernels.frequency import few_nonzeros
 from edgepack.kernels.requantise import pack_constants
-from edgepack.kernels.schedules import Chain, choose_kernel
+from edgepack.kernels.schedules import Chain, choose_kernel, followed_by
 from edgepack.kernels.strips import SUM_BITS, Conv, ConvStage
 from edgepack.kernels.tile import has_halves
 from edgepack.kernels.winograd_transforms import sum_bits
@@ -260,7 +261,18 @@ class Convolutions:
         else:
             source, pitch = values.image(node.inputs[0]), self._core.padded(shape[1], factors[0].dtype)
         chain = _chain(self._core, form.batch, factors, pitch, epilogue.residual is not None)
-        kernel, tuned = choose_kernel(self._core, chain, self._tuning)
+        tail = None if on_rows else self._tail(chain, epilogue.output)
+        if tail:
+            (conv,), activation = chain.convs, epilogue.activation
+            later = None if activation and activation.bounds else activation  # A tile clamps for nothing.
+            chain = Chain(chain.batch, (replace(conv, activation=None if later else activation),))
+            recorded, scaling = (
+                self._tuning(chain.ordinary),
+                tail.stage(values, Window(conv.window.out), conv.out_channels, later),
+            )
+            kernel, tuned = followed_by(self._core, chain, recorded, scaling), recorded is not None
+        else:
+            kernel, tuned = choose_kernel(self._core, chain, self._tuning)
 
         operands = [source, "zeros", "zeros"]
         if epilogue.residual:
@@ -269,7 +281,7 @@ class Convolutions:
             )
         if (first := factors[0].integer) and first.zero and kernel.launch.zeros_bytes:
             operands[2] = self._border(first.zero, kernel.launch.zeros_bytes)
-        for stage, factor in zip(kernel.stages, factors, strict=True):
+        for stage, factor in zip(kernel.stages[: len(factors)], factors, strict=True):
             assert isinstance(stage, ConvStage)
             weights = Constant(partial(_packed_weights, stage, factor))
             if factor.shared:
@@ -284,6 +296,11 @@ class Convolutions:
             dtype=factors[0].dtype,
         )
         values.fuse(nodes)
+        if tail:
+            values.fuse(tail.nodes)
+            step = replace(step, nodes=nodes + tail.nodes, trace=tail.trace)
+            values.call(step, [*operands, *tail.operands(values)], tail.output)
+            return
         inner, out_shape, last = (
             f"{epilogue.output}\0inner",
             values.graph.shapes[epilogue.output],
@@ -299,6 +316,14 @@ class Convolutions:
             values.rearrange(epilogue.output, values.origins(inner)[: out_shape[1]])
         else:
             values.call(step, operands, epilogue.output, in_halves)
+
+    def _tail(self, chain: Chain, name: str) -> Tail | None:
+        """What follows one layer's float32 result on the way to levels. Only a quantised network has one."""
+        first = chain.convs[0]
+        if len(chain.convs) > 1 or first.out_dtype != FLOAT32 or first.dct_nonzeros is not None:
+            return None
+        tail = find_tail(self._values, name, self._values.graph.sole_consumer(name))
+        return tail if tail.grid or (tail.nodes and first.dtype == INT8) else None
 
     def _border(self, zero: int, size: int) -> Constant:
         """A row of padding. Layers with one zero point share the longest that any needs."""

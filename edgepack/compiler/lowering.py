@@ -6,6 +6,7 @@ from edgepack.compiler.integers import lower_integer
 from edgepack.compiler.operators import Operators
 from edgepack.compiler.relax import RelaxFunction, Var
 from edgepack.compiler.rewrite import simplify
+from edgepack.compiler.scaling import lower_scaling
 from edgepack.compiler.steps import Network
 from edgepack.compiler.tuning import Tuning
 from edgepack.compiler.values import Values
@@ -32,7 +33,7 @@ def lower(original: Graph, core: Core, tuning: Tuning) -> Network:
             convolutions.lower(node)
         elif node.integer:
             lower_integer(values, node)
-        else:
+        elif not lower_scaling(values, node):
             operators.lower(node)
 
     convolutions, operators = Convolutions(values, tuning, lower_node, halved), Operators(values)

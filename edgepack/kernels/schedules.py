@@ -31,6 +31,7 @@ _NETWORK_LAYERS = 32
 """A layer's weights are taken to share the caches with those of this many like it."""
 _ONE_THREAD = 0.15
 """The weight of a schedule's time on one thread beside that on several: a program can run on any number."""
+_NEAR = 1.5
 _BATCH = 12
 """Kernels that are priced at once."""
 _COMMON_VECTORS = 4
@@ -263,6 +264,13 @@ def choose_kernel(
         options = [best, *special]
         best = options[_cheapest([_kernel(core, chain, each) for each in options])[0]]
     return conv_kernel(core, chain, best), best is recorded
+
+
+def followed_by(core: Core, chain: Chain, recorded: Schedule | None, stage: Stage) -> StripKernel:
+    """One convolution and a stage on its strips, which may favour other strips than it does alone."""
+    schedules = [recorded] if recorded else ranked_schedules(core, chain.ordinary, _NEAR)
+    kernels = (_kernel(core, chain, each) for each in schedules)
+    return _cheapest([replace(each, stages=(*each.stages, stage)) for each in kernels])[1]
 
 
 def single_kernel(stage: Stage, batch: int) -> StripKernel:

@@ -367,4 +367,6 @@ class StripKernel(Kernel):
         )
         if position > 0:
             strip = replace(strip, source=middle, first_row=0)
-        return strip if position == len(self.stages) - 1 else replace(strip, target=middle)
+        if position == len(self.stages) - 1:
+            return strip
+        return replace(strip, target=middle if word == out_word else b.pointer(middle.address, out_word))

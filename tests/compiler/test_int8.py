@@ -11,6 +11,7 @@ from torch import nn
 from edgepack.compiler.verify import verify
 from edgepack.graph.builder import Builder
 from edgepack.graph.ops import run_graph
+from edgepack.graph.quantising import Weights, quantised
 from edgepack.graph.stored import Stored
 from edgepack.models.model import Model
 from edgepack.models.rebuild import model_from_graph
@@ -200,6 +201,28 @@ def test_the_check_of_a_mixed_network_allows_a_tipped_rounding_and_nothing_more(
         verify(built.model, [x.numpy()], result.outputs, off_by_one)
     with pytest.raises(EdgepackError, match="differs from PyTorch's"):
         verify(built.model, [x.numpy()], [np.nextafter(result.outputs[0], np.inf)], result.trace)
+
+
+@pytest.mark.parametrize("board", ["host", *ON_ARM[:2]])
+def test_a_float_activation_and_its_gains_are_rounded_inside_the_layer(board):
+    def forward(x, expand, depthwise, gate, project):
+        q, gains = torch.ops.edgepack.quantise, torch.linspace(0.5, 2, 20)[:, None, None]
+        y = q(F.hardswish(expand(q(x, 0.03, 0))) * gains, 0.02, -100)
+        y = F.silu(depthwise(y)) * gains
+        return project(q(y * gate(y.mean((2, 3), keepdim=True)).sigmoid(), 0.01, -90))
+
+    convs = nn.Conv2d(5, 20, 3), nn.Conv2d(20, 20, 3, groups=20), nn.Conv2d(20, 20, 1), nn.Conv2d(20, 6, 1)
+    x = torch.randn(1, 5, 19, 17)
+    graph = Model(Lambda(forward, *convs), [x.shape]).graph
+    layers = [node for node in graph.nodes if node.op == "conv2d"]
+    stored = {node.output: Stored.nearest(graph.tensors[node.tensors["weight"]]) for node in layers}
+    graph = quantised(graph, {}, {name: Weights({"weight": each}) for name, each in stored.items()})
+    built = Built(board, model_from_graph(graph, "gains").module, [x.shape])
+    endings = {name.rpartition("+")[2] for name in built.kernels}
+    assert {"hardswish_mul_quantise", "silu_mul", "mul_quantise"} <= endings
+    for threads in (1, 3):
+        result = built.run([x], threads)
+        assert verify(built.model, [x.numpy()], result.outputs, result.trace).max_abs_error == 0
 
 
 def test_a_level_on_the_edge_may_tip_either_way():

@@ -1,0 +1,95 @@
+"""What a `Scaling` can take over: products by channel on a float32 image, and the `quantise` after them."""
+
+from dataclasses import dataclass, field
+from itertools import takewhile
+from math import prod
+
+import numpy as np
+
+from edgepack.compiler.relax import Operands
+from edgepack.compiler.steps import Constant, Step
+from edgepack.compiler.trace import is_traced, traced_layout
+from edgepack.compiler.values import Values
+from edgepack.graph.affine import affine_of
+from edgepack.graph.graph import Node
+from edgepack.graph.window import Window
+from edgepack.kernels.activations import Activation
+from edgepack.kernels.scaling import Scaling
+from edgepack.kernels.schedules import single_kernel
+from edgepack.nn.integer import Grid
+
+
+@dataclass
+class Tail:
+    output: str
+    nodes: list[Node] = field(default_factory=list)
+    gains: np.ndarray | None = None
+    gate: str | None = None
+    grid: Grid | None = None
+
+    @property
+    def trace(self) -> int | None:
+        return -1 if self.grid else None
+
+    def stage(
+        self, values: Values, window: Window, pitch: int, activation: Activation | None = None
+    ) -> Scaling:
+        out_pitch = values.core.padded(values.graph.shapes[self.output][1], values.graph.dtype(self.output))
+        has_gains = self.gains is not None
+        grid = Grid(1.0, self.grid.zero) if self.grid and has_gains else self.grid
+        return Scaling(
+            values.core, window, pitch, out_pitch, activation, has_gains, self.gate is not None, grid
+        )
+
+    def operands(self, values: Values) -> Operands:
+        """The gains hold the grid's scale."""
+        gate = values.image(self.gate) if self.gate else "zeros"
+        if self.gains is None:
+            return "zeros", gate
+        gains = self.gains / (self.grid.scale if self.grid else 1)
+        return Constant(lambda: np.pad(gains, (0, -len(gains) % 16)).astype(np.float32)), gate
+
+
+def find_tail(values: Values, name: str, node: Node | None) -> Tail:
+    """From the image `name` on, of which `node` is the reader to follow."""
+    graph, tail = values.graph, Tail(name)
+    shape = graph.shapes[name]
+    while node and len(shape) == 4 and not tail.grid:
+        other = node.inputs[-1] if node.inputs[0] == tail.output else node.inputs[0]
+        affine = affine_of(graph, node, tail.output) if node.op == "mul" else None
+        if affine:
+            tail.gains = affine[0] * (1 if tail.gains is None else tail.gains)
+        elif node.op == "mul" and not tail.gate and _is_gate(values, other, shape):
+            tail.gate = other
+        elif node.op == "quantise" and traced_layout(shape) == "image" and _is_next_traced(values, node):
+            tail.grid = node.grid
+        else:
+            break
+        tail.nodes.append(node)
+        tail.output, node = node.output, graph.sole_consumer(node.output)
+    return tail
+
+
+def _is_gate(values: Values, name: str, shape: tuple[int, ...]) -> bool:
+    fits = shape[0] == 1 and values.graph.shapes[name] == (*shape[:2], 1, 1)
+    return fits and prod(shape[2:]) > 1 and values.is_done(name) and name not in values.constants
+
+
+def _is_next_traced(values: Values, node: Node) -> bool:
+    """The trace is in the graph's order."""
+    earlier = takewhile(lambda each: each is not node, values.graph.nodes)
+    return all(values.is_done(each.output) for each in earlier if is_traced(values.graph, each))
+
+
+def lower_scaling(values: Values, node: Node) -> bool:
+    """A product of an image that leads to a `quantise`; False for any other node."""
+    shapes = values.graph.shapes
+    images = [name for name in node.inputs if shapes[name] == shapes[node.output] and values.is_image(name)]
+    if node.op != "mul" or len(images) != 1 or not (tail := find_tail(values, images[0], node)).grid:
+        return False
+    batch, channels, *size = shapes[node.output]
+    stage = tail.stage(values, Window((batch * prod(size), 1)), values.core.padded(channels))
+    step = Step(single_kernel(stage, 1), "other", tail.nodes, trace=tail.trace)
+    values.fuse(tail.nodes)
+    values.call(step, [values.image(images[0]), "zeros", "zeros", *tail.operands(values)], tail.output)
+    return True
