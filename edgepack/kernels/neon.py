@@ -272,7 +272,9 @@ def tile_cycles(core: Core, tile: Tile) -> float:
     bias = tile.bias or bool(tile.taps and not tile.is_integer)
     short = replace(plain, bias=bias, residual=tile.residual, bounds=(low, high), rounding=tile.rounding)
     step, ends = _step_cycles(core, plain)
-    stores = 0 if table.window else tile.rows * tile.vectors * max(table.units["vector_store"].pipes.values())
+    # Each run but the last ends without stores. Out of order, those only take the vector pipes' time.
+    pipes = table.units["vector_store"].pipes
+    stores = tile.rows * tile.vectors * (pipes.get("vector", 0) if table.window else max(pipes.values()))
     steps = scheme.steps(tile.run)
     again = (tile.runs - 1) * max(0, ends - stores)
     return _CALL_CYCLES + tile.runs * steps * step + ends + again + _added_cycles(core, short, plain)

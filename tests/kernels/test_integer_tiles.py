@@ -13,6 +13,8 @@ from edgepack.boards.runner import Job
 from edgepack.compiler.assemble import assemble
 from edgepack.compiler.link import link
 from edgepack.compiler.steps import Buffer, Constant, Network, Step
+from edgepack.graph.runs import nearest_within_runs
+from edgepack.graph.stored import Stored
 from edgepack.graph.window import Window
 from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.core import Core, ceil_div
@@ -212,3 +214,15 @@ def test_a_narrow_run_is_the_longest_that_cannot_overflow():
     assert narrow_run(weights) == 8
     weights[0, 14, 2] = 1
     assert narrow_run(weights) == 4
+
+
+@pytest.mark.parametrize(
+    ("channels", "pitch", "size"),
+    [(3, 3, 7), (3, 3, 3), (1, 1, 5), (8, 8, 3), (21, 24, 3), (40, 40, 1), (48, 48, 3)],
+)
+def test_the_quantiser_limits_the_runs_that_the_tiles_sum(channels, pitch, size):
+    weight = torch.from_numpy(np.random.default_rng(0).normal(size=(32, channels, size, size))).float()
+    conv = Conv(Window((9, 9), (size, size)), channels, pitch, 32, dtype=INT8)
+    core = Core.of(load_profile("pi3"))
+    assert with_narrow_run(core, conv, nearest_within_runs(weight)[0].numpy()).narrow_run >= 8
+    assert with_narrow_run(core, conv, Stored.nearest(weight).levels.numpy()).narrow_run < 8
