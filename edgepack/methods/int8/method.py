@@ -27,6 +27,8 @@ from edgepack.training.quantised import Twin, gentler
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import step
 
+_MARGIN = 2.0
+"""Synthesised inputs give the right means and variances, but lower peaks than real ones."""
 _RUNS_SHARE = 0.04
 """Of the squared error that a layer may leave: what its runs may add, for their speed."""
 
@@ -45,12 +47,11 @@ def run(context: Context, options: Int8Options) -> Outcome:
     # The answers of random weights mean nothing, so such a model gets the fastest form.
     limit = options.layer_error or (inf if options.plain or is_untrained(model) else _default_error(graph))
     run_error = _RUNS_SHARE * limit**2
-    quantiser = Quantiser(
-        graph, context.calibration_inputs(options), context.recipe.seed, run_error, options.plain
-    )
+    inputs, margin = context.calibration_inputs(options), _MARGIN if context.synthesises(options.plain) else 1
+    quantiser = Quantiser(graph, inputs, context.recipe.seed, run_error, options.plain, margin)
     with step("Choosing ranges and precisions"):
         if planned:
-            draft, spared = quantiser.draft(planned), {}
+            draft, spared = quantiser.draft(planned), dict[str, float]()
             reasons = dict.fromkeys(macs, "float32 in the plan") | reasons
         else:
             draft, spared = within(quantiser, macs, limit**2)

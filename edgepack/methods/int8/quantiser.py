@@ -93,7 +93,8 @@ def _without_idle_nodes(graph: Graph) -> Graph:
 class Quantiser:
     """`plain` takes the extremes as ranges and the nearest levels as weights, and does nothing else.
 
-    `run_error` is the most that a tensor's runs may add to the error.
+    `run_error` is the most that a tensor's runs may add to the error. `margin` is how many times the
+    peaks in use may exceed those of these inputs.
     """
 
     def __init__(
@@ -103,6 +104,7 @@ class Quantiser:
         seed: int = 0,
         run_error: float = 0.0,
         plain: bool = False,
+        margin: float = 1.0,
     ) -> None:
         self.graph, self.run_error, self.plain = (
             fold_into_layers(_without_idle_nodes(graph)),
@@ -110,7 +112,7 @@ class Quantiser:
             plain,
         )
         self.inputs = Calibration.of(self.graph, inputs)
-        self.statistics = observe(self.inputs.prepared(self.graph), self.inputs, seed)
+        self.statistics = observe(self.inputs.prepared(self.graph), self.inputs, seed, margin)
 
     @torch.no_grad()
     def draft(self, choice: Choice) -> Draft:

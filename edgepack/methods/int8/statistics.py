@@ -177,7 +177,7 @@ def _projection(outputs: Sequence[Tensor], generator: torch.Generator) -> Tensor
 
 
 @torch.inference_mode(False)
-def observe(graph: Graph, inputs: Calibration, seed: int) -> Statistics:
+def observe(graph: Graph, inputs: Calibration, seed: int, margin: float) -> Statistics:
     """`graph` is one that `inputs` prepared."""
     # No grid goes between a layer and its clamp, so there only the sensitivity is needed.
     unseen = {n.output for n in graph.nodes if n.op == FACTOR and graph.sole_consumer(n.output, "clamp")}
@@ -220,7 +220,7 @@ def observe(graph: Graph, inputs: Calibration, seed: int) -> Statistics:
     for name in (*graph.inputs, *graph.producers):
         shape = graph.shapes[name]
         channels = shape[1] if len(shape) > 1 else 1
-        highs, lows = peaks[name].largest() if name in ranged else torch.zeros(2, 1, channels)
+        highs, lows = margin * peaks[name].largest() if name in ranged else torch.zeros(2, 1, channels)
         if highs.isnan().any() or (name in finite and not (highs + lows).isfinite().all()):
             where = graph.producers[name].layer if name in graph.producers else "the input"
             raise EdgepackError(
