@@ -14,6 +14,8 @@ from edgepack.util.dtype import FLOAT32, INT8, DType
 
 Origin = tuple[int, int] | None
 """An input's number and one of its channels, or None for zero."""
+_AHEAD = 96
+"""Floats. A photograph is larger than most caches, and no layer has just written it."""
 
 
 def transposed(b: Builder, vectors: list[Expr]) -> list[Expr]:
@@ -98,6 +100,8 @@ class Transpose(Kernel):
             for i, row in enumerate(transposed(b, rows)[:channels]):
                 b.store_first(plane + i * self.pixels, dequantise(row, grid) if grid else row, pixels)
             return
+        for i in range(channels) if grid and self._interleaves and self.core.is_arm else ():
+            b.prefetch(plane + (i * self.pixels + _AHEAD), 1)
         rows = [b.load(plane + i * self.pixels, lanes) for i in range(channels)]
         rows = [b.let(quantise(b, row, grid)) for row in rows] if grid else rows
         if self._interleaves:
