@@ -88,14 +88,19 @@ def plugin_options(profile: Profile, out: Path, arguments: Sequence[str]) -> lis
     return _plugin_option(_interface(tuple(find_qemu(profile))), out, arguments)
 
 
+def require_counting(profile: Profile) -> None:
+    """Raises unless there is a QEMU that can count for this board."""
+    _interface(tuple(find_qemu(profile)))
+
+
 def provide(board: str) -> str:
     """The path of a QEMU that can count for this board. It is fetched if there is none."""
     profile = load_profile(board)
     try:
-        _interface(tuple(find_qemu(profile)))
+        require_counting(profile)
     except UnfitQemuError:
         debian_qemu.fetch()
-        _interface(tuple(find_qemu(profile)))
+        require_counting(profile)
     return find_qemu(profile)[-3]
 
 

@@ -1,7 +1,6 @@
 """`edgepack.compress`: the methods, joined to a board's latency where one is named."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from torch import nn
@@ -45,11 +44,9 @@ def compress_with_plan(
         return api.compress_with_plan(model, method, **arguments)
     if board is None and not load_project().settings.board:
         raise EdgepackError("a time is that of some board; give --board (`edgepack boards` lists them)")
-    from edgepack.compression.latency_budget import BoardTimes, parse_latency  # It imports TVM.
+    from edgepack.compression.latency_budget import BoardTimes  # It imports TVM.
 
-    if latency is not None:
-        parse_latency(latency)
-    with BoardTimes(board, threads) as times:
-        budget_for = None if latency is None else partial(times.budget, latency)
+    with BoardTimes(board, threads, latency) as times:
+        budget_for = None if latency is None else times.budget
         result = api.compress_with_plan(model, method, budget_for=budget_for, **arguments)
         return replace(result, plan=times.with_times(result.plan, result.original.graph, result.model.graph))

@@ -8,7 +8,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
+from edgepack.boards.emulator import require_counting
+from edgepack.boards.qemu import QemuRunner
 from edgepack.boards.runner import Job
 from edgepack.boards.select import find_target
 from edgepack.graph.forms import blank_variant
@@ -45,10 +48,12 @@ def parse_latency(latency: Latency) -> tuple[float, bool]:
 
 
 class BoardTimes(ExitStack):
-    """Times by the latency model. On `host`, whole networks are built and run, until it is closed."""
+    """Times by the latency model. Whole networks are built and run, until it is closed, on `host`, and under
+    QEMU for a goal in milliseconds on a board that is not calibrated, where the model is too quick."""
 
-    def __init__(self, board: StrPath | Profile | None, threads: int | None) -> None:
+    def __init__(self, board: StrPath | Profile | None, threads: int | None, latency: Latency | None) -> None:
         super().__init__()
+        self._goal, self._is_time = (1.0, False) if latency is None else parse_latency(latency)
         target = find_target(board)
         if not target.profile:
             raise EdgepackError("a prediction needs a board's profile; give --board its name, not auto")
@@ -56,14 +61,29 @@ class BoardTimes(ExitStack):
         if threads is not None and not 1 <= threads <= profile.cores:
             raise EdgepackError(f"--threads is {threads}; for {profile.name} choose 1 to {profile.cores}")
         self.model = LatencyModel.load(profile, threads)
-        self._runs_here = profile.is_native and not target.hosts
-        self._has_cores = self._runs_here or bool(target.hosts)
-        self._measured: dict[_Shapes, tuple[float, float]] = {}
-        """The original's time and the network's, taken in turns."""
+        self._has_cores = profile.is_native or bool(target.hosts)
+        self._timing: Literal["modelled", "estimated", "measured"] = "modelled"
+        if profile.is_native and not target.hosts:
+            self._timing = "measured"
+        elif self._is_time and not self.model.scales:
+            self._timing = "estimated"
+            self._require_qemu()
+        self._timed: dict[_Shapes, tuple[float, float]] = {}
+        """The original's time and the network's."""
         self._disturbed = False
 
-    def budget(self, latency: Latency, original: Model, layers: list[Layer]) -> TimeBudget:
-        value, is_time = parse_latency(latency)
+    def _require_qemu(self) -> None:
+        try:
+            require_counting(self.model.profile)
+        except EdgepackError as error:
+            raise EdgepackError(
+                f"{self._setting}, is not calibrated, so a --latency in milliseconds needs QEMU; give a "
+                f"share such as 0.7, or run `{self._calibrate} --host HOST` first.\n"
+                f"What is wrong with QEMU: {error}"
+            ) from error
+
+    def budget(self, original: Model, layers: list[Layer]) -> TimeBudget:
+        value, is_time, builds = self._goal, self._is_time, self._timing != "modelled"
         self._graph = graph = original.graph
         times = LayerTimes(self.model, graph)
         dense = {
@@ -86,12 +106,12 @@ class BoardTimes(ExitStack):
             return known[key]
 
         def whole(choices: Choices) -> float:
-            if self._runs_here:
-                before, after = self._measure(choices)
+            if builds:
+                before, after = self._time(choices)
                 return after / before
             return self.model.total_ms(with_choices(graph, choices)) / times.total_ms
 
-        original_ms = self._measure({})[0] if self._runs_here else times.total_ms
+        original_ms = self._time({})[0] if builds else times.total_ms
         if is_time and value >= original_ms:
             note(f"{original.name} already takes {number(original_ms)} ms, which is within --latency.")
         note(f"Pricing each layer's forms for {self._setting} ...")
@@ -102,12 +122,16 @@ class BoardTimes(ExitStack):
             fixed=times.total_ms - sum(map(sum, dense.values())),
             whole=whole,
             original_ms=original_ms,
-            slack=0.05 if self._runs_here else 0.015,
+            slack=0.05 if builds else 0.015,
         )
 
     @property
     def _setting(self) -> str:
         return f"{self.model.profile.name}, {plural(self.model.threads, 'thread')}"
+
+    @property
+    def _calibrate(self) -> str:
+        return f"edgepack calibrate --board {self.model.profile.name} --threads {self.model.threads}"
 
     @cached_property
     def _folder(self) -> Path:
@@ -117,21 +141,28 @@ class BoardTimes(ExitStack):
     def _original_job(self) -> Job:
         return interleaved.job_for(self.model, self._graph, self._folder / "original")
 
-    def _measure(self, choices: Choices) -> tuple[float, float]:
+    def _time(self, choices: Choices) -> tuple[float, float]:
         key = frozenset((name, each.form, each.rank, each.macs) for name, each in choices.items())
-        if key not in self._measured:
-            with step(f"Building and timing {'a candidate' if key else 'the original'} on this machine"):
+        if key not in self._timed:
+            how = "on this machine" if self._timing == "measured" else "by a count under QEMU"
+            with step(f"Building and timing {'a candidate' if key else 'the original'} {how}"):
                 jobs = [self._original_job]
                 if key:
                     graph = with_choices(self._graph, choices)
                     jobs.append(interleaved.job_for(self.model, graph, self._folder / "candidate"))
-                turns = interleaved.time_in_turns(self.model.profile, jobs)
-            self._disturbed |= any(map(interleaved.is_disturbed, turns))
-            # The machine's speed drifts, so every pair is scaled to the original's first time.
-            first = self._measured[frozenset()][0] if key else interleaved.undisturbed_ms(turns[0])
-            share = interleaved.undisturbed_ms(turns[-1]) / interleaved.undisturbed_ms(turns[0])
-            self._measured[key] = first, first * share
-        return self._measured[key]
+                ms = self._measure(jobs) if self._timing == "measured" else self._estimate(jobs[-1])
+            self._timed[key] = self._timed[frozenset()][0] if key else ms, ms
+        return self._timed[key]
+
+    def _measure(self, jobs: list[Job]) -> float:
+        """The last one's time. The machine's speed drifts, so it is scaled to the original's first time."""
+        turns = interleaved.time_in_turns(self.model.profile, jobs)
+        self._disturbed |= any(map(interleaved.is_disturbed, turns))
+        original, last = (interleaved.undisturbed_ms(turns[index]) for index in (0, -1))
+        return self._timed[frozenset()][0] * (last / original) if self._timed else last
+
+    def _estimate(self, job: Job) -> float:
+        return QemuRunner(self.model.profile, dry=True).run(job).samples_ms[0]
 
     def _by_layer(self, graph: Graph) -> dict[str, float]:
         network, times = self.model.lower(graph), Counter[str]()
@@ -145,12 +176,12 @@ class BoardTimes(ExitStack):
         key = frozenset(
             (each.name, each.form, each.rank, each.macs_after) for each in plan.layers if each.form != "dense"
         )
-        measured = self._measured.get(key)
-        before_ms, after_ms = measured or (sum(before.values()), sum(after.values()))
+        timed = self._timed.get(key)
+        before_ms, after_ms = timed or (sum(before.values()), sum(after.values()))
         times = Times(
             board=self.model.profile.name,
             threads=self.model.threads,
-            timing="measured" if measured else "modelled",
+            timing=self._timing if timed else "modelled",
             before_ms=before_ms,
             after_ms=after_ms,
         )
@@ -165,7 +196,7 @@ class BoardTimes(ExitStack):
     def _notes(self, times: Times) -> list[str]:
         model, share = self.model, times.after_ms / times.before_ms
         subject = (
-            "The layers' times are modelled, from" if times.timing == "measured" else "The model rests on"
+            "The model rests on" if times.timing == "modelled" else "The layers' times are modelled, from"
         )
         error = "is unknown" if model.error is None else f"is {model.error:.0%} in the median"
         notes = [
@@ -174,11 +205,13 @@ class BoardTimes(ExitStack):
             f"{subject} {'' if model.scales else 'the profile, whose figures are '}"
             f"{model.source.rstrip('.')}. Its error {error}.",
         ]
-        if self._has_cores and not model.scales:
+        if not model.scales and not model.profile.is_native:
             notes.append(
-                f"`edgepack calibrate --board {model.profile.name} --threads {model.threads}` fits it to "
-                "times measured on your own cores."
+                "`deploy`'s estimate is higher than modelled times, which leave out much of the waiting for "
+                "memory. A --latency in milliseconds goes by that estimate."
             )
+        if self._has_cores and not model.scales:
+            notes.append(f"`{self._calibrate}` fits the model to times measured on your own cores.")
         if self._disturbed:
             notes.append("warning: other work disturbed the timing; compress again when the machine is idle.")
         if share > 1:

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from edgepack.methods.matrices import column_gradients, patches
 from edgepack.training.joined import inputs_of
@@ -74,7 +75,8 @@ def projections(module: nn.Module, samples: Samples, seed: int, title: str) -> I
     of the output. A loss would not do: on training images a good classifier's is nearly flat."""
     generator, size = torch.Generator().manual_seed(seed), batch_size_for(samples)
     for inputs, _ in track(samples.batches(size), title, samples.batch_count(size)):
-        with torch.enable_grad():
+        # Autograd keeps copies, since a detector's head may write in place into a result that it needs.
+        with torch.enable_grad(), saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x):
             terms = [
                 (y * torch.randn(y.shape, generator=generator)).sum()
                 for y in tensors_of(module(*inputs_of(inputs)))

@@ -106,7 +106,7 @@ class Times(BaseModel):
 
     board: str
     threads: int
-    timing: Literal["modelled", "measured"]
+    timing: Literal["modelled", "estimated", "measured"]
     before_ms: float
     after_ms: float
 

@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,9 +10,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import edgepack
 from edgepack import EdgepackError
+from edgepack.boards import debian_qemu
 from edgepack.cli import main
 from edgepack.compression import compress_with_plan
 from edgepack.compression.latency_budget import parse_latency
+from edgepack.hardware.cost import CAUSES
 from edgepack.measure import interleaved
 from edgepack.measure.latency import LatencyModel
 from edgepack.methods.plan import LayerPlan, Plan
@@ -51,7 +54,7 @@ def test_a_step_is_never_crossed_and_a_floor_is_reported():
         reached(lambda s: max(s, 0.8), 0.7)
 
 
-def test_the_command_ends_under_a_share_and_a_time(capsys):
+def test_the_command_ends_under_a_share(capsys):
     edgepack.save(network(), "net.epk", torch.zeros(SHAPE))
     with pytest.raises(SystemExit) as ending:
         main(
@@ -75,9 +78,32 @@ def test_the_command_ends_under_a_share_and_a_time(capsys):
     assert 0.64 <= summary["latency"] <= 0.7
     assert plan.times.timing == "modelled" and "ncnn" in str(plan) and "ms_after" in str(plan)
     assert all(layer.ms_after < layer.ms_before for layer in plan.layers if layer.rank)
+    assert "`deploy`'s estimate is higher" in str(plan)
 
-    result = compressed(latency=f"{0.7 * plan.times.before_ms}ms")
-    assert time_share(result) == pytest.approx(summary["latency"])
+
+def test_deploy_finds_a_goal_in_milliseconds_met():
+    before = edgepack.deploy(network(), "pi4", shape=SHAPE, threads=1).latency_ms
+    result = compressed(latency=f"{0.75 * before}ms")
+    after = edgepack.deploy(result.model, "pi4", threads=1).latency_ms
+    assert 0.65 * before < after <= 0.75 * before
+    result.plan.save("plan.json")
+    times = Plan.load("plan.json").times
+    assert times.timing == "estimated" and "estimated." in str(result.plan)
+    assert (times.before_ms, times.after_ms) == pytest.approx((before, after), rel=0.02)
+
+
+def test_without_qemu_milliseconds_need_a_calibration_and_a_share_does_not(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(debian_qemu, "command", lambda name: None)
+    with pytest.raises(EdgepackError, match=r"give a share such as 0\.7, or run `edgepack calibrate"):
+        compressed(latency="25ms")
+    times = compressed(latency=1).plan.times
+
+    calibrated = replace(LatencyModel.load("pi4", 1), scales=dict.fromkeys(CAUSES, 2.0))
+    monkeypatch.setattr(LatencyModel, "load", lambda *_: calibrated)
+    plan = compressed(latency=f"{1.4 * times.before_ms}ms").plan
+    assert plan.times.timing == "modelled" and "estimate is higher" not in str(plan)
+    assert plan.times.after_ms <= 1.4 * times.before_ms < plan.times.before_ms
 
 
 def test_the_smallest_possible_share_can_be_asked_for():

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 import edgepack
+from benchmarks.ours import model_of
+from benchmarks.workloads import single_conv
 from edgepack import EdgepackError
 from edgepack.boards.select import runner_here
 from edgepack.compiler import tuning
@@ -101,6 +103,17 @@ def test_int8_layers_are_tuned_and_held_to_their_exact_levels(model, board):
         assert len(np.unique(output)) > 50 and case.is_right(output)
         output.flat[7] += 1
         assert not case.is_right(output)
+
+
+@pytest.mark.parametrize("board", ["pi5", "pi4"])
+def test_a_layer_of_halves_passes_the_tuners_check(board):
+    costs, layer = LatencyModel.load(board), model_of(single_conv("conv:16,16,3,1,10"), "fp16")
+    (chain,) = (step.chain for step in costs.lower(layer.graph).steps if step.chain)
+    assert "float16" in chain.key
+    case = TuningCase(chain)
+    with tuner._job(costs.profile, costs.core, case, ranked_schedules(costs.core, chain, 1)[:1]) as job:
+        (output,) = runner_here(costs.profile, count=False).run(job).outputs
+    assert case.is_right(output) and not case.is_right(output * 1.1)
 
 
 def test_a_record_that_the_kernels_cannot_run_is_passed_over(model):
