@@ -52,7 +52,7 @@ def filter_instructions(plan: Plan) -> float:
 def panel_counts(plan: Plan, layout: Layout, finish: float, shares: int) -> dict[Family, float]:
     """`finish` is for each vector of the output. Threads wait for the one with the most panels."""
     gemm, tiling, down, across = plan.gemm, layout.tiling, plan.down, plan.across
-    each = len(plan.rounds_out) * (plan.positions + _LOOP)
+    each: float = len(plan.rounds_out) * (plan.positions + _LOOP)
     each += across.outputs * down.operations.output + down.products * across.operations.output
     each += down.outputs * across.outputs * (1 + plan.compact + plan.is_integer + finish)
     overhead = 0.0
