@@ -55,13 +55,13 @@ class Depthwise(ConvStage, Sliding):
 
     def __init__(self, core: Core, conv: Conv, choice: Choice) -> None:
         super().__init__(core, conv, choice)
-        (tap_rows, taps), rounding = conv.window.kernel, conv.rounding
+        tap_rows, taps = conv.window.kernel
         self.is_integer = conv.dtype == INT8
         self.is_straight = (
             core.is_arm
             and window_tile.spare_pointers(core, tap_rows) >= 0
             and tap_rows * taps <= _STRAIGHT_TAPS
-            and not (self.is_integer and (rounding is None or conv.residual))
+            and not (conv.rounding and conv.residual)
         )
         self.reads_zeros = self.is_straight or self.is_integer
         self.sums_rows_apart = tap_rows * taps > LONG_WINDOW and not self.is_integer
@@ -162,9 +162,11 @@ class Depthwise(ConvStage, Sliding):
             return multiply_add(b, UNSIGNED_QUADS if has_vnni(self.core) else PAIRS, total, value, factor)
         return (widened(value) * widened(factor) if self.is_integer else value * factor) + total
 
+    def _residual(self, b: Builder, strip: Strip, at: Expr) -> Expr | None:
+        return b.load(strip.residual + at, self.lanes) if self.has_residual else None
+
     def end(self, b: Builder, strip: Strip, totals: list[Expr], site: Site) -> list[Expr]:
-        places = (strip.residual + site.at + i * self.out_pitch for i in range(len(totals)))
-        residuals = [b.load(place, self.lanes) if self.has_residual else None for place in places]
+        residuals = [self._residual(b, strip, site.at + i * self.out_pitch) for i in range(len(totals))]
         if not self.is_integer:
             return [self.finish(b, *each) for each in zip(totals, residuals, strict=True)]
         requantiser = Requantiser(b, self.conv.rounding, strip.constants, self.has_residual)
@@ -189,6 +191,7 @@ class Depthwise(ConvStage, Sliding):
             out_step=self.out_bytes(self.out_pitch),
             bounds=(self._is_clamped and conv.activation and conv.activation.bounds) or (None, None),
             halves=conv.dtype == FLOAT16,
+            is_integer=self.is_integer,
             rounding=conv.rounding,
             run=conv.narrow_run,
             dots=self.depth > 1,
@@ -220,9 +223,9 @@ class Depthwise(ConvStage, Sliding):
         following = site.channel // line * line + line
         is_last, turn = following // self.in_pitch, site.channel % line // self.lanes
         for row, pixels, step in self._fetches:
-            pitch = step // self.in_dtype.word_bytes
-            width = self.tile * (1 if row is None else self.window.stride[1]) * pitch
             start = target if row is None else rows[row]
+            pitch = step // start.itemsize
+            width = self.tile * (1 if row is None else self.window.stride[1]) * pitch
             yield start + ((following + is_last * (width - following)) - site.channel + turn * pixels * pitch)
 
     def emit_row(self, b: Builder, strip: Strip, unit: Expr) -> None:
@@ -236,12 +239,9 @@ class Depthwise(ConvStage, Sliding):
             sources = [row + self.offset(site) + -self.window.padding[1] * self.in_pitch for row in rows]
             pointers += [*sources, *[strip.zeros] * tile.reads_padding, *self._ahead(site, target, sources)]
             b.call(*window_tile.microkernel(self.core, tile), *pointers, *[strip.constants] * tile.shifts)
-            if not self._is_clamped:
-                places = [target + i * self.out_pitch for i in range(len(columns))]
-                for place, value in zip(
-                    places, self.end(b, strip, [*map(b.load, places)], site), strict=True
-                ):
-                    b.store(place, value)
+            for at in () if self._is_clamped else range(0, len(columns) * self.out_pitch, self.out_pitch):
+                total = b.load(target + at, self.lanes)
+                b.store(target + at, self.finish(b, total, self._residual(b, strip, site.at + at)))
 
     @cached_property
     def _row_instructions(self) -> float:

@@ -32,6 +32,8 @@ _OPERATIONS = {
     "add_low": ("saddw v{0.v}.4s, v{1.v}.4s, v{2.v}.4h", "vaddw.s16 q{0.v}, q{1.v}, d{2.d}"),
     "add_high": ("saddw2 v{0.v}.4s, v{1.v}.4s, v{2.v}.8h", "vaddw.s16 q{0.v}, q{1.v}, d{2.high}"),
     "shift": ("sqshl v{0.v}.4s, v{0.v}.4s, #", "vqshl.s32 q{0.v}, q{0.v}, #"),
+    "convert": ("scvtf v{0.v}.4s, v{0.v}.4s", "vcvt.f32.s32 q{0.v}, q{0.v}"),
+    "multiply": ("fmul v{0.v}.4s, v{0.v}.4s, v{1.v}.4s", "vmul.f32 q{0.v}, q{0.v}, q{1.v}"),
     "offset": ("sqadd v{0.v}.8h, v{0.v}.8h, v{1.v}.8h", "vqadd.s16 q{0.v}, q{0.v}, q{1.v}"),
     "scale": ("sqrdmulh v{0.v}.4s, v{0.v}.4s, v{1.v}.4s", "vqrdmulh.s32 q{0.v}, q{0.v}, q{1.v}"),
     "narrow_low": ("sqxtn v{0.v}.4h, v{0.v}.4s", "vqmovn.s32 d{0.d}, q{0.v}"),
@@ -72,8 +74,9 @@ class WindowTile:
     """Bytes from a pixel to the next."""
     bounds: tuple[float | None, float | None] = (None, None)
     halves: bool = False
+    is_integer: bool = False
     rounding: Rounding | None = None
-    """For int8, as is the rest."""
+    """Without one, integers give float32."""
     run: int = 1
     dots: bool = False
     fetch: tuple[tuple[int, int], ...] = ()
@@ -85,7 +88,7 @@ class WindowTile:
 
     @property
     def reads_padding(self) -> bool:
-        return bool(self.rounding) and any(None in taps for taps in self.columns)
+        return self.is_integer and any(None in taps for taps in self.columns)
 
 
 class _Writer:
@@ -96,7 +99,7 @@ class _Writer:
             f"{bank}{i}" for i in range(3 + tile.rows + tile.reads_padding + len(tile.fetch) + tile.shifts)
         ]
         self.target, self.weights, self.bias, *self.sources = self.pointers
-        self.size = 8 if tile.rounding else 16
+        self.size = 8 if tile.is_integer else 16
         self.zipped: dict[tuple[int, int], tuple[Operand, Operand]] = {}
 
     def step(self, operation: str, *operands: Operand, suffix: object = "") -> Step:
@@ -119,9 +122,12 @@ class _Writer:
             for row in range(self.tile.rows) if column is not None else ():
                 weight = Place(self.weights, 16 * (row * self.taps + tap))
                 yield self.step("multiply_add", total, self.input(row, column), weight)
+
+    def clamped(self, total: Variable, at: int) -> Iterator[Step]:
         for operation, bound in zip(("max", "min"), self.tile.bounds, strict=True):
             if bound is not None:
                 yield self.step(operation, total, Constant(float_bits(bound, self.tile.halves)))
+        yield Step("store", (total, Place(self.target, at)))
 
     def runs(self, columns: tuple[int | None, ...], low: Variable, high: Variable) -> Iterator[Step]:
         inputs = [self.input(row, column) for row in range(self.tile.rows) for column in columns]
@@ -163,10 +169,7 @@ class _Writer:
                 for half, (total, value) in enumerate(zip((low, high), values, strict=True)):
                     yield self.step("dot", total, value, Place(self.weights, at + 16 * half))
 
-    def levels(self, columns: tuple[int | None, ...], rounding: Rounding, low: Variable) -> Iterator[Step]:
-        """The constants are as `requantise` packs them."""
-        high = Variable()
-        yield from (self.dots if self.tile.dots else self.runs)(columns, low, high)
+    def levels(self, rounding: Rounding, low: Variable, high: Variable, at: int) -> Iterator[Step]:
         for each in (low, high) if rounding.shift else ():
             yield self.step("shift", each, suffix=rounding.shift)
         yield self.step("scale", low, Place(self.bias, 16))
@@ -179,18 +182,27 @@ class _Writer:
         for operation, bound, limit in (("max_bytes", rounding.low, LOW), ("min_bytes", rounding.high, HIGH)):
             if bound != limit:
                 yield self.step(operation, low, Constant((bound & 0xFF) * 0x01010101, 8))
+        yield Step("store", (low, Place(self.target, at, 8)))
+
+    def output(self, columns: tuple[int | None, ...], at: int) -> Iterator[Step]:
+        """The constants of integers are as `requantise` packs them."""
+        tile, low, high = self.tile, Variable(), Variable()
+        if not tile.is_integer:
+            yield from (*self.floats(columns, low), *self.clamped(low, at))
+            return
+        yield from (self.dots if tile.dots else self.runs)(columns, low, high)
+        if tile.rounding:
+            yield from self.levels(tile.rounding, low, high, at)
+            return
+        for half, total in enumerate((low, high)):
+            yield self.step("convert", total)
+            yield self.step("multiply", total, Place(self.bias, 16 + 32 * half))
+            yield from self.clamped(total, at + 16 * half)
 
     def steps(self, overlap: float) -> list[Step]:
         """With about so many outputs under way at once. One begins once those before have interleaved."""
-        tile, outputs = self.tile, []
-        for index, columns in enumerate(tile.columns):
-            result = Variable()
-            steps = (
-                self.levels(columns, tile.rounding, result) if tile.rounding else self.floats(columns, result)
-            )
-            outputs.append(
-                [*steps, Step("store", (result, Place(self.target, index * tile.out_step, self.size)))]
-            )
+        tile = self.tile
+        outputs = [[*self.output(columns, i * tile.out_step)] for i, columns in enumerate(tile.columns)]
         period, timed, start = len(outputs[len(outputs) // 2]) / overlap, [], 0.0
         for output in outputs:
             timed += [(start + i, step) for i, step in enumerate(output)]

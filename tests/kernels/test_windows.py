@@ -53,6 +53,9 @@ def test_depthwise(board, seed):
     layer.weight.data[1:] /= 200
     layer.bias.data /= 1000
     cases.append(in_levels((layer, (1, 8, 9, 30)), 7, 2e-5))
+    # Floats from the sums: clamped in the tile, and through an activation after it.
+    for kernel, last in ((3, nn.ReLU6()), (5, Lambda(torch.abs))):
+        cases.append((nn.Sequential(peaked(10, kernel, rng.choice([1, 2]), 9), last), (1, 10, 4, 19)))
     pools = nn.MaxPool2d(3, 2, 1), rng.choice([nn.MaxPool2d(2, ceil_mode=True), nn.AvgPool2d(3, 1, 1)])
     for pool, channels in zip(pools, (64, 21), strict=True):
         layers = nn.Sequential(nn.Conv2d(channels, channels, 1, groups=channels), pool)
@@ -60,6 +63,7 @@ def test_depthwise(board, seed):
     steps = check_int8(board, cases, seed).network.steps
     convs = [step.kernel.stages[0].conv for step in steps if step.chain]
     assert {2, 5, 9} <= {conv.narrow_run for conv in convs}
+    assert any(conv.dtype == INT8 and conv.activation for conv in convs)
     assert any(conv.rounding and conv.rounding.shift for conv in convs)
     assert any(step.kernel.name == "max_pool3x3" and step.dtype == INT8 for step in steps)
 
