@@ -1,5 +1,7 @@
 """The arguments and options that several commands share."""
 
+import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -35,6 +37,18 @@ RunFolderOption = Annotated[
 ]
 
 
+def _ssd(metavar: str, text: str) -> Any:
+    return Option(metavar=metavar, help=text, rich_help_panel="An SSD's anchors")
+
+
+def _numbers(name: str, text: str, wanted: str) -> list[float]:
+    try:
+        ratios = [part.partition("/") for part in text.strip("()[] ").replace(",", " ").split()]
+        return [float(top) / float(bottom or 1) for top, _, bottom in ratios]
+    except (ValueError, ZeroDivisionError) as error:
+        raise EdgepackError(f"--{name} has {text!r}; give {wanted}") from error
+
+
 @dataclass
 class ModelGroup:
     spec: Annotated[str, Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False)]
@@ -60,14 +74,9 @@ class ModelGroup:
         given |= {"fit": self.fit} if self.fit else {}
         for name, text in (("mean", self.mean), ("std", self.std)):
             if text is not None:
-                try:
-                    ratios = [part.partition("/") for part in text.strip("()[] ").replace(",", " ").split()]
-                    given[name] = [float(top) / float(bottom or 1) for top, _, bottom in ratios]
-                except (ValueError, ZeroDivisionError) as error:
-                    raise EdgepackError(
-                        f"--{name} has {text!r}; give one number or one a channel, "
-                        "such as 0.5,0.4,0.3 or 1/255"
-                    ) from error
+                given[name] = _numbers(
+                    name, text, "one number or one a channel, such as 0.5,0.4,0.3 or 1/255"
+                )
         return given
 
     def keywords(self) -> dict[str, Any]:
@@ -91,16 +100,32 @@ class ModelGroup:
 class ClassifierGroup(ModelGroup):
     """For the commands that read labels or print predictions."""
 
-    classes: Annotated[str | None, data_option("A,B,...", "Class names, in the order of the output.")] = None
+    classes: Annotated[
+        str | None, data_option("A,B,...|FILE", "Class names, in the order of the output.")
+    ] = None
     task: Annotated[
         str | None,
         data_option("TASK", "What the outputs mean: classify, detect, segment, none, or a detector's head."),
     ] = None
+    anchors: Annotated[Path | None, _ssd("FILE", "An .npy, CSV or text file, with a row for each.")] = None
+    anchor_format: Annotated[str | None, _ssd("ORDER", "Its columns: cxcywh, cycxhw, xyxy or yxyx.")] = None
+    offsets: Annotated[str | None, _ssd("ORDER", "The model's offsets from them: xywh or yxhw.")] = None
+    variances: Annotated[str | None, _ssd("A,B", "By default 0.1,0.2, which are the scales 10,10,5,5.")] = (
+        None
+    )
+    scores: Annotated[str | None, _ssd("HOW", "For logits: softmax, sigmoid or sigmoid-no-background.")] = (
+        None
+    )
 
     def preprocessing(self) -> dict[str, Any]:
-        given = super().preprocessing() | ({"task": self.task} if self.task else {})
+        plain = ("task", "anchors", "anchor_format", "offsets", "scores")
+        given = super().preprocessing() | {name: vars(self)[name] for name in plain if vars(self)[name]}
+        if self.variances is not None:
+            given["variances"] = _numbers("variances", self.variances, "two or four numbers, such as 0.1,0.2")
         if self.classes is not None:
-            given["classes"] = [part.strip() for part in self.classes.strip("()[] ").split(",")]
+            names = [part.strip() for part in self.classes.strip("()[] ").split(",")]
+            is_file = len(names) == 1 and re.search(r"\.[a-zA-Z]+$", self.classes)
+            given["classes"] = Path(self.classes) if is_file or os.path.isfile(self.classes) else names
         return given
 
 

@@ -72,6 +72,8 @@ def _head(head: Head, outputs: tuple[Port, ...]) -> str:
             fields[name] = _braced([outputs[value.output].offset + FLOAT32.nbytes(value.start), *value[2:]])
     fields |= {"task": f"EDGEPACK_{head.task.upper()}", "activation": f"EP_{head.activation.upper()}"}
     fields |= {"centred": int(head.centred), "units": _braced(head.units), "label_count": len(head.labels)}
+    fields |= {"anchors": _array("float", head.anchors), "variances": _braced(head.variances)}
+    fields |= {"y_first": int(head.y_first)}
     return _named(fields | {"labels": _array("char *const", map(_text, head.labels))})
 
 

@@ -64,7 +64,8 @@ def deploy(
 
     The arguments are those of `edgepack deploy`, and `edgepack.toml` fills in what is missing. A module
     needs an `example_input`. `inputs` is a file, an array or a tensor, or a list with one for each input.
-    `preprocessing` is a dict with any of `mean`, `std`, `resize`, `fit`, `classes` and `task`.
+    `preprocessing` is a dict with any of `mean`, `std`, `resize`, `fit`, `classes`, `task`, and
+    an SSD's `anchors`, `anchor_format`, `offsets`, `variances` and `scores`.
     `bundle` is an earlier build of the model, to run in place of a new one.
 
     On a host, the model replaces only an earlier version of itself, and random or shipped weights replace

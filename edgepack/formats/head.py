@@ -29,10 +29,15 @@ class Head:
     """How likely any object is, by which the scores are multiplied."""
     first_class: int = 0
     """1 where class 0 is the background, which gets no box."""
-    activation: Literal["as_given", "softmax", "threshold"] = "as_given"
+    activation: Literal["as_given", "softmax", "sigmoid", "threshold"] = "as_given"
     threshold: float = 0
     centred: bool = False
     """A box is a centre and a size, instead of two corners."""
     units: tuple[float, float] = (1, 1)
     """Of a box's x and y, in the input's pixels."""
+    anchors: tuple[float, ...] = ()
+    """Each cell's centre and size, x first, where the boxes are offsets from those."""
+    variances: tuple[float, ...] = (0, 0, 0, 0)
+    """By which each offset is multiplied, x first."""
+    y_first: bool = False
     map_width: int = 0

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_serializer
 
+from edgepack.formats.anchors import AnchorFormat, Anchors, read_anchors
+from edgepack.formats.classes import read_classes
+
 Fit = Literal["crop", "stretch", "letterbox"]
 Task = Literal["classify", "detect", "segment", "none", "yolov5", "yolov8", "yolov10", "ssd"]
 """What the outputs mean. The last four are `detect` with its head named."""
+Offsets = Literal["xywh", "yxhw"]
+Scores = Literal["softmax", "sigmoid", "sigmoid-no-background"]
+ANCHOR_PARTS = ("anchors", "anchor_format", "offsets", "variances", "scores")
 
 LETTERBOX_LEVEL = 114
 """The grey beside a letterboxed picture, with which YOLO is trained."""
@@ -32,6 +39,13 @@ class Preprocessing(BaseModel):
     """The class names, in the order of the output."""
     task: Task | None = None
     """None where nobody has said."""
+    anchors: Anchors | None = None
+    """An SSD's, if its boxes are offsets from them. The next four fields say how they are decoded."""
+    anchor_format: AnchorFormat | None = None
+    offsets: Offsets | None = None
+    variances: tuple[Annotated[float, Field(ge=1e-6, le=1e6)], ...] | None = None
+    """Of the centre and of the size, or of each offset. Those above 1 are scales, which divide."""
+    scores: Scores | None = None
     bgr: bool = False
     """The model takes blue first. The mean and std are in the model's order."""
     trained_on: tuple[str, ...] = ()
@@ -39,7 +53,7 @@ class Preprocessing(BaseModel):
 
     @model_serializer(mode="wrap")
     def _without_unused(self, dump: Callable[[Preprocessing], dict[str, Any]]) -> dict[str, Any]:
-        optional = ("fit", "task", "bgr", "trained_on")
+        optional = ("fit", "task", "bgr", "trained_on", *ANCHOR_PARTS)
         return {name: value for name, value in dump(self).items() if value or name not in optional}
 
     @property
@@ -59,4 +73,10 @@ PreprocessingSource = Preprocessing | Mapping[str, Any] | None
 
 
 def given_parts(given: PreprocessingSource) -> dict[str, Any]:
-    return given.model_dump(exclude_unset=True) if isinstance(given, Preprocessing) else dict(given or {})
+    """With the contents of any files in place of their names."""
+    parts = given.model_dump(exclude_unset=True) if isinstance(given, Preprocessing) else dict(given or {})
+    if isinstance(parts.get("classes"), str | os.PathLike):
+        parts["classes"] = read_classes(parts["classes"])
+    if not isinstance(parts.get("anchors"), Anchors | Mapping | None):
+        parts["anchors"] = read_anchors(parts["anchors"]).model_dump()
+    return parts

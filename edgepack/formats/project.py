@@ -9,7 +9,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from edgepack.formats.preprocessing import Fit, PreprocessingSource, Task, given_parts
+from edgepack.formats.anchors import AnchorFormat
+from edgepack.formats.preprocessing import (
+    Fit,
+    Offsets,
+    Preprocessing,
+    PreprocessingSource,
+    Scores,
+    Task,
+    given_parts,
+)
 from edgepack.hardware.catalogue import board_names
 from edgepack.hardware.profile import Profile
 from edgepack.util.errors import EdgepackError
@@ -46,7 +55,12 @@ class Settings(BaseModel):
     resize: int | None = None
     fit: Fit | None = None
     task: Task | None = None
-    classes: list[str] | None = None
+    classes: list[str] | Text | None = None
+    anchors: Text | None = None
+    anchor_format: AnchorFormat | None = None
+    offsets: Offsets | None = None
+    variances: list[float] | None = None
+    scores: Scores | None = None
     board: Text | None = None
     boards: dict[str, BoardSettings] = {}
 
@@ -84,11 +98,14 @@ class Project:
     ) -> dict[str, Any]:
         """Those given, and for the rest the file's if `model` is its own."""
         own = self.settings if self._is_own(model) else Settings()
-        parts = own.model_dump(include={"mean", "std", "resize", "fit", "task", "classes"}, exclude_none=True)
+        parts = own.model_dump(include=set(Preprocessing.model_fields), exclude_none=True)
+        parts |= {
+            key: self.path(parts[key]) for key in ("classes", "anchors") if isinstance(parts.get(key), str)
+        }
         return {
             "weights": weights or self.path(own.weights),
             "shape": shape or own.shape,
-            "preprocessing": parts | given_parts(preprocessing),
+            "preprocessing": given_parts(parts | given_parts(preprocessing)),
             "outputs": own.outputs if outputs is None else outputs,
         }
 

@@ -1,5 +1,6 @@
 """What a model's outputs mean. A task that nobody stated is inferred only where nothing else would fit."""
 
+import re
 from contextlib import suppress
 from functools import cached_property
 from math import prod
@@ -8,8 +9,10 @@ import numpy as np
 import torch
 
 from edgepack.formats.head import Field, Head
+from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph.graph import Shape
 from edgepack.graph.ops import run_graph
+from edgepack.models.anchors import centred_anchors, variances_of
 from edgepack.models.inputs import picture_shape
 from edgepack.models.model import Model
 from edgepack.util.errors import EdgepackError
@@ -57,7 +60,8 @@ class _Outputs:
     def __init__(self, model: Model, picture: Shape) -> None:
         self._model, self._graph, self._size = model, model.graph, (picture[3], picture[2])
         self.shapes = [self._graph.shapes[name] for name in self._graph.outputs]
-        self.names = (model.preprocessing and model.preprocessing.classes) or ()
+        self._steps = model.preprocessing or Preprocessing()
+        self.names = self._steps.classes or ()
 
     @cached_property
     def _sample(self) -> list[np.ndarray]:
@@ -143,6 +147,8 @@ class _Outputs:
         )
 
     def detect(self) -> Head | None:
+        if self._steps.anchors:
+            return self._anchored()
         if head := self._chosen_boxes():
             return head
         if len(self.shapes) == 2 and all(len(shape) == 3 for shape in self.shapes):
@@ -189,6 +195,8 @@ class _Outputs:
         return Head("detect", self.shapes[0][1], 1, self.names, scores, index, boxes)
 
     def ssd(self) -> Head | None:
+        if self._steps.anchors:
+            return self._anchored()
         if head := self._chosen_boxes():
             return head
         if len(self.shapes) != 2 or {shape[:-1] for shape in self.shapes} != {(1, *self.shapes[0][1:2])}:
@@ -200,16 +208,81 @@ class _Outputs:
             return None
         at = placed[0]
         _, cells, classes = self.shapes[1 - at]
-        names = ("background", *self.names) if len(self.names) == classes - 1 else self.names
+        names = self._with_background(classes)
         if classes < 2 or len(names) not in (0, classes):
             return None
         boxes, scores = self._sample[at], self._sample[1 - at]
-        self._require(_in_order(boxes) >= 0.9, "boxes are not corners, but perhaps offsets from anchors")
+        if _in_order(boxes) < 0.9:
+            raise EdgepackError(
+                f"{self._model.name}'s boxes are not corners, but perhaps offsets from anchors; "
+                f"give its {cells} anchors with --anchors, or correct --task"
+            )
         return Head(
             *("detect", cells, classes, names, Field(1 - at, 0, classes, 1), None, Field(at, 0, 4, 1)),
             first_class=1,
             activation="as_given" if _are_chances(scores) else "softmax",
             units=self._units(boxes),
+        )
+
+    def _with_background(self, classes: int) -> tuple[str, ...]:
+        return ("background", *self.names) if self.names and len(self.names) == classes - 1 else self.names
+
+    def _anchored(self) -> Head | None:
+        """Offsets from anchors, and scores: each with a row for every anchor, or a column."""
+        if len(self.shapes) != 2:
+            return None
+        name, steps, anchors = self._model.name, self._steps, centred_anchors(self._steps)
+        cells = len(anchors)
+        if not all(cells in shape and sum(size > 1 for size in shape) <= 2 for shape in self.shapes):
+            raise EdgepackError(
+                f"there are {cells} anchors, and {name} gives {list(self.shapes[0])} and "
+                f"{list(self.shapes[1])}; give the anchors of this model, at this input size"
+            )
+        fields, rows = [], []
+        for at, (shape, sample) in enumerate(zip(self.shapes, self._sample, strict=True)):
+            parts = prod(shape) // cells
+            in_rows = shape[-1] == parts
+            fields.append(Field(at, 0, parts, 1) if in_rows else Field(at, 0, 1, cells))
+            rows.append(sample.reshape(cells, parts) if in_rows else sample.reshape(parts, cells).T)
+        if (at := self._offsets_among(rows)) is None:
+            return None
+        first_class, classes = int(steps.scores != "sigmoid-no-background"), rows[1 - at].shape[1]
+        names = self._with_background(classes) if first_class else self.names
+        if classes <= first_class or len(names) not in (0, classes):
+            return None
+        if any(_follows(column, anchors[:, 0]) for column in rows[at].T[:2]):
+            raise EdgepackError(f"{name}'s boxes are decoded already; drop --anchors")
+        is_final = _are_chances(rows[1 - at])
+        if not is_final and not steps.scores:
+            raise EdgepackError(
+                f"{name} gives logits, which do not show how it was trained; give --scores softmax (the "
+                "first SSD, and torchvision's), sigmoid (most of TensorFlow's) or sigmoid-no-background"
+            )
+        return Head(
+            *("detect", cells, classes, names, fields[1 - at], None, fields[at]),
+            first_class=first_class,
+            activation="as_given" if is_final else "softmax" if steps.scores == "softmax" else "sigmoid",
+            centred=True,
+            units=self._units(anchors),
+            anchors=tuple(anchors.ravel().tolist()),
+            variances=variances_of(steps),
+            y_first=steps.offsets == "yxhw",
+        )
+
+    def _offsets_among(self, rows: list[np.ndarray]) -> int | None:
+        """With four scores for an anchor, both outputs have one shape."""
+        placed = [at for at in (0, 1) if rows[at].shape[1] == 4]
+        if len(placed) < 2:
+            return placed[0] if placed else None
+        for are_scores in (
+            [_are_chances(each) for each in rows],
+            [bool(re.search("score|conf|logit|cls|class", name.lower())) for name in self._graph.outputs],
+        ):
+            if sum(are_scores) == 1:
+                return are_scores.index(False)
+        raise EdgepackError(
+            f"both of {self._model.name}'s outputs are four wide, so its offsets cannot be told from its "
+            "logits; end those in their softmax or sigmoid, or name that output `scores` in an ONNX file"
         )
 
     def _chosen_boxes(self) -> Head | None:
@@ -259,6 +332,12 @@ def _are_chances(values: np.ndarray) -> bool:
 
 def _are_shares(rows: np.ndarray) -> bool:
     return _are_chances(rows) and np.allclose(rows.sum(1), 1, atol=0.02)
+
+
+def _follows(values: np.ndarray, places: np.ndarray) -> bool:
+    """Whether they are closely correlated, among enough for that to be no accident."""
+    values, places = values - values.mean(), places - places.mean()
+    return len(values) >= 32 and values @ places > 0.8 * np.linalg.norm(values) * np.linalg.norm(places)
 
 
 def _in_order(boxes: np.ndarray) -> float:

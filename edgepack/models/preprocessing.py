@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
-from edgepack.formats.preprocessing import Preprocessing, PreprocessingSource, given_parts
+from edgepack.formats.preprocessing import ANCHOR_PARTS, Preprocessing, PreprocessingSource, given_parts
 from edgepack.graph.graph import channels_first
 from edgepack.util.errors import EdgepackError
 
@@ -44,11 +44,16 @@ def with_preprocessing(model: Model, given: PreprocessingSource) -> Model:
         if parts.get("fit") in ("stretch", "letterbox"):
             raise EdgepackError(f"--resize crops the picture, and --fit {parts['fit']} does not; give one")
         parts.setdefault("fit", None)
+    if parts.get("anchors") and parts.setdefault("task", "ssd") not in ("ssd", "detect", "none"):
+        raise EdgepackError(f"--anchors are an SSD's, and --task is {parts['task']}; drop one")
     try:
         steps = Preprocessing(**(model.preprocessing or Preprocessing()).model_dump() | parts)
     except ValidationError as error:
         fault = error.errors()[0]
-        raise EdgepackError(f"--{fault['loc'][0]} has {fault['input']!r}: {fault['msg']}") from error
+        raise EdgepackError(f"{_option(fault['loc'][0])} has {fault['input']!r}: {fault['msg']}") from error
+    decoding = [name for name in ANCHOR_PARTS if parts.get(name)]
+    if decoding and not steps.anchors:
+        raise EdgepackError(f"{_option(decoding[0])} goes with --anchors; give their file too")
     if bool(steps.mean) != bool(steps.std):
         raise EdgepackError(f"--mean and --std go together; {_choices(model)}")
     if "mean" in parts and steps.mean and max(steps.mean) > 1:
@@ -57,11 +62,15 @@ def with_preprocessing(model: Model, given: PreprocessingSource) -> Model:
             "divide the mean and the std by 255, as in --mean 127.5/255 --std 127.5/255"
         )
     model = replace(model, preprocessing=steps)
-    if parts.get("task"):
+    if parts.get("task") or decoding:
         from edgepack.models.heads import find_head
 
         find_head(model)
     return model
+
+
+def _option(field: str | int) -> str:
+    return f"--{field}".replace("_", "-")
 
 
 def norms_never_saw_data(module: nn.Module) -> bool:

@@ -141,10 +141,22 @@ static float cell_score(const ep_answers *a, int32_t cell) {
     const ep_head *head = &a->model->head;
     float score = a->scores[cell];
     if (head->presence.cell_stride) return score * *place_of(a, &head->presence, cell, 0);
+    if (head->activation == EP_SIGMOID) return 1 / (1 + expf(-score));
     if (head->activation != EP_SOFTMAX) return score;
     /* Against the background alone a class has its greatest chance, and most cells are background. */
     float bound = 1 / (1 + expf(*place_of(a, &head->scores, cell, 0) - score));
     return bound < a->limits.min_score ? bound : probability(softmax_of(a, cell), score);
+}
+
+/* One of the four numbers of a cell's box, x first, in the input's pixels. */
+static float box_part(const ep_answers *a, int32_t cell, int part) {
+    const ep_head *head = &a->model->head;
+    float value = *place_of(a, &head->boxes, cell, part ^ head->y_first);
+    if (head->anchors) {
+        const float *anchor = head->anchors + 4 * cell, offset = value * head->variances[part];
+        value = part < 2 ? anchor[part] + offset * anchor[part + 2] : anchor[part] * expf(offset);
+    }
+    return value * head->units[part % 2];
 }
 
 static void detect(ep_answers *a) {
@@ -154,7 +166,7 @@ static void detect(ep_answers *a) {
     for (int32_t cell = 0; cell < head->cells; cell++) {
         float score = cell_score(a, cell), given[4], *box = a->boxes + 4 * count;
         if (!(score >= a->limits.min_score)) continue;
-        for (int i = 0; i < 4; i++) given[i] = *place_of(a, &head->boxes, cell, i) * head->units[i % 2];
+        for (int i = 0; i < 4; i++) given[i] = box_part(a, cell, i);
         for (int i = 0; i < 4; i++)
             box[i] = head->centred ? given[i % 2] + (i < 2 ? -0.5f : 0.5f) * given[i % 2 + 2] : given[i];
         int32_t index = head->index.cell_stride ? stated_class(a, cell) : a->classes[cell];

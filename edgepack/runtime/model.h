@@ -73,10 +73,14 @@ typedef struct {
     edgepack_task task;
     int32_t cells, classes, first_class, map_width;
     ep_field scores, boxes, presence, index;
-    enum { EP_AS_GIVEN, EP_SOFTMAX, EP_THRESHOLD } activation;
+    enum { EP_AS_GIVEN, EP_SOFTMAX, EP_SIGMOID, EP_THRESHOLD } activation;
     float threshold;
     int32_t centred; /* a box is a centre and a size, instead of two corners */
     float units[2];  /* of a box, in the input's pixels */
+    /* Each cell's centre and size, if a box is an offset from that. These and the variances have x first. */
+    const float *anchors;
+    float variances[4];
+    int32_t y_first; /* in the model's boxes */
     const char *const *labels;
     int32_t label_count;
 } ep_head;

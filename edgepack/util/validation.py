@@ -14,7 +14,7 @@ M = TypeVar("M", bound=BaseModel)
 _SMALL_BYTES = 1 << 20
 
 
-def _read_text(path: Path, what: str, limit: int) -> str:
+def read_text(path: Path, what: str, limit: int = _SMALL_BYTES) -> str:
     try:
         with path.open("rb") as file:
             content = file.read(limit + 1)
@@ -29,14 +29,14 @@ def _read_text(path: Path, what: str, limit: int) -> str:
 
 def read_toml(path: Path, what: str) -> dict[str, Any]:
     try:
-        return tomllib.loads(_read_text(path, what, _SMALL_BYTES))
+        return tomllib.loads(read_text(path, what))
     except (ValueError, RecursionError) as error:
         raise EdgepackError(f"{path} is not valid TOML, as {what} must be: {error}") from error
 
 
 def read_json(path: Path, what: str, limit: int) -> Any:
     try:
-        return json.loads(_read_text(path, what, limit))
+        return json.loads(read_text(path, what, limit))
     except (ValueError, RecursionError) as error:
         raise EdgepackError(f"{path} is not valid JSON, as {what} must be: {error}") from error
 

@@ -1,0 +1,34 @@
+"""A file of class names, such as `labels.txt` or `coco.names`."""
+
+import os
+import re
+from pathlib import Path
+
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import StrPath
+from edgepack.util.validation import read_text
+
+_NUMBERED = re.compile(r"(\d{1,5})[\s:,;]+(\S.*)")
+_OTHER_FORMATS = (".json", ".yaml", ".yml", ".pbtxt", ".xml")
+
+
+def read_classes(source: StrPath) -> list[str]:
+    """A name a line. Lines that are numbered upwards from 0 may skip classes, which keep their numbers."""
+    path = Path(os.path.expanduser(source))
+    if path.suffix.lower() in _OTHER_FORMATS:
+        raise EdgepackError(f"{path} is not a plain list of class names; write a text file with one a line")
+    lines = [line.strip() for line in read_text(path, "a list of class names").splitlines()]
+    filled = [at for at, line in enumerate(lines) if line]
+    if not filled:
+        raise EdgepackError(f"{path} names no class; write one name a line")
+    numbered = [(int(found[1]), found[2]) for at in filled if (found := _NUMBERED.fullmatch(lines[at]))]
+    known = dict(numbered)
+    if len(known) == len(filled) and numbered[0][0] == 0 and numbered == sorted(numbered):
+        return [known.get(number, str(number)) for number in range(max(known) + 1)]
+    names = lines[: filled[-1] + 1]
+    if "" in names:
+        raise EdgepackError(
+            f"{path}, line {names.index('') + 1}, is empty, and may or may not stand for a class; "
+            "remove it, or write a name there"
+        )
+    return [name.strip() for name in names[0].split(",")] if len(names) == 1 else names

@@ -1,0 +1,54 @@
+"""An SSD's anchors and variances as the answer code takes them, from what was stated about them."""
+
+import numpy as np
+
+from edgepack.formats.preprocessing import Preprocessing
+from edgepack.util.errors import EdgepackError
+
+_USUAL_VARIANCES = (0.1, 0.2)
+_ENOUGH_TO_TELL = 32
+_CHOICES = """The usual ones are:
+  centres and sizes, as in most PyTorch SSDs   --anchor-format cxcywh --offsets xywh
+  corners, as in torchvision and Caffe         --anchor-format xyxy --offsets xywh
+  TensorFlow Lite's centres and sizes          --anchor-format cycxhw --offsets yxhw
+  TensorFlow's corners                         --anchor-format yxyx --offsets yxhw"""
+
+
+def centred_anchors(steps: Preprocessing) -> np.ndarray:
+    """A row for each: its centre and its size, x first."""
+    assert steps.anchors
+    stated, rows = steps.anchors.format or steps.anchor_format, steps.anchors.rows.astype(float)
+    if not stated or not steps.offsets:
+        missing = ["--anchor-format"] * (not stated) + ["--offsets"] * (not steps.offsets)
+        raise EdgepackError(
+            f"anchors do not show whether x or y comes first, and a wrong guess gives wrong boxes; "
+            f"give {' and '.join(missing)}. {_CHOICES}"
+        )
+    if stated in ("cycxhw", "yxyx"):
+        rows = rows[:, [1, 0, 3, 2]]
+    first, second = rows[:, :2], rows[:, 2:]
+    if stated in ("xyxy", "yxyx"):
+        rows = np.hstack([(first + second) / 2, second - first])
+    elif len(rows) >= _ENOUGH_TO_TELL and (first < second).all():
+        raise EdgepackError(
+            f"every anchor ends further on than it starts, as corners do, and they are said to be {stated}; "
+            "give --anchor-format xyxy or yxyx"
+        )
+    if not (has_size := (rows[:, 2:] > 0).all(1)).all():
+        raise EdgepackError(
+            f"as {stated}, anchor {has_size.argmin() + 1} has no width or no height; "
+            f"correct it, or --anchor-format. {_CHOICES}"
+        )
+    return rows
+
+
+def variances_of(steps: Preprocessing) -> tuple[float, ...]:
+    """One for each offset, x first."""
+    given = np.array(steps.variances or _USUAL_VARIANCES)
+    if len(given) not in (2, 4) or given.min() < 1 < given.max():
+        raise EdgepackError(
+            f"--variances has {','.join(f'{each:g}' for each in given)}; give two or four variances, "
+            "such as 0.1,0.2, or as many scales, such as 10,10,5,5"
+        )
+    each = np.minimum(given, 1 / given).repeat(4 // len(given))
+    return tuple(each[[1, 0, 3, 2] if steps.offsets == "yxhw" else [0, 1, 2, 3]].tolist())
