@@ -82,6 +82,21 @@ def test_each_layer_keeps_its_mean_output():
     assert errors.mean((0, 2, 3)).abs().max() < 1e-3 * errors.std()
 
 
+@torch.no_grad()
+def test_corrections_do_not_feed_on_each_other_in_a_sparse_network():
+    module, x = nn.Sequential(nn.Conv2d(3, 32, 1)), torch.randn(16, 3, 8, 8)
+    for _ in range(14):  # Mostly inhibiting, with a tenth of the outputs active.
+        layer = nn.Conv2d(32, 32, 1)
+        layer.weight.normal_(-1, 1)
+        y = layer(module(x).relu()).transpose(0, 1).flatten(1)
+        layer.weight /= y.std()
+        layer.bias.copy_(-y.quantile(0.9, 1) / y.std())
+        module.extend([nn.ReLU(), layer])
+    quantiser, names, _ = prepared(module)
+    (found,) = run_graph(quantiser.build(quantiser.draft(Choice(names))), x)
+    assert (found - module(x)).norm() < module(x).norm()  # Matching the float means gives 20 times that.
+
+
 def test_a_rare_outlier_is_clipped_only_where_it_does_not_matter():
     def reach(weight):
         module = nn.Sequential(nn.Conv2d(3, 1, 1))
