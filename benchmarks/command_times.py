@@ -14,6 +14,7 @@ from pathlib import Path
 
 import edgepack
 from benchmarks.workloads import WORKLOADS
+from edgepack.util.files import cache_dir
 
 COMMANDS = {
     "`inspect`": "inspect m.epk",
@@ -39,6 +40,8 @@ def main() -> None:
     columns = {}
     for name in ("resnet56", "resnet18"):
         with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "cache").mkdir()
+            Path(folder, "cache", "qemu").symlink_to(cache_dir("qemu"))
             workload = WORKLOADS[name]
             edgepack.save(workload.create(), Path(folder, "m.epk"), workload.example_input())
             columns[name] = [f"{seconds(command, folder):.1f}" for command in COMMANDS.values()]

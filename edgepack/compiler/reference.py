@@ -106,9 +106,9 @@ def rounded_outputs(
             return run_node(graph, node, *operands)
         if node.output in halves and form_of(graph, node).on_images:
             size = _HALF_JITTER / _JITTER / (1 if _may_use_winograd(graph, node) else 2)
-            return spread(run_node(graph, node, spread(*operands, size / 2)), size)
+            return spread(run_node(graph, node, spread(operands[0], size / 2)), size)
         if _may_use_winograd(graph, node) and not node.integer:
-            return spread(run_node(graph, node, spread(*operands)))
+            return spread(run_node(graph, node, spread(operands[0])))
         y = run_node(graph, node, *operands)
         if node.output in whole:
             return y

@@ -239,10 +239,10 @@ class _Outputs:
                 f"{list(self.shapes[1])}; give the anchors of this model, at this input size"
             )
         fields, rows = [], []
-        for at, (shape, sample) in enumerate(zip(self.shapes, self._sample, strict=True)):
+        for output, (shape, sample) in enumerate(zip(self.shapes, self._sample, strict=True)):
             parts = prod(shape) // cells
             in_rows = shape[-1] == parts
-            fields.append(Field(at, 0, parts, 1) if in_rows else Field(at, 0, 1, cells))
+            fields.append(Field(output, 0, parts, 1) if in_rows else Field(output, 0, 1, cells))
             rows.append(sample.reshape(cells, parts) if in_rows else sample.reshape(parts, cells).T)
         if (at := self._offsets_among(rows)) is None:
             return None

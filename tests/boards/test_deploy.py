@@ -396,7 +396,10 @@ def test_the_documented_ci_workflow_passes_and_then_catches_a_slowdown(command):
     page = (Path(edgepack.__file__).parents[1] / "docs" / "deploy.md").read_text()
     steps = yaml.safe_load(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])["jobs"]["latency"]["steps"]
     lines = [
-        line for step in steps for line in step.get("run", "").splitlines() if line.startswith("edgepack")
+        line.partition("#")[0]
+        for step in steps
+        for line in step.get("run", "").splitlines()
+        if line.startswith("edgepack")
     ]
     store = re.search(r"^edgepack deploy .*--out baseline$", page, re.MULTILINE)[0]
 
@@ -405,10 +408,10 @@ def test_the_documented_ci_workflow_passes_and_then_catches_a_slowdown(command):
 
     model = classifier()
     edgepack.save(model, "model.epk")
-    assert statuses(store, *lines) == [0, 0, 0]
+    assert statuses(store, *lines) == [0, 0, 0, 0]
     model.module.relu = nn.Sequential(nn.ReLU(), nn.Conv2d(8, 8, 3, padding=1))
     edgepack.save(model.with_module(model.module), "model.epk")
-    assert statuses(*lines) == [0, 3]
+    assert statuses(*lines) == [0, 0, 3]
 
 
 @pytest.mark.parametrize(

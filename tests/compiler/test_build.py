@@ -228,6 +228,7 @@ def test_a_program_that_differs_from_pytorch_replaces_nothing(tmp_path, monkeypa
 
 def test_without_qemu_the_command_says_that_it_did_not_check(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("edgepack.boards.debian_qemu.command", lambda _: None)
     edgepack.save(Model(small(), [SHAPE]), path := tmp_path / "m.epk")
     options = ["--board", "odroid", "--no-library", "--mean", "0.5", "--std", "0.25"]
     with pytest.raises(SystemExit, match="0"):

@@ -49,9 +49,8 @@ class Outer(ConvStage):
 
 
 @pytest.fixture
-def outer(monkeypatch, tmp_path):
+def outer(monkeypatch, tmp_path, empty_cache):  # The cache cannot know of changes to this file.
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("EDGEPACK_CACHE", str(tmp_path))  # The cache cannot know of changes to this file.
     monkeypatch.setitem(schedules.FAMILIES, "outer", Outer)
     schedules.ranked_schedules.cache_clear()
     yield

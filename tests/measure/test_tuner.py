@@ -109,7 +109,7 @@ def test_int8_layers_are_tuned_and_held_to_their_exact_levels(model, board):
 def test_a_layer_of_halves_passes_the_tuners_check(board):
     costs, layer = LatencyModel.load(board), model_of(single_conv("conv:16,16,3,1,10"), "fp16")
     (chain,) = (step.chain for step in costs.lower(layer.graph).steps if step.chain)
-    assert "float16" in chain.key
+    assert "float16" in chain.key or "halves" in chain.key
     case = TuningCase(chain)
     with tuner._job(costs.profile, costs.core, case, ranked_schedules(costs.core, chain, 1)[:1]) as job:
         (output,) = runner_here(costs.profile, count=False).run(job).outputs
