@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEMO := edgepack-runs/demo
+DEPLOY := $(BIN)/edgepack deploy --board odroid --emulate
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup
 
 .PHONY: setup demo test test-full lint test-tools
@@ -14,10 +15,13 @@ setup: .venv/installed
 	touch $@
 
 demo: setup
-	$(BIN)/edgepack deploy resnet20 --board odroid --emulate --out $(DEMO)/dense
-	$(BIN)/edgepack compress resnet20 --method lowrank --flops 0.5 -o $(DEMO)/resnet20-half.epk
-	$(BIN)/edgepack deploy $(DEMO)/resnet20-half.epk --board odroid --emulate --out $(DEMO)/half
-	$(BIN)/edgepack report $(DEMO)/dense $(DEMO)/half --out $(DEMO)
+	$(DEPLOY) resnet20 --out $(DEMO)/float
+	$(BIN)/edgepack compress resnet20 --method int8 -o $(DEMO)/int8.epk
+	$(DEPLOY) $(DEMO)/int8.epk --out $(DEMO)/int8
+	$(BIN)/edgepack compress resnet20 --method lowrank --flops 0.5 -o $(DEMO)/half.epk
+	$(BIN)/edgepack compress $(DEMO)/half.epk --method int8 -o $(DEMO)/half-int8.epk
+	$(DEPLOY) $(DEMO)/half-int8.epk --out $(DEMO)/half-int8
+	$(BIN)/edgepack report $(DEMO)/float $(DEMO)/int8 $(DEMO)/half-int8 --out $(DEMO)
 
 test-tools: setup
 	@scripts/install-packages qemu-system-arm openssh-server openssh-client cpio gcc util-linux \

@@ -78,20 +78,27 @@ class Contest:
             if self.workload.peers and peer in self.choice.engines and precision in self.choice.precisions
         }
 
-    def bundles(self, profile: Profile) -> dict[Entrant, Bundle]:
-        """edgepack runs in each precision that a peer does; a binary network only as it is."""
-        found = {}
+    def bundles(self, profile: Profile) -> dict[Entrant, dict[int, Bundle]]:
+        """By the threads that each is built for. edgepack runs in each precision that a peer does, and a
+        binary network only as it is."""
+        found, threads = {}, self.choice.threads_on(profile)
         raced = {precision for _, precision in peers.entrants(profile)} if self.workload.peers else {"fp32"}
         for precision in self.choice.precisions if "edgepack" in self.choice.engines else ():
             if precision in raced:
                 out, model = self.folder / profile.name / self.name / precision, self._model(precision)
-                found[Entrant("edgepack", precision)] = build(model, profile, out, library=False, check=False)
+                found[Entrant("edgepack", precision)] = {
+                    count: build(model, profile, out / str(count), threads=count, library=False, check=False)
+                    for count in threads
+                }
         if (folder := self.choice.bundles) and (folder / profile.name / self.name).exists():
-            found[Entrant(f"`{folder.name}`")] = open_bundle(folder / profile.name / self.name)
+            found[Entrant(f"`{folder.name}`")] = dict.fromkeys(
+                threads, open_bundle(folder / profile.name / self.name)
+            )
         return found
 
-    def run(self, entrant: Entrant, bundle: Bundle, runner: Runner, threads: int) -> list[float]:
+    def run(self, entrant: Entrant, bundles: dict[int, Bundle], runner: Runner, threads: int) -> list[float]:
         """The milliseconds of each inference, if the runner takes any, once the outputs are found right."""
+        bundle = bundles[threads]
         result = runner.run(Job.of(bundle, self.inputs, threads=threads, runs=RUNS, warmup=WARMUP))
         verify(
             self._model(entrant.precision),
@@ -107,10 +114,13 @@ class Contest:
         self.converted.check(task, report.outputs)
         return report.samples_ms
 
-    def check_own(self, entrant: Entrant, bundle: Bundle, profile: Profile) -> None:
+    def check_own(self, entrant: Entrant, bundles: dict[int, Bundle], profile: Profile, threads: int) -> None:
         """Once for each program."""
-        key, runner = digest(bundle.manifest.sha256, profile.qemu_cpu), QemuRunner(profile, count=False)
-        remembered(f"checked-{key}", lambda: json.dumps(self.run(entrant, bundle, runner, profile.cores)))
+        key, runner = (
+            digest(bundles[threads].manifest.sha256, profile.qemu_cpu),
+            QemuRunner(profile, count=False),
+        )
+        remembered(f"checked-{key}", lambda: json.dumps(self.run(entrant, bundles, runner, threads)))
 
     def check_peer(self, task: peers.Task, profile: Profile) -> tuple[float, bool]:
         """The peer's error under QEMU, and whether it left XNNPACK. A count skips the arithmetic."""
@@ -131,8 +141,8 @@ def _sizes(board: str, sizes: Figures) -> str:
     return tables.plain(f"{board}: MB of edgepack's programs", sizes) if sizes else ""
 
 
-def _megabytes(bundle: Bundle) -> list[float]:
-    return [bundle.program.stat().st_size / 1e6]
+def _megabytes(bundles: dict[int, Bundle]) -> list[float]:
+    return [bundle.program.stat().st_size / 1e6 for bundle in bundles.values()]
 
 
 def estimated_tables(contests: list[Contest], profile: Profile, choice: Choice) -> str:
@@ -144,12 +154,14 @@ def estimated_tables(contests: list[Contest], profile: Profile, choice: Choice) 
     outside: dict[str, None] = {}
     for contest in contests:
         usages = {}
-        for entrant, bundle in contest.bundles(profile).items():
+        for entrant, bundles in contest.bundles(profile).items():
             note(f"Counting {entrant} on {contest.name} for {profile.name}")
-            if choice.check:
-                contest.check_own(entrant, bundle, profile)
-            usages[entrant] = [counts.count(bundle, contest.inputs, profile, count) for count in threads]
-            sizes[contest.name][entrant] = _megabytes(bundle)
+            for count in threads if choice.check else ():
+                contest.check_own(entrant, bundles, profile, count)
+            usages[entrant] = [
+                counts.count(bundles[count], contest.inputs, profile, count) for count in threads
+            ]
+            sizes[contest.name][entrant] = _megabytes(bundles)
         for entrant, task in contest.tasks(profile).items():
             note(f"Counting {entrant} on {contest.name} for {profile.name}")
             if choice.check:
@@ -178,9 +190,9 @@ def timed_tables(contests: list[Contest], profile: Profile, choice: Choice, roun
     sizes: Figures = defaultdict(dict)
     timers: dict[tuple[str, Entrant], Callable[[int], list[float]]] = {}
     for contest in contests:
-        for entrant, bundle in contest.bundles(profile).items():
-            timers[contest.name, entrant] = partial(contest.run, entrant, bundle, LocalRunner(profile))
-            sizes[contest.name][entrant] = _megabytes(bundle)
+        for entrant, bundles in contest.bundles(profile).items():
+            timers[contest.name, entrant] = partial(contest.run, entrant, bundles, LocalRunner(profile))
+            sizes[contest.name][entrant] = _megabytes(bundles)
         for entrant, task in contest.tasks(profile).items():
             timers[contest.name, entrant] = partial(contest.time_peer, task)
     samples: dict[tuple[str, Entrant, int], list[float]] = defaultdict(list)

@@ -1,7 +1,9 @@
 """The workloads as edgepack's models, in each precision."""
 
+import math
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,17 +25,20 @@ def model_of(workload: Workload, precision: str = "fp32") -> Model:
     if precision == "fp32":
         return open_model(module, example_input=example)
 
+    # Every layer, as the peers' converters take: by default, random weights would keep some in float32.
+    options: dict[str, Any] = {"layer_error": math.inf} if precision == "int8" else {}
+
     def fill(folder: Path) -> None:
         with tempfile.NamedTemporaryFile(suffix=".npz") as data:
             noise = np.random.default_rng(2).standard_normal((_SAMPLES, *workload.shape[1:]), np.float32)
             np.savez(data.name, x=noise)
             edgepack.save(
-                edgepack.compress(module, precision, example_input=example, data=data.name),
+                edgepack.compress(module, precision, example_input=example, data=data.name, **options),
                 folder / "model.epk",
                 example_input=example,
             )
 
     weights = [array_digest(x.numpy()) for x in module.state_dict().values()]
     code = [sources_digest(Path(edgepack.__file__).with_name(name), "*.py") for name in _COMPRESSING]
-    key = digest(str(module), weights, workload.shape, code)
+    key = digest(str(module), weights, workload.shape, str(options), code)
     return open_model(made_once(f"{precision}-{key}", fill) / "model.epk")

@@ -114,7 +114,9 @@ def facts(record: RunRecord) -> dict[str, str]:
         "Generic rule": untuned
         and f"{plural(len(untuned), 'kernel')} with no schedule of their own, "
         f"{number(sum(layer.latency_ms for layer in untuned))} ms",
-        "Check": f"within {record.max_abs_error:.1e} of PyTorch (allowed {record.tolerance:.1e})",
+        "Check": f"within {record.max_abs_error:.1e} of PyTorch (allowed {record.tolerance:.1e})"
+        if record.max_abs_error
+        else "equal to PyTorch",
         "Top-1": record.top1 is not None and f"{record.top1:.2%}",
         "Predictions": ", ".join(
             f"{printable(top.label)} {top.probability:.1%}" for top in record.predictions

@@ -48,13 +48,14 @@ def test_the_dense_baseline_takes_as_long_as_the_dense_network():
 
 
 def test_a_plain_deployment_says_that_fewer_flops_made_it_slower():
-    slower = edgepack.compress(network(), flops=0.9, shape=SHAPE)
+    shape = (1, 3, 24, 24)  # Large enough for Winograd's algorithm to pay in two dimensions.
+    slower = edgepack.compress(network(), flops=0.9, shape=shape)
     record = edgepack.deploy(slower, "pi4", threads=1, out="slower")
     assert "of its dense baseline, yet it is slower" in Path("slower/report.html").read_text()
     assert relate([record])[0].verdict.endswith("(modelled).")
     assert record.modelled_ms == pytest.approx(record.latency_ms, rel=0.15)
 
-    dense = edgepack.deploy(network(), "pi4", shape=SHAPE, threads=1, out="dense")
+    dense = edgepack.deploy(network(), "pi4", shape=shape, threads=1, out="dense")
     assert dense.dense_twin is None and dense.latency_ms < record.latency_ms
     assert record.dense_twin.latency_ms == pytest.approx(dense.latency_ms, rel=0.1)
     assert relate([dense, record])[1].original == dense.as_original()

@@ -25,8 +25,7 @@ def test_without_compiling_it_is_within_its_stated_range_of_the_estimate(board, 
     counted = edgepack.deploy("resnet20", board, threads=1)
     monkeypatch.setattr(codegen, "cached", lambda *_: pytest.fail("the model looked for compiled code"))
     modelled = LatencyModel.load(board, threads=1).total_ms(open_model("resnet20").graph)
-    # It leaves out much of the waiting for caches, by as much as the manual says.
-    assert 0.55 < modelled / counted.latency_ms < 1
+    assert modelled == pytest.approx(counted.latency_ms, rel=0.1)
 
 
 def test_a_layers_price_in_another_form_is_that_of_the_layer_once_built():
