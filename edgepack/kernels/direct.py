@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from edgepack.hardware.core import Core, Pair, ceil_div
+from edgepack.hardware.pipeline import core_table
 from edgepack.kernels.builder import Builder, Expr
 from edgepack.kernels.gemm import Gemm
 from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Strip
@@ -18,6 +19,16 @@ from edgepack.util.dtype import FLOAT16, FLOAT32, INT8
 
 _ACTIVATION_CHUNK = 1024
 _WIDENING_CYCLES = 3
+_CROWDED_BYTES = 2048
+_CROWDED_CYCLES = 6
+"""That a load of a crowded input waits on average, over the places that its pages may have in L1."""
+
+
+def is_crowded(core: Core, conv: Conv) -> bool:
+    """Whether the pixels of a register tile fall into too few sets of L1."""
+    window, memory = conv.window, core_table(core.name).memory
+    distance = conv.dtype.word_bytes * window.stride[1] * conv.in_pitch
+    return core.is_arm and memory.l1.ways <= 2 < math.prod(window.out) and distance % _CROWDED_BYTES == 0
 
 
 def _reduction(core: Core, conv: Conv, row_pitch: int) -> tuple[int, tuple[Pair, ...]]:
@@ -140,6 +151,8 @@ class Direct(ConvStage):
 
         count = conv.groups * lines
         overhead = count * (gemm.overhead(pixels) + 6 * gemm.panels)
+        if is_crowded(self.core, conv) and gemm.tile.rows > 2:
+            overhead += _CROWDED_CYCLES * count * pixels * gemm.panels * gemm.depth / self.lanes
         overhead += conv.widens * conv.groups * gemm.depth * gemm.vectors * _WIDENING_CYCLES
         return Pass(
             conv.groups * gemm.panels,

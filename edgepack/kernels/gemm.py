@@ -9,6 +9,7 @@ read a block would wait for memory, so the tiles of the block before share out i
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -174,7 +175,7 @@ class Gemm:
                     emit_tile(b, replace(block, rows=rows), source, weights, c + at, *added, *ahead)
 
     def rereads(self, pixels: int, input_bytes: int, products: int) -> list[tuple[float, float]]:
-        """For `Pass`: each panel reads the inputs again, and each tile its panel."""
+        """For `Pass`: each panel reads the inputs again, and each tile its block of the panel."""
         inputs, panel, tiles = (
             input_bytes / products,
             self.weight_bytes / self.panels,
@@ -185,7 +186,10 @@ class Gemm:
                 input_bytes * (self.panels - 1),
                 inputs + panel + pixels * self.tile.vectors * self.core.vector_bytes,
             ),
-            (products * self.weight_bytes * (tiles - 1), panel + inputs / tiles),
+            (
+                products * self.weight_bytes * (tiles - 1),
+                (panel + inputs / tiles) / _blocks(self.core, self.tile, tiles),
+            ),
         ]
 
     def arithmetic(self, pixels: int) -> float:
@@ -241,6 +245,11 @@ def _cut(core: Core, tile: Tile, tiles: int) -> Pair:
     return outer, min(tile.run, round_up(ceil_div(run, ceil_div(run, most)), UNROLL) * scheme.products)
 
 
+def _blocks(core: Core, tile: Tile, tiles: int) -> int:
+    outer, run = _cut(core, tile, tiles)
+    return math.prod(count for count, _ in tile.taps[:outer]) * ceil_div(tile.run, run)
+
+
 def _visit(b: Builder, tile: Tile, tiles: int) -> Iterator[tuple[Tile, Expr, Expr, bool]]:
     """Each kind of block, in a loop over all: its offset in a, its first row of w, and if it leads."""
     outer, run = _cut(b.core, tile, tiles)
@@ -283,9 +292,7 @@ def _cycles(core: Core, tile: Tile, vectors: int, pixels: int) -> float:
 def tile_cycles(core: Core, tile: Tile) -> float:
     """With its data in L1, and its sum cut as for many tiles."""
     if core.is_arm:
-        outer, run = _cut(core, tile, 2)
-        inner = replace(tile, taps=tile.taps[outer:])
-        more = tile.runs // inner.runs * ceil_div(tile.run, run) - 1
+        more = _blocks(core, tile, 2) - 1
         empty = replace(tile, run=0, taps=(), bias=False, residual=True, bounds=(None, None))
         return neon.tile_cycles(core, tile) + more * neon.tile_cycles(core, empty)
     return portable_cycles(core, tile)

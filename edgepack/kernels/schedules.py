@@ -13,12 +13,14 @@ from edgepack.kernels.bottleneck import Bottleneck
 from edgepack.kernels.depthwise import Depthwise
 from edgepack.kernels.direct import Direct
 from edgepack.kernels.frequency import Frequency
+from edgepack.kernels.gathered import Gathered
 from edgepack.kernels.gemm import tile_shapes
 from edgepack.kernels.strips import Choice, Conv, ConvStage, Stage, StripKernel
 from edgepack.kernels.winograd import CompactWinograd, Winograd
 
 FAMILIES: dict[str, type[ConvStage]] = {
     "direct": Direct,
+    "gathered": Gathered,
     "winograd": Winograd,
     "winograd_compact": CompactWinograd,
     "depthwise": Depthwise,

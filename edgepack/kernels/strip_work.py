@@ -67,6 +67,9 @@ def _phases(kernel: "StripKernel", together: bool, rows: int, strips: int) -> li
             return Flow("passed", is_written, size, common + each)
         return Flow("own", is_written, size, common, each)
 
+    def reread(size: float, since: float) -> Flow:
+        return Flow("repeated", False, size, since) if together else Flow("own", False, size, 0, since)
+
     phases, times = [], strips * rounds
     for index, (position, each) in enumerate(passes):
         part = weights * multiplies[index] / sum(multiplies)
@@ -78,7 +81,7 @@ def _phases(kernel: "StripKernel", together: bool, rows: int, strips: int) -> li
             in_scratch(True, after * once, whole + weights, scratch),
             in_scratch(True, after * (times - once), weights / rounds, scratch + streamed),
             in_scratch(False, before * times, part / rounds / 2, before + after),
-            *(Flow("own", False, size * times, 0, since) for size, since in each.rereads),
+            *(reread(size * times, since) for size, since in each.rereads),
             *(flow._replace(size=flow.size * times) for flow in each.flows),
         ]
         between = (weights + scratch + streamed, 0) if together else (weights, scratch + streamed)

@@ -28,6 +28,7 @@ from edgepack.util.dtype import FLOAT32, INT8, DType
 
 LONG_WINDOW = 128
 """Beyond this many taps each row is summed apart, since a running sum's error grows with its length."""
+_FETCHED_TAPS = 9
 
 Columns = tuple[tuple[int | None, ...], ...]
 """For each output of a tile, the column that each tap of a row reads, or None outside the image. They count
@@ -179,6 +180,21 @@ class _Pool(Sliding):
 
     def __post_init__(self) -> None:
         self.out_pitch, self.in_dtype, self.out_dtype = self.in_pitch, self.dtype, self.dtype
+
+    def emit_tile(self, b: Builder, strip: Strip, site: Site, columns: Columns) -> None:
+        """Each vector of channels prefetches its share of the next tile's new rows, and of its outputs."""
+        window, line = self.window, LINE_BYTES // self.dtype.word_bytes
+        (tap_rows, _), (down, across) = window.kernel, window.stride
+        rows = [window.tap(0, site.y, i) for i in range(max(0, tap_rows - down), tap_rows)]
+        streams = [
+            (strip.source + (row * self.in_row + site.x * across * self.in_pitch), across) for row in rows
+        ]
+        streams.append((strip.target + (site.at - site.channel), 1))
+        for start, step in streams if self.core.is_arm and len(rows) * across <= _FETCHED_TAPS else ():
+            ahead = start + (self.in_pitch + site.channel) * (self.tile * step)
+            for at in range(0, self.lanes * self.tile * step, line):
+                b.prefetch(ahead + at, level=1)
+        super().emit_tile(b, strip, site, columns)
 
 
 class MaxPool(_Pool):
