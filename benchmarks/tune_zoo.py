@@ -1,4 +1,4 @@
-"""Writes the shipped records in tuning/, for the workloads and the zoo, in fp32 and int8.
+"""Writes the shipped records in tuning/, for the benchmark networks and the zoo, in fp32 and int8.
 
     python -m benchmarks.tune_zoo [--board pi4] [--precision int8] [--no-zoo] [--minutes 30]
 
@@ -41,8 +41,8 @@ def profiles() -> list[Profile]:
 
 
 def workloads(zoo: bool) -> Iterator[Workload]:
-    """Weights play no part in tuning."""
-    yield from (workload for workload in WORKLOADS.values() if workload.peers)
+    """Whole networks, which take pictures. Weights play no part in tuning."""
+    yield from (workload for workload in WORKLOADS.values() if workload.peers and workload.shape[1] == 3)
     for name, entry in ZOO.items() if zoo else ():
         if name not in HELD_OUT | WORKLOADS:
             yield Workload(entry.create, entry.input_shape)
