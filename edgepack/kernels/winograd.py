@@ -54,6 +54,8 @@ _FEW_PRODUCTS, _SMALL_L1 = 6, 32_768
 """With more along an axis, halves lose too much, and in such an L1 a 3x3 misses more than it saves."""
 _STORED_BYTES = 4_500_000
 """The most that a layer's transformed filters may take, so that a program stays near its weights' size."""
+_ARM_DISORDER = Disorder(alone=1.5, together=1.15, bursts=0.8)
+"""Fitted to what the simulator counts for the layers of ResNet-18 and ResNet-56."""
 
 
 def _lookup(index: Expr, table: Sequence[int]) -> Expr:
@@ -78,12 +80,10 @@ class Winograd(ConvStage):
     reads_zeros = takes_any_rows = True
     dtypes: tuple[DType, ...] = (FLOAT32, FLOAT16)
     compact = False
-    disorder = Disorder(alone=1.5, together=1.15, bursts=0.8)
-    """Fitted to what the simulator counts for the layers of ResNet-18 and ResNet-56."""
 
     def __init__(self, core: Core, conv: Conv, choice: Choice) -> None:
         super().__init__(core, conv, choice)
-        self.outputs = choice.outputs
+        self.outputs, self.disorder = choice.outputs, _ARM_DISORDER if core.is_arm else Disorder()
         self.plan = plan = Plan(core, conv, choice, self.compact)
         self.tile_shapes = plan.gemm.shapes
         self.weight_bytes = self.weight_dtype.nbytes(
