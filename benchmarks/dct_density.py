@@ -46,7 +46,7 @@ def time_ratios(board: str, channels: int, side: int) -> tuple[list[float], list
         with tempfile.TemporaryDirectory() as folder:
             program = Path(folder) / "run"
             link(assemble(case.network([dense, sparse]), core, quiet=True), profile, program)
-            result = runner.run(Job(program, case.inputs, 2, 1, runs=200, warmup=0))
+            result = runner.run(Job(program, case.inputs, 2, core.count, runs=200, warmup=0))
         expected = case.expected
         np.testing.assert_allclose(result.outputs, [expected] * 2, atol=1e-4 * np.abs(expected).max())
         ratios.append(result.kernel_ms[3] / result.kernel_ms[1])

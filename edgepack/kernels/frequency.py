@@ -17,7 +17,7 @@ from scipy.fft import dct
 from tvm import tirx
 
 from edgepack.hardware.core import Core, Pair, ceil_div, round_up
-from edgepack.hardware.cost import Family
+from edgepack.hardware.cost import Family, Flow
 from edgepack.kernels.builder import Builder, Expr, Ptr, Walk, splat
 from edgepack.kernels.layout import transposed
 from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Strip
@@ -25,6 +25,8 @@ from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Strip
 _MAX_TAPS = 5
 _VECTORS = 8
 """In a tile of pixels."""
+_CROWDING = 1.5
+"""The room that the responses take in a cache beside the planes and the coefficients, in their own size."""
 _ROUNDING = 1e-6
 """What decoding to float32 leaves of a zero coefficient, as a share of its kernel's largest."""
 
@@ -173,7 +175,11 @@ class Frequency(ConvStage):
             "multiply_add": tiles * self.nonzeros * _VECTORS,
             "window": tiles * (self.nonzeros * (loads + 7) + self.out_pitch * 28),
         }
-        return Pass(tiles, emit, counts)
+        # The responses seldom fit L1. All are written, and each coefficient reads a tile of them, at random.
+        held = self.in_bytes(self.responses)
+        moves = (True, tiles * held), (False, self.in_bytes(tiles * self.nonzeros * self.tile))
+        flows = [Flow("own", is_written, size, 0, _CROWDING * held) for is_written, size in moves]
+        return Pass(tiles, emit, counts, flows=flows * self.core.is_arm)
 
     def _to_image(self, rows: int) -> Pass:
         lanes, pitch, (plane, _, outputs, _) = self.lanes, self.out_pitch, self._layout(rows)
