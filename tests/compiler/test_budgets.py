@@ -11,21 +11,21 @@ from edgepack.hardware.catalogue import load_profile
 
 # Estimated ms, then MB to and from memory.
 QUICK = {
-    ("resnet56", "fp32", "pi4"): (0, 0),
-    ("resnet56", "int8", "pi3"): (0, 0),
-    ("resnet56", "int8", "odroid"): (0, 0),
-    ("basis-layer", "fp32", "odroid"): (0, 0),
-    ("binary-layer", "fp32", "pi4"): (0, 0),
+    ("resnet56", "fp32", "pi4"): (4.32, 5.29),
+    ("resnet56", "int8", "pi3"): (3.72, 1.44),
+    ("resnet56", "int8", "odroid"): (2.38, 0),
+    ("basis-layer", "fp32", "odroid"): (6.14, 18.97),
+    ("binary-layer", "fp32", "pi4"): (0.474, 0),
 }
 SLOW = {
-    ("resnet56", "int8", "pi4"): (0, 0),
-    ("resnet56", "fp16", "pi5"): (0, 0),
-    ("resnet18", "fp32", "pi4"): (0, 0),
-    ("resnet18", "int8", "pi4"): (0, 0),
-    ("resnet18", "int8", "pi5"): (0, 0),
-    ("resnet18-lowrank", "int8", "pi4"): (0, 0),
-    ("mobilenet_v2", "fp32", "odroid"): (0, 0),
-    ("mobilenet_v2", "int8", "pi4"): (0, 0),
+    ("resnet56", "int8", "pi4"): (2.23, 0.09),
+    ("resnet56", "fp16", "pi5"): (0.834, 2.71),
+    ("resnet18", "fp32", "pi4"): (58.4, 142.52),
+    ("resnet18", "int8", "pi4"): (30, 27.65),
+    ("resnet18", "int8", "pi5"): (7.8, 15.05),
+    ("resnet18-lowrank", "int8", "pi4"): (20.1, 12.85),
+    ("mobilenet_v2", "fp32", "odroid"): (16.2, 28.17),
+    ("mobilenet_v2", "int8", "pi4"): (7.37, 8.14),
 }
 
 
