@@ -207,7 +207,7 @@ class BoardTimes(ExitStack):
         ]
         if not model.scales and not model.profile.is_native:
             notes.append(
-                "`deploy`'s estimate is higher than modelled times, which leave out much of the waiting for "
+                "`deploy`'s estimate is mostly higher than modelled times, which leave out some waiting for "
                 "memory. A --latency in milliseconds goes by that estimate."
             )
         if self._has_cores and not model.scales:

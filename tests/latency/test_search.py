@@ -78,7 +78,7 @@ def test_the_command_ends_under_a_share(capsys):
     assert 0.64 <= summary["latency"] <= 0.7
     assert plan.times.timing == "modelled" and "ncnn" in str(plan) and "ms_after" in str(plan)
     assert all(layer.ms_after < layer.ms_before for layer in plan.layers if layer.rank)
-    assert "`deploy`'s estimate is higher" in str(plan)
+    assert "`deploy`'s estimate is mostly higher" in str(plan)
 
 
 def test_deploy_finds_a_goal_in_milliseconds_met():
@@ -102,7 +102,7 @@ def test_without_qemu_milliseconds_need_a_calibration_and_a_share_does_not(monke
     calibrated = replace(LatencyModel.load("pi4", 1), scales=dict.fromkeys(CAUSES, 2.0))
     monkeypatch.setattr(LatencyModel, "load", lambda *_: calibrated)
     plan = compressed(latency=f"{1.4 * times.before_ms}ms").plan
-    assert plan.times.timing == "modelled" and "estimate is higher" not in str(plan)
+    assert plan.times.timing == "modelled" and "estimate is mostly higher" not in str(plan)
     assert plan.times.after_ms <= 1.4 * times.before_ms < plan.times.before_ms
 
 
