@@ -49,7 +49,7 @@ def parse_latency(latency: Latency) -> tuple[float, bool]:
 
 class BoardTimes(ExitStack):
     """Times by the latency model. Whole networks are built and run, until it is closed, on `host`, and under
-    QEMU for a goal in milliseconds on a board that is not calibrated, where the model is too quick."""
+    QEMU for a goal on a board that is not calibrated, where the model is too quick."""
 
     def __init__(self, board: StrPath | Profile | None, threads: int | None, latency: Latency | None) -> None:
         super().__init__()
@@ -65,22 +65,25 @@ class BoardTimes(ExitStack):
         self._timing: Literal["modelled", "estimated", "measured"] = "modelled"
         if profile.is_native and not target.hosts:
             self._timing = "measured"
-        elif self._is_time and not self.model.scales:
+        elif latency is not None and not self.model.scales and self._can_count():
             self._timing = "estimated"
-            self._require_qemu()
         self._timed: dict[_Shapes, tuple[float, float]] = {}
         """The original's time and the network's."""
         self._disturbed = False
 
-    def _require_qemu(self) -> None:
+    def _can_count(self) -> bool:
+        """Without QEMU the model is near enough for a share, since much of its bias cancels."""
         try:
             require_counting(self.model.profile)
         except EdgepackError as error:
+            if not self._is_time:
+                return False
             raise EdgepackError(
                 f"{self._setting}, is not calibrated, so a --latency in milliseconds needs QEMU; give a "
                 f"share such as 0.7, or run `{self._calibrate} --host HOST` first.\n"
                 f"What is wrong with QEMU: {error}"
             ) from error
+        return True
 
     def budget(self, original: Model, layers: list[Layer]) -> TimeBudget:
         value, is_time, builds = self._goal, self._is_time, self._timing != "modelled"
@@ -208,7 +211,7 @@ class BoardTimes(ExitStack):
         if not model.scales and not model.profile.is_native:
             notes.append(
                 "`deploy`'s estimate is mostly higher than modelled times, which leave out some waiting for "
-                "memory. A --latency in milliseconds goes by that estimate."
+                "memory. With QEMU, --latency goes by that estimate."
             )
         if self._has_cores and not model.scales:
             notes.append(f"`{self._calibrate}` fits the model to times measured on your own cores.")

@@ -76,7 +76,7 @@ def test_the_command_ends_under_a_share(capsys):
     summary = json.loads(capsys.readouterr().out)
     plan = Plan(**summary["plan"])
     assert 0.64 <= summary["latency"] <= 0.7
-    assert plan.times.timing == "modelled" and "ncnn" in str(plan) and "ms_after" in str(plan)
+    assert plan.times.timing == "estimated" and "ncnn" in str(plan) and "ms_after" in str(plan)
     assert all(layer.ms_after < layer.ms_before for layer in plan.layers if layer.rank)
     assert "`deploy`'s estimate is mostly higher" in str(plan)
 
@@ -92,12 +92,18 @@ def test_deploy_finds_a_goal_in_milliseconds_met():
     assert (times.before_ms, times.after_ms) == pytest.approx((before, after), rel=0.02)
 
 
-def test_without_qemu_milliseconds_need_a_calibration_and_a_share_does_not(monkeypatch):
+@pytest.fixture
+def no_qemu(monkeypatch):
+    """So the latency model alone judges the whole network."""
     monkeypatch.setenv("PATH", "")
     monkeypatch.setattr(debian_qemu, "command", lambda name: None)
+
+
+def test_without_qemu_milliseconds_need_a_calibration_and_a_share_does_not(no_qemu, monkeypatch):
     with pytest.raises(EdgepackError, match=r"give a share such as 0\.7, or run `edgepack calibrate"):
         compressed(latency="25ms")
     times = compressed(latency=1).plan.times
+    assert times.timing == "modelled"
 
     calibrated = replace(LatencyModel.load("pi4", 1), scales=dict.fromkeys(CAUSES, 2.0))
     monkeypatch.setattr(LatencyModel, "load", lambda *_: calibrated)
@@ -129,7 +135,7 @@ def test_the_basis_method_takes_a_budget_of_time():
 
 
 @pytest.mark.parametrize("data", [False, True], ids=["weights", "data"])
-def test_the_search_finds_the_form_that_a_layer_really_has(data):
+def test_the_search_finds_the_form_that_a_layer_really_has(no_qemu, data):
     hidden = BasisConv2d(32, 32, 3, padding=1, splits=2, basis_size=8)
     module = network()
     module[4].weight.data = hidden.dense_weight().detach()
