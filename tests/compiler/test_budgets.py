@@ -14,7 +14,7 @@ QUICK = {
     ("resnet56", "fp32", "pi4"): (4.32, 5.29),
     ("resnet56", "int8", "pi3"): (3.72, 1.44),
     ("resnet56", "int8", "odroid"): (2.38, 0),
-    ("basis-layer", "fp32", "odroid"): (6.14, 18.97),
+    ("basis-layer", "fp32", "odroid"): (5.27, 14.58),
     ("binary-layer", "fp32", "pi4"): (0.474, 0),
 }
 SLOW = {
