@@ -46,7 +46,8 @@ ROWS = ("float", "unpruned", "gates", "msf-layerwise", "msf-cascade", "scratch",
 class Experiment:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args, self.out = args, args.out
-        self.shared = {"data": args.data, "seed": args.seed}
+        # Its models are trained on this very data, however briefly.
+        self.shared = {"data": args.data, "seed": args.seed, "trust_data": True}
         self.model = cache(self._model)
         self.scores: dict[str, Scores | None] = {}
 
@@ -105,7 +106,8 @@ class Experiment:
         model, _ = editable(self.model("unpruned"))
         recipe = Recipe(epochs=0, seed=self.args.seed)
         runs = Runs(
-            Context(model, survey(model), [], None, open_data(self.args.data, model), recipe), BinaryOptions()
+            Context(model, survey(model), [], None, open_data(self.args.data, model, trust=True), recipe),
+            BinaryOptions(),
         )
         after = dict(zip(latent_weights(model), widths(self.model("gates")), strict=True))
         channels = Channels(model.graph, ["stem"])

@@ -67,7 +67,7 @@ def built_times(models: list[Model], latency: LatencyModel, turns: int) -> list[
             ]
         return [
             Trial(model, read_inputs(model, []), latency.threads)
-            .run(runner, build(model, latency.profile, name, library=False))[0]
+            .run(runner, build(model, latency.profile, name, threads=latency.threads, library=False))[0]
             .latency_ms
             for model in models
         ]

@@ -28,4 +28,6 @@ def test_figure_8_has_a_point_at_each_budget():
 def test_the_built_model_and_its_rival_take_the_time_asked_for(capsys):
     latency_target.main(["net.epk", "--board=pi4", "--threads=1", f"--data={toys.write_npz('toy.npz', 96)}"])
     rows = [line.split("|") for line in capsys.readouterr().out.splitlines() if "`--" in line]
-    assert len(rows) == 2 and all(0.6 < float(row[4]) <= 0.735 for row in rows)
+    ours, rival = (float(row[4]) for row in rows)
+    assert 0.6 < ours <= 0.7
+    assert 0.5 < rival <= 0.735  # It is matched by the latency model alone.
