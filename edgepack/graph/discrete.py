@@ -10,9 +10,10 @@ from math import prod
 import torch
 from torch import Tensor
 
-from edgepack.graph.builder import Builder, Operand, Value
+from edgepack.graph.builder import Builder
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.vocabulary import MAX_WHOLE, Trait, broadcast, having, require
+from edgepack.graph.writer import Operand, Value
 
 _SWAPPED = {"less": "greater", "less_equal": "greater_equal"}
 COMPARISONS = ("greater", "greater_equal", "equal", "not_equal", *_SWAPPED)

@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 
 from edgepack.graph.affine import following_affine
-from edgepack.graph.builder import Names
 from edgepack.graph.forms import form_of, kind_of
 from edgepack.graph.graph import Graph, Node
+from edgepack.graph.names import Names
 from edgepack.util.dtype import FLOAT32, INT8
 
 

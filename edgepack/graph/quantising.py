@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from edgepack.graph.affine import scaled_image
-from edgepack.graph.builder import Names
 from edgepack.graph.factors import run_factor
 from edgepack.graph.folding import fold_into_layers
 from edgepack.graph.forms import form_of, kind_of
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.integer_form import is_elementwise, mean_of, only_moves, pairing, scalar
+from edgepack.graph.names import Names
 from edgepack.graph.ops import run_graph, run_node
 from edgepack.graph.stored import Stored
 from edgepack.graph.subpixel import without_transposed

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from edgepack.graph.builder import Builder, Operand, Value
+from edgepack.graph.builder import Builder
 from edgepack.graph.vocabulary import require
+from edgepack.graph.writer import Operand, Value
 
 MAX_STEPS = 512
 """Each step is code of its own."""

@@ -17,10 +17,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from edgepack.graph.builder import FAULTS, Builder, LayerNames, Unknown, Value
+from edgepack.graph.builder import Builder
 from edgepack.graph.discrete import typed_input
 from edgepack.graph.graph import Graph, Shape
+from edgepack.graph.names import LayerNames
 from edgepack.graph.vocabulary import MAX_ELEMENTS, Unsupported, require
+from edgepack.graph.writer import FAULTS, Unknown, Value
 from edgepack.importers.aten_discrete import for_types
 from edgepack.importers.aten_rules import RULES, VIEWS, Rule
 from edgepack.importers.ends import Ends

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from edgepack.graph import discrete
-from edgepack.graph.builder import Builder, Operand, Value
+from edgepack.graph.builder import Builder
 from edgepack.graph.vocabulary import broadcast, require
+from edgepack.graph.writer import Operand, Value
 
 Indices = Sequence[Value | Tensor | None]
 

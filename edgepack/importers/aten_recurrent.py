@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from edgepack.graph.builder import Builder, Operand, Value
+from edgepack.graph.builder import Builder
 from edgepack.graph.recurrent import Cell, recur
 from edgepack.graph.vocabulary import require
+from edgepack.graph.writer import Operand, Value
 
 
 def _parts(b: Builder, state: Operand | list[Operand]) -> list[Value]:

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from edgepack.graph import discrete
-from edgepack.graph.builder import Builder, Operand, Value
+from edgepack.graph.builder import Builder
 from edgepack.graph.stored import Stored, described
 from edgepack.graph.vocabulary import OPERATORS, UNARY, Trait, having, require
+from edgepack.graph.writer import Operand, Value
 from edgepack.importers import aten_discrete, aten_recurrent
 from edgepack.nn.functional import EXPORTED, binary_scale
 from edgepack.nn.integer import HIGH, LOW, Grid

@@ -7,9 +7,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from edgepack.graph.builder import Builder, Names, Value
+from edgepack.graph.builder import Builder
 from edgepack.graph.folding import fold_into_layers
 from edgepack.graph.graph import Graph
+from edgepack.graph.names import Names
+from edgepack.graph.writer import Value
 from edgepack.util.errors import EdgepackError
 
 OutputNames = str | Sequence[str] | None

@@ -16,10 +16,11 @@ import onnx
 import torch
 from torch import Tensor
 
-from edgepack.graph.builder import Builder, Value
+from edgepack.graph.builder import Builder
 from edgepack.graph.graph import Shape
 from edgepack.graph.ops import run_graph
 from edgepack.graph.vocabulary import Unsupported
+from edgepack.graph.writer import Value
 from edgepack.importers import onnx_reference
 from edgepack.importers.onnx_rule import Attrs
 from edgepack.importers.onnx_rules import RESIZES, apply_rule

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from edgepack.graph import discrete
-from edgepack.graph.builder import Builder, Operand, Value
+from edgepack.graph.builder import Builder
 from edgepack.graph.vocabulary import require
+from edgepack.graph.writer import Operand, Value
 from edgepack.importers.onnx_rule import Attrs, Rule, option
 from edgepack.util.progress import note
 

@@ -17,10 +17,12 @@ import torch
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from torch import Tensor
 
-from edgepack.graph.builder import FAULTS, Builder, LayerNames, Unknown, Value
+from edgepack.graph.builder import Builder
 from edgepack.graph.discrete import typed_input
 from edgepack.graph.graph import Graph, Shape
+from edgepack.graph.names import LayerNames
 from edgepack.graph.vocabulary import MAX_BYTES, MAX_ELEMENTS, Unsupported, require
+from edgepack.graph.writer import FAULTS, Unknown, Value
 from edgepack.importers import onnx_discrete, onnx_recurrent, onnx_reference
 from edgepack.importers.ends import Ends
 from edgepack.importers.onnx_check import Checker

@@ -10,8 +10,9 @@ import torch
 from onnx import helper
 from torch import Tensor
 
-from edgepack.graph.builder import Builder, Value
+from edgepack.graph.builder import Builder
 from edgepack.graph.vocabulary import require
+from edgepack.graph.writer import Value
 from edgepack.importers.onnx_rule import Attrs
 from edgepack.importers.onnx_types import TYPES
 from edgepack.nn.integer import Grid

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from edgepack.graph.builder import Builder, Value
+from edgepack.graph.builder import Builder
 from edgepack.graph.recurrent import Cell, recur
 from edgepack.graph.vocabulary import require
+from edgepack.graph.writer import Value
 from edgepack.importers.onnx_rule import Attrs, Rule, option
 
 _GATES = {"LSTM": [0, 2, 3, 1], "GRU": [1, 0, 2], "RNN": [0]}

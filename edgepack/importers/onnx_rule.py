@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from edgepack.graph.builder import Value
 from edgepack.graph.vocabulary import Unsupported
+from edgepack.graph.writer import Value
 
 Attrs = dict[str, Any]
 """A rule finds more entries: `opset`, the number of `outputs`, and the `dtype` of its operands."""

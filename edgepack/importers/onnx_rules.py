@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from edgepack.graph import discrete
-from edgepack.graph.builder import Builder, Operand, Value
+from edgepack.graph.builder import Builder
 from edgepack.graph.ops import resize_places
 from edgepack.graph.vocabulary import Unsupported, broadcast, check_shape, require
+from edgepack.graph.writer import Operand, Value
 from edgepack.importers import onnx_discrete, onnx_recurrent
 from edgepack.importers.aten_rules import RULES as ATEN
 from edgepack.importers.onnx_rule import Attrs, Rule, option

@@ -13,9 +13,9 @@ from math import prod
 import torch
 from torch import Tensor
 
-from edgepack.graph.builder import Names
 from edgepack.graph.factors import FACTOR, channel_axis, run_split_node
 from edgepack.graph.graph import Graph, Node
+from edgepack.graph.names import Names
 from edgepack.graph.ops import run_graph
 from edgepack.graph.stored import stored_roles
 from edgepack.methods.calibration import Calibration, Calls

@@ -20,7 +20,6 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
 from torch import Tensor, nn
 
 from edgepack.formats.preprocessing import Preprocessing
-from edgepack.graph.builder import MAX_NODES
 from edgepack.graph.graph import Graph, Node, Shape
 from edgepack.graph.integer_form import is_quantised
 from edgepack.graph.runs import nearest_within_runs
@@ -35,6 +34,7 @@ from edgepack.graph.vocabulary import (
     output_shape,
     require,
 )
+from edgepack.graph.writer import MAX_NODES
 from edgepack.importers.capture import capture
 from edgepack.models import packed as dct
 from edgepack.models.model import Model

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from edgepack.formats.preprocessing import Preprocessing
-from edgepack.graph.builder import FAULTS
 from edgepack.graph.graph import Shape
 from edgepack.graph.vocabulary import check_shape
+from edgepack.graph.writer import FAULTS
 from edgepack.models.model import Model
 from edgepack.util.errors import EdgepackError
 

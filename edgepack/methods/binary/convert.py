@@ -8,9 +8,9 @@ from math import prod
 import torch
 from torch import Tensor
 
-from edgepack.graph.builder import Names
 from edgepack.graph.counts import weighted_nodes
 from edgepack.graph.graph import Graph, Node
+from edgepack.graph.names import Names
 from edgepack.graph.vocabulary import Trait, having
 from edgepack.methods.editing import latent_weights, rebuilt, set_statistics
 from edgepack.methods.layers import Layer
