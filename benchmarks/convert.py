@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import hashlib
 import sys
 import tempfile
 import warnings
@@ -22,7 +21,7 @@ from benchmarks.sysroot import call, made_once
 from benchmarks.workloads import Workload
 from benchmarks.write_tflite import tflite
 from benchmarks.write_xnnpack import xnnpack
-from edgepack.util.digests import checksum, digest
+from edgepack.util.digests import array_digest, checksum, digest
 from edgepack.util.errors import EdgepackError
 
 FP32_TOLERANCE = 1e-4
@@ -124,7 +123,7 @@ def convert(workload: Workload) -> Converted:
 
     # The outputs stand for the architecture.
     arrays = [*outputs, *(x.numpy() for x in module.state_dict().values())]
-    contents = hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+    contents = [array_digest(array) for array in arrays]
     key = digest(packages.name, contents, [checksum(Path(__file__).with_name(name)) for name in _SOURCES])
     return Converted(made_once(f"model-{key}", fill), workload.shape)
 

@@ -35,8 +35,8 @@ UNSEEN = ["shufflenet", "mnasnet", "squeezenet_int8", "googlenet"]
 
 Ranges = Mapping[str, tuple[float, float]]
 _ASSUMED: Ranges = {"cycle_scale": (1.0, 1.3), "threaded_memory_gain": (0.7, 1.3)}
-# The span of the published rates of reading (sbc-bench; llama.cpp's issue 26484 for the Pi 5). None was found
-# for the Banana Pi, which has the span of the other boards with its core.
+# The span of the published rates of reading, mostly sbc-bench's. The Pi 5's starts at a llama.cpp user's 9.3
+# on one thread. None was found for the Banana Pi, which has the span of the other boards with its core.
 MEMORY_GB_S = {
     "Raspberry Pi 2": (0.7, 1.3),
     "Banana Pi M2 Zero": (0.5, 1.3),

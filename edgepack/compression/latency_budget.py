@@ -67,8 +67,7 @@ class BoardTimes(ExitStack):
             self._timing = "measured"
         elif latency is not None and not self.model.scales and self._can_count():
             self._timing = "estimated"
-        self._timed: dict[_Shapes, tuple[float, float]] = {}
-        """The original's time and the network's."""
+        self._timed: dict[_Shapes, float] = {}
         self._disturbed = False
 
     def _can_count(self) -> bool:
@@ -110,11 +109,10 @@ class BoardTimes(ExitStack):
 
         def whole(choices: Choices) -> float:
             if builds:
-                before, after = self._time(choices)
-                return after / before
+                return self._time(choices) / original_ms
             return self.model.total_ms(with_choices(graph, choices)) / times.total_ms
 
-        original_ms = self._time({})[0] if builds else times.total_ms
+        original_ms = self._time({}) if builds else times.total_ms
         if is_time and value >= original_ms:
             note(f"{original.name} already takes {number(original_ms)} ms, which is within --latency.")
         note(f"Pricing each layer's forms for {self._setting} ...")
@@ -144,7 +142,7 @@ class BoardTimes(ExitStack):
     def _original_job(self) -> Job:
         return interleaved.job_for(self.model, self._graph, self._folder / "original")
 
-    def _time(self, choices: Choices) -> tuple[float, float]:
+    def _time(self, choices: Choices) -> float:
         key = frozenset((name, each.form, each.rank, each.macs) for name, each in choices.items())
         if key not in self._timed:
             how = "on this machine" if self._timing == "measured" else "by a count under QEMU"
@@ -154,7 +152,7 @@ class BoardTimes(ExitStack):
                     graph = with_choices(self._graph, choices)
                     jobs.append(interleaved.job_for(self.model, graph, self._folder / "candidate"))
                 ms = self._measure(jobs) if self._timing == "measured" else self._estimate(jobs[-1])
-            self._timed[key] = self._timed[frozenset()][0] if key else ms, ms
+            self._timed[key] = ms
         return self._timed[key]
 
     def _measure(self, jobs: list[Job]) -> float:
@@ -162,7 +160,7 @@ class BoardTimes(ExitStack):
         turns = interleaved.time_in_turns(self.model.profile, jobs)
         self._disturbed |= any(map(interleaved.is_disturbed, turns))
         original, last = (interleaved.undisturbed_ms(turns[index]) for index in (0, -1))
-        return self._timed[frozenset()][0] * (last / original) if self._timed else last
+        return self._timed[frozenset()] * (last / original) if self._timed else last
 
     def _estimate(self, job: Job) -> float:
         return QemuRunner(self.model.profile, dry=True).run(job).samples_ms[0]
@@ -179,8 +177,9 @@ class BoardTimes(ExitStack):
         key = frozenset(
             (each.name, each.form, each.rank, each.macs_after) for each in plan.layers if each.form != "dense"
         )
-        timed = self._timed.get(key)
-        before_ms, after_ms = timed or (sum(before.values()), sum(after.values()))
+        timed = key in self._timed
+        before_ms = self._timed[frozenset()] if timed else sum(before.values())
+        after_ms = self._timed[key] if timed else sum(after.values())
         times = Times(
             board=self.model.profile.name,
             threads=self.model.threads,

@@ -14,7 +14,7 @@ from edgepack.kernels.tile_ending import write_ending
 from edgepack.kernels.tile_writer import HEAD, UNROLL, TileWriter
 from edgepack.util.dtype import BIT
 
-_CALL_CYCLES = 6
+CALL_CYCLES = 6
 """To work out a tile's pointers, and go round the loop that it is in."""
 
 
@@ -277,7 +277,7 @@ def tile_cycles(core: Core, tile: Tile) -> float:
     stores = tile.rows * tile.vectors * (pipes.get("vector", 0) if table.window else max(pipes.values()))
     steps = scheme.steps(tile.run)
     again = (tile.runs - 1) * max(0, ends - stores)
-    return _CALL_CYCLES + tile.runs * steps * step + ends + again + _added_cycles(core, short, plain)
+    return CALL_CYCLES + tile.runs * steps * step + ends + again + _added_cycles(core, short, plain)
 
 
 @cache

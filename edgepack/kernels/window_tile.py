@@ -16,7 +16,7 @@ from functools import cache
 from edgepack.hardware.core import Core
 from edgepack.hardware.pipeline import core_table, loop_cycles
 from edgepack.kernels.instruction import Code, decoded, float_bits, for_halves, scheduled
-from edgepack.kernels.neon import inline_assembly
+from edgepack.kernels.neon import CALL_CYCLES, inline_assembly
 from edgepack.kernels.registers import Constant, Operand, Place, Step, Variable, assembly
 from edgepack.kernels.requantise import OFFSET_AT
 from edgepack.kernels.window import Columns
@@ -47,7 +47,6 @@ _OPERATIONS = {
 }
 """For AArch64, and for ARMv7."""
 DOT_ROWS = 4
-_CALL_CYCLES = 6
 _ORDERS = ((2, 1), (2, 3), (3, 0), (4, 1), (5, 0), (10, 0), (1, 0))
 """How many outputs overlap, and how many registers their variables get beyond the fewest."""
 _SAMPLE = 7
@@ -254,7 +253,7 @@ def _cycles_by_output(core: Core, sample: WindowTile) -> tuple[float, float]:
 def tile_cycles(core: Core, tile: WindowTile) -> float:
     """With its data in L1."""
     fixed, each = _cycles_by_output(core, _sample(tile, _SAMPLE))
-    return _CALL_CYCLES + max(0, fixed) + len(tile.columns) * each
+    return CALL_CYCLES + max(0, fixed) + len(tile.columns) * each
 
 
 @cache
