@@ -35,6 +35,7 @@ def compress(
     model: ClassifierGroup,
     trust_data: shared.TrustDataOption = False,
     epochs: shared.EpochsOption = 0,
+    latents: shared.LatentsOption = False,
     recipe: shared.RecipeGroup,
 ) -> None:
     """Compress a model into an .epk file. It calibrates on --data, or on inputs that it synthesises."""
@@ -68,7 +69,7 @@ def compress(
     )
     if process_rank() != 0:
         return
-    save(result.model, output)
+    save(result.model, output, latents=latents)
     if save_plan:
         result.plan.save(save_plan)
     if result.trained:

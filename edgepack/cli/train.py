@@ -23,6 +23,7 @@ def train(
     ] = None,
     device: shared.DeviceOption = None,
     epochs: shared.EpochsOption = Recipe.epochs,
+    latents: shared.LatentsOption = True,
     *,
     recipe: shared.RecipeGroup,
     trust_data: shared.TrustDataOption = False,
@@ -53,7 +54,7 @@ def train(
         **vars(recipe),
     )
     if process_rank() == 0:
-        save(trained, output)
+        save(trained, output, latents=latents)
         if epochs:
             remove_checkpoints(checkpoint)
         print(f"Wrote {output}")

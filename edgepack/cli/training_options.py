@@ -30,6 +30,9 @@ DeviceOption = Annotated[
 ]
 
 EpochsOption = Annotated[int, _training("Passes over the data.", "N")]
+LatentsOption = Annotated[
+    bool, _training("Whether binary layers are saved with their latent weights, to train further.")
+]
 
 
 @dataclass

@@ -112,7 +112,11 @@ def lower_binary(values: Values, node: Node, lower: Callable[[Node], None]) -> N
         conv = replace(
             conv, out_dtype=FLOAT32, residual=after.residual is not None, activation=after.activation
         )
-        table = partial(BinaryConv.scales, scale=scale, shift=after.shift)
+        slopes = None
+        if not after.activation and (prelu := values.graph.sole_consumer(after.output, "prelu")):
+            conv, slopes = replace(conv, slopes=True), np.resize(values.array(prelu, "weight"), len(weight))
+            nodes.append(prelu)
+        table = partial(BinaryConv.scales, scale=scale, shift=after.shift, slopes=slopes)
         residual = values.image(after.residual) if after.residual else residual
         form, out_shape = "image", values.image_shape(values.graph.shapes[node.output])
     kernel, _ = choose_kernel(values.core, Chain(shape[0], (conv,)))

@@ -13,8 +13,9 @@ Pixels whose windows leave the image alike share a row of that table. A layer ei
 floats, or compares them with integer thresholds and writes the next layer's bits.
 """
 
+import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -26,12 +27,14 @@ from edgepack.kernels.base import Kernel, Launch
 from edgepack.kernels.builder import Builder, Expr, Ptr, splat, within
 from edgepack.kernels.gemm import emit_tile
 from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Strip
-from edgepack.kernels.tile import Tile
+from edgepack.kernels.tile import BYTE_STEPS, Tile
 from edgepack.util.dtype import BIT, FLOAT32
 
 WORD = 16
 MAX_PRODUCTS = 32_766
 """For one output: sums and thresholds are 16-bit."""
+_FEWEST_IN_BYTES = 9
+"""Steps that repay widening the counts after them."""
 
 
 def words(channels: int) -> int:
@@ -56,7 +59,7 @@ def _word(b: Builder, flags: Expr) -> Expr:
 
 
 class BinaryConv(ConvStage):
-    """Its weights argument holds the filters' words; its bias holds the table, then any scales and shifts."""
+    """Its weights argument holds the filters' words; its bias holds the table, then any scales, shifts and slopes."""
 
     dtypes = (BIT,)
     reads_zeros = True
@@ -130,10 +133,12 @@ class BinaryConv(ConvStage):
         n, ones = self._table(weight)
         return self._constants(np.clip(ones + (n - least) // 2 + 1, 0, MAX_PRODUCTS + 1))
 
-    def scales(self, weight: np.ndarray, scale: np.ndarray, shift: np.ndarray) -> np.ndarray:
+    def scales(
+        self, weight: np.ndarray, scale: np.ndarray, shift: np.ndarray, slopes: np.ndarray | None = None
+    ) -> np.ndarray:
         """The constants with which the output is `scale * sum + shift`. The table wraps, as the lanes do."""
         n, ones = self._table(weight)
-        return self._constants(n + 2 * ones, scale, shift)
+        return self._constants(n + 2 * ones, scale, shift, *([] if slopes is None else [slopes]))
 
     def _counts_at(self, rows: int) -> int:
         """Where the counts start in the scratch, in words."""
@@ -144,6 +149,30 @@ class BinaryConv(ConvStage):
 
     def passes(self, rows: int, together: bool) -> list[Pass]:
         return [self.staging(rows), self._count(rows), self._finish(rows)]
+
+    def _pieces(self, whole: Tile) -> list[tuple[Tile, int, int]]:
+        """The tiles that sum to this one, each with its first word of the input and step of the filters.
+
+        An in-order core adds bytes at twice the rate at which it adds pairs of them, so there the sum is cut
+        into pieces that bytes can hold. The other cores take as long either way.
+        """
+        if not (self.core.is_arm and self.core.in_order):
+            return [(whole, 0, 0)]
+        if whole.depth <= BYTE_STEPS:
+            return [(replace(whole, in_bytes=whole.depth >= _FEWEST_IN_BYTES), 0, 0)]
+        length = ceil_div(whole.run, ceil_div(whole.run, BYTE_STEPS))
+        if length < _FEWEST_IN_BYTES:
+            return [(whole, 0, 0)]
+        runs = itertools.product(*(range(0, count * step, step) for count, step in whole.taps))
+        return [
+            (
+                replace(whole, run=min(length, whole.run - at), taps=(), residual=i + at > 0, in_bytes=True),
+                sum(starts) + at,
+                i * whole.run + at,
+            )
+            for i, starts in enumerate(runs)
+            for at in range(0, whole.run, length)
+        ]
 
     def _count(self, rows: int) -> Pass:
         window, lanes, pitch = self.window, self.lanes, self.in_pitch
@@ -159,8 +188,10 @@ class BinaryConv(ConvStage):
                     for x, pixels in b.tiles(width, self.tile[0]):
                         a = staged + (y * window.stride[0] * line + x * lda)
                         c = counts + ((y * width + x) * self.columns + first * lanes)
-                        tile = Tile(pixels, vectors, run, taps, lda, self.columns, dtype=BIT)
-                        emit_tile(b, tile, a, weights + first * lanes * self.depth, c)
+                        whole = Tile(pixels, vectors, run, taps, lda, self.columns, dtype=BIT)
+                        for tile, word, step in self._pieces(whole):
+                            w = weights + (first * self.depth + step * vectors) * lanes
+                            emit_tile(b, tile, a + word, w, *[c] * (1 + tile.residual))
 
         steps = rows * width * total * self.depth
         overhead = steps * (self.tile[0] + 2) / math.prod(self.tile)
@@ -183,14 +214,19 @@ class BinaryConv(ConvStage):
                 scale = strip.bias + (table_floats + channel)
                 value = total * b.load(scale, size) + b.load(scale + columns, size)
                 residual = b.load(strip.residual + (at + channel), size) if self.has_residual else None
-                b.store(strip.target + (at + channel), self.finish(b, value, residual))
+                value = self.finish(b, value, residual)
+                if self.conv.slopes:
+                    value = b.let(value)
+                    below = value * b.load(scale + 2 * columns, size)
+                    value = tirx.Select(value >= splat(0.0, size), value, below)
+                b.store(strip.target + (at + channel), value)
 
         def emit(b: Builder, strip: Strip, unit: Expr) -> None:
             counts = b.pointer(strip.scratch.address, "int16") + (
                 self._counts_at(rows) + unit * width * columns
             )
             row_kinds = b.pointer(strip.bias.address, "int32") + (
-                table_floats + 2 * columns * (not self.writes_bits)
+                table_floats + (2 + self.conv.slopes) * columns * (not self.writes_bits)
             )
             table = (
                 b.pointer(strip.bias.address, "int16")

@@ -58,6 +58,9 @@ class _AArch64(TileWriter):
         "xor": "eor v{}.16b, v{}.16b, v{}.16b",
         "count": "cnt v{}.16b, v{}.16b",
         "add_pairs": "uadalp v{}.8h, v{}.16b",
+        "add_bytes": "add v{}.16b, v{}.16b, v{}.16b",
+        "sum_bytes": "uaddlp v{}.8h, v{}.16b",
+        "add_counts": "add v{}.8h, v{}.8h, v{}.8h",
     }
     POINTERS = ("x0", "x1", "x2", "x3", "x4", "x6", "x5")
     SCALARS = ("x9", "x10", "x11", "x12", "x13")
@@ -161,6 +164,9 @@ class _ARMv7(TileWriter):
         "xor": "veor q{}, q{}, q{}",
         "count": "vcnt.8 q{}, q{}",
         "add_pairs": "vpadal.u8 q{}, q{}",
+        "add_bytes": "vadd.i8 q{}, q{}, q{}",
+        "sum_bytes": "vpaddl.u8 q{}, q{}",
+        "add_counts": "vadd.i16 q{}, q{}, q{}",
     }
     POINTERS = ("r0", "r1", "r2", "r3", "r4", "r9", "r5")
     SCALARS = ("r12", "r10", "r8", "r6", "r7")

@@ -62,6 +62,8 @@ class Conv:
     """If it gives levels. Then it has no activation but the bounds in this, and its residual is levels."""
     table: bool = False
     """Its levels go through a table."""
+    slopes: bool = False
+    """Its activation is a PReLU. Only a binary layer's can be."""
     sum_bits: int = field(default=SUM_BITS, repr=False)
     """That hold every integer sum with its bias and sign, for any input."""
     narrow_run: int = 1

@@ -18,6 +18,8 @@ from edgepack.util.dtype import BIT, FLOAT16, FLOAT32, INT8, INT16, DType
 _WITH_DOT = ("cortex-a55", "cortex-a510", "cortex-a520", "cortex-a75")
 """Beside the A76 and the cores like it."""
 
+BYTE_STEPS = 255 // 8
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -53,6 +55,8 @@ class Tile:
     """Whether the weights may be outside L1."""
     fetch: int = 0
     """Bytes that it prefetches into L2 from one more pointer, for each pass of its loop."""
+    in_bytes: bool = False
+    """Whether NEON adds counts of bits in bytes, which hold those of `BYTE_STEPS` words."""
 
     @property
     def runs(self) -> int:

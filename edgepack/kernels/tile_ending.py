@@ -21,6 +21,8 @@ def write_ending(w: TileWriter) -> None:
         for row in w.sums:
             w.vector("to_float", row[j], row[j])
             w.vector("scale", row[j], row[j], multiplier)
+    for row in w.sums if w.tile.in_bytes else ():
+        w.each("sum_bytes", row, row)
     _store_words(w)
 
 
@@ -47,7 +49,8 @@ def _store_words(w: TileWriter) -> None:
         first = (data[0] - spares) // len(data) % (spares // len(data)) * len(data)
         spare = range(first, first + len(data))
         w.transfer("ld", spare, w.residual, step)
-        w.each("add_integers" if tile.is_integer and not tile.is_scaled else "add", data, data, spare)
+        whole = tile.is_integer and not tile.is_scaled
+        w.each("add_counts" if w.binary else "add_integers" if whole else "add", data, data, spare)
 
     if step:
         w.constant(step, pitch - 16 * last.start)

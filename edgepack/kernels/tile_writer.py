@@ -222,7 +222,11 @@ class TileWriter(ABC):
             for j, w in enumerate(weights):
                 self.each("xor", spare, [w] * len(spare), self.inputs)
                 self.each("count", spare, spare)
-                self.each("add_pairs", [row[j] for row in self.sums], spare)
+                sums = [row[j] for row in self.sums]
+                if self.tile.in_bytes:
+                    self.each("add_bytes", sums, sums, spare)
+                else:
+                    self.each("add_pairs", sums, spare)
 
     def multiply_run(self, fresh: bool) -> int:
         """As `binary_run`. It is written as if the loop made one pass, and so for a run of `length`."""

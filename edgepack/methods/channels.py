@@ -16,7 +16,8 @@ from torch import Tensor
 
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.vocabulary import Trait, having
-from edgepack.methods.editing import latent_weights, rebuilt
+from edgepack.methods.editing import rebuilt
+from edgepack.models.latents import latent_weights
 from edgepack.models.model import Model
 
 FIXED = 0
@@ -105,7 +106,7 @@ class Channels:
                     attrs = attrs | {"groups": int(mask.sum())}
             nodes.append(replace(node, attrs=attrs))
         keys = {node.layer: node.tensors["weight"] for node in graph.nodes if node.op == "binary_conv2d"}
-        latents = {name: sliced(keys[name], w) for name, w in latent_weights(model).items() if name in keys}
+        latents = {name: sliced(keys[name], w) for name, w in latent_weights(model.module).items() if name in keys}
         return rebuilt(model, replace(graph, nodes=nodes, shapes=shapes, tensors=tensors), latents)
 
 

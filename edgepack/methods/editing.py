@@ -8,21 +8,15 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from edgepack.graph.counts import weighted_nodes
 from edgepack.graph.graph import Graph
+from edgepack.models.latents import latent_weights, restore
 from edgepack.models.model import Model
 from edgepack.models.rebuild import RebuiltModule, model_from_graph
-from edgepack.nn import BinaryConv2d
-from edgepack.nn.functional import binary_scale
-
-
-def latent_weights(model: Model) -> dict[str, Tensor]:
-    layers = model.module.named_modules()
-    return {name: layer.weight.detach() for name, layer in layers if isinstance(layer, BinaryConv2d)}
 
 
 def rebuilt(model: Model, graph: Graph, latents: Mapping[str, Tensor]) -> Model:
     """The model with this graph. `latents`, by layer, have the graph's signs, and are given its scales."""
     module = RebuiltModule(graph)
-    _restore(module, latents)
+    restore(module, latents)
     return model.with_module(module)
 
 
@@ -34,8 +28,8 @@ def editable(model: Model) -> tuple[Model, dict[str, str]]:
     copy = model_from_graph(model.graph, model.name, model.random_weights, model.preprocessing)
     pairs = zip(weighted_nodes(model.graph), weighted_nodes(copy.graph), strict=True)
     names = {old.layer: new.layer for old, new in pairs}
-    latents = {names[name]: weight for name, weight in latent_weights(model).items() if name in names}
-    _restore(copy.module, latents)
+    latents = {names[name]: weight for name, weight in latent_weights(model.module).items() if name in names}
+    restore(copy.module, latents)
     return copy, names
 
 
@@ -49,11 +43,3 @@ def set_statistics(module: nn.Module, parts: Iterable[nn.Module], inputs: Sequen
         module(*inputs)
     for norm, momentum in momenta.items():
         norm.eval().momentum = momentum
-
-
-@torch.no_grad()
-def _restore(module: nn.Module, latents: Mapping[str, Tensor]) -> None:
-    for name, latent in latents.items():
-        weight = module.get_parameter(f"{name}.weight")
-        ratio = (binary_scale(weight) / binary_scale(latent))[:, None, None, None]
-        weight.copy_(torch.where(ratio.isfinite(), latent * ratio, weight))

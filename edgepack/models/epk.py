@@ -36,6 +36,7 @@ from edgepack.graph.vocabulary import (
 )
 from edgepack.graph.writer import MAX_NODES
 from edgepack.importers.capture import capture
+from edgepack.models import latents
 from edgepack.models import packed as dct
 from edgepack.models.model import Model
 from edgepack.models.rebuild import model_from_graph
@@ -78,10 +79,17 @@ def _decode_bits(streams: list[Tensor], shape: Shape) -> Tensor:
     ).view(shape)
 
 
+def _decode_latent(streams: list[Tensor], shape: Shape) -> Tensor:
+    found = [(s.dtype, s.shape) for s in streams[1:]]
+    require(found == [(torch.uint8, shape)] and len(shape) == 4, "its latent weights do not fit")
+    return _decode_bits(streams[:1], shape)
+
+
 _PLAIN = ("float32", "float16", "int8")
 DECODERS: dict[str, Callable[[list[Tensor], Shape], Tensor]] = {
     **{name: partial(_decode_plain, name) for name in _PLAIN},
     "bits": _decode_bits,
+    "latent": _decode_latent,
     "dct": dct.decode,
     "dct-int8": lambda streams, shape: nearest_within_runs(dct.decode(streams, shape))[0],
 }
@@ -151,11 +159,24 @@ class _Manifest(_Entry):
     tensors: list[_TensorEntry] = Field(max_length=4 * MAX_NODES, fail_fast=True)
 
 
-def write_current(model: Model, path: StrPath) -> None:
+def _binary_keys(graph: Graph) -> dict[str, str]:
+    return {node.layer: node.tensors["weight"] for node in graph.nodes if node.op == "binary_conv2d"}
+
+
+def _with_latents(module: nn.Module, graph: Graph) -> dict[str, Coded]:
+    keys = _binary_keys(graph)
+    return {
+        keys[name]: Coded("latent", [*_encode(graph.tensors[keys[name]]).streams, latents.magnitudes(weight)])
+        for name, weight in latents.latent_weights(module).items()
+        if name in keys
+    }
+
+
+def write_current(model: Model, path: StrPath, keep_latents: bool = False) -> None:
     # Captured afresh: the module may have been trained since `model.graph` was taken.
     graph = capture(model.module, model.input_shapes)
     coded = remembered_coding(model.module, graph)
-    write(model, graph, path, coded)
+    write(model, graph, path, coded | (_with_latents(model.module, graph) if keep_latents else {}))
     if (changed := len(vars(model.module).get(_CODING, ())) - len(coded)) > 0:
         note(f"{changed} packed tensor(s) changed and are saved as float32; --method dct packs them again.")
 
@@ -215,6 +236,10 @@ def read(path: Path) -> Model:
             graph = _check_structure(manifest)
             coded = _decode_tensors(manifest, file.read(), graph, path)
         model = model_from_graph(graph, manifest.name, manifest.random_weights, manifest.preprocessing)
+        if sizes := {key: coded.pop(key).streams[1] for key in list(coded) if coded[key].encoding == "latent"}:
+            pairs = zip(_binary_keys(model.graph), _binary_keys(graph).values(), strict=False)
+            found = {n: latents.from_magnitudes(graph.tensors[k], sizes[k]) for n, k in pairs if k in sizes}
+            latents.restore(model.module, found)
         if coded:
             remember_coding(model.module, ((graph.tensors[key], stored) for key, stored in coded.items()))
         return model

@@ -249,8 +249,11 @@ def _untrained(module: nn.Module, create: Callable[[], nn.Module] | None) -> boo
         return create is not None and fingerprint(create()) != fingerprint(module)
 
 
-def save(model: Any, path: StrPath, example_input: Any = None) -> None:
-    """Write a model as an .epk. `example_input` gives the input shapes, unless edgepack loaded the model."""
+def save(model: Any, path: StrPath, example_input: Any = None, *, latents: bool = False) -> None:
+    """Write a model as an .epk. `example_input` gives the input shapes, unless edgepack loaded the model.
+
+    With `latents`, binary layers keep their latent weights, so that training can go on from the file.
+    """
     if Path(path).suffix.lower() != ".epk":
         raise EdgepackError(f"cannot save a model as {path}: the name must end in .epk")
-    epk.write_current(open_model(model, example_input=example_input), path)
+    epk.write_current(open_model(model, example_input=example_input), path, latents)

@@ -16,6 +16,9 @@ class BinaryConv2d(nn.Module):
     signs its own input, so put a batch norm in front of it: the sign of a ReLU's output is constant.
     """
 
+    trains_real_weights = False
+    """For a first stage of training, in which only the inputs are signs."""
+
     def __init__(
         self,
         in_channels: int,
@@ -57,7 +60,7 @@ class BinaryConv2d(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.training and not torch.compiler.is_exporting():
             # Scaling the weights is cheaper than scaling the sums, and training does not need them exact.
-            return self.convolve(x, self.effective_weight())
+            return self.convolve(x, self.weight if self.trains_real_weights else self.effective_weight())
         operators = torch.ops.edgepack if torch.compiler.is_exporting() else functional
         padding = sides(self.padding, self.kernel_size, self.dilation)
         return operators.binary_conv2d(x, self.weight, self.stride, padding, self.dilation)

@@ -5,14 +5,15 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from math import prod
 
-import torch
 from torch import Tensor
 
 from edgepack.graph.counts import weighted_nodes
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.names import Names
 from edgepack.graph.vocabulary import Trait, having
-from edgepack.methods.editing import latent_weights, rebuilt, set_statistics
+from edgepack.methods.binary.blocks import new_norm, with_real_paths
+from edgepack.methods.editing import rebuilt, set_statistics
+from edgepack.models.latents import latent_weights
 from edgepack.methods.layers import Layer
 from edgepack.models.model import Model
 from edgepack.nn.functional import binary_scale
@@ -72,11 +73,17 @@ def reasons_to_stay_real(
     return {layer.name: why for layer in real if (why := reason(layer))}
 
 
-def binarise(model: Model, chosen: Collection[str], inputs: Sequence[Tensor]) -> Model:
-    """Make these convolutions binary, each behind a batch norm. `inputs` set the new norms' statistics."""
-    conversion = _Conversion(model.graph, chosen)
-    result = rebuilt(model, conversion.run(), latent_weights(model) | conversion.latents)
-    set_statistics(result.module, map(result.module.get_submodule, conversion.added_norms), inputs)
+def binarise(model: Model, chosen: Collection[str], inputs: Sequence[Tensor], react: bool = False) -> Model:
+    """Make these convolutions binary, each behind a batch norm and with `react` in one of `blocks`.
+
+    `inputs` set the new norms' statistics.
+    """
+    conversion = _Conversion(with_real_paths(model.graph, chosen) if react else model.graph, chosen)
+    graph = conversion.run()
+    result = rebuilt(model, graph, latent_weights(model.module) | conversion.latents)
+    norms = {node.layer for node in graph.nodes if node.op == "batch_norm"}
+    norms -= {node.layer for node in model.graph.nodes}
+    set_statistics(result.module, map(result.module.get_submodule, norms), inputs)
     return result
 
 
@@ -88,7 +95,6 @@ class _Conversion:
         self.uses = Counter(key for node in graph.nodes for key in node.tensors.values())
         self.normalised: dict[str, str] = {}
         self.latents: dict[str, Tensor] = {}
-        self.added_norms: list[str] = []
 
     def run(self) -> Graph:
         for node in self.old.nodes:
@@ -134,13 +140,5 @@ class _Conversion:
         rectifier = self.old.made_by(value, *having(Trait.RECTIFIES))
         if rectifier and self.old.made_by(rectifier.inputs[0], "batch_norm"):
             return rectifier.inputs[0]
-        name, shape = self.names.new(f"{layer}_norm"), self.old.shapes[value]
-        starts = {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1.0}
-        tensors = {role: self.names.new(f"{name}.{role}") for role in starts}
-        self.new.tensors.update(
-            {tensors[role]: torch.full(shape[1:2], start) for role, start in starts.items()}
-        )
-        self.new.shapes[name] = shape
-        self.nodes.append(Node("batch_norm", name, (value,), name, {"eps": 1e-5, "momentum": 0.1}, tensors))
-        self.added_norms.append(name)
-        return name
+        self.nodes.append(new_norm(self.new, self.names, f"{layer}_norm", value))
+        return self.nodes[-1].output

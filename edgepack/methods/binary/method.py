@@ -40,7 +40,8 @@ def run(context: Context, options: BinaryOptions) -> Outcome:
                 context, options, "made binary is near chance until it is trained", "--data and --epochs"
             )
         with step(f"Making {len(chosen)} convolutions binary"):
-            model = binarise(model, chosen, _calibration_inputs(context))
+            react = options.block == "react" if options.block else not _may_prune(context, options, layers)
+            model = binarise(model, chosen, _calibration_inputs(context), react)
 
     # The counts are checked against the layers before any time goes into training.
     whole = excluded | {name for name, why in real.items() if why == FIRST}
@@ -52,7 +53,7 @@ def run(context: Context, options: BinaryOptions) -> Outcome:
             raise EdgepackError(
                 f"no binary filter of {context.model.name} can be removed: each is tied to the first "
                 "layer, an output, an excluded layer or an operator that mixes channels. "
-                "Leave out the pruning goal"
+                "Leave out the pruning goal, or convert the float model with --block xnor"
             )
         if not options.alpha:
             target = Target(channels, layers, options.prune, context.budgets, options.filter_step)
@@ -69,10 +70,11 @@ def run(context: Context, options: BinaryOptions) -> Outcome:
     if options.criterion == "scratch":
         model = channels.cut(model, without(channels, removals or {}))
         draw_weights(model.module, context.recipe.seed)
-        model = runs.train(model, from_scratch=True)
+        model = runs.train(model, from_scratch=True, warm_up=options.warm_up)
     else:
         if context.recipe.epochs:
-            model = runs.train(model, from_scratch=context.model.random_weights)
+            fresh = context.model.random_weights
+            model = runs.train(model, from_scratch=fresh, warm_up=options.warm_up * bool(chosen or fresh))
         if prunes and removals and options.criterion == "msf-layerwise":
             model = pruning.all_at_once(runs, model, Channels(model.graph, whole), removals)
         elif prunes:
@@ -82,6 +84,14 @@ def run(context: Context, options: BinaryOptions) -> Outcome:
     plan = _describe(context, layers, real, model, unpruned)
     pfr = plan.figures["pfr"]
     return Outcome(model.module, plan, label=f"binary-pfr{100 * pfr:.0f}" if pfr else "binary")
+
+
+def _may_prune(context: Context, options: BinaryOptions, layers: Sequence[Layer]) -> bool:
+    """Shortcuts tie each layer's filters to its input's channels, and so leave few that can go."""
+    widths = {layer.name: layer.calls[0][1][1] for layer in layers}
+    rows = context.plan.layers if context.plan else ()
+    narrowed = any(row.filters not in (None, widths.get(row.name)) for row in rows)
+    return bool(options.prune or options.alpha or context.budgets or narrowed)
 
 
 def _require_plain(context: Context, options: BinaryOptions, harm: str, remedy: str) -> None:

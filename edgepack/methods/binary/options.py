@@ -12,6 +12,12 @@ from edgepack.util.errors import EdgepackError
 class BinaryOptions(Options):
     """With `plain`, a trained model is converted or pruned though no training wins its accuracy back."""
 
+    block: Literal["react", "xnor"] | None = setting(
+        None, None, "With or without a real shortcut round each layer.", shown="react, or xnor to prune"
+    )
+    warm_up: float = setting(
+        0.25, "F", "The share of --epochs with real weights.", (lambda x: 0 <= x < 1, "a share from 0 to below 1")
+    )
     prune: float | None = setting(
         None,
         "F",
@@ -37,7 +43,13 @@ class BinaryOptions(Options):
         (lambda x: 0 < x <= 10_000, "a number above 0 and at most 10000"),
     )
     retrain_epochs: float = setting(
-        1.0, "F", "After pruning each layer.", (lambda x: 0 <= x <= 10_000, "a number from 0 to 10000")
+        1.0, "F", "For each pruned layer.", (lambda x: 0 <= x <= 10_000, "a number from 0 to 10000")
+    )
+    settle: float = setting(
+        0.75,
+        "F",
+        "The share of those kept for one last run of all layers.",
+        (lambda x: 0 <= x <= 1, "a share from 0 to 1"),
     )
     filter_step: int = setting(16, "N", "Layers keep multiples of this.", whole(1, 1024))
     """The packed kernels' cost falls in steps of 16 filters."""

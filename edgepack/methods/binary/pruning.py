@@ -34,11 +34,9 @@ def share_out(runs: Runs, model: Model, target: Target) -> Removals:
 
 def all_at_once(runs: Runs, model: Model, channels: Channels, removals: Removals) -> Model:
     """MSF-Layerwise, with as much retraining in one run as the other schedules have in all of theirs."""
-    groups = [group for group in channels.groups if removals.get(group.layers)]
-    if not groups:
-        return model
+    stages = sum(bool(removals.get(group.layers)) for group in channels.groups)
     pruned = channels.cut(model, without(channels, removals, scales(model, channels)))
-    return runs.retrain(pruned, groups[0].layers, runs.options.retrain_epochs * len(groups), 0, model)
+    return runs.settle(pruned, runs.options.retrain_epochs * stages)
 
 
 def bottom_up(runs: Runs, model: Model, whole: Collection[str], removals: Removals | None) -> Model:
@@ -46,6 +44,7 @@ def bottom_up(runs: Runs, model: Model, whole: Collection[str], removals: Remova
     unpruned, options = model, runs.options
     channels = Channels(model.graph, whole)
     order = [group.layers for group in channels.groups if removals is None or removals.get(group.layers)]
+    saved = 0.0
     for stage, layers in enumerate(order):
         group = next(group for group in channels.groups if group.layers == layers)
         count = removals[layers] if removals else 0
@@ -58,9 +57,9 @@ def bottom_up(runs: Runs, model: Model, whole: Collection[str], removals: Remova
         note(f"{group}: keeping {len(group.channels) - count} of {len(group.channels)}")
         if count:
             model = channels.cut(model, without(channels, {layers: count}, merit))
-            model = runs.retrain(model, layers, options.retrain_epochs, stage, unpruned)
-            channels = Channels(model.graph, whole)
-    return model
+            model = runs.retrain(model, layers, options.retrain_epochs * (1 - options.settle), stage, unpruned)
+            channels, saved = Channels(model.graph, whole), saved + options.retrain_epochs * options.settle
+    return runs.settle(model, saved)
 
 
 def _closed_on_average(group: Group, openness: np.ndarray, step: int) -> int:

@@ -17,6 +17,8 @@ from edgepack.training.loop import Extension, fit
 
 # As shares of the rate for random weights. Signs flip only under far larger steps than fine-tuning takes.
 CONVERSION_RATE, RETRAINING_RATE = 1 / 2, 1 / 4
+_SETTLING = 1 << 20
+"""Its draw, which no layer's run has."""
 
 
 class Held(nn.Module):
@@ -48,12 +50,30 @@ class Runs:
     def __init__(self, context: Context, options: BinaryOptions) -> None:
         self.context, self.options = context, options
 
-    def train(self, model: Model, *, from_scratch: bool) -> Model:
-        """All of it, for the recipe's epochs, with the original as the teacher if that was ever trained."""
-        context = self.context
-        teacher = None if context.model.random_weights else context.model.module
+    @property
+    def _teacher(self) -> nn.Module | None:
+        return None if self.context.model.random_weights else self.context.model.module
+
+    def train(self, model: Model, *, from_scratch: bool, warm_up: float = 0.0) -> Model:
+        """All of it, for the recipe's epochs, with the original as the teacher if that was ever trained.
+
+        For the first `warm_up` of them, the weights are real.
+        """
+        module, epochs = model.module, self.context.recipe.epochs
         rate = 1.0 if from_scratch else CONVERSION_RATE
-        self.fit(model.module, context.recipe.epochs, 0, teacher, rate, from_scratch=from_scratch)
+        layers = [part for part in module.modules() if isinstance(part, BinaryConv2d)]
+        for draw, share in ((-1, warm_up), (0, 1 - warm_up)):
+            for layer in layers:
+                layer.trains_real_weights = draw < 0
+            self.fit(module, epochs * share, draw, self._teacher, rate, from_scratch=from_scratch)
+        return model.with_module(module)
+
+    def settle(self, model: Model, epochs: float) -> Model:
+        """All layers of a pruned network, with the same teacher and rate as before pruning."""
+        if not (self.context.data and epochs):
+            return model
+        set_statistics(model.module, model.module.modules(), inputs_of(self.context.calibration_images(128)))
+        self.fit(model.module, epochs, _SETTLING, self._teacher, CONVERSION_RATE)
         return model.with_module(model.module)
 
     def retrain(
@@ -106,5 +126,5 @@ class Runs:
             from_scratch=from_scratch,
             device=context.device,
             checkpoint=context.next_checkpoint(),
-            context=goal if draw else None,  # The first run is the same whatever is pruned after it.
+            context=goal if draw > 0 else None,  # Conversion is the same whatever is pruned after it.
         )

@@ -21,7 +21,8 @@ from edgepack.graph.vocabulary import Trait, having
 from edgepack.methods.access import arranged_like
 from edgepack.methods.calibration import Calibration
 from edgepack.methods.context import Context, Outcome
-from edgepack.methods.editing import latent_weights, rebuilt
+from edgepack.methods.editing import rebuilt
+from edgepack.models.latents import latent_weights
 from edgepack.methods.options import CalibratedOptions
 from edgepack.methods.plan import LayerPlan
 from edgepack.util.errors import EdgepackError
@@ -65,7 +66,7 @@ def run(context: Context, options: CalibratedOptions) -> Outcome:
     if not (chosen := [node for name in able if name not in reasons for node in nodes[name]]):
         why = "; ".join([*dict.fromkeys(reasons.values())][:3])
         raise EdgepackError(f"no layer of {model.name} can be in fp16 ({why}); keep it in float32")
-    result = rebuilt(model, _halved(graph, chosen), latent_weights(model))
+    result = rebuilt(model, _halved(graph, chosen), latent_weights(model.module))
     rows = [
         LayerPlan.of(layer, None, reasons[layer.name])
         if layer.name in reasons

@@ -13,7 +13,8 @@ from edgepack.graph.quantising import can_quantise
 from edgepack.graph.subpixel import can_be_ordinary, without_transposed
 from edgepack.methods.access import arranged_like
 from edgepack.methods.context import Context, Outcome
-from edgepack.methods.editing import latent_weights, rebuilt
+from edgepack.methods.editing import rebuilt
+from edgepack.models.latents import latent_weights
 from edgepack.methods.int8.activations import tabled_by
 from edgepack.methods.int8.choosing import within
 from edgepack.methods.int8.options import CLASSIFIER_ERROR, OTHER_ERROR, Int8Options
@@ -62,7 +63,7 @@ def run(context: Context, options: Int8Options) -> Outcome:
             f"{sqrt(min(spared.values())):.2g}; raise --layer-error"
         )
     # Machines may round differently, and all have to train the same network.
-    result = rebuilt(model, from_first_process(quantiser.build(draft)), latent_weights(model))
+    result = rebuilt(model, from_first_process(quantiser.build(draft)), latent_weights(model.module))
     if context.recipe.epochs:
         twin, context.recipe = Twin(result), gentler(context.recipe)
         context.finetune(twin, settings=asdict(options))
