@@ -37,5 +37,7 @@ def trained(path: Path, data: str, width: int, epochs: int) -> Path:
     if not path.exists():
         like = ZOO["resnet20"]
         settings = {"shape": like.input_shape, "preprocessing": like.preprocessing, "batch_size": 256}
-        edgepack.save(edgepack.train(Network(width), data, from_scratch=True, epochs=epochs, **settings), path)
+        edgepack.save(
+            edgepack.train(Network(width), data, from_scratch=True, epochs=epochs, **settings), path
+        )
     return path

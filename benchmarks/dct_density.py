@@ -6,6 +6,7 @@ python -m benchmarks.dct_density [BOARD ...]
 import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from edgepack.boards.runner import Job
 from edgepack.boards.select import runner_here
 from edgepack.compiler.assemble import assemble
 from edgepack.compiler.link import link
+from edgepack.compiler.steps import Constant
 from edgepack.graph.window import Window
 from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.core import Core
@@ -45,7 +47,10 @@ def time_ratios(board: str, channels: int, side: int) -> tuple[list[float], list
         sparse = conv_kernel(core, packed, schedule)
         with tempfile.TemporaryDirectory() as folder:
             program = Path(folder) / "run"
-            link(assemble(case.network([dense, sparse]), core, quiet=True), profile, program)
+            network = case.network([dense, sparse])
+            (stage,) = sparse.stages
+            network.steps[3].operands[3] = Constant(partial(stage.pack, spectra * kept))
+            link(assemble(network, core, quiet=True), profile, program)
             result = runner.run(Job(program, case.inputs, 2, core.count, runs=200, warmup=0))
         expected = case.expected
         np.testing.assert_allclose(result.outputs, [expected] * 2, atol=1e-4 * np.abs(expected).max())

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from scipy.fft import idctn
 from torch import nn
 
 import edgepack
@@ -31,9 +30,15 @@ def models() -> Iterator[tuple[str, object, tuple[int, ...] | None]]:
     yield "mobilenet_v2", WORKLOADS["mobilenet_v2"].create(), (1, 3, 64, 64)
     torch.manual_seed(0)
     sparse = nn.Conv2d(64, 64, 3, padding=1)
-    levels = torch.randn(64, 64, 3, 3) * (torch.rand(64, 64, 3, 3) < 0.02)
-    sparse.weight.data = torch.from_numpy(idctn(levels.numpy(), axes=(2, 3), norm="ortho"))
-    yield "dct-sparse", nn.Sequential(sparse), (1, 64, 32, 32)
+    packed = edgepack.compress(
+        nn.Sequential(nn.Conv2d(8, 64, 1), sparse),
+        "dct",
+        ratio=20,
+        density=0.02,
+        shape=(1, 8, 32, 32),
+        plain=True,
+    )
+    yield "dct-sparse", packed, None
 
 
 def main() -> None:

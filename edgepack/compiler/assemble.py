@@ -7,6 +7,7 @@ import numpy as np
 from edgepack.compiler import codegen
 from edgepack.compiler.program import Arg, Call, Port, Program
 from edgepack.compiler.steps import Buffer, Constant, Network, Operand
+from edgepack.compiler.unpacking import Recipe, block_of
 from edgepack.hardware.core import Core, round_up
 from edgepack.kernels.base import OVERREAD_BYTES
 from edgepack.util import progress
@@ -63,27 +64,52 @@ def compile_kernels(network: Network, core: Core, quiet: bool) -> list[codegen.C
     return [compiled[symbol] for symbol in symbols]
 
 
+class _Weights:
+    """The constants that a program holds as they are, and those that it decodes."""
+
+    def __init__(self) -> None:
+        self.arrays: list[tuple[int, np.ndarray]] = []
+        self.recipes: list[tuple[int, Recipe]] = []
+        self.size = self.unpacked_size = 0
+        self._known: dict[object, Arg] = {}
+
+    def _hold(self, array: np.ndarray) -> Arg:
+        self.arrays.append((self.size, array))
+        self.size += round_up(array.nbytes, _ALIGNMENT)
+        return Arg("weights", self.arrays[-1][0])
+
+    def _decode(self, recipe: Recipe, size: int) -> Arg:
+        self.recipes.append((self.unpacked_size, recipe))
+        self.unpacked_size += round_up(size, _ALIGNMENT)
+        return Arg("unpacked", self.recipes[-1][0])
+
+    def place(self, tensors: list[str], constant: Constant) -> Arg:
+        if constant not in self._known:
+            array = constant.pack()
+            # A layer that runs many times, as a recurrent one does, packs the same weights each time.
+            if (content := (*tensors, array_digest(array)) if tensors else constant) not in self._known:
+                recipe = constant.recipe(array)
+                self._known[content] = self._decode(recipe, array.nbytes) if recipe else self._hold(array)
+            self._known[constant] = self._known[content]
+        return self._known[constant]
+
+    def setup(self, threads: int) -> Call | None:
+        """Once all constants are placed."""
+        if not self.recipes:
+            return None
+        args = self._hold(block_of(self.recipes, threads)), Arg("unpacked", 0)
+        return Call("ep_unpack", args, 1, (len(self.recipes),), False)
+
+
 def assemble(network: Network, core: Core, quiet: bool = False) -> Program:
     compiled = compile_kernels(network, core, quiet)
     offsets, arena_bytes = plan_arena(network)
-    weights: dict[Constant, int] = {}
-    stored: dict[object, tuple[int, np.ndarray]] = {}
-    weight_bytes = 0
+    weights = _Weights()
 
     def argument(tensors: list[str], operand: Operand) -> Arg:
-        nonlocal weight_bytes
         if isinstance(operand, Buffer):
             return Arg("arena", offsets[operand])
-        if operand == "zeros":
-            return Arg("zeros", 0)
-        if operand not in weights:
-            packed = operand.pack()
-            # A layer that runs many times, as a recurrent one does, packs the same weights each time.
-            if (content := (*tensors, array_digest(packed)) if tensors else operand) not in stored:
-                stored[content] = weight_bytes, packed
-                weight_bytes += round_up(packed.nbytes, _ALIGNMENT)
-            weights[operand] = stored[content][0]
-        return Arg("weights", weights[operand])
+        return Arg("zeros", 0) if operand == "zeros" else weights.place(tensors, operand)
 
     calls = []
     for step, code in zip(network.steps, compiled, strict=True):
@@ -95,15 +121,19 @@ def assemble(network: Network, core: Core, quiet: bool = False) -> Program:
 
     def scratch(shared: bool) -> int:
         sizes = [code.launch.scratch_bytes for code in compiled if code.launch.shared_scratch == shared]
+        sizes += [recipe.scratch_bytes for _, recipe in weights.recipes if not shared]
         return max(sizes, default=0) + OVERREAD_BYTES
 
+    setup = weights.setup(core.count)
     return Program(
         objects=tuple(dict.fromkeys(code.path for code in compiled)),
         calls=tuple(calls),
         inputs=tuple(Port(offsets[buffer], shape, dtype) for buffer, shape, dtype in network.inputs),
         outputs=tuple(Port(offsets[buffer], shape, dtype) for buffer, shape, dtype in network.outputs),
-        weights=tuple(stored.values()),
-        weight_bytes=weight_bytes + OVERREAD_BYTES,
+        weights=tuple(weights.arrays),
+        weight_bytes=weights.size + OVERREAD_BYTES,
+        setup=setup,
+        unpacked_bytes=weights.unpacked_size + OVERREAD_BYTES if setup else 0,
         arena_bytes=arena_bytes,
         zeros_bytes=max((code.launch.zeros_bytes for code in compiled), default=0) + OVERREAD_BYTES,
         thread_scratch_bytes=scratch(shared=False),

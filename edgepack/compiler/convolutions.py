@@ -12,20 +12,22 @@ from edgepack.compiler.joining import Layers, joined
 from edgepack.compiler.scaling import Tail, find_tail
 from edgepack.compiler.steps import Constant, Step
 from edgepack.compiler.tuning import Tuning
+from edgepack.compiler.unpacking import Recipe, recipe_for
 from edgepack.compiler.values import Values
 from edgepack.graph.forms import Factor, form_of
 from edgepack.graph.graph import Graph, Node
+from edgepack.graph.packed import Packed, gains_of, packed_form
 from edgepack.graph.window import Window
 from edgepack.hardware.core import Core
 from edgepack.kernels.activations import Activation
 from edgepack.kernels.base import OVERREAD_BYTES
 from edgepack.kernels.depthwise import with_safe_run
 from edgepack.kernels.direct import with_narrow_run
-from edgepack.kernels.frequency import few_nonzeros
+from edgepack.kernels.frequency import Frequency, coefficients, with_sparsity
 from edgepack.kernels.requantise import pack_constants
 from edgepack.kernels.schedules import Chain, choose_kernel, followed_by
 from edgepack.kernels.strips import SUM_BITS, Conv, ConvStage
-from edgepack.kernels.tile import has_halves
+from edgepack.kernels.tile import NUMBERS, has_halves
 from edgepack.kernels.winograd_transforms import sum_bits
 from edgepack.nn.integer import IntegerConv, IntegerLayer, Rounding
 from edgepack.util.digests import array_digest
@@ -58,6 +60,8 @@ class Filters:
     """Halves hold its weights exactly."""
     real: DType = FLOAT32
     """What it computes in, unless in integers."""
+    packed: Packed | None = None
+    """Of `weight` as the graph has it, before any padding."""
 
     @property
     def dtype(self) -> DType:
@@ -105,7 +109,9 @@ def _integer_factors(graph: Graph, node: Node, layer: IntegerLayer) -> list[Filt
         weight, own = conv.weight[: each.shape[0]], conv.requantisation
         shared = array_digest(weight) if each.shared else None
         filters = Filters(each.window, weight, own.bias, each.groups, shared, own.multiplier, integer=conv)
-        found.append(replace(filters, common=_is_common(graph, node, each)))
+        found.append(
+            replace(filters, common=_is_common(graph, node, each), packed=packed_form(graph, weight))
+        )
     rounding = found[-1].rounding
     return [*found[:-1], replace(found[-1], rectifies=bool(rounding and rounding.low >= node.zero))]
 
@@ -122,6 +128,7 @@ def _factors(graph: Graph, node: Node) -> list[Filters]:
             shared=node.tensors[each.role] if each.shared else None,
             unread=each.unread,
             common=_is_common(graph, node, each),
+            packed=packed_form(graph, arrays[each.role]),
         )
         for each in form_of(graph, node).factors
     )
@@ -204,8 +211,8 @@ def _chain(core: Core, batch: int, factors: list[Filters], pitch: int, residual:
             conv = replace(conv, dtype=factor.real, out_dtype=factor.real, widens=widens)
         convs.append(with_narrow_run(core, with_safe_run(conv, factor.weight), factor.weight))
         pitch = factor.out_channels
-    if len(convs) == 1 and convs[0].groups == 1 and not (factors[0].integer or factors[0].halved):
-        convs = [replace(convs[0], dct_nonzeros=few_nonzeros(factors[0].weight))]
+    if len(convs) == 1 and convs[0].groups == 1 and factors[0].packed and not factors[0].integer:
+        convs = [with_sparsity(convs[0], factors[0].packed)]
     return Chain(batch, tuple(convs))
 
 
@@ -219,9 +226,31 @@ def chain_of(graph: Graph, node: Node, core: Core, residual: bool, activation: A
 
 
 def _packed_weights(stage: ConvStage, factor: Filters) -> np.ndarray:
+    weight = coefficients(factor.packed) if factor.packed and isinstance(stage, Frequency) else factor.weight
     if factor.scale is None or factor.integer:
-        return stage.pack(factor.weight)
-    return stage.pack(factor.weight * factor.scale.astype(np.float32)[:, None, None, None])
+        return stage.pack(weight)
+    return stage.pack(weight * factor.scale.astype(np.float32)[: len(weight), None, None, None])
+
+
+def _recipe(
+    stage: ConvStage, core: Core, factors: list[Filters], index: int, panels: np.ndarray
+) -> Recipe | None:
+    """For one of these factors, which are not yet aligned."""
+    factor = factors[index]
+    if not factor.packed or isinstance(stage, Frequency):
+        return None
+    weight = factor.weight
+    if factor.integer:
+        stored = factor.packed.quantised(weight.shape)
+        assert stored.scale is not None
+        if not np.array_equal(stored.levels.numpy(), weight):  # Its runs are those of another shape.
+            return None
+        gains = gains_of(stored.scale).numpy()
+    else:
+        gains = np.ones(len(weight)) if factor.scale is None else factor.scale
+    numbered = replace(factor, weight=np.arange(1, weight.size + 1, dtype=NUMBERS).reshape(weight.shape))
+    numbers = _aligned([numbered if each is factor else each for each in factors], core)[index].weight
+    return recipe_for(factor.packed, gains, stage.spread, stage.pack(numbers), panels)
 
 
 def _packed_bias(core: Core, factor: Filters) -> np.ndarray:
@@ -248,8 +277,8 @@ class Convolutions:
         shape = values.graph.shapes[node.inputs[0]]
         form = form_of(values.graph, node)
         on_rows = not form.on_images and len(shape) != 2
-        nodes, factors, epilogue = self._collect(node, -1 if on_rows else 1)
-        factors = _aligned(factors, self._core)
+        nodes, given, epilogue = self._collect(node, -1 if on_rows else 1)
+        factors = _aligned(given, self._core)
 
         in_halves = factors[0].dtype == FLOAT16
         if on_rows:
@@ -281,9 +310,11 @@ class Convolutions:
             )
         if (first := factors[0].integer) and first.zero and kernel.launch.zeros_bytes:
             operands[2] = self._border(first.zero, kernel.launch.zeros_bytes)
-        for stage, factor in zip(kernel.stages[: len(factors)], factors, strict=True):
+        for index, (stage, factor) in enumerate(zip(kernel.stages[: len(factors)], factors, strict=True)):
             assert isinstance(stage, ConvStage)
-            weights = Constant(partial(_packed_weights, stage, factor))
+            weights = Constant(
+                partial(_packed_weights, stage, factor), partial(_recipe, stage, self._core, given, index)
+            )
             if factor.shared:
                 weights = self._bases.setdefault((factor.shared, stage.weight_dtype, stage.packing), weights)
             operands += [weights, Constant(partial(_packed_bias, self._core, factor))]

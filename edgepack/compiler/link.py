@@ -14,7 +14,16 @@ from edgepack.runtime import zig
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import cache_dir, replacing, write_atomic
 
-ENGINE_SOURCES = ("engine.c", "pool.c", "cpus.c", "suppress.c", "frames.c", "answers.c", "vision.c")
+ENGINE_SOURCES = (
+    "engine.c",
+    "pool.c",
+    "cpus.c",
+    "suppress.c",
+    "frames.c",
+    "answers.c",
+    "vision.c",
+    "unpack.c",
+)
 PROGRAM_SOURCES = ("main.c", "options.c", "npy.c", "files.c", "stream.c", "json.c", *ENGINE_SOURCES)
 
 _MAX_RANK = 8  # EP_MAX_RANK
@@ -77,9 +86,9 @@ def write_model_source(program: Program, profile: Profile, folder: Path) -> None
 
 
 def _check_limits(program: Program, profile: Profile) -> None:
-    if program.weight_bytes > (limit := _MAX_WEIGHT_BYTES[profile.isa]):
+    if (size := program.weight_bytes + program.unpacked_bytes) > (limit := _MAX_WEIGHT_BYTES[profile.isa]):
         raise EdgepackError(
-            f"the packed weights take {program.weight_bytes / 1e6:.0f} MB, over the "
+            f"the packed weights take {size / 1e6:.0f} MB, over the "
             f"{limit / 1e6:.0f} MB that one program can hold; compress the model"
         )
     if profile.isa == "armv7" and program.arena_bytes + program.shared_scratch_bytes >= 2**31:

@@ -13,7 +13,7 @@ from edgepack.util.dtype import FLOAT32, DType
 
 @dataclass(frozen=True)
 class Arg:
-    space: Literal["arena", "weights", "zeros"]
+    space: Literal["arena", "weights", "zeros", "unpacked"]
     offset: int
 
 
@@ -69,6 +69,9 @@ class Program:
     zeros_bytes: int
     thread_scratch_bytes: int
     shared_scratch_bytes: int
+    setup: Call | None = None
+    """Runs once, and fills the unpacked weights."""
+    unpacked_bytes: int = 0
     picture: Picture | None = None
     no_picture: str = "the model's input is not one picture of one or three channels"
     head: Head | None = None

@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from edgepack.compiler.unpacking import Recipe
 from edgepack.graph.graph import Node, Shape
 from edgepack.kernels.base import Kernel
 from edgepack.kernels.schedules import Chain
@@ -26,6 +27,8 @@ class Constant:
     """Weights. Packing them waits until a program is written, as tuning and predicting do not need it."""
 
     pack: Callable[[], np.ndarray]
+    recipe: Callable[[np.ndarray], Recipe | None] = lambda _: None
+    """From what `pack` gives, how the program can decode it for itself."""
 
 
 Operand = Buffer | Constant | Literal["zeros"]

@@ -79,13 +79,15 @@ def _head(head: Head, outputs: tuple[Port, ...]) -> str:
 
 def model_table(program: Program, profile: Profile) -> str:
     picture = program.picture
-    symbols = dict.fromkeys(call.symbol for call in program.calls)
+    symbols = dict.fromkeys(call.symbol for call in (*program.calls, program.setup) if call)
     symbols |= dict.fromkeys(picture.across + picture.down if picture else [])
     if not all(symbol.isascii() and symbol.isidentifier() for symbol in symbols):
         raise ValueError(f"kernel symbols must be C identifiers: {list(symbols)}")
     fields = {
         "calls": _array("ep_call", map(_call, program.calls)),
         "call_count": len(program.calls),
+        "setup": _array("ep_call", [_call(program.setup)] if program.setup else []),
+        "unpacked_bytes": program.unpacked_bytes,
         "inputs": _array("ep_tensor", map(_tensor, program.inputs)),
         "input_count": len(program.inputs),
         "outputs": _array("ep_tensor", map(_tensor, program.outputs)),

@@ -1,13 +1,14 @@
 """Compiling a model into a new bundle, and checking its program."""
 
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 from edgepack.boards.select import runner_here
 from edgepack.compiler import link
 from edgepack.compiler.assemble import assemble
 from edgepack.compiler.library import COMPANIONS, library_file, write_library
-from edgepack.compiler.program import Port, Program
+from edgepack.compiler.program import Arg, Port, Program
 from edgepack.compiler.steps import Buffer, Network
 from edgepack.compiler.verify import UndefinedOutput
 from edgepack.compiler.vision import with_vision
@@ -88,7 +89,9 @@ def _checked(model: Model, profile: Profile, bundle: Bundle) -> float | None:
 
 
 def _describe(model: Model, profile: Profile, network: Network, program: Program, folder: Path) -> Manifest:
-    sizes = {offset: array.nbytes for offset, array in program.weights}
+    sizes = {Arg("weights", offset): array.nbytes for offset, array in program.weights}
+    starts = sorted({arg.offset for call in program.calls for arg in call.args if arg.space == "unpacked"})
+    sizes |= {Arg("unpacked", at): end - at for at, end in pairwise([*starts, program.unpacked_bytes])}
     kernels = [
         KernelInfo(
             layer=step.nodes[0].layer,
@@ -104,7 +107,7 @@ def _describe(model: Model, profile: Profile, network: Network, program: Program
             binary=step.dtype == BIT,
             precision=step.dtype.name,
             work=step.kernel.work,
-            weight_bytes=sum(sizes[arg.offset] for arg in call.args if arg.space == "weights"),
+            weight_bytes=sum(sizes.get(arg, 0) for arg in call.args),
             activation_bytes=sum(each.size for each in set(step.operands) if isinstance(each, Buffer)),
         )
         for step, call in zip(network.steps, program.calls, strict=True)
@@ -126,7 +129,7 @@ def _describe(model: Model, profile: Profile, network: Network, program: Program
         macs=total_macs(model.graph),
         parameters=sum(count.parameters for count in layer_counts(model.graph)),
         weight_bytes=program.weight_bytes,
-        working_bytes=program.arena_bytes + program.zeros_bytes + scratch,
+        working_bytes=program.arena_bytes + program.zeros_bytes + program.unpacked_bytes + scratch,
         traced=any(step.trace is not None for step in network.steps),
         sha256=checksum(folder / "run"),
         companions={name: checksum(folder / name) for name in COMPANIONS if (folder / name).exists()},

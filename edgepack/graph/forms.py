@@ -274,10 +274,7 @@ def form_of_module(dense: nn.Conv2d | nn.Linear, source: Shape = (1, 1, 1, 1)) -
 
 
 def _blank(shape: Shape) -> Tensor:
-    # One tap in a corner has no zero in its DCT, so the compiler takes it for an ordinary filter.
-    taps = torch.zeros(shape[2:])
-    taps.view(-1)[0] = 1 / shape[1]
-    return taps.expand(shape)
+    return torch.full((), 1 / prod(shape[1:])).expand(shape)
 
 
 def blank_variant(graph: Graph, node: Node, name: str, rank: int = 0, splits: int = 1) -> Node:

@@ -55,7 +55,7 @@ a graph computes is its integer form: see `integer_form.py`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
@@ -66,6 +66,7 @@ from edgepack.util.dtype import FLOAT32, DType
 if TYPE_CHECKING:
     import torch
 
+    from edgepack.graph.packed import Packed
     from edgepack.nn.integer import Grid
 
 Shape = tuple[int, ...]
@@ -112,6 +113,8 @@ class Graph:
     shapes: dict[str, Shape]
     tensors: dict[str, torch.Tensor]
     input_dtype: DType = FLOAT32
+    packed: Mapping[str, Callable[[], Packed]] = field(default_factory=dict, repr=False, compare=False)
+    """The DCT-packed form of tensors, by their content, so that an edited one has none: see `packed_form`."""
 
     def copy(self) -> Graph:
         """One to which shapes and tensors can be added."""

@@ -59,7 +59,7 @@ def _word(b: Builder, flags: Expr) -> Expr:
 
 
 class BinaryConv(ConvStage):
-    """Its weights argument holds the filters' words; its bias holds the table, then any scales, shifts and slopes."""
+    """Its weights are the filters' words; its bias holds the table, then any scales, shifts and slopes."""
 
     dtypes = (BIT,)
     reads_zeros = True

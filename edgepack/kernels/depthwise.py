@@ -22,7 +22,7 @@ from edgepack.kernels.integer_math import like, pieces, widened
 from edgepack.kernels.portable_tile import multiply_add
 from edgepack.kernels.requantise import Requantiser
 from edgepack.kernels.strips import Choice, Conv, ConvStage, Strip
-from edgepack.kernels.tile import DOT, PAIRS, UNSIGNED_QUADS, has_vnni, scheme_of
+from edgepack.kernels.tile import DOT, PAIRS, UNSIGNED_QUADS, as_words, has_vnni, scheme_of
 from edgepack.kernels.window import LONG_WINDOW, Columns, Site, Sliding
 from edgepack.kernels.window_tile import DOT_ROWS, WindowTile
 from edgepack.nn.integer import LOW
@@ -102,7 +102,7 @@ class Depthwise(ConvStage, Sliding):
         tap_rows, taps = self.window.kernel
         padded = np.pad(weight[:, 0], ((0, 0), (0, self.groups * self.depth - tap_rows), (0, 0)))
         vectors = padded.reshape(-1, self.lanes, self.groups, self.depth, taps)
-        return np.ascontiguousarray(vectors.transpose(0, 2, 4, 1, 3), self.weight_dtype.word)
+        return np.ascontiguousarray(as_words(vectors.transpose(0, 2, 4, 1, 3), self.weight_dtype))
 
     def _padded_row(self, b: Builder, strip: Strip, y: Expr, tap_row: Expr) -> Ptr:
         return b.either(*self.row(b, strip, y, tap_row), strip.zeros)

@@ -2,6 +2,8 @@
 
 A filter is `T^T C T`, so its output is the sum of its coefficients C[u, v] times the input's responses to the
 basis kernels `outer(T[u], T[v])`. All filters share those responses, and a zero coefficient costs nothing.
+Where kernels are residuals from shared centres, each input channel's response to each centre is mixed from
+them once, and a kernel looks its own up as one more coefficient.
 
 Zeros fall on no pattern across channels, so here the vectors run along pixels. The padded strip is
 transposed to one plane a channel, and each plane is treated as one long row: the windows that wrap around
@@ -10,48 +12,56 @@ each output channel walks its list of (response, coefficient) pairs with the til
 """
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import zip_longest
 
 import numpy as np
-from scipy.fft import dct
 from tvm import tirx
 
+from edgepack.graph.packed import SPARSE_SIDE, Packed, dct_matrix, resized
 from edgepack.hardware.core import Core, Pair, ceil_div, round_up
 from edgepack.hardware.cost import Family, Flow
 from edgepack.kernels.builder import Builder, Expr, Ptr, Walk, splat
 from edgepack.kernels.layout import transposed
 from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Strip
 
-_MAX_TAPS = 5
 _VECTORS = 8
 """In a tile of pixels."""
 _CROWDING = 1.5
 """The room that the responses take in a cache beside the planes and the coefficients, in their own size."""
-_ROUNDING = 1e-6
-"""What decoding to float32 leaves of a zero coefficient, as a share of its kernel's largest."""
+_MAX_CENTRES = 32
+_MAX_DENSITY = 0.5
 
 
-def _basis(size: int) -> np.ndarray:
-    """T of the orthonormal DCT-II."""
-    return dct(np.eye(size), axis=0, norm="ortho")
+def _spectra(packed: Packed) -> tuple[np.ndarray, np.ndarray]:
+    """`[out, in, taps + centres]`: what multiplies each response; and the centres that add anything."""
+    own = packed.levels.flatten(2).numpy() * np.float32(packed.step)
+    if not packed.centres:
+        return own, np.zeros((0, own.shape[2]))
+    table, indices = (
+        resized(packed.centres.table, packed.kernel).flatten(1).numpy(),
+        packed.centres.indices.numpy(),
+    )
+    used = [k for k in np.unique(indices) if table[k].any()]
+    return np.dstack([own, *((indices == k) * np.float32(packed.centres.scale) for k in used)]), table[used]
 
 
-def coefficients(weight: np.ndarray) -> np.ndarray:
-    """`[out, in * taps]`, exactly zero where only rounding is left."""
-    height, width = weight.shape[2:]
-    spectra = weight.reshape(-1, height * width) @ np.kron(_basis(height), _basis(width)).T
-    spectra[np.abs(spectra) <= _ROUNDING * np.abs(spectra).max(axis=1, keepdims=True)] = 0
-    return spectra.reshape(len(weight), -1)
+def with_sparsity(conv: Conv, packed: Packed) -> Conv:
+    """With what this kernel needs to know of its packed filters, if it might gain from their zeros."""
+    if not 1 < max(conv.window.kernel) <= SPARSE_SIDE or packed.levels.bool().float().mean() > _MAX_DENSITY:
+        return conv
+    if packed.centres and len(packed.centres.table) > _MAX_CENTRES:
+        return conv
+    spectra, centres = _spectra(packed)
+    return replace(
+        conv, dct_nonzeros=int(np.count_nonzero(spectra)), dct_centres=tuple(map(tuple, centres.tolist()))
+    )
 
 
-def few_nonzeros(weight: np.ndarray) -> int | None:
-    """How many coefficients are not zero, if this kernel might gain from the others."""
-    if not 1 < max(weight.shape[2:]) <= _MAX_TAPS:
-        return None
-    # A few filters are enough to rule out an ordinary layer.
-    if np.mean(coefficients(weight[:: len(weight) // 4 or 1]) != 0) > 0.7:
-        return None
-    return int(np.count_nonzero(coefficients(weight)))
+def coefficients(packed: Packed) -> np.ndarray:
+    """What `Frequency.pack` takes in place of weights."""
+    return _spectra(packed)[0][..., None]
 
 
 class Frequency(ConvStage):
@@ -65,7 +75,8 @@ class Frequency(ConvStage):
         self.weight_bytes = np.dtype(np.int32).itemsize * (conv.out_channels + 2 * self.nonzeros)
         self.line = self.window.extent(1, self.window.out[1])
         self.tile = _VECTORS * self.lanes
-        self.responses = conv.in_channels * math.prod(self.window.kernel) * self.tile
+        self.features = math.prod(self.window.kernel) + len(conv.dct_centres)
+        self.responses = conv.in_channels * self.features * self.tile
 
     @staticmethod
     def blocks(core: Core, conv: Conv) -> list[Pair]:
@@ -78,7 +89,8 @@ class Frequency(ConvStage):
         return "conv{}x{}_dct_sparse_{}x1".format(*self.window.kernel, self.tile)
 
     def pack(self, weight: np.ndarray) -> np.ndarray:
-        spectra = coefficients(weight)
+        """From `coefficients`, of which it may be given fewer filters than it has outputs."""
+        spectra = np.pad(weight.reshape(len(weight), -1), ((0, self.out_pitch - len(weight)), (0, 0)))
         outputs, features = np.nonzero(spectra)
         values = spectra[outputs, features].astype(np.float32).view(np.int32)
         pairs = np.stack([features * self.tile, values], axis=1).ravel()
@@ -122,9 +134,11 @@ class Frequency(ConvStage):
         lanes, (height, width) = self.lanes, self.window.kernel
         plane, inputs, outputs, responses = self._layout(rows)
 
-        def mix(b: Builder, size: int, values: list[Expr]) -> list[Expr]:
+        down, across = (dct_matrix(size).tolist() for size in (height, width))
+
+        def mix(b: Builder, matrix: Sequence[Sequence[float]], values: list[Expr]) -> list[Expr]:
             sums = []
-            for row in _basis(size):
+            for row in matrix:
                 first, *terms = (
                     value * float(c) for c, value in zip(row, values, strict=True) if abs(c) > 1e-9
                 )
@@ -135,19 +149,18 @@ class Frequency(ConvStage):
             reads = Walk(
                 b, [source + (y * self.line + x) for y in range(height) for x in range(width)], lanes
             )
-            writes = Walk(b, [target + i * self.tile for i in range(height * width)], lanes)
+            writes = Walk(b, [target + i * self.tile for i in range(self.features)], lanes)
             with b.loop(_VECTORS):
                 window = reads.load()
-                columns = [mix(b, height, window[x::width]) for x in range(width)]
-                writes.store(
-                    [each for row in zip(*columns, strict=True) for each in mix(b, width, list(row))]
-                )
+                columns = [mix(b, down, window[x::width]) for x in range(width)]
+                own = [each for row in zip(*columns, strict=True) for each in mix(b, across, list(row))]
+                writes.store(own + mix(b, self.conv.dct_centres, own))
 
         def emit(b: Builder, strip: Strip, unit: Expr) -> None:
             own = strip.scratch + responses + (unit * self.responses if together else 0)
             with b.loop(self.conv.in_channels) as channel:
                 source = strip.scratch + inputs + (channel * plane + unit * self.tile)
-                respond(b, source, own + channel * height * width * self.tile)
+                respond(b, source, own + channel * self.features * self.tile)
             b.fence()
             counts = b.pointer(strip.weights.address, "int32")
             pairs = Walk(b, [counts + self.out_pitch, counts + self.out_pitch + 1], 2)
@@ -170,8 +183,9 @@ class Frequency(ConvStage):
         if self.in_bytes(self.responses) > self.core.l1_bytes:
             loads *= lanes // 4  # from L2, a wide vector takes as long as the NEON vectors that it holds
         spills = 1.8 if self.core.isa == "armv7" else 1  # a window and the constants overflow its registers
+        mixing = height * width * (height + width + 2.5) + 2 * np.count_nonzero(self.conv.dct_centres)
         counts: dict[Family, float] = {
-            "transform": tiles * self.responses / lanes * (height + width + 2.5) * spills,
+            "transform": tiles * self.conv.in_channels * _VECTORS * mixing * spills,
             "multiply_add": tiles * self.nonzeros * _VECTORS,
             "window": tiles * (self.nonzeros * (loads + 7) + self.out_pitch * 28),
         }

@@ -26,10 +26,12 @@ from edgepack.kernels.portable_tile import portable_cycles, portable_tile
 from edgepack.kernels.tile import (
     FLOATS,
     LONG,
+    NUMBERS,
     QUADS,
     WIDENING,
     Scheme,
     Tile,
+    as_words,
     narrow_run,
     scheme_of,
     weight_vectors,
@@ -117,10 +119,9 @@ class Gemm:
         (count, _, columns), tile = matrices.shape, self.tile
         if missing := self.vectors * self.lanes - columns:
             matrices = np.pad(matrices, ((0, 0), (0, 0), (0, missing)))
-        by_run = matrices.astype(self.weight_dtype.word, copy=False).reshape(
-            count, tile.runs, -1, columns + missing
-        )
-        assert tile.narrow == 1 or min(map(narrow_run, by_run)) >= tile.narrow, "a 16-bit sum could overflow"
+        by_run = as_words(matrices, self.weight_dtype).reshape(count, tile.runs, -1, columns + missing)
+        is_safe = tile.narrow == 1 or by_run.dtype == NUMBERS or min(map(narrow_run, by_run)) >= tile.narrow
+        assert is_safe, "a 16-bit sum could overflow"
         steps = weight_vectors(self.scheme, self.lanes, by_run)
         panels = np.split(steps, range(tile.vectors, self.vectors, tile.vectors), axis=2)
         return np.concatenate([panel.reshape(count, -1) for panel in panels], axis=1)

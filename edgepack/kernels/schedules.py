@@ -72,7 +72,9 @@ class Chain:
     @property
     def ordinary(self) -> "Chain":
         """With nothing known of its weights, as it is tuned."""
-        return Chain(self.batch, tuple(replace(conv, dct_nonzeros=None) for conv in self.convs))
+        return Chain(
+            self.batch, tuple(replace(conv, dct_nonzeros=None, dct_centres=()) for conv in self.convs)
+        )
 
 
 class Algorithm(NamedTuple):

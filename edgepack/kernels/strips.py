@@ -8,6 +8,7 @@ Threads either take whole strips, each with its own scratch, or, when the strips
 go through them together, pass by pass.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -70,6 +71,8 @@ class Conv:
     """Products of its int8 weights that 16 bits can hold, as `direct.with_narrow_run` proves."""
     dct_nonzeros: int | None = field(default=None, repr=False)
     """Of the filters' DCT coefficients, if few. It changes a kernel's cost, and not its code."""
+    dct_centres: tuple[tuple[float, ...], ...] = ()
+    """The coefficients of each centre that those filters share. A kernel's centre counts as a non-zero."""
 
     @property
     def weight_dtype(self) -> DType:
@@ -233,7 +236,15 @@ class ConvStage(Stage):
 
     @abstractmethod
     def pack(self, weight: np.ndarray) -> np.ndarray:
-        """From PyTorch's `[out, in / groups, height, width]`; for shared filters, one group's."""
+        """From PyTorch's `[out, in / groups, height, width]`; for shared filters, one group's.
+
+        Given the weights' `NUMBERS`, from 1, it gives the numbers of the values that `spread` makes of them.
+        """
+
+    @property
+    def spread(self) -> np.ndarray:
+        """`[values, taps]`: what is stored of each kernel."""
+        return np.eye(math.prod(self.window.kernel))
 
     @property
     def packing(self) -> tuple[object, ...]:

@@ -19,6 +19,12 @@ _WITH_DOT = ("cortex-a55", "cortex-a510", "cortex-a520", "cortex-a75")
 """Beside the A76 and the cores like it."""
 
 BYTE_STEPS = 255 // 8
+NUMBERS = np.dtype(np.int32)
+"""The type of stand-ins for weights: packing them shows where each weight goes."""
+
+
+def as_words(array: np.ndarray, dtype: DType) -> np.ndarray:
+    return array if array.dtype == NUMBERS else array.astype(dtype.word, copy=False)
 
 
 @dataclass(frozen=True)
@@ -165,6 +171,8 @@ def weight_vectors(scheme: Scheme, lanes: int, weights: np.ndarray) -> np.ndarra
     steps = padded.reshape(count * runs, -1).take(places, axis=1).reshape(count, -1, vectors, len(columns))
     if not scheme.lead:
         return steps
+    if weights.dtype == NUMBERS:
+        return np.pad(steps, ((0, 0), (1, 0), (0, 0), (0, 0)))
     starts = np.ascontiguousarray(-128 * weights.sum(axis=(1, 2), dtype=np.int32))
     return np.concatenate([starts.view(weights.dtype).reshape(count, 1, vectors, -1), steps], axis=1)
 

@@ -34,7 +34,7 @@ from edgepack.kernels.direct import Direct
 from edgepack.kernels.gemm import emit_tile
 from edgepack.kernels.strip_work import Disorder
 from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Strip
-from edgepack.kernels.tile import Tile
+from edgepack.kernels.tile import NUMBERS, Tile, as_words
 from edgepack.kernels.tile_writer import UNROLL
 from edgepack.kernels.winograd_plan import Layout, Plan, transforms
 from edgepack.kernels.winograd_transforms import (
@@ -131,14 +131,22 @@ class Winograd(ConvStage):
         plan = self.plan
         whole = replace(plan.gemm, tile=replace(plan.gemm.tile, run=plan.column_words))
         matrices = self._filters(weight).reshape(plan.groups, plan.column_words, -1)
-        return whole.pack(matrices).astype(self.weight_dtype.word, copy=False)
+        return as_words(whole.pack(matrices), self.weight_dtype)
 
     def _filters(self, weight: np.ndarray) -> np.ndarray:
         """For each group, in the order of use, with the output channels last."""
         plan = self.plan
         grouped = weight.reshape(plan.groups, -1, plan.depth, plan.taps).transpose(0, 3, 2, 1)
-        g = np.kron(plan.down.filter_matrix, plan.across.filter_matrix)
-        return g @ grouped.reshape(plan.groups, plan.taps, -1).astype(np.float64)
+        grouped = grouped.reshape(plan.groups, plan.taps, -1)
+        if weight.dtype == NUMBERS:
+            first = grouped[:, :1] // plan.taps * plan.positions
+            return (first + np.arange(1, plan.positions + 1, dtype=NUMBERS)[:, None]) * (grouped[:, :1] > 0)
+        return self.spread @ grouped.astype(np.float64)
+
+    @property
+    def spread(self) -> np.ndarray:
+        plan = self.plan
+        return super().spread if self.compact else np.kron(plan.down.filter_matrix, plan.across.filter_matrix)
 
     def _shares(self, together: bool) -> int:
         plan = self.plan

@@ -19,7 +19,6 @@ from edgepack.methods.context import Context, Outcome
 from edgepack.methods.layers import Budget
 from edgepack.methods.plan import Plan
 from edgepack.methods.registry import Method, find_method
-from edgepack.models.epk import remembered_coding
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import is_untrained
 from edgepack.models.sources import ModelSource, ShapeSource, open_model
@@ -165,7 +164,7 @@ def _check_order(model: Model, method: Method) -> None:
     """Shapes change first, then the precision, and packing comes last."""
     if method.packs:
         return
-    if remembered_coding(model.module, model.graph):
+    if model.graph.packed:
         raise EdgepackError(
             f"{model.name} is DCT-packed, and --method {method.name} would undo that; "
             "apply it to the unpacked model, and pack last"

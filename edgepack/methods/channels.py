@@ -106,7 +106,9 @@ class Channels:
                     attrs = attrs | {"groups": int(mask.sum())}
             nodes.append(replace(node, attrs=attrs))
         keys = {node.layer: node.tensors["weight"] for node in graph.nodes if node.op == "binary_conv2d"}
-        latents = {name: sliced(keys[name], w) for name, w in latent_weights(model.module).items() if name in keys}
+        latents = {
+            name: sliced(keys[name], w) for name, w in latent_weights(model.module).items() if name in keys
+        }
         return rebuilt(model, replace(graph, nodes=nodes, shapes=shapes, tensors=tensors), latents)
 
 

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-MAX_LEVEL = 1 << 15
-"""Huffman coding makes a rare large level cheap, so the clip is only a bound on the alphabet."""
+from edgepack.graph.packed import MAX_LEVEL
 
 _BLOCK = 64
 

@@ -4,8 +4,7 @@ import hashlib
 import json
 import struct
 import zlib
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from functools import partial
 from io import BufferedReader
 from math import prod
@@ -20,9 +19,9 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
 from torch import Tensor, nn
 
 from edgepack.formats.preprocessing import Preprocessing
+from edgepack.graph import packed as dct
 from edgepack.graph.graph import Graph, Node, Shape
 from edgepack.graph.integer_form import is_quantised
-from edgepack.graph.runs import nearest_within_runs
 from edgepack.graph.stored import check_stored
 from edgepack.graph.vocabulary import (
     MAX_AXES,
@@ -37,7 +36,15 @@ from edgepack.graph.vocabulary import (
 from edgepack.graph.writer import MAX_NODES
 from edgepack.importers.capture import capture
 from edgepack.models import latents
-from edgepack.models import packed as dct
+from edgepack.models.coding import (
+    DCT,
+    DCT_INT8,
+    Coded,
+    remember_coding,
+    remembered_coding,
+    remembered_count,
+    with_packing,
+)
 from edgepack.models.model import Model
 from edgepack.models.rebuild import model_from_graph
 from edgepack.util.dtype import BIT, FLOAT32, DType
@@ -52,15 +59,6 @@ MAGIC = b"\x89EPK\r\n\x1a\n"
 HEADER = struct.Struct("<8sIIQ32s")
 """Magic, version, manifest bytes, payload bytes, and the SHA-256 of all that follows."""
 MAX_MANIFEST_BYTES = 16 << 20
-_CODING = "_edgepack_coding"
-
-
-@dataclass(frozen=True)
-class Coded:
-    """A tensor as it is stored: the name of its encoding, and the arrays that its decoder reads."""
-
-    encoding: str
-    streams: list[Tensor]
 
 
 def _decode_plain(name: str, streams: list[Tensor], shape: Shape) -> Tensor:
@@ -90,8 +88,8 @@ DECODERS: dict[str, Callable[[list[Tensor], Shape], Tensor]] = {
     **{name: partial(_decode_plain, name) for name in _PLAIN},
     "bits": _decode_bits,
     "latent": _decode_latent,
-    "dct": dct.decode,
-    "dct-int8": lambda streams, shape: nearest_within_runs(dct.decode(streams, shape))[0],
+    DCT: dct.decode,
+    DCT_INT8: dct.decode_levels,
 }
 """A decoder raises `Unsupported` for streams that do not make a tensor of the given shape."""
 
@@ -100,22 +98,6 @@ def _encode(tensor: Tensor) -> Coded:
     if DType.of(tensor.dtype) == BIT:
         return Coded("bits", [torch.from_numpy(np.packbits(tensor.numpy(), axis=None, bitorder="little"))])
     return Coded(DType.of(tensor.dtype).name, [tensor])
-
-
-def _digest(tensor: Tensor) -> str:
-    return f"{list(tensor.shape)} {hashlib.sha256(tensor.contiguous().numpy().data).hexdigest()}"
-
-
-def remember_coding(module: nn.Module, tensors: Iterable[tuple[Tensor, Coded]]) -> None:
-    """Let the module carry these streams, to be saved in place of any tensor that still has their values."""
-    vars(module)[_CODING] = {_digest(tensor): (coded.encoding, coded.streams) for tensor, coded in tensors}
-
-
-def remembered_coding(module: nn.Module, graph: Graph) -> dict[str, Coded]:
-    """By key, for those of the graph's tensors that have not changed since."""
-    known = vars(module).get(_CODING)
-    found = {key: known.get(_digest(tensor)) for key, tensor in graph.tensors.items()} if known else {}
-    return {key: Coded(*stored) for key, stored in found.items() if stored}
 
 
 _Name = Annotated[str, Field(max_length=1024)]
@@ -177,7 +159,7 @@ def write_current(model: Model, path: StrPath, keep_latents: bool = False) -> No
     graph = capture(model.module, model.input_shapes)
     coded = remembered_coding(model.module, graph)
     write(model, graph, path, coded | (_with_latents(model.module, graph) if keep_latents else {}))
-    if (changed := len(vars(model.module).get(_CODING, ())) - len(coded)) > 0:
+    if (changed := remembered_count(model.module) - len(coded)) > 0:
         note(f"{changed} packed tensor(s) changed and are saved as float32; --method dct packs them again.")
 
 
@@ -236,12 +218,15 @@ def read(path: Path) -> Model:
             graph = _check_structure(manifest)
             coded = _decode_tensors(manifest, file.read(), graph, path)
         model = model_from_graph(graph, manifest.name, manifest.random_weights, manifest.preprocessing)
-        if sizes := {key: coded.pop(key).streams[1] for key in list(coded) if coded[key].encoding == "latent"}:
+        if sizes := {
+            key: coded.pop(key).streams[1] for key in list(coded) if coded[key].encoding == "latent"
+        }:
             pairs = zip(_binary_keys(model.graph), _binary_keys(graph).values(), strict=False)
             found = {n: latents.from_magnitudes(graph.tensors[k], sizes[k]) for n, k in pairs if k in sizes}
             latents.restore(model.module, found)
         if coded:
             remember_coding(model.module, ((graph.tensors[key], stored) for key, stored in coded.items()))
+            model.graph = with_packing(model.graph, model.module)
         return model
     except OSError as error:
         raise EdgepackError(f"cannot read {path}: {error.strerror}; check the path") from error

@@ -1,4 +1,4 @@
-"""A binary layer's latent weights, which say how near each sign is to flipping. A graph holds only the signs."""
+"""A binary layer's latent weights, which say how near each sign is to flipping. A graph has only signs."""
 
 from collections.abc import Mapping
 

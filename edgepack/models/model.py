@@ -30,8 +30,9 @@ class Model:
     def graph(self) -> Graph:
         """A snapshot of the module, taken on first use. After changing the module, use `with_module`."""
         from edgepack.importers.capture import capture
+        from edgepack.models.coding import with_packing
 
-        return capture(self.module, self.input_shapes)
+        return with_packing(capture(self.module, self.input_shapes), self.module)
 
     def with_module(self, module: nn.Module, **changes: Any) -> Model:
         """This model around another (or a since trained) module, with any other fields changed."""

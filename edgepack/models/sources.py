@@ -21,6 +21,7 @@ from edgepack.importers.reparametrised import baked, copy_module
 from edgepack.importers.shapes import parse_shapes
 from edgepack.models import epk, foreign, hub, timm_models
 from edgepack.models.checkpoints import load_weights
+from edgepack.models.coding import remember_coding, remembered_coding, with_packing
 from edgepack.models.inputs import LEVELS
 from edgepack.models.misfit import as_far_as_confirmed
 from edgepack.models.model import Model, fingerprint
@@ -119,8 +120,9 @@ def _ended_at(model: Model, outputs: list[str]) -> Model:
     _require_shapes(model)
     graph = capture(model.module, model.input_shapes, outputs)
     ended = model_from_graph(graph, model.name, model.random_weights, model.preprocessing)
-    if coded := epk.remembered_coding(model.module, graph):
-        epk.remember_coding(ended.module, ((graph.tensors[key], stored) for key, stored in coded.items()))
+    if coded := remembered_coding(model.module, graph):
+        remember_coding(ended.module, ((graph.tensors[key], stored) for key, stored in coded.items()))
+        ended.graph = with_packing(ended.graph, ended.module)
     return ended
 
 

@@ -16,15 +16,16 @@ size_t ep_tensor_bytes(const ep_tensor *tensor) {
     return bytes;
 }
 
-/* One block holds the arena, the zeros, the shared scratch and each thread's scratch. */
+/* One block holds the arena, the zeros, the shared scratch, each thread's scratch and the unpacked weights. */
 static bool lay_out(ep_engine *engine) {
     const ep_model *model = engine->model;
     uint64_t zeros_at = aligned(model->arena_bytes);
     uint64_t shared_at = zeros_at + aligned(model->zeros_bytes);
     uint64_t own_at = shared_at + aligned(model->shared_scratch_bytes);
     uint64_t stride = aligned(model->thread_scratch_bytes);
-    uint64_t total = own_at + engine->threads * stride + ALIGNMENT;
-    size_t arg_count = 0;
+    uint64_t unpacked_at = own_at + engine->threads * stride;
+    uint64_t total = unpacked_at + model->unpacked_bytes + ALIGNMENT;
+    size_t arg_count = model->setup ? model->setup->arg_count : 0;
     for (int32_t i = 0; i < model->call_count; i++) arg_count += model->calls[i].arg_count;
 
     /* Fresh pages are aligned and zero, and cost nothing until a kernel touches them. */
@@ -39,11 +40,13 @@ static bool lay_out(ep_engine *engine) {
         errno = ENOMEM;
         return false;
     }
-    unsigned char *spaces[] = {
-        [EP_ARENA] = base, [EP_WEIGHTS] = (unsigned char *)model->weights, [EP_ZEROS] = base + zeros_at};
+    unsigned char *spaces[] = {[EP_ARENA] = base,
+                               [EP_WEIGHTS] = (unsigned char *)model->weights,
+                               [EP_ZEROS] = base + zeros_at,
+                               [EP_UNPACKED] = base + unpacked_at};
     void **next = engine->args;
-    for (int32_t i = 0; i < model->call_count; i++) {
-        const ep_call *call = &model->calls[i];
+    for (int32_t i = 0; i < model->call_count + (model->setup != NULL); i++) {
+        const ep_call *call = i < model->call_count ? &model->calls[i] : model->setup;
         engine->stages[i] = (ep_stage){.kernel = call->kernel,
                                        .args = next,
                                        .scratch = base + (call->shared_scratch ? shared_at : own_at),
@@ -77,7 +80,10 @@ ep_engine *ep_engine_create(const ep_model *model, int threads, bool bind_caller
         threads = usable > 0 && usable < model->threads ? usable : model->threads;
     }
     engine->threads = threads < EP_MAX_THREADS ? threads : EP_MAX_THREADS;
-    if (lay_out(engine) && start_threads(engine, bind_caller)) return engine;
+    if (lay_out(engine) && start_threads(engine, bind_caller)) {
+        if (model->setup) ep_engine_make(engine, model->setup, &engine->stages[model->call_count]);
+        return engine;
+    }
     int error = errno;
     ep_engine_free(engine);
     errno = error;

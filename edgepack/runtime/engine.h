@@ -11,7 +11,7 @@ typedef struct {
     bool has_cluster; /* whether CPUs of the model's part id were found */
     cpu_set_t cpus;   /* those that the threads use */
     unsigned char *arena;
-    ep_stage *stages; /* one for each call, with its addresses worked out */
+    ep_stage *stages; /* one for each call and then the setup, with its addresses worked out */
     ep_pool *pool;    /* NULL with one thread */
     size_t mapped_bytes;
     void **args;
@@ -25,10 +25,9 @@ void ep_engine_free(ep_engine *engine);
 /* One inference. */
 void ep_engine_run(ep_engine *engine);
 
-/* One call of it. Inlined, so that timing or counting call by call adds next to nothing. */
-static inline __attribute__((always_inline)) void ep_engine_call(ep_engine *engine, int32_t index) {
-    const ep_call *call = &engine->model->calls[index];
-    ep_stage *s = &engine->stages[index];
+/* Inlined, so that timing or counting call by call adds next to nothing. */
+static inline __attribute__((always_inline)) void ep_engine_make(ep_engine *engine, const ep_call *call,
+                                                                 ep_stage *s) {
     for (int32_t round = 0; round < call->rounds; round++) {
         for (int32_t stage = 0; stage < call->stage_count; stage++) {
             int32_t tasks = call->tasks[stage];
@@ -41,6 +40,11 @@ static inline __attribute__((always_inline)) void ep_engine_call(ep_engine *engi
             }
         }
     }
+}
+
+/* One call of an inference. */
+static inline __attribute__((always_inline)) void ep_engine_call(ep_engine *engine, int32_t index) {
+    ep_engine_make(engine, &engine->model->calls[index], &engine->stages[index]);
 }
 
 size_t ep_tensor_bytes(const ep_tensor *tensor);

@@ -13,7 +13,8 @@ typedef int32_t (*ep_kernel)(void **args, void *scratch, int32_t round, int32_t 
 enum ep_space {
     EP_ARENA,   /* activations: ep_model.arena_bytes, reused between calls */
     EP_WEIGHTS, /* ep_model.weights, read-only */
-    EP_ZEROS    /* ep_model.zeros_bytes of zeros that nothing writes */
+    EP_ZEROS,   /* ep_model.zeros_bytes of zeros that nothing writes */
+    EP_UNPACKED /* ep_model.unpacked_bytes of weights, which ep_model.setup decodes */
 };
 
 typedef struct {
@@ -89,6 +90,8 @@ typedef struct {
 typedef struct {
     const ep_call *calls;
     int32_t call_count;
+    const ep_call *setup; /* made once before all others, or NULL */
+    size_t unpacked_bytes;
     const ep_tensor *inputs;
     int32_t input_count;
     const ep_tensor *outputs;

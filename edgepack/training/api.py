@@ -22,6 +22,7 @@ from edgepack.training.evaluation import Metric, score
 from edgepack.training.fitness import check_fitness
 from edgepack.training.loop import Extension, fit
 from edgepack.training.losses import Loss
+from edgepack.training.packed import KeptPacked
 from edgepack.training.quantised import Twin, gentler, is_quantised_module
 from edgepack.training.recipe import Recipe
 from edgepack.util.errors import EdgepackError
@@ -119,20 +120,22 @@ def train(
             for_pixels(taught_by)
         if not trust_data:
             check_fitness(taught_by, source.train, labels=False, adapts=True)
-    trained = twin or student.module
+    trained, packed = twin or student.module, KeptPacked.of(student, twin, extension)
     fit(
         trained,
         source.train,
         gentler(recipe) if twin else recipe,
         teacher=taught_by.module if taught_by else None,
         loss=loss,
-        extension=extension,
+        extension=packed or extension,
         from_scratch=from_scratch,
         device=device,
         checkpoint=Path(checkpoint) if checkpoint else None,
         context={"student": weights_digest(trained)} if checkpoint and taught_by else None,
     )
-    if twin:
+    if packed:
+        student.module = packed.finished(student, twin)
+    elif twin:
         student.module = twin.fixed()
     if source.test and process_rank() == 0 and (metric or not loss):
         result = score(student.module, source.test, metric=metric, device=device, title="Scoring")

@@ -4,6 +4,7 @@ The twin rounds its weights and activations on the way forward, and passes gradi
 (Jacob et al., 2018). Weights, their scales and biases train; the grids stay as they are.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from math import inf
 from typing import Any
@@ -15,7 +16,7 @@ from edgepack.graph.factors import run_factor
 from edgepack.graph.forms import form_of
 from edgepack.graph.graph import Graph, Node, Shape
 from edgepack.graph.runs import keeps_runs, runs_of, within_runs
-from edgepack.graph.stored import stored_roles
+from edgepack.graph.stored import Stored, stored_roles
 from edgepack.models.model import Model
 from edgepack.models.rebuild import RebuiltModule, StoredLayer
 from edgepack.nn import BinaryConv2d
@@ -115,10 +116,21 @@ class Twin(RebuiltModule):
                 x = _on_grid(x, *node.attrs["middle"])
         return x
 
+    def _scale_of(self, key: str) -> str:
+        pairs = ((node, role) for node in self._graph.nodes for role in node.tensors)
+        return next(node.tensors[f"{role}_scale"] for node, role in pairs if node.tensors[role] == key)
+
+    def pinned(self, key: str) -> tuple[Tensor, Tensor]:
+        """An int8 tensor's parameter, and what its 1 stands for in each filter, which no longer trains."""
+        scale = self._parts[self._scale_of(key)].requires_grad_(False)
+        return self._parts[key].latent, scale() * HIGH
+
     @torch.no_grad()
-    def fixed(self) -> nn.Module:
-        """The quantised module with the weights that this one has now."""
+    def fixed(self, exact: Mapping[str, Stored] | None = None) -> nn.Module:
+        """The quantised module with the weights that this one has now, but for the `exact` ones."""
         stored = {key: part.stored().contiguous() for key, part in self._parts.items()}
+        for key, own in (exact or {}).items():
+            stored[key], stored[self._scale_of(key)] = own.levels, own.scale
         module = RebuiltModule(replace(self._graph, tensors=self._graph.tensors | stored))
         module.load_state_dict(self.state_dict(), strict=False)
         return module

@@ -10,14 +10,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import edgepack
 from edgepack import EdgepackError
+from edgepack.graph import huffman, packed
 from edgepack.graph.counts import total_macs
+from edgepack.graph.packed import Centres, Packed
 from edgepack.graph.vocabulary import Unsupported
 from edgepack.methods.api import compress_with_plan
 from edgepack.methods.plan import LayerPlan, Plan
 from edgepack.methods.rounding import Feedback, quantise, round_levels
-from edgepack.models import epk, huffman, packed
+from edgepack.models import coding
 from edgepack.models.model import Model
-from edgepack.models.packed import Centres, Packed
 from edgepack.models.sources import open_model
 from edgepack.models.zoo import ZOO
 from edgepack.nn import BinaryConv2d
@@ -199,7 +200,7 @@ def test_packing_comes_after_factorising(first, npz, tmp_path):
     loaded = open_model(tmp_path / "m.epk")
     assert total_macs(loaded.graph) == total_macs(Model.of(small).graph)
     matrices = {key for key, tensor in loaded.graph.tensors.items() if tensor.ndim > 1}
-    assert epk.remembered_coding(loaded.module, loaded.graph).keys() == matrices
+    assert coding.remembered_coding(loaded.module, loaded.graph).keys() == matrices
     with pytest.raises(EdgepackError, match="pack last"):
         edgepack.compress(loaded, params=0.5, **first)
 

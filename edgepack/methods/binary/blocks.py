@@ -125,7 +125,9 @@ class _Blocks:
         if (copies := -(-width // channels)) > 1:
             name = self._add("concat", conv, (name,) * copies, (batch, copies * channels, *out), axis=1)
         if copies * channels > width:
-            name = self._add("slice", conv, (name,), (batch, width, *out), axis=1, start=0, stop=width, step=1)
+            name = self._add(
+                "slice", conv, (name,), (batch, width, *out), axis=1, start=0, stop=width, step=1
+            )
         return name
 
     def _as_prelu(self, node: Node) -> None:

@@ -13,8 +13,8 @@ from edgepack.graph.names import Names
 from edgepack.graph.vocabulary import Trait, having
 from edgepack.methods.binary.blocks import new_norm, with_real_paths
 from edgepack.methods.editing import rebuilt, set_statistics
-from edgepack.models.latents import latent_weights
 from edgepack.methods.layers import Layer
+from edgepack.models.latents import latent_weights
 from edgepack.models.model import Model
 from edgepack.nn.functional import binary_scale
 from edgepack.util.errors import EdgepackError

@@ -16,7 +16,10 @@ class BinaryOptions(Options):
         None, None, "With or without a real shortcut round each layer.", shown="react, or xnor to prune"
     )
     warm_up: float = setting(
-        0.25, "F", "The share of --epochs with real weights.", (lambda x: 0 <= x < 1, "a share from 0 to below 1")
+        0.25,
+        "F",
+        "The share of --epochs with real weights.",
+        (lambda x: 0 <= x < 1, "a share from 0 to below 1"),
     )
     prune: float | None = setting(
         None,

@@ -57,7 +57,9 @@ def bottom_up(runs: Runs, model: Model, whole: Collection[str], removals: Remova
         note(f"{group}: keeping {len(group.channels) - count} of {len(group.channels)}")
         if count:
             model = channels.cut(model, without(channels, {layers: count}, merit))
-            model = runs.retrain(model, layers, options.retrain_epochs * (1 - options.settle), stage, unpruned)
+            model = runs.retrain(
+                model, layers, options.retrain_epochs * (1 - options.settle), stage, unpruned
+            )
             channels, saved = Channels(model.graph, whole), saved + options.retrain_epochs * options.settle
     return runs.settle(model, saved)
 

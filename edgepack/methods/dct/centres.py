@@ -9,8 +9,8 @@ import torch
 from scipy.cluster.vq import kmeans2, vq
 from torch import Tensor
 
+from edgepack.graph.packed import Centres, kernel_of, resized
 from edgepack.methods.dct.weights import Weight
-from edgepack.models.packed import Centres, kernel_of, resized
 from edgepack.util.errors import EdgepackError
 
 _MAX_KERNELS = 50_000  # k-means sees a random choice of this many.

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from edgepack.methods.context import Context, Outcome
 from edgepack.methods.dct.centres import cluster
-from edgepack.methods.dct.masking import MaskedTraining
 from edgepack.methods.dct.options import DctOptions
 from edgepack.methods.dct.packer import Packer, require_reachable
 from edgepack.methods.dct.storage import Packing, Storage
+from edgepack.methods.dct.thinning import MaskedTraining, largest
 from edgepack.methods.dct.weights import Weight, find_weights
 from edgepack.methods.plan import NOT_PLANNED, LayerPlan, Plan
 from edgepack.training.devices import from_first_process
@@ -41,12 +41,16 @@ def run(context: Context, options: DctOptions) -> Outcome:
 
     def pack(module: nn.Module, masks: Mapping[Weight, Tensor]) -> tuple[nn.Module, Packing]:
         packer = Packer(storage, options, module, weights, centres, masks)
+        if options.density and not masks and not context.recipe.epochs:
+            packer.masks = {
+                w: largest(r, options.density) for w, r in packer.residuals.items() if w.runs_sparse
+            }
         packing = packer.at_ratio(options.ratio) if options.ratio else packer.at_steps(steps)
         return packer.build(packing), packing
 
     before, (module, packing) = original, pack(original, {})
     if context.recipe.epochs:
-        training = MaskedTraining(packing)
+        training = MaskedTraining(packing, options.density)
         context.finetune(module, training, asdict(options) | {"steps": list(steps.values())})
         before, (module, packing) = module, pack(module, training.masks())
     module = storage.finished(

@@ -15,6 +15,12 @@ class DctOptions(CalibratedOptions):
         None, "R", "How many times smaller the file is than the float32 parameters."
     )
     centres: int = setting(0, "K", "Cluster centres that kernels share.", whole(0, 256))
+    density: float | None = setting(
+        None,
+        "F",
+        "The share of a 3x3 layer's coefficients that may remain.",
+        (lambda x: 0 < x <= 1, "a share above 0 and at most 1, such as 0.03"),
+    )
     shrink: float = setting(
         0.0,
         "F",

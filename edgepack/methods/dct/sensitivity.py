@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from edgepack.graph.packed import dct, kernel_of
 from edgepack.methods.dct.weights import Weight
 from edgepack.methods.moments import Moments, collect_moments, projections
 from edgepack.methods.rounding import Feedback
-from edgepack.models.packed import dct, kernel_of
 from edgepack.training.samples import Samples
 
 

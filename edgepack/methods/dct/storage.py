@@ -1,6 +1,5 @@
 """How packed weights end up in a model and its file: as float32, or in a quantised model as int8 again."""
 
-from collections.abc import Collection
 from dataclasses import replace
 
 import torch
@@ -8,7 +7,8 @@ from torch import nn
 
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.integer_form import is_quantised, with_real_weights
-from edgepack.graph.runs import nearest_within_runs
+from edgepack.graph.packed import Packed
+from edgepack.graph.runs import finest_scales, runs_of
 from edgepack.graph.stored import Stored, stored_roles
 from edgepack.methods.access import arranged_like
 from edgepack.methods.biases import with_corrected_biases
@@ -17,7 +17,7 @@ from edgepack.methods.context import Context
 from edgepack.methods.dct.weights import Weight
 from edgepack.methods.layers import survey
 from edgepack.models import epk
-from edgepack.models.packed import Packed
+from edgepack.models.coding import DCT, DCT_INT8, Coded, remember_coding
 from edgepack.models.rebuild import RebuiltModule
 from edgepack.training.quantised import gentler
 from edgepack.util.errors import EdgepackError
@@ -50,14 +50,14 @@ class Storage:
             + _NAME_BYTES
         )
 
-    def _coded(self, packing: Packing) -> dict[str, epk.Coded]:
+    def _coded(self, packing: Packing) -> dict[str, Coded]:
         """By key in the saved graph."""
-        return {weight.path: epk.Coded("dct", packed.streams()) for weight, packed in packing.items()}
+        return {weight.path: Coded(DCT, packed.streams()) for weight, packed in packing.items()}
 
     def finished(self, module: nn.Module, packing: Packing, before: nn.Module, samples: int) -> nn.Module:
         """From `module`, which is `before` with the decoded weights, one that remembers their streams."""
         coded = self._coded(packing)
-        epk.remember_coding(module, ((p.weight(w.shape), coded[w.path]) for w, p in packing.items()))
+        remember_coding(module, ((p.weight(w.shape), coded[w.path]) for w, p in packing.items()))
         return module
 
 
@@ -106,32 +106,36 @@ class _Quantised(Storage):
         layers = survey(model, [layer.name for layer in context.layers if layer.obstacle == "excluded"])
         self.context = replace(context, model=model, layers=layers, recipe=gentler(context.recipe))
 
-    def _coded(self, packing: Packing) -> dict[str, epk.Coded]:
+    def _coded(self, packing: Packing) -> dict[str, Coded]:
         streams = {weight.path: packed.streams() for weight, packed in packing.items()}
         return {
-            key: epk.Coded("dct-int8" if key in self.scales else "dct", streams[path])
+            key: Coded(DCT_INT8 if key in self.scales else DCT, streams[path])
             for key, path in self.paths.items()
             if path in streams
         }
 
-    def _with_weights_of(self, module: nn.Module, packed: Collection[str] = ()) -> Graph:
+    def _with_weights_of(self, module: nn.Module, packing: Packing) -> Graph:
         graph, state = self.saved.graph.copy(), module.state_dict()
+        by_path = {weight.path: packed for weight, packed in packing.items()}
         for key, path in self.paths.items():
             real, scale = state[path].clone(memory_format=torch.contiguous_format), self.scales.get(key)
             if not scale:
                 graph.tensors[key] = real
-            elif key in packed or not torch.equal(
-                real, Stored(graph.tensors[key], graph.tensors[scale]).real
-            ):
-                graph.tensors[key], graph.tensors[scale] = nearest_within_runs(real)
+                continue
+            stored = Stored(graph.tensors[key], graph.tensors[scale])
+            if path in by_path:
+                stored = by_path[path].quantised(real.shape)
+            elif not torch.equal(real, stored.real):
+                stored = Stored.nearest(real, finest_scales(real, runs_of(real.shape)))
+            graph.tensors[key], graph.tensors[scale] = stored.by_role("").values()
         return graph
 
     def finished(self, module: nn.Module, packing: Packing, before: nn.Module, samples: int) -> nn.Module:
         coded, self.outer.trainings = self._coded(packing), self.context.trainings
-        graph = self._with_weights_of(module, coded)
+        graph = self._with_weights_of(module, packing)
         if samples:  # Folding left no batch norms to recalibrate. A new bias would make the file larger.
             inputs = Calibration.of(graph, self.context.search_samples.first(samples))
-            graph = with_corrected_biases(graph, self._with_weights_of(before), inputs, add=False)
+            graph = with_corrected_biases(graph, self._with_weights_of(before, {}), inputs, add=False)
         result = arranged_like(self.saved, RebuiltModule(graph))
-        epk.remember_coding(result, ((graph.tensors[key], each) for key, each in coded.items()))
+        remember_coding(result, ((graph.tensors[key], each) for key, each in coded.items()))
         return result

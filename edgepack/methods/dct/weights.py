@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from edgepack.graph.graph import Shape
+from edgepack.graph.packed import SPARSE_SIDE, dct, kernel_of
 from edgepack.methods.layers import Layer
 from edgepack.models.model import Model
-from edgepack.models.packed import dct, kernel_of
 from edgepack.util.errors import EdgepackError
 
 _ROLES = ("weight", "first", "second", "basis", "coefficients")
@@ -26,6 +26,17 @@ class Weight:
     """In the graph, where every convolution has two spatial axes."""
     owner: str | None
     """The plain Conv2d or Linear that alone applies it, if there is one."""
+
+    @property
+    def runs_sparse(self) -> bool:
+        """Whether the frequency-domain kernel takes its layer."""
+        node = self.layer.nodes[0]
+        plain = node.op == "conv2d" and {
+            node.attrs["groups"],
+            *node.attrs["stride"],
+            *node.attrs["dilation"],
+        } == {1}
+        return plain and 1 < max(self.shape[2:]) <= SPARSE_SIDE and not self.layer.reads_input
 
     def kernels(self, tensor: Tensor) -> Tensor:
         return tensor.reshape(self.shape[0], -1, *kernel_of(self.shape))

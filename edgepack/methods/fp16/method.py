@@ -22,9 +22,9 @@ from edgepack.methods.access import arranged_like
 from edgepack.methods.calibration import Calibration
 from edgepack.methods.context import Context, Outcome
 from edgepack.methods.editing import rebuilt
-from edgepack.models.latents import latent_weights
 from edgepack.methods.options import CalibratedOptions
 from edgepack.methods.plan import LayerPlan
+from edgepack.models.latents import latent_weights
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import step
 

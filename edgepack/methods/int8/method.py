@@ -14,13 +14,13 @@ from edgepack.graph.subpixel import can_be_ordinary, without_transposed
 from edgepack.methods.access import arranged_like
 from edgepack.methods.context import Context, Outcome
 from edgepack.methods.editing import rebuilt
-from edgepack.models.latents import latent_weights
 from edgepack.methods.int8.activations import tabled_by
 from edgepack.methods.int8.choosing import within
 from edgepack.methods.int8.options import CLASSIFIER_ERROR, OTHER_ERROR, Int8Options
 from edgepack.methods.int8.quantiser import Choice, Draft, Quantiser
 from edgepack.methods.layers import Layer
 from edgepack.methods.plan import LayerPlan, Plan
+from edgepack.models.latents import latent_weights
 from edgepack.models.preprocessing import is_untrained
 from edgepack.training.devices import from_first_process
 from edgepack.training.losses import is_class_scores

@@ -1,6 +1,8 @@
 """Weights as quantised DCT coefficients: the transform, and the stream that an .epk stores for them."""
 
+import hashlib
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from io import BytesIO
 from math import pi, prod
@@ -10,12 +12,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from edgepack.graph.graph import Shape
+from edgepack.graph import huffman
+from edgepack.graph.graph import Graph, Shape
+from edgepack.graph.runs import finest_scales, runs_of
+from edgepack.graph.stored import Stored
 from edgepack.graph.vocabulary import require
-from edgepack.models import huffman
+from edgepack.nn.integer import HIGH
 
 MAX_KERNEL_SIDE = 256
 MAX_CENTRES = 256
+MAX_LEVEL = 1 << 15
+"""Huffman coding makes a rare large level cheap, so this is only a bound on the alphabet."""
+SPARSE_SIDE = 5
+"""The longest that the frequency-domain kernel takes."""
 _SCALES = struct.Struct("<ff")
 
 
@@ -50,6 +59,19 @@ def resized(coefficients: Tensor, size: tuple[int, int]) -> Tensor:
     return F.pad(coefficients, (0, size[1] - width, 0, size[0] - height))
 
 
+def _in_order(coefficients: Tensor, basis: Tensor, start: Tensor | None = None) -> Tensor:
+    """`start + coefficients @ basis`, a term at a time, so that every machine gives the same bits."""
+    total = torch.zeros_like(coefficients) if start is None else start
+    for index, row in enumerate(basis):
+        total += coefficients[..., index, None] * row
+    return total
+
+
+def gains_of(scale: Tensor) -> Tensor:
+    """From real weights to int8 levels."""
+    return (1 / scale).nan_to_num(0, 0, 0)
+
+
 @dataclass(frozen=True)
 class Centres:
     """What a tensor's coefficients are residuals from."""
@@ -77,6 +99,36 @@ class Packed:
             coefficients += self.centres.coefficients(kernel_of(shape))
         return inverse_dct(coefficients).reshape(shape).contiguous()
 
+    @property
+    def kernel(self) -> tuple[int, int]:
+        return self.levels.shape[2], self.levels.shape[3]
+
+    @property
+    def basis(self) -> Tensor:
+        """`[coefficients, taps]`: the kernel that each coefficient stands for."""
+        basis = torch.kron(*map(dct_matrix, self.kernel))
+        return torch.where(basis.abs() < 1e-12, 0, basis).float()
+
+    @property
+    def centre_kernels(self) -> Tensor | None:
+        """`[K, taps]`."""
+        if not self.centres:
+            return None
+        return _in_order(resized(self.centres.table, self.kernel).flatten(1) * self.centres.scale, self.basis)
+
+    def quantised(self, shape: Shape) -> Stored:
+        """As int8, with the finest scales that keep the runs. `runtime/unpack.c` rounds just as this does."""
+        kernels = self.centre_kernels
+        start = kernels[self.centres.indices] if self.centres and kernels is not None else None
+        real = _in_order(self.levels.flatten(2).float() * self.step, self.basis, start).flatten(1)
+        scale = (real.abs().amax(1) / HIGH).maximum(finest_scales(real, runs_of(shape)))
+        return Stored((real * gains_of(scale)[:, None]).round().to(torch.int8).view(shape), scale)
+
+    @classmethod
+    def read(cls, streams: Sequence[Tensor], shape: Shape) -> "Packed":
+        """Raises `Unsupported` for streams that make no tensor of this shape."""
+        return _read(streams, shape)
+
     def streams(self) -> list[Tensor]:
         """The levels as CSR with a row an output: non-zeros a row, the zeros before each, their values."""
         matrix = self.levels.flatten(1).numpy()
@@ -92,7 +144,34 @@ class Packed:
         return [content, self.centres.table] if self.centres else [content]
 
 
+def content_of(array: np.ndarray) -> str:
+    """A digest of its values, whatever its shape."""
+    return hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()
+
+
+def packed_form(graph: Graph, weight: np.ndarray) -> Packed | None:
+    """If these are the very values of one of the graph's packed tensors."""
+    found = graph.packed.get(content_of(weight)) if graph.packed else None
+    return (
+        found()
+        if found and (len(found().levels), found().kernel) == (len(weight), kernel_of(weight.shape))
+        else None
+    )
+
+
 def decode(streams: list[Tensor], shape: Shape) -> Tensor:
+    weight = Packed.read(streams, shape).weight(shape)
+    require(bool(weight.isfinite().all()), "it decodes to NaN or infinity")
+    return weight
+
+
+def decode_levels(streams: list[Tensor], shape: Shape) -> Tensor:
+    stored = Packed.read(streams, shape).quantised(shape)
+    require(bool(stored.real.isfinite().all()), "it decodes to NaN or infinity")
+    return stored.levels
+
+
+def _read(streams: Sequence[Tensor], shape: Shape) -> Packed:
     kinds = [(stream.dtype, stream.ndim) for stream in streams]
     expected = [(torch.uint8, 1), (torch.float32, 3)]
     require(kinds in (expected[:1], expected) and len(shape) > 1, "its streams are not those of DCT packing")
@@ -118,6 +197,4 @@ def decode(streams: list[Tensor], shape: Shape) -> Tensor:
         require(table.numel() > 0, "its centres are empty")
         centres = Centres(table, indices, scale)
     require(not stream.read(1), "its coded data goes on after its end")
-    weight = Packed(levels, step, centres).weight(shape)
-    require(bool(weight.isfinite().all()), "it decodes to NaN or infinity")
-    return weight
+    return Packed(levels, step, centres)

@@ -1,0 +1,121 @@
+"""Training a DCT-packed model so that it stays packed: on its steps, its centres and its zeros."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from edgepack.graph.graph import Shape
+from edgepack.graph.packed import MAX_LEVEL, Packed, packed_form
+from edgepack.models.coding import DCT, DCT_INT8, Coded, remember_coding, remembered_count
+from edgepack.models.model import Model
+from edgepack.training.loop import Extension
+from edgepack.training.quantised import Twin
+
+
+class Mask(nn.Module):
+    """Which of a tensor's coefficients are kept, and the centres that they are residuals from."""
+
+    kept: Tensor
+    centres: Tensor
+    transform: Tensor
+
+    def __init__(self, packed: Packed) -> None:
+        super().__init__()
+        centres = packed.centres.coefficients(packed.kernel).flatten(2) if packed.centres else torch.zeros(())
+        self.register_buffer("kept", packed.levels.flatten(2) != 0)
+        self.register_buffer("centres", centres)
+        self.register_buffer("transform", packed.basis.T.contiguous())
+
+    def spectrum(self, tensor: Tensor) -> Tensor:
+        return tensor.reshape(self.kept.shape) @ self.transform
+
+    def spatial(self, coefficients: Tensor, shape: Shape) -> Tensor:
+        return (coefficients @ self.transform.T).view(shape)
+
+    def project(self, tensor: Tensor, dropped: Tensor | float) -> Tensor:
+        """With each dropped coefficient set to `dropped`."""
+        return self.spatial(torch.where(self.kept, self.spectrum(tensor), dropped), tensor.shape)
+
+
+class _Rounded(Mask):
+    """The optimiser's steps add up in unrounded levels, and the parameter is their rounding."""
+
+    latent: Tensor
+    unit: Tensor
+
+    def __init__(self, packed: Packed, unit: Tensor) -> None:
+        """`unit` is what the parameter's 1 stands for, in each filter."""
+        super().__init__(packed)
+        self.packed = packed
+        self.register_buffer("latent", packed.levels.flatten(2).float())
+        self.register_buffer("unit", unit.reshape(-1, 1, 1).clamp(min=1e-30))
+
+    def _coefficients(self) -> Tensor:
+        return (self.latent.round() * self.packed.step + self.centres) / self.unit
+
+    def follow(self, parameter: Tensor) -> None:
+        moved = (self.spectrum(parameter) - self._coefficients()) * self.unit / self.packed.step
+        self.latent.add_(moved * self.kept).clamp_(-MAX_LEVEL, MAX_LEVEL)
+        parameter.copy_(self.spatial(self._coefficients(), parameter.shape))
+
+    def result(self) -> Packed:
+        return replace(self.packed, levels=self.latent.round().int().view(self.packed.levels.shape))
+
+
+class KeptPacked(Extension):
+    """Beside whatever the `inner` extension does."""
+
+    def __init__(
+        self, parameters: Mapping[str, Tensor], parts: Mapping[str, _Rounded], inner: Extension
+    ) -> None:
+        super().__init__()
+        self.tensors, self.by_key, self.inner = parameters, parts, inner
+        self.parts = nn.ModuleList(parts.values())
+
+    @classmethod
+    def of(cls, model: Model, twin: Twin | None, inner: Extension | None) -> "KeptPacked | None":
+        """None for a model that is not packed. A quantised one trains as its `twin`."""
+        if not remembered_count(model.module):
+            return None
+        graph, parameters, parts = model.graph, dict[str, Tensor](), {}
+        own = dict((twin or model.module).named_parameters(remove_duplicate=False))
+        for key, tensor in graph.tensors.items():
+            if not (packed := packed_form(graph, tensor.numpy())):
+                continue
+            if twin and tensor.dtype == torch.int8:
+                parameters[key], unit = twin.pinned(key)
+                parts[key] = _Rounded(packed, unit)
+            elif key in own:
+                parameters[key], parts[key] = own[key], _Rounded(packed, torch.ones(1))
+        return cls(parameters, parts, inner or Extension()) if parts else None
+
+    def parameter_groups(self, module: nn.Module) -> list[dict[str, Any]]:
+        return self.inner.parameter_groups(module)
+
+    def loss(self, module: nn.Module, inputs: Tensor, outputs: Any) -> Tensor | float:
+        return self.inner.loss(module, inputs, outputs)
+
+    def after_step(self, module: nn.Module, step: int, total_steps: int) -> None:
+        self.inner.after_step(module, step, total_steps)
+        for key, part in self.by_key.items():
+            part.follow(self.tensors[key])
+
+    @torch.no_grad()
+    def finished(self, model: Model, twin: Twin | None) -> nn.Module:
+        """The trained module, with exactly the weights of the streams that it carries."""
+        coded, exact = [], {}
+        for key, part in self.by_key.items():
+            packed, old = part.result(), model.graph.tensors[key]
+            if old.dtype == torch.int8:
+                exact[key] = packed.quantised(old.shape)
+                coded.append((exact[key].levels, Coded(DCT_INT8, packed.streams())))
+            else:
+                weight = packed.weight(old.shape)
+                self.tensors[key].copy_(weight.view(self.tensors[key].shape))
+                coded.append((weight, Coded(DCT, packed.streams())))
+        module = twin.fixed(exact) if twin else model.module
+        remember_coding(module, coded)
+        return module
