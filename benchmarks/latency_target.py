@@ -17,7 +17,6 @@ from pathlib import Path
 from benchmarks.tables import markdown
 from edgepack.boards.select import runner_here
 from edgepack.compression import compress_with_plan
-from edgepack.compression.latency_budget import with_choices
 from edgepack.deployment.build import build
 from edgepack.deployment.trial import Trial
 from edgepack.graph.counts import total_macs
@@ -28,6 +27,7 @@ from edgepack.methods.driver import Driver
 from edgepack.methods.layers import Budget, macs, survey
 from edgepack.methods.lowrank.method import LowRank
 from edgepack.methods.lowrank.options import LowRankOptions
+from edgepack.methods.variants import with_choices
 from edgepack.models.inputs import read_inputs
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model

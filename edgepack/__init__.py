@@ -9,6 +9,7 @@ from edgepack.util.errors import EdgepackError
 _HOMES = {
     "load": "edgepack.models.sources",
     "save": "edgepack.models.sources",
+    "optimize": "edgepack.optimizing",
     "compress": "edgepack.compression",
     "train": "edgepack.training.api",
     "evaluate": "edgepack.deployment.evaluate",

@@ -16,6 +16,7 @@ from edgepack.util.progress import note
 
 # Each command's "module:function" in this package, in the order of `--help`.
 _COMMANDS = {
+    "optimize": "optimize:optimize",
     "deploy": "deploy:deploy",
     "build": "build:build",
     "compress": "compress:compress",

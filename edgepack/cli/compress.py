@@ -19,9 +19,7 @@ def compress(
     *,
     output: shared.OutputOption,
     method: Annotated[str, Option(metavar="NAME", help=f"{either(METHODS)}.")] = "lowrank",
-    exclude: Annotated[
-        list[str] | None, Option(metavar="LAYER", help="Leave a layer, a block or a glob alone. Repeatable.")
-    ] = None,
+    exclude: shared.ExcludeOption = None,
     save_plan: Annotated[Path | None, Option(metavar="FILE", help="Write the plan as JSON, to edit.")] = None,
     device: shared.DeviceOption = None,
     as_json: JsonOption = False,

@@ -25,6 +25,9 @@ TrustDataOption = Annotated[
 OutputOption = Annotated[
     Path, Option("--output", "-o", metavar="OUT.epk", help="The file to write.", show_default=False)
 ]
+ExcludeOption = Annotated[
+    list[str] | None, Option(metavar="LAYER", help="Leave a layer, a block or a glob alone. Repeatable.")
+]
 DeviceOption = Annotated[
     str | None, Option(metavar="NAME", help="cpu, cuda, cuda:1, ... By default a GPU if any.")
 ]

@@ -14,7 +14,7 @@ from edgepack.compiler.steps import Constant, Step
 from edgepack.compiler.tuning import Tuning
 from edgepack.compiler.unpacking import Recipe, recipe_for
 from edgepack.compiler.values import Values
-from edgepack.graph.forms import Factor, form_of
+from edgepack.graph.forms import Factor, Form, form_of
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.packed import Packed, gains_of, packed_form
 from edgepack.graph.window import Window
@@ -29,9 +29,12 @@ from edgepack.kernels.schedules import Chain, choose_kernel, followed_by
 from edgepack.kernels.strips import SUM_BITS, Conv, ConvStage
 from edgepack.kernels.tile import NUMBERS, has_halves
 from edgepack.kernels.winograd_transforms import sum_bits
-from edgepack.nn.integer import IntegerConv, IntegerLayer, Rounding
+from edgepack.nn.integer import IntegerConv, IntegerLayer, Requantisation, Rounding
 from edgepack.util.digests import array_digest
 from edgepack.util.dtype import FLOAT16, FLOAT32, INT8, DType
+
+_TYPICAL_LEVEL = 24
+"""Weights of this size allow the runs that `--method int8` keeps, and no longer ones."""
 
 
 @dataclass(frozen=True)
@@ -216,13 +219,23 @@ def _chain(core: Core, batch: int, factors: list[Filters], pitch: int, residual:
     return Chain(batch, tuple(convs))
 
 
-def chain_of(graph: Graph, node: Node, core: Core, residual: bool, activation: Activation | None) -> Chain:
-    """The chain that one layer becomes among images."""
-    *leading, last = _aligned(_factors(graph, node), core)
-    factors = [*leading, replace(last, activation=activation)]
-    return _chain(
-        core, form_of(graph, node).batch, factors, core.padded(factors[0].in_channels, last.dtype), residual
-    )
+def _blank(factor: Factor, dtype: DType) -> Filters:
+    shared = "blank" if factor.shared else None
+    if dtype != INT8:
+        return Filters(
+            factor.window, np.broadcast_to(np.float32(0), factor.shape), None, factor.groups, shared
+        )
+    weight = np.broadcast_to(np.int8(_TYPICAL_LEVEL), factor.shape)
+    zeros = np.zeros(factor.out_channels, np.int32)
+    integer = IntegerConv(weight, 0, Requantisation(zeros[:1], zeros[:1], Rounding()), groups=factor.groups)
+    return Filters(factor.window, weight, zeros, factor.groups, shared, zeros, integer=integer)
+
+
+def blank_chain(form: Form, core: Core, dtype: DType, residual: bool, activation: Activation | None) -> Chain:
+    """The chain that a layer of ordinary weights becomes among images."""
+    *leading, last = _aligned([_blank(factor, dtype) for factor in form.factors], core)
+    factors = [*leading, replace(last, activation=None if dtype == INT8 else activation)]
+    return _chain(core, form.batch, factors, core.padded(factors[0].in_channels, dtype), residual)
 
 
 def _packed_weights(stage: ConvStage, factor: Filters) -> np.ndarray:

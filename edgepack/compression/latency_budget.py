@@ -4,8 +4,8 @@ import math
 import re
 import tempfile
 from collections import Counter
+from collections.abc import Collection
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -14,7 +14,6 @@ from edgepack.boards.emulator import require_counting
 from edgepack.boards.qemu import QemuRunner
 from edgepack.boards.runner import Job
 from edgepack.boards.select import find_target
-from edgepack.graph.forms import blank_variant
 from edgepack.graph.graph import Graph
 from edgepack.hardware.profile import Profile
 from edgepack.measure import interleaved
@@ -22,6 +21,7 @@ from edgepack.measure.latency import LatencyModel, LayerTimes
 from edgepack.methods.layers import Choices, Layer, Option
 from edgepack.methods.plan import Plan, Times
 from edgepack.methods.time_budget import TimeBudget
+from edgepack.methods.variants import TUCKER_PARTS, with_choices
 from edgepack.models.model import Model
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath
@@ -45,6 +45,12 @@ def parse_latency(latency: Latency) -> tuple[float, bool]:
             "such as 0.7, or a time with its unit, such as 25ms"
         )
     return value, is_time
+
+
+def layer_ms(times: LayerTimes, layer: Layer, option: Option) -> float:
+    return sum(
+        times.ms(node, option.form, option.rank or 0, option.splits, option.widths) for node in layer.nodes
+    )
 
 
 class BoardTimes(ExitStack):
@@ -91,21 +97,9 @@ class BoardTimes(ExitStack):
         dense = {
             layer: [] if layer.obstacle else [times.ms(node) for node in layer.nodes] for layer in layers
         }
-        # Layers of the same shapes take the same time; the dense one tells apart what is fused into them.
-        kinds = {
-            layer: repr([layer.calls, layer.weights, [node.attrs for node in layer.nodes], dense[layer]])
-            for layer in layers
-        }
-        known: dict[tuple[str, Option], float] = {}
 
         def cost(layer: Layer, option: Option) -> float:
-            if not option.changed:
-                return sum(dense[layer])
-            if (key := (kinds[layer], option)) not in known:
-                known[key] = sum(
-                    times.ms(n, option.form, option.rank or 0, option.splits) for n in layer.nodes
-                )
-            return known[key]
+            return layer_ms(times, layer, option) if option.changed else sum(dense[layer])
 
         def whole(choices: Choices) -> float:
             if builds:
@@ -165,15 +159,17 @@ class BoardTimes(ExitStack):
     def _estimate(self, job: Job) -> float:
         return QemuRunner(self.model.profile, dry=True).run(job).samples_ms[0]
 
-    def _by_layer(self, graph: Graph) -> dict[str, float]:
+    def _by_layer(self, graph: Graph, names: Collection[str]) -> dict[str, float]:
         network, times = self.model.lower(graph), Counter[str]()
         for each, ms in zip(network.steps, self.model.network_ms(network), strict=True):
-            times.update({each.nodes[0].layer: ms})
+            whole, _, part = (name := each.nodes[0].layer).rpartition(".")
+            times.update({whole if part in TUCKER_PARTS and name not in names else name: ms})
         return dict(times)
 
     def with_times(self, plan: Plan, original: Graph, compressed: Graph) -> Plan:
         """The plan with each layer's time and the network's, and what they rest on."""
-        before, after = self._by_layer(original), self._by_layer(compressed)
+        names = {layer.name for layer in plan.layers}
+        before, after = self._by_layer(original, names), self._by_layer(compressed, names)
         key = frozenset(
             (each.name, each.form, each.rank, each.macs_after) for each in plan.layers if each.form != "dense"
         )
@@ -219,15 +215,3 @@ class BoardTimes(ExitStack):
         if share > 1:
             notes.append("warning: that is slower than the original. --latency compresses for time.")
         return notes
-
-
-def with_choices(original: Graph, choices: Choices) -> Graph:
-    """The graph that a method's choices, by layer name, would give."""
-    graph = original.copy()
-    nodes = [
-        blank_variant(graph, node, option.form, option.rank or 0, option.splits)
-        if (option := choices.get(node.layer)) and node.op in ("conv2d", "linear")
-        else node
-        for node in original.nodes
-    ]
-    return replace(graph, nodes=nodes)

@@ -9,12 +9,12 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
-from edgepack.boards.runner import Job
-from edgepack.boards.select import SshKeywords, Target, find_target, refuse_unknown
+from edgepack.boards.runner import Job, Runner
+from edgepack.boards.select import SshKeywords, find_target, refuse_unknown
 from edgepack.deployment.build import build
+from edgepack.formats.bundle import Bundle
 from edgepack.formats.preprocessing import PreprocessingSource
 from edgepack.hardware.profile import Profile
-from edgepack.models.model import Model
 from edgepack.models.sources import ModelSource, ShapeSource, open_model
 from edgepack.training.api import private_copy
 from edgepack.training.data import Data, read_data, verify
@@ -29,23 +29,22 @@ from edgepack.util.progress import note, track
 _BYTES_A_RUN = 4 << 20  # The program holds a whole run's inputs, and a board may have little memory.
 
 
-def _program_predictions(
-    model: Model, samples: Samples, target: Target
+def program_predictions(
+    bundle: Bundle, runner: Runner, samples: Samples
 ) -> Iterator[tuple[Tensor | list[Tensor], Tensor | None]]:
     """Batches of the program's outputs, and their targets."""
-    built_for = model.input_shapes[0][0]
-    size = max(_BYTES_A_RUN // samples.example()[0].nbytes, built_for)
-    with tempfile.TemporaryDirectory() as folder, target.open(count=False) as runner:
-        bundle = build(model, runner.profile, Path(folder, "bundle"), library=False)
-        title = f"Scoring the program for {runner.profile.name}"
-        for inputs, targets in track(samples.batches(size), title, samples.batch_count(size)):
-            # The program takes whole batches of the size that it was built for.
-            filled = torch.cat([inputs, inputs.new_zeros(-len(inputs) % built_for, *inputs.shape[1:])])
-            job = Job.of(bundle, [part.numpy() for part in inputs_of(filled)], runs=0, warmup=0, trace=False)
-            outputs = [
-                torch.from_numpy(y[: len(y) * len(inputs) // len(filled)]) for y in runner.run(job).outputs
-            ]
-            yield outputs[0] if len(outputs) == 1 else outputs, targets
+    built_for = bundle.manifest.input_shapes[0][0]
+    room = _BYTES_A_RUN * (1 if runner.host else 8)
+    size = max(room // samples.example()[0].nbytes, built_for)
+    title = f"Scoring the program for {runner.profile.name}"
+    for inputs, targets in track(samples.batches(size), title, samples.batch_count(size)):
+        # The program takes whole batches of the size that it was built for.
+        filled = torch.cat([inputs, inputs.new_zeros(-len(inputs) % built_for, *inputs.shape[1:])])
+        job = Job.of(bundle, [part.numpy() for part in inputs_of(filled)], runs=0, warmup=0, trace=False)
+        outputs = [
+            torch.from_numpy(y[: len(y) * len(inputs) // len(filled)]) for y in runner.run(job).outputs
+        ]
+        yield outputs[0] if len(outputs) == 1 else outputs, targets
 
 
 def evaluate(
@@ -77,7 +76,7 @@ def evaluate(
     if opened.random_weights:
         note(f"{opened.name} has random weights, so its score means nothing.")
     opened = private_copy(opened, preprocessing)
-    source = read_data(data, opened)
+    source = read_data(data, opened, own_task=bool(metric))
     samples = _scored_part(source, held_out)
     if limit is not None:
         if limit < 1:
@@ -88,7 +87,9 @@ def evaluate(
         check_fitness(replace(opened, preprocessing=source.preprocessing), samples, labels=metric is None)
     if target is None:
         return score(opened.module, samples, metric=metric, device=device, title="Scoring")
-    return scores_on(samples, _program_predictions(opened, samples, target), metric)
+    with tempfile.TemporaryDirectory() as folder, target.open(count=False) as runner:
+        bundle = build(opened, runner.profile, Path(folder, "bundle"), library=False)
+        return scores_on(samples, program_predictions(bundle, runner, samples), metric)
 
 
 def _scored_part(data: Data, held_out: bool) -> Samples:

@@ -5,6 +5,7 @@ A factorised pair's middle map is then a value like any other. Such a graph is o
 
 from dataclasses import replace
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from edgepack.graph.forms import Factor, Form, form_of, kind_of
@@ -74,3 +75,26 @@ def run_split_node(graph: Graph, node: Node, *inputs: Tensor) -> Tensor:
 def channel_axis(graph: Graph, node: Node) -> int:
     """Of a factor's input and output."""
     return 1 if node.attrs["form"].on_images else len(graph.shapes[node.output]) - 1
+
+
+def by_place(node: Node, x: Tensor) -> Tensor:
+    """A view of a factor's input or output as `[images, rows, columns, channels]`."""
+    return x.movedim(1, 3) if node.attrs["form"].on_images else x.reshape(1, 1, -1, x.shape[-1])
+
+
+def windows(node: Node, x: Tensor) -> Tensor:
+    """As `by_place`, of all that the factor reads for each place of its output."""
+    form, window = node.attrs["form"], node.attrs["factor"].window
+    if form.on_images:
+        top, left, bottom, right = window.padding
+        if any(window.padding):
+            x = F.pad(x, (left, right, top, bottom), form.padding_mode.replace("zeros", "constant"))
+        for axis in (0, 1):
+            x = x.unfold(2 + axis, window.extent(axis, 1), window.stride[axis])[..., :: window.dilation[axis]]
+    return by_place(node, x)
+
+
+def at_places(view: Tensor, places: Tensor) -> Tensor:
+    """`[places, features]`, from one of those views."""
+    height, width = view.shape[1:3]
+    return view[places // (height * width), places // width % height, places % width].flatten(1)

@@ -107,6 +107,11 @@ class Form:
         channels = self.in_channels, self.out_channels, self.groups
         return kind(self.batch, self.window, *channels, self.padding_mode, rank, splits)
 
+    def narrowed(self, inputs: int, outputs: int) -> "Form":
+        """With so many channels. Only a depthwise layer among grouped ones can lose any."""
+        groups = inputs if 1 < self.groups == self.in_channels else self.groups
+        return replace(self, in_channels=inputs, out_channels=outputs, groups=groups)
+
     @classmethod
     def read(cls, source: Shape, attrs: Mapping[str, Any], shapes: Mapping[str, Shape]) -> "Form":
         """From a node's input shape, attrs and tensor shapes. It is valid if `shapes` comes out the same."""
@@ -244,6 +249,21 @@ class Basis(Form):
 
 FORMS = {kind.name: kind for kind in (Dense, Linear, Spatial, Channel, FullyConnected, Basis, Binary)}
 _BY_OP = {kind.op: kind for kind in FORMS.values()}
+
+
+PRUNE = "prune"
+"""A dense layer with fewer channels."""
+TUCKER = "tucker"
+"""No form of one layer, but two layers: a 1x1 convolution to fewer channels, then the channel form."""
+
+
+def stages(dense: Form, name: str, rank: int = 0, splits: int = 1) -> list[Form]:
+    """The layers that stand for a dense one. Tucker's keep about the same share of its inputs and outputs."""
+    if name != TUCKER:
+        return [dense.to("dense" if name == PRUNE else name, rank, splits)]
+    inputs = min(-(-rank * dense.in_channels // (4 * dense.out_channels)) * 4, dense.in_channels)
+    first = Dense(dense.batch, Window(dense.window.size), dense.in_channels, inputs)
+    return [first, dense.narrowed(inputs, dense.out_channels).to("channel", rank)]
 
 
 def kind_of(op: str, attrs: Mapping[str, Any]) -> type[Form] | None:

@@ -3,21 +3,22 @@
 Each kernel states the work that its schedule does, and `hardware.cost` prices that.
 """
 
-from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
-from edgepack.compiler.convolutions import chain_of
+from edgepack.compiler.convolutions import blank_chain
 from edgepack.compiler.lowering import lower
 from edgepack.compiler.steps import Network
 from edgepack.compiler.tuning import Tuning
 from edgepack.formats.calibration import cost_model
-from edgepack.graph.forms import blank_variant
+from edgepack.graph.forms import Form, form_of, stages
 from edgepack.graph.graph import Graph, Node
 from edgepack.hardware.catalogue import load_profile
-from edgepack.hardware.core import Core
+from edgepack.hardware.core import Core, Pair
 from edgepack.hardware.cost import CostModel
 from edgepack.hardware.profile import Profile
+from edgepack.kernels.activations import Activation
 from edgepack.kernels.schedules import choose_kernel
+from edgepack.util.dtype import FLOAT32, DType
 from edgepack.util.files import StrPath
 
 
@@ -49,31 +50,46 @@ class LatencyModel(CostModel):
 
 
 class LayerTimes:
-    """The time of a network's layers, as they are and in each compressed form: the costs of a search."""
+    """The time of a network's layers, as they are and in each compressed form: the costs of a search.
 
-    def __init__(self, model: LatencyModel, graph: Graph) -> None:
-        self._model, self._graph = model, graph
+    With a `dtype`, they are priced as if they were quantised to it.
+    """
+
+    def __init__(self, model: LatencyModel, graph: Graph, dtype: DType = FLOAT32) -> None:
+        self._model, self._graph, self._dtype = model, graph, dtype
         self._tuning = Tuning.load(model.core)
-        network = model.lower(graph)
-        times = model.network_ms(network)
-        self.total_ms, self._network_bytes = sum(times), weight_bytes(network)
-        # Layers that have a call to themselves; the halves of a fused pair are each priced alone.
-        self._own = {
-            step.nodes[0].output: (step.chain.convs[-1], ms)
-            for step, ms in zip(network.steps, times, strict=True)
-            if step.chain and step.macs == step.nodes[0].attrs.get("macs")
-        }
+        self.total_ms, self._own = 0.0, {}
+        self._network_bytes: float = sum(dtype.nbytes(each.numel()) for each in graph.tensors.values())
+        self._price = cache(self._priced)
+        if dtype == FLOAT32:
+            network = model.lower(graph)
+            times = model.network_ms(network)
+            self.total_ms, self._network_bytes = sum(times), weight_bytes(network)
+            # Layers that have a call to themselves; the halves of a fused pair are each priced alone.
+            self._own = {
+                step.nodes[0].output: (step.chain.convs[-1], ms)
+                for step, ms in zip(network.steps, times, strict=True)
+                if step.chain and step.macs == step.nodes[0].attrs.get("macs")
+            }
 
-    def ms(self, node: Node, form: str = "dense", rank: int = 0, splits: int = 1) -> float:
-        """`node` is a `conv2d` or `linear` of the graph; `form` is dense, spatial, channel, fc or basis."""
-        last, ms = self._own.get(node.output, (None, 0.0))
-        if form == "dense" and last:
-            return ms
-        graph = replace(self._graph, tensors=dict(self._graph.tensors))
-        variant = node if form == "dense" else blank_variant(graph, node, form, rank, splits)
+    def _priced(self, form: Form, residual: bool, activation: Activation | None) -> float:
         core = self._tuning.core
-        chain = chain_of(
-            graph, variant, core, bool(last and last.residual), last.activation if last else None
+        kernel, _ = choose_kernel(
+            core, blank_chain(form, core, self._dtype, residual, activation), self._tuning
         )
-        kernel, _ = choose_kernel(core, chain, self._tuning)
         return self._model.ms([kernel.work], self._network_bytes)[0]
+
+    def ms(
+        self, node: Node, form: str = "dense", rank: int = 0, splits: int = 1, widths: Pair | None = None
+    ) -> float:
+        """`node` is a `conv2d` or `linear` of the graph; `form` is dense, spatial, channel, tucker, fc or basis.
+
+        `widths` are the input and output channels that pruning leaves it.
+        """
+        last, ms = self._own.get(node.output, (None, 0.0))
+        if form == "dense" and last and not widths:
+            return ms
+        dense = form_of(self._graph, node)
+        *leading, final = stages(dense.narrowed(*widths) if widths else dense, form, rank, splits)
+        ending = bool(last and last.residual), last.activation if last else None
+        return sum(self._price(each, False, None) for each in leading) + self._price(final, *ending)

@@ -65,15 +65,13 @@ class BasisSpectrum:
             if (moment := target.piece_moment(splits)) is not None and target.inputs:
                 # One whitening has to serve all layers; each keeps its own scale.
                 scale = moment.diagonal().mean() + 1e-30
-                pieces, count = pieces * scale.sqrt(), count + target.inputs.count
+                pieces, count = pieces * scale.sqrt(), count + target.inputs.seen
                 shape = shape if self.sliced else shape + moment / scale
             self.pieces.append(pieces)
         matrix = torch.cat([F.pad(part, (0, 0, 0, rows - len(part))) for part in self.pieces], 1)[None]
         root = None
         if shape.ndim:
-            common = Moment()
-            common.sum, common.count = shape[None], count
-            root = common.root(len(self.targets), torch.float64)
+            root = Moment.of(shape[None], count).root(len(self.targets), torch.float64)
         spectrum = decompose(root.times(matrix) if root else matrix)
         self.filters = (root.solve(spectrum.first.double()) if root else spectrum.first.double())[0]
         self.sigma = spectrum.sigma

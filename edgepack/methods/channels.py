@@ -5,7 +5,7 @@ flattening to the layers that read it. Channels that meet in a residual add are 
 that reaches an output, or an operator that mixes channels in some other way, is fixed.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -28,7 +28,7 @@ class Group:
     """The removable channels that the same layers make. It is pruned as one layer is."""
 
     layers: tuple[str, ...]
-    """In the order of execution. At least one is binary; a real one may be a shortcut."""
+    """In the order of execution."""
     channels: np.ndarray
 
     def __str__(self) -> str:
@@ -38,10 +38,13 @@ class Group:
 class Channels:
     """Numbers the channels from 1 to below `count`. Number 0 stands for all that are fixed."""
 
-    def __init__(self, graph: Graph, whole: Collection[str] = ()) -> None:
-        """The layers in `whole` keep all their filters."""
+    def __init__(self, graph: Graph, whole: Collection[str] = (), untouched: Collection[str] = ()) -> None:
+        """The layers in `whole` keep all their filters, and the `untouched` ones their inputs too.
+
+        In a network with binary layers, only the groups that have one count.
+        """
         self.graph = graph
-        tracer = Tracer(graph, whole)
+        tracer = Tracer(graph, whole, untouched)
         numbers = tracer.numbers()
         self.count = int(numbers.max()) + 1
         self.of_value = {name: numbers[found] for name, found in tracer.values.items()}
@@ -56,7 +59,7 @@ class Channels:
                 made_by.setdefault(int(channel), []).append(layer)
         members: dict[tuple[str, ...], list[int]] = {}
         for channel, layers in made_by.items():
-            if not set(layers).isdisjoint(self.binary):
+            if not self.binary or not set(layers).isdisjoint(self.binary):
                 members.setdefault(tuple(layers), []).append(channel)
         self.groups = [Group(layers, np.array(channels)) for layers, channels in members.items()]
         """From the input side upwards."""
@@ -73,20 +76,26 @@ class Channels:
         masks = [kept[channels] for channels in axes if channels is not None]
         return prod(int(mask.sum()) for mask in masks), prod(map(len, masks))
 
+    def _sliced(self, key: str, tensor: Tensor, kept: np.ndarray) -> Tensor:
+        for axis in range(tensor.ndim):
+            if (channels := self._of_axis.get((key, axis))) is not None and not kept[channels].all():
+                tensor = tensor.index_select(axis, torch.from_numpy(np.flatnonzero(kept[channels])))
+        return tensor
+
     def cut(self, model: Model, kept: np.ndarray) -> Model:
         """The model of this graph with only the `kept` channels.
 
         A binary filter keeps its signs and its scale, though it may lose input channels.
         """
+        keys = {node.layer: node.tensors["weight"] for node in self.graph.nodes if node.op == "binary_conv2d"}
+        latents = latent_weights(model.module)
+        latents = {name: self._sliced(keys[name], w, kept) for name, w in latents.items() if name in keys}
+        return rebuilt(model, self.narrowed(kept), latents)
+
+    def narrowed(self, kept: np.ndarray, changed: Mapping[str, Tensor] | None = None) -> Graph:
+        """The graph with only the `kept` channels, of these tensors where they are `changed`."""
         graph = self.graph
-
-        def sliced(key: str, tensor: Tensor) -> Tensor:
-            for axis in range(tensor.ndim):
-                if (channels := self._of_axis.get((key, axis))) is not None:
-                    tensor = tensor.index_select(axis, torch.from_numpy(np.flatnonzero(kept[channels])))
-            return tensor
-
-        tensors = {key: sliced(key, tensor) for key, tensor in graph.tensors.items()}
+        tensors = {key: self._sliced(key, x, kept) for key, x in {**graph.tensors, **(changed or {})}.items()}
         shapes, nodes = dict(graph.shapes), []
         for node in graph.nodes:
             shape, attrs = graph.shapes[node.output], node.attrs
@@ -105,11 +114,7 @@ class Channels:
                 elif _is_depthwise(graph, node):
                     attrs = attrs | {"groups": int(mask.sum())}
             nodes.append(replace(node, attrs=attrs))
-        keys = {node.layer: node.tensors["weight"] for node in graph.nodes if node.op == "binary_conv2d"}
-        latents = {
-            name: sliced(keys[name], w) for name, w in latent_weights(model.module).items() if name in keys
-        }
-        return rebuilt(model, replace(graph, nodes=nodes, shapes=shapes, tensors=tensors), latents)
+        return replace(graph, nodes=nodes, shapes=shapes, tensors=tensors)
 
 
 def _is_depthwise(graph: Graph, node: Node) -> bool:
@@ -121,7 +126,7 @@ def _is_depthwise(graph: Graph, node: Node) -> bool:
 class Tracer:
     """Labels every entry along axis 1 of every value, and the matching axes of the tensors."""
 
-    def __init__(self, graph: Graph, whole: Collection[str]) -> None:
+    def __init__(self, graph: Graph, whole: Collection[str], untouched: Collection[str] = ()) -> None:
         self.graph, self.sets = graph, DisjointSet([FIXED])
         self.values: dict[str, np.ndarray] = {}
         self.axes: dict[tuple[str, int], np.ndarray] = {}
@@ -142,6 +147,8 @@ class Tracer:
             else:
                 self.values[node.output] = labels
         self._fix(*graph.outputs, *(node.output for node in self.mixers if node.layer in whole))
+        for node in (node for node in graph.nodes if node.layer in untouched):
+            self._fix(*node.inputs, node.output)
         for (key, _), labels in self.axes.items():
             if key in self.fixed_tensors:
                 self._tie(labels, np.zeros_like(labels))

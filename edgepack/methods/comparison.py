@@ -1,8 +1,10 @@
 """How a compressed model compares with its original, example by example."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import log, log10, sqrt
-from typing import Literal
+from operator import itemgetter
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -10,8 +12,9 @@ from scipy.stats import t as student
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from edgepack.training.balance import is_class_scores
 from edgepack.training.evaluation import Metric, predictions
-from edgepack.training.losses import IGNORED, is_class_scores, tensors_of
+from edgepack.training.losses import IGNORED, tensors_of
 from edgepack.training.samples import Samples, is_class_index
 from edgepack.training.upscaling import TileReader
 from edgepack.util.errors import EdgepackError
@@ -20,6 +23,7 @@ Inputs = Literal["held-out", "unlabelled held-out", "synthesised", "random"]
 Device = str | torch.device | None
 
 _LEAST_GROUPS = 30
+_SCALES = {"top1": 1.0, "psnr": 10.0, "agreement": 0.5, "closeness": 0.1}
 
 
 @dataclass(frozen=True)
@@ -108,9 +112,9 @@ class Marks:
     @property
     def scale(self) -> float:
         """What one example that goes wrong may cost."""
-        return {"top1": 1.0, "psnr": 10.0}.get(self.name) or abs(float(self.values.mean())) or 1.0
+        return _SCALES.get(self.name) or abs(float(self.values.mean())) or 1.0
 
-    def interval(self, baseline: "Marks | None" = None) -> Interval:
+    def interval(self, baseline: "Marks | None" = None, confidence: float = 0.95) -> Interval:
         """Of the score, or of its paired difference from the baseline's.
 
         One imagined gain and one loss widen it, as in Bonett and Price's interval for paired proportions:
@@ -119,20 +123,25 @@ class Marks:
         values = self.values - baseline.values if baseline else self.values
         count, mean = len(values), float(values.mean())
         variance = values.var(ddof=1) / count + 2 * ((baseline or self).scale / self.examples) ** 2
-        half = float(student.ppf(0.975, count - 1)) * sqrt(variance)
+        half = float(student.ppf((1 + confidence) / 2, count - 1)) * sqrt(variance)
         return Interval(self.name, self.examples, mean, mean - half, mean + half)
 
 
 def marks(module: nn.Module, samples: Samples, metric: Metric | None, device: Device) -> Marks:
+    return marks_of(predictions(module, samples, device), samples, metric)
+
+
+def marks_of(batches: Iterable[tuple[Any, Any]], samples: Samples, metric: Metric | None) -> Marks:
     """Every score is a ratio of two sums. Linearising it gives terms whose spread is the score's own."""
     name, sums = "metric", []
-    for outputs, targets in predictions(module, samples, device):
+    for outputs, targets in batches:
         assert targets is not None
         output = tensors_of(outputs)[0]
         if metric:
-            for rows in torch.arange(len(targets)).split(max(len(samples) // _LEAST_GROUPS, 1)):
-                group = tree_map_only(Tensor, lambda part, rows=rows: part[rows], outputs)  # type: ignore[misc]
-                sums.append([float(metric(group, targets[rows])) * len(rows), len(rows)])
+            size = max(len(samples) // _LEAST_GROUPS, 1)
+            for rows in (slice(start, start + size) for start in range(0, len(targets), size)):
+                group, own = tree_map_only(Tensor, itemgetter(rows), outputs), targets[rows]
+                sums.append([float(metric(group, own)) * len(own), len(own)])
         elif targets.is_floating_point():
             if isinstance(samples.reader, TileReader):
                 output, targets = samples.reader.as_pixels(output), samples.reader.as_pixels(targets)

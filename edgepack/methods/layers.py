@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from edgepack.graph.counts import node_macs
-from edgepack.graph.forms import Form, form_of, kind_of
+from edgepack.graph.forms import Form, form_of, kind_of, stages
 from edgepack.graph.graph import Node, Shape
 from edgepack.models.model import Model
 from edgepack.util.dtype import FLOAT32, DType
@@ -45,12 +45,23 @@ class Layer:
         """The Conv2d or Linear of a layer without an obstacle."""
         return self.module
 
-    def option(self, name: str, rank: int, splits: int = 1) -> "Option":
-        """The layer in another form."""
-        forms = [form.to(name, rank, splits) for form in self.forms]
-        return Option(
-            name, rank, sum(form.macs for form in forms), forms[0].weights, splits, dtype=forms[0].dtype
+    @property
+    def widths(self) -> tuple[int, int]:
+        """Its input and output channels."""
+        return self.forms[0].in_channels, self.forms[0].out_channels
+
+    def option(
+        self, name: str, rank: int | None, splits: int = 1, widths: tuple[int, int] | None = None
+    ) -> "Option":
+        """The layer in another form, or with other widths."""
+        calls = [
+            stages(form.narrowed(*widths) if widths else form, name, rank or 0, splits) for form in self.forms
+        ]
+        macs, weights = (
+            sum(form.macs for call in calls for form in call),
+            sum(form.weights for form in calls[0]),
         )
+        return Option(name, rank, macs, weights, splits, dtype=calls[0][0].dtype, widths=widths)
 
 
 @dataclass(frozen=True)
@@ -68,6 +79,8 @@ class Option:
     dtype: DType = FLOAT32
     """Of the weights."""
     changed: bool = True
+    widths: tuple[int, int] | None = None
+    """The input and output channels that pruning leaves it."""
 
     @property
     def bytes(self) -> int:

@@ -6,10 +6,12 @@ The best rank-r matrix in that norm is the truncated SVD of A M B^T, mapped back
 the squares of the singular values left out are the error that remains.
 """
 
+import copy
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from math import ceil
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from edgepack.methods.matrices import column_gradients, patches
+from edgepack.training.balance import projection
 from edgepack.training.joined import inputs_of
 from edgepack.training.losses import tensors_of
 from edgepack.training.samples import Samples, batch_size_for
@@ -24,27 +27,75 @@ from edgepack.util.progress import track
 
 # Past this size a moment keeps only its diagonal: VGG-16's first dense layer would need 2.5 GB.
 _MAX_FULL_MOMENT = 4608
+_PER_FEATURE, _PRODUCTS, _AT_ONCE = 12, 1e10, 768
 
 
 class Moment:
-    """A running sum of `v v^T` over vectors given as `[groups, features, positions]`."""
+    """A running sum of `v v^T` over vectors given as `[groups, features, positions]`, in so many `batches`.
 
-    def __init__(self) -> None:
-        self.sum, self.count = torch.zeros(()), 0
+    Where there are far more than it takes to know the sum, a random choice stands for them all.
+    """
+
+    def __init__(self, batches: int = 1) -> None:
+        self._sum, self._waiting, self._batches = torch.zeros(()), list[Tensor](), batches
+        self._generator = torch.Generator().manual_seed(0)
+        self.count = self.seen = 0
+        """Of all vectors, and of those that were chosen."""
+
+    @classmethod
+    def of(cls, total: Tensor, count: int) -> "Moment":
+        moment = cls()
+        moment._sum, moment.count, moment.seen = total, count, count
+        return moment
 
     def add(self, vectors: Tensor) -> None:
-        full = vectors.shape[1] <= _MAX_FULL_MOMENT
-        self.sum = self.sum + (vectors @ vectors.mT if full else vectors.square().sum(2))
-        self.count += vectors.shape[2]
+        groups, size, count = vectors.shape
+        wanted = ceil(max(_PER_FEATURE * size, _PRODUCTS / (groups * size**2)) / self._batches)
+        if wanted < count:
+            chosen = torch.randperm(count, generator=self._generator)[:wanted]
+            vectors = vectors.index_select(2, chosen) * (count / wanted) ** 0.5
+        self.count, self.seen = self.count + count, self.seen + vectors.shape[2]
+        self._waiting.append(vectors.clone() if wanted >= count else vectors)
+        if sum(each.shape[2] for each in self._waiting) >= _AT_ONCE:
+            self._take()
+
+    def _take(self) -> None:
+        if self._waiting:
+            vectors, self._waiting = torch.cat(self._waiting, 2), []
+            full = vectors.shape[1] <= _MAX_FULL_MOMENT
+            self._sum = (vectors @ vectors.mT if full else vectors.square().sum(2)).add_(self._sum)
+
+    @property
+    def sum(self) -> Tensor:
+        self._take()
+        return self._sum
+
+    @property
+    def _precision(self) -> torch.dtype:
+        """That factorising it needs. A large one is shrunk further, and would take long in doubles."""
+        return torch.float64 if self.sum.shape[1] <= _MAX_FULL_MOMENT // 4 else torch.float32
+
+    def keeping(self, kept: Tensor) -> "Moment":
+        """Of the features of some channels. `kept` is a mask of the channels."""
+        if not self.count or kept.all():
+            return self
+        whole, result = self.sum, copy.copy(self)
+        chosen = kept.repeat_interleave(whole.shape[1] // len(kept))
+        result._sum = whole[:, chosen][:, :, chosen] if whole.ndim == 3 else whole[:, chosen]
+        return result
+
+    def shrunk(self, divisor: float) -> Tensor:
+        """`sum / divisor`, shrunk towards the identity, and more so when there were few vectors."""
+        moment = self.sum.to(self._precision) / divisor
+        diagonal = moment.diagonal(dim1=1, dim2=2) if moment.ndim == 3 else moment
+        diagonal += (1e-4 + 0.1 * moment.shape[1] / self.seen) * diagonal.mean(1, keepdim=True) + 1e-20
+        return moment
 
     def root(self, divisor: float, dtype: torch.dtype) -> "_Root":
-        """Of `sum / divisor`, shrunk towards the identity, and more so when there were few vectors."""
+        """Of `shrunk`."""
         if not self.count:  # No gradient passes an argmax, so all outputs count alike.
             return _Root(torch.ones(1, 1, dtype=dtype))
-        moment = self.sum.double() / divisor
-        diagonal = moment.diagonal(dim1=1, dim2=2) if moment.ndim == 3 else moment
-        shrinkage = 1e-4 + 0.1 * moment.shape[1] / self.count
-        diagonal += shrinkage * diagonal.mean(1, keepdim=True) + 1e-20
+        moment = self.shrunk(divisor)
         return _Root((torch.linalg.cholesky(moment).mT if moment.ndim == 3 else moment.sqrt()).to(dtype))
 
 
@@ -69,27 +120,28 @@ class Moments:
     gradients: Moment
     images: int
 
+    def keeping(self, inputs: Tensor, outputs: Tensor) -> "Moments":
+        """Those of the layer that has only these channels."""
+        return Moments(self.inputs.keeping(inputs), self.gradients.keeping(outputs), self.images)
+
 
 def projections(module: nn.Module, samples: Samples, seed: int, title: str) -> Iterator[Tensor]:
-    """A random projection of each batch's outputs. Its gradient's second moment measures the squared change
-    of the output. A loss would not do: on training images a good classifier's is nearly flat."""
+    """A random projection of each batch's outputs. Its gradient's second moment measures their squared
+    relative error. A loss would not do: on training images a good classifier's is nearly flat."""
     generator, size = torch.Generator().manual_seed(seed), batch_size_for(samples)
     for inputs, _ in track(samples.batches(size), title, samples.batch_count(size)):
         # Autograd keeps copies, since a detector's head may write in place into a result that it needs.
         with torch.enable_grad(), saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x):
-            terms = [
-                (y * torch.randn(y.shape, generator=generator)).sum()
-                for y in tensors_of(module(*inputs_of(inputs)))
-            ]
-            projection = sum(terms, torch.zeros((), requires_grad=True))
-        yield projection
+            found = projection(tensors_of(module(*inputs_of(inputs))), generator) * len(inputs) ** 0.5
+        yield found
 
 
 def collect_moments(
     module: nn.Module, wanted: Iterable[tuple[str, str]], samples: Samples, seed: int
 ) -> dict[tuple[str, str], Moments]:
     """The moments of each (layer, form), in one forward and backward pass."""
-    moments = {key: Moments(Moment(), Moment(), len(samples)) for key in wanted}
+    batches = samples.batch_count(batch_size_for(samples))
+    moments = {key: Moments(Moment(batches), Moment(batches), len(samples)) for key in wanted}
     probes: list[Tensor] = []
 
     def observe(form: str, sums: Moments, dense: Any, args: Any, output: Tensor) -> Tensor:
@@ -105,8 +157,8 @@ def collect_moments(
             hooks.enter_context(
                 module.get_submodule(name).register_forward_hook(partial(observe, form, sums))
             )
-        for projection in projections(module, samples, seed, "Measuring activations"):
-            torch.autograd.grad(projection, probes, allow_unused=True)
+        for each in projections(module, samples, seed, "Measuring activations"):
+            torch.autograd.grad(each, probes, allow_unused=True)
             probes.clear()
     return moments
 

@@ -80,4 +80,4 @@ class SearchOptions(CalibratedOptions):
         (lambda share: 0 < share <= 0.2, "a share above 0 and at most 0.2, such as 0.02 for 2 points"),
     )
     """In top-1, tens of dB, or a metric's share."""
-    rank_step: int = setting(4, "N", "Ranks are multiples of this.", whole(1, 1024))
+    rank_step: int = setting(4, "N", "Ranks and widths are multiples of this.", whole(1, 1024))

@@ -42,7 +42,7 @@ class LayerPlan(BaseModel):
     """`dense` leaves the layer as it is. The other forms are the method's."""
     rank: int | None = Field(default=None, strict=True)
     filters: int | None = Field(default=None, strict=True)
-    """How many a binary layer keeps."""
+    """How many a binary or a pruned layer keeps."""
     splits: int | None = Field(default=None, strict=True)
     basis: str | None = None
     """Layers that name the same basis share it."""
@@ -85,6 +85,7 @@ class LayerPlan(BaseModel):
             rank=option.rank,
             splits=option.splits if option.form == "basis" else None,
             basis=option.basis,
+            filters=option.widths and option.widths[1],
             macs_before=layer.macs,
             macs_after=option.macs,
             weights_before=layer.weights,

@@ -8,7 +8,7 @@ from edgepack.methods.binary.options import BinaryOptions
 from edgepack.methods.dct.options import DctOptions
 from edgepack.methods.int8.options import Int8Options
 from edgepack.methods.lowrank.options import LowRankOptions
-from edgepack.methods.options import Budgets, CalibratedOptions, Options, flag
+from edgepack.methods.options import Budgets, CalibratedOptions, Options, SearchOptions, flag
 from edgepack.util.errors import EdgepackError
 
 BUDGETS = tuple(budget.name for budget in fields(Budgets))
@@ -67,6 +67,7 @@ METHODS = {
     method.name: method
     for method in (
         Method("lowrank", LowRankOptions, "edgepack.methods.lowrank.method:run", (BUDGETS, ("accuracy",))),
+        Method("prune", SearchOptions, "edgepack.methods.prune.method:run", (BUDGETS, ("accuracy",))),
         Method(
             "basis",
             BasisOptions,

@@ -37,7 +37,7 @@ _STYLE: Any = {
 # Okabe and Ito's colours, which colour-blind readers can tell apart, each with a shape of its own.
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333"]
 _MARKERS = "os^Dv<>P"
-_IDEAL: dict[str, Any] = {"color": "#6e7781", "linestyle": "--", "linewidth": 1}
+IDEAL: dict[str, Any] = {"color": "#6e7781", "linestyle": "--", "linewidth": 1}
 _MAX_SERIES = 6
 
 Legend = list[tuple[Artist, str]]
@@ -60,11 +60,11 @@ class Chart:
         return buffer.getvalue()
 
 
-def _look(index: int) -> dict[str, Any]:
+def look(index: int) -> dict[str, Any]:
     return {"color": _COLOURS[index % len(_COLOURS)], "marker": _MARKERS[index % len(_MARKERS)]}
 
 
-def _chart(name: str, title: str, caption: str, draw: Callable[[Axes], Legend]) -> Chart:
+def chart(name: str, title: str, caption: str, draw: Callable[[Axes], Legend]) -> Chart:
     with matplotlib.rc_context(_STYLE):
         figure = Figure(layout="constrained")
         handles, labels = zip(*draw(figure.add_subplot()), strict=True)
@@ -100,9 +100,9 @@ def _normalised(runs: Sequence[Run], ratios: Ratios, axes: Axes) -> Legend:
     legend: Legend = []
     for index, ((name, _), points) in enumerate(series.items()):
         x, y = np.transpose(sorted([*points, (1, 1)]))
-        legend.append((axes.plot(x, y, linewidth=1.3, markersize=5, **_look(index))[0], name))
+        legend.append((axes.plot(x, y, linewidth=1.3, markersize=5, **look(index))[0], name))
     axes.plot(1, 1, "o", color="black", markersize=7)
-    legend.append((axes.plot([0, right], [0, right], **_IDEAL)[0], "ideal: time falls with FLOPs"))
+    legend.append((axes.plot([0, right], [0, right], **IDEAL)[0], "ideal: time falls with FLOPs"))
     axes.set(xlim=(0, right), ylim=(0, top), xlabel="FLOPs / original's", ylabel="Latency / original's")
     return legend
 
@@ -125,7 +125,7 @@ def _scatter(runs: Sequence[Run], point: Callable[[Layer], tuple[float, float]],
     legend: Legend = []
     for index, (name, layers) in enumerate(_layer_series(runs).items()):
         x, y = np.transpose([point(layer) for layer in layers])
-        legend.append((axes.scatter(x, y, s=24, alpha=0.65, linewidths=0, zorder=3, **_look(index)), name))
+        legend.append((axes.scatter(x, y, s=24, alpha=0.65, linewidths=0, zorder=3, **look(index)), name))
     return legend
 
 
@@ -139,7 +139,7 @@ def _layers(runs: Sequence[Run], axes: Axes) -> Legend:
     legend = _scatter(runs, lambda layer: (layer.macs / 1e6, layer.latency_ms), axes)
     x = _limits(*axes.dataLim.intervalx)
     y = _limits(*axes.dataLim.intervaly, axes.dataLim.x1 / record.peak_gmacs)
-    line = axes.plot(x, x / record.peak_gmacs, **_IDEAL)[0]
+    line = axes.plot(x, x / record.peak_gmacs, **IDEAL)[0]
     _log_axes(axes, x, y)
     axes.set(xlabel="Million MACs", ylabel=f"ms, {record.timing}")
     return [*legend, (line, "what FLOPs predict at the peak rate")]
@@ -155,7 +155,7 @@ def _roofline(runs: Sequence[Run], axes: Axes) -> Legend:
     ridge = record.peak_gmacs / record.bandwidth_gb_s
     left, right = _limits(*axes.dataLim.intervalx, ridge)
     x = np.array([left, ridge, right])
-    line = axes.plot(x, np.minimum(x * record.bandwidth_gb_s, record.peak_gmacs), **_IDEAL)[0]
+    line = axes.plot(x, np.minimum(x * record.bandwidth_gb_s, record.peak_gmacs), **IDEAL)[0]
     _log_axes(axes, x[::2], _limits(*axes.dataLim.intervaly))
     axes.set(xlabel="MACs per byte of weights and activations", ylabel=f"GMAC/s, {record.timing}")
     roof = f"roof: {number(record.bandwidth_gb_s)} GB/s, {number(record.peak_gmacs)} GMAC/s"
@@ -178,11 +178,11 @@ def _accuracy(runs: Sequence[Run], axes: Axes) -> Legend:
             name = printable(run.record.method or run.label)
             series.setdefault(name, []).append((run.record.latency_ms, 100 * run.record.top1))
     legend: Legend = [
-        (axes.scatter([x for x, _ in points], [y for _, y in points], s=36, zorder=3, **_look(index)), name)
+        (axes.scatter([x for x, _ in points], [y for _, y in points], s=36, zorder=3, **look(index)), name)
         for index, (name, points) in enumerate(series.items())
     ]
     x, y = np.transpose(pareto_front(list(itertools.chain(*series.values()))))
-    line = axes.step(x, y, where="post", **_IDEAL)[0]
+    line = axes.step(x, y, where="post", **IDEAL)[0]
     axes.set(xlabel=f"ms, {runs[0].record.timing}", ylabel="Top-1, %")
     return [*legend, (line, "the best accuracy within each time")]
 
@@ -191,7 +191,7 @@ def _samples(runs: Sequence[Run], axes: Axes) -> Legend:
     legend: Legend = []
     for index, run in enumerate(runs):
         samples = run.record.samples_ms
-        line = axes.plot(range(1, len(samples) + 1), samples, markersize=3, linewidth=0.8, **_look(index))[0]
+        line = axes.plot(range(1, len(samples) + 1), samples, markersize=3, linewidth=0.8, **look(index))[0]
         legend.append((line, run.label))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(xlabel="Run, after the warm-up", ylabel=f"ms, {runs[0].record.timing}")
@@ -203,21 +203,21 @@ def _setting_charts(runs: Sequence[Run]) -> Iterator[Chart]:
     setting = formatting.setting(runs[0].record)
     if sum(run.record.top1 is not None for run in runs) > 1:
         caption = f"{setting}. Up and to the left is better."
-        yield _chart("accuracy", "Accuracy against latency", caption, partial(_accuracy, runs))
+        yield chart("accuracy", "Accuracy against latency", caption, partial(_accuracy, runs))
     if _layer_series(runs):
         caption = (
             f"{setting}. A point is a layer, the tiniest left out. Above the line is time that FLOPs miss."
         )
-        yield _chart("layers", "Each layer against its FLOPs", caption, partial(_layers, runs))
+        yield chart("layers", "Each layer against its FLOPs", caption, partial(_layers, runs))
         caption = (
             f"{setting}. Under the slope, moving data limits a layer; under the flat part, arithmetic. "
             "Winograd, binary arithmetic or data that stays in cache can lift one above the roof."
         )
-        yield _chart("roofline", "Roofline", caption, partial(_roofline, runs))
+        yield chart("roofline", "Roofline", caption, partial(_roofline, runs))
     sampled = [run for run in runs if len(run.record.samples_ms) > 2]
     if 0 < len(sampled) <= _MAX_SERIES + 2:
         caption = f"{setting}. A rise points to throttling, and spikes to other work on the board."
-        yield _chart("samples", "Every sample", caption, partial(_samples, sampled))
+        yield chart("samples", "Every sample", caption, partial(_samples, sampled))
 
 
 _RATIO_CHARTS: dict[str, tuple[str, str, Ratios]] = {
@@ -237,16 +237,14 @@ _RATIO_CHARTS: dict[str, tuple[str, str, Ratios]] = {
 def charts(runs: Sequence[Run]) -> list[Chart]:
     """Every figure that these runs have data for."""
     found = [
-        _chart(name, title, caption, partial(_normalised, runs, ratios))
+        chart(name, title, caption, partial(_normalised, runs, ratios))
         for name, (title, caption, ratios) in _RATIO_CHARTS.items()
         if any(map(ratios, runs))
     ]
     groups = dict.fromkeys(run.group for run in runs)
     for index, group in enumerate(groups, 1):
         peers = [run for run in runs if run.group == group]
-        for chart in _setting_charts(peers):
-            title = f"{chart.title}: {printable(peers[0].record.board)}"
-            found.append(
-                replace(chart, name=f"{chart.name}-{index}", title=title) if len(groups) > 1 else chart
-            )
+        for each in _setting_charts(peers):
+            title = f"{each.title}: {printable(peers[0].record.board)}"
+            found.append(replace(each, name=f"{each.name}-{index}", title=title) if len(groups) > 1 else each)
     return found

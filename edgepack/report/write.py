@@ -24,7 +24,7 @@ def _markdown_text(value: object) -> str:
     return re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", printable(str(value)))
 
 
-def _render(template: str, **context: object) -> bytes:
+def render(template: str, **context: object) -> bytes:
     is_html = template.endswith(".html")
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("edgepack.report"),
@@ -65,12 +65,12 @@ def report_files(
     }
     images = {name: base64.b64encode(svg).decode() for name, svg in svgs.items()}
     files = {
-        "report.html": _render("report.html", images=images, **context),
+        "report.html": render("report.html", images=images, **context),
         "layers.csv": tables.to_csv(tables.layers_table(runs)).encode(),
     }
     if figure_format:
         files["runs.csv"] = tables.to_csv(tables.runs_table(runs)).encode()
-        files["report.md"] = _render("report.md", figure_format=figure_format, **context)
+        files["report.md"] = render("report.md", figure_format=figure_format, **context)
         for chart in figures:
             content = svgs[chart.name] if figure_format == "svg" else chart.render(figure_format)
             files[f"{chart.name}.{figure_format}"] = content

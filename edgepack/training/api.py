@@ -114,7 +114,9 @@ def train(
         student.random_weights = True
     from_scratch = student.random_weights
     taught_by = None if teacher is None else _open_teacher(teacher, student, preprocessing)
-    source = open_data(data, student, new_classes=True, trains=bool(recipe.epochs), trust=trust_data)
+    source = open_data(
+        data, student, new_classes=True, trains=bool(recipe.epochs), trust=trust_data, own_task=bool(loss)
+    )
     if taught_by:
         if source.train.reader.from_pixels:
             for_pixels(taught_by)

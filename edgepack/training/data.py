@@ -20,7 +20,7 @@ from edgepack.training.folders import FolderReader, image_names, refuse_faults
 from edgepack.training.joined import ChannelsLast, SeveralInputs, example_shapes_of, inputs_of, joined
 from edgepack.training.layout import Listing, find_parts, labellings, list_classes
 from edgepack.training.losses import tensors_of
-from edgepack.training.samples import Reader, Samples
+from edgepack.training.samples import OwnTargets, Reader, Samples
 from edgepack.training.upscaling import TileReader, hold_out_pictures, scale_of
 from edgepack.util.digests import digest
 from edgepack.util.errors import EdgepackError
@@ -72,7 +72,7 @@ def open_data(
     Data that a trained model does not recognise is refused, unless the user vouches for it with `trust`.
     With `own_task` (a loss or metric of the user's), the labels may mean anything.
     """
-    data = read_data(source, model, new_classes)
+    data = read_data(source, model, new_classes, own_task)
     verify(data.validation, data.test, data.train if trains else None, datasets=trains)
     if not trust:
         reading, split = replace(model, preprocessing=data.preprocessing), data.test and not data.whole
@@ -96,7 +96,7 @@ def verify(*parts: Samples | None, datasets: bool = False) -> None:
     refuse_faults([fault for part in wanted for fault in part.reader.verify(part.indices)])
 
 
-def read_data(source: Any, model: Model, new_classes: bool = False) -> Data:
+def read_data(source: Any, model: Model, new_classes: bool = False, own_task: bool = False) -> Data:
     """`source` is a path, `file.py:name`, a Dataset or DataLoader, or a (train, test) pair of those two.
 
     `model` is in eval mode on the CPU. `new_classes` lets a folder's class names replace the model's.
@@ -119,8 +119,8 @@ def read_data(source: Any, model: Model, new_classes: bool = False) -> Data:
                 f"--data {source} {'is of no known kind' if os.path.exists(path) else 'does not exist'}; "
                 "give an image folder (unpacked), an .npz with x and y, or file.py:name"
             )
-        return _from_datasets(str(source), _imported(str(source)), model)
-    return _from_datasets("the data", source, model)
+        return _from_datasets(str(source), _imported(str(source)), model, own_task)
+    return _from_datasets("the data", source, model, own_task)
 
 
 @torch.no_grad()
@@ -194,7 +194,7 @@ def _imported(spec: str) -> Any:
         return found() if callable(found) and not is_dataset(found) else found
 
 
-def _from_datasets(where: str, source: Any, model: Model) -> Data:
+def _from_datasets(where: str, source: Any, model: Model, own_task: bool) -> Data:
     given = list(source) if isinstance(source, tuple | list) and len(source) == 2 else [source]
     if not all(map(is_dataset, given)):
         raise EdgepackError(
@@ -202,6 +202,11 @@ def _from_datasets(where: str, source: Any, model: Model) -> Data:
         )
     shapes, steps = model.input_shapes, model.preprocessing
     parts = [dataset_samples(where, part, shapes[0][1:], shapes) for part in given]
+    if not own_task and any(isinstance(part.example()[1], OwnTargets) for part in parts if part):
+        raise EdgepackError(
+            f"{where} gives targets that are neither numbers nor tensors of one shape, which only your own code "
+            "can read; pass a metric or a loss, or give the inputs alone"
+        )
     return _assemble(
         where, dict(zip(("train", "test") if len(parts) > 1 else ("whole",), parts, strict=True)), steps
     )

@@ -2,16 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from numbers import Number
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    WeightedRandomSampler,
+    default_collate,
+)
 
 from edgepack.graph.graph import Shape
 from edgepack.training.joined import example_shapes_of, joined
-from edgepack.training.samples import Batch, Reader, Samples
+from edgepack.training.samples import Batch, OwnTargets, Reader, Samples
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import nameless_file
 from edgepack.util.progress import track
@@ -54,6 +62,12 @@ def _as_batch(where: str, item: Any, shapes: list[Shape]) -> Batch:
     parts, count = list(item) if isinstance(item, list | tuple) else [item], len(shapes)
     if count > 1 and parts and isinstance(parts[0], list | tuple):
         parts[:1] = parts[0]
+    if len(parts) == count + 1 and isinstance(
+        parts[-1], list | tuple
+    ):  # As a detector's collate_fn leaves them.
+        *inputs, own = parts
+        stacked = [default_collate(list(x)) if isinstance(x, list | tuple) else x for x in inputs]
+        return _as_batch(where, stacked, shapes)[0], OwnTargets(own)
     if not count <= len(parts) <= count + 1 or not all(isinstance(part, Tensor) for part in parts):
         wanted = "an input tensor, or an (input, target) pair of tensors or numbers"
         raise EdgepackError(
@@ -74,6 +88,18 @@ def _as_batch(where: str, item: Any, shapes: list[Shape]) -> Batch:
     return joined([part.cpu().float().contiguous() for part in parts[:count]], shapes), targets
 
 
+def _collated(examples: list[Any]) -> Any:
+    """As PyTorch does, but targets stay a list unless they are numbers or tensors of one shape."""
+    first = examples[0]
+    if not isinstance(first, list | tuple) or len(first) < 2:
+        return default_collate(examples)
+    targets = [example[-1] for example in examples]
+    plain = all(isinstance(each, Number | Tensor | np.ndarray | np.generic) for each in targets)
+    if plain and len({np.shape(each) for each in targets}) == 1:
+        return default_collate(examples)
+    return [*default_collate([example[:-1] for example in examples]), targets]
+
+
 class _DatasetReader(Reader):
     def __init__(self, where: str, loader: DataLoader, shapes: list[Shape]) -> None:
         self.where, self.loader, self.shapes = where, loader, shapes
@@ -82,7 +108,7 @@ class _DatasetReader(Reader):
         loader = DataLoader(
             self.loader.dataset,
             batch_sampler=[indices.tolist() for indices in batches],
-            collate_fn=self.loader.collate_fn,
+            collate_fn=_collated if self.loader.collate_fn is default_collate else self.loader.collate_fn,
             num_workers=self.loader.num_workers if len(batches) > 1 else 0,
             worker_init_fn=self.loader.worker_init_fn,
             # Its own generator: drawing the workers' seed from the global one would shift a resumed run.
@@ -102,6 +128,10 @@ class _StreamReader(Reader):
         for item in track(loader, f"Reading {where}"):
             batch = zip("xy", _as_batch(where, item, shapes), strict=True)
             parts = {key: part for key, part in batch if part is not None}
+            if isinstance(parts.get("y"), OwnTargets):
+                raise EdgepackError(
+                    f"{where} streams targets that are no tensors; give a Dataset with __getitem__"
+                )
             self.kind = type(parts["x"])
             if not self.count:
                 self.record = np.dtype(

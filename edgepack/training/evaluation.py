@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from edgepack.training import devices
+from edgepack.training.balance import is_class_scores
 from edgepack.training.joined import inputs_of
-from edgepack.training.losses import IGNORED, is_class_scores, task_loss, tensors_of
+from edgepack.training.losses import IGNORED, task_loss, tensors_of
 from edgepack.training.quantised import is_quantised_module
 from edgepack.training.samples import Samples, batch_size_for, is_class_index
 from edgepack.training.upscaling import TileReader
@@ -72,7 +73,7 @@ def tally(batches: Iterable[tuple[Any, Tensor | None]], metric: Metric | None = 
             raise EdgepackError(
                 "the data has no labels to score against; give a folder for each class, or an .npz with y"
             )
-        examples, real = examples + len(targets), targets.is_floating_point()
+        examples, real = examples + len(targets), not metric and targets.is_floating_point()
         if not all(output.isfinite().all() for output in tensors_of(outputs)):
             raise EdgepackError("the model's output holds NaN or infinity; check its weights and the data")
         weight = len(targets) if metric or real else int((targets != IGNORED).sum())

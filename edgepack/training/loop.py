@@ -170,7 +170,7 @@ class _Trainer:
             "method": type(self.extension).__name__,
             "data": self.samples.fingerprint(),
         }
-        if targets is not None and self.teacher_share < 1:
+        if isinstance(targets, Tensor) and self.teacher_share < 1:
             targets = noise(targets) if targets.is_floating_point() else targets.to(self.device)
             # Cubed, to be far from uniform scores, on which many losses agree.
             outputs = tree_map_only(Tensor, lambda output: noise(output) ** 3, outputs)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from edgepack.training.balance import is_class_scores, parts
 from edgepack.training.samples import is_class_index
 from edgepack.util.errors import EdgepackError
 
@@ -23,11 +24,6 @@ def tensors_of(outputs: Any) -> list[Tensor]:
         return [outputs]
     parts = outputs.values() if isinstance(outputs, dict) else outputs
     return [tensor for part in parts if part is not None for tensor in tensors_of(part)]
-
-
-def is_class_scores(output: Tensor) -> bool:
-    """`[N, classes]`, or the `[N, classes, 1, 1]` that a convolutional head leaves."""
-    return output.ndim >= 2 and output[0].numel() == output.shape[1] > 1
 
 
 def task_loss(outputs: Any, targets: Tensor) -> Tensor:
@@ -56,11 +52,13 @@ def task_loss(outputs: Any, targets: Tensor) -> Tensor:
 def distillation_loss(student: Any, teacher: Any, temperature: float, targets: Tensor | None) -> Tensor:
     """Hinton's softened KL divergence for class scores, mean squared error for any other output.
 
+    Where there are several kinds of output, each error is relative to the size of its own.
     The teacher has no say on an example that it gets wrong, so it cannot hold the student back on data
     unlike its own.
     """
     terms: list[Tensor] = []
-    for ours, theirs in zip(tensors_of(student), tensors_of(teacher), strict=True):
+    outputs = tensors_of(student)
+    for ours, theirs in zip(outputs, tensors_of(teacher), strict=True):
         ours, theirs = ours.float(), theirs.float()
         if is_class_scores(ours) and (targets is None or is_class_index(targets)):
             ours, theirs = (F.log_softmax(scores.flatten(1) / temperature, 1) for scores in (ours, theirs))
@@ -69,6 +67,8 @@ def distillation_loss(student: Any, teacher: Any, temperature: float, targets: T
                 divergence = divergence * (theirs.argmax(1) == targets)
             # The square keeps the gradient's size independent of the temperature.
             terms.append(divergence.mean() * temperature**2)
-        else:
+        elif len(kinds := parts([ours], [theirs])) == len(outputs) == 1 or is_class_scores(ours):
             terms.append(F.mse_loss(ours, theirs))
+        else:
+            terms += [F.mse_loss(a, b) / b.square().mean().clamp(min=1e-20) for a, b in kinds]
     return torch.stack(terms).sum()

@@ -9,10 +9,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph.graph import Shape
@@ -20,8 +22,24 @@ from edgepack.training.augment import augment
 from edgepack.util.digests import digest
 from edgepack.util.progress import track
 
-Batch = tuple[Tensor, Tensor | None]
-"""Inputs as the model reads them, and their targets if there are any."""
+
+class OwnTargets(list):
+    """A batch of targets that are no tensor, such as a detector's dicts. Only the user's code reads them."""
+
+    def to(self, device: object) -> OwnTargets:
+        return OwnTargets(tree_map_only(Tensor, lambda part: part.to(device), list(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return OwnTargets(found) if isinstance(index, slice) else found
+
+    @classmethod
+    def joined(cls, batches: Sequence[OwnTargets]) -> OwnTargets:
+        return cls(target for batch in batches for target in batch)
+
+
+Batch = tuple[Tensor, Any]
+"""Inputs as the model reads them, and their targets: a tensor, `OwnTargets` or None."""
 
 
 class Reader(ABC):
@@ -29,6 +47,8 @@ class Reader(ABC):
     """Whether these are labelled pictures that nobody else augments."""
     from_pixels = False
     """Whether edgepack normalises them, rather than the user."""
+    overlaps = False
+    """Whether neighbouring examples come from one picture, and so cannot be held out from each other."""
     settings = ""
     """What the batches depend on besides the source."""
 
@@ -57,11 +77,11 @@ class Reader(ABC):
         if key not in self._digests:
             samples, hashed = Samples(self, indices), hashlib.sha256()
             twice = zip(samples.first(16).seeded(), samples.first(16).seeded(), strict=True)
-            steady = [a is not None and b is not None and torch.equal(a, b) for a, b in twice]
+            steady = [isinstance(a, Tensor) and torch.equal(a, b) for a, b in twice]
             with seeded_generators():
                 for batch in track(samples.batches(64), "Reading the data", samples.batch_count(64)):
                     for part, is_steady in zip(batch, steady, strict=True):
-                        if part is not None and is_steady:
+                        if is_steady:
                             hashed.update(part.numpy(force=True).tobytes())
             self._digests[key] = hashed.digest()
         return self._digests[key]
@@ -69,6 +89,18 @@ class Reader(ABC):
     @cached_property
     def _digests(self) -> dict[bytes, bytes]:
         return {}
+
+
+class _Unlabelled(Reader):
+    def __init__(self, reader: Reader) -> None:
+        self.reader, self.augmentable = reader, reader.augmentable
+        self.from_pixels, self.settings = reader.from_pixels, reader.settings
+
+    def read(self, batches: Sequence[np.ndarray]) -> Iterator[Batch]:
+        return ((inputs, None) for inputs, _ in self.reader.read(batches))
+
+    def augment(self, inputs: Tensor, targets: Tensor | None, flip: bool) -> Batch:
+        return self.reader.augment(inputs, None, flip)
 
 
 @dataclass(frozen=True)
@@ -104,6 +136,9 @@ class Samples:
     def labelled(self) -> bool:
         return self.reader.has_targets(self.indices)
 
+    def unlabelled(self) -> Samples:
+        return Samples(_Unlabelled(self.reader), self.indices)
+
     def seeded(self) -> Batch:
         """As one batch, and the same each time as far as the global generators decide."""
         with seeded_generators():
@@ -133,7 +168,7 @@ def seeded_generators() -> Iterator[None]:
 
 
 def is_class_index(targets: Tensor) -> bool:
-    return targets.ndim == 1 and not targets.is_floating_point()
+    return isinstance(targets, Tensor) and targets.ndim == 1 and not targets.is_floating_point()
 
 
 def batch_size_for(samples: Samples) -> int:

@@ -31,6 +31,8 @@ def scale_of(shape: Shape, output: Shape) -> int | None:
 class TileReader(FileReader):
     """Each picture is cut into tiles of the model's output size. What is left at its edges is not used."""
 
+    overlaps = True
+
     def __init__(self, root: Path, names: np.ndarray, shape: Shape, scale: int, steps: Preprocessing) -> None:
         self.shape, self.scale, self.steps = shape, scale, steps
         self.augmentable = True
@@ -64,7 +66,6 @@ class TileReader(FileReader):
 
     def augment(self, inputs: Tensor, targets: Tensor | None, flip: bool) -> Batch:
         """Mirror and turn input and target alike. Tiles are crops already."""
-        assert targets is not None
         turns = [
             lambda x: x.flip(2),
             lambda x: x.flip(3),
@@ -72,7 +73,8 @@ class TileReader(FileReader):
         ]
         for turn in turns if flip else ():
             chosen = torch.rand(len(inputs), 1, 1, 1) < 0.5
-            inputs, targets = (torch.where(chosen, turn(part), part) for part in (inputs, targets))
+            inputs = torch.where(chosen, turn(inputs), inputs)
+            targets = None if targets is None else torch.where(chosen, turn(targets), targets)
         return inputs, targets
 
     def as_pixels(self, values: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from edgepack.methods.binary import pruning
 from edgepack.methods.binary.accounting import accounts
 from edgepack.methods.binary.convert import FIRST, binarise, reasons_to_stay_real
-from edgepack.methods.binary.counts import Target, planned_removals, without
+from edgepack.methods.binary.counts import Target
 from edgepack.methods.binary.options import BinaryOptions
 from edgepack.methods.binary.runs import Runs
 from edgepack.methods.channels import Channels
@@ -16,6 +16,7 @@ from edgepack.methods.context import Context, Outcome
 from edgepack.methods.editing import editable
 from edgepack.methods.layers import Layer, Option, survey
 from edgepack.methods.plan import LayerPlan, Plan
+from edgepack.methods.removals import planned_removals, without
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import is_untrained
 from edgepack.training.api import draw_weights

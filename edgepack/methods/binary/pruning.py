@@ -4,10 +4,11 @@ from collections.abc import Collection
 
 import numpy as np
 
-from edgepack.methods.binary.counts import Removals, Target, sizes, without
+from edgepack.methods.binary.counts import Target, sizes
 from edgepack.methods.binary.gates import learn_gates
 from edgepack.methods.binary.runs import Runs
 from edgepack.methods.channels import Channels, Group
+from edgepack.methods.removals import Removals, without
 from edgepack.models.model import Model
 from edgepack.nn.functional import binary_scale
 from edgepack.util.progress import note

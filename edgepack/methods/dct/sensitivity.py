@@ -55,7 +55,7 @@ def _from_moments(weight: Weight, moments: Moments) -> Sensitivity:
         return Sensitivity(gain * float(inputs.mean()))
     for _ in range(2):
         inputs = dct(inputs.reshape(-1, *kernel_of(weight.shape))).reshape(inputs.shape).mT
-    feedback = Feedback.of(inputs, moments.inputs.count)
+    feedback = Feedback.of(inputs, moments.inputs.seen)
     return Sensitivity(gain * feedback.variance, feedback)
 
 

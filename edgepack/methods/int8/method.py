@@ -22,8 +22,8 @@ from edgepack.methods.layers import Layer
 from edgepack.methods.plan import LayerPlan, Plan
 from edgepack.models.latents import latent_weights
 from edgepack.models.preprocessing import is_untrained
+from edgepack.training.balance import is_class_scores
 from edgepack.training.devices import from_first_process
-from edgepack.training.losses import is_class_scores
 from edgepack.training.quantised import Twin, gentler
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import step
@@ -46,7 +46,7 @@ def run(context: Context, options: Int8Options) -> Outcome:
         )
     planned = context.plan and _choice_of(context.plan, macs, reasons)
     # The answers of random weights mean nothing, so such a model gets the fastest form.
-    limit = options.layer_error or (inf if options.plain or is_untrained(model) else _default_error(graph))
+    limit = options.layer_error or (inf if options.plain or is_untrained(model) else default_error(graph))
     run_error = _RUNS_SHARE * limit**2
     inputs, margin = context.calibration_inputs(options), _MARGIN if context.synthesises(options.plain) else 1
     quantiser = Quantiser(graph, inputs, context.recipe.seed, run_error, options.plain, margin)
@@ -84,7 +84,7 @@ def _obstacle(layer: Layer) -> str | None:
     return kinds.get(layer.nodes[0].op, f"a {layer.nodes[0].op}")
 
 
-def _default_error(graph: Graph) -> float:
+def default_error(graph: Graph) -> float:
     """A classifier keeps its answer under errors that would show in a picture or a box."""
     scores = all(is_class_scores(torch.empty(graph.shapes[name], device="meta")) for name in graph.outputs)
     return CLASSIFIER_ERROR if scores else OTHER_ERROR

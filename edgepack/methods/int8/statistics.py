@@ -1,7 +1,6 @@
 """All that calibration learns of a float network, in one pass that holds a few inputs at a time."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -10,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from edgepack.graph.factors import FACTOR, run_split_node
+from edgepack.graph.factors import FACTOR, at_places, run_split_node, windows
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.ops import run_graph
 from edgepack.methods.calibration import Calibration
-from edgepack.training.losses import is_class_scores
+from edgepack.training.balance import projection
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import track
 
@@ -126,29 +125,13 @@ class _Patches:
         taps = prod(kernel)
         size = _block_depth(depth, taps) * taps
         wanted = -(-_VECTORS // self.batches)
-        vectors = self._choose(node, x, wanted)
+        view = windows(node, x)
+        vectors = at_places(view, torch.randperm(prod(view.shape[:3]), generator=self.generator)[:wanted])
         if factor.shared:
             vectors = F.pad(vectors.reshape(len(vectors) * factor.groups, -1), (0, factor.unread * taps))
         self.waiting.append(vectors.reshape(len(vectors), -1, size))
         if sum(map(len, self.waiting)) >= 256:
             self._take()
-
-    def _choose(self, node: Node, x: Tensor, count: int) -> Tensor:
-        form, window = node.attrs["form"], node.attrs["factor"].window
-        if form.on_images:
-            top, left, bottom, right = window.padding
-            if any(window.padding):
-                x = F.pad(x, (left, right, top, bottom), form.padding_mode.replace("zeros", "constant"))
-            for axis in (0, 1):
-                x = x.unfold(2 + axis, window.extent(axis, 1), window.stride[axis])[
-                    ..., :: window.dilation[axis]
-                ]
-            x = x.movedim(1, 3)
-        else:
-            x = x.reshape(1, 1, -1, x.shape[-1])
-        places = torch.randperm(prod(x.shape[:3]), generator=self.generator)[:count]
-        height, width = x.shape[1:3]
-        return x[places // (height * width), places // width % height, places % width].flatten(1)
 
     def _take(self) -> None:
         vectors, self.waiting = torch.cat(self.waiting).transpose(0, 1).contiguous(), []
@@ -163,17 +146,6 @@ class _Patches:
             self._take()
         mean = self.sum / self.count
         return Covariance(self.products / self.count - mean[:, :, None] * mean[:, None], self.count)
-
-
-def _projection(outputs: Sequence[Tensor], generator: torch.Generator) -> Tensor:
-    """A random one, whose gradient's square is on average the error of a change of 1."""
-    total = torch.zeros((), requires_grad=True)
-    for y in outputs:
-        y = y - y.mean(1, keepdim=True) if is_class_scores(y) else y
-        total = total + (y * torch.randn(y.shape, generator=generator)).sum() / y.detach().norm().clamp(
-            min=1e-20
-        )
-    return total / len(outputs) ** 0.5
 
 
 @torch.inference_mode(False)
@@ -212,7 +184,7 @@ def observe(graph: Graph, inputs: Calibration, seed: int, margin: float) -> Stat
         with torch.enable_grad():
             outputs = run_graph(graph, *map(seen, graph.inputs, leaves), compute=watch)
             if index < backward:
-                torch.autograd.grad(_projection(outputs, generator), leaves, allow_unused=True)
+                torch.autograd.grad(projection(outputs, generator), leaves, allow_unused=True)
 
     # Elsewhere an infinity may be meant, as in a mask.
     finite = {name for node in graph.nodes if node.op == FACTOR for name in (*node.inputs, node.output)}

@@ -1,12 +1,15 @@
 """What each layer may become in a search."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import count, takewhile
 
 from torch import nn
 
+from edgepack.graph.forms import TUCKER
 from edgepack.methods.basis_layout import basis_obstacle
 from edgepack.methods.layers import NEGLIGIBLE, Budget, Layer, Option
 from edgepack.methods.lowrank.pairs import forms_of
+from edgepack.methods.lowrank.tucker import takes_tucker
 from edgepack.methods.time_budget import TimeBudget, budget_of_time
 
 # A basis shallower than this has too few filters to choose from, and never wins.
@@ -43,10 +46,15 @@ def offer(
 def _forms(layer: Layer, wanted: str) -> list[tuple[str, int]]:
     """With their splits."""
     dense, possible = layer.dense, forms_of(layer.dense)
+    if wanted == TUCKER and takes_tucker(dense):
+        return [(TUCKER, 1)]
+    if wanted == TUCKER:
+        wanted = "channel"
     if wanted == "auto" and len(possible) > 1:
         # With few input channels, as in an image, the spatial form's matrix has too few rows to choose from.
         wanted = "channel" if layer.reads_input or dense.kernel_size[0] == 1 else "spatial"
     forms = [(form, 1) for form in ([wanted] if wanted in possible else possible)]
+    forms += [(TUCKER, 1)] * (wanted == "all" and takes_tucker(dense))
     if wanted == "all" and len(possible) > 1 and not basis_obstacle(layer):
         width = dense.in_channels
         forms += [
@@ -57,9 +65,12 @@ def _forms(layer: Layer, wanted: str) -> list[tuple[str, int]]:
 
 def _ladder(layer: Layer, form: str, splits: int, step: int) -> list[Option]:
     """The multiples of `step` at which the pair has fewer MACs and fewer weights. Rank 1 has no curve."""
-    unit = layer.option(form, 1, splits)
-    highest = min((layer.macs - 1) // unit.macs, (layer.weights - 1) // unit.weights)
-    return [layer.option(form, rank, splits) for rank in range(max(step, 2), highest + 1, step)]
+    options: Iterator[Option] = (layer.option(form, rank, splits) for rank in count(max(step, 2), step))
+    if form == TUCKER:
+        options = takewhile(lambda option: (option.rank or 0) < layer.widths[1], options)
+    return list(
+        takewhile(lambda option: option.macs < layer.macs and option.weights < layer.weights, options)
+    )
 
 
 def _worth_timing(

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from edgepack.graph.forms import TUCKER
 from edgepack.methods import driver, search
 from edgepack.methods.basis_layout import basis_obstacle, planned_bases
 from edgepack.methods.context import Context, Outcome
@@ -16,6 +17,7 @@ from edgepack.methods.lowrank import candidates, curves
 from edgepack.methods.lowrank.factoriser import Factoriser, View, refit, views_in
 from edgepack.methods.lowrank.options import LowRankOptions
 from edgepack.methods.lowrank.pairs import forms_of
+from edgepack.methods.lowrank.tucker import takes_tucker
 from edgepack.methods.matrices import as_matrix
 from edgepack.methods.plan import LayerPlan
 from edgepack.methods.search import Pick, Table
@@ -35,7 +37,11 @@ class LowRank(driver.SearchMethod):
     options: LowRankOptions
 
     def forms(self, layer: Layer) -> Sequence[str]:
-        return [*forms_of(layer.dense), *([] if basis_obstacle(layer) else ["basis"])]
+        return [
+            *forms_of(layer.dense),
+            *[TUCKER] * takes_tucker(layer.dense),
+            *["basis"] * (not basis_obstacle(layer)),
+        ]
 
     def planned(self, rows: Sequence[LayerPlan]) -> Choices:
         choices = dict(planned_bases(rows, self.layers))

@@ -13,8 +13,8 @@ class LowRankOptions(SearchOptions):
         None, None, "What ranks are judged by.", shown="output, or pca with --plain"
     )
     """By default `output` where the factorisation is data-aware, else `pca`, or `weight` to compare forms."""
-    form: Literal["auto", "spatial", "channel", "best", "all"] = setting(
+    form: Literal["auto", "spatial", "channel", "tucker", "best", "all"] = setting(
         "auto", None, "How convolutions are split."
     )
-    """`best` lets the search choose between spatial and channel; `all`, as a budget of time, adds a basis."""
+    """`best` lets the search choose between spatial and channel; `all`, as a time does, among every form."""
     candidates: int = setting(20, "N", "How many of the best choices --search inf tries.", whole(1, 200))

@@ -1,5 +1,7 @@
 """From the factors P and Q of a layer's matrix to the two layers that stand for it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -32,13 +34,18 @@ def balance(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     return left @ (u * root[:, None]).float(), (root[..., None] * vh).float() @ right.mT
 
 
-def refit_pair(dense: Dense, pair: Pair, inputs: Tensor, wanted: Tensor) -> Pair:
-    """With its second layer moved towards giving the wanted outputs. `pair` is used up."""
+def regress(pair: Any, inputs: Tensor, wanted: Tensor) -> None:
+    """Move the pair's second layer towards giving the wanted outputs."""
 
     def terms(part: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         middle = pair.first(part)
         return patches(pair.second, middle), by_position(pair.second, target - pair.second(middle))
 
     ridge(pair.second.weight, inputs, wanted, terms)
+
+
+def refit_pair(dense: Dense, pair: Pair, inputs: Tensor, wanted: Tensor) -> Pair:
+    """`regress`, and balanced again. `pair` is used up."""
+    regress(pair, inputs, wanted)
     form = pair.form if isinstance(pair, LowRankConv2d) else "fc"
     return make_pair(dense, form, *balance(as_matrix(pair.first, "channel"), as_matrix(pair.second, form)))

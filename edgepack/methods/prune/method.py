@@ -1,0 +1,95 @@
+"""`--method prune`: the widths for a budget, and the network refitted to them."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from torch import nn
+
+from edgepack.graph.forms import PRUNE
+from edgepack.methods import driver
+from edgepack.methods.access import arranged_like
+from edgepack.methods.calibration import Calibration
+from edgepack.methods.context import Context, Outcome
+from edgepack.methods.descent import descend
+from edgepack.methods.layers import Budget, Choices, Layer, Option
+from edgepack.methods.options import SearchOptions
+from edgepack.methods.plan import LayerPlan
+from edgepack.methods.prune.pruner import Pruner
+from edgepack.methods.refitting import refitted
+from edgepack.methods.removals import Removals, planned_removals, without
+from edgepack.models.rebuild import RebuiltModule
+from edgepack.util.errors import EdgepackError
+
+
+def run(context: Context, options: SearchOptions) -> Outcome:
+    if any(node.op == "binary_conv2d" for node in context.model.graph.nodes):
+        raise EdgepackError(f"{context.model.name} is binary; prune it with --method binary --prune")
+    return driver.run(Pruning(context, options))
+
+
+class Pruning(driver.SearchMethod):
+    """Widths depend on each other, so its candidates are whole networks: the rungs of `descent`."""
+
+    @cached_property
+    def pruner(self) -> Pruner:
+        return Pruner(self.context.model.graph, self.context.layers, self.options.rank_step)
+
+    def forms(self, layer: Layer) -> Sequence[str]:
+        return [PRUNE]
+
+    def _removals(self, filters: dict[str, int]) -> Removals:
+        makers = self.pruner.channels.makers
+        return planned_removals(
+            self.pruner.channels, {x: filters.get(x, len(made)) for x, made in makers.items()}
+        )
+
+    def planned(self, rows: Sequence[LayerPlan]) -> Choices:
+        channels, choices = self.pruner.channels, {}
+        kept = without(channels, self._removals({r.name: r.filters for r in rows if r.filters is not None}))
+        for layer in (layer for layer in self.context.layers if not layer.obstacle):
+            masks = [self.pruner.kept_of(kept, x) for x in (layer.nodes[0].inputs[0], layer.nodes[0].output)]
+            inputs, outputs = (
+                width if isinstance(mask, slice) else int(mask.sum())
+                for mask, width in zip(masks, layer.widths, strict=True)
+            )
+            if (inputs, outputs) != layer.widths:
+                choices[layer.name] = layer.option(PRUNE, None, widths=(inputs, outputs))
+        return choices
+
+    def candidates(self, budgets: Sequence[Budget]) -> list[list[Choices]]:
+        pruner, layers = self.pruner, self.context.layers
+        if not pruner.sizes:
+            raise EdgepackError(
+                f"no channel of {self.context.model.name} can be removed: each is tied to an input, an output, "
+                "a layer that is excluded or compressed, or an operator that mixes channels; "
+                "lower --rank-step, or use --method lowrank"
+            )
+        self.prepare([])
+        totals = [budget.original(layers) or 1 for budget in budgets]
+
+        def cost(layer: Layer, option: Option) -> float:
+            return sum(b.cost(layer, option) / total for b, total in zip(budgets, totals, strict=True))
+
+        rungs = descend(layers, pruner.channels, pruner.errors, {}, cost)[1:]
+        dense = {name: Option.dense(self.layers[name]) for rung in rungs[-1:] for name in rung.choices}
+        found: list[Choices] = [{**dense, **rung.choices} for rung in rungs]
+        self._errors = {id(choices): rung.error for choices, rung in zip(found, rungs, strict=True)}
+        self.reasons = dict.fromkeys(self.layers.keys() - dense, "its channels cannot go") | self.reasons
+        return [found]
+
+    def prepare(self, candidates: Sequence[Choices]) -> None:
+        if not self.pruner.errors:
+            self.pruner.rank(self.moments(self.pruner.wanted))
+
+    def error(self, candidate: Choices) -> float:
+        return self._errors[id(candidate)]
+
+    def apply(self, choices: Choices) -> nn.Module:
+        context, pruner = self.context, self.pruner
+        kept = pruner.kept(self._removals({name: o.widths[1] for name, o in choices.items() if o.widths}))
+        graph, original = pruner.narrowed(kept), context.model.graph
+        if self.samples and choices:
+            inputs = Calibration.of(original, context.search_samples.first(self.samples))
+            untouched = [layer.name for layer in context.layers if layer.obstacle == "excluded"]
+            graph = refitted(graph, original, inputs, choices, lambda x: pruner.kept_of(kept, x), untouched)
+        return arranged_like(context.model, RebuiltModule(graph))

@@ -1,0 +1,232 @@
+"""`edgepack.optimize`: the fastest model for a board that keeps its accuracy."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from edgepack.boards.select import SshKeywords, find_target
+from edgepack.compiler.tuning import Tuning
+from edgepack.formats.frontier import FILE, PAGE, Frontier, Point
+from edgepack.formats.preprocessing import PreprocessingSource
+from edgepack.graph.integer_form import is_quantised
+from edgepack.hardware.profile import Profile
+from edgepack.methods.access import arranged_like
+from edgepack.methods.context import Context
+from edgepack.methods.editing import editable
+from edgepack.methods.layers import survey
+from edgepack.models.model import Model, model_digest
+from edgepack.models.sources import ModelSource, ShapeSource, open_model
+from edgepack.models.usercode import import_object, names_code
+from edgepack.optimizing.bench import Bench
+from edgepack.optimizing.examiner import Examiner, Split
+from edgepack.optimizing.goals import Goals
+from edgepack.optimizing.search import Search
+from edgepack.report.frontier import summary, write_page
+from edgepack.training.api import private_copy, refuse_leftovers, take_settings
+from edgepack.training.data import Data, open_data, verify
+from edgepack.training.devices import pick_device, process_count
+from edgepack.training.evaluation import Metric
+from edgepack.training.losses import Loss
+from edgepack.training.recipe import Recipe
+from edgepack.util.digests import code_digest, digest
+from edgepack.util.errors import EdgepackError
+from edgepack.util.files import StrPath, refuse_overwrite, require_writable
+from edgepack.util.progress import note, step
+
+_SAMPLES, _INPUT_VALUES = 512, 40_000_000
+"""At most so many examples calibrate, and fewer large ones: 265 at 224x224."""
+
+
+@dataclass(frozen=True)
+class Optimization:
+    model: Model
+    frontier: Frontier
+    point: Point
+    """The model's."""
+
+
+def optimize(model: ModelSource, board: StrPath | Profile | None = None, **arguments: Any) -> nn.Module:
+    """The best model for the goals, as in `optimize(model, "pi4", data=loader, max_drop=1, example_input=x)`.
+
+    It takes the arguments of `optimize_with_frontier`, which also returns what this prints on stderr.
+    """
+    result = optimize_with_frontier(model, board, **arguments)
+    note(summary(result.frontier))
+    return result.model.module
+
+
+def optimize_with_frontier(
+    model: ModelSource,
+    board: StrPath | Profile | None = None,
+    *,
+    data: Any,
+    max_drop: float | None = None,
+    latency: float | str | None = None,
+    size: int | str | None = None,
+    threads: int | None = None,
+    epochs: int = 0,
+    metric: Metric | str | None = None,
+    loss: Loss | None = None,
+    points: int = 4,
+    folder: StrPath | None = None,
+    exclude: str | Sequence[str] = (),
+    weights: StrPath | None = None,
+    shape: ShapeSource | None = None,
+    example_input: Any = None,
+    outputs: str | Sequence[str] | None = None,
+    preprocessing: PreprocessingSource = None,
+    trust_data: bool = False,
+    device: str | torch.device | None = None,
+    host: str | None = None,
+    emulate: bool = False,
+    **settings: Any,
+) -> Optimization:
+    """`folder` keeps every point and the page, and lets the search resume.
+
+    `settings` are the fields of the `Recipe` for `epochs`, and the SSH keywords of `deploy`.
+    """
+    ssh: Any = {name: settings.pop(name) for name in SshKeywords.__optional_keys__ if name in settings}
+    settings["epochs"] = epochs
+    recipe = take_settings(Recipe, settings)
+    refuse_leftovers(settings, Recipe)
+    Goals.check(max_drop, latency, size)
+    if not (isinstance(points, int) and 1 <= points <= 100):
+        raise EdgepackError(f"--points is {points}; give a whole number from 1 to 100")
+    if process_count() > 1:
+        raise EdgepackError("optimize runs in one process; start it without torchrun")
+    if folder:
+        require_writable(Path(folder, FILE))
+        refuse_overwrite(files_in(Path(folder)), [model, weights, data, metric])
+    device, metric = pick_device(device), _metric(metric)
+    bench = Bench(find_target(board, host, emulate=emulate, **ssh), threads)
+
+    with step("Reading the model"):
+        opened = open_model(model, weights=weights, shape=shape, example_input=example_input, outputs=outputs)
+        given = private_copy(opened, preprocessing)
+        if is_quantised(given.graph) or given.graph.packed:
+            raise EdgepackError(f"{given.name} is quantised or packed already; give the float32 model")
+        original, names = editable(given)
+        patterns = [exclude] if isinstance(exclude, str) else exclude
+        excluded = [names[layer.name] for layer in survey(given, patterns) if layer.obstacle == "excluded"]
+        arranged_like(given, original.module)
+    if original.random_weights:
+        note(f"{original.name} has random weights, so its accuracy means nothing; give --weights.")
+    source = open_data(data, original, trains=bool(epochs), trust=trust_data, own_task=bool(metric or loss))
+    if loss and not metric:
+        raise EdgepackError("optimize cannot score a task with your own loss; pass a metric to go with it")
+    split = Split.of(source, original, recipe.seed)
+    original.preprocessing = source.preprocessing
+    samples = min(max(_INPUT_VALUES // split.fitting.example()[0].numel(), 32), _SAMPLES)
+    # Without a loss for the user's own targets, the original's outputs are all that can be learnt from.
+    fitting = split.fitting.unlabelled() if metric and not loss else split.fitting
+    context = Context(
+        original,
+        survey(original, excluded),
+        [],
+        None,
+        Data(fitting, None, source.preprocessing),
+        recipe,
+        loss,
+    )
+    context.device = device
+    verify(split.steering, split.held_out, context.search_samples.first(samples))
+    steering, held_out = (
+        Examiner(original, part, metric, device) for part in (split.steering, split.held_out)
+    )
+    key = digest(
+        model_digest(original),
+        [
+            part.fingerprint()
+            for part in (context.search_samples.first(samples), steering.samples, held_out.samples)
+        ],
+        [round(each.score, 3) for each in (steering, held_out)],
+        [bench.profile, bench.costs.threads, bench.costs.scales, Tuning.load(bench.costs.core).records],
+        [bench.target.hosts[:1], bench.timing],
+        [excluded, asdict(recipe), epochs and fitting.fingerprint(), loss and os.urandom(8), code_digest()],
+    )
+
+    with ExitStack() as stack:
+        home = Path(folder or stack.enter_context(tempfile.TemporaryDirectory(prefix="edgepack-frontier-")))
+        frontier = _resumed(home, key) or _begun(key, original, bench, held_out)
+        goals = Goals.of(frontier, max_drop, latency, size)
+        frontier = Search(context, bench, steering, held_out, frontier, home, goals, samples).run(points)
+        point = goals.choose(frontier.points)
+        frontier = frontier.model_copy(update={"goal": str(goals), "chosen": point and point.number})
+        frontier.save(home)
+        if folder:
+            write_page(frontier, home)
+        if not point:
+            page = f". {home / PAGE} shows the frontier" if folder else ""
+            raise EdgepackError(f"{goals} is out of reach: {goals.nearest(frontier)}{page}")
+        result = open_model(home / point.file)
+    if bench.timing != "measured":  # Which checked it already.
+        with bench.built(result, check=True):
+            pass
+    result = replace(result, name=f"{given.name}-optimized")
+    return Optimization(result.with_module(arranged_like(given, result.module)), frontier, point)
+
+
+def _metric(metric: Metric | str | None) -> Metric | None:
+    found = import_object(metric) if isinstance(metric, str) and names_code(metric) else metric
+    if found is None:
+        return None
+    if not callable(found):
+        raise EdgepackError(f"--metric {metric} is no function; give file.py:name, of outputs and targets")
+
+    def guarded(outputs: Any, targets: Any) -> float:
+        try:
+            return float(found(outputs, targets))
+        except Exception as error:  # The user's own code runs here, and may raise anything.
+            raise EdgepackError(
+                f"the metric raised {type(error).__name__}: {error}; it takes a batch's outputs and targets, "
+                "and returns their mean score as one number"
+            ) from error
+
+    return guarded
+
+
+def files_in(folder: Path) -> list[Path]:
+    return [folder / FILE, folder / PAGE, *folder.glob("point[0-9]*")]
+
+
+def _resumed(folder: Path, key: str) -> Frontier | None:
+    """The points of a search with other settings move aside."""
+    if not (folder / FILE).exists():
+        return None
+    frontier = Frontier.load(folder)
+    if frontier.key == key and all((folder / point.file).exists() for point in frontier.points):
+        note(f"Going on from the {len(frontier.points)} point(s) in {folder}")
+        return frontier
+    aside = folder / "superseded"
+    note(f"{folder} is of another model, data, board or settings; its files move to {aside}")
+    aside.mkdir(exist_ok=True)
+    for path in filter(Path.exists, files_in(folder)):
+        path.replace(aside / path.name)
+    return None
+
+
+def _begun(key: str, original: Model, bench: Bench, held_out: Examiner) -> Frontier:
+    note("The original")
+    with bench.built(original) as bundle:
+        cost = bench.cost(original, bundle, held_out.samples)
+    measure: Any = held_out.baseline.name
+    return Frontier(
+        key=key,
+        model=original.name,
+        random_weights=original.random_weights,
+        board=bench.profile.name,
+        threads=bench.costs.threads,
+        timing=bench.timing,
+        measure=measure,
+        unit=held_out.unit,
+        score=held_out.score,
+        examples=len(held_out.samples),
+        original=cost,
+    )

@@ -1,0 +1,122 @@
+"""What `optimize` is asked for, and which of a frontier's points gives it."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from edgepack.compression.latency_budget import parse_latency
+from edgepack.formats.frontier import Frontier, Point
+from edgepack.util.errors import EdgepackError
+from edgepack.util.formatting import number
+
+_BYTES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
+_PLACEMENT = 1.03
+"""Packing leaves the kernels as they are, but where the weights lie moves a time by this much."""
+
+
+def parse_size(size: int | str) -> int:
+    found = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*([kmg]i?|)b?", str(size).strip().lower())
+    if not found or float(found[1]) * _BYTES[found[2]] < 1000:
+        raise EdgepackError(
+            f"--size is {size!r}; give the program's bytes with their unit, such as 2MB or 800kB"
+        )
+    return int(float(found[1]) * _BYTES[found[2]])
+
+
+@dataclass(frozen=True)
+class Goals:
+    max_drop: float | None
+    ms: float | None
+    size: int | None
+
+    @staticmethod
+    def check(max_drop: float | None, latency: float | str | None, size: int | str | None) -> None:
+        """Before any work is done."""
+        if max_drop is not None and not 0 <= max_drop < math.inf:
+            raise EdgepackError(f"--max-drop is {max_drop:g}; give the points that may be lost, such as 1")
+        if latency is not None:
+            parse_latency(latency)
+        if size is not None:
+            parse_size(size)
+
+    @classmethod
+    def of(
+        cls, frontier: Frontier, max_drop: float | None, latency: float | str | None, size: int | str | None
+    ) -> "Goals":
+        if max_drop is None and latency is None and size is None:
+            max_drop = 0.1 if frontier.measure == "psnr" else 1.0
+        ms = None
+        if latency is not None:
+            value, is_time = parse_latency(latency)
+            ms = value if is_time else value * frontier.original.ms
+        return cls(max_drop, ms, None if size is None else parse_size(size))
+
+    def __str__(self) -> str:
+        parts = [f"--max-drop {self.max_drop:g}"] if self.max_drop is not None else []
+        parts += [f"--latency {self.ms:.4g}ms"] if self.ms else []
+        return " ".join([*parts, *([f"--size {self.size}"] if self.size else [])])
+
+    def fits(self, point: Point) -> bool:
+        return point.bytes <= (self.size or math.inf)
+
+    def choose(self, points: Sequence[Point]) -> Point | None:
+        """With a drop to keep, the fastest that keeps it; else the most accurate within the limits.
+
+        The held-out examples try the points in an order that was fixed without them, and the first to fail ends
+        that. So the chance of passing any point that loses more is that of one test: 5% (Angelopoulos et al.,
+        "Learn then Test", 2021).
+        """
+        able = [p for p in _no_slower(points) if self.fits(p) and p.ms <= (self.ms or math.inf)]
+        passed = []
+        for point in _best_first(able):
+            if self.max_drop is None:
+                return point
+            if point.drop.high > self.max_drop:
+                break
+            passed.append(point)
+        return min(passed, key=lambda point: point.ms, default=None)
+
+    def nearest(self, frontier: Frontier) -> str:
+        """Why no point will do, and the goal that one would meet."""
+        points = [point for point in _no_slower(frontier.points) if self.fits(point)]
+        if not points:
+            return f"the smallest program found takes {min(p.bytes for p in frontier.points):,} bytes; raise --size"
+        if not (quick := [point for point in points if point.ms <= (self.ms or math.inf)]):
+            fastest = min(points, key=lambda point: point.ms)
+            return (
+                f"the fastest possible is --latency {_up(fastest.ms):g}ms, which loses "
+                f"{number(max(fastest.drop.value, 0))} {frontier.unit}"
+            )
+        best, limit = _best_first(quick)[0], self.max_drop or 0.0
+        remedies = [f"the nearest possible is --max-drop {_up(best.drop.high):g}"]
+        if self.ms and (other := Goals(limit, None, self.size).choose(frontier.points)):
+            remedies.append(f"--latency {_up(other.ms):g}ms")
+        if best.drop.value < limit:
+            needed = frontier.examples * (best.drop.high - best.drop.value) / (limit - best.drop.value)
+            needed *= (best.drop.high - best.drop.value) / (limit - best.drop.value)
+            remedies.append(f"more data, to hold out about {math.ceil(needed):,} examples")
+        elif best.number == 0:
+            remedies.append("`compress --method fp16`, which loses less than int8")
+        return (
+            f"the most accurate candidate loses {best.drop.value:.2f} {frontier.unit}, or up to "
+            f"{best.drop.high:.2f} as far as {frontier.examples:,} held-out examples show; "
+            + ", or ".join(remedies)
+        )
+
+
+def _no_slower(points: Sequence[Point]) -> list[Point]:
+    """Than plain int8."""
+    return [p for p in points if p.ms <= points[0].ms * (_PLACEMENT if p.macs == points[0].macs else 1)]
+
+
+def _best_first(points: Sequence[Point]) -> list[Point]:
+    """Closeness is the steadier guide, but training can gain accuracy by leaving the original."""
+    trained = any(point.epochs for point in points)
+    return sorted(points, key=lambda point: point.steering.high if trained else point.closeness)
+
+
+def _up(value: float) -> float:
+    """To three digits, so that as a goal it is met."""
+    unit = 10.0 ** (math.floor(math.log10(value)) - 2)
+    return round(math.ceil(value / unit + 1e-9) * unit, 12)

@@ -1,0 +1,220 @@
+"""The search: each candidate is made, built, timed and scored, and saved before the next is chosen."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from math import sqrt
+from pathlib import Path
+from typing import Any, Literal
+
+from edgepack.formats.frontier import Frontier, Point
+from edgepack.graph.counts import total_macs
+from edgepack.methods.binary import method as binary
+from edgepack.methods.binary.options import BinaryOptions
+from edgepack.methods.context import Context, Outcome
+from edgepack.methods.dct import method as dct
+from edgepack.methods.dct.options import DctOptions
+from edgepack.methods.dct.storage import Storage
+from edgepack.methods.descent import Rung
+from edgepack.methods.int8 import method as int8
+from edgepack.methods.int8.options import Int8Options
+from edgepack.methods.layers import survey
+from edgepack.models.model import Model
+from edgepack.models.sources import open_model, save
+from edgepack.optimizing.bench import Bench
+from edgepack.optimizing.examiner import Examiner
+from edgepack.optimizing.goals import Goals
+from edgepack.optimizing.ladder import Ladder
+from edgepack.optimizing.steering import Steering
+from edgepack.training.checkpoint import remove_checkpoints
+from edgepack.util.errors import EdgepackError
+from edgepack.util.formatting import number, size
+from edgepack.util.progress import note
+
+_SPARE_TRIES, _TRAININGS, _PACKINGS = 3, 3, 4
+_FLOAT_TIME = 0.02
+"""What a small layer in float32 adds to the network's time, with the conversions round it."""
+
+
+@dataclass
+class Search:
+    context: Context
+    """Of the original, whose data has only the examples that may be fitted to."""
+    bench: Bench
+    steering: Examiner
+    held_out: Examiner
+    frontier: Frontier
+    folder: Path
+    goals: Goals
+    samples: int
+
+    def __post_init__(self) -> None:
+        goals = self.goals
+        self._by: Literal["time", "weights"] = "time" if goals.ms or goals.max_drop is not None else "weights"
+        self._ladder = cache(self._make_ladder)
+        self._seconds: list[float] = []
+
+    def _make_ladder(self) -> Ladder:
+        return Ladder(
+            self.context, self.context.search_samples.first(self.samples), self.bench.costs, self._by
+        )
+
+    def run(self, count: int) -> Frontier:
+        """With at most `count` more points than plain int8, and a few spare ones to meet a time."""
+        if not self.frontier.points:
+            note("Plain int8")
+            self._add(*self._quantised(self.context.model, None), pruned_macs=self.frontier.original.macs)
+        if str(self.goals) not in self.frontier.searched:
+            plain = self.frontier.points[0]
+            if not any(point.rung == 0 for point in self._points()):
+                note("Plain int8, packed")
+                self._add(open_model(self.folder / plain.file), Counter(plain.forms), pruned_macs=plain.macs)
+            for rung, epochs, left in self._wanted(count):
+                self._climb(rung, epochs, left)
+            if self.context.recipe.epochs and all(
+                p.ms > (self.goals.ms or p.ms) for p in self.frontier.points
+            ):
+                self._binary()
+            self._update(searched=(*self.frontier.searched, str(self.goals)))
+        return self.frontier
+
+    def _update(self, **changes: Any) -> None:
+        self.frontier = self.frontier.model_copy(update=changes)
+        self.frontier.save(self.folder)
+
+    def _points(self, trained: bool = False) -> list[Point]:
+        """Those that the steering goes by."""
+        own = (p for p in self.frontier.points if p.rung == 0 or p.ladder == self._by)
+        fitting = (p for p in own if self.goals.fits(p) and (self.goals.size or not p.unpacked_bytes))
+        return [point for point in fitting if bool(point.epochs) == trained and "binary" not in point.forms]
+
+    def _made(self, trained: bool) -> int:
+        own = (point for point in self.frontier.points if point.goal == str(self.goals))
+        return sum(point.rung > 0 and bool(point.epochs) == trained for point in own)
+
+    def _wanted(self, count: int) -> Iterator[tuple[int, int, int]]:
+        """Each rung, its epochs, and how many points of its kind may still come."""
+        epochs, goals = self.context.recipe.epochs, self.goals
+        steering = Steering(self._ladder().rungs, goals)
+        while True:
+            is_slow = all(point.ms > (goals.ms or point.ms) for point in self._points())
+            left = count + _SPARE_TRIES * is_slow - self._made(False)
+            if left <= 0 or (rung := steering.untrained(self._points(), fills=not epochs)) is None:
+                break
+            yield rung, 0, min(left, max(count - self._made(False), 1))
+        while epochs and (left := min(count, _TRAININGS) - self._made(True)) > 0:
+            if (rung := steering.trained(self._points(), self._points(trained=True))) is None:
+                break
+            yield rung, epochs, left
+
+    def _climb(self, index: int, epochs: int, left: int) -> None:
+        ladder, started = self._ladder(), time.monotonic()
+        rung = ladder.rungs[index]
+        minutes = self._seconds and not epochs and left * sum(self._seconds) / len(self._seconds) / 60
+        note(
+            f"Point {len(self.frontier.points)}: {rung.cost / ladder.rungs[0].cost:.0%} of the layers' {self._by}"
+            + (f"; at most about {minutes:.1f} min left" if minutes else "")
+        )
+        model = ladder.model(rung)
+        if epochs:
+            self._training().finetune(model.module, settings={"rung": index})
+            model = model.with_module(model.module)
+        macs, share = ladder.pruning_of(rung)
+        model, forms = self._quantised(model, rung if self._by == "time" else None)
+        facts = {
+            "rung": index,
+            "ladder": self._by,
+            "pruned_macs": macs,
+            "pruned_share": share,
+            "epochs": epochs,
+        }
+        self._add(model, forms + ladder.forms_of(rung), **facts)
+        self._seconds.append(time.monotonic() - started)
+
+    def _checkpoint(self) -> Path:
+        return self.folder / f"point{len(self.frontier.points)}.checkpoint"
+
+    def _training(self) -> Context:
+        return replace(self.context, checkpoint=self._checkpoint())
+
+    def _binary(self) -> None:
+        """The last resort for a time, since it loses the most."""
+        if any("binary" in point.forms for point in self.frontier.points):
+            return
+        note("No narrower or factorised network is fast enough; trying a binary one")
+        try:
+            outcome = binary.run(self._training(), BinaryOptions())
+        except EdgepackError as error:
+            note(f"It cannot be binary: {error}")
+            return
+        model, forms = self._quantised(self.context.model.with_module(outcome.module), None)
+        forms["binary"] = sum(row.form == "binary" for row in outcome.plan.layers)
+        self._add(model, forms, pruned_macs=total_macs(model.graph), epochs=self.context.recipe.epochs)
+
+    def _on(self, model: Model) -> Context:
+        """For a stage that does not train."""
+        excluded = [layer.name for layer in self.context.layers if layer.obstacle == "excluded"]
+        recipe = replace(self.context.recipe, epochs=0)
+        return replace(self.context, model=model, layers=survey(model, excluded), recipe=recipe)
+
+    def _quantised(self, model: Model, rung: Rung | None) -> tuple[Model, Counter[str]]:
+        """A layer stays float32 where that buys less error for its time than the rung's last step gave up."""
+        limit = rung and max(sqrt(rung.price * rung.cost * _FLOAT_TIME), int8.default_error(model.graph) / 2)
+        outcome: Outcome = int8.run(self._on(model), Int8Options(samples=self.samples, layer_error=limit))
+        floats = sum(row.form != "int8" and row.reason != "binary already" for row in outcome.plan.layers)
+        return model.with_module(outcome.module), +Counter(float32=floats)
+
+    def _saved(self, model: Model, path: Path) -> Model:
+        """As it will be read again."""
+        save(replace(model, name=f"{self.context.model.name}-{path.stem}"), path)
+        return open_model(path)
+
+    def _packed(self, model: Model, program_bytes: int, limit: int, path: Path) -> Model:
+        context = self._on(model)
+        stored = sum(layer.weights for layer in context.layers if layer.obstacle != "excluded")
+        floats, room = Storage.of(context).float_bytes, limit - max(program_bytes - stored, 0)
+        for _ in range(_PACKINGS):
+            try:
+                options = DctOptions(samples=self.samples, ratio=max(floats / room, 4.0) if room > 0 else 1e9)
+                packed = self._saved(model.with_module(dct.run(context, options).module), path)
+            except EdgepackError as error:
+                least = max(program_bytes - stored, 0) + stored // 8
+                raise EdgepackError(
+                    f"--size {size(limit)} is out of reach: the program takes {size(program_bytes - stored)} "
+                    f"without any weights, and the nearest of use is about --size {-(-least // 1000)}kB"
+                ) from error
+            with self.bench.built(packed) as bundle:
+                if (over := bundle.program.stat().st_size - limit) <= 0:
+                    return packed
+            room = min(room, path.stat().st_size) - over - limit // 200
+        raise EdgepackError(f"no packing brought the program within --size {size(limit)}; raise it")
+
+    def _add(self, model: Model, forms: Counter[str], **facts: Any) -> None:
+        points, bench, limit = self.frontier.points, self.bench, self.goals.size
+        path = self.folder / f"point{len(points)}.epk"
+        model = self._saved(model, path)
+        if limit and points:
+            with bench.built(model) as bundle:
+                unpacked = bundle.program.stat().st_size
+            if unpacked > limit:
+                model, facts["unpacked_bytes"] = self._packed(model, unpacked, limit, path), unpacked
+        with bench.built(model) as bundle:
+            cost = bench.cost(model, bundle, self.steering.samples)
+        steered, held_out = bench.outputs(model, self.steering.samples, self.held_out.samples)
+        steering, closeness = self.steering(steered, len(self.held_out.samples))
+        scores: dict[str, Any] = {
+            "drop": self.held_out(held_out)[0],
+            "steering": steering,
+            "closeness": closeness,
+        }
+        point = Point(
+            number=len(points), forms=dict(forms), goal=str(self.goals), **dict(cost), **scores, **facts
+        )
+        remove_checkpoints(self._checkpoint())
+        self._update(points=(*points, point))
+        note(
+            f"Point {point.number}: {number(point.ms)} ms, {size(point.bytes)}, "
+            f"loses {point.drop.value:.2f} {self.frontier.unit} (at most {point.drop.high:.2f})"
+        )

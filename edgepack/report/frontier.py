@@ -1,0 +1,135 @@
+"""What `optimize` found, as text and as one page."""
+
+import base64
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from matplotlib.axes import Axes
+
+from edgepack.formats.frontier import PAGE, Cost, Frontier, Point
+from edgepack.report.figures import IDEAL, Legend, chart, look, pareto_front
+from edgepack.report.write import render
+from edgepack.util.columns import align
+from edgepack.util.files import write_atomic
+from edgepack.util.formatting import count, number, plural, printable, size, weights_label
+
+_MEASURES = {
+    "top1": "top-1",
+    "psnr": "PSNR",
+    "metric": "your metric",
+    "agreement": "top-1, as the original's own confidence estimates it without labels",
+    "closeness": "agreement with the original's outputs",
+}
+
+
+def _setting(frontier: Frontier) -> str:
+    return f"{printable(frontier.board)}, {plural(frontier.threads, 'thread')}, {frontier.timing}"
+
+
+def _drop(point: Point) -> str:
+    drop = point.drop
+    return f"{drop.value:.2f} ({drop.low:.2f} to {drop.high:.2f})"
+
+
+def _costs(cost: Cost) -> list[str]:
+    return [number(cost.ms), size(cost.bytes), count(cost.macs)]
+
+
+def points_table(frontier: Frontier) -> list[list[str]]:
+    rows = [["Point", "Stages", "ms", "Program", "MACs", f"Drop, {frontier.unit} (90% interval)"]]
+    rows.append(["", "the original", *_costs(frontier.original), ""])
+    for point in sorted(frontier.points, key=lambda point: -point.ms):
+        name = f"{point.number}{' (chosen)' * (point.number == frontier.chosen)}"
+        rows.append([name, ", ".join(point.stages), *_costs(point), _drop(point)])
+    return rows
+
+
+def stages_table(frontier: Frontier, point: Point) -> list[list[str]]:
+    """Each row adds one stage to those above it."""
+    plain, stages = frontier.points[0], point.stages
+    rows = [["Stage", "ms", "Program", "MACs", f"Drop, {frontier.unit}"]]
+    rows += [["The original", *_costs(frontier.original), "0"], ["int8", *_costs(plain), _drop(plain)]]
+    if "pruned" in stages and "factorised" in stages:
+        ms = plain.ms - point.pruned_share * (plain.ms - point.ms)
+        rows.append(["Pruned", f"{number(ms)}, modelled", "", count(point.pruned_macs), ""])
+    if shaped := [stage for stage in stages if stage not in ("int8", "packed")][len(rows) - 3 :]:
+        unpacked = Cost(ms=point.ms, bytes=point.unpacked_bytes or point.bytes, macs=point.macs)
+        rows.append(
+            [" and ".join(shaped).capitalize(), *_costs(unpacked), "" if "packed" in stages else _drop(point)]
+        )
+    return rows + [["Packed", *_costs(point), _drop(point)]] * ("packed" in stages)
+
+
+def verdict(frontier: Frontier) -> str:
+    if frontier.chosen is None:
+        return f"No point meets {frontier.goal}."
+    point, plain = frontier.points[frontier.chosen], frontier.points[0]
+    return (
+        f"Point {point.number} takes {number(point.ms)} ms ({_setting(frontier)}): "
+        f"{frontier.original.ms / point.ms:.2f} times as fast as the original, and {plain.ms / point.ms:.2f} times "
+        f"as fast as plain int8. With 95% confidence it loses at most {max(point.drop.high, 0):.2f} {frontier.unit} of "
+        f"{_MEASURES[frontier.measure]}, going by its program's outputs on {frontier.examples:,} held-out examples."
+    )
+
+
+def summary(frontier: Frontier) -> str:
+    return f"{align(points_table(frontier), right=range(2, 6))}\n{verdict(frontier)}"
+
+
+def _marked(frontier: Frontier, axes: Axes, places: list[tuple[float, float]]) -> Legend:
+    legend: Legend = [
+        (axes.scatter(*zip(*places, strict=True), s=30, zorder=3, **look(0)), "a point, by its number")
+    ]
+    for point, place in zip(frontier.points, places, strict=True):
+        axes.annotate(str(point.number), place, xytext=(5, 4), textcoords="offset points", fontsize=8.5)
+        if point.number == frontier.chosen:
+            ring = axes.scatter(*place, s=150, facecolors="none", edgecolors=look(1)["color"], zorder=4)
+            legend.append((ring, "chosen"))
+    return legend
+
+
+def _accuracy(frontier: Frontier, of: Callable[[Cost], float], label: str, axes: Axes) -> Legend:
+    places = [(of(point), frontier.score - point.drop.value) for point in frontier.points]
+    halves = [point.drop.high - point.drop.value for point in frontier.points]
+    axes.errorbar(*zip(*places, strict=True), halves, fmt="none", ecolor=look(0)["color"], linewidth=1)
+    original = of(frontier.original), frontier.score
+    legend = [*_marked(frontier, axes, places), (axes.plot(*original, "o", color="black")[0], "the original")]
+    front = axes.step(*zip(*pareto_front([*places, original]), strict=True), where="post", **IDEAL)[0]
+    axes.set(xlabel=label, ylabel=f"Score, {frontier.unit}")
+    axes.set_xlim(left=0)
+    return [*legend, (front, "the best so far")]
+
+
+def _flops(frontier: Frontier, axes: Axes) -> Legend:
+    plain = frontier.points[0]
+    legend = _marked(frontier, axes, [(p.macs / plain.macs, p.ms / plain.ms) for p in frontier.points])
+    legend.append((axes.plot([0, 1], [0, 1], **IDEAL)[0], "ideal: time falls with FLOPs"))
+    axes.set(xlabel="FLOPs / plain int8's", ylabel="Latency / plain int8's")
+    return legend
+
+
+def write_page(frontier: Frontier, folder: Path) -> None:
+    bars = "Up and to the left is better. Bars are 90% intervals of the difference from the original."
+    time = partial(_accuracy, frontier, lambda cost: cost.ms, f"ms, {frontier.timing}")
+    room = partial(_accuracy, frontier, lambda cost: cost.bytes / 1e6, "Program, MB")
+    above = "Above the diagonal, a model gains less time than it saves FLOPs."
+    charts = [
+        chart("time", "Accuracy against time", bars, time),
+        chart("size", "Accuracy against size", bars, room),
+        chart("flops", "Latency against FLOPs", above, partial(_flops, frontier)),
+    ]
+    point = None if frontier.chosen is None else frontier.points[frontier.chosen]
+    page = render(
+        "frontier.html",
+        title=f"{weights_label(printable(frontier.model), frontier.random_weights)} on {_setting(frontier)}",
+        frontier=frontier,
+        verdict=verdict(frontier),
+        measure=_MEASURES[frontier.measure],
+        charts=charts,
+        images={each.name: base64.b64encode(each.render("svg")).decode() for each in charts},
+        points=points_table(frontier),
+        stages=point and stages_table(frontier, point),
+        point=point,
+    )
+    write_atomic(folder / PAGE, page)
