@@ -26,8 +26,9 @@ from edgepack.training.data import open_data
 from edgepack.training.recipe import Recipe
 from edgepack.util.files import write_atomic
 
-ROWS = ("gates", "msf-layerwise", "msf-cascade", "scratch", "unpruned", "gates-bottom-up")
-"""The last is the paper's schedule, with no run of all layers at the end."""
+GATES = {"gates": {}, "gates-bottom-up": {"settle": 0.0}, "gates-at-once": {"settle": 1.0}}
+"""The second is the paper's schedule, with no last run of all layers, and the third has only that run."""
+ROWS = (*GATES, "msf-layerwise", "msf-cascade", "scratch", "msf-equal-shares", "unpruned")
 GROUPS = 4
 """Of the network's five layers, two meet in a residual sum."""
 
@@ -46,11 +47,17 @@ class Experiment:
     def _run(self, row: str) -> float:
         args, plan, checkpoint = self.args, self.out / "gates.json", self.out / f"{row}.checkpoint"
         settings: dict[str, Any] = {"epochs": args.epochs, "block": "xnor", "warm_up": 0.0, "filter_step": 4}
-        if row.startswith("gates"):
+        if row in GATES:
             gating = (GROUPS + 1) * args.gate_epochs
             settings |= {"criterion": "gates", "prune": args.prune, "gate_epochs": args.gate_epochs}
             settings |= {"retrain_epochs": (args.more - gating) / GROUPS}
-            settings |= {"settle": 0.0} if row == "gates-bottom-up" else {}
+            settings |= GATES[row]
+        elif row == "msf-equal-shares":
+            settings |= {
+                "criterion": "msf-layerwise",
+                "prune": args.prune,
+                "retrain_epochs": args.more / GROUPS,
+            }
         elif row != "unpruned":
             settings |= {"criterion": row, "plan": plan, "retrain_epochs": args.more / GROUPS}
         if row == "scratch":

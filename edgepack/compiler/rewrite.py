@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from edgepack.graph.counts import node_macs
+from edgepack.graph.folding import with_norms_before_concatenations
 from edgepack.graph.forms import kind_of
 from edgepack.graph.graph import Graph, Node, Shape
 from edgepack.graph.subpixel import as_subpixel_convolution
@@ -60,7 +61,7 @@ def simplify(graph: Graph) -> Graph:
     Nodes with multiply-adds get the attribute `macs`, counted before the rewrite. `pixel_shuffle` gets a
     factor for each axis.
     """
-    graph = with_stable_logarithms(graph)
+    graph = with_norms_before_concatenations(with_stable_logarithms(graph))
 
     def undropped(name: str) -> str:
         while dropout := graph.made_by(name, "dropout"):

@@ -8,11 +8,48 @@ from edgepack.graph.affine import following_affine
 from edgepack.graph.forms import form_of, kind_of
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.names import Names
+from edgepack.graph.vocabulary import Trait, having
 from edgepack.util.dtype import FLOAT32, INT8
+
+
+def with_norms_before_concatenations(graph: Graph) -> Graph:
+    """A batch norm on layers' joined outputs becomes one on each, which the layer can then take over.
+
+    So does an activation after it.
+    """
+    result, replaced = graph.copy(), dict[str, list[Node]]()
+    for join in graph.nodes:
+        norm = graph.sole_consumer(join.output, "batch_norm") if join.op == "concat" else None
+        makers = [graph.sole_consumer(name) and graph.producers.get(name) for name in join.inputs]
+        if (
+            not norm
+            or join.attrs["axis"] != 1
+            or not all(x and kind_of(x.op, x.attrs) and not x.integer for x in makers)
+        ):
+            continue
+        after = graph.sole_consumer(norm.output, *having(Trait.POINTWISE))
+        nodes, ends, start = list[Node](), [], 0
+        for index, name in enumerate(join.inputs):
+            width, keys = graph.shapes[name][1], {role: f"{key}_{name}" for role, key in norm.tensors.items()}
+            result.tensors.update(
+                {keys[r]: graph.tensors[k][start : start + width] for r, k in norm.tensors.items()}
+            )
+            nodes.append(replace(norm, inputs=(name,), output=f"{norm.output}_part{index}", tensors=keys))
+            if after:
+                nodes.append(replace(after, inputs=(nodes[-1].output,), output=f"{after.output}_part{index}"))
+            result.shapes.update({each.output: graph.shapes[name] for each in nodes[-1 - bool(after) :]})
+            ends.append(nodes[-1].output)
+            start += width
+        replaced |= {each.output: [] for each in (norm, after) if each}
+        replaced[join.output] = [*nodes, replace(join, inputs=tuple(ends), output=(after or norm).output)]
+    if not replaced:
+        return graph
+    return replace(result, nodes=[each for n in graph.nodes for each in replaced.get(n.output, [n])]).live()
 
 
 def fold_into_layers(graph: Graph) -> Graph:
     """The same function, with batch norms and the like inside the float32 or int8 layers that they follow."""
+    graph = with_norms_before_concatenations(graph)
     result, keys, replaced = graph.copy(), Names(set(graph.tensors)), dict[str, Node | None]()
     for node in graph.nodes:
         if not kind_of(node.op, node.attrs):

@@ -7,7 +7,7 @@ the squares of the singular values left out are the error that remains.
 """
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -125,15 +125,26 @@ class Moments:
         return Moments(self.inputs.keeping(inputs), self.gradients.keeping(outputs), self.images)
 
 
-def projections(module: nn.Module, samples: Samples, seed: int, title: str) -> Iterator[Tensor]:
-    """A random projection of each batch's outputs. Its gradient's second moment measures their squared
-    relative error. A loss would not do: on training images a good classifier's is nearly flat."""
+def projections(module: nn.Module, samples: Samples, seed: int, title: str) -> Iterator[tuple[Tensor, int]]:
+    """A random projection of each batch's outputs, and the batch's size.
+
+    Its gradient's second moment measures their squared relative error.
+    A loss would not do: on training images a good classifier's is nearly flat."""
     generator, size = torch.Generator().manual_seed(seed), batch_size_for(samples)
     for inputs, _ in track(samples.batches(size), title, samples.batch_count(size)):
         # Autograd keeps copies, since a detector's head may write in place into a result that it needs.
         with torch.enable_grad(), saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x):
             found = projection(tensors_of(module(*inputs_of(inputs))), generator) * len(inputs) ** 0.5
-        yield found
+        yield found, len(inputs)
+
+
+def gradients_at(output: Tensor, take: Callable[[Tensor], None], leaves: list[Tensor]) -> Tensor:
+    """What a forward hook returns for `take` to get the output's gradient, once that of `leaves` is asked for."""
+    # The output may be changed in place later, so the gradient is caught on a term added to it.
+    leaves.append(torch.zeros((), requires_grad=True))
+    term = leaves[-1].expand_as(output)
+    term.register_hook(take)
+    return output + term
 
 
 def collect_moments(
@@ -146,18 +157,16 @@ def collect_moments(
 
     def observe(form: str, sums: Moments, dense: Any, args: Any, output: Tensor) -> Tensor:
         sums.inputs.add(patches(dense, args[0].detach(), form))
-        # The layer's output may be changed in place later, so the gradient is caught on a term added to it.
-        probes.append(torch.zeros((), requires_grad=True))
-        term = probes[-1].expand_as(output)
-        term.register_hook(lambda gradient: sums.gradients.add(column_gradients(dense, form, gradient)))
-        return output + term
+        return gradients_at(
+            output, lambda each: sums.gradients.add(column_gradients(dense, form, each)), probes
+        )
 
     with ExitStack() as hooks:
         for (name, form), sums in moments.items():
             hooks.enter_context(
                 module.get_submodule(name).register_forward_hook(partial(observe, form, sums))
             )
-        for each in projections(module, samples, seed, "Measuring activations"):
+        for each, _ in projections(module, samples, seed, "Measuring activations"):
             torch.autograd.grad(each, probes, allow_unused=True)
             probes.clear()
     return moments

@@ -39,7 +39,7 @@ class Split:
 
     @classmethod
     def of(cls, data: Data, model: Model, seed: int) -> "Split":
-        """Half of a small source is held out. Only a large one can spare other examples to steer by."""
+        """Half of a small source is held out, and a quarter of the rest steers."""
         train, unseen = data.train.shuffled(seed), data.test and data.test.shuffled(seed)
         steps = model.preprocessing
         is_seen = data.whole and (data.only_training or (steps and data.whole.content() in steps.trained_on))
@@ -48,17 +48,18 @@ class Split:
             more = max(min((len(train) + have) // 2, _MOST_HELD_OUT // 2) - have, 0)
             indices = np.concatenate([unseen.indices if unseen else train.indices[:0], train.indices[:more]])
             train, unseen = train.select(slice(more, None)), Samples(train.reader, indices)
-        if len(unseen) < FEWEST // 2 or len(train) < 2:
+        if len(unseen) < FEWEST // 2 or len(train) < 16:
             raise EdgepackError(
-                f"the data leaves {len(unseen)} examples to hold out, and no loss of accuracy can be judged on "
-                f"fewer than {FEWEST // 2}; give at least {FEWEST} examples, and better several hundred"
+                f"the data leaves {len(train)} examples to fit to and {len(unseen)} to hold out, which is too few "
+                f"to judge a loss of accuracy by; give at least {FEWEST} examples, and better several hundred"
             )
         if data.validation:
             steering = data.validation.shuffled(seed).first(_MOST_STEERING)
         elif (count := min(len(unseen) // 3, _MOST_STEERING)) >= _OWN_STEERING:
             steering, unseen = unseen.first(count), unseen.select(slice(count, None))
         else:
-            steering = train.first(max(len(unseen), FEWEST))
+            count = min(len(train) // 4, len(unseen), _MOST_STEERING)
+            steering, train = train.first(count), train.select(slice(count, None))
         return cls(train, steering, unseen.first(_MOST_HELD_OUT))
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 from functools import cache, partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from edgepack.methods.lowrank import candidates
 from edgepack.methods.lowrank.curves import output_error_curve
 from edgepack.methods.lowrank.factoriser import Factoriser, View, views_in
 from edgepack.methods.moments import Moments, collect_moments
+from edgepack.methods.probing import PROBED_SHARE, Probe, probed_errors
 from edgepack.methods.prune.pruner import Pruner
 from edgepack.methods.refitting import refitted
 from edgepack.methods.time_budget import TimeBudget
@@ -38,7 +39,12 @@ class Ladder:
     """The context's model is a rebuilt one, whose layers are named as in its graph."""
 
     def __init__(
-        self, context: Context, samples: Samples, costs: LatencyModel, by: Literal["time", "weights"]
+        self,
+        context: Context,
+        samples: Samples,
+        others: Samples,
+        costs: LatencyModel,
+        by: Literal["time", "weights"],
     ) -> None:
         self.context, self.samples, layers = context, samples, context.layers
         self.layers, graph = {layer.name: layer for layer in layers}, context.model.graph
@@ -46,7 +52,7 @@ class Ladder:
         self.time = cache(lambda layer, option: 0.0 if layer.obstacle else price(layer, option))
         with step(f"Pricing each layer's forms for {costs.profile.name}"):
             budget = TimeBudget("latency", self.time, 1.0, whole=lambda _: 1.0, original_ms=0.0, slack=0.0)
-            offered, _ = candidates.offer(layers, [budget], "all", _STEP)
+            offered, _ = candidates.offer(layers, [budget], "all", costs.core.block(INT8))
         views = {
             (name, option): view
             for name, options in offered.items()
@@ -61,10 +67,15 @@ class Ladder:
             collect_moments(context.model.module, wanted, samples, context.recipe.seed) if wanted else {}
         )
         self.pruner.rank(self.moments)
-        curves = {}
+        curves, probes, ranks = {}, dict[Any, Probe](self.pruner.probes()), {}
         for view in track(dict.fromkeys(views.values()), "Decomposing layers"):
-            sigma = Factoriser(view, self.moments).sigma
-            curves[view] = -output_error_curve(sigma, sigma.shape[1])
+            factoriser, own = Factoriser(view, self.moments), [key[1] for key in views if views[key] == view]
+            curves[view] = -output_error_curve(factoriser.sigma, factoriser.sigma.shape[1])
+            ranks[view] = min(own, key=lambda x: abs(x.macs - PROBED_SHARE * factoriser.layer.macs)).rank or 0
+            probes[view] = factoriser.at(ranks[view])
+        found = probed_errors(context.model.module, probes, others, context.recipe.seed) if probes else {}
+        self.pruner.correct(found)
+        curves = {view: curve * found[view] / (curve[ranks[view]] or 1) for view, curve in curves.items()}
         forms: dict[Layer, dict[Option, float]] = {}
         for (name, option), view in views.items():
             forms.setdefault(self.layers[name], {})[option] = float(curves[view][option.rank])

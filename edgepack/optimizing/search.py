@@ -57,9 +57,8 @@ class Search:
         self._seconds: list[float] = []
 
     def _make_ladder(self) -> Ladder:
-        return Ladder(
-            self.context, self.context.search_samples.first(self.samples), self.bench.costs, self._by
-        )
+        fitting, others = self.context.search_samples.first(self.samples), self.steering.samples
+        return Ladder(self.context, fitting, others.first(self.samples // 2), self.bench.costs, self._by)
 
     def run(self, count: int) -> Frontier:
         """With at most `count` more points than plain int8, and a few spare ones to meet a time."""

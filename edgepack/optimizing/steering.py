@@ -15,7 +15,7 @@ _LOADS = (0.9, 0.6, 1.25)
 """Shares of the allowed drop to aim at. The held-out examples may find a point better or worse than these do."""
 _SMALLER = (0.75, 0.55, 0.4)
 _FARTHEST = 0.5
-_NEAR = 0.02
+_NEAR = 0.025
 """Of the cost: a rung so near a point would say nothing new."""
 
 
@@ -50,19 +50,24 @@ class Steering:
             yield rung
 
     def _error_for(self, points: Sequence[Point], drop: float) -> float:
-        """Where the promised drop would be this. Beyond the points, it is taken to grow as the error does."""
+        """Where the promised drop would be this.
+
+        Each point's drop is noisy and its closeness is not. So one slope from all points turns the drop into a
+        closeness, and that is found between the points, or in proportion beyond them.
+        """
         errors = self.errors[[point.rung for point in points]]
-        drops = np.maximum.accumulate([point.steering.high for point in points])
-        if drop <= drops[-1]:
-            return float(np.interp(drop, drops, errors))
-        return errors[-1] * min((drop - drops[0]) / max(drops[-1] - drops[0], 1e-9), 4)
+        moved = np.maximum.accumulate([point.closeness - points[0].closeness for point in points])
+        lost = sum(point.steering.high - points[0].steering.high for point in points)
+        aim = max(drop - points[0].steering.high, 0.15 * drop) * moved.sum() / max(lost, 1e-12)
+        if aim <= moved[-1]:
+            return float(np.interp(aim, moved, errors))
+        return errors[-1] * min(aim / max(moved[-1], 1e-30), 4)
 
     def _for_drop(self, points: Sequence[Point], limit: float) -> Iterator[int]:
         if len(points) == 1:
             yield self._at_share(_FIRST)
         for load in _LOADS:
-            if all(abs(point.steering.high - load * limit) > 0.12 * limit for point in points[1:]):
-                yield self._at_error(self._error_for(points, load * limit))
+            yield self._at_error(self._error_for(points, load * limit))
 
     def _for_size(self, points: Sequence[Point]) -> Iterator[int]:
         """Fewer weights leave more bits for each. That helps for as long as the outputs come closer."""

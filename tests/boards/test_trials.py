@@ -11,8 +11,10 @@ from torch import nn
 
 import edgepack
 from edgepack.models.model import Model
+from edgepack.optimizing import optimize_with_frontier
 from edgepack.util.digests import checksum
 from edgepack.util.errors import EdgepackError
+from tests.training import toys
 
 SHAPE = (1, 1, 4, 4)
 NET = "import torch\ndef Net():\n    return torch.nn.Conv2d(1, 1, 1, bias=False)\n"
@@ -122,3 +124,12 @@ def test_a_deployment_without_origins_is_kept_rolled_back_and_updated(site):
     assert factors(site) == [2, 3]
     deploy(site, saved("model.epk", 4))
     assert factors(site) == [4, 2]
+
+
+def test_optimize_times_its_candidates_on_the_board_and_deploys_nothing(site, tmp_path):
+    data = toys.write_npz(tmp_path / "toy.npz", 600)
+    result = optimize_with_frontier(
+        toys.trained(), "host", data=data, max_drop=5, points=1, **site.keywords()
+    )
+    assert result.frontier.timing == "measured" and result.point.ms <= result.frontier.points[0].ms
+    assert not Path(site.directory, "current").exists()

@@ -24,6 +24,7 @@ from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.core import Core
 from edgepack.kernels.gemm import tile_shapes
 from edgepack.kernels.schedules import ranked_schedules
+from edgepack.models.coding import remember_coding
 from edgepack.models.model import Model
 from edgepack.models.rebuild import model_from_graph
 from edgepack.util.dtype import FLOAT16
@@ -142,10 +143,11 @@ def check_int8(board, cases, schedule_seed=None, threads=(1, 2, 3, 4), quantise=
     return built
 
 
-def check(board, cases, schedule_seed=None, tolerance=1e-4, threads=(1, 2, 3, 4), scale=1.0):
+def check(board, cases, schedule_seed=None, tolerance=1e-4, threads=(1, 2, 3, 4), scale=1.0, coded=()):
     """`cases` are (module, input shape). The tolerance is a share of each output's largest value."""
     modules, shapes = zip(*cases, strict=True)
-    built = Built(board, Branches(modules), shapes, schedule_seed)
+    remember_coding(module := Branches(modules), coded)
+    built = Built(board, module, shapes, schedule_seed)
     for count in threads:
         inputs = [scale * torch.randn(shape) for shape in shapes]
         with torch.no_grad():

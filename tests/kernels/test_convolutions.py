@@ -2,11 +2,14 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 from scipy.fft import idctn
 from torch import nn
 
+from edgepack.graph.packed import Centres, Packed
+from edgepack.models.coding import Coded
 from edgepack.nn import BasisConv2d, LowRankConv2d, LowRankLinear
 from tests.kernels.harness import BOARDS_AND_SEEDS, Lambda, batch_norm, check
 
@@ -122,15 +125,33 @@ def test_transposed(board, seed):
 
 
 def test_filters_with_a_sparse_dct_run_in_the_frequency_domain(board, seed):
-    rng, cases = random.Random(seed), []
-    for kernel, density in [((3, 3), 0.01), ((3, 3), 0.01), ((5, 3), 0.005), ((3, 3), 0.6)]:
+    rng, cases, coded = random.Random(seed), [], []
+    for kernel, density, centres in [
+        ((3, 3), 0.01, 0),
+        ((3, 3), 0.003, 3),
+        ((5, 3), 0.005, 0),
+        ((3, 3), 0.6, 0),
+    ]:
         channels, outputs = rng.choice([61, 64]), rng.choice([190, 201])
         layer = nn.Conv2d(channels, outputs, kernel, padding=rng.choice([0, 1, 2]))
-        spectra = torch.randn_like(layer.weight) * (torch.rand_like(layer.weight) < density)
-        spectra /= (density * spectra[0].numel()) ** 0.5  # Outputs of the size of a clamp that may follow.
-        spectra[3] = 0
+        levels = (20 * torch.randn_like(layer.weight)).int() * (torch.rand_like(layer.weight) < density)
+        levels[3] = 0
+        step = float(
+            np.float32(0.05 / (density * levels[0].numel()) ** 0.5)
+        )  # For the clamp that may follow.
+        spectra, shared = levels * step, None
+        if centres:  # Most kernels have the one that is zero.
+            table = torch.randn(centres, *kernel) * torch.arange(centres).view(-1, 1, 1)
+            indices = torch.randint(centres, levels.shape[:2]) * (torch.rand(levels.shape[:2]) < 0.05)
+            spectra, shared = spectra + table[indices] / 8, Centres(table, indices, 1 / 8)
         layer.weight.data = torch.from_numpy(idctn(spectra.numpy(), axes=(2, 3), norm="ortho"))
+        coded.append((layer.weight.data, Coded("dct", Packed(levels, step, shared).streams())))
         cases.append(with_epilogue(rng, layer, channels, (rng.randint(9, 13), rng.randint(9, 17))))
-    convolutions = [name for name in check(board, cases, threads=[1, 3]).kernels if name.startswith("conv")]
-    *sparse, dense = ("dct_sparse" in name for name in convolutions)
+    built = check(board, cases, threads=[1, 3], coded=coded)
+    *sparse, dense = ("dct_sparse" in name for name in built.kernels if name.startswith("conv"))
     assert sum(sparse) >= 2 and not dense  # On a small map, Winograd may be ahead at any density.
+    assert any(conv.dct_centres for step in built.network.steps for conv in convs_of(step)) == sparse[1]
+
+
+def convs_of(step):
+    return [stage.conv for stage in getattr(step.kernel, "stages", ()) if hasattr(stage, "conv")]

@@ -66,7 +66,7 @@ def _from_gradients(
     module = copy.deepcopy(module)
     parameters = [module.get_parameter(weight.path).requires_grad_() for weight in weights]
     sums = torch.zeros(len(weights))
-    for projection in projections(module, samples, seed, "Measuring gradients"):
+    for projection, _ in projections(module, samples, seed, "Measuring gradients"):
         gradients = torch.autograd.grad(projection, parameters, materialize_grads=True)
         sums += torch.stack([gradient.square().mean() for gradient in gradients])
     return {

@@ -14,6 +14,8 @@ from edgepack.methods.time_budget import TimeBudget, budget_of_time
 
 # A basis shallower than this has too few filters to choose from, and never wins.
 _BASIS_DEPTH = 16
+_LEAST = 0.15
+"""Below this share of a layer's MACs, which is seldom chosen, one rank an octave is timed."""
 
 
 def offer(
@@ -76,7 +78,7 @@ def _ladder(layer: Layer, form: str, splits: int, step: int) -> list[Option]:
 def _worth_timing(
     layer: Layer, options: list[Option], step: int, budget: TimeBudget, keep_slower: bool
 ) -> list[Option]:
-    """Past 16 steps, only four ranks an octave (80, 96, 112, 128, 160, ...), which fill whole register tiles.
+    """Past 64, only four ranks an octave (80, 96, 112, 128, 160, ...), which fill whole register tiles.
 
     Time rises with rank, but for dips where the tiles fit. So a form is given up once it is well past dense.
     """
@@ -84,7 +86,9 @@ def _worth_timing(
     kept, given_up = [], set()
     for option in options:
         steps, form = (option.rank or 0) // step, (option.form, option.splits)
-        if form in given_up or (steps > 16 and steps % (1 << steps.bit_length() - 3)):
+        if option.macs < _LEAST * layer.macs and steps & steps - 1:
+            continue
+        if form in given_up or (steps > max(64 // step, 4) and steps % (1 << steps.bit_length() - 3)):
             continue
         if keep_slower or (ms := budget.cost(layer, option)) < dense_ms:
             kept.append(option)

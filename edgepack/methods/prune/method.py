@@ -14,10 +14,12 @@ from edgepack.methods.descent import descend
 from edgepack.methods.layers import Budget, Choices, Layer, Option
 from edgepack.methods.options import SearchOptions
 from edgepack.methods.plan import LayerPlan
+from edgepack.methods.probing import probed_errors
 from edgepack.methods.prune.pruner import Pruner
 from edgepack.methods.refitting import refitted
 from edgepack.methods.removals import Removals, planned_removals, without
 from edgepack.models.rebuild import RebuiltModule
+from edgepack.training.samples import Samples
 from edgepack.util.errors import EdgepackError
 
 
@@ -29,6 +31,14 @@ def run(context: Context, options: SearchOptions) -> Outcome:
 
 class Pruning(driver.SearchMethod):
     """Widths depend on each other, so its candidates are whole networks: the rungs of `descent`."""
+
+    def __init__(self, context: Context, options: SearchOptions) -> None:
+        super().__init__(context, options)
+        self._probing: Samples | None = None
+        if self.samples:  # The last examples check the estimates that the first ones give.
+            count = min(self.samples, len(context.search_samples)) // 4
+            self._probing = context.search_samples.select(slice(len(context.search_samples) - count, None))
+            self.samples = min(self.samples, len(context.search_samples) - count)
 
     @cached_property
     def pruner(self) -> Pruner:
@@ -78,8 +88,14 @@ class Pruning(driver.SearchMethod):
         return [found]
 
     def prepare(self, candidates: Sequence[Choices]) -> None:
-        if not self.pruner.errors:
-            self.pruner.rank(self.moments(self.pruner.wanted))
+        context, pruner = self.context, self.pruner
+        if pruner.errors:
+            return
+        pruner.rank(self.moments(pruner.wanted))
+        if self._probing and not context.plan:
+            pruner.correct(
+                probed_errors(context.model.module, pruner.probes(), self._probing, context.recipe.seed)
+            )
 
     def error(self, candidate: Choices) -> float:
         return self._errors[id(candidate)]

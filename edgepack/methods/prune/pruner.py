@@ -10,12 +10,14 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from edgepack.graph.graph import Graph
 from edgepack.methods.channels import Channels, Group
 from edgepack.methods.layers import Layer
+from edgepack.methods.matrices import in_form
 from edgepack.methods.moments import Moments
+from edgepack.methods.probing import PROBED_SHARE, Probe
 from edgepack.methods.removals import Removals, without
 from edgepack.util.progress import track
 
@@ -127,20 +129,42 @@ class Pruner:
     def kept(self, removals: Removals) -> np.ndarray:
         return without(self.channels, removals, self.merit)
 
-    def narrowed(self, kept: np.ndarray) -> Graph:
-        """The graph with these channels, whose readers rebuild the others as well as they can."""
-        changed = {}
-        for (name, _), moments in ((key, self._moments[key]) for key in self.wanted if key in self._moments):
-            weight, mask = self.layers[name].dense.weight.detach(), kept[self.channels.readers[name]]
-            if mask.all() or moments.inputs.sum.ndim < 3:
-                continue
-            stays = torch.from_numpy(mask).repeat_interleave(weight[0].numel() // len(mask))
+    def _rebuilding(self, name: str, kept: np.ndarray) -> Tensor:
+        """The layer's weight, reading only the kept channels, from which it rebuilds the others."""
+        weight, moments = self.layers[name].dense.weight.detach(), self._moments.get((name, "channel"))
+        mask = kept[self.channels.readers[name]]
+        stays = torch.from_numpy(mask).repeat_interleave(weight[0].numel() // len(mask))
+        new = weight.flatten(1) * stays
+        if moments and moments.inputs.sum.ndim == 3 and not mask.all():
             rows = moments.inputs.shrunk(moments.inputs.count)[0][stays]
             lost = rows[:, ~stays] @ weight.flatten(1)[:, ~stays].T.to(rows)
-            new = weight.flatten(1).clone()
             new[:, stays] += torch.cholesky_solve(lost, torch.linalg.cholesky(rows[:, stays])).T.float()
-            changed[self.layers[name].nodes[0].tensors["weight"]] = new.view(weight.shape)
-        return self.channels.narrowed(kept, changed)
+        return new.view(weight.shape)
+
+    def narrowed(self, kept: np.ndarray) -> Graph:
+        """The graph with these channels."""
+        keys = {name: self.layers[name].nodes[0].tensors["weight"] for name, _ in self.wanted}
+        return self.channels.narrowed(kept, {key: self._rebuilding(name, kept) for name, key in keys.items()})
+
+    def _probed(self, group: Group) -> int:
+        return min(self.errors[group], key=lambda count: abs(1 - count / len(group.channels) - PROBED_SHARE))
+
+    def probes(self) -> dict[Group, Probe]:
+        def reader(name: str, kept: np.ndarray) -> nn.Module:
+            dense = self.layers[name].dense
+            return in_form(dense, "dense", 0, weight=self._rebuilding(name, kept))
+
+        cuts = {group: self.kept({group.layers: self._probed(group)}) for group in self.sizes}
+        return {
+            group: {name: reader(name, kept) for name in self.readers[group]} for group, kept in cuts.items()
+        }
+
+    def correct(self, found: Mapping[Group, float]) -> None:
+        """By what the `probes` did."""
+        for group in self.sizes:
+            errors = self.errors[group]
+            gain = found[group] / (errors[self._probed(group)] or 1)
+            self.errors[group] = {count: gain * error for count, error in errors.items()}
 
     def kept_of(self, kept: np.ndarray, value: str) -> Tensor | slice:
         """For `refitted`."""

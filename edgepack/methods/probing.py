@@ -1,0 +1,56 @@
+"""What a change to some layers really does to the outputs, to first order, on examples that did not shape it.
+
+The estimates of `moments` take a layer's error at one pixel to be independent of that at the next, and know only
+the examples that they were measured on. Both flatter the last layers most, whose errors a global pool adds up.
+So each estimate is scaled by what one such change is found to do.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from edgepack.methods.moments import gradients_at, projections
+from edgepack.training.samples import Samples
+
+K = TypeVar("K", bound=Hashable)
+Probe = Mapping[str, Callable[[Tensor], Tensor]]
+"""What stands in for each of some layers."""
+
+PROBED_SHARE = 0.6
+"""Of a layer's MACs or a group's channels, that a probe keeps."""
+
+
+def probed_errors(
+    module: nn.Module, probes: Mapping[K, Probe], samples: Samples, seed: int
+) -> dict[K, float]:
+    """The squared relative error of the outputs under each probe alone."""
+    totals, changes = dict.fromkeys(probes, 0.0), defaultdict[K, Tensor](lambda: torch.zeros(()))
+    leaves: list[Tensor] = []
+
+    def observe(name: str, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+        x, y = args[0].detach().clone(), output.detach().clone()
+
+        def take(gradient: Tensor) -> None:
+            for key, probe in probes.items():
+                if name in probe:
+                    moved = (probe[name](x) - y) * gradient
+                    changes[key] = changes[key] + moved.reshape(count, -1).sum(1)
+
+        return gradients_at(output, take, leaves)
+
+    with ExitStack() as hooks:
+        for name in {name for probe in probes.values() for name in probe}:
+            hooks.enter_context(module.get_submodule(name).register_forward_hook(partial(observe, name)))
+        for each, count in projections(module, samples, seed, "Checking the estimates"):  # noqa: B007
+            with torch.no_grad():
+                torch.autograd.grad(each, leaves, allow_unused=True)
+            for key, change in changes.items():
+                totals[key] += float(change.square().sum()) / len(samples)
+            leaves.clear()
+            changes.clear()
+    return totals

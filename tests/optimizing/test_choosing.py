@@ -1,0 +1,106 @@
+"""The statistics and the steering of `optimize`, on simulated scores."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from edgepack.formats.frontier import Drop, Point
+from edgepack.methods.descent import Rung
+from edgepack.models.model import Model
+from edgepack.optimizing.examiner import Examiner, Split
+from edgepack.optimizing.goals import Goals, parse_size
+from edgepack.optimizing.steering import Steering
+from edgepack.training.data import read_data
+from tests.training import toys
+
+
+def point(number, ms, drop, closeness=None, **others):
+    drop = drop if isinstance(drop, Drop) else Drop(value=drop, low=drop, high=drop)
+    costs = {"ms": ms, "bytes": 1000, "macs": 100 - number, "pruned_macs": 100} | others
+    return Point(number=number, drop=drop, steering=drop, closeness=closeness or number, **costs)
+
+
+def examiner(*tensors):
+    model = Model(nn.Identity(), [(1, tensors[0].shape[1])])
+    data = read_data((TensorDataset(*tensors),) * 2, model)
+    return Examiner(model, data.train, None, "cpu")
+
+
+def calibrated(count):
+    """Scores, and labels that are drawn from their softmax."""
+    scores = 7 * torch.randn(count, 10)
+    return scores, torch.multinomial(scores.softmax(1), 1)[:, 0]
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_the_chosen_point_keeps_the_goal_in_nine_runs_of_ten(labelled):
+    noises, (scores, labels) = (0.1, 0.3, 0.5, 0.65, 0.8, 1.0), calibrated(200_000)
+    hits = [
+        ((scores + n * torch.randn_like(scores)).argmax(1) == labels).float().mean() for n in (0, *noises)
+    ]
+    true, kept, chosen = [100 * float(hits[0] - each) for each in hits[1:]], 0, []
+    assert true[1] < 2 < true[-2]
+    for _ in range(60):
+        scores, labels = calibrated(400)
+        judge, targets = examiner(scores, *[labels] * labelled), labels if labelled else None
+        drops = [judge([([scores + n * torch.randn_like(scores)], targets)])[0] for n in noises]
+        best = Goals(2, None, None).choose([point(i, 10 - i, drop) for i, drop in enumerate(drops)])
+        kept += best is None or true[best.number] <= 2
+        chosen += [best.number] if best else []
+    assert kept >= 54 and max(chosen) > 0 and len(chosen) > 45
+
+
+@pytest.mark.parametrize("change", [lambda x: x / 1000, lambda x: x.softmax(1)])
+def test_the_scale_of_the_scores_does_not_hide_changed_answers(change):
+    scores = calibrated(500)[0]
+    other = scores + 2 * torch.randn_like(scores)
+    plain, changed = (examiner(f(scores))([([f(other)], None)])[0].value for f in (lambda x: x, change))
+    assert plain > 2 and changed == pytest.approx(plain, rel=0.3)
+
+
+def test_no_example_is_both_fitted_to_and_held_out(tmp_path):
+    model = Model.of(toys.trained())
+    for count in (200, 9000):
+        split = Split.of(read_data(toys.write_npz(tmp_path / "toy.npz", count), model), model, 0)
+        assert not set(split.held_out.indices) & {*split.fitting.indices, *split.steering.indices}
+        assert len(split.held_out) >= count / 3
+    assert not set(split.steering.indices) & set(split.fitting.indices)
+
+
+def test_a_pass_after_a_failure_and_a_point_slower_than_int8_are_not_chosen():
+    points = [
+        point(0, 10, 0.1),
+        point(1, 11, 0.0, 1e-9),
+        point(2, 8, 0.5),
+        point(3, 7, 1.2),
+        point(4, 6, 0.9),
+    ]
+    assert Goals(1, None, None).choose(points).number == 2
+    assert Goals(None, 20, None).choose(points).number == 0
+    assert Goals(None, 7.5, None).choose(points).number == 3
+    assert Goals(1, 7.5, None).choose(points) is None
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("2MB", 2_000_000), ("1.5 mb", 1_500_000), ("800k", 800_000), ("1MiB", 1 << 20), (4096, 4096)],
+)
+def test_sizes_as_people_write_them(text, size):
+    assert parse_size(text) == size
+
+
+@pytest.mark.parametrize("goals", [Goals(1, None, None), Goals(None, 6.5, None)])
+def test_steering_finds_the_edge_of_a_goal_in_a_few_points(goals):
+    shares = np.linspace(1, 0.2, 200)
+    rungs = [Rung({}, {}, (1 - share) ** 3, share, 0) for share in shares]
+
+    def built(number, rung):
+        return point(number, 3 + 7 * shares[rung] ** 1.3, 0.2 + 12 * rungs[rung].error, rung + 1, rung=rung)
+
+    points = [built(0, 0)]
+    while len(points) <= 4 and (rung := Steering(rungs, goals).untrained(points, True)) is not None:
+        points.append(built(len(points), rung))
+    best = goals.choose([built(min(rung, 99), rung) for rung in range(200)])
+    assert goals.choose(points).ms == pytest.approx(best.ms, rel=0.05)

@@ -1,0 +1,145 @@
+"""`optimize` from end to end, on networks that learn in seconds, with real builds under QEMU."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import edgepack
+from edgepack import EdgepackError
+from edgepack.formats.frontier import Frontier
+from edgepack.optimizing import optimize_with_frontier, search
+from tests.optimizing import tasks
+from tests.training import toys
+
+
+@pytest.fixture(autouse=True)
+def in_empty_project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_command_keeps_its_promise_resumes_and_names_the_nearest_goal(capsys, monkeypatch):
+    edgepack.save(toys.trained(), "<b>toy.epk")
+    toys.write_npz("toy.npz", 1200)
+    command = [
+        "optimize",
+        "<b>toy.epk",
+        "--board",
+        "pi4",
+        "--threads",
+        "1",
+        "--data",
+        "toy.npz",
+        "-o",
+        "out.epk",
+    ]
+    climb, climbed = search.Search._climb, []
+
+    def interrupted(self, rung, *others):
+        climbed.append(rung)
+        if len(climbed) == 2:
+            raise EdgepackError("interrupted")
+        climb(self, rung, *others)
+
+    monkeypatch.setattr(search.Search, "_climb", interrupted)
+    with pytest.raises(SystemExit):
+        edgepack.cli.main([*command, "--points", "2"])
+    assert not Path("out.epk").exists()
+    capsys.readouterr()
+    toys.command([*command, "--points", "2", "--json"])
+    assert climbed[2:] == [climbed[1]]  # The first point is not made again.
+
+    found, frontier = json.loads(capsys.readouterr().out), Frontier.load(Path("out.frontier"))
+    plain, chosen = frontier.points[0], frontier.points[frontier.chosen]
+    assert found["drop"]["high"] <= 1 and found["ms"] == chosen.ms < 0.85 * plain.ms < frontier.original.ms
+    assert toys.accuracy(edgepack.load("out.epk"), 2000) >= toys.accuracy(toys.trained(), 2000) - 0.01
+    record = edgepack.deploy("out.epk", "pi4", threads=1)
+    assert record.timing == frontier.timing == "estimated"
+    assert record.latency_ms == pytest.approx(chosen.ms, rel=0.02)
+    page = Path(found["report"]).read_text()
+    assert page.count("data:image/svg+xml") == 3 and "What each stage bought" in page
+    assert all(Path("out.frontier", point.file).exists() for point in frontier.points)
+
+    with pytest.raises(SystemExit):
+        edgepack.cli.main([*command, "--points", "1", "--latency", "0.0001ms"])
+    fastest = min(point.ms for point in Frontier.load(Path("out.frontier")).points)
+    nearest = capsys.readouterr().err.partition("the fastest possible is --latency ")[2].partition("ms")[0]
+    assert fastest <= float(nearest) < 1.02 * fastest and fastest < chosen.ms
+
+
+def test_a_detector_is_scored_by_its_own_metric_on_lists_of_dicts():
+    module, data = tasks.detector(), tasks.Squares()
+    settings = {"shape": (1, 3, 24, 24), "data": data, "threads": 1, "points": 1, "max_drop": 3}
+    result = optimize_with_frontier(module, "pi4", metric=f"{tasks.__file__}:recall", **settings)
+    assert result.frontier.measure == "metric" and result.frontier.score > 90 and result.point.number == 1
+    pictures, targets = zip(*(data[index] for index in range(2000, 2300)), strict=True)
+    before, after = (
+        tasks.recall(each(torch.stack(pictures)), targets) for each in (module, result.model.module)
+    )
+    assert after >= before - 0.03
+    with pytest.raises(EdgepackError, match="pass a metric"):
+        edgepack.optimize(module, "pi4", **settings)
+    with pytest.raises(EdgepackError, match="the metric raised KeyError"):
+        edgepack.optimize(module, "pi4", metric=lambda outputs, targets: outputs["masks"], **settings)
+
+
+def test_a_size_is_that_of_the_built_program():
+    widths = (3, 16), (16, 128), (128, 128), (128, 128)
+    module = nn.Sequential(*(part for each in widths for part in (nn.Conv2d(*each, 3, 2, 1), nn.ReLU())))
+    data = torch.utils.data.TensorDataset(torch.randn(64, 3, 16, 16))
+    settings = {"shape": (1, 3, 16, 16), "data": data, "points": 1, "folder": "frontier"}
+    result = optimize_with_frontier(module, "pi4", size="350kB", **settings)
+    edgepack.save(result.model, "small.epk")
+    size = edgepack.build("small.epk", "pi4", "built", library=False).program.stat().st_size
+    assert 300_000 < size == result.point.bytes <= 350_000 < result.frontier.points[0].bytes
+    assert result.frontier.measure == "closeness"
+    with pytest.raises(EdgepackError, match=r"nearest of use is about --size \d+kB"):
+        edgepack.optimize(module, "pi4", size="20kB", **settings)
+
+
+def test_an_upscaler_distils_without_labels_or_with_them():
+    photographs = Path(pytest.importorskip("skimage").data_dir)
+    for part, name in (("train", "chelsea.png"), ("test", "coffee.png")):
+        Path("photos", part).mkdir(parents=True)
+        shutil.copy(photographs / name, Path("photos", part))
+    settings = {"data": "photos", "batch_size": 16}
+    module = edgepack.train("edsr_small", shape=(1, 3, 8, 8), lr=0.01, epochs=2, **settings)
+    result = optimize_with_frontier(module, "pi4", latency=0.6, epochs=1, points=1, threads=1, **settings)
+    frontier = result.frontier
+    assert (frontier.measure, frontier.unit) == (
+        "psnr",
+        "dB",
+    ) and result.point.ms <= 0.6 * frontier.original.ms
+    trained = next(point for point in frontier.points if point.epochs)
+    untrained = next(point for point in frontier.points if point.rung == trained.rung and not point.epochs)
+    assert trained.drop.value < untrained.drop.value
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"size": "2 bananas"}, "such as 2MB"),
+        ({"max_drop": -1}, "--max-drop is -1"),
+        ({"latency": "25"}, "such as 25ms"),
+        ({"points": 0}, "--points is 0"),
+        ({"threads": 9}, "choose 1 to 4"),
+        ({"metric": "missing.py:score"}, "no file missing.py"),
+        ({"count": 40}, "give at least 60 examples"),
+    ],
+)
+def test_bad_input_is_refused_before_the_search(arguments, message):
+    arguments = dict(arguments)
+    data = toys.write_npz("toy.npz", arguments.pop("count", 200))
+    with pytest.raises(EdgepackError, match=message):
+        edgepack.optimize(toys.trained(), "pi4", data=data, folder="frontier", **arguments)
+    assert not Path("frontier").exists()
+
+
+def test_a_quantised_model_is_refused():
+    np.savez("x.npz", x=toys.pictures(100)[0])
+    with pytest.raises(EdgepackError, match="give the float32 model"):
+        edgepack.optimize(edgepack.compress(toys.trained(), "int8", data="x.npz"), "pi4", data="x.npz")
