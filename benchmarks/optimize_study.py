@@ -4,7 +4,7 @@
     python -m benchmarks.optimize_study methods --checkpoint resnet56.th --data cifar10.npz --out study
     python -m benchmarks.optimize_study promise --data cifar10.npz
 
-Every accuracy is that of the program built for this machine. `cifar10.npz` has x_train, y_train, x_test, y_test.
+Every accuracy is that of the program built for this machine. `cifar10.npz` has x and y of train and test.
 """
 
 import argparse

@@ -71,7 +71,7 @@ def recipe_for(
     kinds: dict[bytes, int] = {}
     kind = np.array([kinds.setdefault((row - row[0]).tobytes(), len(kinds)) for row in places])
     patterns = np.frombuffer(b"".join(kinds), np.int32)
-    rest = panels.ravel().copy()
+    rest = panels.ravel() + panels.dtype.type(0)  # Which also turns -0.0 into 0.
     rest[places] = 0
     patched = np.flatnonzero(rest.view("<u4"))
     patches = np.stack([patched, panels.ravel().view("<u4")[patched]], 1).astype("<u4")

@@ -137,11 +137,11 @@ class Winograd(ConvStage):
         """For each group, in the order of use, with the output channels last."""
         plan = self.plan
         grouped = weight.reshape(plan.groups, -1, plan.depth, plan.taps).transpose(0, 3, 2, 1)
-        grouped = grouped.reshape(plan.groups, plan.taps, -1)
+        by_tap = grouped.reshape(plan.groups, plan.taps, -1)
         if weight.dtype == NUMBERS:
-            first = grouped[:, :1] // plan.taps * plan.positions
-            return (first + np.arange(1, plan.positions + 1, dtype=NUMBERS)[:, None]) * (grouped[:, :1] > 0)
-        return self.spread @ grouped.astype(np.float64)
+            first = by_tap[:, :1] // plan.taps * plan.positions
+            return (first + np.arange(1, plan.positions + 1, dtype=NUMBERS)[:, None]) * (by_tap[:, :1] > 0)
+        return self.spread @ by_tap.astype(np.float64)
 
     @property
     def spread(self) -> np.ndarray:

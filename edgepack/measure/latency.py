@@ -82,7 +82,7 @@ class LayerTimes:
     def ms(
         self, node: Node, form: str = "dense", rank: int = 0, splits: int = 1, widths: Pair | None = None
     ) -> float:
-        """`node` is a `conv2d` or `linear` of the graph; `form` is dense, spatial, channel, tucker, fc or basis.
+        """`node` is a `conv2d` or `linear` of the graph; `form` is dense, or one that a plan may give it.
 
         `widths` are the input and output channels that pruning leaves it.
         """

@@ -1,6 +1,6 @@
 """Widths and forms chosen together: a path from the original down to the cheapest network.
 
-A layer's cost depends on the widths of its neighbours, so it is no sum of separate choices, as the knapsack of
+A layer's cost depends on its neighbours' widths, so it is no sum of separate choices, as the knapsack of
 `search` needs. Each step here is the change that adds the least error for the cost that it saves, as the
 network stands by then.
 """

@@ -139,7 +139,7 @@ def projections(module: nn.Module, samples: Samples, seed: int, title: str) -> I
 
 
 def gradients_at(output: Tensor, take: Callable[[Tensor], None], leaves: list[Tensor]) -> Tensor:
-    """What a forward hook returns for `take` to get the output's gradient, once that of `leaves` is asked for."""
+    """For a forward hook to return: `take` gets the output's gradient when that of `leaves` is asked for."""
     # The output may be changed in place later, so the gradient is caught on a term added to it.
     leaves.append(torch.zeros((), requires_grad=True))
     term = leaves[-1].expand_as(output)

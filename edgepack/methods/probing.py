@@ -1,8 +1,8 @@
 """What a change to some layers really does to the outputs, to first order, on examples that did not shape it.
 
-The estimates of `moments` take a layer's error at one pixel to be independent of that at the next, and know only
-the examples that they were measured on. Both flatter the last layers most, whose errors a global pool adds up.
-So each estimate is scaled by what one such change is found to do.
+The estimates of `moments` take a layer's error at one pixel to be independent of that at the next, and know
+only the examples that they were measured on. Both flatter the last layers most, whose errors a global pool
+adds up. So each estimate is scaled by what one such change is found to do.
 """
 
 from collections import defaultdict

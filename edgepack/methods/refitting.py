@@ -1,9 +1,9 @@
-"""Least squares from the first layer up: each layer is fitted to give what the original's gave, from the input
+"""Least squares from the first layer up, so that each layer gives what the original's gave, from the input
 that the changed layers before it now make.
 
 What counts is the value after the layer's batch norm, its residual and its ReLU. So a layer also makes up for
-the error in its shortcut (He et al., ICCV 2017), and spends nothing on outputs that the ReLU discards (Zhang et
-al., CVPR 2015).
+the error in its shortcut (He et al., ICCV 2017), and spends nothing on outputs that the ReLU discards (Zhang
+et al., CVPR 2015).
 """
 
 from collections import Counter

@@ -50,8 +50,8 @@ class Split:
             train, unseen = train.select(slice(more, None)), Samples(train.reader, indices)
         if len(unseen) < FEWEST // 2 or len(train) < 16:
             raise EdgepackError(
-                f"the data leaves {len(train)} examples to fit to and {len(unseen)} to hold out, which is too few "
-                f"to judge a loss of accuracy by; give at least {FEWEST} examples, and better several hundred"
+                f"the data leaves {len(train)} examples to fit to and {len(unseen)} to hold out, too few "
+                f"to judge a loss of accuracy by; give at least {FEWEST} examples, and better hundreds"
             )
         if data.validation:
             steering = data.validation.shuffled(seed).first(_MOST_STEERING)

@@ -63,9 +63,9 @@ class Goals:
     def choose(self, points: Sequence[Point]) -> Point | None:
         """With a drop to keep, the fastest that keeps it; else the most accurate within the limits.
 
-        The held-out examples try the points in an order that was fixed without them, and the first to fail ends
-        that. So the chance of passing any point that loses more is that of one test: 5% (Angelopoulos et al.,
-        "Learn then Test", 2021).
+        The held-out examples try the points in an order that was fixed without them, and the first to fail
+        ends that. So the chance of passing any point that loses more is that of one test: 5% (Angelopoulos
+        et al., "Learn then Test", 2021).
         """
         able = [p for p in _no_slower(points) if self.fits(p) and p.ms <= (self.ms or math.inf)]
         passed = []
@@ -81,7 +81,7 @@ class Goals:
         """Why no point will do, and the goal that one would meet."""
         points = [point for point in _no_slower(frontier.points) if self.fits(point)]
         if not points:
-            return f"the smallest program found takes {min(p.bytes for p in frontier.points):,} bytes; raise --size"
+            return f"the nearest possible is --size {min(point.bytes for point in frontier.points)}"
         if not (quick := [point for point in points if point.ms <= (self.ms or math.inf)]):
             fastest = min(points, key=lambda point: point.ms)
             return (

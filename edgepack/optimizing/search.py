@@ -112,8 +112,9 @@ class Search:
         ladder, started = self._ladder(), time.monotonic()
         rung = ladder.rungs[index]
         minutes = self._seconds and not epochs and left * sum(self._seconds) / len(self._seconds) / 60
+        remains = rung.cost / ladder.rungs[0].cost
         note(
-            f"Point {len(self.frontier.points)}: {rung.cost / ladder.rungs[0].cost:.0%} of the layers' {self._by}"
+            f"Point {len(self.frontier.points)}: {remains:.0%} of the layers' {self._by}"
             + (f"; at most about {minutes:.1f} min left" if minutes else "")
         )
         model = ladder.model(rung)
@@ -160,7 +161,8 @@ class Search:
 
     def _quantised(self, model: Model, rung: Rung | None) -> tuple[Model, Counter[str]]:
         """A layer stays float32 where that buys less error for its time than the rung's last step gave up."""
-        limit = rung and max(sqrt(rung.price * rung.cost * _FLOAT_TIME), int8.default_error(model.graph) / 2)
+        least = int8.default_error(model.graph) / 2
+        limit = max(sqrt(rung.price * rung.cost * _FLOAT_TIME), least) if rung else None
         outcome: Outcome = int8.run(self._on(model), Int8Options(samples=self.samples, layer_error=limit))
         floats = sum(row.form != "int8" and row.reason != "binary already" for row in outcome.plan.layers)
         return model.with_module(outcome.module), +Counter(float32=floats)

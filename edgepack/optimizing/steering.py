@@ -1,4 +1,4 @@
-"""Which rung of the ladder to build next. It sees the steering examples' scores, and never the held-out ones."""
+"""Which rung of the ladder to build next. It goes by the steering examples, never the held-out ones."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -11,8 +11,8 @@ from edgepack.optimizing.goals import Goals
 
 _FIRST = 0.8
 """The share of the cost that is tried when nothing is known."""
-_LOADS = (0.9, 0.6, 1.25)
-"""Shares of the allowed drop to aim at. The held-out examples may find a point better or worse than these do."""
+_LOADS = (0.9, 1.4, 0.55)
+"""Shares of the allowed drop to aim at, since the held-out examples may find a point better or worse."""
 _SMALLER = (0.75, 0.55, 0.4)
 _FARTHEST = 0.5
 _NEAR = 0.025
@@ -52,8 +52,8 @@ class Steering:
     def _error_for(self, points: Sequence[Point], drop: float) -> float:
         """Where the promised drop would be this.
 
-        Each point's drop is noisy and its closeness is not. So one slope from all points turns the drop into a
-        closeness, and that is found between the points, or in proportion beyond them.
+        Each point's drop is noisy and its closeness is not. So one slope from all points turns the drop into
+        a closeness, and that is found between the points, or in proportion beyond them.
         """
         errors = self.errors[[point.rung for point in points]]
         moved = np.maximum.accumulate([point.closeness - points[0].closeness for point in points])
@@ -78,7 +78,7 @@ class Steering:
         """For the sake of the frontier: the middle of its widest gap, or its far end."""
         shares = sorted(self.shares[point.rung] for point in points)
         gaps = [(high - low, (high + low) / 2) for low, high in pairwise(shares)]
-        yield self._at_share(max([*gaps, (shares[0] - _FARTHEST, max(shares[0] - 0.2, _FARTHEST))])[1])
+        yield self._at_share(max([*gaps, (shares[0] - _FARTHEST, max(shares[0] - 0.1, _FARTHEST))])[1])
 
     def untrained(self, points: Sequence[Point], fills: bool) -> int | None:
         """`points` are the untrained ones of this ladder that fit the size, rung 0 among them."""

@@ -67,9 +67,10 @@ def verdict(frontier: Frontier) -> str:
     point, plain = frontier.points[frontier.chosen], frontier.points[0]
     return (
         f"Point {point.number} takes {number(point.ms)} ms ({_setting(frontier)}): "
-        f"{frontier.original.ms / point.ms:.2f} times as fast as the original, and {plain.ms / point.ms:.2f} times "
-        f"as fast as plain int8. With 95% confidence it loses at most {max(point.drop.high, 0):.2f} {frontier.unit} of "
-        f"{_MEASURES[frontier.measure]}, going by its program's outputs on {frontier.examples:,} held-out examples."
+        f"{frontier.original.ms / point.ms:.2f} times as fast as the original, and "
+        f"{plain.ms / point.ms:.2f} times as fast as plain int8. With 95% confidence it loses at most "
+        f"{max(point.drop.high, 0):.2f} {frontier.unit} of {_MEASURES[frontier.measure]}, going by its "
+        f"program's outputs on {frontier.examples:,} held-out examples."
     )
 
 
@@ -78,9 +79,8 @@ def summary(frontier: Frontier) -> str:
 
 
 def _marked(frontier: Frontier, axes: Axes, places: list[tuple[float, float]]) -> Legend:
-    legend: Legend = [
-        (axes.scatter(*zip(*places, strict=True), s=30, zorder=3, **look(0)), "a point, by its number")
-    ]
+    x, y = zip(*places, strict=True)
+    legend: Legend = [(axes.scatter(x, y, s=30, zorder=3, **look(0)), "a point, by its number")]
     for point, place in zip(frontier.points, places, strict=True):
         axes.annotate(str(point.number), place, xytext=(5, 4), textcoords="offset points", fontsize=8.5)
         if point.number == frontier.chosen:
@@ -92,7 +92,8 @@ def _marked(frontier: Frontier, axes: Axes, places: list[tuple[float, float]]) -
 def _accuracy(frontier: Frontier, of: Callable[[Cost], float], label: str, axes: Axes) -> Legend:
     places = [(of(point), frontier.score - point.drop.value) for point in frontier.points]
     halves = [point.drop.high - point.drop.value for point in frontier.points]
-    axes.errorbar(*zip(*places, strict=True), halves, fmt="none", ecolor=look(0)["color"], linewidth=1)
+    x, y = zip(*places, strict=True)
+    axes.errorbar(x, y, halves, fmt="none", ecolor=look(0)["color"], linewidth=1)
     original = of(frontier.original), frontier.score
     legend = [*_marked(frontier, axes, places), (axes.plot(*original, "o", color="black")[0], "the original")]
     front = axes.step(*zip(*pareto_front([*places, original]), strict=True), where="post", **IDEAL)[0]

@@ -204,8 +204,8 @@ def _from_datasets(where: str, source: Any, model: Model, own_task: bool) -> Dat
     parts = [dataset_samples(where, part, shapes[0][1:], shapes) for part in given]
     if not own_task and any(isinstance(part.example()[1], OwnTargets) for part in parts if part):
         raise EdgepackError(
-            f"{where} gives targets that are neither numbers nor tensors of one shape, which only your own code "
-            "can read; pass a metric or a loss, or give the inputs alone"
+            f"{where} gives targets that are neither numbers nor tensors of one shape, which only your "
+            "own code can read; pass a metric or a loss, or give the inputs alone"
         )
     return _assemble(
         where, dict(zip(("train", "test") if len(parts) > 1 else ("whole",), parts, strict=True)), steps

@@ -1,6 +1,7 @@
 """Training binary networks, the gates, the baselines, and the way from the command line to a board."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -29,6 +30,7 @@ from tests.methods.test_binary_surgery import Tangle
 from tests.training import toys
 
 QUICK = {"batch_size": 32, "gate_epochs": 0.5, "retrain_epochs": 0.5, "precision": "float32"}
+QUICK |= {"criterion": "gates", "warm_up": 0.0, "settle": 0.0}
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +40,7 @@ def npz(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def binary(npz):
-    return compress_with_plan(toys.trained(), "binary", shape=toys.SHAPE, data=npz, epochs=3, **QUICK).model
+    return pruned(toys.trained(), shape=toys.SHAPE, data=npz, epochs=3, block="xnor").model
 
 
 def pruned(model, **arguments):
@@ -144,7 +146,7 @@ def test_every_criterion_replays_a_plans_counts(criterion, steps, binary, npz, t
     result = pruned(binary, data=npz, criterion=criterion, **arguments)
     assert filters(result) == [10, 7]
     assert [torch.load(path)["state"]["step"] for path in sorted(tmp_path.glob("run*"))] == steps
-    assert torch.equal(result.model.module[0].weight, binary.module[0].weight) != (criterion == "scratch")
+    assert torch.equal(result.model.module[0].weight, binary.module[0].weight) == (len(steps) > 1)
 
 
 def test_budgets_count_the_layers_that_lose_inputs_too(binary):
@@ -235,7 +237,7 @@ def test_the_pruned_program_matches_pytorch_in_fewer_instructions(board, npz, tm
         *(nn.Conv2d(3, 16, 3, 2, 1), nn.ReLU(), nn.Conv2d(16, 64, 3, padding=1), nn.ReLU()),
         *(nn.Conv2d(64, 32, 3, padding=1), nn.ReLU(), nn.Flatten(), nn.Linear(32 * 16, 4)),
     )
-    whole = pruned(
+    whole = partial(pruned, block="xnor")(
         module, shape=toys.SHAPE, data=npz, epochs=1, preprocessing=toys.UNIT, trust_data=True
     ).model
     cut = pruned(whole, data=npz, trust_data=True, prune=0.4, criterion="msf-layerwise").model
@@ -246,16 +248,56 @@ def test_the_pruned_program_matches_pytorch_in_fewer_instructions(board, npz, tm
 
 
 @pytest.mark.slow
-def test_the_benchmark_compares_every_baseline_at_the_gates_widths(tmp_path, monkeypatch, capsys):
-    x, y = toys.pictures(40)
-    np.savez(tmp_path / "data.npz", x=x.repeat(4, 1).repeat(4, 2), y=y)
-    options = ["--float-epochs", "1", "--epochs", "1", "--scratch-epochs", "1", "--boards"]
-    monkeypatch.setattr(
-        "sys.argv", ["", "--data", str(tmp_path / "data.npz"), "--out", str(tmp_path), *options]
-    )
+def test_the_benchmark_gives_every_row_the_same_training(tmp_path, monkeypatch, capsys):
+    x = np.random.default_rng(0).integers(256, size=(2560 + 64, 32, 32, 3), dtype=np.uint8)
+    y = np.arange(len(x)) % 10
+    x[np.arange(len(x)), :, :, y % 3] //= (2 + y // 3).astype(np.uint8)[:, None, None]
+    np.savez(tmp_path / "data.npz", x_train=x[:2560], y_train=y[:2560], x_test=x[2560:], y_test=y[2560:])
+    arguments = [
+        "--data",
+        tmp_path / "data.npz",
+        "--out",
+        tmp_path,
+        "--width",
+        8,
+        "--seeds",
+        1,
+        "--epochs",
+        1,
+    ]
+    arguments += ["--more", 3, "--gate-epochs", 0.2, "--float-epochs", 8]
+    monkeypatch.setattr("sys.argv", ["binary_pruning", *map(str, arguments)])
     binary_pruning.main()
-    rows = [line.split(" | ") for line in capsys.readouterr().out.partition("### Size")[0].splitlines()]
-    widths = {row[0].removeprefix("| "): row[1] for row in rows if len(row) == 3}
-    assert widths["control"] == widths["unpruned"] == "128, 128, 192, 192, 192"
-    assert widths["gates"] == widths["msf-layerwise"] == widths["msf-cascade"] == widths["scratch"]
-    assert sum(map(int, widths["gates"].split(","))) <= 0.7 * 832
+    assert capsys.readouterr().out.count("\n| ") == 2 + len(binary_pruning.ROWS)
+    folder, rows = tmp_path / "seed0", ("gates", "msf-layerwise", "msf-cascade", "scratch")
+    assert len({tuple(x.filters for x in Plan.load(folder / f"{row}.json").layers) for row in rows}) == 1
+    steps = [
+        sum(torch.load(path)["state"]["step"] for path in folder.glob(f"{row}.checkpoint*")) for row in rows
+    ]
+    assert max(steps) - min(steps) <= 5 and max(steps) == 40
+
+
+def test_the_default_criterion_needs_no_gates_and_settles_with_all_layers(binary, npz, tmp_path):
+    result = compress_with_plan(
+        binary, "binary", data=npz, prune=0.3, batch_size=32, checkpoint=tmp_path / "run"
+    )
+    assert [torch.load(path)["state"]["step"] for path in tmp_path.glob("run*")] == [36]
+    assert not torch.equal(result.model.module[0].weight, binary.module[0].weight)
+
+
+def test_real_weights_come_first_and_shortcuts_come_with_training(npz, tmp_path):
+    settings = {"data": npz, "epochs": 4, "batch_size": 32, "checkpoint": tmp_path / "run"}
+    model = compress_with_plan(toys.trained(), "binary", **settings).model
+    assert [torch.load(path)["state"]["step"] for path in sorted(tmp_path.glob("run*"))] == [18, 54]
+    assert toys.accuracy(model.module) > 0.95 and [node.op for node in model.graph.nodes].count("add") == 2
+    with pytest.raises(EdgepackError, match="--block xnor"):
+        pruned(model, data=npz, prune=0.3)
+
+
+def test_latent_weights_stay_in_the_file_on_request(binary, tmp_path):
+    x, latent = torch.randn(4, *toys.SHAPE[1:]), binary.module[6].weight
+    for latents in (False, True):
+        edgepack.save(binary, tmp_path / "binary.epk", latents=latents)
+        loaded = edgepack.load(tmp_path / "binary.epk")
+        torch.testing.assert_close(loaded(x), binary.module(x))
+        assert ((loaded[6].weight - latent).norm() < 0.01 * latent.norm()) == latents

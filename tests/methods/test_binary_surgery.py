@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import edgepack
 from edgepack import EdgepackError
 from edgepack.methods.api import compress_with_plan
 from edgepack.methods.binary.accounting import accounts
@@ -260,3 +261,42 @@ def test_filters_that_are_shuffled_or_returned_cannot_go():
     layers = nn.Conv2d(3, 8, 1), Unit(8, 8), nn.PixelShuffle(2), Unit(2, 8)
     with pytest.raises(EdgepackError, match=r"no binary filter .* can be removed"):
         converted(nn.Sequential(*layers), prune=0.2, criterion="msf-cascade")
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Conv2d(3, 16, 3, padding=1), nn.Conv2d(24, 4, 1)
+        self.down = nn.Conv2d(16, 24, 3, 2, 1, bias=False)
+        self.a, self.b = (nn.Conv2d(24, 24, 3, padding=1, bias=False) for _ in range(2))
+        self.a_after, self.b_after = nn.BatchNorm2d(24), nn.BatchNorm2d(24)
+
+    def forward(self, x):
+        x = self.down(self.first(x)).relu()
+        return self.last(x + self.b_after(self.b(self.a_after(self.a(x)).relu())))
+
+
+def test_the_react_block_has_a_real_shortcut_round_each_convolution():
+    m, x = unsettled(Residual()), torch.randn(4, 3, 7, 7)
+    new = converted(m, (1, 3, 7, 7), block="react").model.module
+    slopes = [part.weight.data.normal_() for part in new.modules() if isinstance(part, nn.PReLU)]
+    y = m.first(x)
+    pooled = F.avg_pool2d(y, 2, ceil_mode=True).repeat(1, 2, 1, 1)[:, :24]
+    y = F.prelu(
+        new.down_scale(xnor(new.down_norm(y), m.down.weight, stride=2, padding=1)) + pooled, slopes[0]
+    )
+    y = F.prelu(m.a_after(xnor(new.a_norm(y), m.a.weight, padding=1)) + y, slopes[1])
+    y = m.b_after(xnor(new.b_norm(y), m.b.weight, padding=1)) + y
+    torch.testing.assert_close(new(x), m.last(y), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("board", ["pi3", "odroid", "host"])
+def test_a_react_block_runs_as_one_kernel_beside_int8_layers(board, tmp_path):
+    module = converted(unsettled(Residual()), block="react").model.module
+    for part in module.modules():
+        if isinstance(part, nn.PReLU):
+            part.weight.data.normal_()
+    bundle = edgepack.build(edgepack.compress(module, "int8", plain=True), board, tmp_path, library=False)
+    kernels = {each.layer: each for each in bundle.manifest.kernels if each.macs}
+    assert [each.precision for each in kernels.values()] == ["int8", "bit", "bit", "bit", "int8"]
+    assert any("prelu" in name for name in kernels["a"].fused) and bundle.max_abs_error is not None

@@ -106,7 +106,9 @@ def test_the_output_curve_predicts_the_error_of_a_linear_network():
 
     def error(spectrum):
         pair = make_pair(module[0], "fc", *spectrum.factors(3))
-        return float((module[1](pair(x)) - module(x)).square().sum(1).mean())
+        """Relative, and without the mean that the scores share."""
+        ours, theirs = (y - y.mean(1, keepdim=True) for y in (module[1](pair(x)), module(x)))
+        return float((ours - theirs).square().sum() / theirs.square().sum())
 
     weighted = decompose(matrix, moments)
     # Within the sampling error of the random projections, and the shrinkage.

@@ -60,7 +60,7 @@ def test_python_takes_it_and_explains_it(command):
     for arguments, message in [
         ({}, "give --kept-digits or --plan"),
         ({"kept_digits": 9}, "--kept-digits is 9; give a whole number from 1 to 6"),
-        ({"latency": 0.5, "board": "pi4"}, "rounding cannot search by time.*lowrank or basis"),
+        ({"latency": 0.5, "board": "pi4"}, "rounding cannot search by time.*lowrank, prune or basis"),
     ]:
         with pytest.raises(EdgepackError, match=message):
             edgepack.compress("toy.epk", "rounding", **arguments)

@@ -13,6 +13,7 @@ from edgepack.optimizing.examiner import Examiner, Split
 from edgepack.optimizing.goals import Goals, parse_size
 from edgepack.optimizing.steering import Steering
 from edgepack.training.data import read_data
+from edgepack.training.datasets import dataset_samples
 from tests.training import toys
 
 
@@ -24,8 +25,9 @@ def point(number, ms, drop, closeness=None, **others):
 
 def examiner(*tensors):
     model = Model(nn.Identity(), [(1, tensors[0].shape[1])])
-    data = read_data((TensorDataset(*tensors),) * 2, model)
-    return Examiner(model, data.train, None, "cpu")
+    return Examiner(
+        model, dataset_samples("data", TensorDataset(*tensors), tensors[0].shape[1:]), None, "cpu"
+    )
 
 
 def calibrated(count):
@@ -97,7 +99,13 @@ def test_steering_finds_the_edge_of_a_goal_in_a_few_points(goals):
     rungs = [Rung({}, {}, (1 - share) ** 3, share, 0) for share in shares]
 
     def built(number, rung):
-        return point(number, 3 + 7 * shares[rung] ** 1.3, 0.2 + 12 * rungs[rung].error, rung + 1, rung=rung)
+        return point(
+            number,
+            3 + 7 * shares[rung] ** 1.3,
+            0.2 + 12 * rungs[rung].error,
+            1e-3 + rungs[rung].error,
+            rung=rung,
+        )
 
     points = [built(0, 0)]
     while len(points) <= 4 and (rung := Steering(rungs, goals).untrained(points, True)) is not None:

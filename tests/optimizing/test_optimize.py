@@ -90,8 +90,8 @@ def test_a_detector_is_scored_by_its_own_metric_on_lists_of_dicts():
 def test_a_size_is_that_of_the_built_program():
     widths = (3, 16), (16, 128), (128, 128), (128, 128)
     module = nn.Sequential(*(part for each in widths for part in (nn.Conv2d(*each, 3, 2, 1), nn.ReLU())))
-    data = torch.utils.data.TensorDataset(torch.randn(64, 3, 16, 16))
-    settings = {"shape": (1, 3, 16, 16), "data": data, "points": 1, "folder": "frontier"}
+    data = torch.utils.data.TensorDataset(torch.randn(64, 3, 32, 32))
+    settings = {"shape": (1, 3, 32, 32), "data": data, "points": 1, "folder": "frontier"}
     result = optimize_with_frontier(module, "pi4", size="350kB", **settings)
     edgepack.save(result.model, "small.epk")
     size = edgepack.build("small.epk", "pi4", "built", library=False).program.stat().st_size
@@ -101,19 +101,19 @@ def test_a_size_is_that_of_the_built_program():
         edgepack.optimize(module, "pi4", size="20kB", **settings)
 
 
-def test_an_upscaler_distils_without_labels_or_with_them():
+def test_an_upscaler_meets_a_time_and_training_wins_some_of_its_loss_back():
     photographs = Path(pytest.importorskip("skimage").data_dir)
     for part, name in (("train", "chelsea.png"), ("test", "coffee.png")):
         Path("photos", part).mkdir(parents=True)
         shutil.copy(photographs / name, Path("photos", part))
     settings = {"data": "photos", "batch_size": 16}
     module = edgepack.train("edsr_small", shape=(1, 3, 8, 8), lr=0.01, epochs=2, **settings)
-    result = optimize_with_frontier(module, "pi4", latency=0.6, epochs=1, points=1, threads=1, **settings)
+    result = optimize_with_frontier(module, "pi4", latency=0.45, epochs=1, points=1, threads=1, **settings)
     frontier = result.frontier
     assert (frontier.measure, frontier.unit) == (
         "psnr",
         "dB",
-    ) and result.point.ms <= 0.6 * frontier.original.ms
+    ) and result.point.ms <= 0.45 * frontier.original.ms
     trained = next(point for point in frontier.points if point.epochs)
     untrained = next(point for point in frontier.points if point.rung == trained.rung and not point.epochs)
     assert trained.drop.value < untrained.drop.value

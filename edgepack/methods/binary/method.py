@@ -41,7 +41,7 @@ def run(context: Context, options: BinaryOptions) -> Outcome:
                 context, options, "made binary is near chance until it is trained", "--data and --epochs"
             )
         with step(f"Making {len(chosen)} convolutions binary"):
-            react = options.block == "react" if options.block else not _may_prune(context, options, layers)
+            react = (options.block or _default_block(context, options, layers)) == "react"
             model = binarise(model, chosen, _calibration_inputs(context), react)
 
     # The counts are checked against the layers before any time goes into training.
@@ -87,12 +87,13 @@ def run(context: Context, options: BinaryOptions) -> Outcome:
     return Outcome(model.module, plan, label=f"binary-pfr{100 * pfr:.0f}" if pfr else "binary")
 
 
-def _may_prune(context: Context, options: BinaryOptions, layers: Sequence[Layer]) -> bool:
-    """Shortcuts tie each layer's filters to its input's channels, and so leave few that can go."""
+def _default_block(context: Context, options: BinaryOptions, layers: Sequence[Layer]) -> str:
+    """Shortcuts need training. They also tie a layer's filters to its input's channels, so few can go."""
     widths = {layer.name: layer.calls[0][1][1] for layer in layers}
     rows = context.plan.layers if context.plan else ()
     narrowed = any(row.filters not in (None, widths.get(row.name)) for row in rows)
-    return bool(options.prune or options.alpha or context.budgets or narrowed)
+    prunes = options.prune or options.alpha or context.budgets or narrowed
+    return "react" if context.recipe.epochs and not prunes else "xnor"
 
 
 def _require_plain(context: Context, options: BinaryOptions, harm: str, remedy: str) -> None:
@@ -136,8 +137,8 @@ def _calibration_inputs(context: Context) -> list[torch.Tensor]:
 def _describe(
     context: Context, layers: Sequence[Layer], real: Mapping[str, str], result: Model, unpruned: int
 ) -> Plan:
-    rows = []
-    for old, new in zip(layers, survey(result), strict=True):
+    rows, found = [], {layer.name: layer for layer in survey(result)}
+    for old, new in ((layer, found[layer.name]) for layer in layers):
         option = Option.dense(new)  # A real layer shrinks with the binary ones beside it.
         if old.name in real:
             rows.append(LayerPlan.of(old, option, real[old.name]))

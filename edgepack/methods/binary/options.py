@@ -13,7 +13,10 @@ class BinaryOptions(Options):
     """With `plain`, a trained model is converted or pruned though no training wins its accuracy back."""
 
     block: Literal["react", "xnor"] | None = setting(
-        None, None, "With or without a real shortcut round each layer.", shown="react, or xnor to prune"
+        None,
+        None,
+        "With or without a real shortcut round each layer.",
+        shown="react, or xnor to prune or without --epochs",
     )
     warm_up: float = setting(
         0.25,
@@ -33,8 +36,8 @@ class BinaryOptions(Options):
         "The gates' price of a weight, such as 1e-7.",
         (lambda x: 0 < x < inf, "a number above 0, such as 1e-7"),
     )
-    criterion: Literal["gates", "msf-layerwise", "msf-cascade", "scratch"] = setting(
-        "gates", None, "How filters are chosen."
+    criterion: Literal["gates", "msf-layerwise", "msf-cascade", "scratch"] | None = setting(
+        None, None, "How filters are chosen.", shown="msf-layerwise, or gates with --alpha"
     )
     beta: float = setting(
         1.0, "F", "Distillation's weight in the gate loss.", (lambda x: 0 <= x < inf, "0 or more")
@@ -59,6 +62,8 @@ class BinaryOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.criterion is None:
+            object.__setattr__(self, "criterion", "msf-layerwise" if self.alpha is None else "gates")
         if self.alpha is not None and self.criterion != "gates":
             raise EdgepackError(
                 f"--alpha belongs to the gates; for --criterion {self.criterion} give --prune or --plan"

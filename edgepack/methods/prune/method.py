@@ -70,8 +70,8 @@ class Pruning(driver.SearchMethod):
         pruner, layers = self.pruner, self.context.layers
         if not pruner.sizes:
             raise EdgepackError(
-                f"no channel of {self.context.model.name} can be removed: each is tied to an input, an output, "
-                "a layer that is excluded or compressed, or an operator that mixes channels; "
+                f"no channel of {self.context.model.name} can be removed: each is tied to an input, an "
+                "output, a layer that is excluded or compressed, or an operator that mixes channels; "
                 "lower --rank-step, or use --method lowrank"
             )
         self.prepare([])

@@ -2,7 +2,7 @@
 
 A layer that loses an input can rebuild much of it from its other inputs, so a channel costs only what they
 cannot predict. That is Optimal Brain Surgeon (Hassibi and Stork, 1993) on whole channels, in the norm of
-`moments`: with H the inverse of the inputs' moment, and A the weights times the root of the gradients' moment,
+`moments`: with H the inverse of the inputs' moment, and A the weights times the root of the gradients',
 dropping the features s costs `tr(A_s H_ss^-1 A_s^T)`.
 """
 
