@@ -1,7 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEMO := edgepack-runs/demo
-DEPLOY := $(BIN)/edgepack deploy --board odroid --emulate
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup
 
 .PHONY: setup demo test test-full lint test-tools
@@ -15,13 +14,8 @@ setup: .venv/installed
 	touch $@
 
 demo: setup
-	$(DEPLOY) resnet20 --out $(DEMO)/float
-	$(BIN)/edgepack compress resnet20 --method int8 -o $(DEMO)/int8.epk
-	$(DEPLOY) $(DEMO)/int8.epk --out $(DEMO)/int8
-	$(BIN)/edgepack compress resnet20 --method lowrank --flops 0.5 -o $(DEMO)/half.epk
-	$(BIN)/edgepack compress $(DEMO)/half.epk --method int8 -o $(DEMO)/half-int8.epk
-	$(DEPLOY) $(DEMO)/half-int8.epk --out $(DEMO)/half-int8
-	$(BIN)/edgepack report $(DEMO)/float $(DEMO)/int8 $(DEMO)/half-int8 --out $(DEMO)
+	$(BIN)/python scripts/demo_pictures.py $(DEMO)/pictures
+	$(BIN)/edgepack optimize resnet20 --board odroid --emulate --data $(DEMO)/pictures --max-drop 2 -o $(DEMO)/fast.epk
 
 test-tools: setup
 	@scripts/install-packages qemu-system-arm openssh-server openssh-client cpio gcc util-linux \

@@ -307,7 +307,8 @@ def blank_variant(graph: Graph, node: Node, name: str, rank: int = 0, splits: in
     graph.tensors.update({keys[role]: _blank(shape) for role, shape in form.shapes.items()})
     if "bias" in node.tensors:
         keys["bias"] = node.tensors["bias"]
-    attrs = node.attrs | form.attrs | {"groups": form.groups}
+    known = {"groups": form.groups, "padding_mode": form.padding_mode} | node.attrs | form.attrs
+    attrs = {name: known[name] for name in (*form.options.split(), "middle", "macs") if name in known}
     was_int8 = graph.tensor_dtype(node.tensors[next(iter(form_of(graph, node).roles))]) == INT8
     if was_int8 and form.dtype == FLOAT32:
         for role, shape in form.shapes.items():
