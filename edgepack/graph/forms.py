@@ -302,14 +302,15 @@ def blank_variant(graph: Graph, node: Node, name: str, rank: int = 0, splits: in
 
     Its new tensors, which take no memory, are added to the graph.
     """
-    form = form_of(graph, node).to(name, rank, splits)
-    keys = {role: f"{node.output}\0blank {role}" for role in form.roles}
+    old = form_of(graph, node)
+    form, own = old.to(name, rank, splits), node.tensors[old.factors[-1].role]
+    keys = {role: f"{own}\0blank {role}" for role in form.roles}  # The calls of one layer share them.
     graph.tensors.update({keys[role]: _blank(shape) for role, shape in form.shapes.items()})
     if "bias" in node.tensors:
         keys["bias"] = node.tensors["bias"]
     known = {"groups": form.groups, "padding_mode": form.padding_mode} | node.attrs | form.attrs
     attrs = {name: known[name] for name in (*form.options.split(), "middle", "macs") if name in known}
-    was_int8 = graph.tensor_dtype(node.tensors[next(iter(form_of(graph, node).roles))]) == INT8
+    was_int8 = graph.tensor_dtype(own) == INT8
     if was_int8 and form.dtype == FLOAT32:
         for role, shape in form.shapes.items():
             keys[f"{role}_scale"] = f"{keys[role]} scale"

@@ -25,6 +25,11 @@ PROBED_SHARE = 0.6
 """Of a layer's MACs or a group's channels, that a probe keeps."""
 
 
+def correction(found: float, estimate: float) -> float:
+    """No gradient passes an argmax, and then the estimate stands."""
+    return found / estimate if found and estimate else 1.0
+
+
 def probed_errors(
     module: nn.Module, probes: Mapping[K, Probe], samples: Samples, seed: int
 ) -> dict[K, float]:
@@ -39,7 +44,9 @@ def probed_errors(
             for key, probe in probes.items():
                 if name in probe:
                     moved = (probe[name](x) - y) * gradient
-                    changes[key] = changes[key] + moved.reshape(count, -1).sum(1)
+                    # Where the first axis is not the batch, all examples count as one.
+                    own = moved.flatten(1).sum(1) if len(moved) == count else moved.sum() / count**0.5
+                    changes[key] = changes[key] + own
 
         return gradients_at(output, take, leaves)
 

@@ -20,7 +20,7 @@ from edgepack.methods.lowrank import candidates
 from edgepack.methods.lowrank.curves import output_error_curve
 from edgepack.methods.lowrank.factoriser import Factoriser, View, views_in
 from edgepack.methods.moments import Moments, collect_moments
-from edgepack.methods.probing import PROBED_SHARE, Probe, probed_errors
+from edgepack.methods.probing import PROBED_SHARE, Probe, correction, probed_errors
 from edgepack.methods.prune.pruner import Pruner
 from edgepack.methods.refitting import refitted
 from edgepack.methods.time_budget import TimeBudget
@@ -75,7 +75,7 @@ class Ladder:
             probes[view] = factoriser.at(ranks[view])
         found = probed_errors(context.model.module, probes, others, context.recipe.seed) if probes else {}
         self.pruner.correct(found)
-        curves = {view: curve * found[view] / (curve[ranks[view]] or 1) for view, curve in curves.items()}
+        curves = {view: curve * correction(found[view], curve[ranks[view]]) for view, curve in curves.items()}
         forms: dict[Layer, dict[Option, float]] = {}
         for (name, option), view in views.items():
             forms.setdefault(self.layers[name], {})[option] = float(curves[view][option.rank])

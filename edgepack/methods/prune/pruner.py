@@ -17,7 +17,7 @@ from edgepack.methods.channels import Channels, Group
 from edgepack.methods.layers import Layer
 from edgepack.methods.matrices import in_form
 from edgepack.methods.moments import Moments
-from edgepack.methods.probing import PROBED_SHARE, Probe
+from edgepack.methods.probing import PROBED_SHARE, Probe, correction
 from edgepack.methods.removals import Removals, without
 from edgepack.util.progress import track
 
@@ -163,7 +163,7 @@ class Pruner:
         """By what the `probes` did."""
         for group in self.sizes:
             errors = self.errors[group]
-            gain = found[group] / (errors[self._probed(group)] or 1)
+            gain = correction(found[group], errors[self._probed(group)])
             self.errors[group] = {count: gain * error for count, error in errors.items()}
 
     def kept_of(self, kept: np.ndarray, value: str) -> Tensor | slice:
