@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from edgepack.methods.matrices import column_gradients, patches
-from edgepack.training.balance import projection
+from edgepack.training.balance import deciding, projection
 from edgepack.training.joined import inputs_of
 from edgepack.training.losses import tensors_of
 from edgepack.training.samples import Samples, batch_size_for
@@ -125,7 +125,9 @@ class Moments:
         return Moments(self.inputs.keeping(inputs), self.gradients.keeping(outputs), self.images)
 
 
-def projections(module: nn.Module, samples: Samples, seed: int, title: str) -> Iterator[tuple[Tensor, int]]:
+def projections(
+    module: nn.Module, samples: Samples, seed: int, title: str, leading: bool = False
+) -> Iterator[tuple[Tensor, int]]:
     """A random projection of each batch's outputs, and the batch's size.
 
     Its gradient's second moment measures their squared relative error.
@@ -134,7 +136,10 @@ def projections(module: nn.Module, samples: Samples, seed: int, title: str) -> I
     for inputs, _ in track(samples.batches(size), title, samples.batch_count(size)):
         # Autograd keeps copies, since a detector's head may write in place into a result that it needs.
         with torch.enable_grad(), saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x):
-            found = projection(tensors_of(module(*inputs_of(inputs))), generator) * len(inputs) ** 0.5
+            outputs = tensors_of(module(*inputs_of(inputs)))
+            found = (
+                projection(deciding(outputs, outputs) if leading else outputs, generator) * len(inputs) ** 0.5
+            )
         yield found, len(inputs)
 
 

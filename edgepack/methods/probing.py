@@ -33,7 +33,7 @@ def correction(found: float, estimate: float) -> float:
 def probed_errors(
     module: nn.Module, probes: Mapping[K, Probe], samples: Samples, seed: int
 ) -> dict[K, float]:
-    """The squared relative error of the outputs under each probe alone."""
+    """The squared relative error of the outputs that decide, under each probe alone."""
     totals, changes = dict.fromkeys(probes, 0.0), defaultdict[K, Tensor](lambda: torch.zeros(()))
     leaves: list[Tensor] = []
 
@@ -53,7 +53,7 @@ def probed_errors(
     with ExitStack() as hooks:
         for name in {name for probe in probes.values() for name in probe}:
             hooks.enter_context(module.get_submodule(name).register_forward_hook(partial(observe, name)))
-        for each, count in projections(module, samples, seed, "Checking the estimates"):  # noqa: B007
+        for each, count in projections(module, samples, seed, "Checking the estimates", leading=True):  # noqa: B007
             with torch.no_grad():
                 torch.autograd.grad(each, leaves, allow_unused=True)
             for key, change in changes.items():

@@ -13,7 +13,7 @@ from torch import Tensor
 from edgepack.formats.frontier import Drop
 from edgepack.methods.comparison import Marks, marks_of
 from edgepack.models.model import Model
-from edgepack.training.balance import is_class_scores, parts
+from edgepack.training.balance import deciding, is_class_scores, parts
 from edgepack.training.data import Data
 from edgepack.training.evaluation import Metric, predictions
 from edgepack.training.losses import tensors_of
@@ -128,7 +128,9 @@ class Examiner:
             [
                 (ours - theirs).reshape(count, -1).double().square().sum(1)
                 / (theirs.double().square().sum() / count).clamp(min=1e-30)
-                for ours, theirs in parts(outputs, self._reference)
+                for ours, theirs in parts(
+                    *(deciding(each, self._reference) for each in (outputs, self._reference))
+                )
             ]
         ).mean(0)
         if self.samples.labelled:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 _GAP = 10
 """Features that are all this many times as large as the rest are of another kind."""
+_LEADING = 10
 
 
 def is_class_scores(output: Tensor) -> bool:
@@ -37,6 +38,19 @@ def parts(outputs: Sequence[Tensor], like: Sequence[Tensor]) -> list[tuple[Tenso
         else:
             found.append((ours, theirs))
     return found
+
+
+def deciding(outputs: Sequence[Tensor], like: Sequence[Tensor]) -> list[Tensor]:
+    """Of class scores, only those of the classes that lead in `like`.
+
+    Among a thousand scores, the loss of the one that stands out is a small error, and a wrong answer.
+    """
+    return [
+        ours.gather(1, theirs.topk(_LEADING, 1).indices)
+        if is_class_scores(theirs) and theirs.shape[1] > _LEADING
+        else ours
+        for ours, theirs in zip(outputs, like, strict=True)
+    ]
 
 
 def projection(outputs: Sequence[Tensor], generator: torch.Generator) -> Tensor:
