@@ -62,7 +62,7 @@ def methods(args: argparse.Namespace) -> None:
             edgepack.save(edgepack.compress(shaped, "int8", **common), path)
         with bench.built(model := open_model(path)) as bundle:
             ms = bench.cost(model, bundle, examples).ms
-        search = {"data": args.data, "latency": f"{ms}ms", "points": 1, "folder": args.out / "frontier"}
+        search = {"data": args.data, "latency": f"{ms}ms", "points": 2, "folder": args.out / "frontier"}
         ours = optimize_with_frontier(original, args.board, emulate=True, **search)
         scores = [f"{top1(each, args.data):.2f}" for each in (model, ours.model)]
         rows.append([name, number(ms), scores[0], number(ours.point.ms), scores[1]])

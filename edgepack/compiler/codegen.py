@@ -19,7 +19,15 @@ from edgepack.util.errors import EdgepackError
 from edgepack.util.files import cache_dir, replacing, write_atomic
 
 _PACKAGE = Path(__file__).parents[1]
-_SOURCES = ("kernels", "hardware", "graph/window.py", "nn/integer.py", "util/dtype.py", "compiler/codegen.py")
+_SOURCES = (
+    "kernels",
+    "hardware",
+    "graph/packed.py",
+    "graph/window.py",
+    "nn/integer.py",
+    "util/dtype.py",
+    "compiler/codegen.py",
+)
 """The folders and files that decide a kernel's code, beside the kernel's own description."""
 
 

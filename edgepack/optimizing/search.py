@@ -65,7 +65,7 @@ class Search:
         if not self.frontier.points:
             note("Plain int8")
             self._add(*self._quantised(self.context.model, None), pruned_macs=self.frontier.original.macs)
-        if str(self.goals) not in self.frontier.searched:
+        if (search := f"{self.goals} --points {count}") not in self.frontier.searched:
             plain = self.frontier.points[0]
             if not any(point.rung == 0 for point in self._points()):
                 note("Plain int8, packed")
@@ -76,7 +76,7 @@ class Search:
                 p.ms > (self.goals.ms or p.ms) for p in self.frontier.points
             ):
                 self._binary()
-            self._update(searched=(*self.frontier.searched, str(self.goals)))
+            self._update(searched=(*self.frontier.searched, search))
         return self.frontier
 
     def _update(self, **changes: Any) -> None:
