@@ -26,8 +26,8 @@ from edgepack.training.data import open_data
 from edgepack.training.recipe import Recipe
 from edgepack.util.files import write_atomic
 
-GATES = {"gates": {}, "gates-bottom-up": {"settle": 0.0}, "gates-at-once": {"settle": 1.0}}
-"""The second is the paper's schedule, with no last run of all layers, and the third has only that run."""
+GATES = {"gates": {}, "gates-bottom-up": {"settle": 0.0}}
+"""The second is the paper's schedule, with no last run of all layers."""
 ROWS = (*GATES, "msf-layerwise", "msf-cascade", "scratch", "msf-equal-shares", "unpruned")
 GROUPS = 4
 """Of the network's five layers, two meet in a residual sum."""

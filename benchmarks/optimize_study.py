@@ -1,6 +1,5 @@
-"""What `optimize` reaches, how it compares with each single method, and whether its promise holds.
+"""How `optimize` compares with each single method, and whether its promise holds.
 
-    python -m benchmarks.optimize_study fresh OUT.frontier... --data imagenet/labelled --resize 224
     python -m benchmarks.optimize_study methods --checkpoint resnet56.th --data cifar10.npz --out study
     python -m benchmarks.optimize_study promise --data cifar10.npz
 
@@ -16,12 +15,11 @@ import numpy as np
 import edgepack
 from benchmarks.tables import markdown
 from edgepack.boards.select import find_target
-from edgepack.formats.frontier import Frontier
 from edgepack.models.sources import open_model
 from edgepack.optimizing import optimize_with_frontier
 from edgepack.optimizing.bench import Bench
 from edgepack.training.data import read_data
-from edgepack.util.formatting import number, size
+from edgepack.util.formatting import number
 
 SINGLE = {
     "Low rank": {"method": "lowrank"},
@@ -31,24 +29,8 @@ SINGLE = {
 }
 
 
-def top1(model: object, data: object, **settings: object) -> float:
-    return 100 * edgepack.evaluate(model, data, board="host", trust_data=True, **settings).top1
-
-
-def fresh(args: argparse.Namespace) -> None:
-    """The points of finished searches, on labelled data that they never saw."""
-    rows = []
-    for folder in args.folders:
-        frontier = Frontier.load(folder)
-        for point in frontier.points:
-            if args.all or point.number == frontier.chosen:
-                found = top1(folder / point.file, args.data, preprocessing={"resize": args.resize})
-                name = f"{frontier.model}, {frontier.board}, point {point.number}"
-                costs = [number(point.ms), size(point.bytes), f"{point.macs / frontier.original.macs:.0%}"]
-                rows.append(
-                    [name, *costs, f"{point.drop.value:.2f}", f"{point.drop.high:.2f}", f"{found:.2f}"]
-                )
-    print(markdown("Fresh data", ["", "ms", "Program", "MACs", "Drop", "At most", "Top-1, %"], rows))
+def top1(model: object, data: object) -> float:
+    return 100 * edgepack.evaluate(model, data, board="host", trust_data=True).top1
 
 
 def methods(args: argparse.Namespace) -> None:
@@ -93,11 +75,8 @@ def promise(args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("study", choices=("fresh", "methods", "promise"))
-    parser.add_argument("folders", nargs="*", type=Path)
+    parser.add_argument("study", choices=("methods", "promise"))
     parser.add_argument("--data", required=True)
-    parser.add_argument("--resize", type=int)
-    parser.add_argument("--all", action="store_true", help="every point, and not only the chosen one")
     parser.add_argument("--checkpoint")
     parser.add_argument("--out", type=Path, default=Path("build/optimize"))
     parser.add_argument("--board", default="pi4")
@@ -105,7 +84,7 @@ def main() -> None:
     parser.add_argument("--max-drop", type=float, default=2)
     parser.add_argument("--runs", type=int, default=10)
     args = parser.parse_args()
-    {"fresh": fresh, "methods": methods, "promise": promise}[args.study](args)
+    {"methods": methods, "promise": promise}[args.study](args)
 
 
 if __name__ == "__main__":

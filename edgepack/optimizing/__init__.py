@@ -193,7 +193,7 @@ def _metric(metric: Metric | str | None) -> Metric | None:
 
 
 def files_in(folder: Path) -> list[Path]:
-    return [folder / FILE, folder / PAGE, *folder.glob("point[0-9]*")]
+    return [folder / FILE, folder / PAGE, *folder.glob("point[0-9]*.epk"), *folder.glob("*.checkpoint*")]
 
 
 def _resumed(folder: Path, key: str) -> Frontier | None:
@@ -204,9 +204,9 @@ def _resumed(folder: Path, key: str) -> Frontier | None:
     if frontier.key == key and all((folder / point.file).exists() for point in frontier.points):
         note(f"Going on from the {len(frontier.points)} point(s) in {folder}")
         return frontier
-    aside = folder / "superseded"
+    aside = folder / "superseded" / digest(frontier)
     note(f"{folder} is of another model, data, board or settings; its files move to {aside}")
-    aside.mkdir(exist_ok=True)
+    aside.mkdir(parents=True, exist_ok=True)
     for path in filter(Path.exists, files_in(folder)):
         path.replace(aside / path.name)
     return None

@@ -15,6 +15,7 @@ from edgepack.methods.comparison import Marks, marks_of
 from edgepack.models.model import Model
 from edgepack.training.balance import deciding, is_class_scores, parts
 from edgepack.training.data import Data
+from edgepack.training.datasets import frozen
 from edgepack.training.evaluation import Metric, predictions
 from edgepack.training.losses import tensors_of
 from edgepack.training.samples import Samples
@@ -104,7 +105,7 @@ class Examiner:
             raise EdgepackError("--metric needs targets to score against; give a Dataset of (input, target)")
         ((self._structure, _),) = predictions(original.module, samples.first(1), device)
         size = sum(each.numel() for each in tensors_of(self._structure))
-        self.samples = samples = samples.first(max(_HELD_VALUES // size, FEWEST // 2))
+        self.samples = samples = frozen(samples.first(max(_HELD_VALUES // size, FEWEST // 2)))
         self._group = max(len(samples) // (FEWEST // 2), 1)
         found = predictions(original.module, samples, device, "Running the original")
         flat = (([y.cpu() for y in tensors_of(ys)], t if t is None else t.to("cpu")) for ys, t in found)

@@ -96,7 +96,13 @@ class Search:
     def _wanted(self, count: int) -> Iterator[tuple[int, int, int]]:
         """Each rung, its epochs, and how many points of its kind may still come."""
         epochs, goals = self.context.recipe.epochs, self.goals
-        steering = Steering(self._ladder().rungs, goals)
+        if self._by == "weights" and goals.fits(self.frontier.points[0]):
+            return
+        rungs = self._ladder().rungs
+        steering = Steering(rungs, goals)
+        # Other threads round differently, so a resumed ladder may be a rung shorter.
+        clipped = (p.model_copy(update={"rung": min(p.rung, len(rungs) - 1)}) for p in self.frontier.points)
+        self._update(points=tuple(clipped))
         while True:
             is_slow = all(point.ms > (goals.ms or point.ms) for point in self._points())
             left = count + _SPARE_TRIES * is_slow - self._made(False)
@@ -119,7 +125,7 @@ class Search:
         )
         model = ladder.model(rung)
         if epochs:
-            self._training().finetune(model.module, settings={"rung": index})
+            self._training(f"{self._by}{index}").finetune(model.module)
             model = model.with_module(model.module)
         macs, share = ladder.pruning_of(rung)
         model, forms = self._quantised(model, rung if self._by == "time" else None)
@@ -131,13 +137,12 @@ class Search:
             "epochs": epochs,
         }
         self._add(model, forms + ladder.forms_of(rung), **facts)
+        if epochs:
+            remove_checkpoints(self.folder / f"{self._by}{index}.checkpoint")
         self._seconds.append(time.monotonic() - started)
 
-    def _checkpoint(self) -> Path:
-        return self.folder / f"point{len(self.frontier.points)}.checkpoint"
-
-    def _training(self) -> Context:
-        return replace(self.context, checkpoint=self._checkpoint())
+    def _training(self, name: str) -> Context:
+        return replace(self.context, checkpoint=self.folder / f"{name}.checkpoint")
 
     def _binary(self) -> None:
         """The last resort for a time, since it loses the most."""
@@ -145,13 +150,14 @@ class Search:
             return
         note("No narrower or factorised network is fast enough; trying a binary one")
         try:
-            outcome = binary.run(self._training(), BinaryOptions())
+            outcome = binary.run(self._training("binary"), BinaryOptions())
         except EdgepackError as error:
             note(f"It cannot be binary: {error}")
             return
         model, forms = self._quantised(self.context.model.with_module(outcome.module), None)
         forms["binary"] = sum(row.form == "binary" for row in outcome.plan.layers)
         self._add(model, forms, pruned_macs=total_macs(model.graph), epochs=self.context.recipe.epochs)
+        remove_checkpoints(self.folder / "binary.checkpoint")
 
     def _on(self, model: Model) -> Context:
         """For a stage that does not train."""
@@ -213,7 +219,6 @@ class Search:
         point = Point(
             number=len(points), forms=dict(forms), goal=str(self.goals), **dict(cost), **scores, **facts
         )
-        remove_checkpoints(self._checkpoint())
         self._update(points=(*points, point))
         note(
             f"Point {point.number}: {number(point.ms)} ms, {size(point.bytes)}, "

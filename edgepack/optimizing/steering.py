@@ -37,7 +37,7 @@ class Steering:
 
     def _for_time(self, points: Sequence[Point], ms: float) -> Iterator[int]:
         quick = [point for point in points if point.ms <= ms]
-        if quick and (max(p.ms for p in quick) >= 0.96 * ms or min(p.rung for p in quick) == 0):
+        if quick and (max(p.ms for p in quick) >= 0.97 * ms or min(p.rung for p in quick) == 0):
             return
         slow = max((p for p in points if p.ms > ms), key=lambda point: point.rung)
         other = min((p for p in quick if p.rung > slow.rung), key=lambda point: point.rung, default=points[0])

@@ -19,7 +19,7 @@ from torch.utils.data import (
 
 from edgepack.graph.graph import Shape
 from edgepack.training.joined import example_shapes_of, joined
-from edgepack.training.samples import Batch, OwnTargets, Reader, Samples
+from edgepack.training.samples import Batch, OwnTargets, Reader, Samples, seeded_generators
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import nameless_file
 from edgepack.util.progress import track
@@ -153,3 +153,32 @@ class _StreamReader(Reader):
             records = np.memmap(self.file, self.record, "r", shape=self.count)[indices]
             x, *y = (torch.from_numpy(records[key].copy()) for key in self.record.names or ())
             yield x.as_subclass(self.kind), y[0] if y else None
+
+
+class _Frozen(Reader):
+    """Its inputs lie in a nameless file."""
+
+    def __init__(self, samples: Samples) -> None:
+        self.file, self.targets = nameless_file(self), list[Any]()
+        with seeded_generators():
+            for inputs, targets in track(samples.batches(16), "Reading the data", samples.batch_count(16)):
+                self.file.write(inputs.numpy().tobytes())
+                self.targets += [] if targets is None else list(targets)
+        self.file.flush()
+        self.kind, self.shape = type(inputs), (len(samples), *inputs.shape[1:])
+        self.join = OwnTargets if isinstance(targets, OwnTargets) else torch.stack
+
+    def read(self, batches: Sequence[np.ndarray]) -> Iterator[Batch]:
+        for indices in batches:
+            inputs = torch.from_numpy(
+                np.array(np.memmap(self.file, np.float32, "r", shape=self.shape)[indices])
+            )
+            targets = self.join([self.targets[index] for index in indices]) if self.targets else None
+            yield inputs.as_subclass(self.kind), targets
+
+
+def frozen(samples: Samples) -> Samples:
+    """The same at every reading, even if a Dataset transforms its examples at random."""
+    if not isinstance(samples.reader, _DatasetReader):
+        return samples
+    return Samples(_Frozen(samples), np.arange(len(samples)))

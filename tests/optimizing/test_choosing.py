@@ -112,3 +112,17 @@ def test_steering_finds_the_edge_of_a_goal_in_a_few_points(goals):
         points.append(built(len(points), rung))
     best = goals.choose([built(min(rung, 99), rung) for rung in range(200)])
     assert goals.choose(points).ms == pytest.approx(best.ms, rel=0.05)
+
+
+class Jittered(torch.utils.data.Dataset):
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        return 5 * torch.randn(10)
+
+
+def test_a_datasets_random_transforms_do_not_count_as_loss():
+    judge = Examiner(Model(nn.Identity(), [(1, 10)]), dataset_samples("data", Jittered(), (10,)), None, "cpu")
+    drop, error = judge(([x], None) for x, _ in judge.samples.batches(7))
+    assert drop.value == error == 0

@@ -81,6 +81,7 @@ def test_a_detector_is_scored_by_its_own_metric_on_lists_of_dicts():
         tasks.recall(each(torch.stack(pictures)), targets) for each in (module, result.model.module)
     )
     assert after >= before - 0.03
+    assert set(result.model.module(pictures[0][None])) == {"boxes", "scores"}
     with pytest.raises(EdgepackError, match="pass a metric"):
         edgepack.optimize(module, "pi4", **settings)
     with pytest.raises(EdgepackError, match="the metric raised KeyError"):
@@ -143,3 +144,12 @@ def test_a_quantised_model_is_refused():
     np.savez("x.npz", x=toys.pictures(100)[0])
     with pytest.raises(EdgepackError, match="give the float32 model"):
         edgepack.optimize(edgepack.compress(toys.trained(), "int8", data="x.npz"), "pi4", data="x.npz")
+
+
+def test_a_binary_network_is_the_last_resort_for_a_time():
+    data = toys.write_npz("toy.npz", 200)
+    settings = {"data": data, "epochs": 1, "batch_size": 16, "points": 1, "threads": 1, "folder": "frontier"}
+    with pytest.raises(EdgepackError, match="the fastest possible is --latency"):
+        edgepack.optimize(toys.trained(), "pi4", latency=0.01, **settings)
+    assert Frontier.load(Path("frontier")).points[-1].stages == ["binary", "trained", "int8"]
+    assert not list(Path("frontier").glob("*.checkpoint*"))
