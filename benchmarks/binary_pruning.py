@@ -52,14 +52,13 @@ class Experiment:
             settings |= {"criterion": "gates", "prune": args.prune, "gate_epochs": args.gate_epochs}
             settings |= {"retrain_epochs": (args.more - gating) / GROUPS}
             settings |= GATES[row]
-        elif row == "msf-equal-shares":
-            settings |= {
-                "criterion": "msf-layerwise",
-                "prune": args.prune,
-                "retrain_epochs": args.more / GROUPS,
-            }
         elif row != "unpruned":
             settings |= {"criterion": row, "plan": plan, "retrain_epochs": args.more / GROUPS}
+        if row == "msf-equal-shares":  # Without data, no gates share the target out.
+            even = compress_with_plan(
+                self.original, "binary", prune=args.prune, filter_step=4, plain=True
+            ).plan
+            settings |= {"criterion": "msf-layerwise", "plan": even}
         if row == "scratch":
             settings["epochs"] += args.more
         elif row != "gates":

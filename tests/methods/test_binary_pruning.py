@@ -277,11 +277,11 @@ def test_the_benchmark_gives_every_row_the_same_training(tmp_path, monkeypatch, 
     assert max(steps) - min(steps) <= 5 and max(steps) == 40
 
 
-def test_the_default_criterion_needs_no_gates_and_settles_with_all_layers(binary, npz, tmp_path):
+def test_by_default_gates_only_share_the_target_out_and_all_layers_settle(binary, npz, tmp_path):
     result = compress_with_plan(
         binary, "binary", data=npz, prune=0.3, batch_size=32, checkpoint=tmp_path / "run"
     )
-    assert [torch.load(path)["state"]["step"] for path in tmp_path.glob("run*")] == [36]
+    assert [torch.load(path)["state"]["step"] for path in sorted(tmp_path.glob("run*"))] in ([4, 18], [4, 36])
     assert not torch.equal(result.model.module[0].weight, binary.module[0].weight)
 
 

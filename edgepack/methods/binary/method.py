@@ -76,11 +76,11 @@ def run(context: Context, options: BinaryOptions) -> Outcome:
         if context.recipe.epochs:
             fresh = context.model.random_weights
             model = runs.train(model, from_scratch=fresh, warm_up=options.warm_up * bool(chosen or fresh))
+        if prunes and target and context.data:
+            removals = pruning.share_out(runs, model, target)
         if prunes and removals and options.criterion == "msf-layerwise":
             model = pruning.all_at_once(runs, model, Channels(model.graph, whole), removals)
         elif prunes:
-            if target and options.criterion == "gates":
-                removals = pruning.share_out(runs, model, target)
             model = pruning.bottom_up(runs, model, whole, removals)
     plan = _describe(context, layers, real, model, unpruned)
     pfr = plan.figures["pfr"]
