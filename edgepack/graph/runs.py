@@ -9,6 +9,8 @@ from math import prod
 import torch
 from torch import Tensor
 
+from edgepack.graph.stored import Stored
+
 RUN_LIMIT = 255
 """While the magnitudes of a run's weights sum to no more, its products with any int8 inputs fit an int16."""
 _RUN_AIM = 250
@@ -47,3 +49,10 @@ def within_runs(levels: Tensor, runs: Tensor) -> Tensor:
 def finest_scales(weight: Tensor, runs: Tensor) -> Tensor:
     """With which each filter's nearest levels still keep to the limit."""
     return run_sums(weight, runs).amax(0) / _RUN_AIM
+
+
+def nearest_within_runs(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The levels and the scales."""
+    stored = Stored.nearest(weight, finest_scales(weight, runs_of(weight.shape)))
+    assert stored.scale is not None
+    return stored.levels, stored.scale

@@ -3,7 +3,9 @@
 #include <string.h>
 
 /* int8 levels must be those of Packed.quantised to the last bit, so each product and each sum rounds. */
+#ifdef __clang__
 #pragma STDC FP_CONTRACT OFF
+#endif
 
 #define QUICK_BITS 10
 

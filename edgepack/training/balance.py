@@ -30,7 +30,8 @@ def _seam(output: Tensor) -> tuple[int, int] | None:
 def parts(outputs: Sequence[Tensor], like: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
     """Each kind of output, paired with the same of `like`. Class scores lose the mean that they share."""
     found: list[tuple[Tensor, Tensor]] = []
-    for ours, theirs in zip(outputs, like, strict=True):
+    for pair in zip(outputs, like, strict=True):
+        ours, theirs = (each if each.is_floating_point() else each.float() for each in pair)
         if is_class_scores(theirs):
             found.append((ours - ours.mean(1, keepdim=True), theirs - theirs.mean(1, keepdim=True)))
         elif seam := _seam(theirs):

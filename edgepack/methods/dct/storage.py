@@ -8,7 +8,7 @@ from torch import nn
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.integer_form import is_quantised, with_real_weights
 from edgepack.graph.packed import Packed
-from edgepack.graph.runs import finest_scales, runs_of
+from edgepack.graph.runs import nearest_within_runs
 from edgepack.graph.stored import Stored, stored_roles
 from edgepack.methods.access import arranged_like
 from edgepack.methods.biases import with_corrected_biases
@@ -126,7 +126,7 @@ class _Quantised(Storage):
             if path in by_path:
                 stored = by_path[path].quantised(real.shape)
             elif not torch.equal(real, stored.real):
-                stored = Stored.nearest(real, finest_scales(real, runs_of(real.shape)))
+                stored = Stored(*nearest_within_runs(real))
             graph.tensors[key], graph.tensors[scale] = stored.by_role("").values()
         return graph
 
