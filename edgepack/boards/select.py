@@ -39,6 +39,13 @@ class Target:
     threads: int | None
     """The project's choice for this board."""
 
+    def threads_on(self, profile: Profile, asked: int | None) -> int | None:
+        """As `--threads` asks, or else the project. None leaves it to the board."""
+        threads = self.threads if asked is None else asked
+        if threads is not None and not 1 <= threads <= profile.cores:
+            raise EdgepackError(f"--threads is {threads}; for {profile.name} choose 1 to {profile.cores}")
+        return threads
+
     @contextmanager
     def open(self, *, count: bool = True) -> Iterator[Runner]:
         """Of several hosts it takes the first. Without `count`, QEMU gives outputs alone.

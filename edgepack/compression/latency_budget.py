@@ -63,10 +63,8 @@ class BoardTimes(ExitStack):
         target = find_target(board)
         if not target.profile:
             raise EdgepackError("a prediction needs a board's profile; give --board its name, not auto")
-        profile, threads = target.profile, target.threads if threads is None else threads
-        if threads is not None and not 1 <= threads <= profile.cores:
-            raise EdgepackError(f"--threads is {threads}; for {profile.name} choose 1 to {profile.cores}")
-        self.model = LatencyModel.load(profile, threads)
+        profile = target.profile
+        self.model = LatencyModel.load(profile, target.threads_on(profile, threads))
         self._has_cores = profile.is_native or bool(target.hosts)
         self._timing: Literal["modelled", "estimated", "measured"] = "modelled"
         if profile.is_native and not target.hosts:

@@ -127,7 +127,34 @@ class Packed:
     @classmethod
     def read(cls, streams: Sequence[Tensor], shape: Shape) -> "Packed":
         """Raises `Unsupported` for streams that make no tensor of this shape."""
-        return _read(streams, shape)
+        kinds = [(stream.dtype, stream.ndim) for stream in streams]
+        expected = [(torch.uint8, 1), (torch.float32, 3)]
+        require(
+            kinds in (expected[:1], expected) and len(shape) > 1, "its streams are not those of DCT packing"
+        )
+        stream, kernel = BytesIO(streams[0].numpy().tobytes()), kernel_of(shape)
+        step, scale = _SCALES.unpack(huffman.take(stream, _SCALES.size))
+        height, width = shape[0], prod(shape[1:])
+
+        counts = huffman.decode(stream, height)
+        require(bool(counts.max() <= width), "a row has more coefficients than fit")
+        gaps, folded = (huffman.decode(stream, int(counts.sum())) for _ in range(2))
+        passed = np.concatenate([[0], np.cumsum(gaps + 1)])
+        columns = passed[1:] - 1 - np.repeat(passed[np.cumsum(counts) - counts], counts)
+        require(bool((columns < width).all()), "a coefficient lies outside its row")
+        matrix = np.zeros((height, width), np.int32)
+        matrix[np.repeat(np.arange(height), counts), columns] = (folded // 2 + 1) * (1 - 2 * (folded % 2))
+        levels = torch.from_numpy(matrix).view(height, -1, *kernel)
+
+        centres = None
+        if len(streams) > 1:
+            table = streams[1]
+            indices = torch.from_numpy(huffman.decode(stream, prod(levels.shape[:2]))).view(levels.shape[:2])
+            require(int(indices.max()) < len(table) <= MAX_CENTRES, "a kernel's centre is missing")
+            require(table.numel() > 0, "its centres are empty")
+            centres = Centres(table, indices, scale)
+        require(not stream.read(1), "its coded data goes on after its end")
+        return cls(levels, step, centres)
 
     def streams(self) -> list[Tensor]:
         """The levels as CSR with a row an output: non-zeros a row, the zeros before each, their values."""
@@ -169,32 +196,3 @@ def decode_levels(streams: list[Tensor], shape: Shape) -> Tensor:
     stored = Packed.read(streams, shape).quantised(shape)
     require(bool(stored.real.isfinite().all()), "it decodes to NaN or infinity")
     return stored.levels
-
-
-def _read(streams: Sequence[Tensor], shape: Shape) -> Packed:
-    kinds = [(stream.dtype, stream.ndim) for stream in streams]
-    expected = [(torch.uint8, 1), (torch.float32, 3)]
-    require(kinds in (expected[:1], expected) and len(shape) > 1, "its streams are not those of DCT packing")
-    stream, kernel = BytesIO(streams[0].numpy().tobytes()), kernel_of(shape)
-    step, scale = _SCALES.unpack(huffman.take(stream, _SCALES.size))
-    height, width = shape[0], prod(shape[1:])
-
-    counts = huffman.decode(stream, height)
-    require(bool(counts.max() <= width), "a row has more coefficients than fit")
-    gaps, folded = (huffman.decode(stream, int(counts.sum())) for _ in range(2))
-    passed = np.concatenate([[0], np.cumsum(gaps + 1)])
-    columns = passed[1:] - 1 - np.repeat(passed[np.cumsum(counts) - counts], counts)
-    require(bool((columns < width).all()), "a coefficient lies outside its row")
-    matrix = np.zeros((height, width), np.int32)
-    matrix[np.repeat(np.arange(height), counts), columns] = (folded // 2 + 1) * (1 - 2 * (folded % 2))
-    levels = torch.from_numpy(matrix).view(height, -1, *kernel)
-
-    centres = None
-    if len(streams) > 1:
-        table = streams[1]
-        indices = torch.from_numpy(huffman.decode(stream, prod(levels.shape[:2]))).view(levels.shape[:2])
-        require(int(indices.max()) < len(table) <= MAX_CENTRES, "a kernel's centre is missing")
-        require(table.numel() > 0, "its centres are empty")
-        centres = Centres(table, indices, scale)
-    require(not stream.read(1), "its coded data goes on after its end")
-    return Packed(levels, step, centres)

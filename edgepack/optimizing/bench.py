@@ -34,10 +34,7 @@ class Bench:
             with target.open() as runner:
                 profile = runner.profile
         assert profile
-        threads = target.threads if threads is None else threads
-        if threads is not None and not 1 <= threads <= profile.cores:
-            raise EdgepackError(f"--threads is {threads}; for {profile.name} choose 1 to {profile.cores}")
-        self.profile, self.costs = profile, LatencyModel.load(profile, threads)
+        self.profile, self.costs = profile, LatencyModel.load(profile, target.threads_on(profile, threads))
         self._scorer = find_target("host", emulate=True) if host_is_supported() else target
         if not (target.hosts or profile.is_native):
             self.timing = "estimated"
