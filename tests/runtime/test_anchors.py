@@ -90,7 +90,9 @@ def test_offsets_become_boxes_in_the_frame(tmp_path, outputs, stated, chances, s
     assert_boxes(found, decoded(scales), chances[:, 1:], fit)
 
 
-def test_anchors_come_from_the_project_and_travel_in_an_epk():
+def test_anchors_come_from_the_project_and_travel_in_an_epk(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
     def run(*arguments):
         with pytest.raises(SystemExit) as ending:
             main(list(arguments))
