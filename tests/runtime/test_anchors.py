@@ -35,6 +35,11 @@ SOFTMAX, SIGMOID = np.exp(LOGITS) / np.exp(LOGITS).sum(1, keepdims=True), 1 / (1
 STATED = {"anchors": PRIORS, "anchor_format": "cxcywh", "offsets": "xywh"}
 
 
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def corners_of(boxes):
     x, y, width, height = boxes.T
     return np.stack([x - width / 2, y - height / 2, x + width / 2, y + height / 2], 1)
@@ -90,9 +95,7 @@ def test_offsets_become_boxes_in_the_frame(tmp_path, outputs, stated, chances, s
     assert_boxes(found, decoded(scales), chances[:, 1:], fit)
 
 
-def test_anchors_come_from_the_project_and_travel_in_an_epk(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
+def test_anchors_come_from_the_project_and_travel_in_an_epk():
     def run(*arguments):
         with pytest.raises(SystemExit) as ending:
             main(list(arguments))
