@@ -73,7 +73,7 @@ def _head(head: Head, outputs: tuple[Port, ...]) -> str:
     fields |= {"task": f"EDGEPACK_{head.task.upper()}", "activation": f"EP_{head.activation.upper()}"}
     fields |= {"centred": int(head.centred), "units": _braced(head.units), "label_count": len(head.labels)}
     fields |= {"anchors": _array("float", head.anchors), "variances": _braced(head.variances)}
-    fields |= {"y_first": int(head.y_first)}
+    fields |= {"y_first": int(head.y_first), "end_to_end": int(head.end_to_end)}
     return _named(fields | {"labels": _array("char *const", map(_text, head.labels))})
 
 

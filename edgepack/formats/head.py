@@ -40,4 +40,6 @@ class Head:
     variances: tuple[float, ...] = (0, 0, 0, 0)
     """By which each offset is multiplied, x first."""
     y_first: bool = False
+    end_to_end: bool = False
+    """The model gives each object once, so none of its boxes is suppressed."""
     map_width: int = 0

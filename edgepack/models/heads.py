@@ -192,7 +192,7 @@ class _Outputs:
             return None
         self._require(_are_whole(self._sample[0][:, 5]), "rows do not end in a class's number")
         boxes, scores, index = (Field(0, start, 6, 1) for start in (0, 4, 5))
-        return Head("detect", self.shapes[0][1], 1, self.names, scores, index, boxes)
+        return Head("detect", self.shapes[0][1], 1, self.names, scores, index, boxes, end_to_end=True)
 
     def ssd(self) -> Head | None:
         if self._steps.anchors:

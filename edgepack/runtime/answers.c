@@ -179,8 +179,8 @@ static void detect(ep_answers *a) {
     }
     /* Suppression spoils the scores, so the items keep a copy. */
     for (int32_t i = 0; i < count; i++) a->items[i].score = a->scores[i];
-    count =
-        ep_suppress(a->boxes, a->scores, a->classes, count, -1, a->limits.overlap, a->limits.top, a->kept);
+    const float *rivals = head->end_to_end ? NULL : a->boxes;
+    count = ep_suppress(rivals, a->scores, a->classes, count, -1, a->limits.overlap, a->limits.top, a->kept);
     for (int32_t i = 0; i < count; i++) a->scores[i] = a->items[a->kept[i]].score;
     for (int32_t i = 0; i < count; i++) {
         float *box = add_item(a, a->classes[a->kept[i]], a->scores[i])->box;

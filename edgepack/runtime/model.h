@@ -81,7 +81,8 @@ typedef struct {
     /* Each cell's centre and size, if a box is an offset from that. These and the variances have x first. */
     const float *anchors;
     float variances[4];
-    int32_t y_first; /* in the model's boxes */
+    int32_t y_first;    /* in the model's boxes */
+    int32_t end_to_end; /* it gives each object once, so no box hides another */
     const char *const *labels;
     int32_t label_count;
 } ep_head;
