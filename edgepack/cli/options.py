@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from edgepack.models.model import Model
 
 _MODEL_HELP = "A zoo name, timm:name, file.py:name, package.module:name, or a .pt2, .onnx or .epk file."
+_TASK_HELP = (
+    "What the outputs mean: classify, detect, segment, pose, regress, embed, image or none, "
+    "or a detector's head: yolov5, yolov8, yolov10, yolox or ssd."
+)
 _BOARD_HELP = "A name from `edgepack boards`, or the path of a profile."
 
 
@@ -49,6 +53,12 @@ def _numbers(name: str, text: str, wanted: str) -> list[float]:
         raise EdgepackError(f"--{name} has {text!r}; give {wanted}") from error
 
 
+def _names_or_file(text: str) -> list[str] | Path:
+    names = [part.strip() for part in text.strip("()[] ").split(",")]
+    is_file = len(names) == 1 and re.search(r"\.[a-zA-Z]+$", text)
+    return Path(text) if is_file or os.path.isfile(text) else names
+
+
 @dataclass
 class ModelGroup:
     spec: Annotated[str, Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False)]
@@ -67,16 +77,41 @@ class ModelGroup:
     fit: Annotated[str | None, data_option("HOW", "How a picture is fitted: crop, stretch or letterbox.")] = (
         None
     )
+    bgr: Annotated[
+        bool | None,
+        Option(
+            "--bgr/--rgb", help="Whether MODEL takes blue first.", rich_help_panel="Data", show_default=False
+        ),
+    ] = None
+    classes: Annotated[
+        str | None, data_option("A,B,...|FILE", "Class names, in the order of the output.")
+    ] = None
+    task: Annotated[str | None, Option("--task", metavar="TASK", help=_TASK_HELP, rich_help_panel="Data")] = (
+        None
+    )
+    anchors: Annotated[Path | None, _ssd("FILE", "An .npy, CSV or text file, with a row for each.")] = None
+    anchor_format: Annotated[str | None, _ssd("ORDER", "Its columns: cxcywh, cycxhw, xyxy or yxyx.")] = None
+    offsets: Annotated[str | None, _ssd("ORDER", "The model's offsets from them: xywh or yxhw.")] = None
+    variances: Annotated[str | None, _ssd("A,B", "By default 0.1,0.2, which are the scales 10,10,5,5.")] = (
+        None
+    )
+    scores: Annotated[str | None, _ssd("HOW", "For logits: softmax, sigmoid or sigmoid-no-background.")] = (
+        None
+    )
 
     def preprocessing(self) -> dict[str, Any]:
         """The parts that are on the command line."""
-        given: dict[str, Any] = {} if self.resize is None else {"resize": self.resize}
-        given |= {"fit": self.fit} if self.fit else {}
+        plain = ("resize", "fit", "bgr", "task", "anchors", "anchor_format", "offsets", "scores")
+        given = {name: vars(self)[name] for name in plain if vars(self)[name] not in (None, "")}
         for name, text in (("mean", self.mean), ("std", self.std)):
             if text is not None:
                 given[name] = _numbers(
                     name, text, "one number or one a channel, such as 0.5,0.4,0.3 or 1/255"
                 )
+        if self.variances is not None:
+            given["variances"] = _numbers("variances", self.variances, "two or four numbers, such as 0.1,0.2")
+        if self.classes is not None:
+            given["classes"] = _names_or_file(self.classes)
         return given
 
     def keywords(self) -> dict[str, Any]:
@@ -96,41 +131,11 @@ class ModelGroup:
         return with_preprocessing(open_model(self.spec, **keywords), preprocessing)
 
 
-@dataclass
-class ClassifierGroup(ModelGroup):
-    """For the commands that read labels or print predictions."""
-
-    classes: Annotated[
-        str | None, data_option("A,B,...|FILE", "Class names, in the order of the output.")
-    ] = None
-    task: Annotated[
-        str | None,
-        data_option("TASK", "What the outputs mean: classify, detect, segment, none, or a detector's head."),
-    ] = None
-    anchors: Annotated[Path | None, _ssd("FILE", "An .npy, CSV or text file, with a row for each.")] = None
-    anchor_format: Annotated[str | None, _ssd("ORDER", "Its columns: cxcywh, cycxhw, xyxy or yxyx.")] = None
-    offsets: Annotated[str | None, _ssd("ORDER", "The model's offsets from them: xywh or yxhw.")] = None
-    variances: Annotated[str | None, _ssd("A,B", "By default 0.1,0.2, which are the scales 10,10,5,5.")] = (
-        None
-    )
-    scores: Annotated[str | None, _ssd("HOW", "For logits: softmax, sigmoid or sigmoid-no-background.")] = (
-        None
-    )
-
-    def preprocessing(self) -> dict[str, Any]:
-        plain = ("task", "anchors", "anchor_format", "offsets", "scores")
-        given = super().preprocessing() | {name: vars(self)[name] for name in plain if vars(self)[name]}
-        if self.variances is not None:
-            given["variances"] = _numbers("variances", self.variances, "two or four numbers, such as 0.1,0.2")
-        if self.classes is not None:
-            names = [part.strip() for part in self.classes.strip("()[] ").split(",")]
-            is_file = len(names) == 1 and re.search(r"\.[a-zA-Z]+$", self.classes)
-            given["classes"] = Path(self.classes) if is_file or os.path.isfile(self.classes) else names
-        return given
+ClassifierGroup = ModelGroup
 
 
 @dataclass
-class OptionalModelGroup(ClassifierGroup):
+class OptionalModelGroup(ModelGroup):
     spec: Annotated[str | None, Argument(metavar="[MODEL]", help=_MODEL_HELP)] = None  # type: ignore[assignment]
 
 

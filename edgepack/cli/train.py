@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from edgepack.cli import training_options as shared
-from edgepack.cli.options import ClassifierGroup
+from edgepack.cli.options import ModelGroup
 from edgepack.training.recipe import Recipe
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import refuse_overwrite
@@ -15,7 +15,7 @@ from edgepack.util.files import refuse_overwrite
 def train(
     data: shared.DataOption,
     output: shared.OutputOption,
-    model: ClassifierGroup,
+    model: ModelGroup,
     from_scratch: Annotated[bool, Option("--from-scratch", help="Start from new random weights.")] = False,
     teacher: Annotated[str | None, Option(metavar="MODEL", help="A trained model to distil from.")] = None,
     teacher_weights: Annotated[

@@ -54,6 +54,7 @@ class Settings(BaseModel):
     std: float | list[float] | None = None
     resize: int | None = None
     fit: Fit | None = None
+    bgr: bool | None = None
     task: Task | None = None
     classes: list[str] | Text | None = None
     anchors: Text | None = None
