@@ -12,8 +12,11 @@ from edgepack.formats.anchors import AnchorFormat, Anchors, read_anchors
 from edgepack.formats.classes import read_classes
 
 Fit = Literal["crop", "stretch", "letterbox"]
-Task = Literal["classify", "detect", "segment", "none", "yolov5", "yolov8", "yolov10", "ssd"]
-"""What the outputs mean. The last four are `detect` with its head named."""
+TaskName = Literal[
+    "classify", "detect", "segment", "pose", "regress", "embed", "image", "none",
+    "yolov5", "yolov8", "yolov10", "yolox", "ssd",
+]  # fmt: skip
+"""What the outputs mean. Those of the second line are `detect` with its head named."""
 Offsets = Literal["xywh", "yxhw"]
 Scores = Literal["softmax", "sigmoid", "sigmoid-no-background"]
 ANCHOR_PARTS = ("anchors", "anchor_format", "offsets", "variances", "scores")
@@ -33,11 +36,11 @@ class Preprocessing(BaseModel):
     resize: Annotated[int, Field(gt=0, le=16384)] | None = None
     """Scale the shorter side to this, then crop the centre. None fits the whole picture to the input."""
     fit: Fit | None = None
-    """What becomes of a picture of other proportions. None crops if there is a `resize`, else stretches."""
+    """What becomes of a picture of other proportions. `fitting` says what None means."""
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     classes: tuple[str, ...] | None = None
     """The class names, in the order of the output."""
-    task: Task | None = None
+    task: TaskName | None = None
     """None where nobody has said."""
     anchors: Anchors | None = None
     """An SSD's, if its boxes are offsets from them. The next four fields say how they are decoded."""
@@ -58,7 +61,8 @@ class Preprocessing(BaseModel):
 
     @property
     def fitting(self) -> Fit:
-        return self.fit or ("crop" if self.resize else "stretch")
+        unscaled: Fit = "letterbox" if self.task == "yolox" else "stretch"
+        return self.fit or ("crop" if self.resize else unscaled)
 
     @property
     def normalises(self) -> bool:

@@ -26,19 +26,24 @@ _WANTED = {
     "classify": "one output of shape [1, classes]",
     "segment": "a first output of shape [1, classes, height, width], or a map of class numbers",
     "detect": "a YOLO's or an SSD's outputs, in a shape that shows which; name the head with --task yolov5, "
-    "yolov8, yolov10 or ssd",
+    "yolov8, yolov10, yolox or ssd",
+    "pose": "a first output of shape [1, 4 + classes + keypoints' numbers, boxes], or [1, boxes, 6 + those]",
     "yolov5": "a first output of shape [1, boxes, 5 + classes]",
     "yolov8": "a first output of shape [1, 4 + classes, boxes]",
     "yolov10": "a first output of shape [1, boxes, 6]",
+    "yolox": "a first output of shape [1, cells, 5 + classes], with the cells of strides 8, 16 and 32",
     "ssd": "outputs of shapes [1, boxes, 1 + classes] and [1, boxes, 4], or boxes, labels and scores",
 }
 
 
 def find_head(model: Model) -> Head | None:
-    """None if there is no task. Raises if the outputs do not fit the one that is stated."""
+    """None unless the task has classes, boxes or a class map for an answer.
+
+    Raises if the outputs do not fit the task that is stated.
+    """
     task = model.preprocessing and model.preprocessing.task
     shape = picture_shape(model) if len(model.input_shapes) == 1 else None
-    if task == "none" or shape is None or shape[0] != 1:
+    if task in ("none", "regress", "embed", "image") or shape is None or shape[0] != 1:
         return None
     outputs = _Outputs(model, shape)
     if not task:
@@ -77,12 +82,20 @@ class _Outputs:
             node = self._graph.producers.get(node.inputs[0])
         return node.op if node else None
 
-    def _is_grid(self, cells: int, anchors: int) -> bool:
-        """Whether a YOLO with so many anchors to a cell has this many boxes."""
-        return any(
-            cells == anchors * sum(prod(-(-side // stride) for side in self._size) for stride in strides)
-            for strides in _YOLO_STRIDES
-        )
+    def _strides(self, cells: int, anchors: int) -> tuple[int, ...]:
+        """Those of the YOLO that has this many boxes, with so many anchors to a cell. Empty if none has."""
+        for strides in _YOLO_STRIDES:
+            if cells == anchors * sum(prod(-(-side // stride) for side in self._size) for stride in strides):
+                return strides
+        return ()
+
+    @property
+    def _mask_parts(self) -> int:
+        """How many coefficients end each box of an instance segmenter, whose second output they weight."""
+        if list(map(len, self.shapes)) != [3, 4] or self.shapes[1][0] != 1:
+            return 0
+        (_, rows, columns), count = self.shapes[0], self.shapes[1][1]
+        return count if columns == 6 + count or (rows > 4 + count and self._strides(columns, 1)) else 0
 
     def _fits(self, classes: int) -> bool:
         return classes >= 1 and len(self.names) in (0, classes)
@@ -97,14 +110,18 @@ class _Outputs:
         (shape,), count = self.shapes, len(self.names)
         if count > 1 and len(shape) == 4 and shape[1] == count:
             return self.segment()
-        if count and len(shape) == 3 and shape[1] == 4 + count and self._is_grid(shape[2], 1):
+        if count and len(shape) == 3 and shape[1] == 4 + count and self._strides(shape[2], 1):
             return self.yolov8()
-        if count and len(shape) == 3 and shape[2] == 5 + count and self._is_grid(shape[1], 3):
+        if count and len(shape) == 3 and shape[2] == 5 + count and self._strides(shape[1], 3):
             return self.yolov5()
         return None
 
     def classify(self) -> Head | None:
         shape, count = self.shapes[0], prod(self.shapes[0])
+        if count == 1 and self._steps.task and len(self.names) <= 2:
+            names, scores = self.names[-1:], Field(0, 0, 1, 1)
+            is_chance = self._last_operator == "sigmoid"
+            return Head("classify", 1, 1, names, scores, activation="as_given" if is_chance else "sigmoid")
         if count < 2 or count not in shape or not self._fits(count):
             return None
         is_final = self._last_operator in ("softmax", "sigmoid")
@@ -114,6 +131,8 @@ class _Outputs:
         )
 
     def segment(self) -> Head | None:
+        if self._mask_parts:
+            return self.detect()
         shape = self.shapes[0]
         if len(shape) not in (3, 4) or shape[0] != 1:
             return None
@@ -153,14 +172,16 @@ class _Outputs:
             return head
         if len(self.shapes) == 2 and all(len(shape) == 3 for shape in self.shapes):
             return self.ssd()
-        # The other outputs of a YOLOv5 are its raw maps. Masks are a task that this is not.
+        if extra := self._mask_parts:
+            return self.yolov10(extra) or self.yolov8(extra)
+        # The other outputs of a YOLOv5 are its raw maps.
         if len(self.shapes[0]) != 3 or any(len(shape) != 5 for shape in self.shapes[1:]):
             return None
         (_, rows, columns), count = self.shapes[0], len(self.names)
-        if columns == 6 and rows <= _MOST_CHOSEN_BOXES and not self._is_grid(rows, 3):
+        if columns == 6 and rows <= _MOST_CHOSEN_BOXES and not self._strides(rows, 3):
             with suppress(EdgepackError):
                 return self.yolov10()
-        if columns == 5 + count if count else self._is_grid(rows, 3):
+        if columns == 5 + count if count else self._strides(rows, 3):
             return self.yolov5()
         return self.yolov8() if count or rows < columns else None
 
@@ -174,25 +195,74 @@ class _Outputs:
             "detect", cells, parts - 5, self.names, scores, None, boxes, presence, centred=True, units=units
         )
 
-    def yolov8(self) -> Head | None:
+    def yolox(self) -> Head | None:
+        """Unless it is decoded, a box is offsets from its cell and logarithms of sizes, in strides."""
+        shape = self.shapes[0]
+        if len(shape) != 3 or not (strides := self._strides(shape[1], 1)) or not self._fits(shape[2] - 5):
+            return None
+        _, cells, parts = shape
+        width, height = self._size
+        grid = np.array(
+            [
+                (x, y, step, step)
+                for step in strides
+                for y in range(0, height, step)
+                for x in range(0, width, step)
+            ]
+        )
+        if _follows(self._sample[0][:, 0], grid[:, 0]):
+            return self.yolov5()
+        self._require(_are_chances(self._sample[0][:, 4:]), "scores are not between 0 and 1")
+        boxes, presence, scores = (Field(0, start, parts, 1) for start in (0, 4, 5))
+        return Head(
+            *("detect", cells, parts - 5, self.names, scores, None, boxes, presence),
+            centred=True,
+            anchors=tuple(grid.ravel().astype(float).tolist()),
+            variances=(1, 1, 1, 1),
+        )
+
+    def yolov8(self, extra: int = 0) -> Head | None:
+        """`extra` numbers follow the scores of each box."""
+        extra = extra or self._mask_parts
         if len(self.shapes[0]) != 3 or self.shapes[0][0] != 1:
             return None
         _, rows, columns = self.shapes[0]
-        in_rows = rows != 4 + len(self.names) if self.names else rows > columns
+        in_rows = rows != 4 + len(self.names) + extra if self.names else rows > columns
         cells, parts = (rows, columns) if in_rows else (columns, rows)
-        if not self._fits(parts - 4):
+        if not self._fits(classes := parts - 4 - extra):
             return None
         strides = (parts, 1) if in_rows else (1, cells)
         boxes, scores = (Field(0, part * strides[1], *strides) for part in (0, 4))
-        units = self._yolo_units(self._sample[0] if in_rows else self._sample[0].T)
-        return Head("detect", cells, parts - 4, self.names, scores, None, boxes, centred=True, units=units)
+        units = self._yolo_units((self._sample[0] if in_rows else self._sample[0].T)[:, : 4 + classes])
+        return Head("detect", cells, classes, self.names, scores, None, boxes, centred=True, units=units)
 
-    def yolov10(self) -> Head | None:
-        if len(self.shapes[0]) != 3 or self.shapes[0][::2] != (1, 6):
+    def yolov10(self, extra: int = 0) -> Head | None:
+        """`extra` numbers follow the class of each box. RT-DETR's boxes are centres and sizes, in shares."""
+        parts = 6 + (extra or self._mask_parts)
+        if len(self.shapes[0]) != 3 or self.shapes[0][::2] != (1, parts):
             return None
-        self._require(_are_whole(self._sample[0][:, 5]), "rows do not end in a class's number")
-        boxes, scores, index = (Field(0, start, 6, 1) for start in (0, 4, 5))
-        return Head("detect", self.shapes[0][1], 1, self.names, scores, index, boxes, end_to_end=True)
+        rows = self._sample[0]
+        self._require(_are_whole(rows[:, 5]), "rows have no class's number after the score")
+        boxes, scores, index = (Field(0, start, parts, 1) for start in (0, 4, 5))
+        return Head(
+            *("detect", len(rows), 1, self.names, scores, index, boxes),
+            centred=_are_chances(rows[:, :4]) and _in_order(rows[:, :4]) < 0.9,
+            units=self._units(rows[:, :4]),
+            end_to_end=True,
+        )
+
+    def pose(self) -> Head | None:
+        """The boxes of a head in which keypoints follow them. Without names it has one class."""
+        if len(self.shapes[0]) != 3:
+            return None
+        _, rows, columns = self.shapes[0]
+        if columns >= 8 and not self._strides(columns, 1) and _are_whole(self._sample[0][:, 5]):
+            return self.yolov10(columns - 6)
+        parts = (
+            columns if self._strides(rows, 1) else rows if self._strides(columns, 1) else min(rows, columns)
+        )
+        extra = parts - 4 - (len(self.names) or 1)
+        return self.yolov8(extra) if extra >= 2 else None
 
     def ssd(self) -> Head | None:
         if self._steps.anchors:

@@ -24,6 +24,8 @@ _RANGES = {
     "normalized_0_1": (0, 1),
     "normalized_1_1": (-1, 1),
 }
+# What it calls segmentation is a detector that also gives a mask for each box.
+_ULTRALYTICS_TASKS = {"detect": "detect", "segment": "detect", "semantic": "segment", "pose": "pose"}
 
 
 def with_timm_config(model: Model, weights: Path | None, architecture: str | None) -> Model | None:
@@ -115,8 +117,14 @@ def _onnx_scale(stated: Mapping[str, str], shape: Shape) -> dict[str, Any]:
         if max(mean + std) > unit or not {len(mean), len(std)} <= {1, shape[1]}:
             return {}
         return {"mean": [each / unit for each in mean], "std": [each / unit for each in std]}
-    if stated.get("author") == "Ultralytics":  # All its models take RGB in [0, 1]; classifiers a centre crop.
-        crop = min(shape[2:]) if stated.get("task") == "classify" else None
-        detects = {"fit": "letterbox", "task": "detect"} if stated.get("task") == "detect" else {}
-        return {"mean": [0], "std": [1], "resize": crop} | detects
-    return {}
+    return _ultralytics(stated, shape) if stated.get("author") == "Ultralytics" else {}
+
+
+def _ultralytics(stated: Mapping[str, str], shape: Shape) -> dict[str, Any]:
+    """All its models take RGB in [0, 1]. Its predictors letterbox, but for classes, depth and RT-DETR."""
+    task, options = stated.get("task", ""), dict[str, Any](mean=[0], std=[1])
+    if task == "classify":
+        return options | {"resize": min(shape[2:])}
+    if task in ("detect", "segment", "semantic", "pose", "obb") and stated.get("head") != "RTDETRDecoder":
+        options["fit"] = "letterbox"
+    return options | {"task": _ULTRALYTICS_TASKS.get(task)}

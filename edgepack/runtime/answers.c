@@ -84,7 +84,8 @@ static void classify(ep_answers *a) {
     int32_t count = ep_suppress(NULL, a->scores, NULL, head->classes, -INFINITY, 1, a->limits.top, a->kept);
     softmax s = softmax_of(a, 0);
     for (int32_t i = 0; i < count; i++) {
-        float score = probability(s, scores[a->kept[i]]);
+        float given = scores[a->kept[i]];
+        float score = head->activation == EP_SIGMOID ? 1 / (1 + expf(-given)) : probability(s, given);
         if (score >= a->limits.min_score) add_item(a, a->kept[i], score);
     }
 }

@@ -17,6 +17,7 @@ from edgepack.models.preprocessing import with_preprocessing
 from edgepack.util.errors import EdgepackError
 
 SIDE, CELLS, NAMES = 96, 12 * 12 + 6 * 6 + 3 * 3, ("ant", 'b"e\\e\n??/', "çat")
+GRID = np.array([(x, y, s) for s in (8, 16, 32) for y in range(SIDE // s) for x in range(SIDE // s)])
 RNG = np.random.default_rng(0)
 
 
@@ -68,6 +69,13 @@ def test_a_classifier_names_its_top_classes(tmp_path, last):
     ]
 
 
+@pytest.mark.parametrize("then", [lambda y: y, torch.sigmoid])
+def test_one_logit_gives_the_chance_of_its_class(tmp_path, then):
+    model = model_of(Fixed(np.array([-0.8]), then=then), classes=("no", "yes"), task="classify")
+    chance = pytest.approx(1 / (1 + np.exp(0.8)), 1e-5)
+    assert answers(model, tmp_path)["classes"] == [{"index": 0, "label": "yes", "score": chance}]
+
+
 def scene(count):
     """Corners in the input's pixels, many of them overlapping, and each box's chance of each class."""
     centres = RNG.uniform(0, SIDE, (count, 2)) // 24 * 24 + RNG.uniform(8, 16, (count, 2))
@@ -83,11 +91,22 @@ def heads(corners, chances):
     presence = chances.max(1, keepdims=True) ** 0.5
     every = np.hstack([1 - chances.sum(1, keepdims=True), chances])
     best = np.hstack([corners, chances.max(1, keepdims=True), chances.argmax(1)[:, None]])
+    others = RNG.normal(0, 30, (len(corners), 32))
+    cells = np.resize(GRID, (len(corners), 3))
+    places, sizes = np.hsplit(centred(corners) / cells[:, 2:], 2)
+    offsets = np.hstack([places - cells[:, :2], np.log(sizes)])
     return {
         "yolov5": [np.hstack([centred(corners), presence, chances / presence])],
         "yolov8": [np.hstack([centred(corners), chances]).T],
         "yolov8 in rows and shares": [np.hstack([centred(corners) / SIDE, chances])],
+        "yolov8 with masks": [np.hstack([centred(corners), chances, others]).T, np.zeros((32, 24, 24))],
+        "yolov8 with keypoints": [np.hstack([centred(corners), chances, others[:, :6]]).T],
         "yolov10": [best],
+        "yolov10 with masks": [np.hstack([best, others]), np.zeros((32, 24, 24))],
+        "yolov10 with keypoints": [np.hstack([best, others[:, :6]])],
+        "yolov10 as RT-DETR": [np.hstack([centred(corners) / SIDE, best[:, 4:]])],
+        "yolox": [np.hstack([offsets, presence, chances / presence])],
+        "yolox decoded": [np.hstack([centred(corners), presence, chances / presence])],
         "ssd": [every, corners / SIDE],
         "ssd with labels": [corners / SIDE, best[:, 5], best[:, 4]],
         "ssd of logits, boxes first": [corners, np.log(every) + 2],
@@ -124,7 +143,14 @@ def suppressed(corners, chances, fit, least, overlap):
         ("yolov5", None, "letterbox"),
         ("yolov8", None, "letterbox"),
         ("yolov8 in rows and shares", "detect", "crop"),
+        ("yolov8 with masks", "segment", "letterbox"),
+        ("yolov8 with keypoints", "pose", "letterbox"),
         ("yolov10", "detect", "letterbox"),
+        ("yolov10 with masks", "detect", "letterbox"),
+        ("yolov10 with keypoints", "pose", "letterbox"),
+        ("yolov10 as RT-DETR", "detect", "stretch"),
+        ("yolox", "yolox", "letterbox"),
+        ("yolox decoded", "yolox", "letterbox"),
         ("ssd", "detect", "stretch"),
         ("ssd with labels", "detect", "stretch"),
         ("ssd of logits, boxes first", "ssd", "stretch"),
@@ -132,10 +158,15 @@ def suppressed(corners, chances, fit, least, overlap):
 )
 def test_boxes_are_suppressed_and_placed_in_the_frame(tmp_path, head, task, fit):
     corners, chances = scene(CELLS * (3 if head == "yolov5" else 1))
+    if head.startswith("yolox"):  # A cell's box lies near it.
+        order = np.argsort(np.argsort(GRID[:, 0] * GRID[:, 2], kind="stable"))
+        corners = corners[np.argsort(corners[:, 0])][order]
     model = model_of(Fixed(*heads(corners, chances)[head]), classes=NAMES, task=task, fit=fit)
     found = answers(model, tmp_path, min_score=0.3, overlap=0.4)["boxes"]
     expected = suppressed(corners, chances, fit, 0.3, 0.4)
     assert 10 < len(expected) < 0.8 * (chances.max(1) >= 0.3).sum()
+    if head.startswith("yolov10"):  # An end-to-end head needs no suppression, and gets none.
+        expected = suppressed(corners, chances, fit, 0.3, 1.0)
     for item, (label, score, box) in zip(found, expected[:100], strict=True):
         assert (item["label"], item["score"], item["box"]) == (
             label,
