@@ -16,7 +16,7 @@ from edgepack.formats.preprocessing import (
     Preprocessing,
     PreprocessingSource,
     Scores,
-    Task,
+    TaskName,
     given_parts,
 )
 from edgepack.hardware.catalogue import board_names
@@ -55,7 +55,7 @@ class Settings(BaseModel):
     resize: int | None = None
     fit: Fit | None = None
     bgr: bool | None = None
-    task: Task | None = None
+    task: TaskName | None = None
     classes: list[str] | Text | None = None
     anchors: Text | None = None
     anchor_format: AnchorFormat | None = None
