@@ -19,7 +19,7 @@ from edgepack.training.fitness import check_fitness, hits
 from edgepack.training.folders import FolderReader, image_names, refuse_faults
 from edgepack.training.joined import ChannelsLast, SeveralInputs, example_shapes_of, inputs_of, joined
 from edgepack.training.layout import Listing, find_parts, labellings, list_classes
-from edgepack.training.losses import tensors_of
+from edgepack.training.losses import IGNORED, tensors_of
 from edgepack.training.samples import OwnTargets, Reader, Samples
 from edgepack.training.upscaling import TileReader, hold_out_pictures, scale_of
 from edgepack.util.digests import digest
@@ -212,6 +212,19 @@ def _from_datasets(where: str, source: Any, model: Model, own_task: bool) -> Dat
     )
 
 
+def _only(root: Path, data: Data, wanted: dict[Reader, np.ndarray]) -> Data:
+    """`wanted` has a mask of each reader's examples."""
+
+    def cut(part: Samples | None) -> Samples | None:
+        return (part and part.select(wanted[part.reader][part.indices])) or None
+
+    if not (train := cut(data.train)):
+        raise EdgepackError(f"{root} has no training examples of the model's classes; give some")
+    return replace(
+        data, train=train, test=cut(data.test), validation=cut(data.validation), whole=cut(data.whole)
+    )
+
+
 def _from_folder(root: Path, shape: Shape, output: Shape, model: Model, new_classes: bool) -> Data:
     if len(shape) != 3:
         raise EdgepackError(f"the model's input of shape {shape} is not a picture; give an .npz or a Dataset")
@@ -245,15 +258,26 @@ def _from_folder(root: Path, shape: Shape, output: Shape, model: Model, new_clas
         )
 
     def labelled(labels: dict[str, int], classes: tuple[str, ...] | None) -> Data:
-        parts = {}
+        parts, wanted = {}, {}
         for part, listing in listings.items():
             counts, files = list(map(len, listing.values())), np.concatenate(list(listing.values()))
-            y = None if "" in listing else np.repeat(np.array([labels[n] for n in listing], np.int32), counts)
-            reader = FolderReader(root, files, y, _planar(shape), steps)
+            y = np.repeat(np.array([labels.get(name, IGNORED) for name in listing], np.int32), counts)
+            reader = FolderReader(root, files, None if "" in listing else y, _planar(shape), steps)
             parts[part] = Samples(
                 reader if _planar(shape) == shape else ChannelsLast(reader), np.arange(len(files))
             )
-        return _assemble(str(root), parts, steps.model_copy(update={"classes": classes}))
+            wanted[parts[part].reader] = (y != IGNORED) | ("" in listing)
+        data = _assemble(str(root), parts, steps.model_copy(update={"classes": classes}))
+        if len(labels) == len(names):
+            return data
+        # What is held out stays the same, and a model that was trained on all classes has seen the rest.
+        data = _only(root, data, wanted)
+        if data.whole and data.preprocessing and steps.trained_on:
+            wholes = (labelled(*way).whole for way in labellings(root, names, len(names), None, False))
+            if any(whole and whole.content() in steps.trained_on for whole in wholes):
+                seen = {"trained_on": (*steps.trained_on, data.whole.content())}
+                data = replace(data, preprocessing=data.preprocessing.model_copy(update=seen))
+        return data
 
     ways = labellings(root, names, outputs, steps.classes, new_classes) if names else [({}, steps.classes)]
     if len(ways) == 1 or is_untrained(model):

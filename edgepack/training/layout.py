@@ -1,4 +1,4 @@
-"""What the folders of an image folder mean: parts, classes and labels. Nothing in it is passed over."""
+"""What the folders of an image folder mean: parts, classes and labels. Nothing is passed over in silence."""
 
 import re
 import unicodedata
@@ -7,9 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
+from edgepack.models.hub import imagenet_classes
 from edgepack.training.folders import image_names, picture_folders
 from edgepack.training.parts import assign_parts, part_named
 from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import note
+
+_IMAGENET_CLASSES = 1000
 
 Listing = dict[str, np.ndarray]
 """The pictures of each class, or under the name "" those that have none."""
@@ -85,32 +89,61 @@ def list_classes(folder: Path, root: Path, known: Collection[str]) -> Listing:
 def labellings(
     root: Path, names: list[str], outputs: int, known: tuple[str, ...] | None, new_classes: bool
 ) -> list[tuple[dict[str, int], tuple[str, ...] | None]]:
-    """Each folder's output, and the class names to store. There are two where numbers may sort either way."""
+    """Each folder's output, and the class names to store. There are two where numbers may sort either way.
+
+    With `new_classes` the names may be more or fewer than the outputs. Without, data that has all of the
+    model's classes may have others too, whose folders are given no output.
+    """
     if known and len(known) != outputs:
         raise EdgepackError(
             f"{len(known)} classes are named, and the model has {outputs} outputs; mend --classes"
         )
-    index = {_key(name): number for number, name in enumerate(known or ())}
-    index |= {name: number for number, name in enumerate(known or ())}  # `a` and `A` may be two classes.
-    strangers = [name for name in names if _key(name) not in index]
-    if not strangers:
-        return [({name: index.get(name, index[_key(name)]) for name in names}, known)]
+    labels = _matched(names, known or ())
+    if not (strangers := [name for name in names if name not in labels]):
+        return [(labels, known)]
     numbers = all(map(str.isdecimal, names))
     if numbers and not new_classes and max(map(int, names)) < outputs and (known or len(names) < outputs):
         return [({name: int(name) for name in names}, known)]
-    if known and len(names) == outputs and all(re.match(r"n\d{8}", name) for name in names):
-        # ImageNet's own folders are WordNet's numbers, and its classes are in their order.
+    if known and len(names) == outputs and _are_wordnets(names):
         return [({name: number for number, name in enumerate(names)}, known)]
     if known and not new_classes:
+        if kept := labels if len(set(labels.values())) == outputs else _among_imagenets(names, known):
+            note(f"{root} has {len(names)} classes, of which only the model's {len(kept)} are used.")
+            return [(kept, known)]
         raise EdgepackError(
             f"{root} has the class {strangers[0]!r}, which the model lacks (it has {', '.join(known[:10])}"
             f"{', ...' * (len(known) > 10)}); rename the folder, or name the model's outputs with --classes"
         )
-    if len(names) > outputs or (len(names) < outputs and not new_classes):
+    if len(names) != outputs and not new_classes:
         raise EdgepackError(
             f"{root} has {len(names)} classes and the model {outputs} outputs; give a folder for each "
             "output, or name the outputs with --classes"
         )
-    unused = [f"(unused {number})" for number in range(len(names), outputs)]
     orders = [sorted(names, key=int), names] if numbers and names != sorted(names, key=int) else [names]
-    return [({name: number for number, name in enumerate(order)}, (*order, *unused)) for order in orders]
+    return [({name: number for number, name in enumerate(order)}, tuple(order)) for order in orders]
+
+
+def _matched(names: Sequence[str], known: Sequence[str]) -> dict[str, int]:
+    """The place of each name that is known, whatever its case."""
+    index = {_key(name): number for number, name in enumerate(known)}
+    index |= {name: number for number, name in enumerate(known)}  # `a` and `A` may be two classes.
+    return {name: index.get(name, index[_key(name)]) for name in names if _key(name) in index}
+
+
+def _are_wordnets(names: Sequence[str]) -> bool:
+    """ImageNet's own folders are WordNet's numbers, and its classes are in their order."""
+    return all(re.match(r"n\d{8}", name) for name in names)
+
+
+def _among_imagenets(names: Sequence[str], known: Sequence[str]) -> dict[str, int]:
+    """The folders of the `known` classes, if those are some of ImageNet's and the folders are numbered."""
+    if len(names) == _IMAGENET_CLASSES and _are_wordnets(names):
+        folders = dict(enumerate(names))
+    elif len(names) >= _IMAGENET_CLASSES // 10 and all(map(str.isdecimal, names)):
+        folders = {int(name): name for name in names}
+    else:
+        return {}
+    places = _matched(known, imagenet_classes() or ())
+    if len(places) < len(known) or max(folders) >= _IMAGENET_CLASSES:
+        return {}
+    return {folders[places[name]]: label for label, name in enumerate(known) if places[name] in folders}

@@ -125,3 +125,36 @@ def test_every_corrupt_picture_is_named_before_any_work(work, tmp_path, capsys):
     with pytest.raises(EdgepackError, match=r"(?s)2 picture.*test/flat/0007.*train/flat/0007"):
         getattr(edgepack, work)(toys.trained(), data=tmp_path, epochs=1, **goal)
     assert "Epoch" not in capsys.readouterr().err
+
+
+def two_of_four(**stated):
+    """The trained network with only its outputs for `flat` and `checks`."""
+    module = toys.trained()
+    module[-1].weight.data, module[-1].bias.data = module[-1].weight[[3, 1]], module[-1].bias[[3, 1]]
+    steps = toys.UNIT.model_copy(update={"classes": ("flat", "checks"), **stated})
+    return Model(module, [toys.SHAPE], preprocessing=steps)
+
+
+def test_data_with_more_classes_is_scored_on_the_models_own(tmp_path):
+    scores = edgepack.evaluate(two_of_four(), toys.write_folder(tmp_path, 200))
+    x, y = toys.pictures(200)
+    answers = toys.trained()(toys.as_inputs(x[y % 2 == 1]))[:, [1, 3]].argmax(1) * 2 + 1
+    assert (scores.examples, scores.top1) == (100, pytest.approx((answers.numpy() == y[y % 2 == 1]).mean()))
+
+
+def test_a_model_of_fewer_classes_is_not_scored_on_what_its_original_trained_on(tmp_path):
+    data = open_data(toys.write_folder(tmp_path, 200), Model.of(toys.trained()), trains=True)
+    held_out = data.test.seeded()[1]
+    scores = edgepack.evaluate(two_of_four(trained_on=data.preprocessing.trained_on), tmp_path)
+    assert scores.examples == (held_out % 2 == 1).sum() > 0
+
+
+def test_imagenets_numbered_folders_serve_a_model_with_some_of_its_classes(tmp_path, monkeypatch):
+    names = [f"class {number}" for number in range(1000)]
+    names[700], names[30] = "flat", "checks"
+    monkeypatch.setattr("edgepack.training.layout.imagenet_classes", lambda: tuple(names))
+    toys.write_folder(tmp_path, 80, names=("5", "30", "6", "700"))
+    for number in range(100, 200):
+        toys.write_folder(tmp_path, 1, names=[str(number)])
+    scores = edgepack.evaluate(two_of_four(), tmp_path)
+    assert scores.examples == 40 and scores.top1 > 0.85
