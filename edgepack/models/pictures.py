@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -93,6 +94,53 @@ def _picture(path: StrPath) -> Iterator[ImageFile]:
         ) from error
 
 
+@dataclass(frozen=True)
+class Placement:
+    """Where a picture lies in a model's input. Sizes have the height first, and corners have x first."""
+
+    size: Shape
+    shown: tuple[float, float, float, float]
+    """The part of the picture that a crop leaves, in its own pixels."""
+    inner: tuple[int, int]
+    """The size to which that part is scaled."""
+    margins: tuple[tuple[int, int], ...]
+    """A letterbox's: above and below, then left and right."""
+
+    @classmethod
+    def of(cls, size: Shape, fitted: Shape, preprocessing: Preprocessing) -> "Placement":
+        """From the height and width of the picture, and those of the input."""
+        (rows, columns), (height, width) = size, fitted
+        shown, inner = (0.0, 0.0, float(columns), float(rows)), (height, width)
+        if preprocessing.fitting == "crop":
+            shown = _centre((columns, rows), (width, height), preprocessing.resize or 0)
+        elif preprocessing.fitting == "letterbox":
+            scale = min(width / columns, height / rows)
+            inner = max(1, round(rows * scale)), max(1, round(columns * scale))
+        spares = height - inner[0], width - inner[1]
+        return cls((rows, columns), shown, inner, tuple((each // 2, each - each // 2) for each in spares))
+
+    @property
+    def window(self) -> tuple[int, int, int, int]:
+        """The corners of the part of the input that shows the picture."""
+        (top, _), (left, _) = self.margins
+        return left, top, left + self.inner[1], top + self.inner[0]
+
+    def boxes(self, shares: np.ndarray) -> np.ndarray:
+        """From corners `[n, 4]` in shares of the picture to corners in the input's pixels."""
+        start, end = np.reshape(self.shown, (2, 2))
+        points = (shares.reshape(-1, 2) * self.size[::-1] - start) / (end - start)
+        return (points * self.inner[::-1] + self.window[:2]).reshape(-1, 4)
+
+    def mask(self, classes: np.ndarray, margin: int) -> np.ndarray:
+        """A map over the whole picture, at any resolution, fitted by nearest neighbour."""
+        picked = []
+        for axis, count in enumerate(self.inner):
+            start, end = self.shown[1 - axis :: 2]
+            centres = start + (np.arange(count) + 0.5) * (end - start) / count
+            picked.append((centres * classes.shape[axis] / self.size[axis]).astype(int))
+        return np.pad(classes[np.ix_(*picked)].astype(np.int64), self.margins, constant_values=margin)
+
+
 def fit_pixels(pixels: np.ndarray, shape: Shape, preprocessing: Preprocessing | None = None) -> np.ndarray:
     """`[height, width, channels]`, fitted to an NCHW `shape`. An unwanted alpha is dropped."""
     if len(shape) != 4 or shape[1] not in (1, 3, 4) or shape[1] == 4 != pixels.shape[2]:
@@ -105,18 +153,11 @@ def fit_pixels(pixels: np.ndarray, shape: Shape, preprocessing: Preprocessing | 
         grey = pixels[..., :3] @ _LUMA[:, None]
         pixels = grey.round().astype(np.uint8) if pixels.dtype == np.uint8 else grey
     preprocessing = preprocessing or Preprocessing()
-    size = pixels.shape[1], pixels.shape[0]
-    box, inner = None, (width, height)
-    if preprocessing.fitting == "crop":
-        box = _centre(size, inner, preprocessing.resize or 0)
-    elif preprocessing.fitting == "letterbox":
-        scale = min(width / size[0], height / size[1])
-        inner = max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
-    if box or size != inner:
-        pixels = resized(pixels[..., :channels], inner[1], inner[0], preprocessing.interpolation, box)
-    if inner != (width, height):
-        margins = [(spare // 2, spare - spare // 2) for spare in (height - inner[1], width - inner[0], 0)]
-        pixels = np.pad(pixels, margins, constant_values=LETTERBOX_LEVEL)
+    place = Placement.of(pixels.shape[:2], (height, width), preprocessing)
+    if preprocessing.fitting == "crop" or place.inner != place.size:
+        pixels = resized(pixels[..., :channels], *place.inner, preprocessing.interpolation, place.shown)
+    if place.inner != (height, width):
+        pixels = np.pad(pixels, [*place.margins, (0, 0)], constant_values=LETTERBOX_LEVEL)
     return pixels.repeat(channels, 2) if pixels.shape[2] < channels else pixels[..., :channels]
 
 

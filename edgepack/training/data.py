@@ -14,10 +14,13 @@ from edgepack.models.model import Model
 from edgepack.models.preprocessing import for_pixels, is_untrained
 from edgepack.models.usercode import import_object, names_code, running
 from edgepack.training.arrays import ArrayReader, read_npz
-from edgepack.training.datasets import dataset_samples, is_dataset
+from edgepack.training.datasets import are_boxes, dataset_samples, is_dataset
 from edgepack.training.fitness import check_fitness, hits
 from edgepack.training.folders import FolderReader, image_names, refuse_faults
 from edgepack.training.joined import ChannelsLast, SeveralInputs, example_shapes_of, inputs_of, joined
+from edgepack.training.labels.discovery import find_sources
+from edgepack.training.labels.opening import open_sources
+from edgepack.training.labels.source import Source
 from edgepack.training.layout import Listing, find_parts, labellings, list_classes
 from edgepack.training.losses import IGNORED, tensors_of
 from edgepack.training.samples import OwnTargets, Reader, Samples
@@ -105,12 +108,15 @@ def read_data(source: Any, model: Model, new_classes: bool = False, own_task: bo
     several = len(model.input_shapes) > 1
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
-        if source != "" and os.path.isdir(path):
+        sources = find_sources(path.absolute()) if source != "" else []
+        if sources or (source != "" and os.path.isdir(path)):
             if several:
                 raise EdgepackError(
                     f"{model.name} has {len(model.input_shapes)} inputs, and a folder of pictures feeds one; "
                     "give an .npz with x0, x1 and so on, or a Dataset"
                 )
+            if sources and len(shape) == 3 and len(output) > 1 and not scale_of(shape, output):
+                return _from_labels(path.absolute(), sources, shape, model)
             return _from_folder(path.absolute(), shape, output, model, new_classes)
         if os.path.isfile(path) and path.suffix.lower() == ".npz":
             return _from_npz(path, output, model)
@@ -202,7 +208,8 @@ def _from_datasets(where: str, source: Any, model: Model, own_task: bool) -> Dat
         )
     shapes, steps = model.input_shapes, model.preprocessing
     parts = [dataset_samples(where, part, shapes[0][1:], shapes) for part in given]
-    if not own_task and any(isinstance(part.example()[1], OwnTargets) for part in parts if part):
+    targets = [part.example()[1] for part in parts if part]
+    if not own_task and any(isinstance(each, OwnTargets) and not are_boxes(each) for each in targets):
         raise EdgepackError(
             f"{where} gives targets that are neither numbers nor tensors of one shape, which only your "
             "own code can read; pass a metric or a loss, or give the inputs alone"
@@ -223,6 +230,15 @@ def _only(root: Path, data: Data, wanted: dict[Reader, np.ndarray]) -> Data:
     return replace(
         data, train=train, test=cut(data.test), validation=cut(data.validation), whole=cut(data.whole)
     )
+
+
+def _from_labels(where: Path, sources: list[Source], shape: Shape, model: Model) -> Data:
+    readers, steps = open_sources(where, sources, model, _planar(shape), for_pixels(model))
+    return _assemble(str(where), {part: _pictures(each, shape) for part, each in readers.items()}, steps)
+
+
+def _pictures(reader: FolderReader, shape: Shape) -> Samples:
+    return Samples(reader if _planar(shape) == shape else ChannelsLast(reader), np.arange(len(reader.names)))
 
 
 def _from_folder(root: Path, shape: Shape, output: Shape, model: Model, new_classes: bool) -> Data:
@@ -262,9 +278,8 @@ def _from_folder(root: Path, shape: Shape, output: Shape, model: Model, new_clas
         for part, listing in listings.items():
             counts, files = list(map(len, listing.values())), np.concatenate(list(listing.values()))
             y = np.repeat(np.array([labels.get(name, IGNORED) for name in listing], np.int32), counts)
-            reader = FolderReader(root, files, None if "" in listing else y, _planar(shape), steps)
-            parts[part] = Samples(
-                reader if _planar(shape) == shape else ChannelsLast(reader), np.arange(len(files))
+            parts[part] = _pictures(
+                FolderReader(root, files, None if "" in listing else y, _planar(shape), steps), shape
             )
             wanted[parts[part].reader] = (y != IGNORED) | ("" in listing)
         data = _assemble(str(root), parts, steps.model_copy(update={"classes": classes}))

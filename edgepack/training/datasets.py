@@ -1,6 +1,6 @@
 """Examples from the user's own Dataset or DataLoader, which does its own preprocessing and augmentation."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Number
 from typing import Any
@@ -29,6 +29,13 @@ _MAX_STREAM_BYTES = 16 << 30
 
 def is_dataset(source: object) -> bool:
     return isinstance(source, Dataset | DataLoader)
+
+
+def are_boxes(targets: object) -> bool:
+    """Whether a batch's targets are a detector's, as torchvision has them."""
+    return isinstance(targets, OwnTargets) and all(
+        isinstance(each, Mapping) and {"boxes", "labels"} <= each.keys() for each in targets
+    )
 
 
 def dataset_samples(where: str, source: Any, shape: Shape, inputs: Sequence[Shape] = ()) -> Samples:

@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import chain
 from math import prod
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,8 +24,9 @@ from edgepack.util.progress import track
 
 # Pillow reads HEIC only with a plugin. Such pictures are then an error, rather than passed over.
 _FORMATS = "jpg jpeg jpe jfif jp2 png bmp webp avif heic heif tif tiff ppm pgm pbm pnm gif tga"
-_SUFFIXES = tuple(f".{name}" for name in _FORMATS.split())
+PICTURE_SUFFIXES = tuple(f".{name}" for name in _FORMATS.split())
 _MAX_CACHE_BYTES = 2 << 30
+_MOST_FAULTS = 50
 
 
 def _visible(name: str) -> bool:
@@ -32,10 +34,10 @@ def _visible(name: str) -> bool:
     return not name.startswith(".") and name not in ("__MACOSX", "__pycache__", "@eaDir")
 
 
-def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
+def entries(folder: Path) -> Iterator[os.DirEntry[str]]:
     try:
-        with os.scandir(folder) as entries:
-            yield from (entry for entry in entries if _visible(entry.name))
+        with os.scandir(folder) as found:
+            yield from (entry for entry in found if _visible(entry.name))
     except OSError as error:
         raise EdgepackError(f"cannot list {folder}: {error.strerror}; check its permissions") from error
 
@@ -43,16 +45,16 @@ def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
 def _pictures(folder: Path, nested: bool, above: tuple[str, ...] = ()) -> Iterator[str]:
     """Links to folders are followed, unless they lead back up."""
     if (real := os.path.realpath(folder)) not in above:
-        for entry in _entries(folder):
+        for entry in entries(folder):
             if entry.is_dir():
                 yield from _pictures(Path(entry.path), True, (*above, real)) if nested else ()
-            elif entry.name.lower().endswith(_SUFFIXES):
+            elif entry.name.lower().endswith(PICTURE_SUFFIXES):
                 yield entry.path
 
 
 def picture_folders(folder: Path) -> list[Path]:
     """Its subfolders that have a picture somewhere inside, by name."""
-    inside = sorted(Path(entry.path) for entry in _entries(folder) if entry.is_dir())
+    inside = sorted(Path(entry.path) for entry in entries(folder) if entry.is_dir())
     return [each for each in inside if any(_pictures(each, True, (os.path.realpath(folder),)))]
 
 
@@ -81,11 +83,11 @@ def faults(read: Callable[[int], object], numbers: Sequence[int]) -> list[str]:
         )
 
 
-def refuse_faults(found: list[str]) -> None:
-    if found:
-        raise EdgepackError(
-            "\n  ".join([f"{len(found)} picture(s) are unusable; mend or remove them:", *found])
-        )
+def refuse_faults(found: list[str], what: str = "picture(s)") -> None:
+    if found := list(dict.fromkeys(found)):
+        lines = [f"{len(found)} {what} are unusable; mend or remove them:", *found[:_MOST_FAULTS]]
+        rest = [f"and {len(found) - _MOST_FAULTS} more"] * (len(found) > _MOST_FAULTS)
+        raise EdgepackError("\n  ".join(lines + rest))
 
 
 class FileReader(Reader):
@@ -136,8 +138,10 @@ class FolderReader(FileReader):
             for number, indices in enumerate(batches, 1):
                 pixels = np.stack(list(coming))
                 coming = start(self._pixels, batches[number]) if number < len(batches) else ()
-                labels = None if self.labels is None else torch.from_numpy(self.labels[indices]).long()
-                yield torch.from_numpy(normalise(pixels, self.steps)).contiguous(), labels
+                yield torch.from_numpy(normalise(pixels, self.steps)).contiguous(), self.targets(indices)
+
+    def targets(self, indices: np.ndarray) -> Any:
+        return None if self.labels is None else torch.from_numpy(self.labels[indices]).long()
 
     def _pixels(self, index: int) -> np.ndarray:
         channels, height, width = self.shape
