@@ -7,13 +7,11 @@ Each has a key, made of all that it depends on, and is made again when that chan
 import secrets
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from edgepack.boards.runner import Runner
@@ -37,15 +35,18 @@ from edgepack.models.sources import ModelSource, ShapeSource, open_model, save
 from edgepack.report.write import report_files
 from edgepack.training.api import private_copy
 from edgepack.training.checkpoint import remove_checkpoints
-from edgepack.training.data import open_data
+from edgepack.training.data import Data, open_data
 from edgepack.training.evaluation import score
 from edgepack.util.digests import code_digest, digest
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath, refuse_overwrite, write_atomic
+from edgepack.util.function_digest import function_digest
 from edgepack.util.progress import note, step
+from edgepack.util.store import Store
 from edgepack.util.validation import load_json
 
 Board = StrPath | Profile
+_SETTINGS = "sweep.json"
 
 
 class PointsFailed(SomeRunsFailed):
@@ -79,11 +80,8 @@ class _Settings(BaseModel):
 
 
 class _Scored(BaseModel):
-    """Written after the model that it belongs to, so it also says that the model is whole."""
-
     version: Literal[1] = 1
     top1: float | None
-    key: str = ""
 
 
 def points_of(methods: Sequence[str], goals: Mapping[str, Sequence[float | str]]) -> list[Point]:
@@ -150,16 +148,22 @@ def sweep(
 
     records: list[RunRecord] = []
     failures: list[str] = []
-    with _Store(Path(out), original, data, trust_data, settings) as store:
+    examples = (
+        None
+        if data is None
+        else open_data(data, original, trust=trust_data, own_task=_has_own_task(settings))
+    )
+    with Store(Path(out), _SETTINGS, ["*"]) as store:
+        sweeper = _Sweeper(store, original, data, examples, trust_data, settings)
         for target in targets:
             try:
                 with target.open() as runner:
                     count = threads or target.threads
-                    dense = store.run(None, runner, count)
+                    dense = sweeper.run(None, runner, count)
                     records.append(dense)
                     for point in points:
                         try:
-                            record = store.run(point, runner, count)
+                            record = sweeper.run(point, runner, count)
                         except EdgepackError as error:
                             failures.append(f"{point.name} on {runner.profile.name}: {error}")
                             note(f"warning: {failures[-1]}")
@@ -172,8 +176,9 @@ def sweep(
         if records:
             with step("Writing the report"):
                 files = report_files(records, failures=failures, figure_format="svg")
-            for name, content in (files | {"run.json": records_json(records, True).encode()}).items():
-                write_atomic(Path(out) / name, content)
+            with store.making("report") as scratch:
+                for name, content in (files | {"run.json": records_json(records, True).encode()}).items():
+                    write_atomic(scratch / name, content)
             note(f"Report: {Path(out) / 'report.html'}")
     if failures:
         raise PointsFailed("part of the sweep failed; the same command tries it again", failures, records)
@@ -187,23 +192,28 @@ def _board_key(runner: Runner, threads: int | None) -> str:
     return digest(profile, threads, Tuning.load(Core.of(profile)).records, read_calibration(profile), machine)
 
 
-class _Store(ExitStack):
-    """The sweep's folder: `models/` and `runs/`, each entry made when it is first wanted."""
+def _has_own_task(settings: dict[str, Any]) -> bool:
+    return any(map(callable, settings.values()))
+
+
+class _Sweeper:
+    """Fills the store's `models/` and `runs/`, each entry when it is first wanted."""
 
     def __init__(
-        self, folder: Path, original: Model, data: Any, trust: bool, settings: dict[str, Any]
+        self,
+        store: Store,
+        original: Model,
+        data: Any,
+        source: Data | None,
+        trust: bool,
+        settings: dict[str, Any],
     ) -> None:
-        super().__init__()
-        self.folder, self.original, self.data, self.settings = folder, original, data, settings
+        self.store, self.original, self.data, self.settings = store, original, data, settings
         self.trust = trust
-        own_task = any(map(callable, settings.values()))
-        source = None if data is None else open_data(data, original, trust=trust, own_task=own_task)
+        own_task = _has_own_task(settings)
         self._samples = source.test if source and not own_task else None
         # A user's loss or metric may read anything, so what was made with one is never taken for the same.
-        opaque = secrets.token_hex() if own_task else None
-        self._sources = digest(
-            code_digest(), source and source.fingerprint(), original.random_weights, opaque
-        )
+        self._opaque = secrets.token_hex() if own_task else None
         described = type(data).__name__
         if isinstance(data, str | Path):
             described = str(Path(data).resolve() if Path(data).exists() else data)
@@ -211,30 +221,29 @@ class _Store(ExitStack):
         texts.pop("device", None)  # A sweep may go on elsewhere.
         # Random weights may be drawn anew by each run, and one draw is as good as another.
         identity = f"{original.name} {model_digest(original, weights=not original.random_weights)}"
-        self._claim(_Settings(model=identity, data=None if data is None else described, settings=texts))
+        now = _Settings(model=identity, data=None if data is None else described, settings=texts)
+        self._claim(now)
+        self._sources = digest(
+            now,
+            original.graph.outputs,
+            original.random_weights,
+            source and source.fingerprint(),
+            [function_digest(value) for value in settings.values() if callable(value)],
+            code_digest(),
+        )
         self._failed: dict[str, EdgepackError] = {}
 
     def _claim(self, now: _Settings) -> None:
-        path = self.folder / "sweep.json"
-        if path.exists():
-            for name, value in load_json(_Settings, path, "a sweep's settings"):
-                if value != getattr(now, name):
-                    raise EdgepackError(
-                        f"{self.folder} holds a sweep of other {name} ({value}, not {getattr(now, name)}); "
-                        "choose another --out, or delete it"
-                    )
-        elif self.folder.is_dir() and any(self.folder.iterdir()):
-            raise EdgepackError(
-                f"{self.folder} holds other files than a sweep's; choose a new folder as --out"
-            )
-        else:
-            write_atomic(path, now.model_dump_json(indent=1) + "\n")
-        try:
-            self.enter_context(FileLock(self.folder / ".lock", timeout=0))
-        except Timeout as error:
-            raise EdgepackError(
-                f"another sweep is writing to {self.folder}; wait, or choose another --out"
-            ) from error
+        path = self.store.folder / _SETTINGS
+        if not path.exists() or self.store.is_damaged(_SETTINGS):
+            with self.store.making("settings") as scratch:
+                write_atomic(scratch / _SETTINGS, now.model_dump_json(indent=1) + "\n")
+        for name, value in load_json(_Settings, path, "a sweep's settings"):
+            if value != getattr(now, name):
+                raise EdgepackError(
+                    f"{self.store.folder} holds a sweep of other {name} ({value}, not {getattr(now, name)}); "
+                    "choose another --out, or delete it"
+                )
 
     def run(self, point: Point | None, runner: Runner, threads: int | None) -> RunRecord:
         """Of the original, if there is no point."""
@@ -246,45 +255,43 @@ class _Store(ExitStack):
         key = digest(self._sources, board if timed else None)
         model, top1 = self._model(point, f"{name}-{setting}" if timed else name, key, profile, threads)
         where = runner.host or "here"
-        key = digest(key, board, top1, point and model_digest(model))
-        path = self.folder / "runs" / f"{quote(f'{name}-{setting}-{where}', safe='')}-{key}.json"
-        if path.exists():
+        key = digest(key, self._opaque, board, top1, point and model_digest(model))
+        file = f"runs/{quote(f'{name}-{setting}-{where}', safe='')}-{key}.json"
+        if self.store.has(key, file):
             note("It is done already.")
-            return read_records(path)[0]
+            return read_records(self.store.folder / file)[0]
         with tempfile.TemporaryDirectory(prefix="edgepack-sweep-") as folder:
             bundle = build(model, profile, folder, threads=threads, library=False, check=False)
             with step("Running, and checking against PyTorch"):
                 record, _ = Trial(model, read_inputs(model, []), threads).run(runner, bundle)
         record = record.model_copy(update={"top1": top1, "method": point.series if point else "dense"})
-        write_atomic(path, records_json([record], False))
+        with self.store.making(key) as scratch:
+            write_atomic(scratch / file, records_json([record], False))
         return record
 
     def _model(
         self, point: Point | None, name: str, key: str, profile: Profile, threads: int | None
     ) -> tuple[Model, float | None]:
         """With its top-1, if there are labelled examples."""
-        stem = self.folder / "models" / quote(name, safe="")
-        path, scored = Path(f"{stem}.epk"), Path(f"{stem}.json")
         if name in self._failed:
             raise self._failed[name]
-        stored = load_json(_Scored, scored, "a sweep's score") if scored.exists() else None
-        if stored and stored.key != key:
-            # It may have taken hours to train, so it is kept.
-            aside = stem.parent / "superseded" / f"{stem.name}-{secrets.token_hex(4)}"
-            note(f"Something that {name} depends on has changed; the earlier one moves to {aside}.")
-            for old in (path, path.with_suffix(".plan.json"), scored):
-                if old.exists():
-                    write_atomic(aside / old.name, old.read_bytes())
-                    old.unlink()
-        if not stored or stored.key != key or (point and not path.exists()):
+        stem, folder = f"models/{quote(name, safe='')}", self.store.folder
+        scored, made = f"{stem}.json", digest(key, self._opaque)
+        if not self.store.has(made, scored, *([f"{stem}.epk", f"{stem}.plan.json"] if point else [])):
+            checkpoint = self.store.checkpoint(stem, key)
             try:
-                top1 = self._compress(point, path, profile, threads) if point else self._score_original()
+                with self.store.making(made) as scratch:
+                    if point:
+                        top1 = self._compress(point, scratch / f"{stem}.epk", checkpoint, profile, threads)
+                    else:
+                        top1 = self._score_original()
+                    write_atomic(scratch / scored, _Scored(top1=top1).model_dump_json() + "\n")
             except EdgepackError as error:
                 self._failed[name] = error
                 raise
-            stored = _Scored(top1=top1, key=key)
-            write_atomic(scored, stored.model_dump_json() + "\n")
-        return open_model(path) if point else self.original, stored.top1
+            remove_checkpoints(checkpoint)
+        top1 = load_json(_Scored, folder / scored, "a sweep's score").top1
+        return open_model(folder / f"{stem}.epk") if point else self.original, top1
 
     def _score_original(self) -> float | None:
         if not self._samples:
@@ -293,11 +300,12 @@ class _Store(ExitStack):
             self.original.module, self._samples, device=self.settings.get("device"), title="Scoring"
         ).top1
 
-    def _compress(self, point: Point, path: Path, profile: Profile, threads: int | None) -> float | None:
+    def _compress(
+        self, point: Point, path: Path, checkpoint: Path, profile: Profile, threads: int | None
+    ) -> float | None:
         goal: dict[str, Any] = {point.goal: point.value} if point.goal else {}
         if point.goal == "latency":
             goal |= {"board": profile, "threads": threads}
-        checkpoint = path.with_suffix(".checkpoint")
         result = compress_with_plan(
             self.original,
             point.method,
@@ -311,5 +319,4 @@ class _Store(ExitStack):
         note("\n".join(result.findings()))
         save(replace(result.model, name=f"{self.original.name}-{point.name}"), path)
         result.plan.save(path.with_suffix(".plan.json"))
-        remove_checkpoints(checkpoint)
         return result.after.top1 if result.after else None

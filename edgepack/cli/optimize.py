@@ -57,8 +57,8 @@ def optimize(
     shared.checkpoint_beside(output)
     folder = output.with_suffix(".frontier")
 
-    from edgepack.models.sources import save
-    from edgepack.optimizing import files_in, optimize_with_frontier
+    from edgepack.optimizing import optimize_with_frontier
+    from edgepack.optimizing.folder import files_in
     from edgepack.report.frontier import summary
 
     refuse_overwrite([output, *files_in(folder)], [model.spec, model.weights, data, board, metric])
@@ -74,6 +74,7 @@ def optimize(
         metric=metric,
         points=points,
         folder=folder,
+        output=output,
         exclude=exclude or (),
         trust_data=trust_data,
         device=device,
@@ -81,7 +82,6 @@ def optimize(
         **vars(recipe),
         **vars(ssh),
     )
-    save(result.model, output)
     if as_json:
         found = {"output": str(output), "report": str(folder / PAGE), **result.point.model_dump()}
         print(json.dumps(found | {"frontier": result.frontier.model_dump()}))

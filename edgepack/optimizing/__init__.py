@@ -22,10 +22,11 @@ from edgepack.methods.context import Context
 from edgepack.methods.editing import editable
 from edgepack.methods.layers import survey
 from edgepack.models.model import Model, model_digest
-from edgepack.models.sources import ModelSource, ShapeSource, open_model
+from edgepack.models.sources import ModelSource, ShapeSource, open_model, save
 from edgepack.models.usercode import import_object, names_code
 from edgepack.optimizing.bench import Bench
 from edgepack.optimizing.examiner import Examiner, Split
+from edgepack.optimizing.folder import files_in, frontier_store, resumed
 from edgepack.optimizing.goals import Goals
 from edgepack.optimizing.search import Search
 from edgepack.report.frontier import summary, write_page
@@ -38,6 +39,7 @@ from edgepack.training.recipe import Recipe
 from edgepack.util.digests import code_digest, digest
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath, refuse_overwrite, require_writable
+from edgepack.util.function_digest import function_digest
 from edgepack.util.progress import note, step
 
 _SAMPLES, _INPUT_VALUES = 512, 40_000_000
@@ -76,6 +78,7 @@ def optimize_with_frontier(
     loss: Loss | None = None,
     points: int = 4,
     folder: StrPath | None = None,
+    output: StrPath | None = None,
     exclude: str | Sequence[str] = (),
     weights: StrPath | None = None,
     shape: ShapeSource | None = None,
@@ -90,6 +93,8 @@ def optimize_with_frontier(
 ) -> Optimization:
     """`folder` keeps every point and the page, and lets the search resume.
 
+    `output` is an .epk for the chosen model, which is written while the folder is still locked.
+
     `settings` are the fields of the `Recipe` for `epochs`, and the SSH keywords of `deploy`.
     """
     ssh: Any = {name: settings.pop(name) for name in SshKeywords.__optional_keys__ if name in settings}
@@ -101,10 +106,12 @@ def optimize_with_frontier(
         raise EdgepackError(f"--points is {points}; give a whole number from 1 to 100")
     if process_count() > 1:
         raise EdgepackError("optimize runs in one process; start it without torchrun")
+    store = frontier_store(Path(folder)) if folder else None
     if folder:
         require_writable(Path(folder, FILE))
-        refuse_overwrite(files_in(Path(folder)), [model, weights, data, metric])
+    refuse_overwrite([output, *(files_in(Path(folder)) if folder else ())], [model, weights, data, metric])
     device, metric = pick_device(device), _metric(metric)
+    metric_key = function_digest(metric)  # Before it runs, which may fill caches of its own.
     bench = Bench(find_target(board, host, emulate=emulate, **ssh), threads)
 
     with step("Reading the model"):
@@ -141,7 +148,7 @@ def optimize_with_frontier(
         Examiner(original, part, metric, device) for part in (split.steering, split.held_out)
     )
     key = digest(
-        model_digest(original),
+        [model_digest(original), original.graph.outputs, metric_key],
         [
             part.fingerprint()
             for part in (context.search_samples.first(samples), steering.samples, held_out.samples)
@@ -154,23 +161,28 @@ def optimize_with_frontier(
 
     with ExitStack() as stack:
         home = Path(folder or stack.enter_context(tempfile.TemporaryDirectory(prefix="edgepack-frontier-")))
-        frontier = _resumed(home, key) or _begun(key, original, bench, held_out)
+        store = stack.enter_context(store or frontier_store(home))
+        frontier = resumed(store, key) or _begun(key, original, bench, held_out)
         goals = Goals.of(frontier, max_drop, latency, size)
-        frontier = Search(context, bench, steering, held_out, frontier, home, goals, samples).run(points)
+        frontier = Search(context, bench, steering, held_out, frontier, store, goals, samples).run(points)
         point = goals.choose(frontier.points)
         frontier = frontier.model_copy(update={"goal": str(goals), "chosen": point and point.number})
-        frontier.save(home)
-        if folder:
-            write_page(frontier, home)
+        with store.making(key) as scratch:
+            frontier.save(scratch)
+            if folder:
+                write_page(frontier, scratch)
         if not point:
             page = f". {home / PAGE} shows the frontier" if folder else ""
             raise EdgepackError(f"{goals} is out of reach: {goals.nearest(frontier)}{page}")
         result = open_model(home / point.file)
-    if bench.timing != "measured":  # Which checked it already.
-        with bench.built(result, check=True):
-            pass
-    result = replace(result, name=f"{given.name}-optimized")
-    return Optimization(result.with_module(arranged_like(given, result.module)), frontier, point)
+        if bench.timing != "measured":  # Which checked it already.
+            with bench.built(result, check=True):
+                pass
+        result = replace(result, name=f"{given.name}-optimized")
+        result = result.with_module(arranged_like(given, result.module))
+        if output:
+            save(result, output)
+    return Optimization(result, frontier, point)
 
 
 def _metric(metric: Metric | str | None) -> Metric | None:
@@ -190,26 +202,6 @@ def _metric(metric: Metric | str | None) -> Metric | None:
             ) from error
 
     return guarded
-
-
-def files_in(folder: Path) -> list[Path]:
-    return [folder / FILE, folder / PAGE, *folder.glob("point[0-9]*.epk"), *folder.glob("*.checkpoint*")]
-
-
-def _resumed(folder: Path, key: str) -> Frontier | None:
-    """The points of a search with other settings move aside."""
-    if not (folder / FILE).exists():
-        return None
-    frontier = Frontier.load(folder)
-    if frontier.key == key and all((folder / point.file).exists() for point in frontier.points):
-        note(f"Going on from the {len(frontier.points)} point(s) in {folder}")
-        return frontier
-    aside = folder / "superseded" / digest(frontier)
-    note(f"{folder} is of another model, data, board or settings; its files move to {aside}")
-    aside.mkdir(parents=True, exist_ok=True)
-    for path in filter(Path.exists, files_in(folder)):
-        path.replace(aside / path.name)
-    return None
 
 
 def _begun(key: str, original: Model, bench: Bench, held_out: Examiner) -> Frontier:

@@ -32,6 +32,7 @@ from edgepack.training.checkpoint import remove_checkpoints
 from edgepack.util.errors import EdgepackError
 from edgepack.util.formatting import number, size
 from edgepack.util.progress import note
+from edgepack.util.store import Store
 
 _SPARE_TRIES, _TRAININGS, _PACKINGS = 3, 3, 4
 _FLOAT_TIME = 0.02
@@ -46,9 +47,11 @@ class Search:
     steering: Examiner
     held_out: Examiner
     frontier: Frontier
-    folder: Path
+    store: Store
     goals: Goals
     samples: int
+    remakes: Point | None = None
+    """A damaged point, whose place the next one takes."""
 
     def __post_init__(self) -> None:
         goals = self.goals
@@ -62,14 +65,14 @@ class Search:
 
     def run(self, count: int) -> Frontier:
         """With at most `count` more points than plain int8, and a few spare ones to meet a time."""
+        for point in self.frontier.points:
+            if not self.store.has(self.frontier.key, point.file):
+                self._remake(point)
         if not self.frontier.points:
-            note("Plain int8")
-            self._add(*self._quantised(self.context.model, None), pruned_macs=self.frontier.original.macs)
+            self._plain()
         if (search := f"{self.goals} --points {count}") not in self.frontier.searched:
-            plain = self.frontier.points[0]
             if not any(point.rung == 0 for point in self._points()):
-                note("Plain int8, packed")
-                self._add(open_model(self.folder / plain.file), Counter(plain.forms), pruned_macs=plain.macs)
+                self._plain_packed()
             for rung, epochs, left in self._wanted(count):
                 self._climb(rung, epochs, left)
             if self.context.recipe.epochs and all(
@@ -79,9 +82,40 @@ class Search:
             self._update(searched=(*self.frontier.searched, search))
         return self.frontier
 
+    def _plain(self) -> None:
+        note("Plain int8")
+        self._add(*self._quantised(self.context.model, None), pruned_macs=self.frontier.original.macs)
+
+    def _plain_packed(self) -> None:
+        note("Plain int8, packed")
+        plain = self.frontier.points[0]
+        self._add(open_model(self.store.folder / plain.file), Counter(plain.forms), pruned_macs=plain.macs)
+
+    def _remake(self, point: Point) -> None:
+        """As it was first made, whatever the goals are now."""
+        note(f"{self.store.folder / point.file} is damaged or missing, so it is made again")
+        goals = replace(self.goals, size=point.bytes if point.unpacked_bytes else None)
+        again = replace(self, goals=goals, remakes=point)
+        again._by = point.ladder
+        if again._by == self._by:
+            again._ladder = self._ladder
+        if point.number == 0:
+            again._plain()
+        elif "binary" in point.forms:
+            again._binary()
+        elif point.rung == 0:
+            again._plain_packed()
+        else:
+            again._climb(min(point.rung, len(again._ladder().rungs) - 1), point.epochs, 1)
+        self.frontier = again.frontier
+
     def _update(self, **changes: Any) -> None:
         self.frontier = self.frontier.model_copy(update=changes)
-        self.frontier.save(self.folder)
+        with self.store.making(self.frontier.key) as scratch:
+            self.frontier.save(scratch)
+
+    def _next_number(self) -> int:
+        return self.remakes.number if self.remakes else len(self.frontier.points)
 
     def _points(self, trained: bool = False) -> list[Point]:
         """Those that the steering goes by."""
@@ -120,7 +154,7 @@ class Search:
         minutes = self._seconds and not epochs and left * sum(self._seconds) / len(self._seconds) / 60
         remains = rung.cost / ladder.rungs[0].cost
         note(
-            f"Point {len(self.frontier.points)}: {remains:.0%} of the layers' {self._by}"
+            f"Point {self._next_number()}: {remains:.0%} of the layers' {self._by}"
             + (f"; at most about {minutes:.1f} min left" if minutes else "")
         )
         model = ladder.model(rung)
@@ -138,15 +172,18 @@ class Search:
         }
         self._add(model, forms + ladder.forms_of(rung), **facts)
         if epochs:
-            remove_checkpoints(self.folder / f"{self._by}{index}.checkpoint")
+            remove_checkpoints(self._checkpoint(f"{self._by}{index}"))
         self._seconds.append(time.monotonic() - started)
 
     def _training(self, name: str) -> Context:
-        return replace(self.context, checkpoint=self.folder / f"{name}.checkpoint")
+        return replace(self.context, checkpoint=self._checkpoint(name))
+
+    def _checkpoint(self, name: str) -> Path:
+        return self.store.checkpoint(name, self.frontier.key)
 
     def _binary(self) -> None:
         """The last resort for a time, since it loses the most."""
-        if any("binary" in point.forms for point in self.frontier.points):
+        if not self.remakes and any("binary" in point.forms for point in self.frontier.points):
             return
         note("No narrower or factorised network is fast enough; trying a binary one")
         try:
@@ -157,7 +194,7 @@ class Search:
         model, forms = self._quantised(self.context.model.with_module(outcome.module), None)
         forms["binary"] = sum(row.form == "binary" for row in outcome.plan.layers)
         self._add(model, forms, pruned_macs=total_macs(model.graph), epochs=self.context.recipe.epochs)
-        remove_checkpoints(self.folder / "binary.checkpoint")
+        remove_checkpoints(self._checkpoint("binary"))
 
     def _on(self, model: Model) -> Context:
         """For a stage that does not train."""
@@ -199,10 +236,22 @@ class Search:
         raise EdgepackError(f"no packing brought the program within --size {size(limit)}; raise it")
 
     def _add(self, model: Model, forms: Counter[str], **facts: Any) -> None:
-        points, bench, limit = self.frontier.points, self.bench, self.goals.size
-        path = self.folder / f"point{len(points)}.epk"
+        """The point's file and its figures are stored together."""
+        points, at = self.frontier.points, self._next_number()
+        with self.store.making(self.frontier.key) as scratch:
+            point = self._point(model, forms, scratch / f"point{at}.epk", facts)
+            points = (*points[:at], point, *points[at + 1 :])
+            self.frontier = self.frontier.model_copy(update={"points": points})
+            self.frontier.save(scratch)
+        note(
+            f"Point {point.number}: {number(point.ms)} ms, {size(point.bytes)}, "
+            f"loses {point.drop.value:.2f} {self.frontier.unit} (at most {point.drop.high:.2f})"
+        )
+
+    def _point(self, model: Model, forms: Counter[str], path: Path, facts: dict[str, Any]) -> Point:
+        at, bench, limit = self._next_number(), self.bench, self.goals.size
         model = self._saved(model, path)
-        if limit and points:
+        if limit and at:
             with bench.built(model) as bundle:
                 unpacked = bundle.program.stat().st_size
             if unpacked > limit:
@@ -216,11 +265,5 @@ class Search:
             "steering": steering,
             "closeness": closeness,
         }
-        point = Point(
-            number=len(points), forms=dict(forms), goal=str(self.goals), **dict(cost), **scores, **facts
-        )
-        self._update(points=(*points, point))
-        note(
-            f"Point {point.number}: {number(point.ms)} ms, {size(point.bytes)}, "
-            f"loses {point.drop.value:.2f} {self.frontier.unit} (at most {point.drop.high:.2f})"
-        )
+        goal = self.remakes.goal if self.remakes else str(self.goals)
+        return Point(number=at, forms=dict(forms), goal=goal, **dict(cost), **scores, **facts)

@@ -17,21 +17,28 @@ StrPath = str | os.PathLike[str]
 
 
 @contextmanager
+def writing(path: StrPath) -> Iterator[None]:
+    """Around whatever writes to `path`, so that a full or read-only disk gives a clear error."""
+    try:
+        yield
+    except OSError as error:
+        raise EdgepackError(
+            f"cannot write {path}: {error.strerror or error}; choose a writable file path with free space"
+        ) from error
+
+
+@contextmanager
 def replacing(path: StrPath) -> Iterator[Path]:
     """Yield a temporary path that becomes `path` if the block succeeds, and vanishes if it does not."""
     path = Path(path)
     temporary = path.parent / f".{secrets.token_hex(6)}.tmp{path.suffix}"
-    try:
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield temporary
             temporary.replace(path)
         finally:
             temporary.unlink(missing_ok=True)
-    except OSError as error:
-        raise EdgepackError(
-            f"cannot write {path}: {error.strerror or error}; choose a writable file path with free space"
-        ) from error
 
 
 def write_atomic(path: StrPath, content: str | bytes) -> None:
