@@ -16,7 +16,10 @@ def _training(text: str, metavar: str | None = None) -> Any:
     return Option(metavar=metavar, help=text, rich_help_panel="Training")
 
 
-_DATA = data_option("SRC", "An image folder, an .npz with x and y, or file.py:name giving a Dataset.")
+_DATA = data_option(
+    "SRC",
+    "An image folder, a data.yaml, COCO's JSON, an .npz with x and y, or file.py:name giving a Dataset.",
+)
 DataOption = Annotated[str, _DATA]
 OptionalDataOption = Annotated[str | None, _DATA]
 TrustDataOption = Annotated[

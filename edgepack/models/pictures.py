@@ -29,7 +29,7 @@ def upright_pixels(path: StrPath, wanted: int) -> np.ndarray:
 
     Pixels run from 0 to 255: as uint8, or as float32 where the file has finer levels.
     """
-    with _picture(path) as image:
+    with opened_picture(path) as image:
         if image.mode == "F":
             raise EdgepackError(f"{path} has floating-point pixels of unknown range; give an .npy")
         if wanted == 4 and not (image.mode == "CMYK" or image.has_transparency_data):
@@ -61,7 +61,7 @@ def _has_deep_colour(image: ImageFile) -> bool:
 
 def _low_bytes(path: StrPath) -> np.ndarray:
     """Told the other byte order, Pillow keeps the other half of each value."""
-    with _picture(path) as image:
+    with opened_picture(path) as image:
         for number, tile in enumerate(image.tile):
             layout, *rest = tile.args if isinstance(tile.args, tuple) else (tile.args,)
             if not re.fullmatch("RGB[AX]?;16[BLN]", str(layout)):
@@ -76,14 +76,20 @@ def _low_bytes(path: StrPath) -> np.ndarray:
 
 def picture_size(path: StrPath) -> tuple[int, int]:
     """Its height and width when upright."""
-    with _picture(path) as image:
+    return size_and_orientation(path)[0]
+
+
+def size_and_orientation(path: StrPath) -> tuple[tuple[int, int], int]:
+    """Its height and width when upright, and EXIF's number for the turn that makes it so."""
+    with opened_picture(path) as image:
         # Pillow turns a TIFF as it opens it. Orientations 5 to 8 are those with a quarter turn.
-        turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        return image.size if turned else (image.height, image.width)
+        turn = 1 if image.format == "TIFF" else image.getexif().get(ExifTags.Base.Orientation, 1)
+        return image.size if turn in (5, 6, 7, 8) else (image.height, image.width), turn
 
 
 @contextmanager
-def _picture(path: StrPath) -> Iterator[ImageFile]:
+def opened_picture(path: StrPath) -> Iterator[ImageFile]:
+    """Whatever goes wrong in decoding it is an error that names the file."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
             yield image

@@ -18,13 +18,13 @@ from edgepack.training.datasets import are_boxes, dataset_samples, is_dataset
 from edgepack.training.fitness import check_fitness, hits
 from edgepack.training.folders import FolderReader, image_names, refuse_faults
 from edgepack.training.joined import ChannelsLast, SeveralInputs, example_shapes_of, inputs_of, joined
-from edgepack.training.labels.discovery import find_sources
-from edgepack.training.labels.opening import open_sources
+from edgepack.training.labels.discovery import find_sources, is_label_file, without_masks
+from edgepack.training.labels.opening import Purpose, is_vector, open_sources, pictures_of
 from edgepack.training.labels.source import Source
 from edgepack.training.layout import Listing, find_parts, labellings, list_classes
 from edgepack.training.losses import IGNORED, tensors_of
 from edgepack.training.samples import OwnTargets, Reader, Samples
-from edgepack.training.upscaling import TileReader, hold_out_pictures, scale_of
+from edgepack.training.upscaling import hold_out_pictures, scale_of, tile_readers
 from edgepack.util.digests import digest
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import note
@@ -76,7 +76,12 @@ def open_data(
     With `own_task` (a loss or metric of the user's), the labels may mean anything.
     """
     data = read_data(source, model, new_classes, own_task)
-    verify(data.validation, data.test, data.train if trains else None, datasets=trains)
+    try:
+        verify(data.validation, data.test, data.train if trains else None, datasets=trains)
+    except EdgepackError:
+        if not trains:  # The next attempt would stumble over the training part's faults.
+            verify(data.validation, data.test, data.train)
+        raise
     if not trust:
         reading, split = replace(model, preprocessing=data.preprocessing), data.test and not data.whole
         for part in [data.test, data.train] if split else [data.whole or data.train]:
@@ -105,25 +110,29 @@ def read_data(source: Any, model: Model, new_classes: bool = False, own_task: bo
     `model` is in eval mode on the CPU. `new_classes` lets a folder's class names replace the model's.
     """
     shape, output = example_shapes(model)
-    several = len(model.input_shapes) > 1
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
-        sources = find_sources(path.absolute()) if source != "" else []
-        if sources or (source != "" and os.path.isdir(path)):
-            if several:
+        if source != "" and (os.path.isdir(path) or is_label_file(path)):
+            if len(model.input_shapes) > 1:
                 raise EdgepackError(
                     f"{model.name} has {len(model.input_shapes)} inputs, and a folder of pictures feeds one; "
                     "give an .npz with x0, x1 and so on, or a Dataset"
                 )
-            if sources and len(shape) == 3 and len(output) > 1 and not scale_of(shape, output):
-                return _from_labels(path.absolute(), sources, shape, model)
+            if len(shape) != 3:
+                raise EdgepackError(
+                    f"the model's input of shape {shape} is not a picture; give an .npz or a Dataset"
+                )
+            if sources := find_sources(path.absolute(), only_masks=is_vector(output)):
+                purpose = Purpose(model, _planar(shape), output, own_task, new_classes)
+                return _from_labels(path.absolute(), sources, shape, purpose)
             return _from_folder(path.absolute(), shape, output, model, new_classes)
         if os.path.isfile(path) and path.suffix.lower() == ".npz":
             return _from_npz(path, output, model)
         if not names_code(str(source)):
             raise EdgepackError(
                 f"--data {source} {'is of no known kind' if os.path.exists(path) else 'does not exist'}; "
-                "give an image folder (unpacked), an .npz with x and y, or file.py:name"
+                "give an image folder (unpacked), a data.yaml, COCO's .json, an .npz with x and y, "
+                "or file.py:name"
             )
         return _from_datasets(str(source), _imported(str(source)), model, own_task)
     return _from_datasets("the data", source, model, own_task)
@@ -214,6 +223,8 @@ def _from_datasets(where: str, source: Any, model: Model, own_task: bool) -> Dat
             f"{where} gives targets that are neither numbers nor tensors of one shape, which only your "
             "own code can read; pass a metric or a loss, or give the inputs alone"
         )
+    if not own_task and any(map(are_boxes, targets)) and not (steps and steps.task):
+        steps = (steps or Preprocessing()).model_copy(update={"task": "detect"})
     return _assemble(
         where, dict(zip(("train", "test") if len(parts) > 1 else ("whole",), parts, strict=True)), steps
     )
@@ -232,9 +243,23 @@ def _only(root: Path, data: Data, wanted: dict[Reader, np.ndarray]) -> Data:
     )
 
 
-def _from_labels(where: Path, sources: list[Source], shape: Shape, model: Model) -> Data:
-    readers, steps = open_sources(where, sources, model, _planar(shape), for_pixels(model))
+def _from_labels(where: Path, sources: list[Source], shape: Shape, purpose: Purpose) -> Data:
+    steps = for_pixels(purpose.model)
+    if scale := scale_of(shape, purpose.output):
+        return _from_tiles(where, pictures_of(where, sources), shape, scale, steps)
+    readers, steps = open_sources(where, sources, purpose, steps)
     return _assemble(str(where), {part: _pictures(each, shape) for part, each in readers.items()}, steps)
+
+
+def _from_tiles(
+    root: Path, names: dict[str, np.ndarray], shape: Shape, scale: int, steps: Preprocessing
+) -> Data:
+    readers = tile_readers(root, names, shape, scale, steps)
+    data = _assemble(str(root), {name: reader.samples() for name, reader in readers.items()}, steps)
+    if not data.whole:
+        return data
+    train, test = hold_out_pictures(data.whole)
+    return replace(data, train=train, test=test)
 
 
 def _pictures(reader: FolderReader, shape: Shape) -> Samples:
@@ -242,19 +267,17 @@ def _pictures(reader: FolderReader, shape: Shape) -> Samples:
 
 
 def _from_folder(root: Path, shape: Shape, output: Shape, model: Model, new_classes: bool) -> Data:
-    if len(shape) != 3:
-        raise EdgepackError(f"the model's input of shape {shape} is not a picture; give an .npz or a Dataset")
     steps = for_pixels(model)
     folders = find_parts(root, steps.classes)
+
+    def unlabelled(folder: Path) -> np.ndarray:
+        found = image_names(folder, root, True)
+        return found if is_vector(output) else without_masks(root, found)
+
     if scale := scale_of(shape, output):
-        readers = {
-            n: TileReader(root, image_names(f, root, True), shape, scale, steps) for n, f in folders.items()
-        }
-        data = _assemble(str(root), {name: reader.samples() for name, reader in readers.items()}, steps)
-        if not data.whole:
-            return data
-        train, test = hold_out_pictures(data.whole)
-        return replace(data, train=train, test=test)
+        return _from_tiles(
+            root, {part: unlabelled(each) for part, each in folders.items()}, shape, scale, steps
+        )
 
     # Pictures for a model that is no classifier are unlabelled, however they are filed.
     outputs = output[0] if output and np.prod(output) == output[0] > 1 else 0
@@ -262,9 +285,7 @@ def _from_folder(root: Path, shape: Shape, output: Shape, model: Model, new_clas
     for part in sorted(folders, key=lambda part: part != "train"):
         known = [*(steps.classes or ()), *listings.get("train", ())]
         listings[part] = (
-            list_classes(folders[part], root, known)
-            if outputs
-            else {"": image_names(folders[part], root, True)}
+            list_classes(folders[part], root, known) if outputs else {"": unlabelled(folders[part])}
         )
     names = sorted({name for listing in listings.values() for name in listing if name})
     taught = set(listings.get("train", names))

@@ -2,9 +2,10 @@
 
 import hashlib
 import os
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import chain
 from math import prod
@@ -52,6 +53,10 @@ def _pictures(folder: Path, nested: bool, above: tuple[str, ...] = ()) -> Iterat
                 yield entry.path
 
 
+def has_pictures(folder: Path) -> bool:
+    return any(_pictures(folder, True))
+
+
 def picture_folders(folder: Path) -> list[Path]:
     """Its subfolders that have a picture somewhere inside, by name."""
     inside = sorted(Path(entry.path) for entry in entries(folder) if entry.is_dir())
@@ -64,7 +69,9 @@ def image_names(folder: Path, root: Path, nested: bool) -> np.ndarray:
     return np.sort(np.array([os.fsencode(path)[start:] for path in _pictures(folder, nested)], bytes))
 
 
-def faults(read: Callable[[int], object], numbers: Sequence[int]) -> list[str]:
+def faults(
+    read: Callable[[int], object], numbers: Sequence[int], title: str = "Reading the pictures"
+) -> list[str]:
     """The error of each picture that cannot be read."""
 
     def attempt(chunk: Sequence[int]) -> list[str]:
@@ -78,9 +85,7 @@ def faults(read: Callable[[int], object], numbers: Sequence[int]) -> list[str]:
 
     chunks = [numbers[start : start + 64] for start in range(0, len(numbers), 64)]
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return list(
-            chain.from_iterable(track(pool.map(attempt, chunks), "Reading the pictures", len(chunks)))
-        )
+        return list(chain.from_iterable(track(pool.map(attempt, chunks), title, len(chunks))))
 
 
 def refuse_faults(found: list[str], what: str = "picture(s)") -> None:
@@ -96,6 +101,19 @@ class FileReader(Reader):
 
     def path(self, number: int) -> Path:
         return self.root / os.fsdecode(self.names[number])
+
+    @abstractmethod
+    def check(self, number: int) -> None:
+        """Read all that belongs to one file."""
+
+    @contextmanager
+    def naming_every_fault(self) -> Iterator[None]:
+        """Calibration reads few pictures and checks none first. If one fails, the error names all."""
+        try:
+            yield
+        except EdgepackError:
+            refuse_faults(faults(self.check, range(len(self.names))))
+            raise
 
     def digest(self, indices: np.ndarray) -> bytes:
         return self._files_digest
@@ -125,14 +143,17 @@ class FolderReader(FileReader):
         return self.labels is not None
 
     def verify(self, indices: np.ndarray) -> list[str]:
-        return faults(self._pixels, np.sort(indices).tolist())
+        return faults(self.check, np.sort(indices).tolist())
+
+    def check(self, number: int) -> None:
+        self._pixels(number)
 
     def digest(self, indices: np.ndarray) -> bytes:
         return super().digest(indices) + (b"" if self.labels is None else self.labels.tobytes())
 
     def read(self, batches: Sequence[np.ndarray]) -> Iterator[Batch]:
         # Pillow decodes without the GIL, so the next batch is read while this one is used.
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        with self.naming_every_fault(), ThreadPoolExecutor(torch.get_num_threads()) as pool:
             start = pool.map if torch.get_num_threads() > 1 else map
             coming = start(self._pixels, batches[0]) if batches else ()
             for number, indices in enumerate(batches, 1):

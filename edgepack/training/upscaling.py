@@ -1,5 +1,6 @@
 """Super-resolution from a plain folder of pictures: each tile is a target, and its reduction the input."""
 
+import os
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -10,11 +11,11 @@ from torch import Tensor
 
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph.graph import Shape
-from edgepack.models.pictures import normalise, picture_size, read_pixels, resized
+from edgepack.models.pictures import normalise, picture_size, read_pixels, resized, upright_pixels
 from edgepack.training.folders import FileReader, faults, refuse_faults
 from edgepack.training.samples import Batch, Samples
 from edgepack.util.errors import EdgepackError
-from edgepack.util.progress import note
+from edgepack.util.progress import note, track
 
 _CACHE_BYTES = 2 << 30
 
@@ -38,7 +39,8 @@ class TileReader(FileReader):
         self.augmentable = True
         self.root, self.names, self.sizes = root, names, np.zeros((len(names), 2), int)
         self.preprocesses((*shape, scale), steps)
-        refuse_faults(faults(self._measure, range(len(names))))
+        for number in track(range(len(names)), "Measuring the pictures", len(names)):
+            self._measure(number)
         self.tile = np.array(shape[1:]) * scale
         self.grids = self.sizes // self.tile
         self.ends = self.grids.prod(1).cumsum()
@@ -58,11 +60,15 @@ class TileReader(FileReader):
 
     def read(self, batches: Sequence[np.ndarray]) -> Iterator[Batch]:
         for indices in batches:
-            small, large = zip(*map(self._tiles, indices), strict=True)
+            with self.naming_every_fault():
+                small, large = zip(*map(self._tiles, indices), strict=True)
             yield self._tensor(small), self._tensor(large)
 
     def verify(self, indices: np.ndarray) -> list[str]:
-        return faults(self._pair, np.unique(np.searchsorted(self.ends, indices, side="right")).tolist())
+        return faults(self.check, np.unique(np.searchsorted(self.ends, indices, side="right")).tolist())
+
+    def check(self, number: int) -> None:
+        self._pair(number)
 
     def augment(self, inputs: Tensor, targets: Tensor | None, flip: bool) -> Batch:
         """Mirror and turn input and target alike. Tiles are crops already."""
@@ -117,6 +123,18 @@ class TileReader(FileReader):
         height, width = self._size(number, 1)
         large = pixels[: height * self.scale, : width * self.scale]
         return resized(large, height, width, "bicubic"), large
+
+
+def tile_readers(
+    root: Path, parts: dict[str, np.ndarray], shape: Shape, scale: int, steps: Preprocessing
+) -> dict[str, TileReader]:
+    """From the names of each part's pictures. If one does not open, the error names all corrupt ones."""
+    try:
+        return {part: TileReader(root, names, shape, scale, steps) for part, names in parts.items()}
+    except EdgepackError:
+        paths = [root / os.fsdecode(name) for names in parts.values() for name in names]
+        refuse_faults(faults(lambda number: upright_pixels(paths[number], shape[0]), range(len(paths))))
+        raise
 
 
 def hold_out_pictures(whole: Samples) -> tuple[Samples, Samples | None]:

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edgepack.formats.head import Head
-from edgepack.training.labels.source import Names
+from edgepack.training.labels.source import Labelled, Names
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import note
 
 # Darknet's list of COCO's classes keeps Pascal VOC's words for these.
 _SYNONYMS = {"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tvmonitor": "tv"}
 _BACKGROUNDS = ("background", "bg")
+_VOIDS = ("void", "ignore", "unlabeled", "unlabelled")
 # COCO numbers its 80 classes from 1 to 90, and many models keep an output for each number.
 _COCO_IDS = sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
 
@@ -26,6 +27,8 @@ class Matching:
     """To store with a model that had none."""
     background: int | None = None
     """A segmenter's class for what is none of its others."""
+    voids: tuple[int, ...] = ()
+    """The data's classes that stand for pixels which nobody labelled."""
 
 
 def _key(name: str) -> str:
@@ -45,36 +48,42 @@ def background_of(names: Iterable[tuple[int, str]]) -> int | None:
     return next((number for number, name in names if _key(name) in _BACKGROUNDS), None)
 
 
-def match_classes(
-    where: Path, names: Names, used: Collection[int], head: Head, *, objects: bool, own: Sequence[str] = ()
-) -> Matching:
-    """By name where both have names, and else by order.
-
-    `used` are the numbers that the labels have. `objects` have no class for the background, as masks do.
-    """
-    own = head.labels or own
+def match_classes(where: Path, data: Labelled, head: Head, *, renames: bool = False) -> Matching:
+    """By name where both have names, and else by order. With `renames`, a segmenter may take the data's."""
+    names, own, count = data.names, head.labels, _class_count(head)
+    voids = tuple(number for number, name in names.items() if _key(name) in _VOIDS)
+    first = head.first_class
+    if head.task == "segment" and not data.mask_classes:  # Outlines have no class for what lies around them.
+        is_whole = len(names) == count or background_of(names.items()) is not None
+        first = int(
+            not is_whole and (not own or _are_placeholders(own) or background_of(enumerate(own)) == 0)
+        )
     if names and own:
         found = _by_name(names, own, head.first_class)
-        if found or not (_are_placeholders(names.values()) or _are_placeholders(own)):
-            return _named(where, names, used, own, found)
-    count = _class_count(head)
-    first = head.first_class
-    if objects and head.task == "segment":
-        is_whole = names and (len(names) == count or background_of(names.items()) is not None)
-        first = int(not is_whole and (not own or background_of(enumerate(own)) == 0))
-    background = background_of(enumerate(own)) if own else 0 if first else None
+        is_new = renames and head.task == "segment" and len(found) < len(names) == len(own) - first
+        are_numbers = _are_placeholders(names.values()) or _are_placeholders(own)
+        if not is_new and (found or not are_numbers):
+            return _named(where, names, data.used, own, found, voids)
     if not names or (own and _are_placeholders(names.values())):
-        if count and max(used, default=0) + first >= count:
+        if data.is_binary and head.classes > 2 and not head.index:
             raise EdgepackError(
-                f"{where} has the class number {max(used)} and no names, and the model has {count - first} "
-                "class(es); name the data's classes in a classes.txt, and the model's with --classes"
+                f"the masks of {where} are white on black, and the model has {head.classes} classes; "
+                "name the class that is white in a classes.txt, and the model's with --classes"
             )
-        return Matching({number: number + first for number in used}, None, background)
+        if count and data.used[-1] + first >= count:
+            raise EdgepackError(
+                f"{where} has the class number {data.used[-1]} and no names, and the model has "
+                f"{count - first} class(es); name the data's in a classes.txt, and the model's with --classes"
+            )
+        background = 0 if first else background_of(enumerate(own))
+        return Matching({number: number + first for number in data.used}, None, background)
+    if count and len(names) > count - first:
+        names = {number: name for number, name in names.items() if number not in voids}
     numbers = _by_order(where, names, count, first)
     named = {numbers[number]: name for number, name in names.items()}
     gaps = ("background" if n < first else f"(unused {n})" for n in range(count or max(named) + 1))
     stored = tuple(named.get(number, gap) for number, gap in enumerate(gaps))
-    return Matching(numbers, stored, background_of(enumerate(stored)))
+    return Matching(numbers, stored, background_of(enumerate(stored)), tuple(set(voids) - set(numbers)))
 
 
 def _class_count(head: Head) -> int | None:
@@ -89,16 +98,23 @@ def _by_name(names: Names, own: Sequence[str], first: int) -> dict[int, int]:
 
 
 def _named(
-    where: Path, names: Names, used: Collection[int], own: Sequence[str], found: dict[int, int]
+    where: Path,
+    names: Names,
+    used: Collection[int],
+    own: Sequence[str],
+    found: dict[int, int],
+    voids: Collection[int],
 ) -> Matching:
     if all(_key(names[number]) in _BACKGROUNDS for number in found):
         raise EdgepackError(
             f"{where} and the model have no class in common: the data has {_some(list(names.values()))}, and "
             f"the model {_some(own)}; name them alike, or give the model's names with --classes"
         )
-    if lacking := [name for number, name in names.items() if number in used and number not in found]:
+    if lacking := [
+        name for number, name in names.items() if number in used and number not in {*found, *voids}
+    ]:
         note(f"The model has no class for {_some(lacking)}, so those labels of {where} are left out.")
-    return Matching(found, None, background_of(enumerate(own)))
+    return Matching(found, None, background_of(enumerate(own)), tuple(set(voids) - set(found)))
 
 
 def _by_order(where: Path, names: Names, count: int | None, first: int) -> dict[int, int]:

@@ -1,6 +1,7 @@
 """Ultralytics' `data.yaml`: where each part's pictures lie, and what the classes are called."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,9 +48,12 @@ class Descriptor:
     def find(cls, folder: Path, files: Files) -> "Descriptor | None":
         """The one in a folder. Other YAML files, such as a training run's settings, are passed over."""
         paths = files.ending(folder, *SUFFIXES)
-        if usual := [path for path in paths if path.stem.lower() in ("data", "dataset", folder.name.lower())]:
-            paths = usual
-        found = [each for each in map(cls.read, paths) if {"names", "nc"} & each.keys.keys()]
+        usual = [path for path in paths if path.stem.lower() in ("data", "dataset")]
+        read = list(map(cls.read, usual))
+        for path in () if usual else paths:
+            with suppress(EdgepackError):
+                read.append(cls.read(path))
+        found = [each for each in read if each.keys.get("names") or (each.has_parts and "nc" in each.keys)]
         if found[1:]:
             raise EdgepackError(
                 f"{folder} has {found[0].path.name} and {found[1].path.name}; give one as --data"
@@ -104,7 +108,7 @@ class Descriptor:
                 f"{self.path} has no `train:` or `val:`, so it is no data.yaml; give the data set's folder"
             )
         home, root = self.path.parent, self.text("path")
-        roots = [files.written(root, [home, home.parent]) if root else None, home]
+        roots = [files.written(root, [home, Path.cwd(), home.parent]) if root else None, home]
         bases = [base for base in dict.fromkeys(roots) if base]
         parts, missing = {}, {}
         for key in (key for key in _PARTS if key in self.keys):

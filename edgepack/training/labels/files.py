@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from edgepack.training.folders import PICTURE_SUFFIXES, entries, image_names
@@ -16,58 +16,92 @@ def _key(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
+class _Listing:
+    def __init__(self, folder: Path) -> None:
+        found = entries(folder) if os.path.isdir(folder) else ()
+        self.is_folder = dict(sorted((entry.name, entry.is_dir()) for entry in found))
+        self.by_key = {_key(name): name for name in self.is_folder}
+        # Of two pictures with one stem, the PNG is the exact one.
+        pictures = sorted(self.ending(PICTURE_SUFFIXES), key=lambda name: name.lower().endswith(".png"))
+        self.by_stem = {key(name.rpartition(".")[0]): name for key in (_key, str) for name in pictures}
+
+    def ending(self, suffixes: tuple[str, ...]) -> list[str]:
+        return [
+            name for name, folder in self.is_folder.items() if not folder and name.lower().endswith(suffixes)
+        ]
+
+
 class Files:
     """Names are found whatever their case, as on Windows and macOS. Each folder is listed once."""
 
     def __init__(self) -> None:
-        self._listings: dict[Path, dict[str, os.DirEntry[str]]] = {}
+        self._listings: dict[Path, _Listing] = {}
 
-    def _listing(self, folder: Path) -> dict[str, os.DirEntry[str]]:
+    def _listing(self, folder: Path) -> _Listing:
         if folder not in self._listings:
-            found = sorted(entries(folder), key=lambda entry: entry.name) if os.path.isdir(folder) else []
-            self._listings[folder] = {_key(e.name): e for e in found} | {f"/{e.name}": e for e in found}
+            self._listings[folder] = _Listing(folder)
         return self._listings[folder]
 
     def child(self, folder: Path, *names: str) -> Path | None:
         """The first of these names that the folder has."""
         listing = self._listing(folder)
-        found = (listing.get(f"/{name}") or listing.get(_key(name)) for name in names)
-        return next((folder / entry.name for entry in found if entry), None)
+        found = (name if name in listing.is_folder else listing.by_key.get(_key(name)) for name in names)
+        return next((folder / name for name in found if name), None)
+
+    def picture(self, folder: Path, *stems: str) -> Path | None:
+        """The first picture, of any suffix, that has one of these stems."""
+        known = self._listing(folder).by_stem
+        found = (known.get(stem) or known.get(_key(stem)) for stem in stems)
+        return next((folder / name for name in found if name), None)
 
     def folders(self, folder: Path) -> list[Path]:
-        return [folder / e.name for key, e in self._listing(folder).items() if key[0] == "/" and e.is_dir()]
+        return [folder / name for name, is_folder in self._listing(folder).is_folder.items() if is_folder]
 
     def ending(self, folder: Path, *suffixes: str) -> list[Path]:
         """The folder's own files whose names end so."""
-        named = (entry for key, entry in self._listing(folder).items() if key[0] == "/")
-        return [folder / e.name for e in named if e.name.lower().endswith(suffixes) and not e.is_dir()]
+        return [folder / name for name in self._listing(folder).ending(suffixes)]
 
     def at(self, folder: Path, steps: Iterable[str]) -> Path | None:
-        found: Path | None = folder
         for step in steps:
-            found = found and (found.resolve().parent if step == ".." else self.child(found, step))
-        return found
+            if step == "..":
+                folder = folder.resolve().parent
+            elif found := (folder / step if os.path.lexists(folder / step) else self.child(folder, step)):
+                folder = found
+            else:
+                return None
+        return folder
 
     def written(self, text: str, bases: Sequence[Path]) -> Path | None:
         """A path as a file gives it. If it leads nowhere, as another machine's does, its end may."""
+        if os.path.isabs(whole := os.path.expanduser(text.strip())) and os.path.exists(whole):
+            return Path(whole)
         steps = [step for step in re.split(r"[/\\]", text.strip()) if step not in ("", ".")]
-        # The longest end comes first, so that train/1.jpg is not taken for val/1.jpg.
-        is_whole = text.startswith(("/", "~/"))
         for start in range(max(len(steps), 1)):
-            for base in bases:
-                if found := self.at(base, steps[start:]):
+            if found := next(filter(None, (self.at(base, steps[start:]) for base in bases)), None):
+                return found
+            if len(steps) - start <= 3 and part_named(
+                steps[start]
+            ):  # val/1.jpg must not become train's 1.jpg.
+                own = (base for base in bases if base.name.lower() == steps[start].lower())
+                return next(filter(None, (self.at(base, steps[start + 1 :]) for base in own)), None)
+        return None
+
+    def mirrored(self, folder: Path, names: Sequence[str]) -> Path | None:
+        """The folder that has one of these names in place of the last `images` in its path."""
+        for path in (folder, folder.resolve()):
+            for above in (each for each in (path, *path.parents) if each.name.lower() in PICTURE_FOLDERS):
+                beside = self.child(above.parent, *names)
+                if found := beside and self.at(beside, path.relative_to(above).parts):
                     return found
-            if is_whole and not start and os.path.exists(whole := os.path.expanduser(text.strip())):
-                return Path(whole)
         return None
 
     def unwrapped(self, folder: Path) -> Path:
         """Past the folders that hold only another, as unpacked archives do."""
         for _ in range(3):
             inside = self.folders(folder)
-            if len(inside) != 1 or self.ending(folder, ".yaml", ".yml", ".json", *PICTURE_SUFFIXES):
+            if len(inside) != 1 or part_named(inside[0].name):
                 break
-            if part_named(inside[0].name):
+            if self.ending(folder, ".yaml", ".yml", ".json", ".names", "classes.txt", *PICTURE_SUFFIXES):
                 break
             folder = inside[0]
         return folder
@@ -78,19 +112,6 @@ class Files:
         return {part: folder / name for part, name in assign_parts(folder, named).items()} or {
             "whole": folder
         }
-
-    def pairs(self, root: Path, label_folders: Collection[str]) -> dict[str, tuple[Path, Path | None]]:
-        """Each part's folders of pictures and of labels: images/PART, or PART/images. Empty if neither."""
-        found: dict[str, tuple[Path, Path | None]] = {}
-        if (images := self.child(root, *PICTURE_FOLDERS)) and (labels := self.child(root, *label_folders)):
-            for part, folder in self.parts(images).items():
-                found[part] = folder, labels if folder == images else self.child(labels, folder.name)
-        elif any(self.child(each, *label_folders) for each in self.folders(root) if part_named(each.name)):
-            for part, folder in self.parts(root).items():
-                labels = self.child(folder, *label_folders)
-                if (images := self.child(folder, *PICTURE_FOLDERS)) or not labels:
-                    found[part] = images or folder, labels
-        return found if any(labels and os.path.isdir(labels) for _, labels in found.values()) else {}
 
 
 def pictures_in(folder: Path) -> list[Path]:

@@ -1,92 +1,79 @@
 """YOLO's labels: a text file for each picture, with a row for each object, in shares of the picture."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from edgepack.training.folders import refuse_faults
 from edgepack.training.labels.descriptor import Descriptor, is_class_number
-from edgepack.training.labels.files import Files
-from edgepack.training.labels.source import Example, Kind, Labelled, Names, Objects, Source, without_labels
+from edgepack.training.labels.legend import Legend
+from edgepack.training.labels.outlines import corners_of
+from edgepack.training.labels.source import (
+    Example,
+    Kind,
+    Labelled,
+    Names,
+    Objects,
+    Outline,
+    Source,
+    without_labels,
+)
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import track
 from edgepack.util.validation import read_text
 
-_SLACK = 0.01  # By which Ultralytics lets a number leave the picture.
+_SLACK = 0.01  # By which Ultralytics lets a box's numbers leave the picture.
 _MAX_BYTES = 16 << 20
+
+Rows = dict[int, np.ndarray]
+"""The numbers on each line of a file."""
 
 
 @dataclass
 class YoloLabels(Source):
-    kinds = ("boxes", "masks")
-
     parts: dict[str, list[Path]]
     label_files: dict[Path, Path | None]
     """Each picture's. One that has none is a background."""
-    names: Names
+    legend: Callable[[], Legend]
     descriptor: Descriptor | None
 
     def read(self, kind: Kind | None) -> Labelled:
         if kind is None:
             return without_labels(self.parts)
-        faults: list[str] = []
-        paths = sorted({path for path in self.label_files.values() if path})
+        names, faults = self.legend().names, list[str]()
+        paths = sorted(set(filter(None, self.label_files.values())))
         rows = {path: _rows(path, faults) for path in track(paths, "Reading the labels", len(paths))}
-        keypoints = self.descriptor.keypoint_columns() if self.descriptor else None
-        if keypoints is None and _are_poses([row for each in rows.values() for row in each.values()]):
-            keypoints = next(len(row) for each in rows.values() for row in each.values()) - 5
-        objects = {path: self._objects(path, rows.pop(path), keypoints, kind, faults) for path in paths}
+        columns = self.descriptor.keypoint_columns() if self.descriptor else None
+        if columns is None:
+            columns = _keypoint_columns([row for each in rows.values() for row in each.values()], kind)
+        objects: dict[Path | None, Objects] = {None: Objects.of()}
+        for path in paths:
+            found = []
+            for line, row in rows.pop(path).items():
+                try:
+                    found.append(_object(row, columns, names))
+                except ValueError as error:
+                    faults.append(f"{path}, line {line}: {error}")
+            boxes, classes, outlines = zip(*found, strict=True) if found else ((), (), ())
+            objects[path] = Objects.of(boxes, classes, [False] * len(found), outlines * (kind == "masks"))
         refuse_faults(faults, "label(s)")
-        if kind == "masks" and not any(any(each.outlines) for each in objects.values()):
-            return without_labels(self.parts)
-        nothing, parts = Objects(np.zeros((0, 4)), np.zeros(0, int), np.zeros(0, bool)), {}
-        for part, pictures in self.parts.items():
-            found = [objects[path] if (path := self.label_files[each]) else None for each in pictures]
-            background = nothing if any(found) else None
-            parts[part] = [Example(p, own or background) for p, own in zip(pictures, found, strict=True)]
-        return Labelled(parts, self.names)
-
-    def _objects(
-        self, path: Path, rows: dict[int, np.ndarray], keypoints: int | None, kind: Kind, faults: list[str]
-    ) -> Objects:
-        boxes, classes, outlines = [], [], []
-        for line, row in rows.items():
-            is_box = len(row) in (5, 5 + (keypoints or 0))
-            points = row[1:5] if is_box else row[1:]
-            if fault := self._fault(row, points, is_box):
-                faults.append(f"{path}, line {line}: {fault}")
-                continue
-            points = points.reshape(-1, 2)
-            corners = points[0] + [[-0.5], [0.5]] * points[1] if is_box else points
-            boxes.append([*corners.min(0), *corners.max(0)])
-            classes.append(row[0])
-            outlines.append([] if is_box else [points])
-        return Objects(
-            np.array(boxes).reshape(-1, 4),
-            np.array(classes, int),
-            np.zeros(len(classes), bool),
-            tuple(outlines) if kind == "masks" else (),
-        )
-
-    def _fault(self, row: np.ndarray, points: np.ndarray, is_box: bool) -> str | None:
-        if not is_box and (len(row) < 7 or len(row) % 2 == 0):
-            return (
-                f"it has {len(row)} numbers; give a class and a box's centre and size, or a polygon's points"
-                + " (a sixth is a prediction's score)" * (len(row) == 6)
-            )
-        if not is_class_number(f"{row[0]:g}"):
-            return f"its class is {row[0]:g}; give a whole number from 0"
-        if self.names and int(row[0]) not in self.names:
-            return f"its class is {row[0]:g}, and the names run from {min(self.names)} to {max(self.names)}"
-        if points.max() > 1 + _SLACK or points.min() < -_SLACK:
-            worst = points[np.abs(points - 0.5).argmax()]
-            return f"{worst:g} is outside the picture; give shares of its width and height, from 0 to 1"
-        return "its box has a negative size" if is_box and points[2:].min() < 0 else None
+        parts = {
+            part: [Example(p, objects[self.label_files[p]]) for p in each]
+            for part, each in self.parts.items()
+        }
+        return Labelled(parts, names)
 
 
-def _rows(path: Path, faults: list[str]) -> dict[int, np.ndarray]:
-    """The numbers of each line. A row that is repeated counts once, as in Ultralytics."""
+def has_rows(paths: Iterable[Path]) -> bool:
+    """Whether the first few of these text files look like YOLO's labels."""
+    return any(len(row) >= 5 for path in islice(paths, 64) for row in _rows(path, []).values())
+
+
+def _rows(path: Path, faults: list[str]) -> Rows:
+    """A row that is repeated counts once, as in Ultralytics."""
     try:
         lines = read_text(path, "a label file", _MAX_BYTES).splitlines()
     except EdgepackError as error:
@@ -94,7 +81,7 @@ def _rows(path: Path, faults: list[str]) -> dict[int, np.ndarray]:
         return {}
     rows: dict[bytes, tuple[int, np.ndarray]] = {}
     for number, line in enumerate(lines, 1):
-        if (row := numbers_of(line)) is None:
+        if (row := _numbers(line)) is None:
             faults.append(
                 f"{path}, line {number}: {line.strip()[:60]!r} is not numbers with spaces between them, "
                 "as in 0 0.5 0.5 0.2 0.1"
@@ -104,20 +91,49 @@ def _rows(path: Path, faults: list[str]) -> dict[int, np.ndarray]:
     return dict(rows.values())
 
 
-def numbers_of(line: str) -> np.ndarray | None:
+def _numbers(line: str) -> np.ndarray | None:
+    """A comma between spaces' numbers is a decimal one, as tools write them under a European Windows."""
+    fields = [field.rstrip(",") for field in line.partition("#")[0].split()]
     try:
-        row = np.array(line.partition("#")[0].split(), float)
+        row = np.array(
+            fields[0].split(",") if len(fields) == 1 else [f.replace(",", ".") for f in fields], float
+        )
     except ValueError:
         return None
     return row if np.isfinite(row).all() else None
 
 
-def _are_poses(rows: list[np.ndarray]) -> bool:
-    """Whether every row is a box and then keypoints, each with a visibility of 0, 1 or 2."""
-    if len({len(row) for row in rows}) != 1 or len(rows[0]) < 8 or (len(rows[0]) - 5) % 3:
-        return False
-    return bool(np.isin(np.stack(rows)[:, 7::3], (0, 1, 2)).all())
+def _keypoint_columns(rows: list[np.ndarray], kind: Kind) -> int:
+    """How many follow the box, where all rows are alike and are poses, or have visibilities of 0, 1 or 2."""
+    if len({len(row) for row in rows}) != 1 or (columns := len(rows[0]) - 5) < 2:
+        return 0
+    return columns * bool(
+        kind == "poses" or (columns % 3 == 0 and np.isin(np.stack(rows)[:, 7::3], (0, 1, 2)).all())
+    )
 
 
-def label_beside(picture: Path, folder: Path | None, files: Files) -> Path | None:
-    return folder and files.child(folder, f"{picture.stem}.txt")
+def _object(row: np.ndarray, keypoint_columns: int, names: Names) -> tuple[list[float], int, Outline]:
+    """Its corners, its class and its polygon. Raises ValueError."""
+    outline: Outline = []
+    if len(row) in (5, 5 + keypoint_columns):
+        centre, size = row[1:3], row[3:5]
+    elif keypoint_columns:
+        raise ValueError(
+            f"it has {len(row)} numbers, and a pose of this kpt_shape has {5 + keypoint_columns}"
+        )
+    elif len(row) < 7 or len(row) % 2 == 0:
+        raise ValueError(
+            f"it has {len(row)} numbers; give a class and a box's centre and size, or a polygon's points"
+            + " (a sixth is a prediction's score)" * (len(row) == 6)
+        )
+    else:
+        outline = [row[1:].reshape(-1, 2)]
+        start, end = np.reshape(corners_of(outline), (2, 2))
+        centre, size = (start + end) / 2, end - start
+    if not is_class_number(number := f"{row[0]:g}"):
+        raise ValueError(f"its class is {number}; give a whole number from 0")
+    if names and int(number) not in names:
+        raise ValueError(f"its class is {number}, and the names run from {min(names)} to {max(names)}")
+    if max(*centre, *size) > 1 + _SLACK or min(centre) < -_SLACK or min(size) < 0:
+        raise ValueError("its box is not in the picture; give shares of the width and height, from 0 to 1")
+    return [*centre - size / 2, *centre + size / 2], int(number), outline
