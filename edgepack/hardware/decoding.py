@@ -19,7 +19,8 @@ _VECTOR_UNITS: list[tuple[str, Unit]] = [
     (r"f?(cvt|rint)|[su]cvtf|f?r(ecpe|sqrte)|frecpx", "convert"),
     (r"fn?(ml[as]|madd|msub|fn?m[as])|fr(ecps|sqrts)", "multiply_add"),
     (r"f(div|sqrt)", "float_divide"),
-    (r"tb[lx]", "lookup"),
+    (r"tbl", "lookup"),
+    (r"tbx", "merging_lookup"),
     (r"f?(zip|uzp|trn|ext|rev|dup|ins|swp)", "permute"),
     (r"f(?!mov|abs|neg)", "float"),
     (r"[su]*dot", "dot"),
@@ -27,7 +28,8 @@ _VECTOR_UNITS: list[tuple[str, Unit]] = [
     (r"s?qr?dm", "high_multiply"),
     (r"p?mul|ml[as]", "multiply"),
     (r"[su]?(adalp|addlp|padal|paddl|aba|r?sra)|[su]?(add|max|min)l?v", "pair_add"),
-    (r"[su]?q?r?(sh[lr]|xt|mov[ln]|movun)|s[lr]i", "shift"),
+    (r"[su]?(qr?|r)(sh[lr]|xt|movu?n)", "saturating_shift"),
+    (r"[su]?(sh[lr]|xt|mov[ln])|s[lr]i", "shift"),
     (r"cnt|cl[sz]", "count"),
 ]
 _ACCUMULATES = re.compile(
@@ -147,6 +149,6 @@ def parse(line: str, instruction_set: InstructionSet, length: int = 4) -> Instru
         return Instruction("insert", reads, writes)
     units: list[Unit] = [unit for pattern, unit in _VECTOR_UNITS if re.match(pattern, name)]
     unit: Unit = units[0] if units else "simple"
-    if unit == "lookup":
+    if unit in ("lookup", "merging_lookup"):
         size *= len(operands) - 2
     return Instruction(unit, reads, writes, size * results or size)

@@ -1,5 +1,6 @@
 """A core's table, read from `cores/`, and the cycles that instructions take on it with their data in L1."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cache
@@ -32,10 +33,12 @@ Unit = Literal[
     "pair_add",  # SADALP
     "convert",
     "shift",  # also widening and narrowing
+    "saturating_shift",  # SQXTN, SQRSHRN, SQSHL; and those that round, as SRSHL
     "count",
     "simple",  # integer and bitwise vector arithmetic, and moves
     "permute",
     "lookup",  # TBL, whose size is that of its result times the registers of its table
+    "merging_lookup",  # TBX
     "insert",  # from an integer register
     "extract",  # to one
 ]
@@ -68,6 +71,8 @@ class UnitTiming(_Frozen):
     latency: int
     accumulate: int | None = None
     """The latency from one accumulation to the next, if it is shorter."""
+    by_size: tuple[tuple[float, int], ...] = ()
+    """For sizes 1, 2 and so on, if they were measured apart: the multiple of `pipes`, and the latency."""
     sources: tuple[Source, ...]
 
 
@@ -151,11 +156,13 @@ class Pipeline:
         """Cycles of each pipe, the latency, and how late the accumulator may come."""
         table = self.table
         timing = table.units.get(unit) or table.units["long_multiply"]  # only `dot` can be missing
-        scale = max(size, table.narrowest)
+        scale, measured = max(size, table.narrowest), None
+        if 1 <= size <= len(timing.by_size):
+            scale, measured = timing.by_size[math.ceil(size) - 1]
         pipes = {pipe: cycles * scale for pipe, cycles in timing.pipes.items()}
         pipes["issue"] = max(pipes.get("issue", 0), min(timing.pipes.get("issue", 0), 1), 1 / table.width)
         # The last register of a long load comes as much later as the load is longer.
-        latency = timing.latency + int(max(pipes.values()) * max(0, 1 - 1 / size))
+        latency = measured or timing.latency + int(max(pipes.values()) * max(0, 1 - 1 / size))
         late = timing.latency - (timing.accumulate or timing.latency)
         return self.demands.setdefault((unit, size), (list(pipes.items()), latency, late))
 

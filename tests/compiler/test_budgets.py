@@ -11,21 +11,21 @@ from edgepack.hardware.catalogue import load_profile
 
 # Estimated ms, then MB to and from memory.
 QUICK = {
-    ("resnet56", "fp32", "pi4"): (4.32, 5.29),
-    ("resnet56", "int8", "pi3"): (3.72, 1.44),
-    ("resnet56", "int8", "odroid"): (2.38, 0),
-    ("basis-layer", "fp32", "odroid"): (5.27, 14.58),
-    ("binary-layer", "fp32", "pi4"): (0.474, 0),
+    ("resnet56", "fp32", "pi4"): (4.4, 5.29),
+    ("resnet56", "int8", "pi3"): (3.73, 1.43),
+    ("resnet56", "int8", "odroid"): (2.4, 0),
+    ("basis-layer", "fp32", "odroid"): (5.27, 14.55),
+    ("binary-layer", "fp32", "pi4"): (0.477, 0),
 }
 SLOW = {
-    ("resnet56", "int8", "pi4"): (2.23, 0.09),
-    ("resnet56", "fp16", "pi5"): (0.834, 2.71),
-    ("resnet18", "fp32", "pi4"): (58.4, 142.52),
-    ("resnet18", "int8", "pi4"): (30, 27.65),
-    ("resnet18", "int8", "pi5"): (7.8, 15.05),
-    ("resnet18-lowrank", "int8", "pi4"): (20.1, 12.85),
-    ("mobilenet_v2", "fp32", "odroid"): (16.2, 28.17),
-    ("mobilenet_v2", "int8", "pi4"): (7.37, 8.14),
+    ("resnet56", "int8", "pi4"): (2.25, 0.08),
+    ("resnet56", "fp16", "pi5"): (0.834, 2.74),
+    ("resnet18", "fp32", "pi4"): (58.5, 142.84),
+    ("resnet18", "int8", "pi4"): (29.8, 27.64),
+    ("resnet18", "int8", "pi5"): (7.26, 15.38),
+    ("resnet18-lowrank", "int8", "pi4"): (20.3, 12.89),
+    ("mobilenet_v2", "fp32", "odroid"): (16.2, 28.18),
+    ("mobilenet_v2", "int8", "pi4"): (7.44, 8.14),
 }
 
 

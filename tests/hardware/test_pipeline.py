@@ -59,6 +59,31 @@ def test_integer_pairs_overlap_on_the_a72_and_not_on_the_a53():
     assert 6.2 < per_cycle[1] <= 8
 
 
+TABLE = "{v28.16b, v29.16b, v30.16b, v31.16b}"
+
+
+@pytest.mark.parametrize(
+    ("core", "line", "each", "latency"),
+    [
+        ("cortex-a72", f"tbl v#.16b, {TABLE}, v#.16b", 7, 16),
+        ("cortex-a72", "tbl v#.16b, {v31.16b}, v#.16b", 1.5, 6),
+        ("cortex-a53", f"tbl v#.16b, {TABLE}, v#.16b", 4, 5),
+        ("cortex-a53", f"tbx v#.16b, {TABLE}, v#.16b", 5, 6),
+        ("cortex-a76", f"tbl v#.16b, {TABLE}, v#.16b", 1.5, 4),
+        ("cortex-a76", f"tbx v#.16b, {TABLE}, v#.16b", 2.5, 6),
+        ("cortex-a76", "str q#, [x0]", 3, 3),
+        *((f"cortex-{core}", "sqrshrn v#.8b, v#.8h, 2", 1, 4) for core in ("a72", "a76")),
+        *((f"cortex-{core}", "sqshl v#.4s, v#.4s, 2", 1, 4) for core in ("a53", "a72", "a76")),
+        ("cortex-a76", "shl v#.4s, v#.4s, 2", 1, 2),
+    ],
+)
+def test_rates_and_latencies_are_those_that_insn_bench_measured(core, line, each, latency):
+    """Its results for an LX2160A, a Raspberry Pi 3 and a Graviton2."""
+    apart = [parse(line.replace("#", str(n)), "a64") for n in range(16)]
+    assert loop_cycles(core_table(core), apart * 8) / 128 == pytest.approx(each, rel=0.05)
+    assert loop_cycles(core_table(core), apart[:1] * 128) / 128 == pytest.approx(latency, rel=0.05)
+
+
 def test_a_core_without_a_table_takes_the_nearest():
     assert core_table("cortex-a55") is core_tables()["cortex-a53"]
 
@@ -98,21 +123,21 @@ def test_decoding(instruction_set, code, unit, reads, writes, size):
         ("smlal v0.4s, v1.4h, v2.h[7]", "long_multiply", 1, True),
         ("mla v0.8h, v1.8h, v2.h[0]", "multiply", 1, True),
         ("sqrdmulh v0.4s, v1.4s, v2.4s", "high_multiply", 1, False),
-        ("sqxtn v0.4h, v1.4s", "shift", 1, False),
-        ("sqrshrn2 v0.16b, v1.8h, #3", "shift", 1, True),
+        ("sqxtn v0.4h, v1.4s", "saturating_shift", 1, False),
+        ("sqrshrn2 v0.16b, v1.8h, #3", "saturating_shift", 1, True),
         ("shll v0.8h, v1.8b, #8", "shift", 1, False),
         ("sqadd v0.8h, v1.8h, v2.8h", "simple", 1, False),
         ("trn2 v0.8h, v1.8h, v2.8h", "permute", 1, False),
         ("tbl v0.16b, {v1.16b, v2.16b, v3.16b, v4.16b}, v5.16b", "lookup", 4, False),
-        ("tbx v0.16b, {v1.16b}, v5.16b", "lookup", 1, True),
+        ("tbx v0.16b, {v1.16b}, v5.16b", "merging_lookup", 1, True),
         ("fcvtl v0.4s, v1.4h", "convert", 1, False),
         ("ld3 {v0.16b, v1.16b, v2.16b}, [x0]", "structure_load", 3, False),
         ("ld4r {v0.4s, v1.4s, v2.4s, v3.4s}, [x0]", "half_load", 4, False),
         ("vmull.s8 q0, d2, d3", "long_multiply", 1, False),
         ("vpadal.s16 q0, q1", "pair_add", 1, True),
         ("vqrdmulh.s32 q0, q1, d4[0]", "high_multiply", 1, False),
-        ("vqmovn.s32 d0, q1", "shift", 1, False),
-        ("vqrshrn.s16 d0, q1, #3", "shift", 1, False),
+        ("vqmovn.s32 d0, q1", "saturating_shift", 1, False),
+        ("vqrshrn.s16 d0, q1, #3", "saturating_shift", 1, False),
         ("vtbl.8 d0, {d2, d3}, d4", "lookup", 1, False),
         ("vcvt.f32.f16 q0, d2", "convert", 1, False),
         ("vld4.8 {d0, d1, d2, d3}, [r0]!", "structure_load", 2, False),
