@@ -11,7 +11,7 @@ set -e
 HOST=${1:?give the address of the board} PHOTO=${2:?give a photograph to check the model with}
 shift 2
 : "${MODEL:=yolov8n.onnx}"
-: "${CAMERA:=ffmpeg -v error -f v4l2 -video_size 640x480 -i /dev/video0 -s 640x480 -pix_fmt yuyv422 -f rawvideo -}"
+: "${CAMERA:=ffmpeg -v error -f v4l2 -video_size 640x480 -i /dev/video0 -s 640x480 -pix_fmt rgb24 -f rawvideo -}"
 
 edgepack deploy "$MODEL" --task detect --board auto --host "$HOST" --input "$PHOTO" --replace "$@" >&2
-ssh "$HOST" "$CAMERA | .edgepack/run --frames yuyv:640x480 --drop --min-score 0.4"
+ssh "$HOST" "$CAMERA | .edgepack/run --frames rgb:640x480 --drop --min-score 0.4"

@@ -2,8 +2,10 @@
  *
  *     cc classify.c -I BUNDLE -L BUNDLE -ledgepack_model -Wl,-rpath,BUNDLE -o classify
  */
+#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "edgepack.h"
 
@@ -12,7 +14,8 @@ int main(void) {
     float *input = malloc(input_size * sizeof *input), *scores = malloc(classes * sizeof *scores);
     edgepack_model *model = edgepack_load(0);
     if (!input || !scores || !model) {
-        perror("cannot load the model");
+        const char *cause = errno == ENOEXEC ? edgepack_cpu_error() : strerror(errno);
+        fprintf(stderr, "cannot load the model: %s\n", cause);
         return 1;
     }
     const float *inputs[] = {input};

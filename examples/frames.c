@@ -2,7 +2,9 @@
  *
  *     cc frames.c -I BUNDLE -L BUNDLE -ledgepack_model -Wl,-rpath,BUNDLE -o frames
  */
+#include <errno.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "edgepack.h"
 
@@ -11,7 +13,8 @@ int main(void) {
     edgepack_frame frame = {.format = EDGEPACK_NV12, .width = 640, .height = 480, .planes = {pixels}};
     edgepack_model *model = edgepack_load(0);
     if (!model) {
-        perror("cannot load the model");
+        const char *cause = errno == ENOEXEC ? edgepack_cpu_error() : strerror(errno);
+        fprintf(stderr, "cannot load the model: %s\n", cause);
         return 1;
     }
     while (fread(pixels, sizeof pixels, 1, stdin) == 1) {

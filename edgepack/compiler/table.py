@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from edgepack.compiler.features import needed_features
 from edgepack.compiler.program import Call, Picture, Port, Program
 from edgepack.formats.head import Field, Head
 from edgepack.hardware.profile import Profile
@@ -77,8 +78,17 @@ def _head(head: Head, outputs: tuple[Port, ...]) -> str:
     return _named(fields | {"labels": _array("char *const", map(_text, head.labels))})
 
 
+def _features(profile: Profile) -> list[str]:
+    built = f"the model was built for {profile.name} ({profile.core})"
+    remedy = "build it for this board, as `edgepack deploy --board auto` does"
+    return [
+        _braced([f"EP_{word}", bit, _text(f"{built}, and this CPU lacks {name}; {remedy}")])
+        for name, word, bit in needed_features(profile)
+    ]
+
+
 def model_table(program: Program, profile: Profile) -> str:
-    picture = program.picture
+    picture, features = program.picture, _features(profile)
     symbols = dict.fromkeys(call.symbol for call in (*program.calls, program.setup) if call)
     symbols |= dict.fromkeys(picture.across + picture.down if picture else [])
     if not all(symbol.isascii() and symbol.isidentifier() for symbol in symbols):
@@ -100,6 +110,8 @@ def model_table(program: Program, profile: Profile) -> str:
         "shared_scratch_bytes": program.shared_scratch_bytes,
         "cpu_part": profile.cpu_part,
         "threads": profile.cores,
+        "features": _array("ep_feature", features),
+        "feature_count": len(features),
         "picture": _picture(picture) if picture else "NULL",
         "no_picture": _text(program.no_picture),
         "head": _head(program.head, program.outputs) if program.head else "{0}",

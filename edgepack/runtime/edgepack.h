@@ -15,8 +15,12 @@ typedef struct edgepack_model edgepack_model;
 
 /* Allocates the model's working memory and starts its threads. With 0 threads it takes one for each core of
  * the board's cluster. Returns NULL and sets errno on failure: EINVAL for threads outside 0 to 256, ENOMEM or
- * EAGAIN when memory or threads run out. Several may be loaded at once; they share the weights. */
+ * EAGAIN when memory or threads run out, ENOEXEC on a CPU that lacks the model's instructions. Several may be
+ * loaded at once; they share the weights. */
 edgepack_model *edgepack_load(int threads);
+
+/* Why this CPU cannot run the model, with the board that it was built for; NULL if it can. */
+const char *edgepack_cpu_error(void);
 
 /* Accepts NULL. */
 void edgepack_free(edgepack_model *model);
@@ -67,7 +71,9 @@ typedef enum {
     EDGEPACK_YUV420, /* planes of Y, U and V */
     EDGEPACK_NV12,   /* planes of Y and UV */
     EDGEPACK_NV21,   /* planes of Y and VU */
-    EDGEPACK_YUYV
+    EDGEPACK_YUYV,
+    EDGEPACK_RGBX, /* with a fourth byte, which is ignored */
+    EDGEPACK_BGRX
 } edgepack_format;
 
 /* What YUV means. Unless the range is full, black is 16 and white 235. */
@@ -129,6 +135,7 @@ const char *edgepack_frame_error(const edgepack_model *model);
 #endif
 #define EDGEPACK_MODEL(name)                                                                                 \
     EDGEPACK_NAMED(name, load);                                                                              \
+    EDGEPACK_NAMED(name, cpu_error);                                                                         \
     EDGEPACK_NAMED(name, free);                                                                              \
     EDGEPACK_NAMED(name, input_count);                                                                       \
     EDGEPACK_NAMED(name, output_count);                                                                      \

@@ -21,14 +21,17 @@ from typing import Any
 import numpy as np
 
 LIBRARY = Path(__file__).with_name("libedgepack_model.so")
-FORMATS = ("rgb", "bgr", "gray", "yuv420", "nv12", "nv21", "yuyv")
+FORMATS = ("rgb", "bgr", "gray", "yuv420", "nv12", "nv21", "yuyv", "rgbx", "bgrx")
 COLOURS = ("bt601", "bt709", "bt601-full", "bt709-full")
 
 _NO_TASK, _CLASSIFY, _DETECT, _SEGMENT = range(4)
-_PIXEL_BYTES = {"rgb": 3, "bgr": 3, "yuyv": 2}
+_PIXEL_BYTES = {"rgb": 3, "bgr": 3, "yuyv": 2, "rgbx": 4, "bgrx": 4}
+_PLANAR = ("yuv420", "nv12", "nv21")
 _SHAPES = (
-    "rgb and bgr are (H, W, 3), gray (H, W), yuyv (H, W, 2), and the rest (H * 3 / 2, W), with even sides"
+    "rgb and bgr are (H, W, 3), rgbx and bgrx (H, W, 4), gray (H, W), yuyv (H, W, 2), "
+    "and the rest (H * 3 / 2, W), with even sides"
 )
+_MAX_STRIDE = 1 << 17
 
 
 class _Tensor(ctypes.Structure):
@@ -80,24 +83,37 @@ def _pixels(picture: Any, format: str | None) -> tuple[np.ndarray, str]:
     return pixels, format
 
 
-def _frame(picture: Any, format: str | None, colours: str) -> tuple[_Frame, np.ndarray]:
+def _side(name: str, given: int | None, stored: int) -> int:
+    if given is not None and not 1 <= given <= stored:
+        raise ValueError(f"{name} is {given}, and the array has room for {stored}; give the picture's own")
+    return min(stored if given is None else given, 1 << 30)
+
+
+def _frame(
+    picture: Any, format: str | None, colours: str, width: int | None, height: int | None
+) -> tuple[_Frame, np.ndarray]:
     """With the array that it points into. Padded rows, as of a crop, are not copied."""
     pixels, format = _pixels(picture, format)
     if colours not in COLOURS:
         raise ValueError(f"colours is {colours!r}; choose one of {', '.join(COLOURS)}")
     shape, depth = pixels.shape, _PIXEL_BYTES.get(format, 1)
     pixels = pixels[..., None] if pixels.ndim == 2 else pixels
-    is_planar, rows, width = format.startswith(("yuv", "nv")), *(*shape, 0, 0)[:2]
-    if pixels.shape[2:] != (depth,) or (is_planar and rows % 3) or (format in FORMATS[3:] and width % 2):
+    is_planar, rows, columns = format in _PLANAR, *(*shape, 0, 0)[:2]
+    if pixels.shape[2:] != (depth,) or (is_planar and rows % 3) or (format in FORMATS[3:7] and columns % 2):
         raise ValueError(f"the picture has shape {shape}; {_SHAPES}")
-    height = rows * 2 // 3 if is_planar else rows
-    is_padded = (
-        not is_planar and pixels[:1].flags.c_contiguous and width * depth <= pixels.strides[0] <= 1 << 17
-    )
-    pixels = pixels if is_padded else np.ascontiguousarray(pixels)
-    frame = _Frame(FORMATS.index(format), min(width, 1 << 30), min(height, 1 << 30))
-    frame.planes[0], frame.strides[0] = pixels.ctypes.data, pixels.strides[0] * is_padded
-    frame.colours = COLOURS.index(colours)
+    has_rows = pixels[:1].flags.c_contiguous and columns * depth <= pixels.strides[0] <= _MAX_STRIDE
+    if format == "yuv420" and has_rows and pixels.strides[0] > columns:
+        raise ValueError(
+            f"the picture was cut from a wider array, which shears its U and V; give all of that array, "
+            f"and width={columns}"
+        )
+    pixels = pixels if has_rows else np.ascontiguousarray(pixels)
+    stride, rows = pixels.strides[0] if has_rows else columns * depth, rows * 2 // 3 if is_planar else rows
+    frame = _Frame(FORMATS.index(format), _side("width", width, columns), _side("height", height, rows))
+    frame.planes[0], frame.strides[0], frame.colours = pixels.ctypes.data, stride, COLOURS.index(colours)
+    if is_planar:
+        frame.planes[1] = pixels.ctypes.data + rows * stride
+        frame.planes[2] = pixels.ctypes.data + rows * stride * 5 // 4
     return frame, pixels
 
 
@@ -125,6 +141,18 @@ def _pointers(arrays: list[np.ndarray]) -> ctypes.Array:
     return (c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
 
 
+_MODELS: weakref.WeakSet[Model] = weakref.WeakSet()
+
+
+def _unlock_in_child() -> None:
+    """A thread that was in a call when another forked does not exist here, and would never end it."""
+    for model in _MODELS:
+        model._lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)
+
+
 class Model:
     """With 0 threads it takes one for each core of the board's cluster. Calls from several threads queue."""
 
@@ -137,8 +165,10 @@ class Model:
         self._handle = c_void_p(self._call("load", c_void_p, threads))
         if not self._handle:
             error = ctypes.get_errno()
-            raise OSError(error, f"cannot load the model: {os.strerror(error)}")
+            cause = self._call("cpu_error", c_char_p).decode() if error == errno.ENOEXEC else None
+            raise OSError(error, f"cannot load the model: {cause or os.strerror(error)}")
         self._lock = threading.Lock()
+        _MODELS.add(self)
         self._free = weakref.finalize(self, self._library.edgepack_free, self._handle)
         self._free.atexit = False  # a daemon thread may still be running it
 
@@ -153,20 +183,28 @@ class Model:
             return [port.name.decode() for port in self._ports("output")]
 
     def __call__(
-        self, *inputs: Any, format: str | None = None, colours: str = "bt601"
+        self,
+        *inputs: Any,
+        format: str | None = None,
+        colours: str = "bt601",
+        width: int | None = None,
+        height: int | None = None,
     ) -> np.ndarray | tuple[np.ndarray, ...]:
         """The output, or a tuple of several. A batch dimension of 1 may be left off an input.
 
-        A Pillow image, or uint8 pixels with their `format`, is resized and normalised first.
+        A Pillow image, or uint8 pixels with their `format`, is resized and normalised first. `width` and
+        `height` are the picture's, in an array whose rows or planes are padded.
         """
         if len(inputs) != len(self.input_shapes):
             raise ValueError(f"the model takes {len(self.input_shapes)} input(s), not {len(inputs)}")
         is_picture = format is not None or any(map(_is_pillows, inputs))
+        if not is_picture and (width, height) != (None, None):
+            raise ValueError("width and height are for pixels; state their format too")
         arrays = [] if is_picture else [self._checked(*each) for each in enumerate(inputs)]
         outputs = [np.empty(shape, np.float32) for shape in self.output_shapes]
         with self._held():
             if is_picture:
-                self._run_frame(inputs[0], format, colours, None)
+                self._run_frame(*_frame(inputs[0], format, colours, width, height), None)
                 for index, port in enumerate(self._ports("output")):
                     ctypes.memmove(outputs[index].ctypes.data, port.data, outputs[index].nbytes)
             elif self._library.edgepack_run(self._handle, _pointers(arrays), _pointers(outputs)):
@@ -179,6 +217,8 @@ class Model:
         format: str | None = None,
         *,
         colours: str = "bt601",
+        width: int | None = None,
+        height: int | None = None,
         top: int | None = None,
         min_score: float | None = None,
         overlap: float | None = None,
@@ -189,7 +229,7 @@ class Model:
         limits.min_score = limits.min_score if min_score is None else min_score
         limits.overlap = limits.overlap if overlap is None else overlap
         with self._held():
-            answer = self._run_frame(picture, format, colours, ctypes.byref(limits))
+            answer = self._run_frame(*_frame(picture, format, colours, width, height), ctypes.byref(limits))
             if answer.task == _NO_TASK:
                 raise ValueError(
                     "the model does not say what its outputs mean; call it, or build it with --task"
@@ -223,8 +263,7 @@ class Model:
             raise ValueError(f"input {index} has shape {array.shape}; the model takes {wanted}")
         return np.asarray(array, np.float32, order="C")
 
-    def _run_frame(self, picture: Any, format: str | None, colours: str, limits: Any) -> _Answer:
-        frame, _alive = _frame(picture, format, colours)
+    def _run_frame(self, frame: _Frame, _alive: np.ndarray, limits: Any) -> _Answer:
         answer = self._call("run_frame", POINTER(_Answer), self._handle, ctypes.byref(frame), limits)
         if not answer:
             kind = MemoryError if ctypes.get_errno() == errno.ENOMEM else ValueError

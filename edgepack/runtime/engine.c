@@ -16,7 +16,8 @@ size_t ep_tensor_bytes(const ep_tensor *tensor) {
     return bytes;
 }
 
-/* One block holds the arena, the zeros, the shared scratch, each thread's scratch and the unpacked weights. */
+/* One block holds the arena, the zeros, the shared scratch, each thread's scratch and the unpacked weights.
+ */
 static bool lay_out(ep_engine *engine) {
     const ep_model *model = engine->model;
     uint64_t zeros_at = aligned(model->arena_bytes);
@@ -100,5 +101,9 @@ void ep_engine_free(ep_engine *engine) {
 }
 
 void ep_engine_run(ep_engine *engine) {
-    for (int32_t i = 0; i < engine->model->call_count; i++) ep_engine_call(engine, i);
+    const ep_model *model = engine->model;
+    if (engine->pool)
+        ep_pool_run(engine->pool, model->calls, engine->stages, model->call_count);
+    else
+        for (int32_t i = 0; i < model->call_count; i++) ep_engine_call(engine, i);
 }

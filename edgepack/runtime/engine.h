@@ -27,19 +27,14 @@ void ep_engine_run(ep_engine *engine);
 
 /* Inlined, so that timing or counting call by call adds next to nothing. */
 static inline __attribute__((always_inline)) void ep_engine_make(ep_engine *engine, const ep_call *call,
-                                                                 ep_stage *s) {
-    for (int32_t round = 0; round < call->rounds; round++) {
-        for (int32_t stage = 0; stage < call->stage_count; stage++) {
-            int32_t tasks = call->tasks[stage];
-            if (engine->pool && tasks > 1) {
-                s->round = round;
-                s->stage = stage;
-                ep_pool_run(engine->pool, s, tasks);
-            } else if (tasks > 0) {
-                s->kernel(s->args, s->scratch, round, stage, 0, tasks);
-            }
-        }
+                                                                 const ep_stage *s) {
+    if (engine->pool) {
+        ep_pool_run(engine->pool, call, s, 1);
+        return;
     }
+    for (int32_t round = 0; round < call->rounds; round++)
+        for (int32_t stage = 0; stage < call->stage_count; stage++)
+            if (call->tasks[stage] > 0) s->kernel(s->args, s->scratch, round, stage, 0, call->tasks[stage]);
 }
 
 /* One call of an inference. */

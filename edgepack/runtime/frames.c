@@ -30,6 +30,8 @@ static const sampling SAMPLINGS[][3] = {
     [EDGEPACK_NV12] = {{0, 0, 1, 0, 0}, {1, 0, 2, 1, 1}, {1, 1, 2, 1, 1}},
     [EDGEPACK_NV21] = {{0, 0, 1, 0, 0}, {1, 1, 2, 1, 1}, {1, 0, 2, 1, 1}},
     [EDGEPACK_YUYV] = {{0, 0, 2, 0, 0}, {0, 1, 4, 1, 0}, {0, 3, 4, 1, 0}},
+    [EDGEPACK_RGBX] = {{0, 0, 4, 0, 0}, {0, 1, 4, 0, 0}, {0, 2, 4, 0, 0}},
+    [EDGEPACK_BGRX] = {{0, 2, 4, 0, 0}, {0, 1, 4, 0, 0}, {0, 0, 4, 0, 0}},
 };
 
 static intptr_t least(intptr_t a, intptr_t b) { return a < b ? a : b; }
@@ -37,7 +39,8 @@ static intptr_t most(intptr_t a, intptr_t b) { return a > b ? a : b; }
 static intptr_t round_up(intptr_t a, intptr_t unit) { return (a + unit - 1) / unit * unit; }
 static intptr_t reduced(intptr_t size, int bits) { return (size + (1 << bits) - 1) >> bits; }
 
-static bool is_colour(edgepack_format format) { return format == EDGEPACK_RGB || format == EDGEPACK_BGR; }
+static bool has_chroma(edgepack_format format) { return SAMPLINGS[format][2].narrower; }
+static bool is_colour(edgepack_format format) { return format != EDGEPACK_GRAY && !has_chroma(format); }
 static int count_planes(edgepack_format format) { return SAMPLINGS[format][2].plane + 1; }
 
 /* The last channel in a plane is the one whose samples reach furthest. */
@@ -54,7 +57,7 @@ static size_t plane_bytes(const edgepack_frame *frame, int plane) {
 }
 
 const char *ep_frame_complete(edgepack_frame *frame) {
-    if ((unsigned)frame->format > EDGEPACK_YUYV) return "its format is unknown";
+    if ((unsigned)frame->format > EDGEPACK_BGRX) return "its format is unknown";
     if ((unsigned)frame->colours > EDGEPACK_BT709_FULL) return "its colours are unknown";
     if (least(frame->width, frame->height) < 1 || most(frame->width, frame->height) > EDGEPACK_MAX_SIDE)
         return "a frame's width and height are each 1 to " TEXT(EDGEPACK_MAX_SIDE) " pixels";
@@ -71,6 +74,14 @@ size_t ep_frame_bytes(const edgepack_frame *frame) {
     size_t bytes = 0;
     for (int plane = 0; plane < count_planes(frame->format); plane++) bytes += plane_bytes(frame, plane);
     return bytes;
+}
+
+edgepack_frame ep_frame_in(const edgepack_frame *stored, const uint8_t *data, int32_t height) {
+    edgepack_frame frame = *stored;
+    for (int plane = 0; plane < count_planes(frame.format); data += plane_bytes(stored, plane++))
+        frame.planes[plane] = data;
+    if (height) frame.height = height;
+    return frame;
 }
 
 static void fit(ep_plan *plan, const ep_picture *picture) {
@@ -169,7 +180,7 @@ static bool plan_channel(ep_plan *plan, const ep_picture *picture, int index) {
 static bool plan_size(ep_plan *plan, const ep_picture *picture, int threads) {
     fit(plan, picture);
     bool luma_alone = plan->format == EDGEPACK_GRAY || (picture->channels == 1 && !is_colour(plan->format));
-    plan->is_fine = plan->format >= EDGEPACK_YUV420 || (is_colour(plan->format) && picture->channels == 1);
+    plan->is_fine = has_chroma(plan->format) || (is_colour(plan->format) && picture->channels == 1);
     plan->place.channels = luma_alone ? 1 : 3;
     plan->place.mixes = plan->is_fine || plan->place.channels != picture->channels;
     for (int index = 0; index < plan->place.channels; index++)
@@ -194,7 +205,7 @@ static bool plan_size(ep_plan *plan, const ep_picture *picture, int threads) {
 
 /* From the frame's channels to the model's. */
 static void plan_colours(ep_plan *plan, const ep_picture *picture, edgepack_colours colours) {
-    bool is_yuv = plan->format >= EDGEPACK_YUV420, is_limited = is_yuv && colours <= EDGEPACK_BT709;
+    bool is_yuv = has_chroma(plan->format), is_limited = is_yuv && colours <= EDGEPACK_BT709;
     bool is_709 = is_yuv && (colours == EDGEPACK_BT709 || colours == EDGEPACK_BT709_FULL);
     double red = is_709 ? 0.2126 : 0.299, blue = is_709 ? 0.0722 : 0.114, green = 1 - red - blue;
     double y = is_limited ? 255. / 219 : 1, chroma = is_limited ? 255. / 224 : 1;

@@ -56,6 +56,9 @@ const char *ep_frame_complete(edgepack_frame *frame);
 /* Of a complete frame whose planes follow one another. */
 size_t ep_frame_bytes(const edgepack_frame *frame);
 
+/* The frame that lies in `data`. Unless `height` is 0, the stored rows beyond it are padding. */
+edgepack_frame ep_frame_in(const edgepack_frame *stored, const uint8_t *data, int32_t height);
+
 /* Points a plan, which starts as zeros, at a complete frame. Only a new size or format allocates. */
 bool ep_plan_frame(ep_plan *plan, const ep_picture *picture, const edgepack_frame *frame, int threads);
 void ep_plan_free(ep_plan *plan);

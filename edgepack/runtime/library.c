@@ -4,6 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "cpus.h"
 #include "edgepack.h"
 #include "vision.h"
 
@@ -16,13 +17,24 @@ struct edgepack_model {
     const char *frame_error;
 };
 
-/* A child of fork() has none of its parent's workers, and their lock may be held for ever. */
+/* A child of fork() has none of its parent's workers, and another thread may have been planning a frame. */
 static ep_engine *engine_of(edgepack_model *model) {
-    if (model->engine->pool && model->process != getpid()) model->engine->pool = NULL;
+    pid_t process = getpid();
+    if (model->process != process) {
+        model->process = process;
+        model->engine->pool = NULL;
+        model->vision = NULL;
+    }
     return model->engine;
 }
 
+const char *edgepack_cpu_error(void) { return ep_cpu_misfit(&ep_the_model); }
+
 edgepack_model *edgepack_load(int threads) {
+    if (ep_cpu_misfit(&ep_the_model)) {
+        errno = ENOEXEC;
+        return NULL;
+    }
     edgepack_model *model = malloc(sizeof *model);
     if (!model) return NULL;
     *model = (edgepack_model){.engine = ep_engine_create(&ep_the_model, threads, false), .process = getpid()};
@@ -35,8 +47,9 @@ edgepack_model *edgepack_load(int threads) {
 
 void edgepack_free(edgepack_model *model) {
     if (!model) return;
+    ep_engine *engine = engine_of(model);
     ep_vision_free(model->vision);
-    ep_engine_free(engine_of(model));
+    ep_engine_free(engine);
     free(model);
 }
 
@@ -116,7 +129,6 @@ const edgepack_answer *edgepack_run_frame(edgepack_model *model, const edgepack_
     if (!model->vision || !ep_vision_aim(model->vision, &frame, limits))
         return refuse(model, ENOMEM, "there is too little memory");
     model->frame_error = NULL;
-    model->vision->engine.pool = network->pool;
     run_here(&model->vision->engine);
     return &model->vision->answers.answer;
 }

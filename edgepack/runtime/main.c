@@ -6,14 +6,23 @@
 #include <unistd.h>
 
 #include "clock.h"
+#include "cpus.h"
 #include "json.h"
 #include "marks.h"
 #include "npy.h"
 #include "stream.h"
 
+/* Raspberry Pi OS judges the load over 100 ms, and the first such period may have begun before the work. */
+#define WARM_UP_MS 300
+#define PACED_WARM_UP_MS 1000 /* the load depends on the clock, so the two take some periods to settle */
+#define CLOCK_EVERY_MS 50
+
 typedef struct {
     int64_t inferences;
     double cold_ms, *samples_ms, *kernel_ms;
+    double warmup_ms, due_ms; /* when the next inference may begin, under --fps */
+    double *clocks_mhz, clocked_ms;
+    size_t clock_count;
 } timings;
 
 static void count_inference(timings *times, double elapsed_ms) {
@@ -67,6 +76,37 @@ static int by_value(const void *a, const void *b) {
     return (x > y) - (x < y);
 }
 
+static double median(double *values, size_t count) {
+    qsort(values, count, sizeof *values, by_value);
+    return (values[(count - 1) / 2] + values[count / 2]) / 2;
+}
+
+/* Just after a timed inference, when the clock is still the one that it had. */
+static void note_clock(timings *times) {
+    if (times->clock_count && ep_now_ms() - times->clocked_ms < CLOCK_EVERY_MS) return;
+    times->clocks_mhz[times->clock_count++] = ep_clock_mhz();
+    times->clocked_ms = ep_now_ms();
+}
+
+static void await_turn(timings *times, int fps) {
+    if (!fps) return;
+    double now_ms = ep_now_ms();
+    if (times->due_ms > now_ms) usleep((useconds_t)((times->due_ms - now_ms) * 1e3));
+    times->due_ms = (times->due_ms > now_ms ? times->due_ms : now_ms) + 1e3 / fps;
+}
+
+static void warm_up(ep_engine *engine, const ep_options *options, timings *times) {
+    double least_ms = !ep_clock_follows_load(&engine->cpus) ? 0
+                      : options->fps                        ? PACED_WARM_UP_MS
+                                                            : WARM_UP_MS;
+    double start = ep_now_ms();
+    for (int run = 0; run < options->warmup || times->warmup_ms < least_ms; run++) {
+        await_turn(times, options->fps);
+        infer(engine, times);
+        times->warmup_ms = ep_now_ms() - start;
+    }
+}
+
 /* Apart from the samples, since reading the clock after every call slows an inference down. */
 static void time_calls(ep_engine *engine, timings *times, size_t runs) {
     size_t calls = engine->model->call_count;
@@ -80,20 +120,22 @@ static void time_calls(ep_engine *engine, timings *times, size_t runs) {
             before = after;
         }
         count_inference(times, before - start);
+        note_clock(times);
     }
     times->kernel_ms = ep_allocate(calls, sizeof *times->kernel_ms);
-    for (size_t i = 0; i < calls; i++) {
-        double *row = taken + i * runs;
-        qsort(row, runs, sizeof *row, by_value);
-        times->kernel_ms[i] = (row[(runs - 1) / 2] + row[runs / 2]) / 2;
-    }
+    for (size_t i = 0; i < calls; i++) times->kernel_ms[i] = median(taken + i * runs, runs);
     free(taken);
 }
 
 static void benchmark(ep_engine *engine, const ep_options *options, timings *times) {
     times->samples_ms = ep_allocate(options->runs, sizeof *times->samples_ms);
-    for (int run = 0; run < options->warmup && !options->marks; run++) infer(engine, times);
-    for (int run = 0; run < options->runs; run++) times->samples_ms[run] = infer(engine, times);
+    times->clocks_mhz = ep_allocate(options->runs + options->profile, sizeof *times->clocks_mhz);
+    if (options->warmup && !options->marks) warm_up(engine, options, times);
+    for (int run = 0; run < options->runs; run++) {
+        await_turn(times, options->fps);
+        times->samples_ms[run] = infer(engine, times);
+        note_clock(times);
+    }
     if (options->marks)
         infer_marked(engine, options, times);
     else if (options->profile > 0)
@@ -121,11 +163,12 @@ static void print_times(const char *key, const double *values, int count) {
     printf("]");
 }
 
-static void print_report(const ep_engine *engine, const timings *times, int runs, const char *answer) {
+static void print_report(const ep_engine *engine, timings *times, int runs, const char *answer) {
     printf("{\"version\": 1, \"threads\": %d, \"cpus\": [", engine->threads);
     for (int cpu = 0, listed = 0; cpu < CPU_SETSIZE; cpu++)
         if (CPU_ISSET(cpu, &engine->cpus)) printf("%s%d", listed++ ? ", " : "", cpu);
-    printf("], \"cold_ms\": %.6f", times->cold_ms);
+    printf("], \"cold_ms\": %.6f, \"warmup_ms\": %.3f", times->cold_ms, times->warmup_ms);
+    if (times->clock_count) printf(", \"clock_mhz\": %.0f", median(times->clocks_mhz, times->clock_count));
     print_times("samples_ms", times->samples_ms, runs);
     print_times("kernel_ms", times->kernel_ms, times->kernel_ms ? engine->model->call_count : 0);
     printf(", \"peak_memory_bytes\": ");
@@ -192,6 +235,8 @@ static ep_output **open_outputs(const ep_model *model, const ep_options *options
 int main(int argc, char **argv) {
     const ep_model *model = &ep_the_model;
     ep_options options = ep_parse_options(argc, argv, model);
+    const char *misfit = ep_cpu_misfit(model);
+    if (misfit) ep_fail(EP_FAILED, "%s", misfit);
     ep_guard_outputs(options.deadline_s);
     if (options.streams) ep_stream(start_vision(start_engine(model, &options)), &options);
 
@@ -206,13 +251,13 @@ int main(int argc, char **argv) {
     ep_vision *vision = frame.width ? start_vision(network) : NULL;
     ep_engine *engine = vision ? &vision->engine : network;
     void *pixels = vision ? ep_allocate(ep_frame_bytes(&frame), 1) : NULL;
-    frame.planes[0] = pixels;
     char *answer = NULL;
     timings times = {0};
     for (int64_t batch = 0; batch < batches; batch++) {
         if (vision) {
             ep_npy_read(&inputs[0], pixels, ep_frame_bytes(&frame));
-            if (!ep_vision_aim(vision, &frame, options.limits)) ep_out_of_memory();
+            edgepack_frame shown = ep_frame_in(&frame, pixels, options.height);
+            if (!ep_vision_aim(vision, &shown, options.limits)) ep_out_of_memory();
         }
         for (int i = 0; i < model->input_count && !vision; i++) {
             const ep_tensor *tensor = &model->inputs[i];
@@ -239,6 +284,7 @@ int main(int argc, char **argv) {
     free(pixels);
     free(times.samples_ms);
     free(times.kernel_ms);
+    free(times.clocks_mhz);
     free(inputs);
     free(outputs);
     free(options.inputs);

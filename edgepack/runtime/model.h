@@ -87,6 +87,14 @@ typedef struct {
     int32_t label_count;
 } ep_head;
 
+/* What the kernels may use beyond the runtime's own instructions: a bit in one of the CPU's words of
+ * features. */
+typedef struct {
+    enum { EP_HWCAP, EP_HWCAP2, EP_LEAF1_ECX, EP_LEAF7_EBX, EP_LEAF7_ECX, EP_EXTENDED_ECX, EP_XCR0 } word;
+    int32_t bit;
+    const char *misfit; /* what to say if it is not set */
+} ep_feature;
+
 /* Kernels expect the arena, the zeros and each scratch to be aligned to 64 bytes. */
 typedef struct {
     const ep_call *calls;
@@ -101,6 +109,8 @@ typedef struct {
     size_t weight_bytes, arena_bytes, zeros_bytes, thread_scratch_bytes, shared_scratch_bytes;
     /* The board's cluster: its CPU part id (0 for any) and how many threads to use by default. */
     int32_t cpu_part, threads;
+    const ep_feature *features;
+    int32_t feature_count;
     const ep_picture *picture;
     const char *no_picture; /* why there is none, and what to do */
     ep_head head;

@@ -157,10 +157,13 @@ static void take_pixels(ep_npy *input, const header *h) {
     const int64_t *sides = h->shape + (h->rank == 4);
     int64_t channels = h->rank == 2 ? 1 : h->rank == 3 || h->rank == 4 ? sides[2] : 0;
     input->batches = h->rank == 4 ? h->shape[0] : 1;
-    if ((channels != 1 && channels != 3) || input->batches < 1 || input->batches > MAX_DIMENSION)
-        ep_fail(EP_FAILED, "%s has bytes of shape %s; pixels are (H, W, 3) for RGB or (H, W) for grey",
+    if ((channels != 1 && channels != 3 && channels != 4) || input->batches < 1 ||
+        input->batches > MAX_DIMENSION)
+        ep_fail(EP_FAILED,
+                "%s has bytes of shape %s; pixels are (H, W, 3) or (H, W, 4) for RGB, or (H, W) for grey",
                 input->path, found);
-    input->frame = (edgepack_frame){.format = channels == 3 ? EDGEPACK_RGB : EDGEPACK_GRAY,
+    static const edgepack_format formats[] = {[1] = EDGEPACK_GRAY, [3] = EDGEPACK_RGB, [4] = EDGEPACK_RGBX};
+    input->frame = (edgepack_frame){.format = formats[channels],
                                     .height = sides[0] > MAX_DIMENSION ? 0 : (int32_t)sides[0],
                                     .width = sides[1] > MAX_DIMENSION ? 0 : (int32_t)sides[1]};
     const char *fault = ep_frame_complete(&input->frame);

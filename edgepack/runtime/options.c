@@ -14,8 +14,11 @@
 #define MAX_RUNS 1000000
 #define MAX_DEADLINE_S 100000000
 #define MAX_TOP 100000
+#define MAX_FPS 1000
+#define FORMAT_NAMES "rgb, bgr, rgbx, bgrx, gray, yuv420, nv12, nv21 or yuyv"
 
-static const char *const FORMATS[] = {"rgb", "bgr", "gray", "yuv420", "nv12", "nv21", "yuyv", NULL};
+static const char *const FORMATS[] = {"rgb",  "bgr",  "gray", "yuv420", "nv12",
+                                      "nv21", "yuyv", "rgbx", "bgrx",   NULL};
 static const char *const COLOURS[] = {"bt601", "bt709", "bt601-full", "bt709-full", NULL};
 
 static void print_tensors(const char *kind, const ep_tensor *tensors, int count) {
@@ -34,7 +37,9 @@ static _Noreturn void help(const char *name, const ep_model *model) {
            "  --input FILE    once for each input; k times the first dimension runs the model k times\n"
            "  --output FILE   once for each output\n"
            "  --runs N        timed inferences (default 1)\n"
-           "  --warmup N      untimed inferences before them (default 1 with --runs, else 0)\n"
+           "  --warmup N      untimed inferences before them (default 1 with --runs, else 0); any\n"
+           "                  go on until a governor that follows the load has raised the clock\n"
+           "  --fps N         begin N inferences a second, and rest between them, as with a camera\n"
            "  --threads N     default %d, or fewer if there are fewer CPUs\n"
            "  --profile N     further inferences, which time each kernel call (default 0)\n"
            "  --deadline S    give up after S seconds, with status %d\n"
@@ -44,12 +49,13 @@ static _Noreturn void help(const char *name, const ep_model *model) {
            name, name, (int)model->threads, EP_PAST_DEADLINE);
     edgepack_limits limits = ep_default_limits(model);
     if (model->picture)
-        printf("An input may also be pixels: uint8 RGB of shape (H, W, 3), or grey of shape (H, W).\n\n"
-               "  --frames F:WxH  raw rgb, bgr, gray, yuv420, nv12, nv21 or yuyv frames, up to %d a side:\n"
+        printf("An input may also be pixels: uint8 RGB of shape (H, W, 3 or 4), or grey of (H, W).\n\n"
+               "  --frames F:WxH  raw " FORMAT_NAMES ", up to %d a side:\n"
                "                  from standard input, or else the bytes of the array that --input names\n"
                "  --stride N      bytes from row to row of the first plane, if rows are padded\n"
-               "  --colours NAME  of YUV: bt601 (default), bt709, bt601-full or bt709-full\n"
-               "  --drop          skip to the newest frame when frames come faster than answers\n"
+               "  --plane-height N  rows of the first plane, if planes are padded\n"
+               "  --colours NAME  of YUV: bt601 (default), bt709, bt601-full (rpicam-vid's) or bt709-full\n"
+               "  --drop          skip to the newest frame when frames come faster than answers are read\n"
                "  --top N         the most classes or boxes (default %d)\n"
                "  --min-score X   the least score of one (default %g)\n"
                "  --overlap X     the intersection over union past which a box hides another (default %g)\n"
@@ -109,15 +115,20 @@ static void describe_frames(edgepack_frame *frame) {
     frame->height = side(&cursor, 'x');
     if (format < 0 || frame->width < 0 || frame->height < 0 || *cursor)
         ep_fail(EP_BAD_USAGE,
-                "--frames takes a format and a size, such as yuv420:640x480, not '%s'; the formats are rgb, "
-                "bgr, gray, yuv420, nv12, nv21 and yuyv",
+                "--frames takes a format and a size, such as yuv420:640x480, not '%s'; the format "
+                "is " FORMAT_NAMES,
                 optarg);
 }
 
-static void check_frames(ep_options *options, const ep_model *model) {
+static void check_frames(ep_options *options, const ep_model *model, int plane_height) {
     if (!model->picture) ep_fail(EP_BAD_USAGE, "this program takes no frames: %s", model->no_picture);
     const char *fault = ep_frame_complete(&options->frame);
     if (fault) ep_fail(EP_BAD_USAGE, "cannot take these frames: %s; correct --frames or --stride", fault);
+    options->height = options->frame.height;
+    if (plane_height && plane_height < options->height)
+        ep_fail(EP_BAD_USAGE, "--plane-height is %d, and the frames have %d rows; give at least as many",
+                plane_height, (int)options->height);
+    if (plane_height) options->frame.height = plane_height;
 }
 
 void ep_check_count(const char *kind, int given, int wanted) {
@@ -137,18 +148,19 @@ ep_options ep_parse_options(int argc, char **argv, const ep_model *model) {
         {"colours", required_argument, NULL, 'C'}, {"drop", no_argument, NULL, 'D'},
         {"top", required_argument, NULL, 'K'},     {"min-score", required_argument, NULL, 'M'},
         {"overlap", required_argument, NULL, 'O'}, {"raw", no_argument, NULL, 'R'},
+        {"fps", required_argument, NULL, 'f'},     {"plane-height", required_argument, NULL, 'H'},
         {"help", no_argument, NULL, 'h'},          {NULL, 0, NULL, 0}};
     ep_options options = {.inputs = ep_allocate(argc, sizeof(char *)),
                           .outputs = ep_allocate(argc, sizeof(char *)),
                           .runs = -1,
                           .warmup = -1,
                           .limits = ep_default_limits(model)};
-    int inputs = 0;
+    int inputs = 0, plane_height = 0;
     bool has_frames = false;
     const char *for_files = NULL, *for_frames = NULL;
     for (int code, at = optind; (code = getopt_long(argc, argv, "+:h", known, NULL)) != -1; at = optind) {
-        if (strchr("oTrwpmI", code)) for_files = argv[at];
-        if (strchr("SCD", code)) for_frames = argv[at];
+        if (strchr("oTrwpmIf", code)) for_files = argv[at];
+        if (strchr("SHCD", code)) for_frames = argv[at];
         switch (code) {
         case 'i': options.inputs[inputs++] = optarg; break;
         case 'o': options.outputs[options.output_count++] = optarg; break;
@@ -158,10 +170,12 @@ ep_options ep_parse_options(int argc, char **argv, const ep_model *model) {
         case 'p': options.profile = number("--profile", 0, MAX_RUNS); break;
         case 't': options.threads = number("--threads", 1, EP_MAX_THREADS); break;
         case 'd': options.deadline_s = number("--deadline", 1, MAX_DEADLINE_S); break;
+        case 'f': options.fps = number("--fps", 1, MAX_FPS); break;
         case 'm': options.marks = true; break;
         case 'I': options.in_turn = true; break;
         case 'F': has_frames = true, describe_frames(&options.frame); break;
         case 'S': options.frame.strides[0] = number("--stride", 1, EDGEPACK_MAX_STRIDE); break;
+        case 'H': plane_height = number("--plane-height", 1, EDGEPACK_MAX_SIDE); break;
         case 'C': options.frame.colours = colours(); break;
         case 'D': options.drop = true; break;
         case 'K': options.limits.top = number("--top", 1, MAX_TOP); break;
@@ -175,7 +189,7 @@ ep_options ep_parse_options(int argc, char **argv, const ep_model *model) {
     }
     if (optind < argc) ep_fail(EP_BAD_USAGE, "unexpected argument '%s'; see --help", argv[optind]);
     if (has_frames)
-        check_frames(&options, model);
+        check_frames(&options, model, plane_height);
     else if (for_frames)
         ep_fail(EP_BAD_USAGE, "%s needs --frames; see --help", for_frames);
     if ((options.streams = has_frames && inputs == 0)) {

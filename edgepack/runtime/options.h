@@ -9,10 +9,11 @@
 typedef struct {
     const char **inputs, **outputs; /* one for each of the model's; the caller frees the arrays */
     const char *trace;
-    int runs, warmup, profile, threads, deadline_s;
+    int runs, warmup, profile, threads, deadline_s, fps;
     int output_count; /* 0 if none are to be saved, which only pixels allow */
     bool marks, in_turn;
-    edgepack_frame frame; /* of --frames, complete; else its width is 0 */
+    edgepack_frame frame; /* of --frames, complete and with its planes' padding; else its width is 0 */
+    int32_t height;       /* of the picture in it */
     edgepack_limits limits;
     bool streams, drop, raw;
 } ep_options;

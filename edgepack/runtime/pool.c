@@ -1,13 +1,15 @@
 /* Each thread is dealt one contiguous range of a stage's tasks, the same one stage after stage, so that its
  * data tends to stay in its own cache. It works from the front of that range, then takes from the back of the
- * others. A stage ends when its tasks are done, not when every thread has turned up, so a worker that is
- * asleep or has lost its CPU delays nothing.
+ * others. A stage ends when its tasks are done, not when every thread has turned up, and whichever thread
+ * ends it deals the next. So a thread that is asleep or has lost its CPU delays nothing, unless it holds
+ * tasks.
  *
  * A range is one atomic word. A thread reads the stage only after it has claimed tasks, and the stage cannot
  * end before they are reported. So a claim is valid even if the word was dealt anew since it was loaded. */
 #include "pool.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -18,25 +20,33 @@
 #include "marks.h"
 
 #define CACHE_LINE 64
-#define SPINS 2000             /* looks at a word before a thread starts to yield its CPU */
-#define SLEEP_AFTER_NS 2000000 /* of yielding, before a worker sleeps */
-#define STACK_BYTES (4 << 20)  /* musl's default of 128 KiB is too little for a kernel's local buffers */
+#define STACK_BYTES (4 << 20) /* musl's default of 128 KiB is too little for a kernel's local buffers */
+#define LOOKS 64              /* at a word, between two at the clock */
+#define SPIN_NS 50000         /* of waiting, before a thread starts to yield its CPU */
+#define SLEEP_NS 2000000      /* of waiting, before it sleeps */
+#define OFFER_NS 250000       /* of work, after which it yields anyway */
+#define SLICE_NS 3000000      /* about what a yield costs when another program takes the CPU */
+#define FUTEX_SLEEP 128       /* FUTEX_WAIT_PRIVATE */
+#define FUTEX_ROUSE 129       /* FUTEX_WAKE_PRIVATE */
 
 typedef struct {
     _Alignas(CACHE_LINE) _Atomic uint64_t range; /* end << 32 | begin */
+    _Alignas(CACHE_LINE) int64_t offer_ns;       /* when it next yields */
     ep_pool *pool;
     pthread_t thread;
 } member;
 
 struct ep_pool {
     _Alignas(CACHE_LINE) ep_stage stage;
+    /* The call that it is of, and the last. Only the thread that deals touches these. */
+    const ep_call *call, *last;
+    const ep_stage *addresses;
     _Alignas(CACHE_LINE) _Atomic int32_t unfinished;
     _Alignas(CACHE_LINE) int threads;
-    int started, spins;
+    int started, spin_ns;
     const cpu_set_t *cpus;
-    atomic_bool sleepers, stopping;
-    pthread_mutex_t lock;
-    pthread_cond_t alarm;
+    atomic_bool running, stopping;
+    _Atomic uint32_t alarm; /* odd while a thread may be asleep on it */
     member members[];
 };
 
@@ -83,57 +93,13 @@ static int32_t drain(ep_pool *pool, int self, int owner) {
     }
 }
 
-static void take_part(ep_pool *pool, int self) {
-    int32_t done = 0;
-    for (int owner = self; owner < pool->threads; owner++) done += drain(pool, self, owner);
-    for (int owner = 0; owner < self; owner++) done += drain(pool, self, owner);
-    if (done) atomic_fetch_sub_explicit(&pool->unfinished, done, memory_order_release);
-}
-
-static int64_t now_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
-
-/* Spins, then yields, then sleeps. False when the pool stops. */
-static bool await_tasks(ep_pool *pool, member *self) {
-    for (;;) {
-        for (int spin = pool->spins; spin > 0; spin--) {
-            if (has_tasks(self)) return true;
-            relax();
-        }
-        for (int64_t since = now_ns(); now_ns() - since < SLEEP_AFTER_NS; sched_yield()) {
-            if (has_tasks(self)) return true;
-            if (pool->stopping) return false;
-        }
-        /* A stage dealt just now may miss this sleeper. The others then do its share; the next one wakes it.
-         */
-        pthread_mutex_lock(&pool->lock);
-        pool->sleepers = true;
-        if (!pool->stopping && !has_tasks(self)) pthread_cond_wait(&pool->alarm, &pool->lock);
-        pthread_mutex_unlock(&pool->lock);
-    }
-}
-
 static void wake_all(ep_pool *pool) {
-    pthread_mutex_lock(&pool->lock);
-    pool->sleepers = false;
-    pthread_mutex_unlock(&pool->lock);
-    pthread_cond_broadcast(&pool->alarm);
+    uint32_t alarm = pool->alarm;
+    if (alarm % 2 && atomic_compare_exchange_strong(&pool->alarm, &alarm, alarm + 1))
+        syscall(SYS_futex, &pool->alarm, FUTEX_ROUSE, INT_MAX, NULL);
 }
 
-static void *work(void *argument) {
-    member *self = argument;
-    ep_pool *pool = self->pool;
-    if (pool->cpus) sched_setaffinity(0, sizeof *pool->cpus, pool->cpus);
-    ep_flush_denormals();
-    while (await_tasks(pool, self)) take_part(pool, (int)(self - pool->members));
-    return NULL;
-}
-
-void ep_pool_run(ep_pool *pool, const ep_stage *stage, int32_t tasks) {
-    pool->stage = *stage;
+static void deal(ep_pool *pool, int32_t tasks) {
     atomic_store_explicit(&pool->unfinished, tasks, memory_order_relaxed);
     uint32_t share = (uint32_t)tasks / pool->threads, extra = (uint32_t)tasks % pool->threads, end = tasks;
     for (int i = pool->threads - 1; i >= 0; i--) {
@@ -142,23 +108,118 @@ void ep_pool_run(ep_pool *pool, const ep_stage *stage, int32_t tasks) {
             atomic_store_explicit(&pool->members[i].range, pack(begin, end), memory_order_release);
         end = begin;
     }
-    if (ep_pool_in_turn) {
+}
+
+static void begin_call(ep_pool *pool) {
+    pool->stage = *pool->addresses;
+    pool->stage.round = 0;
+    pool->stage.stage = -1;
+}
+
+/* Deals the next stage that has several tasks, and does those of one on the way. False if there is none. */
+static bool advance(ep_pool *pool, int self) {
+    for (ep_stage *s = &pool->stage;;) {
+        const ep_call *call = pool->call;
+        if (++s->stage >= call->stage_count) s->stage = 0, s->round++;
+        if (s->round >= call->rounds || call->stage_count == 0) {
+            if (call == pool->last) return false;
+            pool->call++, pool->addresses++;
+            begin_call(pool);
+            continue;
+        }
+        int32_t tasks = call->tasks[s->stage];
+        if (tasks > 1) {
+            deal(pool, tasks);
+            return true;
+        }
+        if (tasks == 1) s->kernel(s->args, s->scratch + self * s->scratch_stride, s->round, s->stage, 0, 1);
+    }
+}
+
+/* True if this thread has ended the stage. */
+static bool take_part(ep_pool *pool, int self) {
+    int32_t done = 0;
+    for (int owner = self; owner < pool->threads; owner++) done += drain(pool, self, owner);
+    for (int owner = 0; owner < self; owner++) done += drain(pool, self, owner);
+    return done && atomic_fetch_sub_explicit(&pool->unfinished, done, memory_order_acq_rel) == done;
+}
+
+static int64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+/* Lets another program have this CPU now, while the thread holds no task, lest Linux take it in the middle of
+ * one and so stall all the others. If none wants it, this costs a microsecond. */
+static void yield_cpu(member *m) {
+    sched_yield();
+    m->offer_ns = now_ns() + OFFER_NS;
+}
+
+static inline bool is_over(ep_pool *pool, int self) { return self == 0 ? !pool->running : pool->stopping; }
+
+/* Spins, then yields, then sleeps. False when the caller's run has ended, or a worker's pool stops. */
+static bool await_tasks(ep_pool *pool, int self) {
+    member *m = &pool->members[self];
+    for (int64_t since = now_ns(), now = since; !is_over(pool, self); now = now_ns()) {
+        if (now - since >= pool->spin_ns || now > m->offer_ns) yield_cpu(m);
+        for (int look = 0; look < LOOKS && !is_over(pool, self); look++) {
+            if (has_tasks(m)) return true;
+            relax();
+        }
+        if (now - since < SLEEP_NS) continue;
+        /* A stage dealt just now may miss this sleeper. The others then do its share; the next wakes it. */
+        uint32_t alarm = atomic_fetch_or(&pool->alarm, 1) | 1;
+        if (!is_over(pool, self) && !has_tasks(m)) syscall(SYS_futex, &pool->alarm, FUTEX_SLEEP, alarm, NULL);
+        since = now_ns();
+    }
+    return false;
+}
+
+static void serve(ep_pool *pool, int self, bool deals) {
+    for (;; deals = take_part(pool, self)) {
+        if (!deals) {
+            if (!await_tasks(pool, self)) return;
+        } else if (advance(pool, self)) {
+            wake_all(pool);
+            if (now_ns() > pool->members[self].offer_ns) yield_cpu(&pool->members[self]);
+        } else {
+            pool->running = false;
+            if (self == 0) return;
+            wake_all(pool);
+        }
+    }
+}
+
+static void *work(void *argument) {
+    member *self = argument;
+    ep_pool *pool = self->pool;
+    if (pool->cpus) sched_setaffinity(0, sizeof *pool->cpus, pool->cpus);
+    ep_flush_denormals();
+    serve(pool, (int)(self - pool->members), false);
+    return NULL;
+}
+
+void ep_pool_run(ep_pool *pool, const ep_call *calls, const ep_stage *addresses, int32_t count) {
+    if (count == 0) return;
+    pool->call = calls;
+    pool->last = calls + count - 1;
+    pool->addresses = addresses;
+    begin_call(pool);
+    if (!ep_pool_in_turn) {
+        /* The run cannot return without this thread, so a short one is better off if it keeps its CPU. */
+        pool->members[0].offer_ns = now_ns() + SLICE_NS;
+        pool->running = true;
+        serve(pool, 0, true);
+        return;
+    }
+    while (advance(pool, 0)) {
         for (int i = 0; i < pool->threads; i++) {
             ep_mark(EP_MARK_SHARE(i));
             drain(pool, i, i);
         }
         ep_mark(EP_MARK_JOIN);
-        return;
-    }
-    if (atomic_load_explicit(&pool->sleepers, memory_order_relaxed)) wake_all(pool);
-    take_part(pool, 0);
-    for (int spin = pool->spins; atomic_load_explicit(&pool->unfinished, memory_order_acquire) != 0;) {
-        if (spin > 0) {
-            spin--;
-            relax();
-        } else {
-            sched_yield();
-        }
     }
 }
 
@@ -170,9 +231,7 @@ ep_pool *ep_pool_start(int threads, const cpu_set_t *cpus, bool crowded) {
     pool->threads = threads;
     pool->cpus = cpus;
     pool->started = 1;
-    pool->spins = crowded ? 0 : SPINS;
-    pthread_mutex_init(&pool->lock, NULL);
-    pthread_cond_init(&pool->alarm, NULL);
+    pool->spin_ns = crowded ? 0 : SPIN_NS;
 
     /* Workers inherit a full signal mask, so that an application's handlers run on its own threads. */
     sigset_t blocked, previous;
@@ -203,7 +262,5 @@ void ep_pool_stop(ep_pool *pool) {
     pool->stopping = true;
     wake_all(pool);
     for (int i = 1; i < pool->started; i++) pthread_join(pool->members[i].thread, NULL);
-    pthread_cond_destroy(&pool->alarm);
-    pthread_mutex_destroy(&pool->lock);
     free(pool);
 }

@@ -28,8 +28,8 @@ extern bool ep_pool_in_turn;
  * errno on failure. */
 ep_pool *ep_pool_start(int threads, const cpu_set_t *cpus, bool crowded);
 
-/* Returns when tasks [0, tasks) are done. */
-void ep_pool_run(ep_pool *pool, const ep_stage *stage, int32_t tasks);
+/* Returns when `count` calls are done, each with its own addresses. Any thread may run any of their tasks. */
+void ep_pool_run(ep_pool *pool, const ep_call *calls, const ep_stage *addresses, int32_t count);
 
 void ep_pool_stop(ep_pool *pool);
 

@@ -10,6 +10,9 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "clock.h"
@@ -17,6 +20,7 @@
 #include "json.h"
 
 #define PIPE_BYTES (1 << 20) /* the most that Linux grants anyone by default */
+#define LONGEST_NAP_NS 4000000
 
 typedef struct {
     pthread_mutex_t lock;
@@ -71,10 +75,29 @@ static void *read_ahead(void *argument) {
     return NULL;
 }
 
+/* Of the answers, in a pipe or a local socket that somebody still reads. Nothing else can tell. */
+static int unread_bytes(void) {
+    struct stat output;
+    int bytes = 0, domain = 0;
+    if (fstat(STDOUT_FILENO, &output) != 0 || poll(&(struct pollfd){.fd = STDOUT_FILENO}, 1, 0) != 0)
+        return 0;
+    if (S_ISFIFO(output.st_mode)) ioctl(STDOUT_FILENO, FIONREAD, &bytes);
+    getsockopt(STDOUT_FILENO, SOL_SOCKET, SO_DOMAIN, &domain, &(socklen_t){sizeof domain});
+    if (domain == AF_UNIX) ioctl(STDOUT_FILENO, TIOCOUTQ, &bytes);
+    return bytes;
+}
+
 /* The number of the frame that is now to be worked on, or -1 after the last. */
 static int64_t next_frame(queue *q) {
     pthread_mutex_lock(&q->lock);
     while (!q->has_waiting && !q->ended) pthread_cond_wait(&q->changed, &q->lock);
+    /* Answers that queue up go as stale as frames do, so the next waits until the last has been taken. */
+    for (long nap_ns = 50000; q->drops && !q->ended && unread_bytes() > 0;) {
+        pthread_mutex_unlock(&q->lock);
+        nanosleep(&(struct timespec){.tv_nsec = nap_ns}, NULL);
+        nap_ns = nap_ns * 2 < LONGEST_NAP_NS ? nap_ns * 2 : LONGEST_NAP_NS;
+        pthread_mutex_lock(&q->lock);
+    }
     int64_t number = q->has_waiting ? q->count - 1 : -1;
     swap(&q->waiting, &q->working);
     q->has_waiting = false;
@@ -86,9 +109,8 @@ static int64_t next_frame(queue *q) {
 void ep_stream(ep_vision *vision, const ep_options *options) {
     if (isatty(STDIN_FILENO))
         ep_fail(EP_BAD_USAGE, "--frames reads standard input, which is a terminal; pipe the frames in");
-    edgepack_frame frame = options->frame;
     static queue q = {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
-    q.bytes = ep_frame_bytes(&frame);
+    q.bytes = ep_frame_bytes(&options->frame);
     q.drops = options->drop;
     q.filling = ep_allocate(q.bytes, 1);
     q.waiting = ep_allocate(q.bytes, 1);
@@ -102,7 +124,7 @@ void ep_stream(ep_vision *vision, const ep_options *options) {
 
     for (int64_t number, last = -1; (number = next_frame(&q)) >= 0; last = number) {
         double start = ep_now_ms();
-        frame.planes[0] = q.working;
+        edgepack_frame frame = ep_frame_in(&options->frame, q.working, options->height);
         if (!ep_vision_aim(vision, &frame, options->limits)) ep_out_of_memory();
         ep_engine_run(&vision->engine);
         printf("{\"frame\": %" PRId64 ", \"dropped\": %" PRId64 ", \"ms\": %.3f, ", number, number - last - 1,
@@ -118,7 +140,7 @@ void ep_stream(ep_vision *vision, const ep_options *options) {
         ep_fail(EP_FAILED,
                 "the input ended %zu bytes into frame %" PRId64
                 ", which takes %zu; unless it was cut off, check "
-                "the format, the size and --stride",
+                "the format, the size, --stride and --plane-height",
                 q.left_over, q.count, q.bytes);
     _exit(0);
 }

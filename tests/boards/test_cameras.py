@@ -120,7 +120,7 @@ def run_example(site, name, model, stream, *options):
 @on("armv7", slow=["aarch64"])
 def test_the_detector_example(site):
     Image.fromarray(scene(0)).save("photo.png")
-    stream = b"".join(cameras.frame(scene(step), "yuyv") for step in range(3))
+    stream = b"".join(cameras.frame(scene(step), "rgb") for step in range(3))
     model = f"{EXAMPLES}/detector.py:Blobs"
     lines = run_example(site, "camera-detector.sh", model, stream, *BLOBS, "--classes=red,green,blue")
     assert lines[-1]["frame"] == 2
@@ -137,7 +137,7 @@ def test_the_classifier_example_and_its_service(site):
         image.save("photo.png")
         scores = model.module.eval()(torch.from_numpy(read_inputs(model, ["photo.png"])[0]))
         expected.append(model.preprocessing.classes[scores.argmax()])
-        frames.append(cameras.frame(np.asarray(image), "yuv420"))
+        frames.append(cameras.frame(np.asarray(image), "yuv420", "bt601-full"))
     lines = run_example(site, "camera-classifier.sh", "resnet20", b"".join(frames))
     unit = (EXAMPLES / "edgepack-camera.service").read_text()
     command = re.sub(r"rpicam-vid .* -o -", "zcat recording.gz", re.search("ExecStart=(.*)", unit)[1])

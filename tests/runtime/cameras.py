@@ -2,7 +2,8 @@
 
 import numpy as np
 
-FORMATS = ("rgb", "bgr", "gray", "yuv420", "nv12", "nv21", "yuyv")
+FORMATS = ("rgb", "bgr", "gray", "yuv420", "nv12", "nv21", "yuyv", "rgbx", "bgrx")
+YUV = FORMATS[3:7]
 COLOURS = ("bt601", "bt709", "bt601-full", "bt709-full")
 
 
@@ -35,9 +36,9 @@ def channels(pixels, name, colours="bt601"):
 
 def planes(pixels, name, colours="bt601"):
     """Each as rows of bytes. Grey is the green channel."""
-    if name in FORMATS[:3]:
-        kept = {"rgb": [0, 1, 2], "bgr": [2, 1, 0], "gray": [1]}[name]
-        return [pixels[..., kept].reshape(len(pixels), -1)]
+    if name not in YUV:
+        kept = [1] if name == "gray" else ["rgbx".index(letter) for letter in name]
+        return [np.dstack([pixels, ~pixels[..., 0]])[..., kept].reshape(len(pixels), -1)]
     y, u, v = channels(pixels, name, colours)
     if name == "yuyv":
         even = np.pad(y, [(0, 0), (0, y.shape[1] % 2)])
@@ -47,7 +48,7 @@ def planes(pixels, name, colours="bt601"):
     return [y, np.dstack([u, v] if name == "nv12" else [v, u]).reshape(len(u), -1)]
 
 
-def frame(pixels, name, colours="bt601", stride=None):
+def frame(pixels, name, colours="bt601", stride=None, plane_height=None):
     """The planes in a row. With a stride, their rows are padded as a Raspberry Pi's camera pads them."""
     parts = planes(pixels, name, colours)
     if stride:
@@ -55,5 +56,11 @@ def frame(pixels, name, colours="bt601", stride=None):
         parts = [
             np.pad(part, [(0, 0), (0, width - part.shape[1])], constant_values=201)
             for part, width in zip(parts, widths, strict=False)
+        ]
+    if plane_height:
+        heights = [plane_height, *[plane_height // 2] * 2]
+        parts = [
+            np.pad(part, [(0, height - len(part)), (0, 0)], constant_values=7)
+            for part, height in zip(parts, heights, strict=False)
         ]
     return b"".join(part.tobytes() for part in parts)

@@ -147,7 +147,7 @@ MATRIX = [
 
 @pytest.mark.parametrize(("board", "fit", "layout"), MATRIX)
 def test_every_format_and_size_gives_the_hosts_input(tmp_path, board, fit, layout):
-    rng, steps, yuv = random.Random(fit), STEPS[fit], cameras.FORMATS[3:]
+    rng, steps, yuv = random.Random(fit), STEPS[fit], cameras.YUV
     exact = [
         Case(noise(*size), name, rng.choice(cameras.COLOURS), rng.choice([0, 1, 37]))
         for size in sizes(rng, 12)
@@ -189,7 +189,7 @@ def test_4k_and_the_longest_sides(tmp_path, board):
         Case(noise(3, 8192), "yuyv"),
     ]
     for case, levels in zip(cases, levels_seen(board, tmp_path, steps, cases), strict=True):
-        expected = (on_the_host if case.name in cameras.FORMATS[:3] else stretched_yuv)(case, steps)
+        expected = (stretched_yuv if case.name in cameras.YUV else on_the_host)(case, steps)
         np.testing.assert_allclose(levels, expected, atol=0.8, err_msg=repr(case))
 
 

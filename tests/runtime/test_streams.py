@@ -4,7 +4,10 @@ import json
 import os
 import re
 import runpy
+import select
+import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -54,16 +57,29 @@ def started(folder, *options):
     return subprocess.Popen([folder / "run", "--deadline=60", *options], bufsize=0, **pipes)
 
 
-@pytest.mark.parametrize("stride", [None, 128])
+@pytest.mark.parametrize(("stride", "rows"), [(None, None), (256, None), (256, 32)])
 @pytest.mark.parametrize("name", [name for name in cameras.FORMATS if name != "gray"])
-def test_each_frame_gets_a_line(folder, name, stride):
-    stream = b"".join(cameras.frame(flat(i, 33, 19), name, "bt709", stride) for i in range(7))
+def test_each_frame_gets_a_line(folder, name, stride, rows):
+    stream = b"".join(cameras.frame(flat(i, 33, 19), name, "bt709", stride, rows) for i in range(7))
     options = [f"--frames={name}:33x19", "--colours=bt709", "--raw", *[f"--stride={stride}"] * bool(stride)]
+    options += [f"--plane-height={rows}"] * bool(rows)
     status, lines, _ = run(folder, *options, stream=stream)
     assert (status, len(lines)) == (0, 7)
     for i, line in enumerate(lines):
         assert (line["frame"], line["dropped"], line["classes"][0]["label"]) == (i, 0, COLOURS[i % 3])
         assert line["outputs"][0]["values"] == scores(i)
+
+
+@pytest.mark.parametrize(
+    "page", ["camera-classifier.sh", "edgepack-camera.service", "../docs/frames.md", "../docs/boards.md"]
+)
+def test_the_pi_camera_commands_read_what_rpicam_vid_sends(folder, page):
+    """By its source, raw YUV has JPEG's colours, and goes through stdio's buffer unless it is flushed."""
+    text = (EXAMPLES / page).read_text()
+    camera, options = re.search("rpicam-vid -t.*", text)[0], re.search(r"/run (--frames[^'\"]*)", text)[1]
+    stream = cameras.frame(flat(0, 640, 480), "yuv420", "bt601-full")
+    _, (line,), _ = run(folder, *options.split(), "--raw", stream=stream)
+    assert line["outputs"][0]["values"] == scores(0) and "--flush" in camera.split()
 
 
 def test_a_cut_frame_comes_after_the_answers_to_the_whole_ones(folder):
@@ -90,6 +106,24 @@ def test_stale_frames_are_dropped_while_nobody_reads_the_answers(folder):
     assert len(lines) < 1000 and lines[-1]["frame"] == 2999
     assert sum(1 + line["dropped"] for line in lines) == 3000
     assert all(line["outputs"][0]["values"] == scores(line["frame"]) for line in lines)
+
+
+@pytest.mark.parametrize("kind", ["pipe", "socket"])
+def test_a_slow_reader_finds_one_answer_waiting_and_then_gets_the_newest_frame(folder, kind):
+    ours, theirs = os.pipe() if kind == "pipe" else (each.detach() for each in socket.socketpair())
+    command = [folder / "run", "--deadline=60", "--frames=rgb:640x480", "--drop"]
+    with (
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=theirs) as process,
+        open(ours, "rb", 0) as lines,
+    ):
+        os.close(theirs)
+        for i in range(30):
+            process.stdin.write(flat(i, 640, 480).tobytes())
+            process.stdin.flush()
+            select.select([lines], [], [])
+        assert json.loads(lines.read(1 << 16))["frame"] == 0
+        # The program's input pipe holds a frame and a part of another.
+        assert json.loads(lines.readline())["frame"] >= 26
 
 
 def resident_bytes(process):
@@ -129,6 +163,7 @@ def test_frames_of_changing_sizes_leave_the_librarys_memory_flat(folder):
             (f"--frames={text}", "such as yuv420:640x480")
             for text in ("mjpeg:8x8", "rgb", "rgb:8", "rgb:8x-8", "rgb:8x8x")
         ),
+        ("--frames=nv12:8x8 --plane-height=6", "have 8 rows"),
         ("--frames=nv12:8x8 --colours=pal", "bt601, bt709"),
         ("--frames=rgb:8x8 --min-score=nan", "from 0 to 1"),
         ("--frames=rgb:8x8 --output=y.npy", "needs --input"),
@@ -146,8 +181,9 @@ def test_an_array_of_pixels_is_an_input(folder, tmp_path):
     status, (line,), _ = run(folder, "--input", x, "--output", y, "--profile=1")
     assert (status, line["answer"]["classes"][0]["label"]) == (0, "blue")
     assert list(np.load(y)) == [scores(2), scores(0)]
-    np.save(x, flat(1))
-    assert run(folder, "--input", x, "--top=1")[1][0]["answer"]["classes"][0]["label"] == "green"
+    for pixels in (flat(1), np.dstack([flat(1), flat(0)[..., 0]])):
+        np.save(x, pixels)
+        assert run(folder, "--input", x, "--top=1")[1][0]["answer"]["classes"][0]["label"] == "green"
     for bad, message in [
         (flat(0).T, "pixels are (H, W, 3)"),
         (flat(0, 8193, 1), "1 to 8192"),
@@ -159,6 +195,10 @@ def test_an_array_of_pixels_is_an_input(folder, tmp_path):
     np.save(x, np.frombuffer(cameras.frame(flat(1), "nv21") * 2, np.uint8))
     assert run(folder, "--frames=nv21:34x20", "--input", x, "--output", y)[0] == 0
     assert list(np.load(y)) == [scores(1)] * 2
+    np.save(x, np.frombuffer(cameras.frame(flat(2), "yuv420", plane_height=32), np.uint8))
+    assert run(folder, "--frames=yuv420:34x20", "--plane-height=32", "--input", x, "--output", y)[0] == 0
+    assert list(np.load(y)) == [scores(2)]
+    np.save(x, np.zeros(2040, np.uint8))
     assert "whole frames of 1080 bytes" in run(folder, "--frames=nv21:36x20", "--input", x)[2]
     np.save(x, np.zeros((1, 3, 8, 8), np.float32))
     assert "--output was given 0 times" in run(folder, "--input", x)[2]
@@ -192,7 +232,7 @@ def test_the_wrapper_takes_pictures_whose_format_is_known(folder):
         wide = np.hstack([flat(1), flat(0)])
         for view in (wide[:, 34:], wide[::-1, 34::2], flat(2)[..., ::-1], np.asfortranarray(flat(0))):
             assert model(view, format="rgb")[0] == scores(0)
-        for name in cameras.FORMATS[3:]:
+        for name in cameras.YUV:
             data = np.frombuffer(cameras.frame(flat(1), name, "bt601-full"), np.uint8)
             pixels = data.reshape((20, 34, 2) if name == "yuyv" else (30, 34))
             assert model(pixels, format=name, colours="bt601-full")[0] == scores(1)
@@ -208,6 +248,49 @@ def test_the_wrapper_takes_pictures_whose_format_is_known(folder):
         ]:
             with pytest.raises(ValueError, match=message):
                 model.answer(*arguments, **keywords)
+
+
+@pytest.mark.parametrize("name", [*cameras.YUV, "rgbx", "bgrx"])
+def test_the_wrapper_takes_picamera2s_arrays_with_their_padding(folder, name):
+    depth = {"yuyv": 2, "rgbx": 4, "bgrx": 4}.get(name, 1)
+    with runpy.run_path(str(folder / "edgepack_model.py"))["Model"]() as model:
+        for rows, sides in ((20, {"width": 34}), (32, {"width": 34, "height": 20})):
+            data = cameras.frame(flat(0), name, stride=64 * depth, plane_height=rows)
+            pixels = np.frombuffer(data, np.uint8).reshape(-1, 64, depth).squeeze()
+            assert model(pixels, format=name, **sides)[0] == scores(0)
+            assert model.answer(pixels, name, **sides)["classes"][0]["label"] == "red"
+        with pytest.raises(ValueError, match="width is 65, and the array has room for 64"):
+            model(pixels, format=name, width=65)
+        if name == "yuv420":
+            with pytest.raises(ValueError, match=r"shears.*width=34"):
+                model(pixels[:, :34], format=name)
+        else:
+            assert model(pixels[:, :34], format=name, height=20)[0] == scores(0)
+
+
+FORKS = """
+import os, signal, threading, numpy as np
+from edgepack_model import Model
+model, red = Model(threads=2), np.full((900, 900, 3), (200, 0, 0), np.uint8)
+
+def serve():
+    while True:
+        for side in (900, 899):
+            model.answer(red[:side], "rgb")
+
+threading.Thread(target=serve, daemon=True).start()
+for _ in range(10):
+    if os.fork() == 0:
+        signal.alarm(20)
+        label = model.answer(red, "rgb")["classes"][0]["label"]
+        model.close()
+        os._exit(label != "red")
+    assert os.wait()[1] == 0
+"""
+
+
+def test_a_child_forked_during_another_threads_call_gets_answers(folder):
+    subprocess.run([sys.executable, "-c", FORKS], cwd=folder, check=True, timeout=120)
 
 
 TWO_MODELS = """
