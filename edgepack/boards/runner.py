@@ -42,12 +42,14 @@ class Job:
     runs: int = 1
     """Timed inferences. With 0, only the outputs are wanted, and nothing is timed or counted."""
     warmup: int = 1
-    """Inferences before those. The first of all is the cold one."""
+    """Inferences before those, and as many more as a governor needs. The first of all is the cold one."""
     trace: bool = False
     deadline_s: int = 3600
     """The program ends itself after this long, even if its connection is gone."""
     input_dtypes: Sequence[DType] = ()
     """What the program takes; empty for float32 throughout. Nothing is converted."""
+    fps: int | None = None
+    """How many inferences begin a second; None for one straight after another."""
 
     def __post_init__(self) -> None:
         wanted = self.input_dtypes or [FLOAT32] * len(self.inputs)
@@ -97,6 +99,8 @@ class Result:
     """Of an estimate: every number but the counts that its time depends on."""
     answer: dict[str, Any] | None = None
     """To an input of pixels."""
+    clock_mhz: float | None = None
+    """Of real cores among the timed inferences; None for a program from an earlier release."""
 
 
 class Runner(Protocol):
@@ -145,6 +149,7 @@ class _Printed(BaseModel):
     kernel_ms: list[float]
     peak_memory_bytes: int | None
     answer: dict[str, Any] | None = None
+    clock_mhz: float | None = None
 
 
 def input_files(job: Job) -> list[str]:
@@ -174,8 +179,7 @@ def arguments(job: Job, folder: str = ".", *, profile_runs: int | None = None) -
         ("--profile", job.runs if profile_runs is None else profile_runs),
         ("--deadline", job.deadline_s),
     ]
-    if job.threads is not None:
-        options.append(("--threads", job.threads))
+    options += [each for each in (("--threads", job.threads), ("--fps", job.fps)) if each[1] is not None]
     return [str(part) for option in options for part in option]
 
 
@@ -198,7 +202,7 @@ def read_result(job: Job, stdout: str | bytes, folder: Path, timing: Timing) -> 
         trace=trace,
         timing=timing,
         kernel_counts=None,
-        **printed.model_dump(exclude={"version"}),
+        **printed.model_dump(exclude={"version"} if timing == "measured" else {"version", "clock_mhz"}),
     )
 
 

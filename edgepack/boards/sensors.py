@@ -5,6 +5,7 @@ import subprocess
 
 from edgepack.boards.probe import split_sections
 from edgepack.formats.record import Conditions
+from edgepack.hardware.profile import Profile
 
 
 def sensor_script(cpu: int, sys_root: str = "/sys") -> str:
@@ -13,6 +14,7 @@ def sensor_script(cpu: int, sys_root: str = "/sys") -> str:
 echo @temperatures; cat {sys_root}/class/thermal/thermal_zone*/temp
 echo @governor; cat {policy}/scaling_governor
 echo @khz; cat {policy}/scaling_cur_freq
+echo @top_khz; cat {policy}/scaling_max_freq
 echo @cooling
 for device in {sys_root}/class/thermal/cooling_device*; do
     case $(cat $device/type) in *cpufreq*) cat $device/cur_state;; esac
@@ -33,7 +35,7 @@ def parse_conditions(output: str) -> Conditions:
     def highest(name: str) -> int | None:
         return max(map(int, re.findall(r"^-?\d+$", sections.get(name, ""), re.MULTILINE)), default=None)
 
-    millidegrees, khz = highest("temperatures"), highest("khz")
+    millidegrees, khz, top_khz = highest("temperatures"), highest("khz"), highest("top_khz")
     cooling, low_voltage = highest("cooling"), highest("low_voltage")
     word = re.search(r"throttled=(0x[0-9a-f]+)", sections.get("throttled", ""))
     # On a Pi the kernel shows the clock that it asked for; only the firmware knows the one that runs.
@@ -42,6 +44,7 @@ def parse_conditions(output: str) -> Conditions:
         temperature_c=None if millidegrees is None else millidegrees / 1e3,
         governor=sections.get("governor") or None,
         clock_mhz=int(hz[1]) / 1e6 if hz else khz and khz / 1e3,
+        top_clock_mhz=top_khz and top_khz / 1e3,
         throttle_word=int(word[1], 16) if word else None,
         under_voltage=None if low_voltage is None else low_voltage > 0,
         thermal_limit=None if cooling is None else cooling > 0,
@@ -51,3 +54,14 @@ def parse_conditions(output: str) -> Conditions:
 def local_conditions(cpu: int, sys_root: str = "/sys") -> Conditions:
     script = sensor_script(cpu, sys_root)
     return parse_conditions(subprocess.run(["sh", "-c", script], capture_output=True, text=True).stdout)
+
+
+def low_clock(clock_mhz: float | None, conditions: Conditions | None, profile: Profile) -> str | None:
+    """Why a run at this clock is no measure of the board, if it is not."""
+    state = conditions or Conditions()
+    top_mhz = state.top_clock_mhz or 1e3 * profile.clock_ghz
+    # An x86's highest clock is a boost, which few loads reach.
+    if not clock_mhz or clock_mhz >= (0.5 if profile.isa == "x86_64" else 0.9) * top_mhz:
+        return None
+    governor = f", under the governor {state.governor}" if state.governor else ""
+    return f"the cores ran at {clock_mhz:.0f} of their {top_mhz:.0f} MHz{governor}"

@@ -7,6 +7,7 @@ from operator import truediv
 from typing import Any
 
 from edgepack.boards.runner import Result
+from edgepack.boards.sensors import low_clock
 from edgepack.formats.bundle import Manifest
 from edgepack.formats.calibration import cost_model
 from edgepack.formats.record import Conditions, Estimate, Layer, RunRecord, spread, suspicions
@@ -54,6 +55,9 @@ def make_record(
         values = [getattr(layer, key) for layer in layers]
         return None if None in values else sum(values)
 
+    suspect = suspicions(result.samples_ms, before, after) if result.timing == "measured" else []
+    if slow := low_clock(result.clock_mhz, before, profile):
+        suspect.append(slow)
     is_estimate = result.timing == "estimated"
     return RunRecord(
         edgepack_version=version("edgepack"),
@@ -75,12 +79,13 @@ def make_record(
         spread_ms=spread(result.samples_ms),
         samples_ms=[] if is_estimate else result.samples_ms,
         cold_ms=result.cold_ms,
+        clock_mhz=result.clock_mhz,
         instructions=total("instructions"),
         traffic_bytes=total("traffic_bytes"),
         peak_memory_bytes=result.peak_memory_bytes,
         before=before,
         after=after,
-        suspect=suspicions(result.samples_ms, before, after) if result.timing == "measured" else [],
+        suspect=suspect,
         peak_gmacs=mean_gain * rate / 1e6,
         bandwidth_gb_s=2 * profile.bandwidth_gb_s,
         layers=layers,

@@ -1,18 +1,22 @@
 """One timed run of a bundle, checked against PyTorch."""
 
+import statistics
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from edgepack.boards.runner import Job, Runner
+from edgepack.boards.runner import Job, Result, Runner
 from edgepack.compiler.verify import verify
 from edgepack.deployment.frames import describe_frame, frame_job
 from edgepack.deployment.recording import make_record
 from edgepack.formats.bundle import Bundle
-from edgepack.formats.record import RunRecord
+from edgepack.formats.record import Paced, RunRecord
 from edgepack.models.model import Model
 from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import note
+
+_CAMERA_FPS = 10  # as in the examples
 
 
 @dataclass
@@ -53,7 +57,10 @@ class Trial:
             # An earlier build may have been told of another preprocessing.
             is_alike = manifest.takes_frames and manifest.preprocessing == self.model.preprocessing
             pixels = self.pixels if is_alike else None
-            whole = None if pixels is None else runner.run(frame_job(job, pixels))
+            served = job if pixels is None else frame_job(job, pixels)
+            whole = None if pixels is None else runner.run(served)
+            is_governed = manifest.takes_frames and before and before.clock_follows_load
+            paced = _paced(runner, served, whole or result) if is_governed else None
         with self._reference:
             agreement = verify(self.model, self.inputs, result.outputs, result.trace, manifest.in_halves)
             if whole and not all(map(np.array_equal, whole.outputs, result.outputs)):
@@ -66,8 +73,26 @@ class Trial:
             after,
             host=runner.host,
             frame=describe_frame(pixels, manifest, whole) if whole and pixels is not None else None,
+            paced=paced,
             max_abs_error=agreement.max_abs_error,
             max_abs_output=agreement.max_abs_output,
             tolerance=agreement.tolerance,
         )
         return record, result.outputs
+
+
+def _paced(runner: Runner, job: Job, unpaced: Result) -> Paced | None:
+    """The time that a camera service gets, unless the model leaves the cores no rest between frames."""
+    unpaced_ms = statistics.median(unpaced.samples_ms)
+    if unpaced.clock_mhz is None or unpaced_ms * _CAMERA_FPS >= 1e3:
+        return None
+    result = runner.run(replace(job, fps=_CAMERA_FPS, runs=_CAMERA_FPS, warmup=1, trace=False))
+    paced = Paced(
+        fps=_CAMERA_FPS, latency_ms=statistics.median(result.samples_ms), clock_mhz=result.clock_mhz
+    )
+    note(
+        f"At {paced.fps} frames a second, {runner.host or 'this machine'} takes {paced.latency_ms:.3g} ms a "
+        f"frame, at {paced.clock_mhz:.0f} MHz. Without rests it takes {unpaced_ms:.3g} ms, at "
+        f"{unpaced.clock_mhz:.0f} MHz; docs/boards.md#a-camera-service tells how to keep that clock."
+    )
+    return paced

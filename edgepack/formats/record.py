@@ -12,7 +12,8 @@ from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath
 from edgepack.util.validation import read_json, validate
 
-VERSION = 1
+VERSIONS = (1, 2)
+"""The second added the clocks and `paced`."""
 _MAX_BYTES = 256 << 20
 
 Timing = Literal["measured", "estimated", "emulated"]
@@ -56,11 +57,17 @@ class Conditions(_Part):
     temperature_c: float | None = None
     governor: str | None = None
     clock_mhz: float | None = None
+    top_clock_mhz: float | None = None
+    """The most that the governor may choose."""
     throttle_word: int | None = None
     """Of `vcgencmd get_throttled`."""
     under_voltage: bool | None = None
     thermal_limit: bool | None = None
     """Whether the kernel holds the clock down to cool the chip."""
+
+    @property
+    def clock_follows_load(self) -> bool:
+        return self.governor not in (None, "performance", "powersave")
 
 
 class Estimate(_Part):
@@ -120,8 +127,17 @@ class Frame(_Part):
     """A small copy of the picture in base64, with a segmenter's map on it."""
 
 
+class Paced(_Part):
+    """A further run at a camera's rate, with rests in which a governor lowers the clock."""
+
+    fps: Annotated[int, Field(ge=1)]
+    latency_ms: Ms
+    """From the pixels to the answer if the record has a `frame`, and otherwise of the network."""
+    clock_mhz: float | None = None
+
+
 class RunRecord(_Part):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     edgepack_version: str = ""
     created: str = ""
     model: str
@@ -145,6 +161,9 @@ class RunRecord(_Part):
     """The 10th and 90th percentiles of the samples."""
     samples_ms: list[Ms] = []
     cold_ms: Ms | None = None
+    clock_mhz: float | None = None
+    """What the cores ran at among the samples, by the time of a fixed loop."""
+    paced: Paced | None = None
     instructions: Count | None = None
     traffic_bytes: Count | None = None
     peak_memory_bytes: Count | None = None
@@ -252,9 +271,9 @@ def _read(path: Path) -> list[RunRecord]:
     data = read_json(path, "a run record", _MAX_BYTES)
     entries = data if isinstance(data, list) and data else [data]
     for entry in entries:
-        if isinstance(entry, dict) and entry.get("version") != VERSION:
+        if isinstance(entry, dict) and entry.get("version") not in VERSIONS:
             raise EdgepackError(
-                f"{path} is not a run record of version {VERSION} (its version is {entry.get('version')!r}); "
+                f"{path} is not a run record of version 1 or 2 (its version is {entry.get('version')!r}); "
                 "give a run.json from this release of edgepack"
             )
     return [validate(RunRecord, entry, path, "a run record") for entry in entries]

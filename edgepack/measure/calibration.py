@@ -19,6 +19,7 @@ from edgepack.compiler.verify import verify
 from edgepack.formats.calibration import Calibration, Fit, calibration_path, hardware_of, read_calibration
 from edgepack.hardware.cost import CAUSES, FAMILIES
 from edgepack.hardware.profile import Profile
+from edgepack.measure.full_clock import run_at_full_clock
 from edgepack.measure.interleaved import compiled_job, undisturbed_ms
 from edgepack.measure.latency import LatencyModel, weight_bytes
 from edgepack.measure.probes import probe_networks
@@ -80,7 +81,7 @@ def calibrate(
 
 def time_networks(runner: Runner, models: Sequence[Model], threads: Sequence[int]) -> dict[int, list[Timed]]:
     """On this machine the networks take turns, so that a busy spell cannot spoil any one of them."""
-    profile = runner.profile
+    profile, conditions = runner.profile, runner.conditions()
     networks, jobs = [], []
     turns: dict[tuple[int, int], list[np.ndarray]] = defaultdict(list)
     with tempfile.TemporaryDirectory(prefix="edgepack-calibrate-") as folder:
@@ -90,7 +91,7 @@ def time_networks(runner: Runner, models: Sequence[Model], threads: Sequence[int
             jobs.append(replace(job, runs=_RUNS, warmup=4, trace=True))
         visits = product(range(1 if runner.host else _TURNS), range(len(jobs)), threads)
         for turn, number, count in progress.track(list(visits), "Timing them"):
-            result = runner.run(replace(jobs[number], threads=count))
+            result = run_at_full_clock(runner, replace(jobs[number], threads=count), conditions)
             if turn == 0:
                 verify(models[number], jobs[number].inputs, result.outputs, result.trace)
             turns[number, count].append(np.array([statistics.median(result.samples_ms), *result.kernel_ms]))

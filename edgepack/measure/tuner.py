@@ -19,10 +19,12 @@ from edgepack.compiler import link, tuning
 from edgepack.compiler.assemble import assemble
 from edgepack.formats.preprocessing import PreprocessingSource
 from edgepack.formats.project import tuning_folder
+from edgepack.formats.record import Conditions
 from edgepack.hardware.core import Core
 from edgepack.hardware.profile import Profile
 from edgepack.hardware.timing import METHOD, Usage
 from edgepack.kernels.schedules import Chain, Schedule, blend, conv_kernel, default_schedule, ranked_schedules
+from edgepack.measure.full_clock import run_at_full_clock
 from edgepack.measure.latency import LatencyModel
 from edgepack.measure.tuning_case import TuningCase
 from edgepack.models.preprocessing import with_preprocessing
@@ -101,11 +103,12 @@ def tune_chains(
         or (record.timing, timing) == ("measured", "estimated")
     }
     missing = [key for key in chains if again or key not in done]
+    conditions = runner.conditions()
     for key in progress.track(missing, f"Tuning {len(missing)} of {len(chains)} shapes for {core.name}"):
-        record = _tune_chain(runner, core, chains[key], trials).model_copy(update={"setting": digest})
+        record = _tune_chain(runner, core, chains[key], trials, conditions)
         # Another run may be tuning another model into the same file.
         with FileLock(cache_dir("locks") / "tuning.lock"):
-            records = tuning.read_records(folder, core) | {key: record}
+            records = tuning.read_records(folder, core) | {key: record.model_copy(update={"setting": digest})}
             tuning.write_records(folder, core, records)
     return Tuned(tuning.records_path(folder, core), {key: records[key] for key in chains}, len(missing))
 
@@ -153,13 +156,17 @@ def _counted_scores(core: Core, job: Job) -> list[float]:
     return [blend(core.count, *times) for times in zip(result.kernel_ms, alone, strict=True)]
 
 
-def _tune_chain(runner: Runner, core: Core, chain: Chain, trials: int) -> tuning.Record:
+def _tune_chain(
+    runner: Runner, core: Core, chain: Chain, trials: int, conditions: Conditions | None
+) -> tuning.Record:
     fitting = max(1, min(trials, int(_PROGRAM_BYTES // _bytes_of(core, chain))))
     schedules, case = list(islice(candidates(core, chain), fitting)), TuningCase(chain)
     is_timed = runner.timing == "measured"
     # The first call alone finds the scratch out of cache, so the default runs twice and counts once.
     with _job(runner.profile, core, case, [schedules[0], *schedules]) as job:
-        timed = runner.run(replace(job, runs=_RUNS, warmup=3)) if is_timed else None
+        timed = (
+            run_at_full_clock(runner, replace(job, runs=_RUNS, warmup=3), conditions) if is_timed else None
+        )
         scores = (timed.kernel_ms if timed else _counted_scores(core, job))[3::2]
 
     def is_right(index: int) -> bool:

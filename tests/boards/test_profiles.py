@@ -208,6 +208,7 @@ def test_sensors_are_read_and_missing_ones_are_unknown(tmp_path, monkeypatch):
         "class/hwmon/hwmon1/in0_lcrit_alarm": "1",
         "devices/system/cpu/cpu4/cpufreq/scaling_governor": "ondemand",
         "devices/system/cpu/cpu4/cpufreq/scaling_cur_freq": "1400000",
+        "devices/system/cpu/cpu4/cpufreq/scaling_max_freq": "1800000",
         "vcgencmd": "#!/bin/sh\n[ $1 = get_throttled ] && echo throttled=0x50005 ||\n"
         'echo "frequency(48)=600000000"',
     }
@@ -220,6 +221,7 @@ def test_sensors_are_read_and_missing_ones_are_unknown(tmp_path, monkeypatch):
         temperature_c=83.5,
         governor="ondemand",
         clock_mhz=600,
+        top_clock_mhz=1800,
         throttle_word=0x50005,
         under_voltage=True,
         thermal_limit=False,

@@ -196,7 +196,7 @@ def test_records_come_back_from_files_lists_and_folders(tmp_path):
         (lambda text: text[:300], "is not valid JSON"),
         (lambda text: "[" * 100_000, "is not valid JSON"),
         (lambda text: "[]", "not valid as a run record"),
-        (lambda text: json.dumps(json.loads(text) | {"version": 2}), "its version is 2"),
+        (lambda text: json.dumps(json.loads(text) | {"version": 3}), "its version is 3"),
         (lambda text: json.dumps(json.loads(text) | {"latency_ms": float("nan")}), "latency_ms"),
         (lambda text: json.dumps(json.loads(text) | {"macs": 10**400}), "macs"),
         (lambda text: json.dumps(json.loads(text) | {"layers": []}), "layers"),
