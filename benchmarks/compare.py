@@ -1,20 +1,21 @@
 """edgepack against ncnn, LiteRT, XNNPACK and ONNX Runtime, on the same models. Prints Markdown tables.
 
     python -m benchmarks.compare [--board pi4] [--workload resnet56] [--bundles FOLDER]
+    python -m benchmarks.compare --host me@mypi.local
 
 ARM boards are estimated from counts under QEMU, which are kept in the cache; the host is timed. Every output
-is checked against PyTorch, unless --no-check is given.
+is checked against PyTorch, unless --no-check is given. With --host all are timed on that board and estimated
+too, and one page of both is written.
 """
 
-import json
 import os
 import statistics
 import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -22,115 +23,25 @@ import torch
 import typer
 
 from benchmarks import counts, peers, tables
-from benchmarks.convert import Converted, convert
-from benchmarks.ours import model_of
-from benchmarks.sysroot import remembered
+from benchmarks.board_check import check_board
+from benchmarks.board_page import TITLE
+from benchmarks.contest import Choice, Contest
 from benchmarks.tables import PEER_NAMES, PRECISIONS, Entrant, Figures
 from benchmarks.workloads import COMPARED
 from edgepack.boards.local import LocalRunner
-from edgepack.boards.qemu import QemuRunner
-from edgepack.boards.runner import Job, Runner
-from edgepack.compiler.verify import verify
-from edgepack.deployment.build import build
-from edgepack.formats.bundle import Bundle, open_bundle
+from edgepack.boards.select import find_target
+from edgepack.cli.groups import with_groups
+from edgepack.cli.options import OneHostGroup
+from edgepack.formats.bundle import Bundle
 from edgepack.hardware import timing
 from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.profile import Profile
-from edgepack.util.digests import digest
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import note
 
 BOARDS = ["pi3", "pi4", "pi5", "odroid", "host"]
-THREADS = 4
-WARMUP, RUNS = 5, 20
-
-
-@dataclass(frozen=True)
-class Choice:
-    """Who takes part."""
-
-    engines: Sequence[str]
-    precisions: Sequence[str]
-    bundles: Path | None
-    threads: Sequence[int] = (1, THREADS)
-    check: bool = True
-
-    def threads_on(self, profile: Profile) -> list[int]:
-        return sorted({min(count, profile.cores) for count in self.threads})
-
-
-class Contest:
-    """One workload, built and converted as it is needed."""
-
-    def __init__(self, name: str, choice: Choice, folder: Path) -> None:
-        self.name, self.workload, self.choice, self.folder = name, COMPARED[name], choice, folder
-        self.inputs = [self.workload.example_input()]
-        self._model = cache(partial(model_of, self.workload))
-
-    @cached_property
-    def converted(self) -> Converted:
-        return convert(self.workload)
-
-    def tasks(self, profile: Profile) -> dict[Entrant, peers.Task]:
-        return {
-            Entrant(peer, precision): self.converted.task(peer, precision)
-            for peer, precision in peers.entrants(profile)
-            if self.workload.peers and peer in self.choice.engines and precision in self.choice.precisions
-        }
-
-    def bundles(self, profile: Profile) -> dict[Entrant, dict[int, Bundle]]:
-        """By the threads that each is built for. edgepack runs in each precision that a peer does, and a
-        binary network only as it is."""
-        found, threads = {}, self.choice.threads_on(profile)
-        raced = {precision for _, precision in peers.entrants(profile)} if self.workload.peers else {"fp32"}
-        for precision in self.choice.precisions if "edgepack" in self.choice.engines else ():
-            if precision in raced:
-                out, model = self.folder / profile.name / self.name / precision, self._model(precision)
-                found[Entrant("edgepack", precision)] = {
-                    count: build(model, profile, out / str(count), threads=count, library=False, check=False)
-                    for count in threads
-                }
-        if (folder := self.choice.bundles) and (folder / profile.name / self.name).exists():
-            found[Entrant(f"`{folder.name}`")] = dict.fromkeys(
-                threads, open_bundle(folder / profile.name / self.name)
-            )
-        return found
-
-    def run(self, entrant: Entrant, bundles: dict[int, Bundle], runner: Runner, threads: int) -> list[float]:
-        """The milliseconds of each inference, if the runner takes any, once the outputs are found right."""
-        bundle = bundles[threads]
-        result = runner.run(Job.of(bundle, self.inputs, threads=threads, runs=RUNS, warmup=WARMUP))
-        verify(
-            self._model(entrant.precision),
-            self.inputs,
-            result.outputs,
-            result.trace,
-            bundle.manifest.in_halves,
-        )
-        return result.samples_ms
-
-    def time_peer(self, task: peers.Task, threads: int) -> list[float]:
-        report = peers.time_on_host(replace(task, threads=threads), WARMUP, RUNS)
-        self.converted.check(task, report.outputs)
-        return report.samples_ms
-
-    def check_own(self, entrant: Entrant, bundles: dict[int, Bundle], profile: Profile, threads: int) -> None:
-        """Once for each program."""
-        key, runner = (
-            digest(bundles[threads].manifest.sha256, profile.qemu_cpu),
-            QemuRunner(profile, count=False),
-        )
-        remembered(f"checked-{key}", lambda: json.dumps(self.run(entrant, bundles, runner, threads)))
-
-    def check_peer(self, task: peers.Task, profile: Profile) -> tuple[float, bool]:
-        """The peer's error under QEMU, and whether it left XNNPACK. A count skips the arithmetic."""
-
-        def compute() -> str:
-            report = peers.emulate(replace(task, warmup=0), profile)
-            return json.dumps([report.outputs.tolist(), report.outside_xnnpack])
-
-        outputs, outside_xnnpack = json.loads(remembered(f"outputs-{peers.run_key(task, profile)}", compute))
-        return self.converted.check(task, torch.tensor(outputs).numpy()), outside_xnnpack
+CLAIMED = ["resnet56", "resnet18", "mobilenet_v2"]
+"""The workloads of the README's table, which a board runs by default."""
 
 
 def _times(title: str, board: str, figures: Figures) -> str:
@@ -146,7 +57,7 @@ def _megabytes(bundles: dict[int, Bundle]) -> list[float]:
 
 
 def estimated_tables(contests: list[Contest], profile: Profile, choice: Choice) -> str:
-    threads = choice.threads_on(profile)
+    threads = choice.threads_on(profile.cores)
     times: Figures = defaultdict(dict)
     traffic: Figures = defaultdict(dict)
     sizes: Figures = defaultdict(dict)
@@ -154,7 +65,7 @@ def estimated_tables(contests: list[Contest], profile: Profile, choice: Choice) 
     outside: dict[str, None] = {}
     for contest in contests:
         usages = {}
-        for entrant, bundles in contest.bundles(profile).items():
+        for entrant, bundles in contest.bundles(profile, threads).items():
             note(f"Counting {entrant} on {contest.name} for {profile.name}")
             for count in threads if choice.check else ():
                 contest.check_own(entrant, bundles, profile, count)
@@ -186,11 +97,11 @@ def estimated_tables(contests: list[Contest], profile: Profile, choice: Choice) 
 
 def timed_tables(contests: list[Contest], profile: Profile, choice: Choice, rounds: int) -> str:
     """The engines take turns, so that a busy spell on the machine falls on all of them."""
-    threads = choice.threads_on(profile)
+    threads = choice.threads_on(profile.cores)
     sizes: Figures = defaultdict(dict)
     timers: dict[tuple[str, Entrant], Callable[[int], list[float]]] = {}
     for contest in contests:
-        for entrant, bundles in contest.bundles(profile).items():
+        for entrant, bundles in contest.bundles(profile, threads).items():
             timers[contest.name, entrant] = partial(contest.run, entrant, bundles, LocalRunner(profile))
             sizes[contest.name][entrant] = _megabytes(bundles)
         for entrant, task in contest.tasks(profile).items():
@@ -235,9 +146,13 @@ def main(
     bundles: Annotated[
         Path | None, typer.Option(help="Adds the programs in FOLDER/BOARD/WORKLOAD; see benchmarks.bundles.")
     ] = None,
-    rounds: Annotated[int, typer.Option(min=1, help=f"Turns on the host, of {RUNS} inferences each.")] = 5,
+    rounds: Annotated[int, typer.Option(min=1, help="Turns on the host or the board.")] = 5,
+    runs: Annotated[int, typer.Option(min=1, help="Timed inferences in a turn.")] = Choice.runs,
     threads: Annotated[list[int] | None, typer.Option(min=1, help="Repeatable. Default: 1 and 4.")] = None,
     check: Annotated[bool, typer.Option(help="Under QEMU, the outputs cost more than the counts.")] = True,
+    out: Annotated[Path, typer.Option("--out", "-o", help="The page of --host.")] = Path("board-times.md"),
+    *,
+    ssh: OneHostGroup,
 ) -> None:
     """Compare edgepack with its peers. Installs them in edgepack's cache folder."""
     choice = Choice(
@@ -246,15 +161,31 @@ def main(
         bundles and bundles.resolve(),
         threads or Choice.threads,
         check,
+        runs,
     )
-    names, profiles = with_rivals(workload), [load_profile(name) for name in board or BOARDS]
     with tempfile.TemporaryDirectory(prefix="edgepack-compare-") as folder:
+        names = with_rivals(workload or (CLAIMED if ssh.host else None))
         contests = [Contest(name, choice, Path(folder)) for name in names]
-        for profile in profiles:
+        if ssh.host is not None:
+            return _on_board(contests, board or ["auto"], ssh, rounds, out)
+        for profile in [load_profile(name) for name in board or BOARDS]:
             if profile.qemu_cpu is None:
                 print(timed_tables(contests, profile, choice, rounds), end="", flush=True)
             else:
                 print(estimated_tables(contests, profile, choice), end="", flush=True)
+
+
+def _on_board(contests: list[Contest], boards: list[str], ssh: OneHostGroup, rounds: int, out: Path) -> None:
+    if len(boards) > 1:
+        raise EdgepackError("--host names one board, and --board was given several times; give it once")
+    if out.exists() and not (out.is_file() and out.read_bytes().startswith(TITLE.encode())):
+        raise EdgepackError(f"{out} exists, and is no page of this command; name another with -o")
+    login = asdict(ssh)
+    page = check_board(contests, find_target(boards[0], login.pop("host"), **login), rounds, out)
+    print(page.markdown(), end="")
+    if page.failures:
+        raise EdgepackError(f"{len(page.failures)} of the runs failed; {out} says why, and has the others")
+    note(f"Wrote {out}." + " Please send it to us." * (page.timing == "measured"))
 
 
 def run(command: Callable[..., None]) -> None:
@@ -267,4 +198,4 @@ def run(command: Callable[..., None]) -> None:
 
 
 if __name__ == "__main__":
-    run(main)
+    run(with_groups(main))

@@ -20,6 +20,8 @@ Task = dict[str, Any]
 Infer = Callable[[], Iterable[Any]]
 """Gives the outputs, as buffers of float32."""
 
+WARM_UP_S = 0.3  # as edgepack's programs have, in which a governor raises the clock
+
 report: dict[str, Any] = {}
 
 
@@ -137,17 +139,22 @@ def count(task: Task, infer: Infer) -> Iterable[Any]:
 
 
 def measure(task: Task, infer: Infer) -> Iterable[Any]:
-    samples = []
-    for _ in range(task["warmup"] + task["runs"]):
+    warm, done, samples = time.perf_counter() + WARM_UP_S * bool(task["warmup"]), 0, []
+    while done < task["warmup"] or time.perf_counter() < warm:
+        infer()
+        done += 1
+    for _ in range(task["runs"]):
         start = time.perf_counter()
         outputs = infer()
         samples.append((time.perf_counter() - start) * 1e3)
-    report["samples_ms"] = samples[task["warmup"] :]
+    report["samples_ms"] = samples
     return outputs
 
 
 def main() -> None:
     task = json.loads(sys.argv[1])
+    if task["cpus"]:
+        os.sched_setaffinity(0, task["cpus"])
     loaders = {
         "ncnn": load_ncnn,
         "onnxruntime": load_onnxruntime,

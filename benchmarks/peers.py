@@ -88,11 +88,11 @@ def host_packages() -> Path:
     return _installed(f"host-{sys.implementation.cache_tag}", *pins, "onnx", "protobuf", "flatbuffers")
 
 
-def _arm_python(isa: str) -> Path:
+def arm_python(isa: str) -> Path:
     return (debian_root(isa) / "usr/bin/python3").resolve()
 
 
-def _arm_paths(task: Task, isa: str) -> list[Path]:
+def arm_paths(task: Task, isa: str) -> list[Path]:
     """Where the emulated Python finds the peer and NumPy."""
     debian = debian_root(isa) / "usr/lib/python3/dist-packages"
     if task.peer == "xnnpack":
@@ -100,35 +100,43 @@ def _arm_paths(task: Task, isa: str) -> list[Path]:
     litert = "tflite-runtime" if isa == "armv7" else "ai-edge-litert"
     wheel = litert if task.peer == "litert" else task.peer
     tags = [f"--platform=manylinux_2_{minor}_{_MACHINES[isa]}" for minor in range(17, 37)]
-    python = f"--python-version={_arm_python(isa).name.removeprefix('python')}"
+    python = f"--python-version={arm_python(isa).name.removeprefix('python')}"
     return [
         _installed(f"{isa}-{wheel}", python, *tags, f"{wheel}=={task.version or VERSIONS[wheel]}"),
         debian,
     ]
 
 
-def _drive(python: Sequence[StrPath], task: Task, environment: dict[str, str], **request: object) -> Report:
-    environment = environment | _ENVIRONMENT | {"OMP_NUM_THREADS": str(task.threads)}
+def environment_of(task: Task) -> dict[str, str]:
+    return _ENVIRONMENT | {"OMP_NUM_THREADS": str(task.threads)}
+
+
+def request_of(task: Task, output: str, **settings: object) -> str:
+    """The driver's argument."""
+    return json.dumps(asdict(task) | {"marks": None, "runs": 1, "cpus": None, "output": output} | settings)
+
+
+def _drive(python: Sequence[StrPath], task: Task, environment: dict[str, str], **settings: object) -> Report:
     with tempfile.NamedTemporaryFile() as output:
-        text = json.dumps(asdict(task) | {"marks": None, "runs": 1, "output": output.name} | request)
-        printed = call(*python, DRIVER, text, env=environment)
+        request = request_of(task, output.name, **settings)
+        printed = call(*python, DRIVER, request, env=environment | environment_of(task))
         return Report(np.fromfile(output.name, "f4"), **json.loads(printed))
 
 
 def emulate(task: Task, profile: Profile, options: Sequence[str] = ()) -> Report:
     """The warm-up and one marked inference, under QEMU with these options."""
     marks = [counting.MARK_START, counting.MARK_BOUNDARY, counting.MARK_STOP]
-    environment = {"PYTHONPATH": os.pathsep.join(map(str, _arm_paths(task, profile.isa)))}
+    environment = {"PYTHONPATH": os.pathsep.join(map(str, arm_paths(task, profile.isa)))}
     with tempfile.TemporaryDirectory() as prefix:
         board_prefix(profile, Path(prefix))
-        python = [*find_qemu(profile), "-L", prefix, *options, _arm_python(profile.isa), "-S"]
+        python = [*find_qemu(profile), "-L", prefix, *options, arm_python(profile.isa), "-S"]
         return _drive(python, task, environment, marks=marks)
 
 
 def run_key(task: Task, profile: Profile) -> str:
     """Of all that decides which instructions the emulated peer runs."""
     files = [name and checksum(Path(name)) for name in (task.model, task.weights, task.input, str(DRIVER))]
-    packages = [path.relative_to(debian_root(profile.isa).parent) for path in _arm_paths(task, profile.isa)]
+    packages = [path.relative_to(debian_root(profile.isa).parent) for path in arm_paths(task, profile.isa)]
     settings = replace(task, model="", weights=None, input="")
     return digest(files, settings, packages, _ENVIRONMENT, profile.qemu_cpu, cpu_files(profile))
 

@@ -1,10 +1,16 @@
 # Runs on the board for as long as edgepack uses it: holds the lock, owns the scratch directory $job, and
-# cleans up however the session ends. POSIX sh. Given: $dir, $job, $holder, $silence.
+# cleans up however the session ends. POSIX sh. Given: $dir, $job, $holder, $silence,
+# $leave_nothing.
 # Exit statuses: 75, the board is busy (stdout says with whom); 76, $dir is not ours; 73, cannot write there.
 trap '' HUP PIPE
 
 marker=edgepack-directory-v1
+[ -e "$dir" ] && leave_nothing=0
 mkdir -p "$dir" && cd "$dir" || exit 73
+tidy() {
+    [ "$leave_nothing" = 1 ] && [ "$(ls -A)" = $marker ] && rm -f $marker && rmdir "$PWD"
+}
+trap tidy EXIT
 if [ ! -e $marker ]; then
     # Another session may be making the marker at this moment.
     ls -A | grep -qvx -e lost+found -e $marker && [ ! -e $marker ] && exit 76
@@ -50,7 +56,7 @@ end_job() {
     done 2>/dev/null
     rm -rf "$1"
 }
-trap 'end_job "$job"; [ "$(readlink lock)" = "$mine" ] && rm -f lock' EXIT
+trap 'end_job "$job"; [ "$(readlink lock)" = "$mine" ] && rm -f lock; tidy' EXIT
 trap exit INT TERM
 
 for abandoned in job-*; do end_job "$abandoned"; done

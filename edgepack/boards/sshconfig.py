@@ -43,6 +43,8 @@ class SshOptions:
     """edgepack's own directory on the board, by default `~/.edgepack`."""
     lock_wait_s: float = 600
     """For another benchmark on the board to end."""
+    leave_nothing: bool = False
+    """A directory that the session had to make goes when it ends."""
 
 
 @dataclass(frozen=True)

@@ -102,6 +102,7 @@ class Session:
         self._dir = shell_path(options.remote_dir)
         self.directory = options.remote_dir or "~/.edgepack"
         self._job = f"job-{secrets.token_hex(4)}" if scratch else ""
+        self._leaves_nothing = options.leave_nothing
         self._keeper = self._lock(host, options.lock_wait_s)
         self._ended = threading.Event()
         threading.Thread(target=self._beat, daemon=True).start()
@@ -110,6 +111,7 @@ class Session:
         # Short enough for the link to fit in its inode, which a full disk still has.
         holder = re.sub(r"[^\w.@-]", "_", f"{getpass.getuser()}@{platform.node()}", flags=re.ASCII)[:36]
         script = f"dir={self._dir} job={self._job} holder={holder} silence={SILENCE_S}\n"
+        script += f"leave_nothing={int(self._leaves_nothing)}\n"
         script += re.sub(r"(?m)^ *#.*\n", "", Path(__file__).with_name("session.sh").read_text())
         deadline, pause_s = time.monotonic() + wait_s, 0.0
         while True:

@@ -10,6 +10,7 @@ from benchmarks import bundles, compare, layers, ncnn_int8, peers, tables
 from benchmarks.convert import convert
 from benchmarks.tables import Entrant
 from benchmarks.workloads import COMPARED, WORKLOADS
+from edgepack.cli.options import OneHostGroup
 from edgepack.hardware.catalogue import load_profile
 from edgepack.nn import BinaryConv2d
 from edgepack.util.errors import EdgepackError
@@ -133,7 +134,7 @@ def test_a_count_is_kept_until_what_it_depends_on_changes(tmp_path):
 def test_the_comparison_with_the_real_peers_and_prebuilt_bundles(tmp_path, capsys):
     boards = ["odroid", "host"]
     bundles.main(Path(compare.__file__).parents[1], tmp_path, boards, ["conv64"])
-    compare.main(boards, ["conv64"], bundles=tmp_path, rounds=1)
+    compare.main(boards, ["conv64"], bundles=tmp_path, rounds=1, ssh=OneHostGroup())
     text = capsys.readouterr().out
     rows = [line.split(" | ") for line in text.splitlines() if line.startswith("| conv64")]
     assert [len(row) for row in rows] == [10, 5, 5, 10, 4, 10, 5, 5, 4]
