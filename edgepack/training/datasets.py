@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import (
     DataLoader,
@@ -107,9 +108,27 @@ def _collated(examples: list[Any]) -> Any:
     return [*default_collate([example[:-1] for example in examples]), targets]
 
 
+class _BoxesAsNumbers(Reader):
+    """A digest takes in only targets that are a tensor."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+
+    def read(self, batches: Sequence[np.ndarray]) -> Iterator[Batch]:
+        for inputs, targets in self.reader.read(batches):
+            if are_boxes(targets):
+                parts = [torch.as_tensor(each[key]) for each in targets for key in ("boxes", "labels")]
+                targets = torch.cat([F.pad(part.flatten().float(), (0, 1), value=-1) for part in parts])
+            yield inputs, targets
+
+
 class _DatasetReader(Reader):
     def __init__(self, where: str, loader: DataLoader, shapes: list[Shape]) -> None:
         self.where, self.loader, self.shapes = where, loader, shapes
+        self._numbers = _BoxesAsNumbers(self)
+
+    def digest(self, indices: np.ndarray) -> bytes:
+        return self._numbers.digest(indices)
 
     def read(self, batches: Sequence[np.ndarray]) -> Iterator[Batch]:
         loader = DataLoader(

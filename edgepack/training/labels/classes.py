@@ -9,6 +9,7 @@ from pathlib import Path
 from edgepack.formats.head import Head
 from edgepack.training.labels.source import Labelled, Names
 from edgepack.util.errors import EdgepackError
+from edgepack.util.formatting import printable
 from edgepack.util.progress import note
 
 # Darknet's list of COCO's classes keeps Pascal VOC's words for these.
@@ -41,7 +42,7 @@ def _are_placeholders(names: Iterable[str]) -> bool:
 
 
 def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
+    return printable(", ".join(names[:8])) + f" and {len(names) - 8} more" * (len(names) > 8)
 
 
 def background_of(names: Iterable[tuple[int, str]]) -> int | None:
@@ -79,7 +80,7 @@ def match_classes(where: Path, data: Labelled, head: Head, *, renames: bool = Fa
         return Matching({number: number + first for number in data.used}, None, background)
     if count and len(names) > count - first:
         names = {number: name for number, name in names.items() if number not in voids}
-    numbers = _by_order(where, names, count, first)
+    numbers = _by_order(where, names, head, first)
     named = {numbers[number]: name for number, name in names.items()}
     gaps = ("background" if n < first else f"(unused {n})" for n in range(count or max(named) + 1))
     stored = tuple(named.get(number, gap) for number, gap in enumerate(gaps))
@@ -117,11 +118,16 @@ def _named(
     return Matching(found, None, background_of(enumerate(own)), tuple(set(voids) - set(found)))
 
 
-def _by_order(where: Path, names: Names, count: int | None, first: int) -> dict[int, int]:
-    ids = sorted(names)
+def _by_order(where: Path, names: Names, head: Head, first: int) -> dict[int, int]:
+    ids, count = sorted(names), _class_count(head)
+    is_coco = len(ids) == len(_COCO_IDS) and (names[ids[0]], names[ids[-1]]) == ("person", "toothbrush")
+    if count is None and is_coco and head.index and head.index.output:  # As after an SSD's own suppression.
+        raise EdgepackError(
+            f"{where} has COCO's classes, which models number to 79, 89 or 90, and this one does not show "
+            "which; name its classes with --classes"
+        )
     if count is None or len(ids) == count - first:
         return {number: first + place for place, number in enumerate(ids)}
-    is_coco = len(ids) == len(_COCO_IDS) and (names[ids[0]], names[ids[-1]]) == ("person", "toothbrush")
     spread = dict(zip(ids, _COCO_IDS if is_coco else ids, strict=True))
     for shift in (0, 1):
         if max(spread.values()) - shift == count - 1 and min(spread.values()) - shift >= 0:

@@ -103,7 +103,7 @@ def _picture_folders(path: Path, files: Files) -> list[Path]:
 
 
 def _compact(masks: bool, record: dict[str, Any]) -> dict[str, Any]:
-    """Called for each object as it is parsed: COCO's training part would else take 3 GB."""
+    """Called for each object as it is parsed, since polygons as Python's floats would fill the memory."""
     record.pop("keypoints", None)
     if not masks and record.get("bbox"):
         record.pop("segmentation", None)

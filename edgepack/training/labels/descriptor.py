@@ -37,9 +37,11 @@ class Descriptor:
             keys = yaml.load(read_text(path, "a data.yaml").expandtabs(4), yaml.BaseLoader)
         except (yaml.YAMLError, RecursionError) as error:
             mark = getattr(error, "problem_mark", None)
+            is_path = "escape" in str(error)
             raise EdgepackError(
                 f"{path}{f', line {mark.line + 1},' if mark else ''} is not valid YAML: "
-                f"{getattr(error, 'problem', error)}; mend it, and put Windows paths in single quotes or none"
+                f"{getattr(error, 'problem', error)}; "
+                + ("put a Windows path in single quotes" if is_path else "mend it")
             ) from error
         given = keys.items() if isinstance(keys, dict) else ()
         return cls(path, {key.lower(): value for key, value in given if value not in _NULLS})

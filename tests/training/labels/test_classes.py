@@ -1,7 +1,12 @@
+from pathlib import Path
+
 import pytest
 
 from edgepack import EdgepackError
+from edgepack.formats.head import Field, Head
 from edgepack.training.data import read_data
+from edgepack.training.labels.classes import match_classes
+from edgepack.training.labels.source import Labelled
 from tests.training.labels import scenes
 from tests.training.labels.scenes import NAMES, Ssd, assert_boxes, detector, model_of, picture, scored, write
 
@@ -88,3 +93,10 @@ def test_cocos_ids_against_80_90_and_91_outputs(model, labels, tmp_path):
     assert_boxes(scored(tmp_path, model())[1][0], labels)
     listed = scenes.write_json(tmp_path / "all.json", scenes.coco(["0.png"], ids, names, objects))
     assert_boxes(scored(listed, model())[1][0], labels)
+
+
+def test_cocos_numbering_is_not_guessed_for_a_model_that_gives_numbers():
+    head = Head("detect", 10, 1, (), Field(2, 0, 1, 1), Field(1, 0, 1, 1), Field(0, 0, 4, 1))
+    names = dict(enumerate(["person", *(f"thing {number}" for number in range(78)), "toothbrush"]))
+    with pytest.raises(EdgepackError, match=r"79, 89 or 90.*--classes"):
+        match_classes(Path("coco"), Labelled({}, names), head)

@@ -133,6 +133,7 @@ def test_white_on_black_is_a_class_and_not_void(form, tmp_path):
         ("label_colors.txt", "", "{r} {g} {b}\t{name}"),
         ("class_dict.csv", "\ufeffname,r,g,b", '"{name}", {r}, {g}, {b}'),
         ("class_dict.csv", "sep=;\r\nname;r;g;b", "{name};{r};{g};{b};"),
+        ("class_dict.csv", "Blue,Green,Red,Notes,Class", "{b},{g},{r},checked,{name}"),
     ],
 )
 def test_colours_need_a_file_that_names_them(name, heading, row, tmp_path):
@@ -142,7 +143,7 @@ def test_colours_need_a_file_that_names_them(name, heading, row, tmp_path):
     lines = [row.format(name=each, r=r, g=g, b=b) for each, (r, g, b) in zip(ALL, COLOURS, strict=True)]
     write(tmp_path / name, "\r\n".join([heading, *lines[::-1]]))
     assert_masks_match(*scored(tmp_path, segmenter()))
-    write(tmp_path / name, "\n".join(lines[:3]))
+    write(tmp_path / name, "\n".join([heading, *lines[:3]]))
     with pytest.raises(EdgepackError, match="the colour 128,128,0, which is no class's"):
         read_data(tmp_path, segmenter())
 

@@ -203,15 +203,20 @@ def test_a_model_of_another_task_takes_the_pictures_alone(tmp_path):
 
 def test_a_dataset_of_torchvisions_dicts_needs_no_metric():
     class Boxes(Dataset):
+        def __init__(self, label=0):
+            self.label = label
+
         def __len__(self):
             return 3
 
         def __getitem__(self, index):
             return torch.zeros(3, 64, 64), {
                 "boxes": torch.ones(index, 4),
-                "labels": torch.zeros(index).long(),
+                "labels": torch.full((index,), self.label),
             }
 
     data = read_data(Boxes(), detector(None, 3))
     assert [len(target["boxes"]) for target in data.whole.seeded()[1]] == [0, 1, 2]
     assert data.preprocessing.task == "detect"
+    same, other = (read_data(Boxes(label), detector(None, 3)).fingerprint() for label in (0, 1))
+    assert same == data.fingerprint() != other
