@@ -12,7 +12,7 @@ from edgepack.compiler.program import Arg, Port, Program
 from edgepack.compiler.steps import Buffer, Network
 from edgepack.compiler.verify import UndefinedOutput
 from edgepack.compiler.vision import with_vision
-from edgepack.formats.bundle import MANIFEST, Bundle, KernelInfo, Manifest
+from edgepack.formats.bundle import MANIFEST, Bundle, KernelInfo, Manifest, read_manifest
 from edgepack.formats.head import Head
 from edgepack.graph.counts import layer_counts, total_macs
 from edgepack.hardware.profile import Profile
@@ -50,6 +50,7 @@ def write_bundle(
     manifest = _describe(model, profile, network, program, folder)
     manifest = manifest.model_copy(update={"library": library and library_file(library)})
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1))
+    manifest = read_manifest(folder)  # As every later command will see it.
     return Bundle(folder, manifest, _checked(model, profile, Bundle(folder, manifest)) if check else None)
 
 

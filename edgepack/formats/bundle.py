@@ -1,10 +1,11 @@
 """A bundle: the folder that `build` writes, with the program `run` and its description `bundle.json`."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.hardware.cost import Family, Flow, Phase, Work
@@ -44,6 +45,20 @@ class KernelInfo(BaseModel):
     """Read and written."""
     work: Work
     """What the latency model prices."""
+
+    @field_validator("work", mode="before")
+    @classmethod
+    def _with_infinities(cls, work: Any) -> Any:
+        """JSON has no infinity, so a flow that no cache holds is written with `null` bytes since."""
+        return _null_as_infinity(work)
+
+
+def _null_as_infinity(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _null_as_infinity(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_null_as_infinity(each) for each in value]
+    return math.inf if value is None else value
 
 
 def with_dtypes(description: Any) -> Any:
