@@ -4,13 +4,16 @@ import atexit
 import gc
 import io
 import sys
+from contextlib import nullcontext, suppress
 from importlib import import_module
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from edgepack.cli.groups import with_groups
+from edgepack.cli.signals import ending_cleanly
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import note
 
@@ -32,11 +35,31 @@ _COMMANDS = {
     "rollback": "boards:rollback",
 }
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+class _BareFlags:
+    """A flag takes no value, so `--help` shows none, where Typer would show `<bool>`."""
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        parameters: list[Any] = super().get_params(ctx)  # type: ignore[misc]
+        for parameter in parameters:
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""
+        return parameters
+
+
+class _Command(_BareFlags, TyperCommand):
+    pass
+
+
+class _Group(_BareFlags, TyperGroup):
+    pass
+
+
+app = typer.Typer(cls=_Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 for _name, _home in _COMMANDS.items():
     _module, _function = _home.split(":")
-    app.command(_name)(with_groups(getattr(import_module(f"{__name__}.{_module}"), _function)))
+    app.command(_name, cls=_Command)(with_groups(getattr(import_module(f"{__name__}.{_module}"), _function)))
 
 
 def _print_version(wanted: bool) -> None:
@@ -62,12 +85,14 @@ def main(arguments: list[str] | None = None) -> None:
         # A layer's name may hold letters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(arguments, prog_name="edgepack")
+        with ending_cleanly() if arguments is None else nullcontext():
+            app(arguments, prog_name="edgepack")
     except EdgepackError as error:
         note(f"error: {error}")
         sys.exit(1)
     except SystemExit as ending:
-        # Typer turns Ctrl-C into this status, and says nothing.
-        if ending.code == 130:
-            note("interrupted")
+        # The statuses of SIGHUP, Ctrl-C and SIGTERM. Typer says nothing.
+        if ending.code in (129, 130, 143):
+            with suppress(OSError):  # The terminal may be gone.
+                note("interrupted")
         raise
