@@ -4,6 +4,7 @@ import base64
 import csv
 import os
 import re
+from itertools import product
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any, Literal
@@ -17,6 +18,8 @@ from edgepack.util.validation import read_text
 AnchorFormat = Literal["cxcywh", "cycxhw", "xyxy", "yxyx"]
 MAX_ANCHORS = 250_000
 _MAX_TEXT_BYTES = 32 << 20
+_COMMENT = re.compile(r"\s*#(?![A-Z/0]+[!?]|N/A)")  # A spreadsheet's errors begin with # too.
+_NUMBER = re.compile(r"\W{0,2}\d+\.?\d*([eE][-+]?\d+)?\D?")
 _CENTRE = "(c|ctr|center|centre)"
 _HEADINGS: dict[AnchorFormat, list[str]] = {
     "cxcywh": [f"{_CENTRE}x|x{_CENTRE}", f"{_CENTRE}y|y{_CENTRE}", "w|width", "h|height"],
@@ -85,8 +88,8 @@ def _mapped(path: Path) -> np.ndarray:
 def _table(path: Path) -> tuple[np.ndarray, AnchorFormat | None]:
     headings, rows = _lines(path)
     table = np.array(rows)
-    names = [re.sub(r"[\W_]", "", heading.lower()) for heading in headings]
-    for stated, patterns in _HEADINGS.items():
+    for line, (stated, patterns) in product(reversed(headings), _HEADINGS.items()):
+        names = [re.sub(r"[\W_]", "", heading.lower()) for heading in line]
         columns = [[at for at, name in enumerate(names) if re.fullmatch(each, name)] for each in patterns]
         if all(len(found) == 1 for found in columns) and 0 <= table.shape[1] - len(names) <= 1:
             # A first column of row numbers may have no heading.
@@ -95,13 +98,22 @@ def _table(path: Path) -> tuple[np.ndarray, AnchorFormat | None]:
     return table[:, 1:] if is_numbered else table, None
 
 
-def _lines(path: Path) -> tuple[list[str], list[list[float]]]:
-    """The last line of words before the numbers, and the numbers."""
+def _is_meant_as_row(line: str) -> bool:
+    """A title or a heading has more words than numbers, and a row with a slip in it has not."""
+    words = re.findall(r"[^\s,;|]+", line)
+    if _COMMENT.match(line) or words[-4:] == list("0123"):
+        return False
+    numbers = sum(bool(_NUMBER.fullmatch(word)) or word.startswith("#") for word in words)
+    return numbers >= max(len(words) / 2, 2)
+
+
+def _lines(path: Path) -> tuple[list[list[str]], list[list[float]]]:
+    """The lines of words before the numbers, and the numbers."""
     text = read_text(path, "a table of anchors (unless it is an .npy file)", _MAX_TEXT_BYTES)
     lines = re.sub(r"\]\s*,? *\[", "\n", text).translate(dict.fromkeys(b"[]")).splitlines()
     last = next((line.strip() for line in reversed(lines) if re.match(r"[^#]*\d", line)), "")
     separator = next((each for each in ";\t|," if each in last), " ")
-    headings: list[str] = []
+    headings: list[list[str]] = []
     rows: list[list[float]] = []
     for number, line in enumerate(lines, 1):
         try:
@@ -110,14 +122,14 @@ def _lines(path: Path) -> tuple[list[str], list[list[float]]]:
             raise EdgepackError(f"{path}, line {number}, is not a row of a table: {error}") from error
         cells = [cell.strip() for cell in cells if cell.strip() not in ("", "#")]
         # pandas calls columns that have no names 0, 1, 2 and 3.
-        if not cells or (line.lstrip().startswith("#") if rows else cells == list("0123")):
+        if not cells or (_COMMENT.match(line) if rows else cells == list("0123")):
             continue
         try:
             rows.append([float(cell.replace(",", ".")) for cell in cells])
         except ValueError as error:
-            if rows:
+            if rows or _is_meant_as_row(line):
                 raise EdgepackError(f"{path}, line {number}: {error}; write only numbers there") from error
-            headings = cells
+            headings.append(cells)
         if rows and len(rows[-1]) != len(rows[0]):
             raise EdgepackError(
                 f"{path}, line {number}, has {len(cells)} numbers, and the first row {len(rows[0])}; "

@@ -1,5 +1,6 @@
 """A file of class names, such as `labels.txt` or `coco.names`."""
 
+import csv
 import os
 import re
 from pathlib import Path
@@ -9,7 +10,27 @@ from edgepack.util.files import StrPath
 from edgepack.util.validation import read_text
 
 _NUMBERED = re.compile(r"(\d{1,5})[\s:,;]+(\S.*)")
+_ROW = re.compile(r'"?(\d{1,5})(?:\.0+)?"? *([,;\t])\s*(.*\w.*)')
 _OTHER_FORMATS = (".json", ".yaml", ".yml", ".pbtxt", ".xml")
+
+
+def _without_table_marks(path: Path, lines: list[str]) -> list[str]:
+    """A spreadsheet's table of numbers from 0 and names, without its title, headings and quotes."""
+    rows = {at: found for at, line in enumerate(lines) if (found := _ROW.fullmatch(line))}
+    if len(rows) < 2 or int(rows[min(rows)][1]) != 0:
+        return lines
+    plain = []
+    for at in range(min(rows), len(lines)):
+        if row := rows.get(at):
+            name = row[3].rstrip(row[2] + " ")
+            if name.startswith('"'):
+                name = next(csv.reader([name], delimiter=row[2]))[0]
+            plain.append(f"{row[1]} {name}")
+        elif re.search(r"\w", lines[at]):
+            raise EdgepackError(
+                f"{path}, line {at + 1}, is not a number and a name as the others are; correct it"
+            )
+    return plain
 
 
 def read_classes(source: StrPath) -> list[str]:
@@ -18,6 +39,7 @@ def read_classes(source: StrPath) -> list[str]:
     if path.suffix.lower() in _OTHER_FORMATS:
         raise EdgepackError(f"{path} is not a plain list of class names; write a text file with one a line")
     lines = [line.strip() for line in read_text(path, "a list of class names").splitlines()]
+    lines = _without_table_marks(path, lines)
     filled = [at for at, line in enumerate(lines) if line]
     if not filled:
         raise EdgepackError(f"{path} names no class; write one name a line")
