@@ -6,13 +6,17 @@ It brings all its libraries, so it runs on any Linux, and it needs no root.
 import hashlib
 import io
 import platform
+import shutil
+import subprocess
 import tarfile
 import urllib.request
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from filelock import FileLock
 
+from edgepack.util.cache import is_sealed, seal, seal_of
 from edgepack.util.digests import checksum
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import cache_dir
@@ -24,15 +28,43 @@ MIRRORS = ("http://deb.debian.org/debian", "http://archive.debian.org/debian")
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _AR_MAGIC, _AR_HEADER = 8, 60
+_found_whole: set[Path] = set()
 
 
 def _folder() -> Path:
     return cache_dir("qemu") / f"{platform.machine()}-{checksum(PACKAGES)[:12]}"
 
 
+def _files(folder: Path) -> list[Path]:
+    found = (path for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
+    return sorted(path for path in found if path.suffix != ".sha256")
+
+
+def _is_whole(folder: Path) -> bool:
+    """One that was fetched without checksums gets them if it still runs."""
+    if folder not in _found_whole and (files := _files(folder)):
+        if seal_of(files[0]).exists():
+            is_whole = is_sealed(*files)
+        elif is_whole := all(_runs(_command(folder, name)) for name in ("qemu-arm", "qemu-aarch64")):
+            with suppress(EdgepackError):  # The cache may be read-only.
+                seal(*files)
+        if is_whole:
+            _found_whole.add(folder)
+    return folder in _found_whole
+
+
+def _runs(qemu: list[str] | None) -> bool:
+    with suppress(OSError):
+        return qemu is not None and subprocess.run([*qemu, "--version"], capture_output=True).returncode == 0
+    return False
+
+
 def command(name: str) -> list[str] | None:
-    """What runs `qemu-arm` or `qemu-aarch64`, once fetched."""
-    folder = _folder()
+    """What runs `qemu-arm` or `qemu-aarch64`, once fetched and unless damaged since."""
+    return _command(_folder(), name) if _is_whole(_folder()) else None
+
+
+def _command(folder: Path, name: str) -> list[str] | None:
     loader = next(folder.glob("lib/*/ld-linux-*"), None)
     if loader is None:
         return None
@@ -79,7 +111,9 @@ def fetch() -> None:
         line.split() for line in PACKAGES.read_text().splitlines() if line.endswith(f"_{architecture}.deb")
     ]
     with FileLock(folder.parent / "lock"), TemporaryDirectory(dir=folder.parent) as name:
-        if not folder.exists():
+        if not _is_whole(folder):
             for sha256, path in track(pins, "Fetching QEMU from Debian"):
                 _unpack(_download(path, sha256), Path(name, "root"))
+            seal(*_files(Path(name, "root")))
+            shutil.rmtree(folder, ignore_errors=True)
             Path(name, "root").rename(folder)

@@ -14,6 +14,7 @@ import tvm
 from edgepack.hardware.core import Core
 from edgepack.kernels.base import Kernel, Launch
 from edgepack.kernels.builder import Builder
+from edgepack.util.cache import is_sealed, seal
 from edgepack.util.digests import checksum, sources_digest
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import cache_dir, replacing, write_atomic
@@ -53,15 +54,10 @@ def symbol_of(core: Core, kernel: Kernel) -> str:
 
 def cached(symbol: str) -> Compiled | None:
     path = cache_dir("kernels") / f"{symbol}.o"
-    try:
-        launch = json.loads(path.with_suffix(".json").read_text())
-    except (OSError, ValueError):
+    if not is_sealed(path, path.with_suffix(".json")):
         return None
-    return (
-        Compiled(symbol, path, Launch(**launch | {"tasks": tuple(launch["tasks"])}))
-        if path.exists()
-        else None
-    )
+    launch = json.loads(path.with_suffix(".json").read_text())
+    return Compiled(symbol, path, Launch(**launch | {"tasks": tuple(launch["tasks"])}))
 
 
 def generate(core: Core, kernel: Kernel, symbol: str) -> tvm.runtime.Module:
@@ -103,4 +99,5 @@ def compile_kernel(core: Core, kernel: Kernel, symbol: str) -> Compiled:
     with replacing(path) as temporary:
         generate(core, kernel, symbol).write_to_file(str(temporary))
     write_atomic(path.with_suffix(".json"), json.dumps(asdict(kernel.launch)))
+    seal(path, path.with_suffix(".json"))
     return Compiled(symbol, path, kernel.launch)

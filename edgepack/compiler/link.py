@@ -65,8 +65,7 @@ def runtime_objects(sources: Iterable[str], flags: list[str]) -> list[Path]:
 def warm_up(profile: Profile, library: bool = True) -> None:
     """Have Zig build its libc for this board in the background, which the first link would wait for."""
     source = cache_dir("runtime") / "empty.c"
-    if not source.exists():
-        write_atomic(source, zig.EMPTY_PROGRAM)
+    write_atomic(source, zig.EMPTY_PROGRAM)
     for glibc in (False, True) if library else (False,):
         flags = [*zig.target_flags(profile.isa, glibc=glibc), "-shared" if glibc else "-static"]
         process = zig.start("cc", *flags, source, "-lm", "-o", f"empty-{profile.isa}{'.so' * glibc}")

@@ -9,7 +9,9 @@ from pathlib import Path
 
 from edgepack.formats.bundle import Bundle, read_manifest
 from edgepack.formats.project import tuning_folder
+from edgepack.util.cache import is_sealed, seal
 from edgepack.util.digests import checksum, code_digest, digest, sources_digest
+from edgepack.util.errors import EdgepackError
 from edgepack.util.files import cache_dir, shipped_dir
 
 MAX_BYTES = 2 << 30
@@ -33,13 +35,16 @@ def key(model: object, *settings: object) -> str | None:
 def fetch(key: str, folder: Path) -> Bundle | None:
     """Copy a kept build into the folder. One that is damaged is dropped."""
     kept = cache_dir("builds") / key
-    with suppress(OSError, ValueError):
-        checksums, error = json.loads((kept / _RECEIPT).read_text())
-        for name in checksums:
-            shutil.copy(kept / name, folder)
-        if checksums == _checksums(folder):
-            os.utime(kept)
-            return Bundle(folder, read_manifest(folder), error)
+    with suppress(OSError):
+        if is_sealed(kept / _RECEIPT):
+            files, error = json.loads((kept / _RECEIPT).read_text())
+            for name in files:
+                shutil.copy(kept / name, folder)
+            if files == _described(folder):
+                os.utime(kept)
+                return Bundle(folder, read_manifest(folder), error)
+    for copied in folder.iterdir():
+        copied.unlink()
     shutil.rmtree(kept, ignore_errors=True)
     return None
 
@@ -47,9 +52,10 @@ def fetch(key: str, folder: Path) -> Bundle | None:
 def keep(key: str, bundle: Bundle) -> None:
     """The builds used longest ago make room. A full disk, or another build at once, only loses time."""
     home = cache_dir("builds")
-    with suppress(OSError), tempfile.TemporaryDirectory(dir=home) as name:
+    with suppress(OSError, EdgepackError), tempfile.TemporaryDirectory(dir=home) as name:
         copy = shutil.copytree(bundle.directory, Path(name, key))
-        (copy / _RECEIPT).write_text(json.dumps([_checksums(copy), bundle.max_abs_error]))
+        (copy / _RECEIPT).write_text(json.dumps([_described(copy), bundle.max_abs_error]))
+        seal(copy / _RECEIPT)
         copy.rename(home / key)
         total = 0
         for kept in sorted(home.iterdir(), key=os.path.getmtime, reverse=True):
@@ -57,5 +63,6 @@ def keep(key: str, bundle: Bundle) -> None:
                 shutil.rmtree(kept)
 
 
-def _checksums(folder: Path) -> dict[str, str]:
-    return {path.name: checksum(path) for path in folder.iterdir()}
+def _described(folder: Path) -> dict[str, str]:
+    """Each file's checksum and permissions."""
+    return {path.name: f"{checksum(path)} {path.stat().st_mode:o}" for path in folder.iterdir()}

@@ -1,9 +1,12 @@
 """Files from Hugging Face. Its client keeps them, so each is fetched once."""
 
+import hashlib
 import json
+import re
 from collections import Counter
 from pathlib import Path
 
+from edgepack.util.digests import checksum
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import note, step
 
@@ -16,15 +19,27 @@ def fetch(repository: str, file: str, revision: str | None = None, *, remedy: st
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     try:
-        if isinstance(kept := try_to_load_from_cache(repository, file, revision=revision), str):
+        kept = try_to_load_from_cache(repository, file, revision=revision)
+        if isinstance(kept, str) and _is_whole(Path(kept)):
             return Path(kept)
         with step(f"Fetching {file} of {repository}"):
-            return Path(hf_hub_download(repository, file, revision=revision))
+            return Path(
+                hf_hub_download(repository, file, revision=revision, force_download=isinstance(kept, str))
+            )
     except Exception as error:  # The hub's HTTP client and its storage back end each raise their own kinds.
         cause = str(error).strip().partition("\n")[0]
         raise EdgepackError(
             f"cannot fetch {file} of {repository} from Hugging Face: {cause}\n{remedy}"
         ) from error
+
+
+def _is_whole(kept: Path) -> bool:
+    """The client names its copy by the SHA-256 of a large file, and by git's hash of a small one."""
+    name = kept.resolve().name
+    if re.fullmatch("[0-9a-f]{40}", name):
+        content = kept.read_bytes()
+        return name == hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+    return not re.fullmatch("[0-9a-f]{64}", name) or name == checksum(kept)
 
 
 def imagenet_classes() -> tuple[str, ...] | None:

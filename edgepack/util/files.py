@@ -1,11 +1,14 @@
 """Atomic writes, and where edgepack's own files live."""
 
+import atexit
 import os
 import secrets
+import shutil
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import IO
 
@@ -14,6 +17,7 @@ import platformdirs
 from edgepack.util.errors import EdgepackError
 
 StrPath = str | os.PathLike[str]
+_LEAST_FREE_BYTES = 64 << 20
 
 
 @contextmanager
@@ -75,8 +79,23 @@ def refuse_overwrite(outputs: Iterable[StrPath | None], inputs: Iterable[object]
 def cache_dir(name: str) -> Path:
     """A folder of things that can be made again. EDGEPACK_CACHE moves it."""
     path = Path(os.environ.get("EDGEPACK_CACHE") or platformdirs.user_cache_dir("edgepack")).absolute() / name
-    path.mkdir(parents=True, exist_ok=True)
-    return path
+    with suppress(OSError):
+        path.mkdir(parents=True, exist_ok=True)
+        if os.access(path, os.W_OK) and shutil.disk_usage(path).free >= _LEAST_FREE_BYTES:
+            return path
+    return Path(_stand_in(path).name)
+
+
+@cache
+def _stand_in(folder: Path) -> tempfile.TemporaryDirectory[str]:
+    """For a cache folder that is read-only or full, until the process ends. It links to the folders there."""
+    with writing(folder):
+        temporary = tempfile.TemporaryDirectory(prefix="edgepack-cache-")
+    atexit.register(temporary.cleanup)
+    with suppress(OSError):
+        for kept in filter(Path.is_dir, folder.iterdir()):
+            Path(temporary.name, kept.name).symlink_to(kept)
+    return temporary
 
 
 def nameless_file(owner: object) -> IO[bytes]:
