@@ -110,8 +110,10 @@ class Descriptor:
                 f"{self.path} has no `train:` or `val:`, so it is no data.yaml; give the data set's folder"
             )
         home, root = self.path.parent, self.text("path")
-        roots = [files.written(root, [home, Path.cwd(), home.parent]) if root else None, home]
-        bases = [base for base in dict.fromkeys(roots) if base]
+        # A `path:` that leads nowhere is another machine's, and the data most likely lie beside the file.
+        around = [home, Path.cwd(), home.parent]
+        roots = [files.written(root, around, exactly=True), home, files.written(root, around)]
+        bases = list(filter(None, dict.fromkeys(roots)))
         parts, missing = {}, {}
         for key in (key for key in _PARTS if key in self.keys):
             given = self.keys[key] if isinstance(self.keys[key], list) else [self.keys[key]]

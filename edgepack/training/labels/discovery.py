@@ -158,7 +158,8 @@ class _Search:
         }
 
     def _same_part(self, labels: Path, inside: Path) -> Path | None:
-        return self.files.at(labels, inside.parts) or labels
+        """Oxford's pets have their masks in annotations/trimaps."""
+        return self.files.child(labels, "trimaps") or self.files.at(labels, inside.parts) or labels
 
     def _named_pairs(self) -> dict[str, tuple[Path, Path | None]]:
         """As train/ or train_images/ beside train_masks/."""

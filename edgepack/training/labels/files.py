@@ -71,17 +71,18 @@ class Files:
                 return None
         return folder
 
-    def written(self, text: str, bases: Sequence[Path]) -> Path | None:
+    def written(self, text: str, bases: Sequence[Path], exactly: bool = False) -> Path | None:
         """A path as a file gives it. If it leads nowhere, as another machine's does, its end may."""
         if os.path.isabs(whole := os.path.expanduser(text.strip())) and os.path.exists(whole):
             return Path(whole)
         steps = [step for step in re.split(r"[/\\]", text.strip()) if step not in ("", ".")]
-        for start in range(max(len(steps), 1)):
+        if exactly and os.path.isabs(whole):
+            return None
+        for start in range(1 if exactly else max(len(steps), 1)):
             if found := next(filter(None, (self.at(base, steps[start:]) for base in bases)), None):
                 return found
-            if len(steps) - start <= 3 and part_named(
-                steps[start]
-            ):  # val/1.jpg must not become train's 1.jpg.
+            # val/1.jpg must not be cut down to 1.jpg, which may be the training part's.
+            if 0 < len(steps) - start <= 3 and part_named(steps[start]):
                 own = (base for base in bases if base.name.lower() == steps[start].lower())
                 return next(filter(None, (self.at(base, steps[start + 1 :]) for base in own)), None)
         return None

@@ -53,6 +53,8 @@ def open_sources(
     if kind:
         if not head and not steps.task:
             head, steps = _implied(where, kind, purpose, steps)
+        elif head and not steps.task:
+            steps = steps.model_copy(update={"task": head.task})
         matching = _matching(where, labelled, kind, head, purpose, steps)
         steps = steps.model_copy(update={"classes": matching.names or steps.classes})
     elif head and kinds:

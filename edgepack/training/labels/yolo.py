@@ -22,10 +22,11 @@ from edgepack.training.labels.source import (
     without_labels,
 )
 from edgepack.util.errors import EdgepackError
-from edgepack.util.progress import track
+from edgepack.util.progress import note, track
 from edgepack.util.validation import read_text
 
 _SLACK = 0.01  # By which Ultralytics lets a box's numbers leave the picture.
+_USUAL_BACKGROUNDS = 0.2
 _MAX_BYTES = 16 << 20
 
 Rows = dict[int, np.ndarray]
@@ -60,6 +61,13 @@ class YoloLabels(Source):
             boxes, classes, outlines = zip(*found, strict=True) if found else ((), (), ())
             objects[path] = Objects.of(boxes, classes, [False] * len(found), outlines * (kind == "masks"))
         refuse_faults(faults, "label(s)")
+        for pictures in self.parts.values():
+            bare = [picture for picture in pictures if not self.label_files[picture]]
+            if _USUAL_BACKGROUNDS * len(pictures) < len(bare) < len(pictures):
+                note(
+                    f"{len(bare)} of {len(pictures)} pictures, such as {bare[0]}, have no label file, and so "
+                    "count as having no object."
+                )
         parts = {
             part: [Example(p, objects[self.label_files[p]]) for p in each]
             for part, each in self.parts.items()

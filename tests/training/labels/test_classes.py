@@ -45,7 +45,7 @@ def test_labels_of_classes_that_the_model_lacks_are_dropped(named, capsys):
 @pytest.mark.parametrize("names", [None, ("class0", "class1", "class2")])
 def test_a_model_without_names_takes_the_datas(names, named):
     data = read_data(named, detector(names, 3))
-    assert data.preprocessing.classes == NAMES and (names or data.preprocessing.task == "detect")
+    assert data.preprocessing.classes == NAMES and data.preprocessing.task == "detect"
     assert_boxes(data.whole.seeded()[1][0])
     with pytest.raises(EdgepackError, match=r"has 3 class.*the model 5.*--classes"):
         read_data(named, detector(None, 5))

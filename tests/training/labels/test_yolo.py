@@ -78,6 +78,12 @@ def test_folders_as_ultralytics_and_roboflow_save_them(images, labels, described
         assert_boxes(data.test.example()[1][0])
 
 
+def test_another_machines_path_does_not_lead_to_other_data_of_that_name(tmp_path):
+    yolo_set(tmp_path / "pets", text="1 .5 .5 .1 .1")
+    write(yolo_set(tmp_path / "copy") / "data.yaml", "path: /content/pets\nval: images/val")
+    assert_boxes(scored(tmp_path / "copy", detector())[1][0])
+
+
 def test_lists_of_pictures(tmp_path):
     yolo_set(tmp_path)
     write(tmp_path / "train.txt", "./images/train/0.png\r\n\r\nC:\\pets\\images\\train\\1.PNG\r\n")
@@ -143,12 +149,13 @@ def test_keypoints_without_visibility_are_not_taken_for_a_polygon(tmp_path):
     assert_boxes(scored(tmp_path, detector())[1][0])
 
 
-def test_a_picture_with_an_empty_label_file_or_none_is_a_background(tmp_path):
+def test_a_picture_with_an_empty_label_file_or_none_is_a_background(tmp_path, capsys):
     yolo_set(tmp_path)
     (tmp_path / "labels/val/0.txt").rename(tmp_path / "labels/val/0.TXT")
     write(tmp_path / "labels/val/1.txt", "")
     picture(tmp_path / "images/val/2.JPG")
     assert [target["boxes"].shape for target in scored(tmp_path, detector())[1]] == [(2, 4), (0, 4), (0, 4)]
+    assert "1 of 3 pictures" in capsys.readouterr().err
 
 
 def test_every_faulty_line_is_named(tmp_path):
