@@ -24,6 +24,7 @@ _HOMES = {
     "doctor": "edgepack.deployment.doctor",
     "rollback": "edgepack.deployment.rollback",
 }
+_TAKE_A_MODEL = ("load", "optimize", "compress", "train", "evaluate", "build", "tune", "deploy", "sweep")
 
 __all__ = ["EdgepackError", *_HOMES]
 
@@ -32,5 +33,10 @@ def __getattr__(name: str) -> Any:
     if name == "nn":
         return import_module("edgepack.nn")
     if name in _HOMES:
-        return getattr(import_module(_HOMES[name]), name)
+        function = getattr(import_module(_HOMES[name]), name)
+        if name in _TAKE_A_MODEL:
+            from edgepack.formats.keywords import with_model_keywords
+
+            return with_model_keywords(function)
+        return function
     raise AttributeError(f"module 'edgepack' has no attribute {name!r}")

@@ -1,13 +1,12 @@
 """The arguments and options that several commands share."""
 
-import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from edgepack.formats.classes import names_or_file
 from edgepack.util.errors import EdgepackError
 
 if TYPE_CHECKING:
@@ -53,12 +52,6 @@ def _numbers(name: str, text: str, wanted: str) -> list[float]:
         raise EdgepackError(f"--{name} has {text!r}; give {wanted}") from error
 
 
-def _names_or_file(text: str) -> list[str] | Path:
-    names = [part.strip() for part in text.strip("()[] ").split(",")]
-    is_file = len(names) == 1 and re.search(r"\.[a-zA-Z]+$", text)
-    return Path(text) if is_file or os.path.isfile(text) else names
-
-
 @dataclass
 class ModelGroup:
     spec: Annotated[str, Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False)]
@@ -86,6 +79,9 @@ class ModelGroup:
     classes: Annotated[
         str | None, data_option("A,B,...|FILE", "Class names, in the order of the output.")
     ] = None
+    keep_classes: Annotated[
+        str | None, data_option("A,B,...|FILE", "Cut MODEL down to these classes, by name or number.")
+    ] = None
     task: Annotated[str | None, Option("--task", metavar="TASK", help=_TASK_HELP, rich_help_panel="Data")] = (
         None
     )
@@ -110,8 +106,9 @@ class ModelGroup:
                 )
         if self.variances is not None:
             given["variances"] = _numbers("variances", self.variances, "two or four numbers, such as 0.1,0.2")
-        if self.classes is not None:
-            given["classes"] = _names_or_file(self.classes)
+        for name, text in (("classes", self.classes), ("keep_classes", self.keep_classes)):
+            if text is not None:
+                given[name] = names_or_file(text)
         return given
 
     def keywords(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import csv
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from edgepack.util.errors import EdgepackError
@@ -54,3 +55,16 @@ def read_classes(source: StrPath) -> list[str]:
             "remove it, or write a name there"
         )
     return [name.strip() for name in names[0].split(",")] if len(names) == 1 else names
+
+
+def names_or_file(text: str) -> list[str] | Path:
+    """What `A,B,...` or `FILE` on a command line stands for."""
+    names = [part.strip() for part in re.sub(r"^[(\[](.*)[)\]]$", r"\1", text.strip()).split(",")]
+    is_file = len(names) == 1 and re.search(r"\.[a-zA-Z]+$", text)
+    return Path(text) if is_file or os.path.isfile(text) else names
+
+
+def listed_classes(given: StrPath | int | Iterable[str | int]) -> list[str]:
+    """From names or numbers: in a sequence, with commas between them, or in a file."""
+    found = names_or_file(str(given)) if isinstance(given, str | int) else given
+    return read_classes(found) if isinstance(found, os.PathLike) else list(map(str, found))

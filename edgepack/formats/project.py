@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from edgepack.formats.anchors import AnchorFormat
+from edgepack.formats.classes import listed_classes
 from edgepack.formats.preprocessing import (
     Fit,
     Offsets,
@@ -57,6 +58,7 @@ class Settings(BaseModel):
     bgr: bool | None = None
     task: TaskName | None = None
     classes: list[str] | Text | None = None
+    keep_classes: list[str | int] | Text | None = None
     anchors: Text | None = None
     anchor_format: AnchorFormat | None = None
     offsets: Offsets | None = None
@@ -99,14 +101,19 @@ class Project:
     ) -> dict[str, Any]:
         """Those given, and for the rest the file's if `model` is its own."""
         own = self.settings if self._is_own(model) else Settings()
-        parts = own.model_dump(include=set(Preprocessing.model_fields), exclude_none=True)
+        parts = own.model_dump(include={*Preprocessing.model_fields, "keep_classes"}, exclude_none=True)
         parts |= {
             key: self.path(parts[key]) for key in ("classes", "anchors") if isinstance(parts.get(key), str)
         }
+        if isinstance(own.keep_classes, str) and os.path.isfile(self.folder / own.keep_classes):
+            parts["keep_classes"] = self.folder / own.keep_classes
+        parts = given_parts(parts | given_parts(preprocessing))
+        if parts.get("keep_classes") is not None:
+            parts["keep_classes"] = listed_classes(parts["keep_classes"])
         return {
             "weights": weights or self.path(own.weights),
             "shape": shape or own.shape,
-            "preprocessing": given_parts(parts | given_parts(preprocessing)),
+            "preprocessing": parts,
             "outputs": own.outputs if outputs is None else outputs,
         }
 

@@ -101,6 +101,11 @@ class Node:
         """What stands for zero in its output."""
         return self.grid.zero if self.grid else 0
 
+    def renamed(self, old: str, new: str) -> Node:
+        """With another name for a value, if it reads or writes that."""
+        output, *inputs = (new if name == old else name for name in (self.output, *self.inputs))
+        return replace(self, output=output, inputs=tuple(inputs))
+
 
 @dataclass(frozen=True)
 class Graph:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
+from edgepack.formats.classes import listed_classes
 from edgepack.formats.preprocessing import ANCHOR_PARTS, Preprocessing, PreprocessingSource, given_parts
 from edgepack.graph.graph import channels_first
 from edgepack.util.errors import EdgepackError
@@ -33,8 +34,12 @@ def as_options(mean: tuple[float, ...], std: tuple[float, ...]) -> str:
 
 
 def with_preprocessing(model: Model, given: PreprocessingSource) -> Model:
-    """The model, with the given parts of its preprocessing replaced."""
+    """The model, with the given parts of its preprocessing replaced, and cut down to any `keep_classes`."""
     parts = given_parts(given)
+    if (kept := parts.pop("keep_classes", None)) is not None:
+        from edgepack.models.classes import with_kept_classes
+
+        return with_kept_classes(with_preprocessing(model, parts), listed_classes(kept))
     if not parts:
         return model
     for name in ("mean", "std"):

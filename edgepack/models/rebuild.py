@@ -31,6 +31,8 @@ from edgepack.graph.ops import run_operator
 from edgepack.graph.stored import describe, stored_roles
 from edgepack.graph.vocabulary import Trait, having
 from edgepack.importers.capture import LAYER_ANNOTATION, PORTS
+from edgepack.models.coding import remember_coding, remembered_coding, with_packing
+from edgepack.models.latents import latent_weights, restore
 from edgepack.models.model import Model
 from edgepack.util.errors import EdgepackError
 
@@ -307,3 +309,14 @@ def model_from_graph(
     if all(step.path == step.node.layer for step in steps if step.node.op in _MODULES):
         model.graph = graph
     return model
+
+
+def with_graph(model: Model, graph: Graph) -> Model:
+    """The model after an edit of its graph. The layers that it left alone keep their streams and latents."""
+    edited = model_from_graph(graph, model.name, model.random_weights, model.preprocessing)
+    own, latents = latent_weights(edited.module), latent_weights(model.module)
+    restore(edited.module, {x: w for x, w in latents.items() if x in own and own[x].shape == w.shape})
+    if coded := remembered_coding(model.module, graph):
+        remember_coding(edited.module, ((graph.tensors[key], stored) for key, stored in coded.items()))
+        edited.graph = with_packing(edited.graph, edited.module)
+    return edited

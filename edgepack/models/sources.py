@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from edgepack.formats.preprocessing import PreprocessingSource
 from edgepack.graph.graph import Shape, channels_first
 from edgepack.importers import pt2
 from edgepack.importers.capture import as_float32, capture
@@ -21,13 +22,12 @@ from edgepack.importers.reparametrised import baked, copy_module
 from edgepack.importers.shapes import parse_shapes
 from edgepack.models import epk, foreign, hub, timm_models
 from edgepack.models.checkpoints import load_weights
-from edgepack.models.coding import remember_coding, remembered_coding, with_packing
 from edgepack.models.inputs import LEVELS
 from edgepack.models.misfit import as_far_as_confirmed
 from edgepack.models.model import Model, fingerprint
-from edgepack.models.preprocessing import norms_never_saw_data
+from edgepack.models.preprocessing import norms_never_saw_data, with_preprocessing
 from edgepack.models.qat import as_integer_model, with_fixed_steps
-from edgepack.models.rebuild import model_from_graph
+from edgepack.models.rebuild import model_from_graph, with_graph
 from edgepack.models.stated import from_onnx_metadata, with_timm_config
 from edgepack.models.usercode import import_object, names_code, running
 from edgepack.models.zoo import ZOO
@@ -46,10 +46,14 @@ def load(
     weights: StrPath | None = None,
     shape: ShapeSource | None = None,
     outputs: OutputNames = None,
+    preprocessing: PreprocessingSource = None,
 ) -> nn.Module:
     """An ordinary, trainable module in eval mode, which remembers its name and input shapes."""
     shapes = None if shape is None else parse_shapes(shape)
-    return _open(model, weights, shapes, parse_outputs(outputs)).labelled_module()
+    opened = _open(model, weights, shapes, parse_outputs(outputs))
+    if preprocessing:
+        _require_shapes(opened)
+    return with_preprocessing(opened, preprocessing).labelled_module()
 
 
 def open_model(
@@ -118,12 +122,7 @@ def _open(
 
 def _ended_at(model: Model, outputs: list[str]) -> Model:
     _require_shapes(model)
-    graph = capture(model.module, model.input_shapes, outputs)
-    ended = model_from_graph(graph, model.name, model.random_weights, model.preprocessing)
-    if coded := remembered_coding(model.module, graph):
-        remember_coding(ended.module, ((graph.tensors[key], stored) for key, stored in coded.items()))
-        ended.graph = with_packing(ended.graph, ended.module)
-    return ended
+    return with_graph(model, capture(model.module, model.input_shapes, outputs))
 
 
 def _with_fitting_classes(model: Model) -> Model:

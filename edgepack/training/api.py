@@ -35,11 +35,12 @@ def private_copy(model: Model, preprocessing: PreprocessingSource = None, *, to_
 
     A `forward` that changes its input in place is given copies, until `released` takes that hook away.
     """
+    model = with_preprocessing(model, preprocessing)
     shared: dict[int, Any] = {} if to_train else {id(weight): weight for weight in model.module.parameters()}
     module = copy.deepcopy(model.module, shared).eval()
     if _changes_its_inputs(module, model.input_shapes):
         module.register_forward_pre_hook(_copy_inputs, prepend=True)
-    return with_preprocessing(model, preprocessing).with_module(module)
+    return model.with_module(module)
 
 
 def released(module: nn.Module) -> nn.Module:

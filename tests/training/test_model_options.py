@@ -16,7 +16,7 @@ def test_every_command_with_a_model_takes_them():
     taken = {each.name: set(inspect.signature(each.callback).parameters) for each in app.registered_commands}
     with_model = {name: options for name, options in taken.items() if "spec" in options}
     assert len(with_model) == 9
-    assert all({"bgr", "task", "classes"} <= options for options in with_model.values())
+    assert all({"bgr", "task", "classes", "keep_classes"} <= options for options in with_model.values())
 
 
 @pytest.fixture
