@@ -31,7 +31,8 @@
 
 typedef struct {
     _Alignas(CACHE_LINE) _Atomic uint64_t range; /* end << 32 | begin */
-    _Alignas(CACHE_LINE) int64_t offer_ns;       /* when it next yields */
+    _Alignas(CACHE_LINE) int64_t offer_ns,
+        last_offer_ns; /* when it next yields though it has work, and till when it does */
     ep_pool *pool;
     pthread_t thread;
 } member;
@@ -41,6 +42,7 @@ struct ep_pool {
     /* The call that it is of, and the last. Only the thread that deals touches these. */
     const ep_call *call, *last;
     const ep_stage *addresses;
+    int64_t quickest_ns; /* of the runs of several calls; the caller's alone */
     _Alignas(CACHE_LINE) _Atomic int32_t unfinished;
     _Alignas(CACHE_LINE) int threads;
     int started, spin_ns;
@@ -157,13 +159,17 @@ static void yield_cpu(member *m) {
     m->offer_ns = now_ns() + OFFER_NS;
 }
 
+static inline bool offers(const member *m, int64_t now) {
+    return now > m->offer_ns && now < m->last_offer_ns;
+}
+
 static inline bool is_over(ep_pool *pool, int self) { return self == 0 ? !pool->running : pool->stopping; }
 
 /* Spins, then yields, then sleeps. False when the caller's run has ended, or a worker's pool stops. */
 static bool await_tasks(ep_pool *pool, int self) {
     member *m = &pool->members[self];
     for (int64_t since = now_ns(), now = since; !is_over(pool, self); now = now_ns()) {
-        if (now - since >= pool->spin_ns || now > m->offer_ns) yield_cpu(m);
+        if (now - since >= pool->spin_ns || offers(m, now)) yield_cpu(m);
         for (int look = 0; look < LOOKS && !is_over(pool, self); look++) {
             if (has_tasks(m)) return true;
             relax();
@@ -183,7 +189,7 @@ static void serve(ep_pool *pool, int self, bool deals) {
             if (!await_tasks(pool, self)) return;
         } else if (advance(pool, self)) {
             wake_all(pool);
-            if (now_ns() > pool->members[self].offer_ns) yield_cpu(&pool->members[self]);
+            if (offers(&pool->members[self], now_ns())) yield_cpu(&pool->members[self]);
         } else {
             pool->running = false;
             if (self == 0) return;
@@ -208,10 +214,13 @@ void ep_pool_run(ep_pool *pool, const ep_call *calls, const ep_stage *addresses,
     pool->addresses = addresses;
     begin_call(pool);
     if (!ep_pool_in_turn) {
-        /* The run cannot return without this thread, so a short one is better off if it keeps its CPU. */
-        pool->members[0].offer_ns = now_ns() + SLICE_NS;
+        /* The run cannot return without this thread, so it offers its CPU only if it will be back in time. */
+        int64_t start = now_ns();
+        pool->members[0].last_offer_ns = count > 1 ? start + pool->quickest_ns - SLICE_NS : 0;
         pool->running = true;
         serve(pool, 0, true);
+        int64_t taken = now_ns() - start;
+        if (count > 1 && (taken < pool->quickest_ns || !pool->quickest_ns)) pool->quickest_ns = taken;
         return;
     }
     while (advance(pool, 0)) {
@@ -247,6 +256,7 @@ ep_pool *ep_pool_start(int threads, const cpu_set_t *cpus, bool crowded) {
     while (!error && !ep_pool_in_turn && pool->started < threads) {
         member *worker = &pool->members[pool->started];
         worker->pool = pool;
+        worker->last_offer_ns = INT64_MAX;
         error = pthread_create(&worker->thread, &attributes, work, worker);
         if (!error) pool->started++;
     }
