@@ -50,7 +50,7 @@ def flop_rival(original: Model, data: str, latency: LatencyModel, ms: float) -> 
     shares = [step / 400 for step in range(1, 400) if step / 400 >= driver.smallest[0]]
     flops = shares[max(bisect_left(shares, True, key=too_slow) - 1, 0)]
     module = driver.within([Budget("flops", macs, flops)]).module
-    top1 = context.score(module, source.test, "Scoring the rival").top1 if source.test else None
+    top1 = context.score(module, source.test, "Scoring the rival").value if source.test else None
     return original.with_module(module, name=f"--flops {flops:g}"), top1
 
 

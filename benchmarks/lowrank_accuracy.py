@@ -64,7 +64,7 @@ def main() -> None:
             ranks = [layer.rank for layer in outcome.plan.layers]
             # Searches often agree, and the same ranks give the same network.
             same = [c["top1"] for c in cells.values() if (c["kind"], c["ranks"]) == (kind, ranks)]
-            accuracy = same[0] if same else context.score(outcome.module, data.test).top1
+            accuracy = same[0] if same else context.score(outcome.module, data.test).value
             cells[key] = {"kind": kind, "top1": accuracy, "flops": outcome.plan.share("macs"), "ranks": ranks}
             write_atomic(args.results, json.dumps(results))
             note(f"{key}: {accuracy:.2%}")

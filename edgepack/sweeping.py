@@ -33,6 +33,7 @@ from edgepack.models.inputs import read_inputs
 from edgepack.models.model import Model, model_digest
 from edgepack.models.sources import ModelSource, ShapeSource, open_model, save
 from edgepack.report.write import report_files
+from edgepack.tasks.scores import Scores
 from edgepack.training.api import private_copy
 from edgepack.training.checkpoint import remove_checkpoints
 from edgepack.training.data import Data, open_data
@@ -192,6 +193,11 @@ def _board_key(runner: Runner, threads: int | None) -> str:
     return digest(profile, threads, Tuning.load(Core.of(profile)).records, read_calibration(profile), machine)
 
 
+def _top1(scores: Scores | None) -> float | None:
+    """A classifier's score. The reports rank other models by the loss that each carries."""
+    return scores.top1 if scores and scores.name == "top1" else None
+
+
 def _has_own_task(settings: dict[str, Any]) -> bool:
     return any(map(callable, settings.values()))
 
@@ -212,6 +218,7 @@ class _Sweeper:
         self.trust = trust
         own_task = _has_own_task(settings)
         self._samples = source.test if source and not own_task else None
+        self._as_read = replace(original, preprocessing=source.preprocessing) if source else original
         # A user's loss or metric may read anything, so what was made with one is never taken for the same.
         self._opaque = secrets.token_hex() if own_task else None
         described = type(data).__name__
@@ -296,9 +303,7 @@ class _Sweeper:
     def _score_original(self) -> float | None:
         if not self._samples:
             return None
-        return score(
-            self.original.module, self._samples, device=self.settings.get("device"), title="Scoring"
-        ).top1
+        return _top1(score(self._as_read, self._samples, device=self.settings.get("device"), title="Scoring"))
 
     def _compress(
         self, point: Point, path: Path, checkpoint: Path, profile: Profile, threads: int | None
@@ -312,11 +317,10 @@ class _Sweeper:
             data=self.data,
             trust_data=self.trust,
             checkpoint=checkpoint,
-            score_original=False,
             **goal,
             **self.settings,
         )
         note("\n".join(result.findings()))
         save(replace(result.model, name=f"{self.original.name}-{point.name}"), path)
         result.plan.save(path.with_suffix(".plan.json"))
-        return result.after.top1 if result.after else None
+        return _top1(result.after)

@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -12,7 +12,10 @@ from edgepack.cli.method_options import SettingsGroup, parsed
 from edgepack.cli.options import ClassifierGroup, JsonOption, OptionalBoardOption, ThreadsOption
 from edgepack.methods.registry import METHODS, either
 from edgepack.util.files import refuse_overwrite, require_writable
-from edgepack.util.formatting import weights_label
+from edgepack.util.formatting import number, plural, printable, weights_label
+
+if TYPE_CHECKING:
+    from edgepack.methods.api import Compression
 
 
 def compress(
@@ -83,10 +86,24 @@ def compress(
         summary |= {name: value and value.as_dict() for name, value in scores.items()}
         summary["agreement"] = asdict(result.agreement)
         summary["difference"] = result.difference and asdict(result.difference)
+        summary["loss"] = result.loss and result.loss.model_dump()
         print(json.dumps({**summary, "plan": result.plan.model_dump()}))
         return
     print(result.plan)
     print(*result.findings(), sep="\n")
     written = weights_label(output, result.model.random_weights)
-    costs = f"{shares['flops']:.1%} of the MACs, {shares['params']:.1%} of the weights"
-    print(f"Wrote {written}: {costs}, {output.stat().st_size:,} bytes")
+    print(f"Wrote {written}: {', '.join(_gains(result, output.stat().st_size))}")
+
+
+def _gains(result: "Compression", file_bytes: int) -> list[str]:
+    """The file's size, the counts that changed, and with a board the time."""
+    original_bytes = sum(tensor.nbytes for tensor in result.original.graph.tensors.values())
+    gains = [f"{file_bytes:,} bytes where the original's weights take {original_bytes:,}"]
+    shares = {"MACs": result.plan.share("macs"), "weights": result.plan.share("weights")}
+    gains += [f"{share:.1%} of the {name}" for name, share in shares.items() if share != 1]
+    if times := result.plan.times:
+        setting = f"{printable(times.board)}, {plural(times.threads, 'thread')}, {times.timing}"
+        gains.append(
+            f"{number(times.after_ms)} ms or {number(1000 / times.after_ms)} frames a second ({setting})"
+        )
+    return gains

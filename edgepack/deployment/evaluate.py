@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -16,9 +15,11 @@ from edgepack.formats.bundle import Bundle
 from edgepack.formats.preprocessing import PreprocessingSource
 from edgepack.hardware.profile import Profile
 from edgepack.models.sources import ModelSource, ShapeSource, open_model
+from edgepack.tasks.metric import Metric
+from edgepack.tasks.scores import Scores
 from edgepack.training.api import private_copy
 from edgepack.training.data import Data, read_data, verify
-from edgepack.training.evaluation import Metric, Scores, score, scores_on
+from edgepack.training.evaluation import predictions, score_of, task_of
 from edgepack.training.fitness import check_fitness
 from edgepack.training.joined import inputs_of
 from edgepack.training.samples import Samples
@@ -83,13 +84,15 @@ def evaluate(
             raise EdgepackError(f"--limit is {limit}; give 1 or more")
         samples = samples.shuffled(0).first(limit)
     verify(samples)
+    opened.preprocessing = source.preprocessing
     if not trust_data:
-        check_fitness(replace(opened, preprocessing=source.preprocessing), samples, labels=metric is None)
+        check_fitness(opened, samples, labels=metric is None)
+    task = task_of(opened, samples, metric)
     if target is None:
-        return score(opened.module, samples, metric=metric, device=device, title="Scoring")
+        return score_of(task, predictions(opened.module, samples, device, "Scoring"), samples).as_scores()
     with tempfile.TemporaryDirectory() as folder, target.open(count=False) as runner:
         bundle = build(opened, runner.profile, Path(folder, "bundle"), library=False)
-        return scores_on(samples, program_predictions(bundle, runner, samples), metric)
+        return score_of(task, program_predictions(bundle, runner, samples), samples).as_scores()
 
 
 def _scored_part(data: Data, held_out: bool) -> Samples:

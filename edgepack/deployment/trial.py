@@ -74,6 +74,7 @@ class Trial:
             host=runner.host,
             frame=describe_frame(pixels, manifest, whole) if whole and pixels is not None else None,
             paced=paced,
+            losses=self.model.losses,
             max_abs_error=agreement.max_abs_error,
             max_abs_output=agreement.max_abs_output,
             tolerance=agreement.tolerance,

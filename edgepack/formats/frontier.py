@@ -1,10 +1,11 @@
 """`frontier.json`: the models that `optimize` made, with their accuracy, time and size."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from edgepack.formats.accuracy import AccuracyLoss, Drop, MeasureName
 from edgepack.util.files import write_atomic
 from edgepack.util.validation import load_json
 
@@ -13,14 +14,6 @@ FILE, PAGE = "frontier.json", "report.html"
 
 class _Part(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
-
-
-class Drop(_Part):
-    """The original's score less a model's, in points, with its 90% interval. `high` is what is promised."""
-
-    value: float
-    low: float
-    high: float
 
 
 class Cost(_Part):
@@ -38,9 +31,13 @@ class Point(Cost):
     steering: Drop
     """On the examples that steer the search, with the interval that as many as are held out would give."""
     closeness: float
-    """The squared relative error of its outputs on those."""
+    """How far its answers moved on those, by the task's own measure of that."""
     forms: dict[str, int] = {}
     """How many layers are pruned, of each form, or left in float32."""
+    base: int = 0
+    """The uncompressed point whose precision it takes, which may be itself."""
+    layer_error: float | None = None
+    """The limit on each int8 layer's error. It is 0 if no layer is in int8, and None if all may be."""
     rung: int = 0
     ladder: Literal["time", "weights"] = "time"
     pruned_macs: int
@@ -56,15 +53,20 @@ class Point(Cost):
         return f"point{self.number}.epk"
 
     @property
+    def is_original(self) -> bool:
+        return self.layer_error == 0 and self.base == self.number
+
+    @property
     def stages(self) -> list[str]:
         factorised = self.forms.keys() - {"prune", "float32", "binary"}
         done = {"pruned": "prune" in self.forms, "factorised": factorised, "binary": "binary" in self.forms}
-        done |= {"trained": self.epochs, "int8": True, "packed": self.unpacked_bytes}
+        precision = "float32" if self.layer_error == 0 else "more precise int8" if self.base else "int8"
+        done |= {"trained": self.epochs, precision: True, "packed": self.unpacked_bytes}
         return [stage for stage, is_done in done.items() if is_done]
 
 
 class Frontier(_Part):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     key: str
     """A digest of all that the points depend on, but for the goals."""
     model: str
@@ -72,11 +74,13 @@ class Frontier(_Part):
     board: str
     threads: int
     timing: Literal["modelled", "estimated", "measured"]
-    measure: Literal["top1", "psnr", "metric", "agreement", "closeness"]
+    measure: MeasureName
+    labelled: bool
+    """Without labels, each drop is estimated from the original's own answers."""
     unit: str
     """Of a drop."""
-    score: float
-    """The original's, in that unit."""
+    score: float | None
+    """The original's, in that unit. Only labels can show it."""
     examples: int
     original: Cost
     points: tuple[Point, ...] = ()
@@ -84,6 +88,22 @@ class Frontier(_Part):
     """The goals for which the search is complete."""
     goal: str = ""
     chosen: int | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_version_1(cls, stored: Any) -> Any:
+        """It called an estimated top-1 `agreement`."""
+        if not isinstance(stored, dict) or stored.get("version") != 1 or "labelled" in stored:
+            return stored
+        measure = stored.get("measure")
+        return stored | {
+            "measure": "top1" if measure == "agreement" else measure,
+            "labelled": measure not in ("agreement", "closeness"),
+        }
+
+    def loss_of(self, point: Point) -> AccuracyLoss:
+        facts = self.model_dump(include={"measure", "labelled", "examples"})
+        return AccuracyLoss(original=self.model, drop=point.drop, **facts)
 
     def save(self, folder: Path) -> None:
         write_atomic(folder / FILE, self.model_dump_json(indent=1))

@@ -8,12 +8,13 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from edgepack.formats.accuracy import AccuracyLoss
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath
 from edgepack.util.validation import read_json, validate
 
 VERSIONS = (1, 2)
-"""The second added the clocks and `paced`."""
+"""The second added the clocks, `paced` and `losses`."""
 _MAX_BYTES = 256 << 20
 
 Timing = Literal["measured", "estimated", "emulated"]
@@ -186,6 +187,8 @@ class RunRecord(_Part):
     tolerance: Ms = 0
     predictions: list[Prediction] = []
     frame: Frame | None = None
+    losses: tuple[AccuracyLoss, ...] = ()
+    """What each compression of the model cost, the earliest first."""
     top1: Annotated[float, Field(ge=0, le=1)] | None = None
     method: str | None = None
     """Runs of one method are joined by a line in the figures."""

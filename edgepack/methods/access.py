@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_map_only
 from edgepack.methods.editing import editable
 from edgepack.methods.layers import NEGLIGIBLE, Layer, survey
 from edgepack.models.model import Model
+from edgepack.tasks.task import tensors_of
 from edgepack.training.data import example_shapes
-from edgepack.training.losses import tensors_of
 from edgepack.util.errors import EdgepackError
 
 

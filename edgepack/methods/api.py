@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from edgepack.formats.accuracy import AccuracyLoss
 from edgepack.formats.preprocessing import PreprocessingSource
 from edgepack.graph.integer_form import is_quantised
 from edgepack.methods import layers
 from edgepack.methods.access import accessible
-from edgepack.methods.comparison import Agreement, Inputs, Interval, agreement
+from edgepack.methods.comparison import Agreement, Inputs, agreement
 from edgepack.methods.context import Context, Outcome
 from edgepack.methods.layers import Budget
 from edgepack.methods.plan import Plan
@@ -22,18 +23,21 @@ from edgepack.methods.registry import Method, find_method
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import is_untrained
 from edgepack.models.sources import ModelSource, ShapeSource, open_model
+from edgepack.tasks.metric import Metric
+from edgepack.tasks.scores import Interval, Score, Scores
+from edgepack.tasks.task import Loss
 from edgepack.training.api import private_copy, refuse_leftovers, released, take_settings
 from edgepack.training.data import Data, open_data
+from edgepack.training.datasets import frozen
 from edgepack.training.devices import pick_device, process_rank
-from edgepack.training.evaluation import Metric, Scores
-from edgepack.training.losses import Loss
 from edgepack.training.recipe import Recipe
 from edgepack.training.samples import Samples
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath, refuse_overwrite
 from edgepack.util.progress import note, step
 
-_COMPARED = 1000
+_COMPARED, _COMPARED_VALUES = 1000, 40_000_000
+"""At most so many examples are compared with the original, and fewer large ones if they have labels too."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,8 @@ class Compression:
     agreement: Agreement = field(kw_only=True)
     difference: Interval | None = field(default=None, kw_only=True)
     """After an accuracy goal: the result's score less the original's, on examples that did not steer it."""
+    loss: AccuracyLoss | None = field(default=None, kw_only=True)
+    """What the task lost. It is None where no real examples were held out."""
 
     def findings(self) -> list[str]:
         """What compression did to the model's answers, in words."""
@@ -55,6 +61,10 @@ class Compression:
         if self.after:
             before = f" (before: {self.before})" if self.before else ""
             lines.append(f"On {self.after.examples:,} held-out examples: {self.after}{before}")
+        if self.loss:
+            lines.append(str(self.loss))
+        elif self.agreement.inputs in ("synthesised", "random") and not self.model.random_weights:
+            lines.append("What it loses in accuracy is not known; --data would show it, even without labels.")
         if self.difference:
             lines.append(f"Difference from the original: {self.difference}")
         return lines
@@ -82,7 +92,6 @@ def compress_with_plan(
     metric: Metric | None = None,
     device: str | torch.device | None = None,
     checkpoint: StrPath | None = None,
-    score_original: bool = True,
     **settings: Any,
 ) -> Compression:
     """`flops` and `params` are the shares of MACs and weights that may remain; `budgets` adds any other cost.
@@ -127,36 +136,45 @@ def compress_with_plan(
         trains = bool(epochs) or chosen.trains
         opened = open_data(data, original, trains=trains, trust=trust_data, own_task=bool(loss or metric))
         source, unseen = _set_aside(opened)
+        original.preprocessing = source.preprocessing
     if budget_for:
         budgets.append(budget_for(original, found))
     context = Context(original, found, budgets, plan, source, recipe, loss, metric, device, method=method)
     context.checkpoint = Path(checkpoint) if checkpoint else None
     outcome: Outcome = resolve_name(chosen.run)(context, options)
 
-    before = after = None
+    scores: tuple[Score, Score] | None = None
     held_out = outcome.report_on or (source and source.test)
-    if held_out and (metric or not loss) and process_rank() == 0:
-        if score_original:
-            before = context.score(original.module, held_out, "Scoring the original")
-        after = context.score(outcome.module, held_out, "Scoring the result")
+    held_out = held_out and context.scorable(held_out)
+    if held_out and held_out.labelled and process_rank() == 0:
+        held_out = frozen(held_out)
+        scores = (
+            context.score(original.module, held_out, "Scoring the original"),
+            context.score(outcome.module, held_out, "Scoring the result"),
+        )
     inputs = _inputs_to_compare(context, held_out or unseen, options.plain)
-    agrees = agreement(original.module, outcome.module, *inputs, device)
+    agrees, estimates = agreement(context.task, original.module, outcome.module, *inputs, device)
+    lost = None
+    if (pair := scores or estimates) and not original.random_weights:
+        lost = pair[1].loss_from(pair[0], original.name, labelled=bool(scores))
     released(original.module)
     result = original.with_module(
         released(outcome.module),
         name=f"{original.name}-{outcome.label or method + str(round(100 * outcome.plan.share('macs')))}",
-        preprocessing=source.preprocessing if source else original.preprocessing,
+        # Without this step's loss, those of earlier steps would pass for the whole.
+        losses=(*original.losses, lost) if lost else (),
         random_weights=original.random_weights and not epochs,
     )
     return Compression(
         result,
         outcome.plan,
-        before,
-        after,
+        scores and scores[0].as_scores(),
+        scores and scores[1].as_scores(),
         context.trainings > 0,
         original=original,
         agreement=agrees,
         difference=outcome.difference,
+        loss=lost,
     )
 
 
@@ -200,7 +218,8 @@ def _inputs_to_compare(
 ) -> tuple[Samples | list[list[Tensor]], Inputs]:
     if held_out:
         kind: Inputs = "held-out" if held_out.labelled else "unlabelled held-out"
-        return held_out.shuffled(0).first(_COMPARED), kind
+        few = max(_COMPARED_VALUES // held_out.example()[0].numel(), 16) if held_out.labelled else _COMPARED
+        return held_out.shuffled(0).first(min(few, _COMPARED)), kind
     if context.synthesises(plain):
         return context.synthetic.unseen, "synthesised"
     return context.noise(1), "random"

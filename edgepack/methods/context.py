@@ -13,17 +13,19 @@ from torch import Tensor, nn
 
 from edgepack.methods import synthesis
 from edgepack.methods.calibration import Calls
-from edgepack.methods.comparison import Interval
+from edgepack.methods.exposure import fully_exposed
 from edgepack.methods.layers import Budget, Layer
 from edgepack.methods.options import CalibratedOptions
 from edgepack.methods.plan import LayerPlan, Plan
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import is_untrained
+from edgepack.tasks.metric import Metric
+from edgepack.tasks.scores import Interval, Score
+from edgepack.tasks.task import Loss, Task
 from edgepack.training.checkpoint import numbered
 from edgepack.training.data import Data
-from edgepack.training.evaluation import Metric, Scores, score
+from edgepack.training.evaluation import predictions, score_of, task_of
 from edgepack.training.loop import Extension, fit
-from edgepack.training.losses import Loss
 from edgepack.training.recipe import Recipe
 from edgepack.training.samples import Samples
 from edgepack.util.errors import EdgepackError
@@ -49,8 +51,14 @@ class Context:
     device: str | torch.device | None = None
     checkpoint: Path | None = None
     method: str = ""
+    task: Task = field(default=None, kw_only=True)  # type: ignore[assignment]
+    """By default the one that the model and the data show."""
     trainings: int = field(default=0, init=False)
     """How many training runs it has started."""
+
+    def __post_init__(self) -> None:
+        samples = self.data.train if self.data else None
+        self.task = self.task or task_of(self.model, samples, self.metric, self.loss)
 
     def replaced(self, replacements: Mapping[str, nn.Module]) -> nn.Module:
         """A copy of the original with these layers exchanged. The old ones are not copied."""
@@ -69,6 +77,12 @@ class Context:
         if self.data:
             return self.data.train.shuffled(self.recipe.seed)
         return self.synthetic.calibration
+
+    @cached_property
+    def calibration_samples(self) -> Samples:
+        """The search's samples. If all are dark, some are brightened, and they lose their labels."""
+        samples = self.search_samples
+        return fully_exposed(samples, self.model.preprocessing) if self.data else samples
 
     @cached_property
     def synthetic(self) -> synthesis.Synthetic:
@@ -99,7 +113,7 @@ class Context:
     def calibration_inputs(self, options: CalibratedOptions) -> Samples | Calls:
         """For a method that needs the ranges of values, and so takes noise if it has nothing else."""
         if self.data or self.calibration_count(options.samples, options.plain):
-            return self.search_samples.first(options.samples)
+            return self.calibration_samples.first(options.samples)
         if not is_untrained(self.model):
             note("warning: with --plain and no --data, the ranges are those of Gaussian noise; give --data.")
         return self.noise(0)
@@ -107,11 +121,15 @@ class Context:
     def calibration_images(self, count: int) -> Tensor:
         """One batch of up to `count`, fewer where the model's activations are large."""
         largest = max(prod(shape[1:]) for layer in self.layers for call in layer.calls for shape in call)
-        samples = self.search_samples.first(min(count, max(2, _CALIBRATION_VALUES // largest)))
+        samples = self.calibration_samples.first(min(count, max(2, _CALIBRATION_VALUES // largest)))
         return next(samples.batches(len(samples)))[0]
 
-    def score(self, module: nn.Module, samples: Samples, title: str | None = None) -> Scores:
-        return score(module, samples, metric=self.metric, device=self.device, title=title)
+    def scorable(self, samples: Samples) -> Samples:
+        """The samples, without their targets if only the user's own loss can read those."""
+        return samples.unlabelled() if self.loss and not self.metric else samples
+
+    def score(self, module: nn.Module, samples: Samples, title: str | None = None) -> Score:
+        return score_of(self.task, predictions(module, samples, self.device, title), samples)
 
     def next_checkpoint(self) -> Path | None:
         """Count a training run, and name its file."""
@@ -130,6 +148,7 @@ class Context:
                 module,
                 self.data.train,
                 self.recipe,
+                self.task,
                 teacher=self.model.module,
                 loss=self.loss,
                 extension=extension,

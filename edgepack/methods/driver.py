@@ -101,8 +101,8 @@ class SearchMethod(ABC):
                 raise EdgepackError(f"{name} has NaN or infinite weights; check the checkpoint")
         if not self.samples or not wanted:
             return {}
-        samples = context.search_samples.first(self.samples)
-        return collect_moments(context.model.module, wanted, samples, context.recipe.seed)
+        samples = context.calibration_samples.first(self.samples)
+        return collect_moments(context.model.module, context.task, wanted, samples, context.recipe.seed)
 
     def network(
         self, new: Mapping[str, nn.Module], refit: Callable[[str, Tensor, Tensor], nn.Module]

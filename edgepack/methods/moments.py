@@ -19,9 +19,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from edgepack.methods.matrices import column_gradients, patches
-from edgepack.training.balance import deciding, projection
+from edgepack.tasks.task import Task, tensors_of
 from edgepack.training.joined import inputs_of
-from edgepack.training.losses import tensors_of
 from edgepack.training.samples import Samples, batch_size_for
 from edgepack.util.progress import track
 
@@ -126,11 +125,11 @@ class Moments:
 
 
 def projections(
-    module: nn.Module, samples: Samples, seed: int, title: str, leading: bool = False
+    module: nn.Module, task: Task, samples: Samples, seed: int, title: str, leading: bool = False
 ) -> Iterator[tuple[Tensor, int]]:
     """A random projection of each batch's outputs, and the batch's size.
 
-    Its gradient's second moment measures their squared relative error.
+    Its gradient's second moment measures the error that matters to the task.
     A loss would not do: on training images a good classifier's is nearly flat."""
     generator, size = torch.Generator().manual_seed(seed), batch_size_for(samples)
     for inputs, _ in track(samples.batches(size), title, samples.batch_count(size)):
@@ -138,7 +137,8 @@ def projections(
         with torch.enable_grad(), saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x):
             outputs = tensors_of(module(*inputs_of(inputs)))
             found = (
-                projection(deciding(outputs, outputs) if leading else outputs, generator) * len(inputs) ** 0.5
+                task.projection(task.deciding(outputs) if leading else outputs, generator)
+                * len(inputs) ** 0.5
             )
         yield found, len(inputs)
 
@@ -153,7 +153,7 @@ def gradients_at(output: Tensor, take: Callable[[Tensor], None], leaves: list[Te
 
 
 def collect_moments(
-    module: nn.Module, wanted: Iterable[tuple[str, str]], samples: Samples, seed: int
+    module: nn.Module, task: Task, wanted: Iterable[tuple[str, str]], samples: Samples, seed: int
 ) -> dict[tuple[str, str], Moments]:
     """The moments of each (layer, form), in one forward and backward pass."""
     batches = samples.batch_count(batch_size_for(samples))
@@ -171,7 +171,7 @@ def collect_moments(
             hooks.enter_context(
                 module.get_submodule(name).register_forward_hook(partial(observe, form, sums))
             )
-        for each, _ in projections(module, samples, seed, "Measuring activations"):
+        for each, _ in projections(module, task, samples, seed, "Measuring activations"):
             torch.autograd.grad(each, probes, allow_unused=True)
             probes.clear()
     return moments

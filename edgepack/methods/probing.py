@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from edgepack.methods.moments import gradients_at, projections
+from edgepack.tasks.task import Task
 from edgepack.training.samples import Samples
 
 K = TypeVar("K", bound=Hashable)
@@ -31,7 +32,7 @@ def correction(found: float, estimate: float) -> float:
 
 
 def probed_errors(
-    module: nn.Module, probes: Mapping[K, Probe], samples: Samples, seed: int
+    module: nn.Module, task: Task, probes: Mapping[K, Probe], samples: Samples, seed: int
 ) -> dict[K, float]:
     """The squared relative error of the outputs that decide, under each probe alone."""
     totals, changes = dict.fromkeys(probes, 0.0), defaultdict[K, Tensor](lambda: torch.zeros(()))
@@ -53,7 +54,8 @@ def probed_errors(
     with ExitStack() as hooks:
         for name in {name for probe in probes.values() for name in probe}:
             hooks.enter_context(module.get_submodule(name).register_forward_hook(partial(observe, name)))
-        for each, count in projections(module, samples, seed, "Checking the estimates", leading=True):  # noqa: B007
+        projected = projections(module, task, samples, seed, "Checking the estimates", leading=True)
+        for each, count in projected:  # noqa: B007
             with torch.no_grad():
                 torch.autograd.grad(each, leaves, allow_unused=True)
             for key, change in changes.items():

@@ -7,8 +7,9 @@ from typing import TypeVar
 
 from torch import nn
 
-from edgepack.methods.comparison import Interval, Marks, marks
+from edgepack.formats.accuracy import MEASURES
 from edgepack.methods.context import Context, Outcome
+from edgepack.tasks.scores import Interval, Score
 from edgepack.training.data import Data
 from edgepack.training.devices import from_first_process
 from edgepack.training.samples import Samples
@@ -34,10 +35,11 @@ class Goal:
         self.context, self.lossless, self.tolerance = context, accuracy == "lossless", tolerance
         self._require_examples(context.data)
         self.validation, self.test = context.data.validation_and_test()
-        self.original = self._marks(context.model.module, self.validation)
-        self.slack, own = tolerance * self.original.scale, self.original.interval()
+        self.original = self._score(context.model.module, self.validation)
+        own = self.original.interval()
+        self.slack = tolerance * {"psnr": 10.0, "metric": abs(own.value) or 1.0}.get(own.name, 1.0)
         self.target = own.value if self.lossless else float(accuracy)
-        if own.name == "top1" and not 0 < self.target <= 1:
+        if own.name not in ("psnr", "metric") and not 0 < self.target <= 1:
             raise EdgepackError(
                 f"--accuracy is {self.target:g}; give a share above 0 and at most 1, such as 0.9"
             )
@@ -52,7 +54,8 @@ class Goal:
                 f"({own.value:.4f}) scores {self.target:g}; give about "
                 f"{_enough(own, max(own.value - self.target, self.slack)):,}, or lower --accuracy"
             )
-        note(f"Aiming at a {own.name} of {self.target:.4f} on {own.examples:,} validation examples")
+        title = MEASURES[own.name].title
+        note(f"Aiming at a {title} of {self.target:.4f} on {own.examples:,} validation examples")
 
     def _require_examples(self, data: Data) -> None:
         """With fewer, two examples that change their answer would use up the whole tolerance."""
@@ -67,10 +70,10 @@ class Goal:
                 f"--tolerance than {self.tolerance:g}, or give a budget such as --flops"
             )
 
-    def _marks(self, module: nn.Module, samples: Samples) -> Marks:
-        return from_first_process(marks(module, samples, self.context.metric, self.context.device))
+    def _score(self, module: nn.Module, samples: Samples) -> Score:
+        return from_first_process(self.context.score(module, samples))
 
-    def _credit(self, found: Marks) -> float:
+    def _credit(self, found: Score) -> float:
         """The score, or the low end of its interval where that is wider than the tolerance. Otherwise the
         search would settle on whichever candidate was luckiest."""
         known = found.interval(self.original if self.lossless else None)
@@ -86,17 +89,17 @@ class Goal:
             self.target,
             lowest,
             make,
-            lambda candidate: self._credit(self._marks(candidate.module, self.validation)),
+            lambda candidate: self._credit(self._score(candidate.module, self.validation)),
             finetune if context.recipe.epochs else None,
         )
-        original = self._marks(context.model.module, self.test)
+        original = self._score(context.model.module, self.test)
         # Each look passes a model that falls short 2.5% of the time at most, so two keep the claim at 95%.
         for second in (False, True):
             if second:
                 note("The test examples do not bear that out; trying half of its saving")
                 outcome = make((1 + outcome.plan.share("macs")) / 2)
                 finetune(outcome)
-            found = self._marks(outcome.module, self.test)
+            found = self._score(outcome.module, self.test)
             difference = found.interval(original)
             known, floor = (difference, 0.0) if self.lossless else (found.interval(), self.target)
             if (floor := floor - self.slack) <= known.low:

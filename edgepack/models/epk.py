@@ -18,6 +18,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
 from torch import Tensor, nn
 
+from edgepack.formats.accuracy import AccuracyLoss
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph import packed as dct
 from edgepack.graph.graph import Graph, Node, Shape
@@ -53,8 +54,10 @@ from edgepack.util.files import StrPath, replacing
 from edgepack.util.progress import note
 from edgepack.util.validation import validate
 
-VERSION = 2
-"""It added `quantise`, and weights in fewer bits. A model without those is still written as version 1."""
+VERSION = 3
+"""Version 2 added `quantise` and weights in fewer bits, and 3 `losses` and the tasks of `_NEW_TASKS`. A model
+is written as the earliest version that holds it."""
+_NEW_TASKS = ("pose", "regress", "embed", "image", "yolox")
 MAGIC = b"\x89EPK\r\n\x1a\n"
 HEADER = struct.Struct("<8sIIQ32s")
 """Magic, version, manifest bytes, payload bytes, and the SHA-256 of all that follows."""
@@ -135,6 +138,7 @@ class _Manifest(_Entry):
     name: _Name
     random_weights: StrictBool
     preprocessing: Preprocessing | None
+    losses: tuple[AccuracyLoss, ...] = Field((), max_length=1000)
     inputs: list[_InputEntry] = Field(min_length=1, max_length=MAX_NODES, fail_fast=True)
     outputs: _Names = Field(min_length=1)
     nodes: list[_NodeEntry] = Field(max_length=MAX_NODES, fail_fast=True)
@@ -199,6 +203,8 @@ def serialise(model: Model, graph: Graph, path: StrPath, coded: Mapping[str, Cod
         "nodes": [_node_entry(graph, node) for node in graph.nodes],
         "tensors": tensors,
     }
+    if model.losses:
+        manifest["losses"] = [loss.model_dump() for loss in model.losses]
     text = json.dumps(manifest, separators=(",", ":")).encode()
     if len(text) > MAX_MANIFEST_BYTES or sum(t.numel() for t in graph.tensors.values()) > MAX_ELEMENTS:
         raise EdgepackError(f"cannot save {path}: an .epk holds at most 2 GiB of weights and 16 MiB of graph")
@@ -206,7 +212,8 @@ def serialise(model: Model, graph: Graph, path: StrPath, coded: Mapping[str, Cod
     packed, payload = zlib.compress(text, 9), safetensors.torch.save(dict(streams.values()))
     digest = hashlib.sha256(packed)
     digest.update(payload)
-    version = VERSION if is_quantised(graph) else 1
+    is_new = model.losses or (model.preprocessing and model.preprocessing.task in _NEW_TASKS)
+    version = VERSION if is_new else 2 if is_quantised(graph) else 1
     return [HEADER.pack(MAGIC, version, len(packed), len(payload), digest.digest()), packed, payload]
 
 
@@ -218,6 +225,7 @@ def read(path: Path) -> Model:
             graph = _check_structure(manifest)
             coded = _decode_tensors(manifest, file.read(), graph, path)
         model = model_from_graph(graph, manifest.name, manifest.random_weights, manifest.preprocessing)
+        model.losses = manifest.losses
         if sizes := {
             key: coded.pop(key).streams[1] for key in list(coded) if coded[key].encoding == "latent"
         }:

@@ -10,7 +10,7 @@ import torch
 
 from edgepack.formats.head import Field, Head
 from edgepack.formats.preprocessing import Preprocessing
-from edgepack.graph.graph import Shape
+from edgepack.graph.graph import Graph, Shape
 from edgepack.graph.ops import run_graph
 from edgepack.models.anchors import centred_anchors, variances_of
 from edgepack.models.inputs import picture_shape
@@ -59,6 +59,14 @@ def find_head(model: Model) -> Head | None:
     )
 
 
+def last_operator(graph: Graph) -> str | None:
+    """The operator that gives the first output its range of values."""
+    node = graph.producers.get(graph.outputs[0])
+    while node and node.op in _KEEP_THE_RANGE:
+        node = graph.producers.get(node.inputs[0])
+    return node.op if node else None
+
+
 class _Outputs:
     """A method for each task, which gives None for shapes that do not fit it."""
 
@@ -74,13 +82,6 @@ class _Outputs:
         noise = torch.rand(self._model.input_shapes[0], generator=torch.Generator().manual_seed(0))
         with torch.no_grad():
             return [output.squeeze(0).numpy() for output in run_graph(self._graph, noise)]
-
-    @property
-    def _last_operator(self) -> str | None:
-        node = self._graph.producers.get(self._graph.outputs[0])
-        while node and node.op in _KEEP_THE_RANGE:
-            node = self._graph.producers.get(node.inputs[0])
-        return node.op if node else None
 
     def _strides(self, cells: int, anchors: int) -> tuple[int, ...]:
         """Those of the YOLO that has this many boxes, with so many anchors to a cell. Empty if none has."""
@@ -106,7 +107,7 @@ class _Outputs:
             return None
         if head := self.classify():
             is_plain = self.names or head.classes in _IMAGENET_WIDTHS
-            return head if is_plain or self._last_operator in ("softmax", "log_softmax") else None
+            return head if is_plain or last_operator(self._graph) in ("softmax", "log_softmax") else None
         (shape,), count = self.shapes, len(self.names)
         if count > 1 and len(shape) == 4 and shape[1] == count:
             return self.segment()
@@ -120,11 +121,11 @@ class _Outputs:
         shape, count = self.shapes[0], prod(self.shapes[0])
         if count == 1 and self._steps.task and len(self.names) <= 2:
             names, scores = self.names[-1:], Field(0, 0, 1, 1)
-            is_chance = self._last_operator == "sigmoid"
+            is_chance = last_operator(self._graph) == "sigmoid"
             return Head("classify", 1, 1, names, scores, activation="as_given" if is_chance else "sigmoid")
         if count < 2 or count not in shape or not self._fits(count):
             return None
-        is_final = self._last_operator in ("softmax", "sigmoid")
+        is_final = last_operator(self._graph) in ("softmax", "sigmoid")
         scores = Field(0, 0, count, 1)
         return Head(
             "classify", 1, count, self.names, scores, activation="as_given" if is_final else "softmax"
@@ -148,7 +149,7 @@ class _Outputs:
                 if self._fits(classes)
                 else None
             )
-        is_chance = self._last_operator == "sigmoid"
+        is_chance = last_operator(self._graph) == "sigmoid"
         if not is_chance and _are_whole(self._sample[0]):
             return Head("segment", cells, len(self.names) or 256, self.names, index=plain, map_width=width)
         if len(self.names) > 2:

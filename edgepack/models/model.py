@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from edgepack.formats.accuracy import AccuracyLoss
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph.graph import Graph, Shape
 from edgepack.util.digests import array_digest, digest
@@ -22,6 +23,8 @@ class Model:
     name: str = "model"
     random_weights: bool = False
     preprocessing: Preprocessing | None = None
+    losses: tuple[AccuracyLoss, ...] = ()
+    """What each compression cost, the earliest first. Whatever changes the model's answers clears them."""
 
     def __post_init__(self) -> None:
         self.input_shapes = [tuple(shape) for shape in self.input_shapes]
@@ -50,6 +53,8 @@ class Model:
             "name": self.name,
             "random_fingerprint": fingerprint(self.module) if self.random_weights else None,
             "preprocessing": self.preprocessing and self.preprocessing.model_dump(),
+            "losses": [loss.model_dump() for loss in self.losses],
+            "scored_fingerprint": fingerprint(self.module) if self.losses else None,
         }
         return self.module
 
@@ -63,7 +68,9 @@ class Model:
         recorded = origin["random_fingerprint"]
         random_weights = recorded is not None and recorded == fingerprint(module)
         preprocessing = origin["preprocessing"] and Preprocessing(**origin["preprocessing"])
-        return cls(module, origin["input_shapes"], origin["name"], random_weights, preprocessing)
+        is_as_scored = origin.get("losses") and origin["scored_fingerprint"] == fingerprint(module)
+        losses = tuple(map(AccuracyLoss.model_validate, origin["losses"])) if is_as_scored else ()
+        return cls(module, origin["input_shapes"], origin["name"], random_weights, preprocessing, losses)
 
 
 def fingerprint(module: nn.Module) -> list[list[float]]:

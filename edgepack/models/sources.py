@@ -105,7 +105,7 @@ def _open(
         )
     checkpoint = None if weights is None else Path(weights).expanduser()
     if checkpoint:
-        model = replace(model, module=load_weights(model.module, checkpoint), random_weights=False)
+        model = replace(model, module=load_weights(model.module, checkpoint), random_weights=False, losses=())
     zoo_name = source if isinstance(source, str) and source in ZOO else None
     if stated := with_timm_config(model, checkpoint, zoo_name):
         model = stated
@@ -154,7 +154,7 @@ def _reshaped(model: Model, shapes: list[Shape]) -> Model:
     if preprocessing and preprocessing.resize and list(map(len, sizes)) == [4, 4]:
         resize = round(preprocessing.resize * min(sizes[1][2:]) / min(sizes[0][2:]))
         preprocessing = preprocessing.model_copy(update={"resize": resize})
-    return replace(model, input_shapes=shapes, preprocessing=preprocessing)
+    return replace(model, input_shapes=shapes, preprocessing=preprocessing, losses=())
 
 
 def _named(spec: str, shapes: list[Shape] | None, outputs: list[str], pretrained: bool) -> Model:

@@ -13,6 +13,7 @@ from torch import nn
 
 from edgepack.boards.select import SshKeywords, find_target
 from edgepack.compiler.tuning import Tuning
+from edgepack.formats.accuracy import MEASURES
 from edgepack.formats.frontier import FILE, PAGE, Frontier, Point
 from edgepack.formats.preprocessing import PreprocessingSource
 from edgepack.graph.integer_form import is_quantised
@@ -25,16 +26,17 @@ from edgepack.models.model import Model, model_digest
 from edgepack.models.sources import ModelSource, ShapeSource, open_model, save
 from edgepack.models.usercode import import_object, names_code
 from edgepack.optimizing.bench import Bench
-from edgepack.optimizing.examiner import Examiner, Split
 from edgepack.optimizing.folder import files_in, frontier_store, resumed
 from edgepack.optimizing.goals import Goals
 from edgepack.optimizing.search import Search
+from edgepack.optimizing.split import Split
 from edgepack.report.frontier import summary, write_page
+from edgepack.tasks.metric import Metric
+from edgepack.tasks.task import Loss
 from edgepack.training.api import private_copy, refuse_leftovers, take_settings
 from edgepack.training.data import Data, open_data, verify
 from edgepack.training.devices import pick_device, process_count
-from edgepack.training.evaluation import Metric
-from edgepack.training.losses import Loss
+from edgepack.training.evaluation import Evaluator, task_of
 from edgepack.training.recipe import Recipe
 from edgepack.util.digests import code_digest, digest
 from edgepack.util.errors import EdgepackError
@@ -133,19 +135,20 @@ def optimize_with_frontier(
     samples = min(max(_INPUT_VALUES // split.fitting.example()[0].numel(), 32), _SAMPLES)
     # Without a loss for the user's own targets, the original's outputs are all that can be learnt from.
     fitting = split.fitting.unlabelled() if metric and not loss else split.fitting
+    verify(split.steering, split.held_out, split.fitting.shuffled(recipe.seed).first(samples))
+    task = task_of(original, split.held_out, metric, loss)
+    if task.measure == "closeness":
+        note(
+            f"Nothing says what the outputs of {original.name} mean, so no loss of accuracy can be "
+            "estimated, and only what is safe for any task is applied. To go faster, give --task or --metric."
+        )
+    fitted = Data(fitting, None, source.preprocessing)
     context = Context(
-        original,
-        survey(original, excluded),
-        [],
-        None,
-        Data(fitting, None, source.preprocessing),
-        recipe,
-        loss,
+        original, survey(original, excluded), [], None, fitted, recipe, loss, device=device, task=task
     )
-    context.device = device
-    verify(split.steering, split.held_out, context.search_samples.first(samples))
     steering, held_out = (
-        Examiner(original, part, metric, device) for part in (split.steering, split.held_out)
+        Evaluator(task, original.module, part, device, "Running the original")
+        for part in (split.steering, split.held_out)
     )
     key = digest(
         [model_digest(original), original.graph.outputs, metric_key],
@@ -153,7 +156,7 @@ def optimize_with_frontier(
             part.fingerprint()
             for part in (context.search_samples.first(samples), steering.samples, held_out.samples)
         ],
-        [round(each.score, 3) for each in (steering, held_out)],
+        [round(each.baseline.score.value, 5) for each in (steering, held_out)],
         [bench.profile, bench.costs.threads, bench.costs.scales, Tuning.load(bench.costs.core).records],
         [bench.target.hosts[:1], bench.timing],
         [excluded, asdict(recipe), epochs and fitting.fingerprint(), loss and os.urandom(8), code_digest()],
@@ -204,11 +207,11 @@ def _metric(metric: Metric | str | None) -> Metric | None:
     return guarded
 
 
-def _begun(key: str, original: Model, bench: Bench, held_out: Examiner) -> Frontier:
+def _begun(key: str, original: Model, bench: Bench, held_out: Evaluator) -> Frontier:
     note("The original")
     with bench.built(original) as bundle:
         cost = bench.cost(original, bundle, held_out.samples)
-    measure: Any = held_out.baseline.name
+    score = held_out.baseline.score
     return Frontier(
         key=key,
         model=original.name,
@@ -216,9 +219,10 @@ def _begun(key: str, original: Model, bench: Bench, held_out: Examiner) -> Front
         board=bench.profile.name,
         threads=bench.costs.threads,
         timing=bench.timing,
-        measure=measure,
-        unit=held_out.unit,
-        score=held_out.score,
+        measure=score.measure,
+        labelled=held_out.labelled,
+        unit=MEASURES[score.measure].unit,
+        score=score.points * score.value if held_out.labelled else None,
         examples=len(held_out.samples),
         original=cost,
     )

@@ -18,9 +18,8 @@ from edgepack.formats.frontier import Cost
 from edgepack.hardware.host import host_is_supported
 from edgepack.measure.latency import LatencyModel
 from edgepack.models.model import Model
-from edgepack.optimizing.examiner import Outputs
+from edgepack.training.evaluation import Comparison, Evaluator
 from edgepack.training.joined import inputs_of
-from edgepack.training.losses import tensors_of
 from edgepack.training.samples import Samples
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import note, step
@@ -72,9 +71,8 @@ class Bench:
                 ms = Trial(model, inputs, threads).run(runner, bundle)[0].latency_ms
         return Cost(ms=ms, bytes=bundle.program.stat().st_size, macs=bundle.manifest.macs)
 
-    def outputs(self, model: Model, *parts: Samples) -> list[Outputs]:
-        """Of the model's program, for each part. Its integers are the same on every board."""
+    def compare(self, model: Model, *evaluators: Evaluator) -> list[Comparison]:
+        """How the model's program does on each one's examples. Its integers are the same on every board."""
         with tempfile.TemporaryDirectory() as folder, self._scorer.open(count=False) as runner:
             bundle = build(model, runner.profile, Path(folder, "bundle"), library=False, check=False)
-            found = (program_predictions(bundle, runner, samples) for samples in parts)
-            return [[(tensors_of(outputs), targets) for outputs, targets in batches] for batches in found]
+            return [each.compare(program_predictions(bundle, runner, each.samples)) for each in evaluators]

@@ -4,8 +4,10 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from edgepack.compression.latency_budget import parse_latency
+from edgepack.formats.accuracy import MEASURES
 from edgepack.formats.frontier import Frontier, Point
 from edgepack.util.errors import EdgepackError
 from edgepack.util.formatting import number
@@ -45,7 +47,9 @@ class Goals:
         cls, frontier: Frontier, max_drop: float | None, latency: float | str | None, size: int | str | None
     ) -> "Goals":
         if max_drop is None and latency is None and size is None:
-            max_drop = 0.1 if frontier.measure == "psnr" else 1.0
+            max_drop = MEASURES[frontier.measure].default_drop
+        if max_drop and frontier.measure == "closeness":  # No error is known to cost so many points.
+            max_drop = min(max_drop, MEASURES["closeness"].default_drop)
         ms = None
         if latency is not None:
             value, is_time = parse_latency(latency)
@@ -63,18 +67,18 @@ class Goals:
     def choose(self, points: Sequence[Point]) -> Point | None:
         """With a drop to keep, the fastest that keeps it; else the most accurate within the limits.
 
-        The held-out examples try the points in an order that was fixed without them, and the first to fail
-        ends that. So the chance of passing any point that loses more is that of one test: 5% (Angelopoulos
-        et al., "Learn then Test", 2021).
+        The held-out examples try the points of one precision in an order that was fixed without them, and the
+        first to fail ends that. So the chance of passing any point that loses more is that of one test: 5%
+        (Angelopoulos et al., "Learn then Test", 2021). A higher precision is made only where the one below it
+        failed, and loses so much less that at most one of the two can be near the limit.
         """
         able = [p for p in _no_slower(points) if self.fits(p) and p.ms <= (self.ms or math.inf)]
-        passed = []
-        for point in _best_first(able):
-            if self.max_drop is None:
-                return point
-            if point.drop.high > self.max_drop:
-                break
-            passed.append(point)
+        if (limit := self.max_drop) is None:
+            return next(iter(_best_first([point for point in able if not point.base])), None)
+        passed: list[Point] = []
+        for base in {point.base for point in able}:
+            own = _best_first([point for point in able if point.base == base])
+            passed += takewhile(lambda point: point.drop.high <= limit, own)
         return min(passed, key=lambda point: point.ms, default=None)
 
     def nearest(self, frontier: Frontier) -> str:
@@ -96,8 +100,6 @@ class Goals:
             needed = frontier.examples * (best.drop.high - best.drop.value) / (limit - best.drop.value)
             needed *= (best.drop.high - best.drop.value) / (limit - best.drop.value)
             remedies.append(f"more data, to hold out about {math.ceil(needed):,} examples")
-        elif best.number == 0:
-            remedies.append("`compress --method fp16`, which loses less than int8")
         return (
             f"the most accurate candidate loses {best.drop.value:.2f} {frontier.unit}, or up to "
             f"{best.drop.high:.2f} as far as {frontier.examples:,} held-out examples show; "
@@ -106,8 +108,10 @@ class Goals:
 
 
 def _no_slower(points: Sequence[Point]) -> list[Point]:
-    """Than plain int8."""
-    return [p for p in points if p.ms <= points[0].ms * (_PLACEMENT if p.macs == points[0].macs else 1)]
+    """The points that are no slower than the uncompressed one of their precision."""
+    bases = [points[point.base] for point in points]
+    pairs = zip(points, bases, strict=True)
+    return [p for p, base in pairs if p.ms <= base.ms * (_PLACEMENT if p.macs == base.macs else 1)]
 
 
 def _best_first(points: Sequence[Point]) -> list[Point]:

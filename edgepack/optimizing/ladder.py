@@ -64,7 +64,9 @@ class Ladder:
             [*self.pruner.wanted, *(key for view in views.values() for key in view.moments)]
         )
         self.moments = (
-            collect_moments(context.model.module, wanted, samples, context.recipe.seed) if wanted else {}
+            collect_moments(context.model.module, context.task, wanted, samples, context.recipe.seed)
+            if wanted
+            else {}
         )
         self.pruner.rank(self.moments)
         curves, probes, ranks = {}, dict[Any, Probe](self.pruner.probes()), {}
@@ -73,7 +75,11 @@ class Ladder:
             curves[view] = -output_error_curve(factoriser.sigma, factoriser.sigma.shape[1])
             ranks[view] = min(own, key=lambda x: abs(x.macs - PROBED_SHARE * factoriser.layer.macs)).rank or 0
             probes[view] = factoriser.at(ranks[view])
-        found = probed_errors(context.model.module, probes, others, context.recipe.seed) if probes else {}
+        found = (
+            probed_errors(context.model.module, context.task, probes, others, context.recipe.seed)
+            if probes
+            else {}
+        )
         self.pruner.correct(found)
         curves = {view: curve * correction(found[view], curve[ranks[view]]) for view, curve in curves.items()}
         forms: dict[Layer, dict[Option, float]] = {}

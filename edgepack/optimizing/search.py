@@ -5,36 +5,39 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from math import sqrt
+from math import inf, sqrt
 from pathlib import Path
 from typing import Any, Literal
 
+from edgepack.formats.accuracy import Drop
 from edgepack.formats.frontier import Frontier, Point
 from edgepack.graph.counts import total_macs
 from edgepack.methods.binary import method as binary
 from edgepack.methods.binary.options import BinaryOptions
-from edgepack.methods.context import Context, Outcome
+from edgepack.methods.context import Context
 from edgepack.methods.dct import method as dct
 from edgepack.methods.dct.options import DctOptions
 from edgepack.methods.dct.storage import Storage
 from edgepack.methods.descent import Rung
-from edgepack.methods.int8 import method as int8
 from edgepack.methods.int8.options import Int8Options
+from edgepack.methods.int8.precisions import Precision, Precisions
 from edgepack.methods.layers import survey
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model, save
 from edgepack.optimizing.bench import Bench
-from edgepack.optimizing.examiner import Examiner
 from edgepack.optimizing.goals import Goals
 from edgepack.optimizing.ladder import Ladder
 from edgepack.optimizing.steering import Steering
 from edgepack.training.checkpoint import remove_checkpoints
+from edgepack.training.evaluation import Evaluator
 from edgepack.util.errors import EdgepackError
 from edgepack.util.formatting import number, size
 from edgepack.util.progress import note
 from edgepack.util.store import Store
 
 _SPARE_TRIES, _TRAININGS, _PACKINGS = 3, 3, 4
+_RAISES, _RAISED_ERROR = 3, 0.3
+"""So many precisions may follow plain int8, each with this share of the error of the one before."""
 _FLOAT_TIME = 0.02
 """What a small layer in float32 adds to the network's time, with the conversions round it."""
 
@@ -44,8 +47,8 @@ class Search:
     context: Context
     """Of the original, whose data has only the examples that may be fitted to."""
     bench: Bench
-    steering: Examiner
-    held_out: Examiner
+    steering: Evaluator
+    held_out: Evaluator
     frontier: Frontier
     store: Store
     goals: Goals
@@ -57,10 +60,13 @@ class Search:
         goals = self.goals
         self._by: Literal["time", "weights"] = "time" if goals.ms or goals.max_drop is not None else "weights"
         self._ladder = cache(self._make_ladder)
+        self._precisions = cache(lambda: self._precisions_of(self.context.model))
         self._seconds: list[float] = []
+        self._base = self.remakes.base if self.remakes else 0
+        """The point whose precision new ones take."""
 
     def _make_ladder(self) -> Ladder:
-        fitting, others = self.context.search_samples.first(self.samples), self.steering.samples
+        fitting, others = self.context.calibration_samples.first(self.samples), self.steering.samples
         return Ladder(self.context, fitting, others.first(self.samples // 2), self.bench.costs, self._by)
 
     def run(self, count: int) -> Frontier:
@@ -71,6 +77,7 @@ class Search:
         if not self.frontier.points:
             self._plain()
         if (search := f"{self.goals} --points {count}") not in self.frontier.searched:
+            self._base = self._precise_enough()
             if not any(point.rung == 0 for point in self._points()):
                 self._plain_packed()
             for rung, epochs, left in self._wanted(count):
@@ -84,12 +91,60 @@ class Search:
 
     def _plain(self) -> None:
         note("Plain int8")
-        self._add(*self._quantised(self.context.model, None), pruned_macs=self.frontier.original.macs)
+        precision, model = self._precisions().default()
+        self._add_uncompressed(model, precision)
+
+    def _add_uncompressed(self, model: Model, precision: Precision | None) -> None:
+        facts = _facts_of(precision) | {
+            "base": self._next_number(),
+            "pruned_macs": self.frontier.original.macs,
+        }
+        self._add(model, self._floats(precision), **facts)
+
+    def _precise_enough(self) -> int:
+        """The number of the first uncompressed point that keeps the drop. The last is the original itself."""
+        goals, base = self.goals, self.frontier.points[0]
+        for raises in range(_RAISES + 1):
+            is_worth_it = base.ms < self.frontier.original.ms
+            if (
+                goals.max_drop is None
+                or not goals.fits(base)
+                or (base.drop.high <= goals.max_drop and is_worth_it)
+            ):
+                break
+            if base.is_original:
+                break
+            made = [p for p in self.frontier.points if p.base == p.number > base.number]
+            if not made:
+                self._raise(base if raises < _RAISES and is_worth_it else None)
+            base = made[0] if made else self.frontier.points[-1]
+        return base.number if goals.fits(base) else 0
+
+    def _raise(self, below: Point | None) -> None:
+        """Add a point that is more precise than this one, or with none the original."""
+        precision = None
+        if below:
+            precisions = self._precisions()
+            precision = precisions.raised(precisions.at(below.layer_error or inf), _RAISED_ERROR)
+        self._at_precision(precision)
+
+    def _at_precision(self, precision: Precision | None) -> None:
+        if precision and precision.draft.choice.integer:
+            note(f"Point {self._next_number()}: int8 with more layers in float32")
+            self._add_uncompressed(self._precisions().model(precision), precision)
+        else:
+            note(f"Point {self._next_number()}: the original")
+            self._add_uncompressed(self.context.model, None)
 
     def _plain_packed(self) -> None:
         note("Plain int8, packed")
         plain = self.frontier.points[0]
-        self._add(open_model(self.store.folder / plain.file), Counter(plain.forms), pruned_macs=plain.macs)
+        self._add(
+            open_model(self.store.folder / plain.file),
+            Counter(plain.forms),
+            pruned_macs=plain.macs,
+            layer_error=plain.layer_error,
+        )
 
     def _remake(self, point: Point) -> None:
         """As it was first made, whatever the goals are now."""
@@ -101,6 +156,8 @@ class Search:
             again._ladder = self._ladder
         if point.number == 0:
             again._plain()
+        elif point.base == point.number:
+            again._at_precision(self._precisions().at(point.layer_error) if point.layer_error else None)
         elif "binary" in point.forms:
             again._binary()
         elif point.rung == 0:
@@ -119,7 +176,9 @@ class Search:
 
     def _points(self, trained: bool = False) -> list[Point]:
         """Those that the steering goes by."""
-        own = (p for p in self.frontier.points if p.rung == 0 or p.ladder == self._by)
+        own = (
+            p for p in self.frontier.points if p.base == self._base and (p.rung == 0 or p.ladder == self._by)
+        )
         fitting = (p for p in own if self.goals.fits(p) and (self.goals.size or not p.unpacked_bytes))
         return [point for point in fitting if bool(point.epochs) == trained and "binary" not in point.forms]
 
@@ -162,15 +221,16 @@ class Search:
             self._training(f"{self._by}{index}").finetune(model.module)
             model = model.with_module(model.module)
         macs, share = ladder.pruning_of(rung)
-        model, forms = self._quantised(model, rung if self._by == "time" else None)
-        facts = {
+        model, precision = self._quantised(model, rung if self._by == "time" else None)
+        facts = _facts_of(precision) | {
+            "base": self._base,
             "rung": index,
             "ladder": self._by,
             "pruned_macs": macs,
             "pruned_share": share,
             "epochs": epochs,
         }
-        self._add(model, forms + ladder.forms_of(rung), **facts)
+        self._add(model, self._floats(precision) + ladder.forms_of(rung), **facts)
         if epochs:
             remove_checkpoints(self._checkpoint(f"{self._by}{index}"))
         self._seconds.append(time.monotonic() - started)
@@ -191,9 +251,12 @@ class Search:
         except EdgepackError as error:
             note(f"It cannot be binary: {error}")
             return
-        model, forms = self._quantised(self.context.model.with_module(outcome.module), None)
+        model, precision = self._quantised(self.context.model.with_module(outcome.module), None)
+        forms, facts = self._floats(precision), _facts_of(precision) | {"base": self._base}
         forms["binary"] = sum(row.form == "binary" for row in outcome.plan.layers)
-        self._add(model, forms, pruned_macs=total_macs(model.graph), epochs=self.context.recipe.epochs)
+        self._add(
+            model, forms, pruned_macs=total_macs(model.graph), epochs=self.context.recipe.epochs, **facts
+        )
         remove_checkpoints(self._checkpoint("binary"))
 
     def _on(self, model: Model) -> Context:
@@ -202,16 +265,27 @@ class Search:
         recipe = replace(self.context.recipe, epochs=0)
         return replace(self.context, model=model, layers=survey(model, excluded), recipe=recipe)
 
-    def _quantised(self, model: Model, rung: Rung | None) -> tuple[Model, Counter[str]]:
+    def _precisions_of(self, model: Model) -> Precisions:
+        return Precisions(self._on(model), Int8Options(samples=self.samples))
+
+    def _quantised(self, model: Model, rung: Rung | None) -> tuple[Model, Precision | None]:
         """A layer stays float32 where that buys less error for its time than the rung's last step gave up."""
-        least = int8.default_error(model.graph) / 2
-        limit = max(sqrt(rung.price * rung.cost * _FLOAT_TIME), least) if rung else None
-        outcome: Outcome = int8.run(self._on(model), Int8Options(samples=self.samples, layer_error=limit))
-        floats = sum(row.form != "int8" and row.reason != "binary already" for row in outcome.plan.layers)
-        return model.with_module(outcome.module), +Counter(float32=floats)
+        limit = self.frontier.points[self._base].layer_error
+        if limit == 0:
+            return model, None
+        limit = limit or self.context.task.layer_error
+        if rung:
+            limit = max(sqrt(rung.price * rung.cost * _FLOAT_TIME), limit / 2)
+        precisions = self._precisions_of(model)
+        precision = precisions.at(limit if rung else min(limit, precisions.first_limit))
+        return precisions.model(precision), precision
+
+    @staticmethod
+    def _floats(precision: Precision | None) -> Counter[str]:
+        return +Counter(float32=len(precision.spared) if precision else 0)
 
     def _saved(self, model: Model, path: Path) -> Model:
-        """As it will be read again."""
+        """The model as it will be read again."""
         save(replace(model, name=f"{self.context.model.name}-{path.stem}"), path)
         return open_model(path)
 
@@ -251,19 +325,29 @@ class Search:
     def _point(self, model: Model, forms: Counter[str], path: Path, facts: dict[str, Any]) -> Point:
         at, bench, limit = self._next_number(), self.bench, self.goals.size
         model = self._saved(model, path)
-        if limit and at:
+        if limit and at and facts.get("base") != at:
             with bench.built(model) as bundle:
                 unpacked = bundle.program.stat().st_size
             if unpacked > limit:
                 model, facts["unpacked_bytes"] = self._packed(model, unpacked, limit, path), unpacked
-        with bench.built(model) as bundle:
-            cost = bench.cost(model, bundle, self.steering.samples)
-        steered, held_out = bench.outputs(model, self.steering.samples, self.held_out.samples)
-        steering, closeness = self.steering(steered, len(self.held_out.samples))
-        scores: dict[str, Any] = {
-            "drop": self.held_out(held_out)[0],
-            "steering": steering,
-            "closeness": closeness,
-        }
+        if facts.get("base") == at and facts["layer_error"] == 0:
+            nothing = Drop(value=0, low=0, high=0)
+            cost, scores = self.frontier.original, dict[str, Any](drop=nothing, steering=nothing, closeness=0)
+        else:
+            with bench.built(model) as bundle:
+                cost = bench.cost(model, bundle, self.steering.samples)
+            steered, held_out = bench.compare(model, self.steering, self.held_out)
+            steering = steered.drop(as_if=len(self.held_out.samples))
+            scores = {"drop": held_out.drop(), "steering": steering, "closeness": steered.distance}
         goal = self.remakes.goal if self.remakes else str(self.goals)
-        return Point(number=at, forms=dict(forms), goal=goal, **dict(cost), **scores, **facts)
+        point = Point(number=at, forms=dict(forms), goal=goal, **dict(cost), **scores, **facts)
+        if not (point.is_original or model.random_weights):
+            save(replace(model, losses=(*self.context.model.losses, self.frontier.loss_of(point))), path)
+        return point
+
+
+def _facts_of(precision: Precision | None) -> dict[str, Any]:
+    """The fields of a point that has this precision, or with None is all in float32."""
+    if not (precision and precision.draft.choice.integer):
+        return {"layer_error": 0.0}
+    return {"layer_error": precision.limit if precision.limit < inf else None}

@@ -16,6 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from edgepack.formats.accuracy import MEASURES
 from edgepack.formats.record import Layer
 from edgepack.report import formatting
 from edgepack.report.analysis import Run, moved_bytes
@@ -171,19 +172,32 @@ def pareto_front(points: Sequence[tuple[float, float]]) -> list[tuple[float, flo
     return front
 
 
+def _accuracies(runs: Sequence[Run]) -> tuple[list[tuple[Run, float]], str]:
+    """The runs' top-1, or else what they gain against one model, and the label of that axis."""
+    if scored := [(run, 100 * run.record.top1) for run in runs if run.record.top1 is not None]:
+        return scored, "Top-1, %"
+    lost = [(run, run.record.losses[-1]) for run in runs if run.record.losses]
+    if len({(loss.original, loss.measure, loss.labelled) for _, loss in lost}) != 1:
+        return [], ""
+    first, measure = lost[0][1], MEASURES[lost[0][1].measure]
+    changes = [(run, -loss.drop.value) for run, loss in lost]
+    changes += [(run, 0.0) for run in runs if run.record.model == first.original]
+    return changes, f"{'Change' if first.labelled else 'Estimated change'} in {measure.title}, {measure.unit}"
+
+
 def _accuracy(runs: Sequence[Run], axes: Axes) -> Legend:
     series: dict[str, list[tuple[float, float]]] = {}
-    for run in runs:
-        if run.record.top1 is not None:
-            name = printable(run.record.method or run.label)
-            series.setdefault(name, []).append((run.record.latency_ms, 100 * run.record.top1))
+    ranked, label = _accuracies(runs)
+    for run, accuracy in ranked:
+        name = printable(run.record.method or run.label)
+        series.setdefault(name, []).append((run.record.latency_ms, accuracy))
     legend: Legend = [
         (axes.scatter([x for x, _ in points], [y for _, y in points], s=36, zorder=3, **look(index)), name)
         for index, (name, points) in enumerate(series.items())
     ]
     x, y = np.transpose(pareto_front(list(itertools.chain(*series.values()))))
     line = axes.step(x, y, where="post", **IDEAL)[0]
-    axes.set(xlabel=f"ms, {runs[0].record.timing}", ylabel="Top-1, %")
+    axes.set(xlabel=f"ms, {runs[0].record.timing}", ylabel=label)
     return [*legend, (line, "the best accuracy within each time")]
 
 
@@ -201,7 +215,7 @@ def _samples(runs: Sequence[Run], axes: Axes) -> Legend:
 
 def _setting_charts(runs: Sequence[Run]) -> Iterator[Chart]:
     setting = formatting.setting(runs[0].record)
-    if sum(run.record.top1 is not None for run in runs) > 1:
+    if len(_accuracies(runs)[0]) > 1:
         caption = f"{setting}. Up and to the left is better."
         yield chart("accuracy", "Accuracy against latency", caption, partial(_accuracy, runs))
     if _layer_series(runs):

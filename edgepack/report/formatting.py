@@ -118,6 +118,7 @@ def facts(record: RunRecord) -> dict[str, str]:
         if record.max_abs_error
         else "equal to PyTorch",
         "Top-1": record.top1 is not None and f"{record.top1:.2%}",
+        "Accuracy": " ".join(map(str, record.losses)),
         "Predictions": ", ".join(
             f"{printable(top.label)} {top.probability:.1%}" for top in record.predictions
         ),

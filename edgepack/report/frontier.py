@@ -7,20 +7,13 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 
+from edgepack.formats.accuracy import MEASURES
 from edgepack.formats.frontier import PAGE, Cost, Frontier, Point
 from edgepack.report.figures import IDEAL, Legend, chart, look, pareto_front
 from edgepack.report.write import render
 from edgepack.util.columns import align
 from edgepack.util.files import write_atomic
 from edgepack.util.formatting import count, number, plural, printable, size, weights_label
-
-_MEASURES = {
-    "top1": "top-1",
-    "psnr": "PSNR",
-    "metric": "your metric",
-    "agreement": "top-1, as the original's own confidence estimates it without labels",
-    "closeness": "agreement with the original's outputs",
-}
 
 
 def _setting(frontier: Frontier) -> str:
@@ -50,10 +43,15 @@ def stages_table(frontier: Frontier, point: Point) -> list[list[str]]:
     plain, stages = frontier.points[0], point.stages
     rows = [["Stage", "ms", "Program", "MACs", f"Drop, {frontier.unit}"]]
     rows += [["The original", *_costs(frontier.original), "0"], ["int8", *_costs(plain), _drop(plain)]]
+    if point.base:
+        plain = frontier.points[point.base]
+        rows.append([f"{plain.stages[0].capitalize()} instead", *_costs(plain), _drop(plain)])
+    shaped = [stage for stage in stages if stage not in (*plain.stages, "float32", "packed")]
     if "pruned" in stages and "factorised" in stages:
         ms = plain.ms - point.pruned_share * (plain.ms - point.ms)
         rows.append(["Pruned", f"{number(ms)}, modelled", "", count(point.pruned_macs), ""])
-    if shaped := [stage for stage in stages if stage not in ("int8", "packed")][len(rows) - 3 :]:
+        shaped.remove("pruned")
+    if shaped:
         unpacked = Cost(ms=point.ms, bytes=point.unpacked_bytes or point.bytes, macs=point.macs)
         rows.append(
             [" and ".join(shaped).capitalize(), *_costs(unpacked), "" if "packed" in stages else _drop(point)]
@@ -65,12 +63,24 @@ def verdict(frontier: Frontier) -> str:
     if frontier.chosen is None:
         return f"No point meets {frontier.goal}."
     point, plain = frontier.points[frontier.chosen], frontier.points[0]
+    speed = (
+        f"Point {point.number} takes {number(point.ms)} ms, or {number(1000 / point.ms)} frames a second "
+        f"({_setting(frontier)}): {frontier.original.ms / point.ms:.2f} times as fast as the original, and "
+        f"{plain.ms / point.ms:.2f} times as fast as plain int8. Its program takes {size(point.bytes)}."
+    )
+    cost = "It is the original, and loses nothing." if point.is_original else frontier.loss_of(point)
+    return f"{speed} {cost}{_why_precise(frontier, point)}"
+
+
+def _why_precise(frontier: Frontier, point: Point) -> str:
+    if not point.base:
+        return ""
+    if frontier.measure == "closeness":
+        return " With no task stated, only what is safe for any was applied; --task or --metric allows more."
+    drop = frontier.points[0].drop
     return (
-        f"Point {point.number} takes {number(point.ms)} ms ({_setting(frontier)}): "
-        f"{frontier.original.ms / point.ms:.2f} times as fast as the original, and "
-        f"{plain.ms / point.ms:.2f} times as fast as plain int8. With 95% confidence it loses at most "
-        f"{max(point.drop.high, 0):.2f} {frontier.unit} of {_MEASURES[frontier.measure]}, going by its "
-        f"program's outputs on {frontier.examples:,} held-out examples."
+        f" Plain int8, point 0, loses {drop.value:.2f} {frontier.unit}, or up to {drop.high:.2f} as far as "
+        f"{frontier.examples:,} examples show. More examples narrow that, and a larger --max-drop allows it."
     )
 
 
@@ -90,14 +100,15 @@ def _marked(frontier: Frontier, axes: Axes, places: list[tuple[float, float]]) -
 
 
 def _accuracy(frontier: Frontier, of: Callable[[Cost], float], label: str, axes: Axes) -> Legend:
-    places = [(of(point), frontier.score - point.drop.value) for point in frontier.points]
+    score = (frontier.labelled and frontier.score) or 0.0
+    places = [(of(point), score - point.drop.value) for point in frontier.points]
     halves = [point.drop.high - point.drop.value for point in frontier.points]
     x, y = zip(*places, strict=True)
     axes.errorbar(x, y, halves, fmt="none", ecolor=look(0)["color"], linewidth=1)
-    original = of(frontier.original), frontier.score
+    original = of(frontier.original), score
     legend = [*_marked(frontier, axes, places), (axes.plot(*original, "o", color="black")[0], "the original")]
     front = axes.step(*zip(*pareto_front([*places, original]), strict=True), where="post", **IDEAL)[0]
-    axes.set(xlabel=label, ylabel=f"Score, {frontier.unit}")
+    axes.set(xlabel=label, ylabel=f"{'Score' if frontier.labelled else 'Estimated change'}, {frontier.unit}")
     axes.set_xlim(left=0)
     return [*legend, (front, "the best so far")]
 
@@ -126,7 +137,7 @@ def write_page(frontier: Frontier, folder: Path) -> None:
         title=f"{weights_label(printable(frontier.model), frontier.random_weights)} on {_setting(frontier)}",
         frontier=frontier,
         verdict=verdict(frontier),
-        measure=_MEASURES[frontier.measure],
+        measure=MEASURES[frontier.measure].title,
         charts=charts,
         images={each.name: base64.b64encode(each.render("svg")).decode() for each in charts},
         points=points_table(frontier),

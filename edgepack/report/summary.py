@@ -36,6 +36,7 @@ def overview(runs: Sequence[Run]) -> Grid:
                 "MAC share": run.ratios and f"{run.ratios[0]:.0%}",
                 "Time share": run.ratios and f"{run.ratios[1]:.0%}",
                 "Top-1": None if run.record.top1 is None else f"{run.record.top1:.2%}",
+                "Loses": run.record.losses[-1].brief if run.record.losses else None,
             }
             for run in runs
         ]

@@ -25,6 +25,8 @@ def runs_table(runs: Sequence[Run]) -> pd.DataFrame:
                 include={"method", "macs", "latency_ms", "modelled_ms", "top1", "instructions"}
             )
             | {
+                "loss": record.losses[-1].drop.value if record.losses else None,
+                "loss_measure": record.losses[-1].measure if record.losses else None,
                 "estimate_error": record.estimate and record.estimate.error,
                 "flop_only_ms": run.flop_only_ms,
                 "original": run.original and run.original.model,

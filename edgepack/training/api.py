@@ -15,13 +15,14 @@ from edgepack.graph.graph import Shape
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import for_pixels, is_untrained, with_preprocessing
 from edgepack.models.sources import ModelSource, ShapeSource, open_model
+from edgepack.tasks.metric import Metric
+from edgepack.tasks.task import Loss
 from edgepack.training.checkpoint import weights_digest
 from edgepack.training.data import open_data
 from edgepack.training.devices import process_rank
-from edgepack.training.evaluation import Metric, score
+from edgepack.training.evaluation import score, task_of
 from edgepack.training.fitness import check_fitness
 from edgepack.training.loop import Extension, fit
-from edgepack.training.losses import Loss
 from edgepack.training.packed import KeptPacked
 from edgepack.training.quantised import Twin, gentler, is_quantised_module
 from edgepack.training.recipe import Recipe
@@ -123,11 +124,14 @@ def train(
             for_pixels(taught_by)
         if not trust_data:
             check_fitness(taught_by, source.train, labels=False, adapts=True)
+    student.preprocessing = source.preprocessing
+    task = task_of(student, source.train, loss=loss)
     trained, packed = twin or student.module, KeptPacked.of(student, twin, extension)
     fit(
         trained,
         source.train,
         gentler(recipe) if twin else recipe,
+        task,
         teacher=taught_by.module if taught_by else None,
         loss=loss,
         extension=packed or extension,
@@ -141,12 +145,12 @@ def train(
     elif twin:
         student.module = twin.fixed()
     if source.test and process_rank() == 0 and (metric or not loss):
-        result = score(student.module, source.test, metric=metric, device=device, title="Scoring")
+        result = score(
+            student.with_module(student.module), source.test, metric=metric, device=device, title="Scoring"
+        )
         note(f"On {result.examples:,} held-out examples: {result}")
     random_weights = from_scratch and not recipe.epochs
-    return student.with_module(
-        released(student.module), preprocessing=source.preprocessing, random_weights=random_weights
-    ).module
+    return student.with_module(released(student.module), random_weights=random_weights, losses=()).module
 
 
 def draw_weights(module: nn.Module, seed: int) -> None:

@@ -13,6 +13,7 @@ from edgepack.graph.graph import Shape, channels_first
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import for_pixels, is_untrained
 from edgepack.models.usercode import import_object, names_code, running
+from edgepack.tasks.task import IGNORED, tensors_of
 from edgepack.training.arrays import ArrayReader, read_npz
 from edgepack.training.datasets import are_boxes, dataset_samples, is_dataset
 from edgepack.training.fitness import check_fitness, hits
@@ -22,7 +23,6 @@ from edgepack.training.labels.discovery import find_sources, is_label_file, with
 from edgepack.training.labels.opening import Purpose, is_vector, open_sources, pictures_of
 from edgepack.training.labels.source import Source
 from edgepack.training.layout import Listing, find_parts, labellings, list_classes
-from edgepack.training.losses import IGNORED, tensors_of
 from edgepack.training.samples import OwnTargets, Reader, Samples
 from edgepack.training.upscaling import hold_out_pictures, scale_of, tile_readers
 from edgepack.util.digests import digest

@@ -1,125 +1,44 @@
-"""Scoring a model on examples."""
+"""Running a model on examples, and scoring it by its task: alone, or against its original."""
 
 import copy
-import math
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
+from edgepack.formats.accuracy import Drop
+from edgepack.models.model import Model
+from edgepack.tasks.finding import find_task, has_boxes
+from edgepack.tasks.metric import Metric, OwnMetric
+from edgepack.tasks.scores import Score, Scores
+from edgepack.tasks.task import Loss, Task, tensors_of
+from edgepack.tasks.values import Picture
 from edgepack.training import devices
-from edgepack.training.balance import is_class_scores
+from edgepack.training.datasets import frozen
 from edgepack.training.joined import inputs_of
-from edgepack.training.losses import IGNORED, task_loss, tensors_of
 from edgepack.training.quantised import is_quantised_module
-from edgepack.training.samples import Samples, batch_size_for, is_class_index
+from edgepack.training.samples import OwnTargets, Samples, batch_size_for
 from edgepack.training.upscaling import TileReader
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import track
 
-Metric = Callable[[Any, Tensor], Tensor | float]
-"""From a batch's outputs and targets to their mean score. Higher is better."""
+Device = str | torch.device | None
+Batches = Iterable[tuple[Any, Any]]
+"""A model's outputs for some examples, and their targets or None."""
 
-
-@dataclass(frozen=True)
-class Scores:
-    """Those that do not apply are None. Accuracies run from 0 to 1."""
-
-    examples: int
-    top1: float | None = None
-    top5: float | None = None
-    loss: float | None = None
-    """Cross-entropy, or for real targets the mean squared error."""
-    psnr: float | None = None
-    """For real targets, in dB against a peak of 1."""
-    metric: float | None = None
-    """The caller's own."""
-    bicubic_psnr: float | None = None
-    """For super-resolution: what bicubic enlargement scores on the same tiles."""
-
-    @property
-    def name(self) -> str:
-        """Of the figure that searches and summaries go by."""
-        return next(name for name in ("metric", "top1", "psnr") if getattr(self, name) is not None)
-
-    @property
-    def value(self) -> float:
-        return getattr(self, self.name)
-
-    def as_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value is not None}
-
-    def __str__(self) -> str:
-        forms = {
-            "top1": "top-1 {:.2%}",
-            "top5": "top-5 {:.2%}",
-            "psnr": "PSNR {:.2f} dB",
-            "bicubic_psnr": "bicubic {:.2f} dB",
-            "metric": "metric {:.4g}",
-        }
-        return ", ".join(forms[name].format(value) for name, value in self.as_dict().items() if name in forms)
-
-
-def tally(batches: Iterable[tuple[Any, Tensor | None]], metric: Metric | None = None) -> Scores:
-    """From batches of outputs and targets, whatever computed the outputs."""
-    sums: Counter[str] = Counter()
-    counts: Counter[str] = Counter()
-    examples, real = 0, False
-    for outputs, targets in batches:
-        if targets is None:
-            raise EdgepackError(
-                "the data has no labels to score against; give a folder for each class, or an .npz with y"
-            )
-        examples, real = examples + len(targets), not metric and targets.is_floating_point()
-        if not all(output.isfinite().all() for output in tensors_of(outputs)):
-            raise EdgepackError("the model's output holds NaN or infinity; check its weights and the data")
-        weight = len(targets) if metric or real else int((targets != IGNORED).sum())
-        if weight:
-            figures = {"metric": metric(outputs, targets)} if metric else _standard(outputs, targets)
-            for name, value in figures.items():
-                sums[name] += float(value) * weight  # type: ignore[assignment]
-                counts[name] += weight
-    if not sums:
-        raise EdgepackError("the data has no labelled example to score; check its targets")
-    means = {name: sums[name] / counts[name] for name in sums}
-    if real and not metric:
-        means["psnr"] = -10 * math.log10(max(means["loss"], 1e-20))
-    return Scores(examples, **means)
-
-
-def scores_on(
-    samples: Samples, batches: Iterable[tuple[Any, Tensor | None]], metric: Metric | None
-) -> Scores:
-    """`tally` for these samples. Enlarged pictures are compared as pixels, and with bicubic."""
-    reader = samples.reader
-    if metric or not isinstance(reader, TileReader):
-        return tally(batches, metric)
-
-    def of_pictures(pairs: Iterable[tuple[Any, Any]]) -> Scores:
-        return tally((reader.as_pixels(tensors_of(ours)[0]), reader.as_pixels(true)) for ours, true in pairs)
-
-    return replace(of_pictures(batches), bicubic_psnr=of_pictures(reader.bicubic(samples.indices)).psnr)
-
-
-def _standard(outputs: Any, targets: Tensor) -> dict[str, Any]:
-    figures = {"loss": task_loss(outputs, targets)}
-    if not targets.is_floating_point():
-        output = tensors_of(outputs)[0]
-        output = output.flatten(1) if is_class_index(targets) else output
-        hits = output.topk(min(5, output.shape[1]), dim=1).indices == targets.unsqueeze(1)
-        counted = (targets != IGNORED).sum().item()
-        figures["top1"] = hits[:, 0].sum().item() / counted  # type: ignore[assignment]
-        if output.shape[1] > 5:
-            figures["top5"] = hits.sum().item() / counted  # type: ignore[assignment]
-    return figures
+_HELD_VALUES, _FEWEST_HELD = 1 << 26, 30
+_SHOWN_TARGETS = 64
+"""So many show whether targets are only ever 0 or 1."""
 
 
 def predictions(
-    module: nn.Module, samples: Samples, device: str | torch.device | None = None, title: str | None = None
-) -> Iterator[tuple[Any, Tensor | None]]:
+    module: nn.Module, samples: Samples, device: Device = None, title: str | None = None
+) -> Iterator[tuple[Any, Any]]:
     """Batches of float32 outputs and their targets, from a copy of the module in eval mode."""
     where = devices.pick_device(device)
     if is_quantised_module(module):  # Its exact integer arithmetic is defined on the CPU.
@@ -134,41 +53,122 @@ def predictions(
         yield outputs, None if targets is None else targets.to(where)
 
 
+@torch.no_grad()
+def task_of(
+    model: Model, samples: Samples | None, metric: Metric | None = None, loss: Loss | None = None
+) -> Task:
+    """The task of a model in eval mode on the CPU, as far as it or these examples' targets show it.
+
+    The targets of a user's own `metric` or `loss` may mean anything, unless they are classes or boxes.
+    """
+    inputs, targets = [torch.zeros(shape) for shape in model.input_shapes], None
+    if samples:
+        samples = samples.shuffled(0)
+        batch, targets = samples.first(min(batch_size_for(samples), 16)).seeded()
+        inputs = list(inputs_of(batch))
+    outputs = model.module(*(each.clone() for each in inputs))
+    output = torch.atleast_1d(tensors_of(outputs)[0])
+    if metric or loss:
+        if metric and samples and targets is None:
+            raise EdgepackError("--metric needs targets to score against; give a Dataset of (input, target)")
+        task = Task()
+        with suppress(EdgepackError):
+            shown = targets if has_boxes(targets) or _are_classes(targets, output) else None
+            task = find_task(model, inputs[0], output, shown)
+        join = OwnTargets if isinstance(targets, OwnTargets) else torch.stack
+        return OwnMetric(metric, task, outputs, join) if metric else task
+    if samples and isinstance(reader := samples.reader, TileReader):
+        assert reader.steps.mean and reader.steps.std
+        return Picture(normalisation=(reader.steps.mean, reader.steps.std))
+    if samples and isinstance(targets, Tensor) and targets.numel() == output.numel() < _SHOWN_TARGETS:
+        targets = samples.first(_SHOWN_TARGETS).seeded()[1]
+    return find_task(model, inputs[0], output, targets)
+
+
+def _are_classes(targets: Any, output: Tensor) -> bool:
+    is_index = isinstance(targets, Tensor) and not targets.is_floating_point() and output.ndim > 1
+    return is_index and targets.shape == output[:, 0].shape and output.shape[1] > 1
+
+
+def score_of(task: Task, batches: Batches, samples: Samples) -> Score:
+    """The score of these outputs for the samples, whatever computed them. An upscaler's has bicubic's too."""
+    if not samples.labelled:
+        raise EdgepackError(
+            "the data has no labels to score against; give a folder for each class, YOLO's or COCO's labels, "
+            "a folder of masks, or an .npz with y"
+        )
+    found = task.score(task.answered(batches), len(samples))
+    if isinstance(samples.reader, TileReader) and isinstance(task, Picture):
+        bicubic = task.score(task.answered(samples.reader.bicubic(samples.indices)), len(samples))
+        return replace(found, figures=found.figures | {"bicubic_psnr": bicubic.value})
+    return found
+
+
 def score(
-    module: nn.Module,
+    model: Model,
     samples: Samples,
     *,
     metric: Metric | None = None,
-    device: str | torch.device | None = None,
+    device: Device = None,
     title: str | None = None,
 ) -> Scores:
-    return scores_on(samples, predictions(module, samples, device, title), metric)
+    """The model's figures on labelled examples, in PyTorch."""
+    task = task_of(model, samples, metric)
+    return score_of(task, predictions(model.module, samples, device, title), samples).as_scores()
 
 
-class Judge:
-    """Ranks rivals for a search, with or without labels. Call it for a key: the higher, the better.
+def room_for(answer: Any) -> int:
+    """How many answers of this size may be kept."""
+    size = sum(each.numel() for each in tree_leaves(answer) if isinstance(each, Tensor))
+    return max(_HELD_VALUES // max(size, 1), _FEWEST_HELD)
 
-    The key is the score, then closeness to the original's outputs, which breaks the many ties. Without
-    labels, the original's answers stand in for them.
-    """
+
+class Evaluator:
+    """Compares models with their original, on as many examples as there is room to keep answers for."""
 
     def __init__(
-        self, original: nn.Module, samples: Samples, metric: Metric | None, device: str | torch.device | None
+        self, task: Task, original: nn.Module, samples: Samples, device: Device, title: str | None = None
     ) -> None:
-        self.samples, self.metric, self.device = samples, metric, device
-        self.reference = [tensors_of(outputs)[0] for outputs, _ in predictions(original, samples, device)]
-        self.energy = sum(float(output.square().sum()) for output in self.reference) or 1.0
+        self.task, self.device, self.labelled = task, device, samples.labelled
+        (first,) = task.answered(predictions(original, samples.first(1), device))
+        self.samples = frozen(samples.first(room_for(first)))
+        answered = task.answered(predictions(original, self.samples, device, title))
+        self.originals, self.targets = zip(*answered, strict=True)
+        self.baseline = Comparison(self, self.originals)
 
-    def __call__(self, module: nn.Module) -> tuple[float, float]:
-        error, scored = 0.0, []
-        batches = predictions(module, self.samples, self.device)
-        for (outputs, targets), reference in zip(batches, self.reference, strict=True):
-            error += float((tensors_of(outputs)[0] - reference).square().sum())
-            if targets is not None:
-                scored.append(tally([(outputs, targets)], self.metric))
-            elif is_class_scores(reference):
-                scored.append(tally([(outputs, reference.flatten(1).argmax(1))]))
-        closeness = 1 / (1 + error / self.energy)
-        if not scored:
-            return closeness, closeness
-        return round(sum(s.value * s.examples for s in scored) / len(self.samples), 12), closeness
+    def compare(self, batches: Batches) -> "Comparison":
+        """`batches` has a model's outputs for `samples`, whatever computed them."""
+        return Comparison(self, [answer for answer, _ in self.task.answered(batches)])
+
+    def __call__(self, module: nn.Module, title: str | None = None) -> "Comparison":
+        return self.compare(predictions(module, self.samples, self.device, title))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A model's answers beside the original's."""
+
+    evaluator: Evaluator
+    answers: Sequence[Any]
+
+    @cached_property
+    def estimate(self) -> Score:
+        return self.evaluator.task.estimate(self.answers, self.evaluator.originals)
+
+    @cached_property
+    def score(self) -> Score:
+        """The score on the labels. Without any it is the estimate, which means nothing by itself."""
+        if not self.evaluator.labelled:
+            return self.estimate
+        answered = zip(self.answers, self.evaluator.targets, strict=True)
+        return self.evaluator.task.score(answered, len(self.answers))
+
+    @property
+    def distance(self) -> float:
+        """How far the answers moved. It needs no labels, and ranks models with less noise than the score."""
+        own = self.evaluator.task.distance(self.answers, self.evaluator.originals)
+        return max(self.evaluator.baseline.estimate.value - self.estimate.value, 0) if own is None else own
+
+    def drop(self, as_if: int | None = None) -> Drop:
+        """What the model loses, with the interval that `as_if` examples would give."""
+        return self.score.drop_from(self.evaluator.baseline.score, as_if)

@@ -14,9 +14,9 @@ from edgepack.models.inputs import refuse_raw_pixels
 from edgepack.models.misfit import NEAR, misfit
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import CONVENTIONS, as_options, is_untrained
-from edgepack.training.balance import is_class_scores
+from edgepack.tasks.classes import is_class_scores
+from edgepack.tasks.task import IGNORED, tensors_of
 from edgepack.training.evaluation import predictions
-from edgepack.training.losses import IGNORED, tensors_of
 from edgepack.training.samples import Samples, batch_size_for, is_class_index
 from edgepack.util.errors import EdgepackError
 

@@ -19,10 +19,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map_only
 
 from edgepack.nn import BinaryConv2d
+from edgepack.tasks.task import Loss, Task, tensors_of
 from edgepack.training import devices
 from edgepack.training.checkpoint import read_checkpoint, weights_digest, write_checkpoint
 from edgepack.training.joined import inputs_of
-from edgepack.training.losses import Loss, distillation_loss, task_loss, tensors_of
 from edgepack.training.muon import Muon
 from edgepack.training.recipe import Recipe
 from edgepack.training.samples import Batch, Samples
@@ -54,6 +54,7 @@ def fit(
     module: nn.Module,
     samples: Samples,
     recipe: Recipe,
+    task: Task,
     *,
     teacher: nn.Module | None = None,
     loss: Loss | None = None,
@@ -70,9 +71,16 @@ def fit(
     """
     if recipe.epochs == 0:
         return
+    if not (loss or task.has_loss):
+        if teacher is None:
+            raise EdgepackError(
+                "edgepack cannot train a detector on its labels; train it where it came from, give a "
+                "--teacher to distil from, or pass your own loss in Python"
+            )
+        samples = samples.unlabelled()
     where = devices.pick_device(device)
     with torch.random.fork_rng(devices=[where] if where.type == "cuda" else []):
-        trainer = _Trainer(module, samples, recipe, teacher, loss, extension, from_scratch, where)
+        trainer = _Trainer(module, samples, recipe, task, teacher, loss, extension, from_scratch, where)
         run = {**(context or {}), **trainer.dependencies(teacher)} if checkpoint else {}
         first_process = devices.process_rank() == 0
         saved = read_checkpoint(checkpoint, run) if checkpoint and first_process else None
@@ -104,6 +112,7 @@ class _Trainer:
         module: nn.Module,
         samples: Samples,
         recipe: Recipe,
+        task: Task,
         teacher: nn.Module | None,
         loss: Loss | None,
         extension: Extension | None,
@@ -111,7 +120,7 @@ class _Trainer:
         device: torch.device,
     ) -> None:
         self.module, self.samples, self.recipe, self.device = module, samples, recipe, device
-        self.loss, self.extension = loss or task_loss, extension or Extension()
+        self.task, self.loss, self.extension = task, loss or task.loss, extension or Extension()
         self.batch_size = min(recipe.batch_size, len(samples))
         if self.batch_size < 2 * devices.process_count():
             raise EdgepackError(
@@ -256,7 +265,7 @@ class _Trainer:
         if targets is not None and self.teacher_share < 1:
             total = total + (1 - self.teacher_share) * self.loss(outputs, targets)
         if taught is not None:
-            term = distillation_loss(outputs, taught, self.recipe.temperature, targets)
+            term = self.task.distillation(outputs, taught, self.recipe.temperature, targets)
             total = total + self.teacher_share * term
         return total
 

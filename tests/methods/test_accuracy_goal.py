@@ -1,15 +1,10 @@
 import numpy as np
 import pytest
 import torch
-from scipy import stats
-from torch import nn
 from torch.utils.data import TensorDataset
 
 from edgepack import EdgepackError
 from edgepack.compression import compress_with_plan
-from edgepack.methods.comparison import Marks, marks
-from edgepack.training.datasets import dataset_samples
-from edgepack.training.evaluation import score
 from tests.training import toys
 
 
@@ -66,41 +61,3 @@ def test_what_only_the_validation_examples_show_is_not_claimed():
     labels[test_half] = toys.trained()(inputs[test_half]).argmax(1)
     with pytest.raises(EdgepackError, match=r"do not bear out.*95% interval"):
         steered(held_out, trust_data=True)
-
-
-def test_the_interval_of_two_classifiers_covers_the_truth():
-    """Even where the loss is so rare that most samples show none of it."""
-    generator, baseline = np.random.default_rng(0), Marks("top1", 400, np.ones(400))
-    for loss in (0.002, 0.01, 0.1):
-        draws = (Marks("top1", 400, 1.0 * (generator.random(400) > loss)) for _ in range(500))
-        found = [draw.interval(baseline) for draw in draws]
-        assert np.mean([each.low <= -loss <= each.high for each in found]) >= 0.93
-        assert np.mean([each.high - each.low for each in found]) < 4.2 * np.sqrt(loss / 400) + 0.013
-
-
-@pytest.mark.parametrize("kind", ["top1", "map", "psnr", "metric"])
-def test_an_interval_is_centred_on_the_score_and_as_wide_as_the_bootstraps(kind):
-    x = torch.randn(1500, 4, 3) * torch.rand(1500, 1, 1)
-    x = x if kind in ("map", "psnr") else x[..., 0]
-    y = x + 0.4 * x * torch.randn(x.shape)
-    y = y if kind == "psnr" else y.argmax(1)
-    if kind == "map":
-        y[::2, 1:] = -100
-    samples, metric = (
-        dataset_samples("", TensorDataset(x, y), x.shape[1:]),
-        confidence if kind == "metric" else None,
-    )
-    found = marks(nn.Identity(), samples, metric, "cpu").interval()
-    assert found.value == pytest.approx(score(nn.Identity(), samples, metric=metric).value, rel=1e-5)
-
-    def of_rows(rows):
-        if kind == "psnr":
-            return -10 * (x[rows] - y[rows]).square().mean().log10().item()
-        if metric:
-            return metric(x[rows], y[rows]).item()
-        return (x[rows].argmax(1) == y[rows])[y[rows] >= 0].double().mean().item()
-
-    low, high = stats.bootstrap(
-        [np.arange(1500)], of_rows, n_resamples=400, method="basic", rng=0
-    ).confidence_interval
-    assert found.high - found.low == pytest.approx(high - low, rel=0.3)

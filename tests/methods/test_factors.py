@@ -17,6 +17,7 @@ from edgepack.methods.lowrank.pairs import balance, forms_of, make_pair, refit_p
 from edgepack.methods.matrices import as_matrix, column_gradients, groups_of, patches
 from edgepack.methods.moments import Moment, Moments, collect_moments, decompose
 from edgepack.models.zoo import ZOO
+from edgepack.tasks.task import Task
 from edgepack.training.datasets import dataset_samples
 from tests.training import toys
 
@@ -62,7 +63,7 @@ def test_full_rank_reproduces_the_layer_at_the_predicted_cost(geometry):
     for form, aware in itertools.product(forms_of(dense), (False, True)):
         rank = min(as_matrix(dense, form).shape[1:])
         if aware:
-            moments = collect_moments(dense, [("", form)], samples_of(x), 0)["", form]
+            moments = collect_moments(dense, Task(), [("", form)], samples_of(x), 0)["", form]
             factors = decompose(as_matrix(dense, form), moments).factors(rank)
             pair = refit(dense, {"": (form, factors)}, x)[""]
         else:
@@ -101,7 +102,7 @@ def test_column_gradients_are_those_of_autograd():
 def test_the_output_curve_predicts_the_error_of_a_linear_network():
     module = nn.Sequential(nn.Linear(12, 10), nn.Linear(10, 6))
     x = torch.randn(6000, 12) * torch.logspace(-1, 1, 12)
-    moments = collect_moments(module, [("0", "fc")], samples_of(x), 0)["0", "fc"]
+    moments = collect_moments(module, Task(), [("0", "fc")], samples_of(x), 0)["0", "fc"]
     matrix = as_matrix(module[0], "fc")
 
     def error(spectrum):

@@ -14,6 +14,7 @@ from edgepack.methods.int8 import weights
 from edgepack.methods.int8.quantiser import Choice, Quantiser
 from edgepack.methods.int8.statistics import Covariance
 from edgepack.nn import LowRankConv2d
+from edgepack.tasks.classes import Classification
 
 
 class Tangled(nn.Module):
@@ -44,7 +45,7 @@ def prepared(module, count=24, **settings):
     names = frozenset(
         node.layer for node in graph.nodes if "weight" in node.tensors or "first" in node.tensors
     )
-    return Quantiser(graph, calls, **settings), names, calls
+    return Quantiser(graph, Classification(), calls, **settings), names, calls
 
 
 @torch.no_grad()
@@ -103,7 +104,7 @@ def test_a_rare_outlier_is_clipped_only_where_it_does_not_matter():
         module[0].weight.data = torch.tensor([weight, 1.0, 1.0]).view(1, 3, 1, 1)
         _, names, calls = prepared(module)
         calls[0][0][0, 0, 0, 0] = 40
-        quantiser = Quantiser(capture(module, [(1, 3, 8, 8)]), calls)
+        quantiser = Quantiser(capture(module, [(1, 3, 8, 8)]), Classification(), calls)
         (grid,) = quantiser.draft(Choice(names)).grids.values()
         return (127 - grid.zero) * grid.scale
 

@@ -13,7 +13,7 @@ from edgepack.compression import compress_with_plan
 from edgepack.graph.folding import fold_into_layers
 from edgepack.graph.ops import run_graph
 from edgepack.models.sources import open_model
-from edgepack.training.balance import parts
+from edgepack.tasks.task import Task
 from tests.training import toys
 
 SHAPE = (1, 3, 12, 12)
@@ -155,7 +155,7 @@ def test_boxes_in_pixels_do_not_drown_the_scores(joined):
 
 def test_an_ordinary_map_is_one_kind_of_output():
     picture = torch.randn(2, 8, 5, 5)
-    assert len(parts([picture], [picture])) == 1
+    assert len(Task().parts([picture], [picture])) == 1
 
 
 class Inception(nn.Module):

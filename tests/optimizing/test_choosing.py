@@ -9,11 +9,13 @@ from torch.utils.data import TensorDataset
 from edgepack.formats.frontier import Drop, Point
 from edgepack.methods.descent import Rung
 from edgepack.models.model import Model
-from edgepack.optimizing.examiner import Examiner, Split
 from edgepack.optimizing.goals import Goals, parse_size
+from edgepack.optimizing.split import Split
 from edgepack.optimizing.steering import Steering
+from edgepack.tasks.classes import Classification
 from edgepack.training.data import read_data
 from edgepack.training.datasets import dataset_samples
+from edgepack.training.evaluation import Evaluator
 from tests.training import toys
 
 
@@ -23,11 +25,9 @@ def point(number, ms, drop, closeness=None, **others):
     return Point(number=number, drop=drop, steering=drop, closeness=closeness or number, **costs)
 
 
-def examiner(*tensors):
-    model = Model(nn.Identity(), [(1, tensors[0].shape[1])])
-    return Examiner(
-        model, dataset_samples("data", TensorDataset(*tensors), tensors[0].shape[1:]), None, "cpu"
-    )
+def evaluator(*tensors):
+    samples = dataset_samples("data", TensorDataset(*tensors), tensors[0].shape[1:])
+    return Evaluator(Classification(), nn.Identity(), samples, "cpu")
 
 
 def calibrated(count):
@@ -46,8 +46,8 @@ def test_the_chosen_point_keeps_the_goal_in_nine_runs_of_ten(labelled):
     assert true[1] < 2 < true[-2]
     for _ in range(60):
         scores, labels = calibrated(400)
-        judge, targets = examiner(scores, *[labels] * labelled), labels if labelled else None
-        drops = [judge([([scores + n * torch.randn_like(scores)], targets)])[0] for n in noises]
+        judge, targets = evaluator(scores, *[labels] * labelled), labels if labelled else None
+        drops = [judge.compare([(scores + n * torch.randn_like(scores), targets)]).drop() for n in noises]
         best = Goals(2, None, None).choose([point(i, 10 - i, drop) for i, drop in enumerate(drops)])
         kept += best is None or true[best.number] <= 2
         chosen += [best.number] if best else []
@@ -58,7 +58,9 @@ def test_the_chosen_point_keeps_the_goal_in_nine_runs_of_ten(labelled):
 def test_the_scale_of_the_scores_does_not_hide_changed_answers(change):
     scores = calibrated(500)[0]
     other = scores + 2 * torch.randn_like(scores)
-    plain, changed = (examiner(f(scores))([([f(other)], None)])[0].value for f in (lambda x: x, change))
+    plain, changed = (
+        evaluator(f(scores)).compare([(f(other), None)]).drop().value for f in (lambda x: x, change)
+    )
     assert plain > 2 and changed == pytest.approx(plain, rel=0.3)
 
 
@@ -83,6 +85,12 @@ def test_a_pass_after_a_failure_and_a_point_slower_than_int8_are_not_chosen():
     assert Goals(None, 20, None).choose(points).number == 0
     assert Goals(None, 7.5, None).choose(points).number == 3
     assert Goals(1, 7.5, None).choose(points) is None
+
+
+def test_a_higher_precision_is_chosen_only_where_plain_int8_loses_too_much():
+    plain, precise = point(0, 10, 1.5), point(1, 12, 0.4, base=1)
+    points = [plain, precise, point(2, 11, 0.9, base=1), point(3, 30, 0, base=3, layer_error=0)]
+    assert [Goals(drop, None, None).choose(points).number for drop in (2, 1, 0.5, 0)] == [0, 2, 1, 3]
 
 
 @pytest.mark.parametrize(
@@ -123,6 +131,6 @@ class Jittered(torch.utils.data.Dataset):
 
 
 def test_a_datasets_random_transforms_do_not_count_as_loss():
-    judge = Examiner(Model(nn.Identity(), [(1, 10)]), dataset_samples("data", Jittered(), (10,)), None, "cpu")
-    drop, error = judge(([x], None) for x, _ in judge.samples.batches(7))
-    assert drop.value == error == 0
+    judge = Evaluator(Classification(), nn.Identity(), dataset_samples("data", Jittered(), (10,)), "cpu")
+    found = judge.compare(judge.samples.batches(7))
+    assert found.drop().value == found.distance == 0

@@ -107,5 +107,7 @@ def test_rungs(name, monkeypatch):
         assert total_macs(result.graph) == total_macs(model.graph) - saved
         stored = sum(each.numel() for each in result.module.parameters() if each.ndim > 1)
         assert stored <= sum(rung.choices.get(x.name, x).weights for x in context.layers) + 100
-        errors.append(agreement(model.module, result.module, unseen, "random", "cpu").relative_error)
+        errors.append(
+            agreement(context.task, model.module, result.module, unseen, "random", "cpu")[0].relative_error
+        )
     assert 0 < errors[0] < min(errors[1], 0.5) and saved > 0.25 * total_macs(model.graph)

@@ -14,8 +14,8 @@ from torch.utils.data import TensorDataset
 import edgepack
 from edgepack import EdgepackError
 from edgepack.models.model import Model
+from edgepack.tasks.classes import Classification
 from edgepack.training.loop import Extension
-from edgepack.training.losses import distillation_loss
 from edgepack.training.muon import orthogonalise
 from tests.training import toys
 
@@ -66,7 +66,9 @@ def test_a_teacher_alone_teaches_without_labels(tmp_path):
 def test_distillation_is_hintons_where_the_teacher_is_right():
     student, teacher = torch.tensor([[0.0, 0], [5, 1]]), torch.tensor([[2 * np.log(3), 0], [0, 9]])
     divergence = 0.75 * np.log(0.75 / 0.5) + 0.25 * np.log(0.25 / 0.5)
-    assert distillation_loss(student, teacher, 2.0, torch.tensor([0, 0])) == pytest.approx(4 * divergence / 2)
+    assert Classification().distillation(student, teacher, 2.0, torch.tensor([0, 0])) == pytest.approx(
+        4 * divergence / 2
+    )
 
 
 def test_muon_keeps_the_singular_vectors_and_levels_the_values():
@@ -157,6 +159,7 @@ def test_a_run_killed_mid_epoch_resumes_to_the_same_weights(npz, tmp_path, capsy
         import os, signal
         from pathlib import Path
         from edgepack.models.model import Model
+        from edgepack.tasks.classes import Classification
         from edgepack.training.data import open_data
         from edgepack.training.loop import Extension, Recipe, fit
         from tests.training import toys
@@ -170,7 +173,7 @@ def test_a_run_killed_mid_epoch_resumes_to_the_same_weights(npz, tmp_path, capsy
         data = open_data({str(npz)!r}, Model(module, [toys.SHAPE]), trains=True)
         recipe = Recipe(epochs=2, batch_size=32)
         saving = dict(checkpoint=Path("c"), checkpoint_seconds=0)
-        fit(module, data.train, recipe, extension=Kill(), device="cpu", **saving)
+        fit(module, data.train, recipe, Classification(), extension=Kill(), device="cpu", **saving)
     """
     child = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], cwd=tmp_path, env=ENVIRONMENT)
     assert child.returncode == -signal.SIGKILL

@@ -120,6 +120,7 @@ class Runs:
             module,
             samples,
             replace(recipe, epochs=passes, seed=seed, lr=lr, **changes),
+            context.task,
             teacher=teacher,
             loss=context.loss,
             extension=extension,

@@ -54,8 +54,10 @@ class Packer:
         self.centres, self.masks = centres, masks
         self.samples = context.calibration_count(options.samples, options.plain)
         if self.samples:
-            calibration = context.search_samples.first(self.samples)
-            self.sensitivities = sensitivity.from_data(module, weights, calibration, context.recipe.seed)
+            calibration = context.calibration_samples.first(self.samples)
+            self.sensitivities = sensitivity.from_data(
+                module, context.task, weights, calibration, context.recipe.seed
+            )
         else:
             self.sensitivities = sensitivity.from_weights(module, weights)
         self.residuals = {weight: weight.coefficients(module) for weight in weights}

@@ -11,6 +11,7 @@ from edgepack.graph.packed import dct, kernel_of
 from edgepack.methods.dct.weights import Weight
 from edgepack.methods.moments import Moments, collect_moments, projections
 from edgepack.methods.rounding import Feedback
+from edgepack.tasks.task import Task
 from edgepack.training.samples import Samples
 
 
@@ -30,17 +31,17 @@ def from_weights(module: nn.Module, weights: Sequence[Weight]) -> dict[Weight, S
 
 
 def from_data(
-    module: nn.Module, weights: Sequence[Weight], samples: Samples, seed: int
+    module: nn.Module, task: Task, weights: Sequence[Weight], samples: Samples, seed: int
 ) -> dict[Weight, Sensitivity]:
     keys = {
         weight: (weight.owner, "fc" if len(weight.shape) == 2 else "channel")
         for weight in weights
         if weight.owner
     }
-    moments = collect_moments(module, keys.values(), samples, seed) if keys else {}
+    moments = collect_moments(module, task, keys.values(), samples, seed) if keys else {}
     found = {weight: _from_moments(weight, moments.pop(key)) for weight, key in keys.items()}
     if others := [weight for weight in weights if weight not in found]:
-        found |= _from_gradients(module, others, samples, seed)
+        found |= _from_gradients(module, task, others, samples, seed)
     return found
 
 
@@ -60,13 +61,13 @@ def _from_moments(weight: Weight, moments: Moments) -> Sensitivity:
 
 
 def _from_gradients(
-    module: nn.Module, weights: Sequence[Weight], samples: Samples, seed: int
+    module: nn.Module, task: Task, weights: Sequence[Weight], samples: Samples, seed: int
 ) -> dict[Weight, Sensitivity]:
     """For a weight with no layer of its own to watch: the mean squared gradient of a random projection."""
     module = copy.deepcopy(module)
     parameters = [module.get_parameter(weight.path).requires_grad_() for weight in weights]
     sums = torch.zeros(len(weights))
-    for projection, _ in projections(module, samples, seed, "Measuring gradients"):
+    for projection, _ in projections(module, task, samples, seed, "Measuring gradients"):
         gradients = torch.autograd.grad(projection, parameters, materialize_grads=True)
         sums += torch.stack([gradient.square().mean() for gradient in gradients])
     return {

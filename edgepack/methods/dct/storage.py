@@ -134,7 +134,7 @@ class _Quantised(Storage):
         coded, self.outer.trainings = self._coded(packing), self.context.trainings
         graph = self._with_weights_of(module, packing)
         if samples:  # Folding left no batch norms to recalibrate. A new bias would make the file larger.
-            inputs = Calibration.of(graph, self.context.search_samples.first(samples))
+            inputs = Calibration.of(graph, self.context.calibration_samples.first(samples))
             graph = with_corrected_biases(graph, self._with_weights_of(before, {}), inputs, add=False)
         result = arranged_like(self.saved, RebuiltModule(graph))
         remember_coding(result, ((graph.tensors[key], each) for key, each in coded.items()))

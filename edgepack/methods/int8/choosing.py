@@ -11,7 +11,9 @@ _SMALL_SHARE = 0.01
 """Of the MACs. A layer may leave the largest error once, and once more for each such share that it holds."""
 
 
-def within(quantiser: Quantiser, macs: Mapping[str, int], error: float) -> tuple[Draft, dict[str, float]]:
+def within(
+    quantiser: Quantiser, macs: Mapping[str, int], error: float, run_error: float
+) -> tuple[Draft, dict[str, float]]:
     """As many of these layers in int8 as each leave no more than `error`; and what the others would leave.
 
     An activation goes to float32 before any layer does, since that leaves the multiplications in int8.
@@ -19,7 +21,7 @@ def within(quantiser: Quantiser, macs: Mapping[str, int], error: float) -> tuple
     choice, owners, total = Choice(frozenset(macs)), tabled_by(quantiser.graph), sum(macs.values())
     spared: dict[str, float] = {}
     while True:
-        draft, by_table = quantiser.draft(choice), Counter[str]()
+        draft, by_table = quantiser.draft(choice, run_error), Counter[str]()
         for name in draft.value_errors.keys() & owners.keys():
             by_table.update({owners[name]: draft.value_errors[name]})
         if tables := {name for name, own in by_table.items() if own > error} - choice.float_activations:

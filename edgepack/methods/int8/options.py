@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from edgepack.methods.options import CalibratedOptions, setting
 
-CLASSIFIER_ERROR, OTHER_ERROR = 0.05, 0.01
-
 
 @dataclass(frozen=True)
 class Int8Options(CalibratedOptions):
@@ -16,5 +14,5 @@ class Int8Options(CalibratedOptions):
         "F",
         "The relative output error past which a layer stays float32.",
         (lambda error: error > 0, "a number above 0, such as 0.05; inf takes every layer"),
-        f"{CLASSIFIER_ERROR} for a classifier, else {OTHER_ERROR}",
+        "the largest that keeps the task's accuracy",
     )

@@ -22,6 +22,7 @@ from edgepack.methods.int8.equalising import GAINS, equalised
 from edgepack.methods.int8.ranges import best_grid
 from edgepack.methods.int8.statistics import Statistics, observe
 from edgepack.nn.integer import MAX_TERM, Grid
+from edgepack.tasks.task import Task
 from edgepack.training.samples import Samples
 from edgepack.util.progress import track
 
@@ -93,29 +94,25 @@ def _without_idle_nodes(graph: Graph) -> Graph:
 class Quantiser:
     """`plain` takes the extremes as ranges and the nearest levels as weights, and does nothing else.
 
-    `run_error` is the most that a tensor's runs may add to the error. `margin` is how many times the
-    peaks in use may exceed those of these inputs.
+    `margin` is how many times the peaks in use may exceed those of these inputs.
     """
 
     def __init__(
         self,
         graph: Graph,
+        task: Task,
         inputs: Samples | Calls,
         seed: int = 0,
-        run_error: float = 0.0,
         plain: bool = False,
         margin: float = 1.0,
     ) -> None:
-        self.graph, self.run_error, self.plain = (
-            fold_into_layers(_without_idle_nodes(graph)),
-            run_error,
-            plain,
-        )
+        self.graph, self.plain = fold_into_layers(_without_idle_nodes(graph)), plain
         self.inputs = Calibration.of(self.graph, inputs)
-        self.statistics = observe(self.inputs.prepared(self.graph), self.inputs, seed, margin)
+        self.statistics = observe(self.inputs.prepared(self.graph), task, self.inputs, seed, margin)
 
     @torch.no_grad()
-    def draft(self, choice: Choice) -> Draft:
+    def draft(self, choice: Choice, run_error: float = 0.0) -> Draft:
+        """`run_error` is the most that a tensor's runs may add to the error."""
         graph, copies = with_gains(self.graph, choice.float_activations)
         spreads = self.statistics.spreads
         statistics = replace(
@@ -143,14 +140,14 @@ class Quantiser:
             errors.update({first_reader[name]: error})
         filters = {}
         for key, nodes in uses.items():
-            filters[key], own = self._filters(flat, statistics, nodes, choice)
+            filters[key], own = self._filters(flat, statistics, nodes, choice, run_error)
             for node, error in zip(nodes, own, strict=True):
                 errors.update({node.layer: error})
         graph = replace(graph, tensors=flat.tensors)
         return Draft(choice, graph, statistics, readers, grids, filters, value_errors, dict(errors))
 
     def _filters(
-        self, flat: Graph, statistics: Statistics, nodes: list[Node], choice: Choice
+        self, flat: Graph, statistics: Statistics, nodes: list[Node], choice: Choice, run_error: float
     ) -> tuple[Filters, list[float]]:
         """Of the tensor that these factors apply, with its error in each."""
         key = nodes[0].tensors["weight"]
@@ -172,10 +169,10 @@ class Quantiser:
         if self.plain or False in wanted:
             return tried(None)
         bounded = tried(runs_of(weight.shape))
-        if True in wanted or sum(bounded[1]) <= self.run_error:
+        if True in wanted or sum(bounded[1]) <= run_error:
             return bounded
         free = tried(None)
-        return bounded if sum(bounded[1]) - sum(free[1]) <= self.run_error else free
+        return bounded if sum(bounded[1]) - sum(free[1]) <= run_error else free
 
     @torch.no_grad()
     def build(self, draft: Draft) -> Graph:

@@ -13,7 +13,7 @@ from edgepack.graph.factors import FACTOR, at_places, run_split_node, windows
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.ops import run_graph
 from edgepack.methods.calibration import Calibration
-from edgepack.training.balance import projection
+from edgepack.tasks.task import Task
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import track
 
@@ -74,7 +74,7 @@ class Covariance:
 @dataclass(frozen=True)
 class Statistics:
     """An error is the square of the relative error that something leaves in the network's outputs, to first
-    order. So errors add up. Each output counts the same, and class scores count without their mean."""
+    order and as the task weights them. So errors add up."""
 
     spreads: dict[str, Spread]
     """By value."""
@@ -149,7 +149,7 @@ class _Patches:
 
 
 @torch.inference_mode(False)
-def observe(graph: Graph, inputs: Calibration, seed: int, margin: float) -> Statistics:
+def observe(graph: Graph, task: Task, inputs: Calibration, seed: int, margin: float) -> Statistics:
     """`graph` is one that `inputs` prepared."""
     # No grid goes between a layer and its clamp, so there only the sensitivity is needed.
     unseen = {n.output for n in graph.nodes if n.op == FACTOR and graph.sole_consumer(n.output, "clamp")}
@@ -184,7 +184,7 @@ def observe(graph: Graph, inputs: Calibration, seed: int, margin: float) -> Stat
         with torch.enable_grad():
             outputs = run_graph(graph, *map(seen, graph.inputs, leaves), compute=watch)
             if index < backward:
-                torch.autograd.grad(projection(outputs, generator), leaves, allow_unused=True)
+                torch.autograd.grad(task.projection(outputs, generator), leaves, allow_unused=True)
 
     # Elsewhere an infinity may be meant, as in a mask.
     finite = {name for node in graph.nodes if node.op == FACTOR for name in (*node.inputs, node.output)}

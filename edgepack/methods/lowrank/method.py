@@ -22,7 +22,7 @@ from edgepack.methods.matrices import as_matrix
 from edgepack.methods.plan import LayerPlan
 from edgepack.methods.search import Pick, Table
 from edgepack.methods.time_budget import budget_of_time
-from edgepack.training.evaluation import Judge
+from edgepack.training.evaluation import Evaluator
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import track
 
@@ -146,11 +146,17 @@ class LowRank(driver.SearchMethod):
             found[view] = curves.measured_curve(accuracies, one.max_rank)
         return found
 
+    def _judge(self, module: nn.Module) -> tuple[float, float]:
+        """A key to rank by: the score, then closeness to the original, which breaks the many ties."""
+        found = self._evaluator(module)
+        return round(found.score.value, 12), -found.distance
+
     @cached_property
-    def _judge(self) -> Judge:
-        """On the end of the training examples, where calibration takes the start."""
-        samples = self.context.search_samples.select(slice(-self.options.samples, None))
-        return Judge(self.context.model.module, samples, self.context.metric, self.context.device)
+    def _evaluator(self) -> Evaluator:
+        """It takes the end of the training examples, where calibration takes the start."""
+        context = self.context
+        samples = context.search_samples.select(slice(-self.options.samples, None))
+        return Evaluator(context.task, context.model.module, context.scorable(samples), context.device)
 
 
 def _best_combined(pca: list[Table], measured: list[Table], limits: np.ndarray, count: int) -> list[Pick]:

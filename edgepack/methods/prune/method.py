@@ -94,7 +94,9 @@ class Pruning(driver.SearchMethod):
         pruner.rank(self.moments(pruner.wanted))
         if self._probing and not context.plan:
             pruner.correct(
-                probed_errors(context.model.module, pruner.probes(), self._probing, context.recipe.seed)
+                probed_errors(
+                    context.model.module, context.task, pruner.probes(), self._probing, context.recipe.seed
+                )
             )
 
     def error(self, candidate: Choices) -> float:
@@ -105,7 +107,7 @@ class Pruning(driver.SearchMethod):
         kept = pruner.kept(self._removals({name: o.widths[1] for name, o in choices.items() if o.widths}))
         graph, original = pruner.narrowed(kept), context.model.graph
         if self.samples and choices:
-            inputs = Calibration.of(original, context.search_samples.first(self.samples))
+            inputs = Calibration.of(original, context.calibration_samples.first(self.samples))
             untouched = [layer.name for layer in context.layers if layer.obstacle == "excluded"]
             graph = refitted(graph, original, inputs, choices, lambda x: pruner.kept_of(kept, x), untouched)
         return arranged_like(context.model, RebuiltModule(graph))

@@ -16,12 +16,12 @@ from torch import Tensor
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph.graph import Shape
 from edgepack.models.pictures import Placement, size_and_orientation
+from edgepack.tasks.task import IGNORED
 from edgepack.training.folders import FolderReader
 from edgepack.training.labels.classes import Matching
 from edgepack.training.labels.masks import read_mask
 from edgepack.training.labels.outlines import covered
 from edgepack.training.labels.source import Example, Labelled, Objects
-from edgepack.training.losses import IGNORED
 from edgepack.training.samples import Batch, OwnTargets
 from edgepack.util.errors import EdgepackError
 

@@ -1,0 +1,155 @@
+"""A model in int8 at any limit on its layers' errors, and the limit that keeps its accuracy."""
+
+from dataclasses import dataclass
+from math import inf, sqrt
+
+from edgepack.formats.accuracy import MEASURES
+from edgepack.graph.integer_form import with_real_weights
+from edgepack.graph.quantising import can_quantise
+from edgepack.graph.subpixel import can_be_ordinary, without_transposed
+from edgepack.methods.context import Context
+from edgepack.methods.editing import rebuilt
+from edgepack.methods.int8.choosing import within
+from edgepack.methods.int8.options import Int8Options
+from edgepack.methods.int8.quantiser import Choice, Draft, Quantiser
+from edgepack.methods.layers import Layer
+from edgepack.models.latents import latent_weights
+from edgepack.models.model import Model
+from edgepack.models.preprocessing import is_untrained
+from edgepack.tasks.boxes import NothingFound
+from edgepack.tasks.metric import OwnMetric
+from edgepack.training.devices import from_first_process
+from edgepack.training.evaluation import Evaluator
+from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import note, step
+
+_MARGIN = 2.0
+"""Synthesised inputs give the right means and variances, but lower peaks than real ones."""
+_RUNS_SHARE = 0.04
+"""Of the squared error that a layer may leave: what its runs may add, for their speed."""
+_TOLERATED = 0.7
+"""The estimated loss that the default accepts, as a share of what `optimize` may lose by default."""
+_CHECKED, _CHECKED_VALUES, _FEWEST_CHECKED = 256, 40_000_000, 16
+_RAISES, _STEP = 4, 2**0.5
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Which layers are in int8, when each may leave a relative error of `limit`."""
+
+    limit: float
+    draft: Draft
+    spared: dict[str, float]
+    """The squared error that each layer which stays float32 would have left."""
+
+    @property
+    def error(self) -> float:
+        """The estimated squared error of the whole network."""
+        return sum(self.draft.layer_errors.values())
+
+
+def _obstacle(layer: Layer) -> str | None:
+    if layer.obstacle == "excluded":
+        return "excluded"
+    if all(can_quantise(node) or can_be_ordinary(node) for node in layer.nodes):
+        return None
+    kinds = {
+        "binary_conv2d": "binary already",
+        "conv_transpose2d": "transposed, by two strides",
+        "matmul": "has no weight",
+    }
+    return kinds.get(layer.nodes[0].op, f"a {layer.nodes[0].op}")
+
+
+class Precisions:
+    def __init__(self, context: Context, options: Int8Options) -> None:
+        self.context, self.options, model = context, options, context.model
+        self.obstacles = {layer.name: why for layer in context.layers if (why := _obstacle(layer))}
+        self.macs = {layer.name: layer.macs for layer in context.layers if layer.name not in self.obstacles}
+        if not self.macs:
+            why = "; ".join(dict.fromkeys(self.obstacles.values()))
+            raise EdgepackError(
+                f"{model.name} has no layer to quantise ({why}); leave some convolution or dense layer in"
+            )
+        # The answers of random weights mean nothing, so such a model gets the fastest form.
+        unchecked = inf if options.plain or is_untrained(model) else None
+        self.first_limit = options.layer_error or unchecked or context.task.layer_error
+        self._checks = bool(context.data) and not (options.layer_error or unchecked)
+        graph = without_transposed(with_real_weights(model.graph), self.obstacles)
+        inputs, margin = (
+            context.calibration_inputs(options),
+            _MARGIN if context.synthesises(options.plain) else 1,
+        )
+        self._quantiser = Quantiser(graph, context.task, inputs, context.recipe.seed, options.plain, margin)
+
+    def planned(self, choice: Choice) -> Precision:
+        return Precision(
+            self.first_limit, self._quantiser.draft(choice, _RUNS_SHARE * self.first_limit**2), {}
+        )
+
+    def at(self, limit: float) -> Precision:
+        with step("Choosing ranges and precisions"):
+            return Precision(limit, *within(self._quantiser, self.macs, limit**2, _RUNS_SHARE * limit**2))
+
+    def raised(self, precision: Precision, share: float) -> Precision:
+        """The next that leaves at most this share of the squared error. It may have no int8 layer."""
+        own = precision.draft.layer_errors.values()
+        found = precision
+        limit = min(precision.limit, sqrt(max(own, default=0.0)))
+        while found.draft.choice.integer and found.error > share * precision.error > 0:
+            limit /= _STEP
+            found = self.at(limit)
+        return found
+
+    def model(self, precision: Precision) -> Model:
+        model = self.context.model
+        if not precision.draft.choice.integer:
+            return model
+        # Machines may round differently, and all have to train the same network.
+        graph = from_first_process(self._quantiser.build(precision.draft))
+        return rebuilt(model, graph, latent_weights(model.module))
+
+    def default(self) -> tuple[Precision, Model]:
+        """The first limit's, raised until the task's estimated loss is small.
+
+        The estimate uses no labels, since on a few hundred examples they are noisier than the loss.
+        """
+        precision, evaluator = self.at(self.first_limit), self._evaluator()
+        for _ in range(_RAISES):
+            model = self.model(precision)
+            if not (evaluator and precision.draft.choice.integer):
+                return precision, model
+            lost = from_first_process(evaluator(model.module, "Checking its answers").drop().value)
+            measure = MEASURES[evaluator.task.measure]
+            if lost <= (allowed := _TOLERATED * measure.default_drop):
+                return precision, model
+            note(f"That would lose about {lost:.2f} {measure.unit} of {measure.title}; raising the precision")
+            higher = self.raised(precision, min(max(0.7 * allowed / lost, 0.15), 0.6))
+            if not higher.draft.choice.integer:
+                return precision, model
+            precision = higher
+        return precision, self.model(precision)
+
+    def _evaluator(self) -> Evaluator | None:
+        """None where no answers can be judged, or training will change them."""
+        context = self.context
+        task = context.task.task if isinstance(context.task, OwnMetric) else context.task
+        if not self._checks or context.recipe.epochs or task.measure == "closeness":
+            return None
+        samples = context.calibration_samples.unlabelled()
+        if len(samples) < _FEWEST_CHECKED:
+            return None
+        count = min(max(_CHECKED_VALUES // samples.example()[0].numel(), 3 * _FEWEST_CHECKED), _CHECKED)
+        evaluator = Evaluator(
+            task,
+            context.model.module,
+            samples.select(slice(-count, None)),
+            context.device,
+            "Running the original",
+        )
+        try:
+            _ = evaluator.baseline.estimate
+        except NothingFound as error:
+            note(f"warning: {error}.")
+            return None
+        return evaluator

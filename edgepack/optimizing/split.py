@@ -1,0 +1,46 @@
+"""Which examples fit, which steer the search, and which are held out."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from edgepack.models.model import Model
+from edgepack.training.data import Data
+from edgepack.training.samples import Samples
+from edgepack.util.errors import EdgepackError
+
+FEWEST = 60
+_MOST_HELD_OUT, _MOST_STEERING, _OWN_STEERING = 10_000, 3_000, 500
+
+
+@dataclass(frozen=True)
+class Split:
+    fitting: Samples
+    """Shuffled. Calibration takes the first."""
+    steering: Samples
+    held_out: Samples
+
+    @classmethod
+    def of(cls, data: Data, model: Model, seed: int) -> "Split":
+        """Half of a small source is held out, and a quarter of the rest steers."""
+        train, unseen = data.train.shuffled(seed), data.test and data.test.shuffled(seed)
+        steps = model.preprocessing
+        is_seen = data.whole and (data.only_training or (steps and data.whole.content() in steps.trained_on))
+        if not unseen or (data.whole and not is_seen and not train.reader.overlaps):
+            have = len(unseen or ())
+            more = max(min((len(train) + have) // 2, _MOST_HELD_OUT // 2) - have, 0)
+            indices = np.concatenate([unseen.indices if unseen else train.indices[:0], train.indices[:more]])
+            train, unseen = train.select(slice(more, None)), Samples(train.reader, indices)
+        if len(unseen) < FEWEST // 2 or len(train) < 16:
+            raise EdgepackError(
+                f"the data leaves {len(train)} examples to fit to and {len(unseen)} to hold out, too few "
+                f"to judge a loss of accuracy by; give at least {FEWEST} examples, and better hundreds"
+            )
+        if data.validation:
+            steering = data.validation.shuffled(seed).first(_MOST_STEERING)
+        elif (count := min(len(unseen) // 3, _MOST_STEERING)) >= _OWN_STEERING:
+            steering, unseen = unseen.first(count), unseen.select(slice(count, None))
+        else:
+            count = min(len(train) // 4, len(unseen), _MOST_STEERING)
+            steering, train = train.first(count), train.select(slice(count, None))
+        return cls(train, steering, unseen.first(_MOST_HELD_OUT))

@@ -1,0 +1,227 @@
+"""Detectors: from a head's outputs to boxes, as `runtime/answers.c` reads them, and what moves their mAP."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgepack.formats.head import Field, Head
+from edgepack.nn.choosing import suppress
+from edgepack.tasks import precision
+from edgepack.tasks.classes import as_logits
+from edgepack.tasks.precision import Boxes
+from edgepack.tasks.scores import Score
+from edgepack.tasks.task import Pair, Task, tensors_of
+from edgepack.util.errors import EdgepackError
+
+LEAST_SCORE, OVERLAP, MOST_BOXES = 0.01, 0.6, 100
+"""The limits on the boxes that are scored."""
+_SAME_OBJECT = 0.5
+_MOST_CANDIDATES = 5000
+_FOUND = 0.25
+"""A class counts without labels if the original finds it with this score, at which a program reports it."""
+_BACKGROUND = 0.003
+"""Changes among scores that stay far below this do not matter."""
+_OTHER_OUTPUTS = 0.5
+"""The weight of a relative error in masks, or in whatever else a detector gives."""
+
+
+class NothingFound(EdgepackError):
+    """The original finds no object in unlabelled pictures, so no loss can be estimated from them."""
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Every box and class that reaches the least score in one picture, before any is suppressed."""
+
+    boxes: Boxes
+    are_best: np.ndarray
+    """Whether the class is the best of its box."""
+    end_to_end: bool
+
+    def _kept(self, among: np.ndarray, overlap: float) -> Boxes:
+        corners, scores, classes = (each[among] for each in self.boxes)
+        kept = np.argsort(-scores, kind="stable")[:MOST_BOXES]
+        if len(kept) and not self.end_to_end:
+            # Moved apart by their classes, the boxes of one hide none of another.
+            apart = torch.from_numpy(corners + classes[:, None] * (np.ptp(corners) + 1.0))
+            rows = suppress(apart[None], torch.from_numpy(scores)[None, None], MOST_BOXES, overlap, 0)[:, 2]
+            kept = rows[rows >= 0].long().numpy()
+        return Boxes(corners[kept], scores[kept], classes[kept])
+
+    @cached_property
+    def found(self) -> Boxes:
+        """The answer, in which a box has one class."""
+        return self._kept(self.are_best, OVERLAP)
+
+    @cached_property
+    def objects(self) -> Boxes:
+        """What may really be there.
+
+        Which of an object's boxes wins, which class it gets and whether a second box survives can all turn on
+        a last bit, and one outcome is as good as the other. So here all its boxes vote for its edges, each
+        class has its own chance, and near duplicates are one object.
+        """
+        kept, (corners, scores, classes) = self._kept(np.ones_like(self.are_best), _SAME_OBJECT), self.boxes
+        if self.end_to_end or not len(scores):
+            return kept
+        votes = (precision.overlaps(kept.corners, corners) > _SAME_OBJECT) * (
+            kept.classes[:, None] == classes
+        )
+        votes = votes * np.minimum(scores, kept.scores[:, None])
+        return kept._replace(corners=votes @ corners / votes.sum(1, keepdims=True))
+
+
+@dataclass(frozen=True)
+class Detection(Task):
+    measure = "map"
+    layer_error = 0.01
+    has_loss = False
+
+    head: Head
+    has_keypoints: bool = False
+
+    def _field(self, outputs: Sequence[Tensor], field: Field, parts: int) -> Tensor:
+        """`[N, cells, parts]`."""
+        y = outputs[field.output].float().flatten(1).contiguous()
+        strides = (y.shape[1], field.cell_stride, field.part_stride)
+        return y.as_strided((len(y), self.head.cells, parts), strides, y.storage_offset() + field.start)
+
+    def _corners(self, outputs: Sequence[Tensor]) -> Tensor:
+        """`[N, cells, 4]`, in the input's pixels."""
+        head = self.head
+        assert head.boxes
+        boxes = self._field(outputs, head.boxes, 4)
+        boxes = boxes[..., [1, 0, 3, 2]] if head.y_first else boxes
+        if head.anchors:
+            places, sizes = boxes.new_tensor(head.anchors).view(-1, 4).split(2, 1)
+            shifts, growths = (boxes * boxes.new_tensor(head.variances)).split(2, 2)
+            boxes = torch.cat([places + shifts * sizes, sizes * growths.clamp(max=20).exp()], 2)
+        first, second = (boxes * boxes.new_tensor(head.units * 2)).split(2, 2)
+        return torch.cat([first - second / 2, first + second / 2] if head.centred else [first, second], 2)
+
+    def _chances(self, outputs: Sequence[Tensor]) -> Tensor:
+        """`[N, cells, classes]`, without the background."""
+        head = self.head
+        assert head.scores
+        scores = self._field(outputs, head.scores, head.classes)
+        if head.presence:
+            scores = scores * self._field(outputs, head.presence, 1)
+        elif head.activation == "sigmoid":
+            scores = scores.sigmoid()
+        elif head.activation == "softmax":
+            scores = as_logits(scores.mT).softmax(1).mT
+        return scores[..., head.first_class :]
+
+    def answers(self, outputs: Any) -> Sequence[Candidates]:
+        head, outputs = self.head, [each.detach().cpu() for each in tensors_of(outputs)]
+        stated = head.index and self._field(outputs, head.index, 1)[..., 0].round().long()
+        found = []
+        for number, (corners, chances) in enumerate(
+            zip(self._corners(outputs), self._chances(outputs), strict=True)
+        ):
+            are_boxes = (corners[:, 2:] > corners[:, :2]).all(1, keepdim=True)
+            cells, columns = ((chances >= LEAST_SCORE) & are_boxes).nonzero().T
+            if len(cells) > _MOST_CANDIDATES:
+                best = chances[cells, columns].topk(_MOST_CANDIDATES).indices.sort().values
+                cells, columns = cells[best], columns[best]
+            classes = columns + head.first_class if stated is None else stated[number, cells]
+            boxes = Boxes(corners[cells].double().numpy(), chances[cells, columns].numpy(), classes.numpy())
+            found.append(Candidates(boxes, (chances[cells].argmax(1) == columns).numpy(), head.end_to_end))
+        return found
+
+    def score(self, answered: Iterable[tuple[Candidates, Mapping[str, Any]]], count: int) -> Score:
+        pictures = [precision.match(answer.found, truth) for answer, truth in answered]
+        objects = np.concatenate([picture.objects for picture in pictures])
+        if not len(objects):
+            raise EdgepackError("the data's labels have no box to score against; check the label files")
+        terms = precision.mean_precision(pictures, np.unique(objects), expected=False)
+        figures = {"map": float(terms.mean()), "map50": float(terms[:, 0].mean())}
+        return Score("map", count, terms.mean(1), 1 / len(precision.OVERLAPS) / len(objects), figures)
+
+    def estimate(self, answers: Sequence[Candidates], originals: Sequence[Candidates]) -> Score:
+        objects = [original.objects for original in originals]
+        sure = np.concatenate([each.classes[each.scores >= _FOUND] for each in objects])
+        if not len(sure):
+            raise NothingFound(
+                f"the model finds no object in the {len(objects):,} pictures that it is checked on, so "
+                "they cannot show what it loses; give pictures of its objects, and check --mean and --std"
+            )
+        pictures = [precision.expected_match(a.found, b) for a, b in zip(answers, objects, strict=True)]
+        terms = precision.mean_precision(pictures, np.unique(sure), expected=True).mean(1)
+        return Score("map", len(pictures), terms, 1 / len(precision.OVERLAPS) / len(sure))
+
+    def _aligned(self, outputs: Sequence[Tensor], like: Sequence[Tensor]) -> list[Tensor]:
+        """A head that sorts its boxes gives them in another order after any change. This undoes that."""
+        head = self.head
+        if not (head.index and head.boxes) or outputs is like:
+            return list(outputs)
+
+        def described(side: Sequence[Tensor]) -> Tensor:
+            assert head.index
+            parts = [self._corners(side), 100 * self._chances(side), 1000 * self._field(side, head.index, 1)]
+            return torch.cat(parts, 2).detach()
+
+        nearest = torch.cdist(described(like), described(outputs), p=1).argmin(2)
+        own = {field.output for field in (head.boxes, head.scores, head.index) if field}
+        items = torch.arange(len(nearest), device=nearest.device)[:, None]
+        return [y[items, nearest] if number in own else y for number, y in enumerate(outputs)]
+
+    def parts(self, outputs: Sequence[Tensor], like: Sequence[Tensor]) -> list[Pair]:
+        """The boxes and the scores where the original sees something."""
+        outputs, weights = self._aligned(outputs, like), self._chances(like).amax(2, keepdim=True).detach()
+        return [
+            (self._corners(outputs) * weights, self._corners(like) * weights),
+            (self._chances(outputs), self._chances(like)),
+        ]
+
+    def _weighted(self, outputs: Sequence[Tensor], like: Sequence[Tensor]) -> list[Tensor]:
+        """Values whose squared changes add up to about the mAP that is lost, from 0 to 1.
+
+        An edge that is off by e of the box's size, and moves by d, loses about d^2 / e of the overlap. The
+        order of two boxes changes with the roots of their scores.
+        """
+        head, like = self.head, [each.detach().float() for each in like]
+        assert head.boxes and head.scores
+        best, corners = self._chances(like).amax(2, keepdim=True).clamp(0, 1), self._corners(like)
+        best = best * (best >= LEAST_SCORE)
+        sizes, mass = (corners[..., 2:] - corners[..., :2]).clamp(min=2), best.sum().clamp(min=1)
+        edges = (best / precision.edge_error(best) / mass).sqrt()
+        found = [
+            ((self._chances(outputs).clamp(min=0) + _BACKGROUND) / mass).sqrt(),
+            self._corners(outputs) * edges / sizes.repeat(1, 1, 2),
+        ]
+        own = {field.output for field in (head.boxes, head.scores, head.index, head.presence) if field}
+        others = [(y, like[number]) for number, y in enumerate(outputs) if number not in own]
+        last = head.index or head.scores
+        start = last.start + (1 if head.index else head.classes) * last.part_stride
+        if len(own) == 1 and (
+            count := like[last.output][0].numel() // head.cells - start // last.part_stride
+        ):
+            ours, theirs = (self._field(side, last._replace(start=start), count) for side in (outputs, like))
+            if self.has_keypoints:  # All of them together weigh as much as the four edges.
+                are_chances = ((theirs >= 0) & (theirs <= 1)).all(1, keepdim=True) & (theirs.amax() > 2)
+                scale = max(head.units) / sizes.mean(2, keepdim=True) * edges
+                found.append(
+                    ours * torch.where(are_chances, (best / mass).sqrt() / 4, scale) * (4 / count) ** 0.5
+                )
+            else:
+                others.append((ours * best.sqrt(), theirs * best.sqrt()))
+        return found + [_OTHER_OUTPUTS * y / size.norm().clamp(min=1e-20) for y, size in others]
+
+    def projection(self, outputs: Sequence[Tensor], generator: torch.Generator) -> Tensor:
+        terms = [
+            (y * torch.randn(y.shape, generator=generator)).sum() for y in self._weighted(outputs, outputs)
+        ]
+        return torch.stack(terms).sum()
+
+    def distillation(self, student: Any, teacher: Any, temperature: float, targets: Any) -> Tensor:
+        ours, theirs = tensors_of(student), tensors_of(teacher)
+        pairs = zip(
+            self._weighted(self._aligned(ours, theirs), theirs), self._weighted(theirs, theirs), strict=True
+        )
+        return torch.stack([(a - b).square().sum() for a, b in pairs]).sum()

@@ -1,0 +1,170 @@
+"""Classifiers: one class among several, or a yes or no for each output."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from scipy.optimize import brentq
+from torch import Tensor
+
+from edgepack.tasks.scores import Score, terms_of_sums
+from edgepack.tasks.task import IGNORED, Pair, Task, misfit, tensors_of
+from edgepack.util.errors import EdgepackError
+
+_LEADING = 10
+_SURE = 0.8
+_CLASSIFIER_ERROR = 0.05
+
+
+def is_class_scores(output: Tensor) -> bool:
+    """Whether it is `[N, classes]`, or the `[N, classes, 1, 1]` that a convolutional head leaves."""
+    return output.ndim >= 2 and output[0].numel() == output.shape[1] > 1
+
+
+def as_logits(scores: Tensor) -> Tensor:
+    """Scores with the classes along axis 1, taken back through the softmax if the model ends in one."""
+    if scores.min() >= 0 and (scores.sum(1) - 1).abs().max() < 0.02:
+        return scores.clamp(min=1e-30).log()
+    return scores
+
+
+def against_zero(scores: Tensor, is_chance: bool) -> Tensor:
+    """The logits of no and of yes along a new axis 1, from a yes's logit or its chance."""
+    logits = scores.logit(1e-7) if is_chance else scores
+    return torch.stack([torch.zeros_like(logits), logits], 1)
+
+
+def sharpness(logits: Tensor) -> float:
+    """The factor that makes these logits sure enough to be believed.
+
+    For a model that is seldom sure, every change of answer would look harmless.
+    """
+
+    def doubt(power: float) -> float:
+        return _SURE - float((logits * 2**power).softmax(1).amax(1).mean())
+
+    return 2 ** brentq(doubt, 0, 60, xtol=1e-3) if doubt(0) > 0 > doubt(60) else 1.0
+
+
+def check_labels(targets: Tensor, classes: int) -> None:
+    labels = targets[targets != IGNORED]
+    if len(labels) and not 0 <= labels.min() <= labels.max() < classes:
+        raise EdgepackError(
+            f"the data has labels from {int(labels.min())} to {int(labels.max())}, but the model has "
+            f"{classes} outputs; number the classes from 0 to {classes - 1}"
+        )
+
+
+def require_labels(count: float) -> None:
+    if not count:
+        raise EdgepackError("the data has no labelled example to score; check its targets")
+
+
+def softened_divergence(ours: Tensor, theirs: Tensor, temperature: float) -> Tensor:
+    """Hinton's distillation loss for each example or pixel, scaled so that any temperature pulls as hard."""
+    ours, theirs = (F.log_softmax(scores / temperature, 1) for scores in (ours, theirs))
+    return F.kl_div(ours, theirs, reduction="none", log_target=True).sum(1) * temperature**2
+
+
+class Classification(Task):
+    """An answer is the first output's scores, with the classes along its first axis."""
+
+    measure = "top1"
+    layer_error = _CLASSIFIER_ERROR
+
+    def _scores(self, outputs: Any) -> Tensor:
+        return tensors_of(outputs)[0].float().flatten(1)
+
+    def _labels(self, targets: Tensor, scores: Tensor) -> Tensor:
+        if targets.is_floating_point() or targets.ndim != 1:
+            raise misfit(targets, scores)
+        check_labels(targets, scores.shape[1])
+        return targets
+
+    def answers(self, outputs: Any) -> Sequence[Tensor]:
+        return self._scores(outputs).detach().cpu().unbind()
+
+    def score(self, answered: Iterable[tuple[Tensor, Tensor]], count: int) -> Score:
+        scores, targets = map(torch.stack, zip(*answered, strict=True))
+        labels = self._labels(targets, scores)
+        counted = int((labels != IGNORED).sum())
+        require_labels(counted)
+        rows = torch.stack([scores.argmax(1) == labels, labels != IGNORED], 1).reshape(count, 2, -1).sum(2)
+        figures = {"top1": int(rows[:, 0].sum()) / counted, "loss": float(F.cross_entropy(scores, labels))}
+        if scores.shape[1] > 5:
+            figures["top5"] = int((scores.topk(5, 1).indices == labels[:, None]).sum()) / counted
+        terms = terms_of_sums(rows.double().numpy(), lambda total: total[0] / total[1])
+        return Score("top1", count, terms, 1 / counted, figures)
+
+    def estimate(self, answers: Sequence[Tensor], originals: Sequence[Tensor]) -> Score:
+        """A changed answer costs as much as the original preferred its own."""
+        ours, theirs = (as_logits(torch.stack(list(side)).double()) for side in (answers, originals))
+        factor = sharpness(theirs)
+        beliefs = (theirs * factor).softmax(1)
+        chances = beliefs.gather(1, ours.argmax(1, keepdim=True)).reshape(len(ours), -1).mean(1).numpy()
+        # No answer can change unless two chances move by as much as lies between them.
+        moved = float(((ours * factor).softmax(1) - beliefs).abs().max())
+        return Score("top1", len(ours), chances, min(2 * moved, 0.5) / ours[:, 0].numel())
+
+    def distance(self, answers: Sequence[Tensor], originals: Sequence[Tensor]) -> float:
+        """The squared relative error of the leading scores. Few answers change, so the loss is noisy."""
+        ours, theirs = (torch.stack(list(side)).double() for side in (answers, originals))
+        leading = theirs.topk(min(_LEADING, theirs.shape[1]), 1).indices
+        ours, theirs = (_centred(side.gather(1, leading)) for side in (ours, theirs))
+        return float((ours - theirs).square().sum() / theirs.square().sum().clamp(min=1e-30))
+
+    def _parts_of(self, ours: Tensor, theirs: Tensor) -> list[Pair]:
+        """Class scores lose the mean that they share."""
+        return (
+            [(_centred(ours), _centred(theirs))]
+            if is_class_scores(theirs)
+            else super()._parts_of(ours, theirs)
+        )
+
+    def deciding(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        """The leading scores. Among a thousand, losing the best is a small error and a wrong answer."""
+        return [y.topk(min(_LEADING, y.shape[1]), 1).values if is_class_scores(y) else y for y in outputs]
+
+    def loss(self, outputs: Any, targets: Tensor) -> Tensor:
+        scores = self._scores(outputs)
+        return F.cross_entropy(scores, self._labels(targets, scores))
+
+    def distillation(self, student: Any, teacher: Any, temperature: float, targets: Any) -> Tensor:
+        """The teacher has no say on an example that it gets wrong, so it cannot hold the student back."""
+        ours, theirs = self._scores(student), self._scores(teacher)
+        divergence = softened_divergence(ours, theirs, temperature)
+        if isinstance(targets, Tensor) and targets.numel() == divergence.numel():
+            divergence = divergence * (theirs.argmax(1) == targets.reshape(divergence.shape))
+        ours_too, theirs_too = (tensors_of(side)[1:] for side in (student, teacher))
+        others = super().distillation(ours_too, theirs_too, temperature, None) if ours_too else 0
+        return divergence.mean() + others
+
+
+@dataclass(frozen=True)
+class YesOrNo(Classification):
+    """Each output is a class of its own, as in a model of one logit. Each of them counts as one answer."""
+
+    is_chance: bool
+    """Whether the model ends in its own sigmoid."""
+
+    def _scores(self, outputs: Any) -> Tensor:
+        output = tensors_of(outputs)[0].float()
+        return against_zero(output.reshape(len(output), -1), self.is_chance)
+
+    def _labels(self, targets: Tensor, scores: Tensor) -> Tensor:
+        if targets.numel() != scores[:, 0].numel() or not (targets == targets.long()).all():
+            raise misfit(targets, scores[:, 0])
+        check_labels(targets, 2)
+        return targets.reshape(scores[:, 0].shape).long()
+
+    def _parts_of(self, ours: Tensor, theirs: Tensor) -> list[Pair]:
+        return [(ours, theirs)]
+
+    def deciding(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        return list(outputs)
+
+
+def _centred(scores: Tensor) -> Tensor:
+    return scores - scores.mean(1, keepdim=True)

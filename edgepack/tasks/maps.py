@@ -1,0 +1,138 @@
+"""Segmenters: a class for each pixel, scored by the mean intersection over union of the classes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from math import ceil
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from edgepack.tasks.classes import (
+    against_zero,
+    as_logits,
+    check_labels,
+    require_labels,
+    sharpness,
+    softened_divergence,
+)
+from edgepack.tasks.scores import Score, terms_of_sums
+from edgepack.tasks.task import IGNORED, Pair, Task, misfit, tensors_of
+from edgepack.util.errors import EdgepackError
+
+_KEPT_LOGITS = 1 << 16
+_CERTAIN = 30.0
+"""The logit of a class that the model has chosen itself, and so shows no doubt about."""
+_RARE = 1e-4
+"""A class that the original finds on a smaller share of the pixels is taken to be absent."""
+
+
+class ClassMap(NamedTuple):
+    classes: Tensor
+    """The class of each pixel of the output."""
+    logits: Tensor
+    """`[classes, pixels]`, at evenly spaced pixels."""
+
+
+@dataclass(frozen=True)
+class Segmentation(Task):
+    measure = "miou"
+    layer_error = 0.025
+
+    classes: int
+    output: Literal["scores", "scores last", "logit", "chance", "numbers"] = "scores"
+    """What the model gives for a pixel: a score for each class, one value for two classes, or its class."""
+
+    def _logits(self, outputs: Any) -> Tensor:
+        """`[N, classes, ...]`."""
+        output = tensors_of(outputs)[0].float()
+        if self.output in ("scores", "scores last"):
+            return as_logits(output if self.output == "scores" else output.movedim(-1, 1))
+        output = output.squeeze(1) if output.ndim > 3 else output
+        if self.output == "numbers":
+            return _CERTAIN * F.one_hot(output.long().clamp(0, self.classes - 1), self.classes).movedim(-1, 1)
+        return against_zero(output, self.output == "chance")
+
+    def _labels(self, targets: Tensor, logits: Tensor) -> Tensor:
+        labels = targets.squeeze(1) if targets.ndim == logits.ndim else targets
+        if labels.ndim != logits.ndim - 1 or not (labels == labels.long()).all():
+            raise misfit(targets, logits)
+        check_labels(labels, self.classes)
+        return labels.long()
+
+    def answers(self, outputs: Any) -> Sequence[ClassMap]:
+        logits = self._logits(outputs).detach()
+        axes = logits.ndim - 2
+        every = slice(None, None, ceil((logits[0].numel() / _KEPT_LOGITS) ** (1 / axes)))
+        kept = logits[(slice(None), slice(None), *[every] * axes)].flatten(2).cpu().clone()
+        return [ClassMap(*each) for each in zip(logits.max(1).indices.short().cpu(), kept, strict=True)]
+
+    def score(self, answered: Iterable[tuple[ClassMap, Tensor]], count: int) -> Score:
+        """A map that is coarser than its labels is enlarged cell by cell, as the program's reader would."""
+        rows = np.zeros((count, 3, self.classes))
+        for row, (answer, target) in zip(rows, answered, strict=True):
+            found = answer.classes[None, None].float()
+            labels = self._labels(target[None], found)[0]
+            found = F.interpolate(found, labels.shape, mode="nearest-exact")[0, 0].long()
+            found, labels = found[labels != IGNORED], labels[labels != IGNORED]
+            row[:] = [
+                each.bincount(minlength=self.classes) for each in (found[found == labels], found, labels)
+            ]
+        shared, _, true = rows.sum(0)
+        require_labels(true.sum())
+        terms = terms_of_sums(rows, lambda total: _mean_overlap(total, true > 0))
+        return Score("miou", count, terms, figures={"miou": terms.mean(), "top1": shared.sum() / true.sum()})
+
+    def estimate(self, answers: Sequence[ClassMap], originals: Sequence[ClassMap]) -> Score:
+        """Each pixel is taken to be of each class with the chance that the original gives it."""
+        some = originals[:: max(len(originals) // 32, 1)]
+        factor, rows = sharpness(torch.stack([each.logits for each in some])), []
+        for answer, original in zip(answers, originals, strict=True):
+            beliefs = (original.logits.double() * factor).softmax(0)
+            found, own = (each.logits.max(0).indices for each in (answer, original))
+            shared = found.bincount(beliefs.gather(0, found[None])[0], self.classes)
+            counts = (each.bincount(minlength=self.classes).double() for each in (found, own))
+            rows.append(torch.stack([shared, next(counts), beliefs.sum(1), next(counts)]).numpy())
+        named = np.sum(rows, 0)[3]
+        are_present = named > _RARE * named.sum()
+        terms = terms_of_sums(np.array(rows), lambda total: _mean_overlap(total[:3], are_present))
+        return Score("miou", len(rows), terms)
+
+    def distance(self, answers: Sequence[ClassMap], originals: Sequence[ClassMap]) -> float:
+        """The share of the pixels that change class. The loss can be below 0, if a rare class grows."""
+        pairs = zip(answers, originals, strict=True)
+        return float(np.mean([(ours.classes != theirs.classes).float().mean() for ours, theirs in pairs]))
+
+    def _parts_of(self, ours: Tensor, theirs: Tensor) -> list[Pair]:
+        """A pixel's scores lose the mean that they share."""
+        axis = {"scores": 1, "scores last": -1}.get(self.output)
+        if axis is None or theirs.ndim < 3 or theirs.shape[axis] != self.classes:
+            return [(ours, theirs)]
+        return [(ours - ours.mean(axis, keepdim=True), theirs - theirs.mean(axis, keepdim=True))]
+
+    def _trainable_logits(self, outputs: Any) -> Tensor:
+        if self.output == "numbers":
+            raise EdgepackError(
+                "the model ends in an argmax, which training cannot pass; end it at its scores with --outputs"
+            )
+        return self._logits(outputs)
+
+    def loss(self, outputs: Any, targets: Tensor) -> Tensor:
+        logits = self._trainable_logits(outputs)
+        labels = self._labels(targets, logits)
+        if logits.shape[2:] != labels.shape[1:]:
+            logits = F.interpolate(
+                logits, labels.shape[1:], mode="bilinear" if logits.ndim == 4 else "nearest"
+            )
+        return F.cross_entropy(logits, labels)
+
+    def distillation(self, student: Any, teacher: Any, temperature: float, targets: Any) -> Tensor:
+        return softened_divergence(self._trainable_logits(student), self._logits(teacher), temperature).mean()
+
+
+def _mean_overlap(totals: np.ndarray, are_present: np.ndarray) -> float:
+    """From each class's pixels that are right, that are found and that are true."""
+    shared, found, true = totals[:, are_present]
+    return float(np.mean(shared / (found + true - shared)))

@@ -1,0 +1,157 @@
+"""COCO's mean average precision: against labels, and as expected from another detector's boxes.
+
+pycocotools matches boxes to labels. The curve is summed here, since its own sum takes neither hits that are
+only likely, nor the dozens of subsets that an interval needs.
+
+Without labels, each of the original's boxes is taken to show an object with the chance that its score gives,
+whose true edges lie near the box's. Both models are scored against those objects. So a box that the original
+doubts counts for little, a shift costs as much as it would against real labels, and a picture with no object
+adds nothing. On COCO, the scores of YOLO11n and YOLOX-nano are that chance to within about 0.1.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from pycocotools import mask as coco_mask
+from pycocotools.cocoeval import COCOeval
+from scipy.stats import laplace, norm, qmc
+
+from edgepack.tasks.scores import pseudo_values
+
+OVERLAPS = np.linspace(0.5, 0.95, 10)
+_RECALLS = np.linspace(0, 1, 101)
+_GROUPS, _DRAWS, _FAINT = 32, 64, 0.1
+
+
+class Boxes(NamedTuple):
+    """What a detector finds in one picture, the best first."""
+
+    corners: np.ndarray
+    scores: np.ndarray
+    classes: np.ndarray
+
+
+class Matches(NamedTuple):
+    """How one picture's boxes fare."""
+
+    scores: np.ndarray
+    classes: np.ndarray
+    hits: np.ndarray
+    """`[boxes, overlaps]`: whether each box finds an object, or the chance of that."""
+    counted: np.ndarray
+    """The same shape. A box on a crowd is neither right nor wrong."""
+    objects: np.ndarray
+    """The class of each object."""
+    chances: np.ndarray
+    """How likely each object is to be there."""
+
+
+def _sized(corners: np.ndarray) -> np.ndarray:
+    return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]], dtype=float)
+
+
+def overlaps(some: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The intersection over union of each pair of these boxes and those, given as corners."""
+    return coco_mask.iou(_sized(some), _sized(others), [0] * len(others))
+
+
+def match(found: Boxes, truth: Mapping[str, Any]) -> Matches:
+    """`truth` has `boxes` and `labels`, and may have `iscrowd` and the `window` that shows the picture."""
+    labels = np.asarray(truth["labels"]).astype(int).reshape(-1)
+    crowds = np.asarray(truth.get("iscrowd", np.zeros_like(labels))).astype(bool)
+    if "window" in truth:
+        window = np.asarray(truth["window"])
+        corners = found.corners.clip(np.tile(window[:2], 2), np.tile(window[2:], 2))
+        are_seen = (corners[:, 2:] > corners[:, :2]).all(1)
+        found = Boxes(corners[are_seen], found.scores[are_seen], found.classes[are_seen])
+    coco = COCOeval(iouType="bbox")
+    true_boxes = _sized(np.asarray(truth["boxes"], float).reshape(-1, 4)).tolist()
+    for number, (box, label, crowd) in enumerate(zip(true_boxes, labels, crowds, strict=True), 1):
+        coco._gts[0, label].append({"id": number, "bbox": box, "area": 1, "iscrowd": crowd, "ignore": crowd})
+    for number, (box, score, label) in enumerate(
+        zip(_sized(found.corners).tolist(), *found[1:], strict=True), 1
+    ):
+        coco._dts[0, label].append({"id": number, "bbox": box, "area": 1, "score": score})
+    hits = np.zeros((len(found.scores), len(OVERLAPS)), bool)
+    counted = ~hits
+    for label in set(labels) & set(found.classes):
+        coco.ious[0, label] = coco.computeIoU(0, label)
+        result = coco.evaluateImg(0, label, (0, 2), len(found.scores))
+        rows = np.array(result["dtIds"]) - 1
+        counted[rows] = ~result["dtIgnore"].T
+        hits[rows] = result["dtMatches"].T > 0
+    return Matches(*found[1:], hits & counted, counted, labels[~crowds], np.ones((~crowds).sum()))
+
+
+def edge_error(scores: Any) -> Any:
+    """How far a box's edges typically lie from the true ones, as a share of its size.
+
+    It is a little under what YOLO11n shows on COCO, since a more exact detector has more to lose.
+    """
+    return 0.085 * (1 - scores).clip(0.05, 1) ** 0.6
+
+
+@cache
+def _edge_draws() -> np.ndarray:
+    """Errors of a box's edges as `[draws, 4]`, of a spread near 1. Some objects are far harder to outline."""
+    even = qmc.Sobol(5, seed=0).random(_DRAWS // 2)
+    draws = laplace.ppf(even[:, :4], scale=0.7) * np.exp(0.5 * norm.ppf(even[:, 4:]))
+    return np.vstack([draws, -draws])
+
+
+def expected_match(found: Boxes, original: Boxes) -> Matches:
+    """Matches with the objects that `original` may show. The best box that overlaps one enough finds it."""
+    chances = original.scores.clip(0, 1).astype(float)
+    missed = np.ones((len(found.scores), len(OVERLAPS)))
+    sizes = np.tile(original.corners[:, 2:] - original.corners[:, :2], 2)
+    outlines = original.corners[:, None] + (edge_error(chances)[:, None] * sizes)[:, None] * _edge_draws()
+    for label in set(original.classes) & set(found.classes):
+        rows, own = np.flatnonzero(found.classes == label), original.classes == label
+        shares = overlaps(found.corners[rows], outlines[own].reshape(-1, 4)).reshape(len(rows), -1, _DRAWS)
+        taken = np.maximum.accumulate(np.concatenate([np.zeros_like(shares[:1]), shares[:-1]]))
+        box, target = np.nonzero(shares.max(2) >= OVERLAPS[0])
+        finds = (shares[box, target, :, None] >= OVERLAPS) & (taken[box, target, :, None] < OVERLAPS)
+        np.multiply.at(missed, rows[box], 1 - chances[own][target, None] * finds.mean(1))
+    # A detector misses at least as many objects as it barely sees. On COCO it is twice as many.
+    chances = chances * (1 + (chances < _FAINT))
+    return Matches(*found[1:], 1 - missed, np.ones_like(missed, bool), original.classes, chances)
+
+
+def _sampled_precision(recall: np.ndarray, precision: np.ndarray) -> np.ndarray:
+    """The mean precision at COCO's 101 recalls, for each overlap."""
+    padded = np.vstack([precision, np.zeros(len(OVERLAPS))])
+    return np.array([p[np.searchsorted(r, _RECALLS)].mean() for r, p in zip(recall.T, padded.T, strict=True)])
+
+
+def _area(recall: np.ndarray, precision: np.ndarray) -> np.ndarray:
+    return (np.diff(recall, axis=0, prepend=0) * precision).sum(0)
+
+
+def mean_precision(pictures: Sequence[Matches], classes: np.ndarray, expected: bool) -> np.ndarray:
+    """The terms of the score at each overlap, as `[groups, overlaps]`, over these classes."""
+    count, integral = min(len(pictures), _GROUPS), _area if expected else _sampled_precision
+    scores, found, hits, counted, objects, chances = map(np.concatenate, zip(*pictures, strict=True))
+    groups = np.arange(len(pictures)) % count
+    box_groups = groups.repeat([len(each.scores) for each in pictures])
+    object_groups = groups.repeat([len(each.objects) for each in pictures])
+    order = np.argsort(-scores, kind="stable")
+    # The last row leaves no group out.
+    precisions = np.full((count + 1, len(classes), len(OVERLAPS)), np.nan)
+    weights = np.zeros((count + 1, len(classes), 1))
+    for column, label in enumerate(classes):
+        own = order[found[order] == label]
+        for group in (count, *np.union1d(box_groups[own], object_groups[objects == label])):
+            rows, present = (
+                own[box_groups[own] != group],
+                chances[(objects == label) & (object_groups != group)],
+            )
+            right, tried = hits[rows].cumsum(0), counted[rows].cumsum(0)
+            best_ahead = np.maximum.accumulate((right / tried.clip(1))[::-1])[::-1]
+            at = slice(None) if group == count else group
+            precisions[at, column] = integral(right / max(present.sum(), 1e-9), best_ahead)
+            weights[at, column] = 1 - np.prod(1 - present)
+    with np.errstate(invalid="ignore"):
+        means = (precisions * weights).sum(1) / weights.sum(1)
+    return np.stack([pseudo_values(each[-1], each[:-1]) for each in means.T], 1)

@@ -1,0 +1,163 @@
+"""A score on a set of examples, and the interval of its difference from another's on the same set.
+
+Most scores are no mean over the examples: mAP, mIoU and PSNR are functions of the whole set. So the examples
+are dealt into groups, and the score is computed again without each group in turn. That is the jackknife,
+whose pseudo-values vary as the terms of a mean would (Tukey, 1958), and can be subtracted pair by pair.
+"""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from math import sqrt
+from typing import Any
+
+import numpy as np
+from scipy.stats import t as student
+
+from edgepack.formats.accuracy import MEASURES, AccuracyLoss, Drop, MeasureName
+from edgepack.util.errors import EdgepackError
+
+_GROUPS = 256
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The figures that `eval` gives. Those that do not apply are None, and accuracies run from 0 to 1."""
+
+    examples: int
+    top1: float | None = None
+    """The share of pictures, or for a class map of pixels, that get the right class."""
+    top5: float | None = None
+    loss: float | None = None
+    """Cross-entropy, or for real targets the mean squared error."""
+    psnr: float | None = None
+    """For real targets, in dB against a peak of 1."""
+    metric: float | None = None
+    """The caller's own metric."""
+    bicubic_psnr: float | None = None
+    """For super-resolution: what bicubic enlargement scores on the same tiles."""
+    map: float | None = None
+    """COCO's mean average precision, over the overlaps from 0.5 to 0.95."""
+    map50: float | None = None
+    miou: float | None = None
+    error: float | None = None
+    """For coordinates: the root of the mean squared error, as a share of the targets' spread."""
+    cosine: float | None = None
+
+    @property
+    def name(self) -> str:
+        """The name of the figure that searches and summaries go by."""
+        order = ("metric", "map", "miou", "top1", "error", "cosine", "psnr")
+        return next(name for name in order if getattr(self, name) is not None)
+
+    @property
+    def value(self) -> float:
+        return getattr(self, self.name)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    def __str__(self) -> str:
+        forms = {
+            "map": "mAP {:.2%}",
+            "map50": "mAP50 {:.2%}",
+            "miou": "mIoU {:.2%}",
+            "top1": "top-1 {:.2%}" if self.miou is None else "pixels right {:.2%}",
+            "top5": "top-5 {:.2%}",
+            "error": "error {:.2%} of the spread",
+            "cosine": "cosine similarity {:.4f}",
+            "psnr": "PSNR {:.2f} dB",
+            "bicubic_psnr": "bicubic {:.2f} dB",
+            "metric": "metric {:.4g}",
+        }
+        figures = self.as_dict()
+        return ", ".join(form.format(figures[name]) for name, form in forms.items() if name in figures)
+
+
+@dataclass(frozen=True)
+class Interval:
+    """A score, or a difference of two, with its confidence interval."""
+
+    name: MeasureName
+    examples: int
+    value: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        measure = MEASURES[self.name]
+        factor, form, unit = measure.points, "+.3f" if measure.unit == "dB" else "+.2f", f" {measure.unit}"
+        if self.name == "metric":
+            factor, form, unit = 1, "+.4g", ""
+        value, low, high = (format(factor * each, form) for each in (self.value, self.low, self.high))
+        return f"{value}{unit} (95% interval {low} to {high}, on {self.examples:,} examples)"
+
+
+@dataclass(frozen=True)
+class Score:
+    """One model's score on some examples. Higher is better."""
+
+    measure: MeasureName
+    examples: int
+    terms: np.ndarray
+    """A pseudo-value for each group of examples. Their mean is the score."""
+    step: float = 0.0
+    """How far one answer that goes wrong can move a score that counts answers, and so moves in steps."""
+    figures: dict[str, float] = field(default_factory=dict)
+    """What `eval` gives, by the names of `Scores`."""
+
+    def __post_init__(self) -> None:
+        if not np.isfinite(self.terms).all():
+            raise EdgepackError(
+                f"the model's {self.measure} is {self.value} on these examples; check the data and the metric"
+            )
+
+    @property
+    def value(self) -> float:
+        return float(self.terms.mean())
+
+    @property
+    def points(self) -> float:
+        """How many points a score of 1 is. A user's metric is taken for a share if it is from 0 to 1."""
+        return 1.0 if self.measure == "metric" and not 0 <= self.value <= 1 else MEASURES[self.measure].points
+
+    def as_scores(self) -> Scores:
+        return Scores(self.examples, **self.figures)
+
+    def interval(self, baseline: "Score | None" = None, confidence: float = 0.95) -> Interval:
+        """The interval of the score, or of its paired difference from the baseline's.
+
+        Where most groups score alike, one imagined gain and one loss widen it, as in Bonett and Price's
+        interval for paired proportions: models that agree on these examples may not agree on all others.
+        """
+        terms = self.terms - baseline.terms if baseline else self.terms
+        count, mean = len(terms), float(terms.mean())
+        is_sparse = np.isclose(terms, np.median(terms), rtol=1e-9, atol=1e-9).mean() > 0.5
+        variance = (terms.var(ddof=1) / count if count > 1 else 0) + 2 * (is_sparse * self.step) ** 2
+        half = float(student.ppf((1 + confidence) / 2, max(count - 1, 1))) * sqrt(variance)
+        return Interval(self.measure, self.examples, mean, mean - half, mean + half)
+
+    def drop_from(self, baseline: "Score", as_if: int | None = None) -> Drop:
+        """What it loses against the baseline, with the interval that `as_if` examples would give."""
+        gain = self.interval(baseline, 0.9)
+        half = (gain.high - gain.value) * sqrt(self.examples / (as_if or self.examples))
+        value, low, high = (baseline.points * (side * half - gain.value) for side in (0, -1, 1))
+        return Drop(value=value, low=low, high=high)
+
+    def loss_from(self, baseline: "Score", original: str, labelled: bool) -> AccuracyLoss:
+        """The drop from the score of the model named `original`, as it is stored with a model."""
+        facts = {"measure": self.measure, "examples": self.examples, "drop": self.drop_from(baseline)}
+        return AccuracyLoss.model_validate({"original": original, "labelled": labelled, **facts})
+
+
+def pseudo_values(whole: float, without: np.ndarray) -> np.ndarray:
+    """The terms of a `Score`, from its value and its values without each group. They are centred on it."""
+    without = np.where(np.isfinite(without), without, whole)  # One group may hold all that is scored.
+    return whole + (len(without) - 1) * (without.mean() - without)
+
+
+def terms_of_sums(rows: np.ndarray, score: Callable[[np.ndarray], Any]) -> np.ndarray:
+    """The terms of a score that is a function of the sum of `rows`, which has one row for each example."""
+    count, total = min(len(rows), _GROUPS), rows.sum(0)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        without = [score(total - rows[group::count].sum(0)) for group in range(count)]
+        return pseudo_values(float(score(total)), np.array(without, float))

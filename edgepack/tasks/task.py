@@ -1,0 +1,158 @@
+"""What every task does, and the task of a model whose outputs may mean anything."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from edgepack.formats.accuracy import MeasureName
+from edgepack.tasks.scores import Score, terms_of_sums
+from edgepack.util.errors import EdgepackError
+
+IGNORED = -100
+"""PyTorch's mark for a target that does not count."""
+
+Loss = Callable[[Any, Any], Tensor]
+"""From a batch's outputs and targets to their mean loss."""
+
+Pair = tuple[Tensor, Tensor]
+_GAP = 10
+"""Features that are all this many times as large as the rest are of another kind."""
+
+
+def tensors_of(outputs: Any) -> list[Tensor]:
+    """A model's outputs as a list, whether it returns a tensor, a sequence or a dict."""
+    if isinstance(outputs, Tensor):
+        return [outputs]
+    parts = outputs.values() if isinstance(outputs, dict) else outputs
+    return [tensor for part in parts if part is not None for tensor in tensors_of(part)]
+
+
+class Task:
+    """This class itself is the unknown task: it keeps the outputs as they are, which is safe for any.
+
+    An answer is what one example's outputs come to, small enough for thousands to be kept.
+    """
+
+    measure: ClassVar[MeasureName] = "closeness"
+    layer_error: ClassVar[float] = 0.01
+    """The relative error of the `parts` that one layer may leave in int8."""
+    has_loss: ClassVar[bool] = True
+    """Whether training can use the task's labels. Otherwise it only distils."""
+
+    def answers(self, outputs: Any) -> Sequence[Any]:
+        """An answer for each example of a batch, on the CPU."""
+        return list(zip(*(each.detach().cpu() for each in tensors_of(outputs)), strict=True))
+
+    def answered(self, batches: Iterable[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
+        """Each example's answer and its target or None, from batches of outputs and targets."""
+        for outputs, targets in batches:
+            if not all(output.isfinite().all() for output in tensors_of(outputs)):
+                raise EdgepackError(
+                    "the model's output holds NaN or infinity; check its weights and the data"
+                )
+            answers = self.answers(outputs)
+            yield from zip(
+                answers, [None] * len(answers) if targets is None else targets.to("cpu"), strict=True
+            )
+
+    def score(self, answered: Iterable[tuple[Any, Any]], count: int) -> Score:
+        """The score of `count` answers against their targets."""
+        raise EdgepackError(
+            "the data's targets do not show what the model's outputs mean; state that with --task, "
+            "or score them with your own metric"
+        )
+
+    def estimate(self, answers: Sequence[Any], originals: Sequence[Any]) -> Score:
+        """The score that these answers can expect, going by the original model's answers in place of labels.
+
+        Only its difference from `estimate(originals, originals)` means anything.
+        """
+        ours, theirs = (
+            [torch.stack(each) for each in zip(*side, strict=True)] for side in (answers, originals)
+        )
+        pairs = self.parts(ours, theirs)
+        sums = [[_squares(a - b, len(answers)), _squares(b, len(answers))] for a, b in pairs]
+        rows = np.array(sums).transpose(2, 1, 0)
+        terms = terms_of_sums(rows, lambda total: 1 - np.sqrt(total[0] / total[1].clip(1e-60)).max())
+        return Score("closeness", len(answers), terms)
+
+    def distance(self, answers: Sequence[Any], originals: Sequence[Any]) -> float | None:
+        """How far the answers moved, for a task whose estimated loss is too noisy to rank models by."""
+        return None
+
+    def parts(self, outputs: Sequence[Tensor], like: Sequence[Tensor]) -> list[Pair]:
+        """Each kind of value in the outputs, paired with the same of `like`, the original's outputs.
+
+        The squared relative error of each is to be kept small, so that none drowns another.
+        """
+        floats = (
+            [each if each.is_floating_point() else each.float() for each in side] for side in (outputs, like)
+        )
+        return [pair for ours, theirs in zip(*floats, strict=True) for pair in self._parts_of(ours, theirs)]
+
+    def _parts_of(self, ours: Tensor, theirs: Tensor) -> list[Pair]:
+        axis, sizes = _kinds(theirs.detach())
+        return list(zip(ours.split(sizes, axis), theirs.split(sizes, axis), strict=True))
+
+    def deciding(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        """The outputs without the values that have no say in the answer."""
+        return list(outputs)
+
+    def projection(self, outputs: Sequence[Tensor], generator: torch.Generator) -> Tensor:
+        """A random projection. On average, the square of its change is that of the parts' relative error."""
+        kinds, total = self.parts(outputs, outputs), torch.zeros((), requires_grad=True)
+        for y, like in kinds:
+            size = like.detach().norm().clamp(min=1e-20)
+            total = total + (y * torch.randn(y.shape, generator=generator)).sum() / size
+        return total / len(kinds) ** 0.5
+
+    def loss(self, outputs: Any, targets: Any) -> Tensor:
+        """What training on labels minimises, as a mean over the batch."""
+        raise EdgepackError(
+            "the data's targets do not show what the model's outputs mean; state that with --task, "
+            "or pass your own loss in Python"
+        )
+
+    def distillation(self, student: Any, teacher: Any, temperature: float, targets: Any) -> Tensor:
+        """What distillation minimises. Of several kinds of output, each error is relative to its own size."""
+        pairs = self.parts(*([each.float() for each in tensors_of(side)] for side in (student, teacher)))
+        if len(pairs) == 1:
+            return F.mse_loss(*pairs[0])
+        return torch.stack([F.mse_loss(a, b) / b.square().mean().clamp(min=1e-20) for a, b in pairs]).sum()
+
+
+def misfit(targets: Tensor, output: Tensor) -> EdgepackError:
+    """The error for a batch of targets that the model's output cannot be compared with."""
+    return EdgepackError(
+        f"targets of shape {list(targets.shape[1:])} and type {targets.dtype} do not fit the model's "
+        f"output of shape {list(output.shape[1:])}; give class indices or real targets of the output's "
+        "shape, or pass your own loss and metric in Python"
+    )
+
+
+def _squares(values: Tensor, count: int) -> np.ndarray:
+    return values.reshape(count, -1).square().sum(1, dtype=torch.float64).numpy()
+
+
+def _kinds(output: Tensor) -> tuple[int, list[int]]:
+    """An axis, and the lengths of the runs along it whose features are of one kind.
+
+    A head may join boxes in pixels, scores and keypoints in one tensor. A run ends where chances meet values
+    that are many times as large.
+    """
+    if output.ndim >= 3:
+        for axis in sorted({1, output.ndim - 1}, key=lambda axis: output.shape[axis])[
+            : 1 + (output.ndim > 3)
+        ]:
+            features = output.movedim(axis, 0).flatten(1).float()
+            sizes = features.square().mean(1).sqrt()
+            are_chances = (features.amin(1) >= -0.01) & (features.amax(1) <= 1.01)
+            for are_small in (are_chances, sizes <= sizes[:4].min() / _GAP, sizes <= sizes[-4:].min() / _GAP):
+                if 0 < are_small.sum() < len(sizes) and sizes[~are_small].min() > 2 * sizes[are_small].max():
+                    return axis, [len(list(run)) for _, run in groupby(are_small.tolist())]
+    return 0, [len(output)]
