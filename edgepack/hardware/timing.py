@@ -18,7 +18,7 @@ import numpy as np
 from edgepack.hardware.pipeline import CoreTable, Memory, core_table
 from edgepack.hardware.profile import Profile
 
-METHOD = 2
+METHOD = 3
 """Raise it when the same counts and figures give another time. The first method priced instruction counts."""
 LINE_BYTES = 64
 _ROUNDS = 8  # in which the threads' queues settle

@@ -72,6 +72,9 @@ def _pixels(picture: Any, format: str | None) -> tuple[np.ndarray, str]:
     if _is_pillows(picture):
         if picture.mode[0] in "IF" or format not in (None, "rgb"):
             raise ValueError("give a Pillow image of 8 bits a channel, and no format: it knows its own")
+        from PIL import ImageOps
+
+        picture = ImageOps.exif_transpose(picture)
         mode = "L" if picture.mode == "L" else "RGB"
         picture = picture if picture.mode == mode else picture.convert(mode)
         format = "gray" if mode == "L" else "rgb"

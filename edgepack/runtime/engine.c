@@ -59,7 +59,7 @@ static bool lay_out(ep_engine *engine) {
 }
 
 /* Threads are bound to the cluster, never to a core: only the kernel knows which cores other programs use. */
-static bool start_threads(ep_engine *engine, bool bind_caller) {
+bool ep_engine_start_threads(ep_engine *engine, bool bind_caller) {
     const cpu_set_t *cluster = engine->has_cluster ? &engine->cpus : NULL;
     if (cluster && bind_caller) sched_setaffinity(0, sizeof *cluster, cluster);
     if (engine->threads == 1) return true;
@@ -81,7 +81,7 @@ ep_engine *ep_engine_create(const ep_model *model, int threads, bool bind_caller
         threads = usable > 0 && usable < model->threads ? usable : model->threads;
     }
     engine->threads = threads < EP_MAX_THREADS ? threads : EP_MAX_THREADS;
-    if (lay_out(engine) && start_threads(engine, bind_caller)) {
+    if (lay_out(engine) && ep_engine_start_threads(engine, bind_caller)) {
         if (model->setup) ep_engine_make(engine, model->setup, &engine->stages[model->call_count]);
         return engine;
     }

@@ -22,6 +22,9 @@ typedef struct {
 ep_engine *ep_engine_create(const ep_model *model, int threads, bool bind_caller);
 void ep_engine_free(ep_engine *engine);
 
+/* For an engine that has none, as after fork(). If it fails, the caller does all the work. */
+bool ep_engine_start_threads(ep_engine *engine, bool bind_caller);
+
 /* One inference. */
 void ep_engine_run(ep_engine *engine);
 

@@ -22,8 +22,8 @@ static ep_engine *engine_of(edgepack_model *model) {
     pid_t process = getpid();
     if (model->process != process) {
         model->process = process;
-        model->engine->pool = NULL;
         model->vision = NULL;
+        ep_engine_start_threads(model->engine, false);
     }
     return model->engine;
 }

@@ -127,7 +127,7 @@ from edgepack_model import Model
 model, x = Model(threads=3), np.ones((1, 3, 7))
 before = model(x)[1]
 if os.fork() == 0:
-    same = (model(x)[1] == before).all()
+    same = (model(x)[1] == before).all() and len(os.listdir("/proc/self/task")) == 3
     model.close()
     os._exit(7 if same else 1)
 print(os.waitstatus_to_exitcode(os.wait()[1]))

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 from torch import nn
 
 import edgepack
@@ -266,6 +266,17 @@ def test_the_wrapper_takes_picamera2s_arrays_with_their_padding(folder, name):
                 model(pixels[:, :34], format=name)
         else:
             assert model(pixels[:, :34], format=name, height=20)[0] == scores(0)
+
+
+def test_the_wrapper_turns_a_photograph_upright(tmp_path):
+    model = brightest_channel(classes=None)
+    model.module[1] = nn.AdaptiveAvgPool2d((2, 1))  # the upper and the lower half
+    edgepack.build(Model(model.module, [(1, 3, 8, 8)], preprocessing=model.preprocessing), "host", tmp_path)
+    upright = Image.fromarray(np.vstack([flat(0), flat(2)]))
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "phone.png", exif=exif)
+    with runpy.run_path(str(tmp_path / "edgepack_model.py"))["Model"]() as wrapped:
+        np.testing.assert_array_equal(wrapped(Image.open(tmp_path / "phone.png")), wrapped(upright))
 
 
 FORKS = """
