@@ -37,6 +37,7 @@ def write_bundle(
     check: bool,
 ) -> Bundle:
     """`library` is its name."""
+    _require_numbers(model)
     costs = LatencyModel.load(profile, threads)
     with progress.step(f"Lowering {model.name} for {profile.name}"):
         network = costs.lower(model.graph, tuned)
@@ -52,6 +53,17 @@ def write_bundle(
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1))
     manifest = read_manifest(folder)  # As every later command will see it.
     return Bundle(folder, manifest, _checked(model, profile, Bundle(folder, manifest)) if check else None)
+
+
+def _require_numbers(model: Model) -> None:
+    """Only a constant may hold an infinity or a NaN on purpose, as a mask does."""
+    for node in model.graph.nodes:
+        for role, key in node.tensors.items():
+            if node.op != "constant" and not model.graph.tensors[key].isfinite().all():
+                raise EdgepackError(
+                    f"the {role} of {node.layer} holds NaN or infinity, as after a training that diverged; "
+                    "build from an earlier checkpoint"
+                )
 
 
 def _named(program: Program, model: Model) -> Program:

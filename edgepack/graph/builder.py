@@ -8,11 +8,15 @@ from torch import Tensor
 
 from edgepack.graph.vocabulary import Trait, Unsupported, having, require
 from edgepack.graph.writer import MAX_NODES, Operand, Value, Writer
-from edgepack.nn.integer import Grid
+from edgepack.nn.integer import SCALES, Grid
 
 
 class Builder(Writer):
     def quantise(self, x: Operand, grid: Grid) -> Value:
+        require(
+            SCALES[0] <= grid.scale <= SCALES[1],
+            f"its scale is {grid.scale:g}, and must be from 1e-18 to 1e18",
+        )
         return self.emit("quantise", x, scale=float(grid.scale), zero=int(grid.zero))
 
     def convolution(self, op: str, x: Operand, tensors: dict[str, Any], **attrs: Any) -> Value:

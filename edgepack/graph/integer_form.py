@@ -14,7 +14,8 @@ A `quantise` node takes over what leads up to it, as far as nothing else reads t
     pointwise operators             any number, on one value in levels and on scalars: a table
     moves of any of these           concatenation, slicing, max pooling and the like
 
-A layer of int8 weights on levels whose result is not quantised gives float32. The rest computes in float32.
+A layer of int8 weights on levels whose result is not quantised gives float32, as does one
+whose filters' scales are too far apart to share a shift. The rest computes in float32.
 """
 
 from collections.abc import Callable
@@ -50,6 +51,7 @@ from edgepack.nn.integer import (
     Sum,
     Table,
     can_add,
+    can_requantise,
     reach_of,
 )
 from edgepack.util.dtype import FLOAT16, FLOAT32, INT8
@@ -149,12 +151,25 @@ def _has_integer_weights(graph: Graph, node: Node) -> bool:
     return all(reach_of(levels).max() <= MAX_TERM for levels in _filters(graph, node))
 
 
+def _scales(graph: Graph, node: Node, role: str, count: int) -> np.ndarray:
+    return np.resize(graph.tensors[node.tensors[f"{role}_scale"]].numpy(), count)
+
+
+def _gives_levels(graph: Graph, node: Node, source: Grid, target: Grid) -> bool:
+    """Whether its last factor can round straight to the target."""
+    role, levels = form_of(graph, node).factors[-1].role, _filters(graph, node)[-1]
+    step = Grid(*node.attrs.get("middle", source)).scale * _scales(graph, node, role, len(levels)).astype(
+        float
+    )
+    return can_requantise(step, reach_of(levels), target)
+
+
 def _integer_layer(
     graph: Graph, node: Node, source: Grid, target: Grid | None, bounds: Bounds, residual: Grid | None
 ) -> IntegerLayer:
     form, factors = form_of(graph, node), []
     for factor, levels in zip(form.factors, _filters(graph, node), strict=True):
-        scale = np.resize(graph.tensors[node.tensors[f"{factor.role}_scale"]].numpy(), len(levels))
+        scale = _scales(graph, node, factor.role, len(levels))
         if factor.role == form.factors[-1].role:
             bias = graph.tensors[node.tensors["bias"]].numpy() if "bias" in node.tensors else None
             conv = IntegerConv.of(levels, scale, bias, source, target, bounds, residual)
@@ -266,6 +281,8 @@ class _Converter:
             attrs = node.attrs | ({"value": float(grid.zero)} if node.op == "pad" else {})
             return self.add(replace(node, attrs=attrs), inputs, grid) if all(inputs) else None
         if self.is_integer(node):
+            if not _gives_levels(self.graph, node, grids[0], grid):
+                return None
             return self.add(node, names, grid, _integer_layer(self.graph, node, grids[0], grid, bounds, None))
         if found := self.as_depthwise(node, grid, bounds):
             return found
@@ -295,6 +312,8 @@ class _Converter:
             if name in self.levels:
                 (levels, source), key = self.levels[name], f"{last.output}\0signs"
                 weight = (np.sign(scale) * HIGH).astype(np.int8).reshape(-1, 1, 1, 1)
+                if not can_requantise(source.scale * np.abs(scale) / HIGH, reach_of(weight), grid):
+                    return None
                 conv = IntegerConv.of(weight, np.abs(scale) / HIGH, shift, source, grid, bounds)
                 attrs = {"stride": [1, 1], "padding": [0] * 4, "groups": len(weight)}
                 self.result.tensors[key] = torch.from_numpy(weight)
@@ -314,6 +333,8 @@ class _Converter:
         ):
             return None
         source, source_grid = self.levels[node.inputs[0]]
+        if not _gives_levels(self.graph, node, source_grid, grid):
+            return None
         layer = _integer_layer(self.graph, node, source_grid, grid, bounds, own)
         return self.add(node, [source, levels], grid, layer)
 

@@ -169,6 +169,8 @@ class Writer:
 
     def in_steps(self, tensor: Tensor, steps: Tensor) -> Tensor:
         """Say that a tensor is whole multiples of these scales, so that a layer can hold it as int8."""
+        require(steps.isfinite().all(), "its scale is NaN or infinite")
+        require(tensor.isfinite().all(), "its scale makes a weight NaN or infinite")
         self._steps[id(tensor)] = tensor, steps.flatten().float()
         return tensor
 

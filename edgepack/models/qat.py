@@ -70,6 +70,11 @@ def with_fixed_steps(module: nn.Module) -> nn.Module:
     for name, part in list(module.named_modules(remove_duplicate=False)):
         if name and _is_fake_quantiser(part):
             unset = part.scale.numel() == 1 and part.scale == 1 and part.zero_point == 0
+            if part.fake_quant_enabled[0] and not (part.scale.isfinite() & (part.scale > 0)).all():
+                raise EdgepackError(
+                    f"{name} has a scale that is not a positive, finite number, as after a training that "
+                    "diverged; give an earlier checkpoint with --weights"
+                )
             fixed = _Unobserved(name) if unset else FixedSteps(part)
             module.set_submodule(name, fixed if part.fake_quant_enabled[0] else nn.Identity())
     if observers := [

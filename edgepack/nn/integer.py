@@ -129,6 +129,13 @@ def can_add(residual: Grid, target: Grid) -> bool:
     return residual.scale <= 32 * target.scale
 
 
+def can_requantise(step: np.ndarray, reach: np.ndarray, target: Grid) -> bool:
+    """Whether one shift serves all of a layer's channels. The loudest sets it, at the others' cost."""
+    gain = step * (reach > 0) / target.scale
+    audible = gain[gain * reach > 0.5]
+    return bool(gain.max() < 0.25 or gain.max() < min(2**15, 2**14 * audible.min(initial=np.inf)))
+
+
 def requantisation(
     step: np.ndarray,
     bias: np.ndarray,

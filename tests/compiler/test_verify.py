@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import edgepack
 from edgepack import EdgepackError
 from edgepack.compiler import reference
 from edgepack.compiler.verify import verify
@@ -101,3 +102,12 @@ def test_a_convolution_in_bands_is_the_whole_one(options, monkeypatch):
     with reference.InBands():
         banded = layer(x)
     torch.testing.assert_close(banded, layer(x))
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_weights_that_are_no_numbers_build_nothing(value, tmp_path):
+    module = nn.Sequential(nn.Conv2d(3, 4, 1))
+    module[0].weight.data[1, 2] = value
+    with pytest.raises(EdgepackError, match="the weight of 0 holds NaN or infinity"):
+        edgepack.build(module, "host", tmp_path / "out", shape=(1, 3, 4, 4))
+    assert not (tmp_path / "out").exists()

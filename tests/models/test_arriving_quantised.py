@@ -253,3 +253,41 @@ def test_other_quantisation_is_refused_in_a_few_lines(make, cause, tmp_path):
     with pytest.raises(EdgepackError, match=rf"(?s)quantised.*{cause}.*(--method int8|--weights)") as raised:
         open_model(make(tmp_path), shape=X.shape)
     assert len(str(raised.value).splitlines()) <= 7
+
+
+@pytest.mark.parametrize("scale", [0, -0.005, 1, 1e3, 1e6, 1e20])
+def test_one_filters_scale_leaves_the_others_alone(scale, tmp_path):
+    path = one_layer(tmp_path / "m.onnx", LEVELS.clip(-127), [0] * 8, [0.005] * 7 + [scale])
+    model = open_model(path)
+    apart = steps_apart(model, expected(path, {"x": X})[0], 1)
+    assert apart.max() <= 1 and apart.mean() < 0.01 and precisions(model) == ["int8"]
+    if scale == 1e6:
+        assert edgepack.build(path, "host", tmp_path / "built", library=False).max_abs_error == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "scale"),
+    [("ws", np.nan), ("ws", np.inf), ("ws", 3e38), *(("ys", each) for each in (np.nan, np.inf, 0, -1))],
+)
+def test_a_scale_that_gives_no_numbers_is_refused(name, scale, tmp_path, monkeypatch):
+    monkeypatch.setitem(GRIDS, name, np.float32(scale))
+    path = one_layer(tmp_path / "m.onnx", LEVELS, [0] * 8, [0.005] * 7 + [scale if name == "ws" else 0.005])
+    with pytest.raises(EdgepackError, match="its scale"):
+        open_model(path)
+
+
+@pytest.mark.parametrize("scale", [np.nan, np.inf, 0, -1])
+@pytest.mark.parametrize("part", ["weight_fake_quant", "activation_post_process"])
+def test_a_qat_module_with_such_a_scale_is_refused(part, scale):
+    module = trained("fbgemm")
+    getattr(module.depthwise, part).scale[0] = scale
+    with pytest.raises(EdgepackError, match=f"depthwise.{part} has a scale"):
+        open_model(module, shape=X.shape)
+
+
+def test_one_filters_large_scale_in_a_qat_module_leaves_the_others_alone():
+    module = trained("fbgemm", version=0).apply(quantization.disable_observer)
+    module.depthwise.weight.data[0] *= 1e8
+    module.depthwise.weight_fake_quant.scale[0] *= 1e8
+    model = open_model(module, shape=X.shape)
+    assert steps_apart(model, module(torch.tensor(X)).detach(), last_step(model)).max() <= 1
