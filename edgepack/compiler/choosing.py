@@ -5,6 +5,7 @@ from math import prod
 
 from tvm import tirx
 
+from edgepack.compiler.choices import is_choice
 from edgepack.compiler.steps import Step
 from edgepack.compiler.values import Values
 from edgepack.graph.graph import Node
@@ -32,7 +33,7 @@ def lower_chooser(values: Values, node: Node) -> None:
     x, axis = values.graph.shapes[node.inputs[0]], attrs.get("axis", 0)
     if node.op == "gather":
         var = function.compute(node, lambda x, indices: computes.gather(shape, x, indices, axis), *operands)
-    elif node.op == "top_indices" and attrs["count"] == 1:
+    elif not is_choice(values.graph, node):
         var = function.compute(
             node, lambda x: computes.index_of_largest(x, axis, core.channel_block), *operands
         )
@@ -42,5 +43,5 @@ def lower_chooser(values: Values, node: Node) -> None:
             if node.op == "suppress"
             else choosing.TopIndices(core, prod(x[:axis]), x[axis], prod(x[axis + 1 :]), attrs["count"])
         )
-        var = function.call(Step(kernel, "other", [node]), operands, shape)
+        var = function.call(Step(kernel, "other", [node], trace=-1), operands, shape)
     values.define(node.output, "plain", var)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from edgepack.compiler.choices import is_choice
 from edgepack.compiler.rewrite import with_stable_logarithms
 from edgepack.compiler.trace import Trace, is_traced
 from edgepack.graph.discrete import whole_values
@@ -42,6 +44,8 @@ class InBands(TorchFunctionMode):
 
 def _run(graph: Graph, inputs: list[Tensor], traced: Trace, compute: Callable[..., Tensor]) -> list[Tensor]:
     def run(graph: Graph, node: Node, *operands: Tensor) -> Tensor:
+        if is_choice(graph, node):
+            return traced.choices.get(node.output, partial(compute, node))(*operands)
         if is_traced(graph, node):
             return traced(node, *operands) if node.grid else compute(node, traced(node, *operands))
         if node.grid:

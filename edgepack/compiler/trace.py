@@ -1,4 +1,4 @@
-"""What a program rounded its float32 values to: the signs that binary layers read, and levels.
+"""What a program rounded its float32 values to: the signs that binary layers read, levels, and choices.
 
 One rounding that tips the other way changes everything after it, so comparing the final outputs alone would
 fail right programs, or, with a limit wide enough for that, pass wrong ones. Instead a program writes those
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from edgepack.compiler.choices import Choice, is_choice
 from edgepack.graph.graph import Graph, Node, Shape
 from edgepack.hardware.core import LEVEL_BLOCKS, round_up
 from edgepack.kernels.binary import unpack_bits, words
@@ -25,7 +26,8 @@ _ROUNDING = 1e-4
 
 def is_traced(graph: Graph, node: Node) -> bool:
     """An input of the graph has the same bits everywhere, and so have its levels."""
-    return node.op == "binary_conv2d" or (node.op == "quantise" and node.inputs[0] not in graph.inputs)
+    is_rounding = node.op == "quantise" and node.inputs[0] not in graph.inputs
+    return is_rounding or node.op == "binary_conv2d" or is_choice(graph, node)
 
 
 def traced_layout(shape: Shape) -> str:
@@ -35,6 +37,8 @@ def traced_layout(shape: Shape) -> str:
 
 def _stored_shape(graph: Graph, node: Node, block: int) -> Shape:
     """In bytes."""
+    if is_choice(graph, node):
+        return (4 * math.prod(graph.shapes[node.output]),)
     shape = graph.shapes[node.inputs[0]]
     if node.grid and traced_layout(shape) == "plain":
         return shape
@@ -45,19 +49,38 @@ def _stored_shape(graph: Graph, node: Node, block: int) -> Shape:
 class Trace:
     def __init__(self, graph: Graph, data: bytes) -> None:
         """`graph` is in its integer form."""
-        nodes = [node for node in graph.live().nodes if is_traced(graph, node)]
-        # Only the padding of levels differs between processors, and the length says which it is.
-        layouts = [[_stored_shape(graph, node, block) for node in nodes] for block in LEVEL_BLOCKS]
-        shapes = next((each for each in layouts if sum(map(math.prod, each)) == len(data)), layouts[0])
+        traced = [node for node in graph.live().nodes if is_traced(graph, node)]
+        roundings = [node for node in traced if not is_choice(graph, node)]
+        # The length tells the padding of levels, which differs between processors, and whether the program is
+        # of a release that traced no choices.
+        layouts = [
+            (nodes, [_stored_shape(graph, node, block) for node in nodes])
+            for nodes in (traced, roundings)
+            for block in LEVEL_BLOCKS
+        ]
+        nodes, shapes = next(
+            (each for each in layouts if sum(map(math.prod, each[1])) == len(data)), layouts[0]
+        )
         unread = np.frombuffer(data, np.int8)
         self._stored: dict[str, np.ndarray] = {}
         self.layers: dict[str, Tensor] = {}
         """Those that have been checked."""
+        self.choices: dict[str, Choice] = {}
         for node, shape in zip(nodes, shapes, strict=True):
             own, unread = np.split(unread, [math.prod(shape)])
             if own.size < math.prod(shape):
                 raise EdgepackError(f"the program's trace ends before {node.layer}; {REMEDY}")
-            self._stored[node.output] = own.reshape(shape)
+            if is_choice(graph, node):
+                chosen = np.frombuffer(own.tobytes(), "<f4").reshape(graph.shapes[node.output])
+                self.choices[node.output] = Choice(node, torch.tensor(chosen))
+            else:
+                self._stored[node.output] = own.reshape(shape)
+
+    def wrong_choice(self) -> str | None:
+        wrong = next((each.node for each in self.choices.values() if not each.is_right()), None)
+        return (
+            wrong and f"{wrong.layer}: its choice of rows differs from PyTorch's by more than a tie; {REMEDY}"
+        )
 
     def __call__(self, node: Node, x: Tensor) -> Tensor:
         """From the node's input: its signs as 1 and -1, or its levels. The first input given is checked."""

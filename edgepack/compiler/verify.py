@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from edgepack.compiler.choices import MARGIN
 from edgepack.compiler.reference import InBands, exact_outputs, rounded_outputs
 from edgepack.compiler.trace import REMEDY, Trace
+from edgepack.graph.graph import Graph
 from edgepack.graph.integer_form import integer_form, with_real_weights
 from edgepack.graph.stored import is_halved
 from edgepack.importers.capture import as_float32, evaluating
 from edgepack.models.model import Model
 from edgepack.util.errors import EdgepackError
 
-_MARGIN = 8
-"""How many times further from float64 than float32 PyTorch a program may be."""
 _DRAWS = 24
 """One draw of PyTorch's error may be small by chance, so a program fails only against this many."""
 _FLOOR = 1e-30
@@ -56,19 +56,48 @@ def verify(
     traced = Trace(graph, trace or b"")
     tensors = [torch.tensor(np.asarray(array, graph.input_dtype.array)) for array in inputs]
     exact = exact_outputs(graph, tensors, traced)
-    plain = [each.float() for each in exact] if traced.layers else _run(as_float32(model.module), tensors)
+    plain = [each.float() for each in exact]
+    if not traced.layers:
+        own = _run(as_float32(model.module), tensors)
+        if traced.choices and not all(map(_is_close, own, plain)):
+            # The module may break ties otherwise than the program, so it is held to the graph's own choices.
+            untraced = Trace(graph, b"")
+            untied = exact_outputs(graph, tensors, untraced)
+            _compare(model, graph, tensors, untraced, halves, [each.float() for each in untied], untied, own)
+        else:
+            plain = own
+    return _compare(model, graph, tensors, traced, halves, list(map(torch.tensor, outputs)), exact, plain)
+
+
+def _is_close(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and torch.allclose(first, second, 1e-5, 1e-6)
+
+
+def _compare(
+    model: Model,
+    graph: Graph,
+    tensors: list[Tensor],
+    traced: Trace,
+    halves: set[str],
+    outputs: list[Tensor],
+    exact: list[Tensor],
+    plain: list[Tensor],
+) -> Agreement:
+    """`plain` are the module's outputs, which are held to the same limits as the program's."""
     comparisons = [
         _Comparison(f"output {number}" if len(outputs) > 1 else "the output", model.name, *each)
-        for number, each in enumerate(zip(map(torch.tensor, outputs), exact, plain, strict=True))
+        for number, each in enumerate(zip(outputs, exact, plain, strict=True))
     ]
     for seed in range(_DRAWS):
         for each, rounded in zip(
             comparisons, rounded_outputs(graph, tensors, traced, seed, halves), strict=True
         ):
             each.allow(rounded)
-        if not any(each.fault() for each in comparisons):
+        if not (any(each.fault() for each in comparisons) or traced.wrong_choice()):
             break
     else:
+        if fault := traced.wrong_choice():
+            raise EdgepackError(fault)
         # Some of PyTorch's float32 operators, such as a long norm, are further off than our graph of them.
         with suppress(Exception), InBands():  # Not every forward() takes float64.
             wide = _run(copy.deepcopy(model.module).cpu().double(), [x.double() for x in tensors])
@@ -109,7 +138,7 @@ class _Comparison:
         axes = range(error.ndim)
         slices = [error.amax([other for other in axes if other != axis], keepdim=True) for axis in axes]
         quietest = reduce(torch.minimum, slices) if error.ndim > 1 else error
-        self.limit = self.limit.maximum(_MARGIN * quietest)
+        self.limit = self.limit.maximum(MARGIN * quietest)
         self.capture_error[(rounded == self.plain) & ~rounded.isfinite()] = 0
 
     def fault(self) -> str | None:

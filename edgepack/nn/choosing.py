@@ -23,6 +23,12 @@ def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return torch.where(inside, x.take_along_dim(torch.where(inside, indices, 0).long(), axis), 0)
 
 
+def overlaps(box: Tensor, others: Tensor) -> Tensor:
+    """The intersection over union of a box with each of the others."""
+    shared = (others[:, 2:].minimum(box[2:]) - others[:, :2].maximum(box[:2])).clamp(min=0).prod(1)
+    return shared / ((others[:, 2:] - others[:, :2]).prod(1) + (box[2:] - box[:2]).prod() - shared)
+
+
 def suppress(boxes: Tensor, scores: Tensor, count: int, overlap: float, threshold: float) -> Tensor:
     """Greedy non-maximum suppression of `boxes` [batch, n, 4] by `scores` [batch, classes, n].
 
@@ -32,8 +38,6 @@ def suppress(boxes: Tensor, scores: Tensor, count: int, overlap: float, threshol
     batch, classes, _ = scores.shape
     rows = []
     for item in range(batch):
-        low, high = boxes[item, :, :2], boxes[item, :, 2:]
-        areas = (high - low).prod(1)
         for kind in range(classes):
             left = scores[item, kind].argsort(descending=True, stable=True)
             left = left[scores[item, kind, left] > threshold]
@@ -42,8 +46,7 @@ def suppress(boxes: Tensor, scores: Tensor, count: int, overlap: float, threshol
                     break
                 best, left = left[0], left[1:]
                 rows.append([item, kind, int(best)])
-                shared = (high[left].minimum(high[best]) - low[left].maximum(low[best])).clamp(min=0).prod(1)
-                left = left[~(shared / (areas[left] + areas[best] - shared) > overlap)]
+                left = left[~(overlaps(boxes[item, best], boxes[item, left]) > overlap)]
     return boxes.new_tensor(rows + [[-1] * 3] * (batch * classes * count - len(rows)))
 
 
