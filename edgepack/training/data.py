@@ -13,9 +13,10 @@ from edgepack.graph.graph import Shape, channels_first
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import for_pixels, is_untrained
 from edgepack.models.usercode import import_object, names_code, running
+from edgepack.tasks.finding import has_boxes
 from edgepack.tasks.task import IGNORED, tensors_of
 from edgepack.training.arrays import ArrayReader, read_npz
-from edgepack.training.datasets import are_boxes, dataset_samples, is_dataset
+from edgepack.training.datasets import dataset_samples, is_dataset
 from edgepack.training.fitness import check_fitness, hits
 from edgepack.training.folders import FolderReader, image_names, refuse_faults
 from edgepack.training.joined import ChannelsLast, SeveralInputs, example_shapes_of, inputs_of, joined
@@ -218,12 +219,12 @@ def _from_datasets(where: str, source: Any, model: Model, own_task: bool) -> Dat
     shapes, steps = model.input_shapes, model.preprocessing
     parts = [dataset_samples(where, part, shapes[0][1:], shapes) for part in given]
     targets = [part.example()[1] for part in parts if part]
-    if not own_task and any(isinstance(each, OwnTargets) and not are_boxes(each) for each in targets):
+    if not own_task and any(isinstance(each, OwnTargets) and not has_boxes(each) for each in targets):
         raise EdgepackError(
             f"{where} gives targets that are neither numbers nor tensors of one shape, which only your "
             "own code can read; pass a metric or a loss, or give the inputs alone"
         )
-    if not own_task and any(map(are_boxes, targets)) and not (steps and steps.task):
+    if not own_task and any(map(has_boxes, targets)) and not (steps and steps.task):
         steps = (steps or Preprocessing()).model_copy(update={"task": "detect"})
     return _assemble(
         where, dict(zip(("train", "test") if len(parts) > 1 else ("whole",), parts, strict=True)), steps

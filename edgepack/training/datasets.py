@@ -1,6 +1,6 @@
 """Examples from the user's own Dataset or DataLoader, which does its own preprocessing and augmentation."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Number
 from typing import Any
@@ -19,6 +19,7 @@ from torch.utils.data import (
 )
 
 from edgepack.graph.graph import Shape
+from edgepack.tasks.finding import has_boxes
 from edgepack.training.joined import example_shapes_of, joined
 from edgepack.training.samples import Batch, OwnTargets, Reader, Samples, seeded_generators
 from edgepack.util.errors import EdgepackError
@@ -30,13 +31,6 @@ _MAX_STREAM_BYTES = 16 << 30
 
 def is_dataset(source: object) -> bool:
     return isinstance(source, Dataset | DataLoader)
-
-
-def are_boxes(targets: object) -> bool:
-    """Whether a batch's targets are a detector's, as torchvision has them."""
-    return isinstance(targets, OwnTargets) and all(
-        isinstance(each, Mapping) and {"boxes", "labels"} <= each.keys() for each in targets
-    )
 
 
 def dataset_samples(where: str, source: Any, shape: Shape, inputs: Sequence[Shape] = ()) -> Samples:
@@ -116,7 +110,7 @@ class _BoxesAsNumbers(Reader):
 
     def read(self, batches: Sequence[np.ndarray]) -> Iterator[Batch]:
         for inputs, targets in self.reader.read(batches):
-            if are_boxes(targets):
+            if has_boxes(targets):
                 parts = [torch.as_tensor(each[key]) for each in targets for key in ("boxes", "labels")]
                 targets = torch.cat([F.pad(part.flatten().float(), (0, 1), value=-1) for part in parts])
             yield inputs, targets

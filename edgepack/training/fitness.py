@@ -15,13 +15,16 @@ from edgepack.models.misfit import NEAR, misfit
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import CONVENTIONS, as_options, is_untrained
 from edgepack.tasks.classes import is_class_scores
+from edgepack.tasks.finding import has_boxes
 from edgepack.tasks.task import IGNORED, tensors_of
-from edgepack.training.evaluation import predictions
+from edgepack.training.class_order import check_order, check_places
+from edgepack.training.evaluation import predictions, task_of
 from edgepack.training.samples import Samples, batch_size_for, is_class_index
 from edgepack.util.errors import EdgepackError
 
 # Misfits that need no explanation to be refused. Pictures at half their brightness reach 1.6.
 _FAR, _FAR_TO_TRAIN = 2.0, 5.0
+_PROBE_VALUES = 10_000_000
 _GOOD = 0.6
 """A top-1 that clears the data, unless another reading of them does better."""
 _TRUST = "If the data are right as they are, give --trust-data"
@@ -32,13 +35,23 @@ def check_fitness(model: Model, samples: Samples, *, labels: bool, adapts: bool 
     if is_untrained(model) or len(model.input_shapes) > 1:  # Which of several is at fault cannot be told.
         return
     probe = _Probe.of(model, _some(samples), labels)
+    task = task_of(model, samples) if labels and _are_places(samples.example()[1]) else None
     try:
         refuse_raw_pixels(probe.inputs.numpy(), model, "--data")
         _check_scale(probe, _FAR_TO_TRAIN if adapts else _FAR)
         if probe.labels is not None:
             _check_answers(probe, samples)
+        elif task:
+            check_places(model, task, samples)
     except EdgepackError as error:
         raise EdgepackError(f"{error}. {_TRUST}.") from None
+
+
+def _are_places(targets: object) -> bool:
+    """Whether they are boxes, or masks of classes."""
+    return has_boxes(targets) or (
+        isinstance(targets, Tensor) and targets.ndim == 3 and not targets.is_floating_point()
+    )
 
 
 def hits(model: Model, samples: Samples) -> int:
@@ -48,8 +61,9 @@ def hits(model: Model, samples: Samples) -> int:
 
 
 def _some(samples: Samples) -> Samples:
-    """256 of CIFAR, or 32 of ImageNet."""
-    return samples.shuffled(0).first(int(np.clip(8 * batch_size_for(samples), 32, 256)))
+    """256 of CIFAR, 32 of ImageNet, or 8 of 640x640."""
+    most = np.clip(_PROBE_VALUES // samples.example()[0].numel(), 8, 256)
+    return samples.shuffled(0).first(int(min(max(8 * batch_size_for(samples), 32), most)))
 
 
 def _answers(model: Model, samples: Samples) -> tuple[Tensor, Tensor]:
@@ -157,7 +171,7 @@ def _check_answers(probe: _Probe, samples: Samples) -> None:
     assert labels is not None
     scores = probe.scores(probe.inputs)
     right = scores.argmax(1) == labels
-    _check_order(model, scores.argmax(1), labels)
+    check_order(model, scores.argmax(1), labels)
     if right.float().mean() >= _GOOD:
         return
     for advice, rival in probe.rivals():
@@ -178,24 +192,4 @@ def _check_answers(probe: _Probe, samples: Samples) -> None:
             f"{model.name} scores {right.float().mean():.1%} on {len(right)} of these examples, where chance "
             f"is {chance:.1%}; check that the labels are in the order of its outputs (--classes), the "
             "scale of the inputs (--mean, --std), and that its weights are trained for this task"
-        )
-
-
-def _check_order(model: Model, answers: Tensor, labels: Tensor) -> None:
-    """Classes that trade places. A weak model merges classes instead: it calls both cats and dogs dogs."""
-    usual = {}
-    for label in labels.unique().tolist():
-        given = answers[labels == label]
-        if len(given) >= 8 and (given == given.mode().values).float().mean() >= 0.7:
-            usual[label] = int(given.mode().values)
-    moved = {label: answer for label, answer in usual.items() if label != answer}
-    shuffled = [
-        pair for pair in moved.items() if pair[1] in moved and list(usual.values()).count(pair[1]) == 1
-    ]
-    if len(shuffled) > 1:
-        names = model.preprocessing and model.preprocessing.classes
-        label, answer = (names[number] if names else number for number in shuffled[0])
-        raise EdgepackError(
-            f"the labels look to be in another order than the outputs of {model.name}, which takes most of "
-            f"class {label} for {answer}; renumber them, or give folders' order with --classes"
         )
