@@ -86,7 +86,10 @@ def norms_never_saw_data(module: nn.Module) -> bool:
 
 
 def is_untrained(model: Model) -> bool:
-    return model.random_weights or not model.module.state_dict() or norms_never_saw_data(model.module)
+    """Whether its weights mean nothing. Those of int8 and float16 layers are in no `state_dict`."""
+    module = model.module
+    has_weights = module.state_dict() or any(not each.is_floating_point() for each in module.buffers())
+    return model.random_weights or not has_weights or norms_never_saw_data(module)
 
 
 def for_pixels(model: Model) -> Preprocessing:

@@ -262,3 +262,9 @@ def test_train_writes_over_none_of_its_inputs(npz, tmp_path, capsys):
     with pytest.raises(EdgepackError, match="would destroy"):
         edgepack.train(path, npz(), checkpoint=path)
     assert path.read_bytes() == before
+
+
+def test_a_quantised_model_counts_as_trained(npz):
+    small = edgepack.compress(toys.trained(), "int8", data=npz())
+    with pytest.raises(EdgepackError, match="another order"):
+        edgepack.evaluate(small, npz(y=(LABELS + 1) % 4))
