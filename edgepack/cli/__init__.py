@@ -15,6 +15,7 @@ from typer.core import TyperCommand, TyperGroup
 from edgepack.cli.groups import with_groups
 from edgepack.cli.signals import ending_cleanly
 from edgepack.util.errors import EdgepackError
+from edgepack.util.memory import explaining_memory_errors
 from edgepack.util.progress import note
 
 # Each command's "module:function" in this package, in the order of `--help`.
@@ -85,7 +86,7 @@ def main(arguments: list[str] | None = None) -> None:
         # A layer's name may hold letters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with ending_cleanly() if arguments is None else nullcontext():
+        with ending_cleanly() if arguments is None else nullcontext(), explaining_memory_errors():
             app(arguments, prog_name="edgepack")
     except EdgepackError as error:
         note(f"error: {error}")

@@ -7,13 +7,17 @@ from typing import Any
 
 from edgepack.formats.classes import listed_classes
 from edgepack.formats.preprocessing import given_parts
+from edgepack.util.memory import explaining_memory_errors
 
 _KEYWORDS = ("bgr", "keep_classes", "task")
 
 
 @cache
 def with_model_keywords(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function with `bgr`, `keep_classes` and `task` as keywords, which join its `preprocessing`."""
+    """The function with `bgr`, `keep_classes` and `task` as keywords, which join its `preprocessing`.
+
+    Running out of memory in it is an `EdgepackError`.
+    """
 
     @wraps(function)
     def joined(*arguments: Any, **keywords: Any) -> Any:
@@ -21,7 +25,8 @@ def with_model_keywords(function: Callable[..., Any]) -> Callable[..., Any]:
             if "keep_classes" in given:
                 given["keep_classes"] = listed_classes(given["keep_classes"])
             keywords["preprocessing"] = given_parts(keywords.get("preprocessing")) | given
-        return function(*arguments, **keywords)
+        with explaining_memory_errors():
+            return function(*arguments, **keywords)
 
     signature = inspect.signature(function)
     parameters = dict(signature.parameters) | {

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from edgepack.graph.graph import Graph
 from edgepack.models.rebuild import crosses_batch
 from edgepack.training.joined import inputs_of
 from edgepack.training.samples import Samples, batch_size_for
+from edgepack.util.memory import budget
 
 Calls = Sequence[Sequence[Tensor]]
 """Each with a tensor for every input of a model."""
@@ -34,7 +36,9 @@ class Calibration:
             node.output in batched and crosses_batch(graph, node, batched) for node in graph.nodes
         ):
             return cls(source, own)
-        times = max(min(batch_size_for(source), len(source), 16) // own, 1)
+        # A backward pass may hold every value of a batch.
+        room = budget() // 2 // sum(map(graph.nbytes, batched))
+        times = max(min(min(batch_size_for(source), len(source), 16) // own, room), 1)
         return cls(source, own * times, times)
 
     def prepared(self, graph: Graph) -> Graph:
@@ -63,3 +67,12 @@ class Calibration:
                 x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
                 for x in inputs_of(batch)
             ]
+
+
+def live_values(graph: Graph) -> list[int]:
+    """How many numbers a batch holds before each node."""
+    sizes, held = [], sum(prod(graph.shapes[name]) for name in graph.inputs)
+    for node in graph.nodes:
+        sizes.append(held)
+        held += prod(graph.shapes[node.output]) - sum(prod(graph.shapes[x]) for x in graph.last_read_by(node))
+    return sizes

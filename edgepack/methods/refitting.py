@@ -18,7 +18,7 @@ from edgepack.graph.affine import following_affine
 from edgepack.graph.factors import FACTOR, at_places, by_place, channel_axis, run_split_node, windows
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.names import Names
-from edgepack.methods.calibration import Calibration
+from edgepack.methods.calibration import Calibration, live_values
 from edgepack.util.progress import track
 
 _HELD_VALUES = 1 << 26
@@ -85,15 +85,6 @@ def _change(features: Tensor, ours: Tensor, theirs: Tensor, floor: float | None)
     return weights.mT.flatten(0, 1), (shift - mean @ weights).flatten()
 
 
-def _live_values(graph: Graph) -> list[int]:
-    """How many numbers a batch holds before each node."""
-    sizes, held = [], sum(prod(graph.shapes[name]) for name in graph.inputs)
-    for node in graph.nodes:
-        sizes.append(held)
-        held += prod(graph.shapes[node.output]) - sum(prod(graph.shapes[x]) for x in graph.last_read_by(node))
-    return sizes
-
-
 @torch.no_grad()
 def refitted(
     graph: Graph,
@@ -111,7 +102,7 @@ def refitted(
     places = {node.output: index for index, node in enumerate(theirs.nodes)}
     after = graph.dependents(node.output for node in graph.nodes if node.layer in changed)
     uses = Counter(key for node in graph.nodes for key in node.tensors.values())
-    keys, held = Names(set(graph.tensors)), _live_values(theirs)
+    keys, held = Names(set(graph.tensors)), live_values(theirs)
     generator, runs, biases = torch.Generator().manual_seed(0), list[tuple[_Run, _Run]](), {}
     batches = iter(inputs)
 

@@ -1,5 +1,6 @@
 """The file that lets an interrupted run go on from where it was."""
 
+import hashlib
 import pickle
 from itertools import count
 from pathlib import Path
@@ -8,11 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from edgepack.training.samples import Samples
 from edgepack.util.digests import array_digest, digest
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import replacing
 
 VERSION = 2
+_REMEDY = "delete it to start afresh, or choose another path"
 
 
 def weights_digest(module: nn.Module) -> str:
@@ -35,27 +38,57 @@ def write_checkpoint(path: Path, run: dict[str, Any], state: dict[str, Any]) -> 
         torch.save({"edgepack_checkpoint": VERSION, "run": run, "state": state}, file)
 
 
-def read_checkpoint(path: Path, run: dict[str, Any]) -> dict[str, Any] | None:
-    """The saved state, if there is one. `run` holds all that has to be the same for it to apply."""
-    if not path.exists():
-        return None
-    remedy = "delete it to start afresh, or choose another path"
+def _load(path: Path) -> tuple[int, dict[str, Any], dict[str, Any]]:
+    """Its version, its run and its state."""
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True)
-        version, saved_run, state = saved["edgepack_checkpoint"], saved["run"], saved["state"]
+        version, run, state = saved["edgepack_checkpoint"], dict(saved["run"]), saved["state"]
     except (OSError, RuntimeError, EOFError, LookupError, TypeError, ValueError, pickle.PickleError) as error:
-        raise EdgepackError(f"{path} is damaged or is not an edgepack checkpoint; {remedy}") from error
-    if version != VERSION:
+        raise EdgepackError(f"{path} is damaged or is not an edgepack checkpoint; {_REMEDY}") from error
+    if version not in range(1, VERSION + 1):
         raise EdgepackError(
-            f"{path} has checkpoint version {version}, and this edgepack reads {VERSION}; "
-            f"finish that run with the edgepack that began it, or {remedy}"
+            f"{path} has checkpoint version {version}, and this edgepack reads up to {VERSION}; "
+            f"finish that run with the edgepack that began it, or {_REMEDY}"
         )
-    if changed := [key.replace("_", " ") for key in run if not _same(saved_run.get(key), run[key])]:
+    return version, run, state
+
+
+def saved_run(path: Path) -> dict[str, Any] | None:
+    """All that the checkpoint's run depends on, if there is one."""
+    return _load(path)[1] if path.exists() else None
+
+
+def read_checkpoint(
+    path: Path, run: dict[str, Any], origin: nn.Module, samples: Samples
+) -> dict[str, Any] | None:
+    """The saved state, if there is one. `run` holds all that has to be the same for it to apply.
+
+    `origin` and `samples` are those whose digests are in `run`.
+    """
+    if not path.exists():
+        return None
+    version, saved, state = _load(path)
+    if version == 1:  # It recorded less, and had other digests.
+        run = {key: run[key] for key in run if key in saved} | _digests_of_version_1(origin, samples)
+    if changed := [key.replace("_", " ") for key in run if not _same(saved.get(key), run[key])]:
         raise EdgepackError(
             f"{path} is the checkpoint of a run that differs in: {', '.join(changed)}. "
-            f"Repeat that run's settings to resume it, or {remedy}"
+            f"Repeat that run's settings to resume it, or {_REMEDY}"
         )
     return state
+
+
+def _digests_of_version_1(origin: nn.Module, samples: Samples) -> dict[str, str]:
+    """Of the parameters, and of 16 examples."""
+    inputs, targets = samples.shuffled(0).first(16).seeded()
+    is_ours = samples.reader.augmentable
+    data = [torch.from_numpy(samples.indices), *[inputs] * is_ours]
+    if isinstance(targets, torch.Tensor) and (is_ours or not targets.is_floating_point()):
+        data.append(targets)
+    return {
+        key: hashlib.sha256(b"".join(tensor.numpy(force=True).tobytes() for tensor in tensors)).hexdigest()
+        for key, tensors in (("weights", list(origin.parameters())), ("data", data))
+    }
 
 
 def numbered(path: Path, number: int) -> Path:

@@ -7,8 +7,10 @@ state, and a resumed run gives the same weights as an unbroken one.
 
 import copy
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +27,9 @@ from edgepack.training.checkpoint import read_checkpoint, weights_digest, write_
 from edgepack.training.joined import inputs_of
 from edgepack.training.muon import Muon
 from edgepack.training.recipe import Recipe
+from edgepack.training.recomputing import Recomputed, footprint
 from edgepack.training.samples import Batch, Samples
+from edgepack.training.splitting import Split
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import note, track
 
@@ -64,10 +68,12 @@ def fit(
     checkpoint: Path | None = None,
     checkpoint_seconds: float = 30.0,
     context: dict[str, Any] | None = None,
+    origin: nn.Module | None = None,
 ) -> None:
     """Train `module` in place, and leave it on the CPU in eval mode. An existing checkpoint is resumed.
 
-    `context` holds any other settings that must be the same for that.
+    `context` holds any other settings that must be the same for that. `origin` is what `module` was
+    computed from, whose weights are the same to the last bit on resuming: by default the teacher.
     """
     if recipe.epochs == 0:
         return
@@ -81,9 +87,10 @@ def fit(
     where = devices.pick_device(device)
     with torch.random.fork_rng(devices=[where] if where.type == "cuda" else []):
         trainer = _Trainer(module, samples, recipe, task, teacher, loss, extension, from_scratch, where)
-        run = {**(context or {}), **trainer.dependencies(teacher)} if checkpoint else {}
+        origin = next(each for each in (origin, teacher, module) if each is not None)
+        run = {**(context or {}), **trainer.dependencies(origin)} if checkpoint else {}
         first_process = devices.process_rank() == 0
-        saved = read_checkpoint(checkpoint, run) if checkpoint and first_process else None
+        saved = read_checkpoint(checkpoint, run, origin, samples) if checkpoint and first_process else None
         if saved:
             note(f"Resuming from {checkpoint} after step {saved['step']} of {trainer.total_steps}")
         if saved or devices.process_count() > 1:
@@ -146,15 +153,22 @@ class _Trainer:
         groups = self.extension.parameter_groups(module)
         self.optimizers = _optimizers(self.parameters, groups, recipe, from_scratch)
         self.bfloat16 = devices.uses_bfloat16(recipe.precision, device)
-        norms = (part for part in module.modules() if isinstance(part, _BatchNorm) and part.momentum)
-        self.fresh_norms = {
-            norm: norm.momentum
-            for norm in norms
-            if norm.running_mean is not None and not norm.running_mean.any()
-        }
+        norms = [part for part in module.modules() if isinstance(part, _BatchNorm)]
+        self.momenta = {norm: norm.momentum for norm in norms if norm.momentum}
+        self.fresh_norms = [
+            n for n in self.momenta if n.running_mean is not None and not n.running_mean.any()
+        ]
+        self.split = self._split(is_coupled=bool(loss or norms))
+
+    def _split(self, is_coupled: bool) -> Split:
+        inputs = self.samples.first(2).seeded()[0].to(self.device)
+        self.module.train()
+        each = footprint(self.module, partial(self._outputs, self.module, inputs), len(inputs))
+        batch = -(-self.batch_size // devices.process_count())
+        return Split.of(batch, each, inputs[0].nbytes, is_coupled, self.device)
 
     @torch.no_grad()
-    def dependencies(self, teacher: nn.Module | None) -> dict[str, Any]:
+    def dependencies(self, origin: nn.Module) -> dict[str, Any]:
         """All that the result depends on. Code cannot be compared, so what it computes on noise is."""
         inputs, targets = self.samples.first(4).seeded()
         generator = torch.Generator().manual_seed(0)
@@ -171,7 +185,7 @@ class _Trainer:
             sizes += [output.norm() for output in tensors_of(outputs)]
         run = {
             **asdict(self.recipe),
-            "weights": weights_digest(self.module if teacher is None else teacher),
+            "weights": weights_digest(origin),
             "starting_point": torch.tensor([float(size) for size in sizes]),
             "layers": [list(tensor.shape) for tensor in tensors],
             "frozen_layers": [not parameter.requires_grad for parameter in self.trained.parameters()],
@@ -208,26 +222,44 @@ class _Trainer:
             order = self.samples.shuffled([self.recipe.seed, epoch]).indices
             rows = order[: self.steps_per_epoch * self.batch_size].reshape(-1, self.batch_size)
             shares = list(rows[done:, rank::processes])
-            batches = self.samples.reader.read(shares)
+            reads = list(map(self.split.reads, shares))
+            batches = self.samples.reader.read([each for parts in reads for each in parts])
             title, total = f"Epoch {epoch + 1}/{self.recipe.epochs}", 0.0
-            for _ in track(shares, title) if rank == 0 else shares:
+            for parts in track(reads, title) if rank == 0 else reads:
                 seeds = np.random.SeedSequence([self.recipe.seed, self.step, rank])
                 torch.manual_seed(int(seeds.generate_state(1)[0]))
-                total += self._update(next(batches))
+                total += self._update(islice(batches, len(parts)), list(map(len, parts)))
                 yield
             if rank == 0:
                 note(f"{title}: mean loss {total / len(shares):.4f}")
 
-    def _update(self, batch: Batch) -> float:
+    def _passes(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        reader, augment = self.samples.reader, self.recipe.augment
+        for inputs, targets in batches:
+            if reader.augmentable and augment != "none":
+                inputs, targets = reader.augment(inputs, targets, augment == "crop-flip")
+            for part in self.split.passes(len(inputs)):
+                yield inputs[part].to(self.device), None if targets is None else targets[part].to(self.device)
+
+    def _backward(self, batches: Iterable[Batch], sizes: list[int]) -> Tensor:
+        """Set the gradients to those of the mean loss over these batches, and return that."""
         self.trained.zero_grad()
-        # Else a short run would leave them with much of the variance of 1 that they start from.
-        for norm in self.fresh_norms if self.step == 0 else ():
-            norm.momentum = 1.0
-        loss = self._loss(*batch)
-        for norm, momentum in self.fresh_norms.items():
+        total, passes = torch.zeros((), device=self.device), sum(len(self.split.passes(n)) for n in sizes)
+        for number, (inputs, targets) in enumerate(self._passes(batches), 1):
+            for norm, momentum in self.momenta.items() if passes > 1 else ():
+                norm.momentum = 1 - (1 - momentum) ** (1 / passes)
+            # Else a short run would leave them with much of the variance of 1 that they start from.
+            for norm in self.fresh_norms if self.step == 0 else ():
+                norm.momentum = 1 / number
+            loss = self._loss(inputs, targets) * (len(inputs) / sum(sizes))
+            loss.backward()
+            total += loss.detach()
+        for norm, momentum in self.momenta.items():
             norm.momentum = momentum
-        loss.backward()
-        value = loss.detach().float()
+        return total
+
+    def _update(self, batches: Iterable[Batch], sizes: list[int]) -> float:
+        value = self._backward(batches, sizes)
         if devices.process_count() > 1:
             for parameter in self.parameters:
                 if parameter.grad is None:
@@ -251,14 +283,15 @@ class _Trainer:
             self.extension.after_step(self.module, self.step, self.total_steps)
         return float(value)
 
-    def _loss(self, inputs: Tensor, targets: Tensor | None) -> Tensor:
-        if self.samples.reader.augmentable and self.recipe.augment != "none":
-            inputs, targets = self.samples.reader.augment(inputs, targets, self.recipe.augment == "crop-flip")
-        inputs, targets = inputs.to(self.device), None if targets is None else targets.to(self.device)
+    def _outputs(self, module: nn.Module, inputs: Tensor) -> Any:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
-            outputs = self.module(*inputs_of(inputs))
-            with torch.no_grad():
-                taught = None if self.teacher is None else self.teacher(*inputs_of(inputs))
+            return module(*inputs_of(inputs))
+
+    def _loss(self, inputs: Tensor, targets: Tensor | None) -> Tensor:
+        with torch.no_grad():
+            taught = None if self.teacher is None else self._outputs(self.teacher, inputs)
+        forward = partial(self._outputs, self.module, inputs)
+        outputs = Recomputed(self.module, forward, self.split.budget)() if self.split.budget else forward()
         if isinstance(outputs, Tensor):
             outputs = outputs.float()
         total = torch.zeros((), device=self.device) + self.extension.loss(self.module, inputs, outputs)

@@ -22,6 +22,8 @@ from edgepack.training.augment import augment
 from edgepack.util.digests import digest
 from edgepack.util.progress import track
 
+_LARGE_EXAMPLE = 3 * 384 * 384
+
 
 class OwnTargets(list):
     """A batch of targets that are no tensor, such as a detector's dicts. Only the user's code reads them."""
@@ -172,5 +174,6 @@ def is_class_index(targets: Tensor) -> bool:
 
 
 def batch_size_for(samples: Samples) -> int:
-    """A batch for inference whose activations stay near the cache: 32 of CIFAR, or 2 of ImageNet."""
-    return int(np.clip(32 * 3072 // samples.example()[0].numel(), 2, 256))
+    """A batch for inference that stays near the cache: 32 of CIFAR, 2 of ImageNet, or 1 of COCO."""
+    size = samples.example()[0].numel()
+    return 1 if size > _LARGE_EXAMPLE else int(np.clip(32 * 3072 // size, 2, 256))
