@@ -7,7 +7,6 @@ from typer import Option
 
 from edgepack.cli import training_options as shared
 from edgepack.cli.options import ModelGroup
-from edgepack.training.recipe import Recipe
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import refuse_overwrite
 
@@ -22,7 +21,10 @@ def train(
         Path | None, Option(metavar="FILE", help="A checkpoint for the teacher.")
     ] = None,
     device: shared.DeviceOption = None,
-    epochs: shared.EpochsOption = Recipe.epochs,
+    epochs: Annotated[
+        int | None,
+        shared.training_option("Passes over the data: 1, or for new classes as many as suit.", "N"),
+    ] = None,
     latents: shared.LatentsOption = True,
     *,
     recipe: shared.RecipeGroup,
@@ -39,12 +41,14 @@ def train(
     from edgepack.training.checkpoint import remove_checkpoints
     from edgepack.training.devices import process_rank
 
-    student = model.open()
+    keywords = model.keywords()
+    preprocessing = keywords.pop("preprocessing")
+    student = open_model(model.spec, **keywords)
     _ = student.graph  # A model that cannot be saved should fail before it is trained.
     trained = api.train(
         student,
         data,
-        preprocessing=model.preprocessing(),
+        preprocessing=preprocessing,
         trust_data=trust_data,
         from_scratch=from_scratch,
         teacher=open_model(teacher, weights=teacher_weights, shape=model.shape) if teacher else None,
@@ -55,6 +59,6 @@ def train(
     )
     if process_rank() == 0:
         save(trained, output, latents=latents)
-        if epochs:
+        if epochs != 0:
             remove_checkpoints(checkpoint)
         print(f"Wrote {output}")

@@ -12,7 +12,7 @@ from edgepack.util.errors import EdgepackError
 from edgepack.util.files import require_writable
 
 
-def _training(text: str, metavar: str | None = None) -> Any:
+def training_option(text: str, metavar: str | None = None) -> Any:
     return Option(metavar=metavar, help=text, rich_help_panel="Training")
 
 
@@ -35,9 +35,10 @@ DeviceOption = Annotated[
     str | None, Option(metavar="NAME", help="cpu, cuda, cuda:1, ... By default a GPU if any.")
 ]
 
-EpochsOption = Annotated[int, _training("Passes over the data.", "N")]
+_BATCH_HELP = f"Examples a step, over all processes: {Recipe.batch_size}, or for new classes as many as suit."
+EpochsOption = Annotated[int, training_option("Passes over the data.", "N")]
 LatentsOption = Annotated[
-    bool, _training("Whether binary layers are saved with their latent weights, to train further.")
+    bool, training_option("Whether binary layers are saved with their latent weights, to train further.")
 ]
 
 
@@ -45,20 +46,24 @@ LatentsOption = Annotated[
 class RecipeGroup:
     """The fields of `Recipe` but `epochs`, whose default differs from command to command."""
 
-    batch_size: Annotated[int, _training("Examples a step, over all processes.", "N")] = Recipe.batch_size
-    optimizer: Annotated[Optimizer, _training("muon needs the fewest epochs.")] = Recipe.optimizer
-    lr: Annotated[float | None, _training("The peak learning rate; by default one that suits.", "F")] = None
-    weight_decay: Annotated[float | None, _training("By default one that suits the optimiser.", "F")] = None
-    augment: Annotated[Augmentation, _training("Use crop for digits and text, which do not mirror.")] = (
-        Recipe.augment
-    )
-    distill: Annotated[float, _training("The teacher's share of the loss, from 0 to 1.", "F")] = (
+    batch_size: Annotated[int | None, training_option(_BATCH_HELP, "N")] = None
+    optimizer: Annotated[Optimizer, training_option("muon needs the fewest epochs.")] = Recipe.optimizer
+    lr: Annotated[
+        float | None, training_option("The peak learning rate; by default one that suits.", "F")
+    ] = None
+    weight_decay: Annotated[
+        float | None, training_option("By default one that suits the optimiser.", "F")
+    ] = None
+    augment: Annotated[
+        Augmentation, training_option("Use crop for digits and text, which do not mirror.")
+    ] = Recipe.augment
+    distill: Annotated[float, training_option("The teacher's share of the loss, from 0 to 1.", "F")] = (
         Recipe.distill
     )
-    precision: Annotated[Precision, _training("auto is bfloat16 where the hardware has it.")] = (
+    precision: Annotated[Precision, training_option("auto is bfloat16 where the hardware has it.")] = (
         Recipe.precision
     )
-    seed: Annotated[int, _training("Fixes every random choice.", "N")] = Recipe.seed
+    seed: Annotated[int, training_option("Fixes every random choice.", "N")] = Recipe.seed
 
 
 def checkpoint_beside(output: Path) -> Path:

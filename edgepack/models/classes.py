@@ -96,8 +96,8 @@ def _ending_in_softmax(graph: Graph, output: str, axis: int) -> Graph:
     return replace(graph, nodes=nodes, shapes=graph.shapes | {logits: graph.shapes[output]})
 
 
-def with_new_head(model: Model, count: int) -> tuple[Model, str]:
-    """The model with a linear layer of zeros in place of its classifier, and that layer's name.
+def with_new_head(model: Model, count: int, seed: int) -> Model:
+    """The model with a random linear layer in place of its classifier.
 
     It gives `count` logits, and reads the pooled input of the old layer, or all of an embedding.
     """
@@ -117,11 +117,12 @@ def with_new_head(model: Model, count: int) -> tuple[Model, str]:
     graph.shapes.update({features: shape, output: (shape[0], count)})
     keys = Names({key for node in graph.nodes if node is not old for key in node.tensors.values()})
     tensors = {role: keys.new(f"{layer}.{role}") for role in ("weight", "bias")}
-    graph.tensors.update(
-        {tensors["weight"]: torch.zeros(count, shape[1]), tensors["bias"]: torch.zeros(count)}
+    weight = (
+        torch.randn(count, shape[1], generator=torch.Generator().manual_seed(seed)) / (3 * shape[1]) ** 0.5
     )
+    graph.tensors.update({tensors["weight"]: weight, tensors["bias"]: torch.zeros(count)})
     nodes.append(Node("linear", layer, (features,), output, {}, tensors))
-    return with_graph(model, replace(graph, nodes=nodes).live()), layer
+    return with_graph(model, replace(graph, nodes=nodes).live())
 
 
 def _classifier(graph: Graph, is_named: bool) -> Node | None:

@@ -4,28 +4,35 @@ import copy
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from edgepack.formats.preprocessing import Preprocessing, PreprocessingSource
+from edgepack.formats.preprocessing import Preprocessing, PreprocessingSource, given_parts
 from edgepack.graph.graph import Shape
+from edgepack.models.classes import with_kept_classes
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import for_pixels, is_untrained, with_preprocessing
 from edgepack.models.sources import ModelSource, ShapeSource, open_model
 from edgepack.tasks.metric import Metric
 from edgepack.tasks.task import Loss
-from edgepack.training.checkpoint import weights_digest
 from edgepack.training.data import open_data
-from edgepack.training.devices import process_rank
-from edgepack.training.evaluation import score, task_of
+from edgepack.training.devices import from_first_process, process_rank
+from edgepack.training.evaluation import score
 from edgepack.training.fitness import check_fitness
-from edgepack.training.loop import Extension, fit
-from edgepack.training.packed import KeptPacked
-from edgepack.training.quantised import Twin, gentler, is_quantised_module
+from edgepack.training.loop import Extension
+from edgepack.training.new_classes import (
+    few_of_its_classes,
+    other_classes,
+    with_other_classes,
+    without_spare_outputs,
+)
+from edgepack.training.quantised import is_quantised_module
 from edgepack.training.recipe import Recipe
+from edgepack.training.run import Run
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath, refuse_overwrite
 from edgepack.util.progress import note
@@ -67,8 +74,11 @@ def _changes_its_inputs(module: nn.Module, shapes: Sequence[Shape]) -> bool:
 
 
 def take_settings(kind: Any, settings: dict[str, Any]) -> Any:
-    """Make the dataclass `kind` from those of `settings` that are its fields, and remove them."""
-    return kind(**{f.name: settings.pop(f.name) for f in fields(kind) if f.name in settings})
+    """Make the dataclass `kind` from those of `settings` that are its fields, and remove them.
+
+    None stands for a field's default.
+    """
+    return kind(**{f.name: value for f in fields(kind) if (value := settings.pop(f.name, None)) is not None})
 
 
 def refuse_leftovers(settings: dict[str, Any], *kinds: Any) -> None:
@@ -98,59 +108,56 @@ def train(
 ) -> nn.Module:
     """A trained copy of the model. `settings` are the fields of `Recipe`, such as `epochs` and `lr`.
 
-    `from_scratch` first draws new weights. A run that finds its `checkpoint` file goes on from there.
+    `from_scratch` first draws new weights. Data of other classes gives a classifier a new head. A run that
+    finds its `checkpoint` file goes on from there.
     """
+    given = {name for name, value in settings.items() if value is not None}
     recipe = take_settings(Recipe, settings)
     refuse_leftovers(settings, Recipe)
     refuse_overwrite([checkpoint], [model, weights, data, teacher])
     opened = open_model(model, weights=weights, shape=shape, example_input=example_input, outputs=outputs)
     student = private_copy(opened, preprocessing, to_train=True)
-    twin = Twin(student) if is_quantised_module(student.module) else None
-    if twin and from_scratch:
-        raise EdgepackError(
-            f"{student.name} is quantised, and its ranges fit the weights that it has; "
-            "train the float model from scratch, and quantise the result"
-        )
     if from_scratch:
-        draw_weights(student.module, recipe.seed)
-        student.random_weights = True
-    from_scratch = student.random_weights
+        _start_afresh(student, recipe.seed)
     taught_by = None if teacher is None else _open_teacher(teacher, student, preprocessing)
-    source = open_data(
-        data, student, new_classes=True, trains=bool(recipe.epochs), trust=trust_data, own_task=bool(loss)
-    )
+    is_cut = given_parts(preprocessing).get("keep_classes") is not None
+    reopen = partial(open_data, data, trains=bool(recipe.epochs), trust=trust_data, own_task=bool(loss))
+    source = reopen(student, new_classes=not is_cut)
     if taught_by:
         if source.train.reader.from_pixels:
             for_pixels(taught_by)
         if not trust_data:
             check_fitness(taught_by, source.train, labels=False, adapts=True)
-    student.preprocessing = source.preprocessing
-    task = task_of(student, source.train, loss=loss)
-    trained, packed = twin or student.module, KeptPacked.of(student, twin, extension)
-    fit(
-        trained,
-        source.train,
-        gentler(recipe) if twin else recipe,
-        task,
-        teacher=taught_by.module if taught_by else None,
-        loss=loss,
-        extension=packed or extension,
-        from_scratch=from_scratch,
-        device=device,
-        checkpoint=Path(checkpoint) if checkpoint else None,
-        context={"student": weights_digest(trained)} if checkpoint and taught_by else None,
-    )
-    if packed:
-        student.module = packed.finished(student, twin)
-    elif twin:
-        student.module = twin.fixed()
+    run = Run(taught_by, loss, extension, device, Path(checkpoint) if checkpoint else None)
+    own_classes = is_cut or loss or from_first_process(run.began_with_its_own_head())
+    if not (own_classes or taught_by) and (few := few_of_its_classes(student, source)):
+        student = with_kept_classes(student, few)
+        source, count = reopen(student, trust=True), len(few)
+    else:
+        count = 0 if own_classes else other_classes(student, source, device)
+    student.preprocessing, before = source.preprocessing, None
+    if count:
+        student = with_other_classes(student, count, source, recipe, given, run)
+    else:
+        before = private_copy(student, to_train=True)
+        student = run.trained(student, source.train, recipe)
+        student = without_spare_outputs(student, cut=not loss)
     if source.test and process_rank() == 0 and (metric or not loss):
-        result = score(
-            student.with_module(student.module), source.test, metric=metric, device=device, title="Scoring"
-        )
+        result = score(student, source.test, metric=metric, device=device, title="Scoring")
         note(f"On {result.examples:,} held-out examples: {result}")
-    random_weights = from_scratch and not recipe.epochs
-    return student.with_module(released(student.module), random_weights=random_weights, losses=()).module
+        if not trust_data and (count or recipe.epochs):
+            run.refuse_chance(student, result, source, before, recipe)
+    return student.with_module(released(student.module), losses=()).module
+
+
+def _start_afresh(model: Model, seed: int) -> None:
+    if is_quantised_module(model.module):
+        raise EdgepackError(
+            f"{model.name} is quantised, and its ranges fit the weights that it has; "
+            "train the float model from scratch, and quantise the result"
+        )
+    draw_weights(model.module, seed)
+    model.random_weights = True
 
 
 def draw_weights(module: nn.Module, seed: int) -> None:
@@ -168,6 +175,8 @@ def _open_teacher(source: ModelSource, student: Model, given: PreprocessingSourc
         raise EdgepackError(f"the teacher {teacher.name} has random weights; give --teacher-weights")
     if not (teacher.preprocessing and teacher.preprocessing.normalises):
         teacher = with_preprocessing(teacher, given)
+    elif (kept := given_parts(given).get("keep_classes")) is not None:
+        teacher = with_preprocessing(teacher, {"keep_classes": kept})
     ours, theirs = (model.preprocessing or Preprocessing() for model in (student, teacher))
     if theirs.normalises and not ours.normalises and is_untrained(student):
         ours = student.preprocessing = theirs.model_copy(update=ours.model_dump(exclude_defaults=True))
