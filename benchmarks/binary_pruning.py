@@ -63,7 +63,7 @@ class Experiment:
             settings["epochs"] += args.more
         elif row != "gates":
             shutil.copy(numbered(self.out / "gates.checkpoint", 1), checkpoint)
-        common = {"data": args.data, "seed": self.seed, "batch_size": 256, "score_original": False}
+        common = {"data": args.data, "seed": self.seed, "batch_size": 256}
         result = compress_with_plan(self.original, "binary", checkpoint=checkpoint, **common, **settings)
         result.plan.save(self.out / f"{row}.json")
         if row == "unpruned":

@@ -92,7 +92,6 @@ def main(arguments: list[str] | None = None) -> None:
             board=args.board,
             threads=latency.threads,
             data=args.data,
-            score_original=False,
         )
         note(str(result.plan))
         models = {"dense": result.original, f"`--latency {args.latency}`": result.model}

@@ -39,7 +39,7 @@ def methods(args: argparse.Namespace) -> None:
     bench, examples = Bench(find_target(args.board, emulate=True), None), read_data(args.data, original).train
     for name, settings in SINGLE.items():
         if not (path := args.out / f"{name}.epk").exists():
-            common = {"data": args.data, "score_original": False}
+            common = {"data": args.data}
             shaped = edgepack.compress(original, flops=args.flops, **common, **settings)
             edgepack.save(edgepack.compress(shaped, "int8", **common), path)
         with bench.built(model := open_model(path)) as bundle:

@@ -28,7 +28,7 @@ def optimize(
     output: shared.OutputOption,
     board: OptionalBoardOption = None,
     threads: ThreadsOption = None,
-    points: Annotated[int, Option(metavar="N", help="How many candidates are built besides plain int8.")] = 4,
+    points: Annotated[int, Option(metavar="N", help="How many pruned or factorised models are built.")] = 4,
     exclude: shared.ExcludeOption = None,
     device: shared.DeviceOption = None,
     emulate: EmulateOption = False,

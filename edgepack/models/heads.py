@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from math import prod
 
@@ -59,6 +60,13 @@ def find_head(model: Model) -> Head | None:
     )
 
 
+def head_of_one(model: Model) -> Head | None:
+    """The head for one picture, whatever the batch that the model was made for."""
+    if len(model.input_shapes) == 1 and model.input_shapes[0][:1] > (1,):
+        model = replace(model, input_shapes=[(1, *model.input_shapes[0][1:])])
+    return find_head(model)
+
+
 def last_operator(graph: Graph) -> str | None:
     """The operator that gives the first output its range of values."""
     node = graph.producers.get(graph.outputs[0])
@@ -89,6 +97,10 @@ class _Outputs:
             if cells == anchors * sum(prod(-(-side // stride) for side in self._size) for stride in strides):
                 return strides
         return ()
+
+    def _are_cells(self, count: int, other: int) -> bool:
+        """Whether this one of a YOLO's two axes is that of its cells."""
+        return (bool(self._strides(count, 1)), count) > (bool(self._strides(other, 1)), other)
 
     @property
     def _mask_parts(self) -> int:
@@ -228,7 +240,7 @@ class _Outputs:
         if len(self.shapes[0]) != 3 or self.shapes[0][0] != 1:
             return None
         _, rows, columns = self.shapes[0]
-        in_rows = rows != 4 + len(self.names) + extra if self.names else rows > columns
+        in_rows = rows != 4 + len(self.names) + extra if self.names else self._are_cells(rows, columns)
         cells, parts = (rows, columns) if in_rows else (columns, rows)
         if not self._fits(classes := parts - 4 - extra):
             return None
@@ -259,9 +271,7 @@ class _Outputs:
         _, rows, columns = self.shapes[0]
         if columns >= 8 and not self._strides(columns, 1) and _are_whole(self._sample[0][:, 5]):
             return self.yolov10(columns - 6)
-        parts = (
-            columns if self._strides(rows, 1) else rows if self._strides(columns, 1) else min(rows, columns)
-        )
+        parts = columns if self._are_cells(rows, columns) else rows
         extra = parts - 4 - (len(self.names) or 1)
         return self.yolov8(extra) if extra >= 2 else None
 

@@ -79,7 +79,7 @@ class Candidates:
 @dataclass(frozen=True)
 class Detection(Task):
     measure = "map"
-    layer_error = 0.01
+    layer_error = 0.02
     has_loss = False
 
     head: Head

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from edgepack.formats.head import Head
 from edgepack.formats.preprocessing import Preprocessing
-from edgepack.models.heads import find_head, last_operator
+from edgepack.models.heads import head_of_one, last_operator
 from edgepack.models.model import Model
 from edgepack.tasks.boxes import Detection
 from edgepack.tasks.classes import Classification, YesOrNo, is_class_scores
@@ -57,13 +57,10 @@ def has_boxes(targets: Any) -> bool:
 
 
 def _head_of(model: Model) -> Head | None:
-    """A head is that of one picture, whatever the batch that the model was made for."""
-    if len(model.input_shapes) == 1 and model.input_shapes[0][:1] > (1,):
-        model = replace(model, input_shapes=[(1, *model.input_shapes[0][1:])])
     if model.preprocessing and model.preprocessing.task:
-        return find_head(model)
+        return head_of_one(model)
     with suppress(EdgepackError):  # A module that PyTorch alone can run has no graph to go by.
-        return find_head(model)
+        return head_of_one(model)
     return None
 
 

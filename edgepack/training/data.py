@@ -282,6 +282,10 @@ def _from_folder(root: Path, shape: Shape, output: Shape, model: Model, new_clas
 
     # Pictures for a model that is no classifier are unlabelled, however they are filed.
     outputs = output[0] if output and np.prod(output) == output[0] > 1 else 0
+    if steps.task in ("regress", "embed", "image"):
+        outputs = 0
+    elif np.prod(output) == 1 and (steps.task == "classify" or len(steps.classes or ()) == 2):
+        outputs = 2  # One logit tells the second class from the first.
     listings: dict[str, Listing] = {}
     for part in sorted(folders, key=lambda part: part != "train"):
         known = [*(steps.classes or ()), *listings.get("train", ())]

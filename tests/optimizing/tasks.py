@@ -6,6 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from edgepack.formats.preprocessing import Preprocessing
+from edgepack.models.model import Model
+
 SIDE, CELL = 24, 8
 
 
@@ -74,3 +77,26 @@ def detector():
         (error + F.cross_entropy(outputs["scores"], classes[rows])).backward()
         optimizer.step()
     return module.eval()
+
+
+class AsYolo(nn.Module):
+    """The detector's boxes and scores in one tensor, as a YOLOv8 has them, or with `rows` a YOLOv10."""
+
+    def __init__(self, rows):
+        super().__init__()
+        self.detector, self.rows = detector(), rows
+
+    def forward(self, x):
+        found = self.detector(x)
+        corners, scores = found["boxes"].flatten(2), found["scores"].softmax(1)[:, 1:].flatten(2)
+        if not self.rows:
+            low, high = corners.split(2, 1)
+            return torch.cat([(low + high) / 2, high - low, scores], 1)
+        best, classes = scores.max(1, keepdim=True)
+        table = torch.cat([corners, best, classes.float()], 1).mT
+        return table.gather(1, best.mT.topk(self.rows, 1).indices.expand(-1, -1, 6))
+
+
+def yolo(rows):
+    steps = Preprocessing(task="yolov10" if rows else "yolov8", classes=("red", "blue"))
+    return Model(AsYolo(rows).eval(), [(1, 3, SIDE, SIDE)], "yolo", preprocessing=steps)

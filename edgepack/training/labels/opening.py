@@ -8,7 +8,7 @@ import numpy as np
 from edgepack.formats.head import Head
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph.graph import Shape
-from edgepack.models.heads import find_head
+from edgepack.models.heads import head_of_one
 from edgepack.models.model import Model
 from edgepack.training.folders import FolderReader
 from edgepack.training.labels.classes import Matching, match_classes
@@ -71,10 +71,8 @@ def open_sources(
 
 
 def _head(model: Model, steps: Preprocessing) -> Head | None:
-    shapes = [(1, *model.input_shapes[0][1:])]
-    if shapes != model.input_shapes or steps.task != (model.preprocessing and model.preprocessing.task):
-        model = replace(model, input_shapes=shapes, preprocessing=steps)
-    return find_head(model)
+    is_alike = steps.task == (model.preprocessing and model.preprocessing.task)
+    return head_of_one(model if is_alike else replace(model, preprocessing=steps))
 
 
 def _wanted(purpose: Purpose, steps: Preprocessing) -> tuple[Head | None, list[Kind]]:
