@@ -11,6 +11,7 @@ saw. The segmenter and the denoiser are trained here, on scikit-image's photogra
 
 import argparse
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +63,7 @@ def noisy_photographs(count: int, side: int) -> tuple[Tensor, Tensor]:
 
 
 def _layers(*widths: int) -> list[nn.Module]:
-    pairs = zip(widths, widths[1:], strict=False)
+    pairs = pairwise(widths)
     return [part for a, b in pairs for part in (nn.Conv2d(a, b, 3, 1, 1), nn.BatchNorm2d(b), nn.ReLU())]
 
 

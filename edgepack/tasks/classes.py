@@ -23,6 +23,13 @@ def is_class_scores(output: Tensor) -> bool:
     return output.ndim >= 2 and output[0].numel() == output.shape[1] > 1
 
 
+def is_one_hot(targets: Tensor) -> bool:
+    """Whether each example's targets are a row of zeros with a single 1."""
+    if targets.ndim != 2 or targets.shape[1] < 2:
+        return False
+    return bool(((targets == 0) | (targets == 1)).all() and (targets.sum(1) == 1).all())
+
+
 def as_logits(scores: Tensor) -> Tensor:
     """Scores with the classes along axis 1, taken back through the softmax if the model ends in one."""
     if scores.min() >= 0 and (scores.sum(1) - 1).abs().max() < 0.02:
@@ -78,6 +85,8 @@ class Classification(Task):
         return tensors_of(outputs)[0].float().flatten(1)
 
     def _labels(self, targets: Tensor, scores: Tensor) -> Tensor:
+        if targets.shape == scores.shape and is_one_hot(targets):
+            return targets.argmax(1)
         if targets.is_floating_point() or targets.ndim != 1:
             raise misfit(targets, scores)
         check_labels(targets, scores.shape[1])

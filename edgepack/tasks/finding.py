@@ -12,7 +12,7 @@ from edgepack.formats.preprocessing import Preprocessing
 from edgepack.models.heads import head_of_one, last_operator
 from edgepack.models.model import Model
 from edgepack.tasks.boxes import Detection
-from edgepack.tasks.classes import Classification, YesOrNo, is_class_scores
+from edgepack.tasks.classes import Classification, YesOrNo, is_class_scores, is_one_hot
 from edgepack.tasks.maps import Segmentation
 from edgepack.tasks.task import Task
 from edgepack.tasks.values import Embedding, Picture, Regression
@@ -24,6 +24,16 @@ def find_task(model: Model, inputs: Tensor, output: Tensor, targets: Any) -> Tas
 
     Where nothing settles it, the task is the unknown one.
     """
+    task = _stated_or_shown(model, inputs, output, targets)
+    if targets is not None and has_boxes(targets) != isinstance(task, Detection):
+        found, wanted = ("boxes", "no detector") if has_boxes(targets) else ("no boxes", "a detector")
+        raise EdgepackError(
+            f"the data's targets are {found}, and {model.name} is {wanted}; correct --task, or give other data"
+        )
+    return task
+
+
+def _stated_or_shown(model: Model, inputs: Tensor, output: Tensor, targets: Any) -> Task:
     steps = model.preprocessing or Preprocessing()
     if steps.task == "regress":
         return Regression()
@@ -73,10 +83,10 @@ def _segmentation(head: Head) -> Segmentation:
 
 
 def _are_flags(targets: Any, output: Tensor) -> bool:
-    """Whether each value of the output has a target of 0 or 1."""
+    """Whether each value of the output has a target of 0 or 1, and those are not one-hot rows."""
     if not isinstance(targets, Tensor) or targets[0].numel() != output[0].numel():
         return False
-    return bool(((targets == 0) | (targets == 1)).all())
+    return bool(((targets == 0) | (targets == 1)).all()) and not is_one_hot(targets)
 
 
 def _ends_in_sigmoid(model: Model) -> bool:
@@ -94,6 +104,6 @@ def _shown_by(targets: Tensor, output: Tensor, model: Model) -> Task:
             return _yes_or_no(model)
         if output.ndim == 3 or output.shape[1] == 1:
             return Segmentation(2, "chance" if _ends_in_sigmoid(model) else "logit")
-    if targets.is_floating_point() or output[0].numel() == 1:
+    if (targets.is_floating_point() and not is_one_hot(targets)) or output[0].numel() == 1:
         return Picture()
     return Classification() if is_vector else Segmentation(output.shape[1])

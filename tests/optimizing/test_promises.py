@@ -41,6 +41,7 @@ def true_drop(original, model, labelled):
 def assert_kept(result, original, labelled, goal):
     frontier = result.frontier
     assert frontier.score is None and result.point.drop.high <= goal
+    assert result.point.is_original or result.model.losses[0].drop == result.point.drop
     for point in frontier.points:
         assert true_drop(original, open_model(Path("frontier", point.file)), labelled).low <= point.drop.high
 
