@@ -1,10 +1,11 @@
 """Top-1 of the built int8 programs beside the float models', with no training.
 
     python -m benchmarks.int8_accuracy --cifar cifar10 --checkpoint resnet56.th \\
-        --labelled imagenet/labelled --calibration imagenet/calibration --out int8
+        --labelled imagenet/validation --calibration imagenet/calibration --out int8
 
 The float model is scored in PyTorch, and the int8 one as `edgepack eval --board host` does. The ImageNet
-pictures are cut to 224x224 already. `--out` keeps each model and figure, so that a stopped run goes on.
+pictures are about 224x224 already. MobileNetV4 needs the timm package. `--out` keeps each model and figure,
+so that a stopped run goes on.
 """
 
 import argparse
@@ -31,6 +32,8 @@ MODELS = {
     "resnet50": "ResNet-50",
     "mobilenetv2_100": "MobileNetV2",
     "mobilenetv3_small_100": "MobileNetV3-Small",
+    "mobilenetv4_conv_small.e2400_r224_in1k": "MobileNetV4-Small",
+    "efficientnet_b0": "EfficientNet-B0",
 }
 _EXAMPLES = 568  # Once a tenth is set aside to compare on, the 512 that calibrate by default.
 

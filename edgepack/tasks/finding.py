@@ -28,7 +28,7 @@ def find_task(model: Model, inputs: Tensor, output: Tensor, targets: Any) -> Tas
     if targets is not None and has_boxes(targets) != isinstance(task, Detection):
         found, wanted = ("boxes", "no detector") if has_boxes(targets) else ("no boxes", "a detector")
         raise EdgepackError(
-            f"the data's targets are {found}, and {model.name} is {wanted}; correct --task, or give other data"
+            f"the data's targets are {found}, and {model.name} is {wanted}; correct --task or the data"
         )
     return task
 
