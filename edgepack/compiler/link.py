@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from edgepack.compiler.program import Program
-from edgepack.compiler.table import model_table
 from edgepack.hardware.profile import Profile
 from edgepack.runtime import zig
 from edgepack.util.errors import EdgepackError
@@ -75,6 +74,8 @@ def warm_up(profile: Profile, library: bool = True) -> None:
 
 def write_model_source(program: Program, profile: Profile, folder: Path) -> None:
     """Write `model.c`, which defines `ep_the_model`, and the `weights.bin` that it includes."""
+    from edgepack.compiler.table import model_table  # It loads TVM, which a kept build does without.
+
     _check_limits(program, profile)
     with (folder / "weights.bin").open("wb") as file:
         for offset, array in program.weights:

@@ -77,10 +77,10 @@ class Trace:
                 self._stored[node.output] = own.reshape(shape)
 
     def wrong_choice(self) -> str | None:
-        wrong = next((each.node for each in self.choices.values() if not each.is_right()), None)
-        return (
-            wrong and f"{wrong.layer}: its choice of rows differs from PyTorch's by more than a tie; {REMEDY}"
-        )
+        for choice in self.choices.values():
+            if not choice.is_right():
+                return f"{choice.node.layer}: its choice of rows differs from PyTorch's; {REMEDY}"
+        return None
 
     def __call__(self, node: Node, x: Tensor) -> Tensor:
         """From the node's input: its signs as 1 and -1, or its levels. The first input given is checked."""
