@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from edgepack.methods import synthesis
-from edgepack.methods.calibration import Calls
+from edgepack.methods.calibration import Calls, live_values
 from edgepack.methods.exposure import fully_exposed
 from edgepack.methods.layers import Budget, Layer
 from edgepack.methods.options import CalibratedOptions
@@ -28,11 +28,15 @@ from edgepack.training.evaluation import predictions, score_of, task_of
 from edgepack.training.loop import Extension, fit
 from edgepack.training.recipe import Recipe
 from edgepack.training.samples import Samples
+from edgepack.util.dtype import FLOAT32
 from edgepack.util.errors import EdgepackError
+from edgepack.util.memory import budget, release_freed
 from edgepack.util.progress import note
 
 # Calibration holds one activation of all its images at once; this keeps that to 256 MB.
 _CALIBRATION_VALUES = 1 << 26
+_CALIBRATION_COPIES = 3.5
+"""Of the values that a pass holds: the original's, the new network's, and what fitting a layer takes."""
 _RANDOM_VALUES = 1 << 21
 
 
@@ -121,7 +125,13 @@ class Context:
     def calibration_images(self, count: int) -> Tensor:
         """One batch of up to `count`, fewer where the model's activations are large."""
         largest = max(prod(shape[1:]) for layer in self.layers for call in layer.calls for shape in call)
-        samples = self.calibration_samples.first(min(count, max(2, _CALIBRATION_VALUES // largest)))
+        graph = self.model.graph
+        pairs = zip(live_values(graph), graph.nodes, strict=True)
+        live = max(held + prod(graph.shapes[node.output]) for held, node in pairs)
+        each = FLOAT32.nbytes(live) / (*graph.shapes[graph.inputs[0]], 1)[0]
+        room = min(_CALIBRATION_VALUES // largest, int(budget() / _CALIBRATION_COPIES / each))
+        samples = self.calibration_samples.first(min(count, max(2, room)))
+        release_freed()
         return next(samples.batches(len(samples)))[0]
 
     def scorable(self, samples: Samples) -> Samples:

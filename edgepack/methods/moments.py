@@ -21,7 +21,9 @@ from torch.autograd.graph import saved_tensors_hooks
 from edgepack.methods.matrices import column_gradients, patches
 from edgepack.tasks.task import Task, tensors_of
 from edgepack.training.joined import inputs_of
+from edgepack.training.recomputing import footprint
 from edgepack.training.samples import Samples, batch_size_for
+from edgepack.util.memory import budget
 from edgepack.util.progress import track
 
 # Past this size a moment keeps only its diagonal: VGG-16's first dense layer would need 2.5 GB.
@@ -52,7 +54,9 @@ class Moment:
         wanted = ceil(max(_PER_FEATURE * size, _PRODUCTS / (groups * size**2)) / self._batches)
         if wanted < count:
             chosen = torch.randperm(count, generator=self._generator)[:wanted]
-            vectors = vectors.index_select(2, chosen) * (count / wanted) ** 0.5
+            # PyTorch selects along axis 1 several times as fast as along axis 2.
+            vectors = vectors.flatten(0, 1).index_select(1, chosen).view(groups, size, wanted)
+            vectors *= (count / wanted) ** 0.5
         self.count, self.seen = self.count + count, self.seen + vectors.shape[2]
         self._waiting.append(vectors.clone() if wanted >= count else vectors)
         if sum(each.shape[2] for each in self._waiting) >= _AT_ONCE:
@@ -124,15 +128,28 @@ class Moments:
         return Moments(self.inputs.keeping(inputs), self.gradients.keeping(outputs), self.images)
 
 
+def _backward_batch_size(module: nn.Module, samples: Samples) -> int:
+    """That for inference, unless a backward pass would then take over half of the budget of memory."""
+    if (size := batch_size_for(samples)) == 1:
+        return size
+    inputs = [
+        x.clone().requires_grad_(x.is_floating_point()) for x in inputs_of(samples.first(1).seeded()[0])
+    ]
+    each = footprint(module, lambda: module(*(x.clone() for x in inputs)), 1)
+    return max(min(size, int(budget() / 2 / each.whole)), 1)
+
+
 def projections(
     module: nn.Module, task: Task, samples: Samples, seed: int, title: str, leading: bool = False
 ) -> Iterator[tuple[Tensor, int]]:
     """A random projection of each batch's outputs, and the batch's size.
 
     Its gradient's second moment measures the error that matters to the task.
-    A loss would not do: on training images a good classifier's is nearly flat."""
-    generator, size = torch.Generator().manual_seed(seed), batch_size_for(samples)
-    for inputs, _ in track(samples.batches(size), title, samples.batch_count(size)):
+    A loss would not do: on training images a good classifier's is nearly flat.
+    The call itself runs the module once, so any hooks go on after it."""
+    generator, size = torch.Generator().manual_seed(seed), _backward_batch_size(module, samples)
+
+    def project(inputs: Tensor) -> tuple[Tensor, int]:
         # Autograd keeps copies, since a detector's head may write in place into a result that it needs.
         with torch.enable_grad(), saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x):
             outputs = tensors_of(module(*inputs_of(inputs)))
@@ -140,7 +157,9 @@ def projections(
                 task.projection(task.deciding(outputs) if leading else outputs, generator)
                 * len(inputs) ** 0.5
             )
-        yield found, len(inputs)
+        return found, len(inputs)
+
+    return (project(x) for x, _ in track(samples.batches(size), title, samples.batch_count(size)))
 
 
 def gradients_at(output: Tensor, take: Callable[[Tensor], None], leaves: list[Tensor]) -> Tensor:
@@ -156,7 +175,8 @@ def collect_moments(
     module: nn.Module, task: Task, wanted: Iterable[tuple[str, str]], samples: Samples, seed: int
 ) -> dict[tuple[str, str], Moments]:
     """The moments of each (layer, form), in one forward and backward pass."""
-    batches = samples.batch_count(batch_size_for(samples))
+    batches = samples.batch_count(_backward_batch_size(module, samples))
+    passes = projections(module, task, samples, seed, "Measuring activations")
     moments = {key: Moments(Moment(batches), Moment(batches), len(samples)) for key in wanted}
     probes: list[Tensor] = []
 
@@ -171,7 +191,7 @@ def collect_moments(
             hooks.enter_context(
                 module.get_submodule(name).register_forward_hook(partial(observe, form, sums))
             )
-        for each, _ in projections(module, task, samples, seed, "Measuring activations"):
+        for each, _ in passes:
             torch.autograd.grad(each, probes, allow_unused=True)
             probes.clear()
     return moments

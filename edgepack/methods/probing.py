@@ -39,9 +39,10 @@ def probed_errors(
     leaves: list[Tensor] = []
 
     def observe(name: str, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
-        x, y = args[0].detach().clone(), output.detach().clone()
+        held = [args[0].detach().clone(), output.detach().clone()]
 
         def take(gradient: Tensor) -> None:
+            y, x = held.pop(), held.pop()  # Else they would last until the next forward pass is over.
             for key, probe in probes.items():
                 if name in probe:
                     moved = (probe[name](x) - y) * gradient
@@ -51,10 +52,10 @@ def probed_errors(
 
         return gradients_at(output, take, leaves)
 
+    projected = projections(module, task, samples, seed, "Checking the estimates", leading=True)
     with ExitStack() as hooks:
         for name in {name for probe in probes.values() for name in probe}:
             hooks.enter_context(module.get_submodule(name).register_forward_hook(partial(observe, name)))
-        projected = projections(module, task, samples, seed, "Checking the estimates", leading=True)
         for each, count in projected:  # noqa: B007
             with torch.no_grad():
                 torch.autograd.grad(each, leaves, allow_unused=True)

@@ -31,6 +31,7 @@ from edgepack.training.recomputing import Recomputed, footprint
 from edgepack.training.samples import Batch, Samples
 from edgepack.training.splitting import Split
 from edgepack.util.errors import EdgepackError
+from edgepack.util.memory import release_freed
 from edgepack.util.progress import note, track
 
 
@@ -85,6 +86,7 @@ def fit(
             )
         samples = samples.unlabelled()
     where = devices.pick_device(device)
+    release_freed()
     with torch.random.fork_rng(devices=[where] if where.type == "cuda" else []):
         trainer = _Trainer(module, samples, recipe, task, teacher, loss, extension, from_scratch, where)
         origin = next(each for each in (origin, teacher, module) if each is not None)

@@ -21,6 +21,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_leaves
 
 from edgepack.util.errors import EdgepackError
+from edgepack.util.memory import release_freed
 
 _WORKING_COPIES = 2
 """Besides what it saved, a layer holds its output, or the gradients at its output and its input."""
@@ -123,6 +124,7 @@ class Recomputed:
             self._hold(saved, tensor, saved.number)
             return saved
 
+        release_freed()
         with saved_tensors_hooks(pack, self._unpack):
             return self._forward()
 
@@ -161,6 +163,7 @@ class Recomputed:
                 raise _Reached
 
         self._window.clear()
+        release_freed()
         with _State(self._module).restored_after(), suppress(_Reached):
             self._start.restore()
             with torch.enable_grad(), saved_tensors_hooks(pack, _never):

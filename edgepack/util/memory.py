@@ -1,5 +1,6 @@
 """How much memory a step of work may take, and what is said when there is none left."""
 
+import ctypes
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,12 @@ def budget(default: int = _DEFAULT_BYTES) -> int:
     except (ValueError, OverflowError):
         pass
     raise EdgepackError(f"{VARIABLE} is {text!r}; give a number of gigabytes, such as 1.5")
+
+
+def release_freed() -> None:
+    """Hand freed memory back. glibc keeps that of small tensors, and cannot use it for large ones."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def out_of_memory(cause: str) -> EdgepackError:

@@ -185,6 +185,7 @@ def observe(graph: Graph, task: Task, inputs: Calibration, seed: int, margin: fl
             outputs = run_graph(graph, *map(seen, graph.inputs, leaves), compute=watch)
             if index < backward:
                 torch.autograd.grad(task.projection(outputs, generator), leaves, allow_unused=True)
+            del outputs  # Its hooks hold every activation.
 
     # Elsewhere an infinity may be meant, as in a mask.
     finite = {name for node in graph.nodes if node.op == FACTOR for name in (*node.inputs, node.output)}
