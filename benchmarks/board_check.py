@@ -65,6 +65,8 @@ def _take_turns(contest: Contest, bench: BoardBench, page: BoardPage, rounds: in
 
     def peer(task: peers.Task) -> list[float]:
         report = bench.time_peer(task, choice.warmup, choice.runs)
+        if report.outside_xnnpack:
+            page.outside_xnnpack.add(contest.name)
         with failing_alone():
             contest.converted.check(task, report.outputs)
         return report.samples_ms

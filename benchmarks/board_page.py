@@ -37,6 +37,8 @@ class BoardPage:
     samples_ms: dict[Case, list[float]] = field(default_factory=lambda: defaultdict(list))
     estimated_ms: dict[Case, float] = field(default_factory=dict)
     failures: dict[Case, str] = field(default_factory=dict)
+    outside_xnnpack: set[str] = field(default_factory=set)
+    """The workloads of which LiteRT ran some or all with its own, slower kernels."""
 
     def markdown(self) -> str:
         peers = ", ".join(f"{name} {number}" for name, number in VERSIONS.items() if name != "pnnx")
@@ -50,6 +52,8 @@ class BoardPage:
             facts += self._state()
         else:
             facts.append("**This is an emulated machine. Its times say nothing of a board.**")
+        if self.outside_xnnpack:
+            facts.append(f"LiteRT ran without XNNPACK: {', '.join(sorted(self.outside_xnnpack))}.")
         for (workload, entrant, threads), cause in self.failures.items():
             facts.append(f"**Failed:** {entrant} on {workload}, threads {threads}: {' '.join(cause.split())}")
         heading = f"{TITLE}: {self.timing} against estimated times\n\n"

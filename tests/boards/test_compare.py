@@ -28,6 +28,7 @@ PAGE = BoardPage(
     samples_ms={OURS: [50, 50, 50], NCNN: [100, 100, 100], LITERT: [1]},
     estimated_ms={OURS: 40, NCNN: 110},
     failures={LITERT: "it was\nkilled"},
+    outside_xnnpack={"resnet56"},
 )
 
 
@@ -38,7 +39,8 @@ def test_the_page_sets_measured_times_against_estimated_ones():
     assert shares == ["| resnet18, fp32 | 0.50 | 0.50 |", "| resnet18, fp32 | 0.36 | 0.36 |"]
     assert "- **Suspect:** the cores ran at 600 of their 1800 MHz, under the governor ondemand." in lines
     assert [line for line in lines if "LiteRT" in line] == [
-        "- **Failed:** LiteRT fp32 on resnet18, threads 4: it was killed"
+        "- LiteRT ran without XNNPACK: resnet56.",
+        "- **Failed:** LiteRT fp32 on resnet18, threads 4: it was killed",
     ]
 
 
