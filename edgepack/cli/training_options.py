@@ -54,9 +54,9 @@ class RecipeGroup:
     weight_decay: Annotated[
         float | None, training_option("By default one that suits the optimiser.", "F")
     ] = None
-    augment: Annotated[
-        Augmentation, training_option("Use crop for digits and text, which do not mirror.")
-    ] = Recipe.augment
+    augment: Annotated[Augmentation, training_option("auto mirrors pictures unless that swaps classes.")] = (
+        Recipe.augment
+    )
     distill: Annotated[float, training_option("The teacher's share of the loss, from 0 to 1.", "F")] = (
         Recipe.distill
     )

@@ -7,6 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from edgepack.graph.forms import form_of, kind_of
 from edgepack.graph.graph import Graph, Node, Shape
@@ -71,7 +72,7 @@ def taken(graph: Graph, output: str, part: Part, renormalise: bool = False) -> G
             key = tensors[role]
             if sum(key in each.tensors.values() for each in graph.nodes) > 1:
                 tensors[role] = keys.new(key)
-            result.tensors[tensors[role]] = graph.tensors[key][(*[slice(None)] * axis, list(indices))]
+            result.tensors[tensors[role]] = graph.tensors[key].index_select(axis, torch.tensor(indices))
         nodes.append(replace(node, inputs=inputs, output=renamed.get(name, name), tensors=tensors))
         result.shapes[nodes[-1].output] = own.shape_in(graph.shapes[name]) if own else graph.shapes[name]
     ends = {name: read(name, part if name == output else None, "output") for name in graph.outputs}
@@ -91,9 +92,10 @@ def _held_parts(
     graph: Graph, output: str, part: Part, renormalise: bool
 ) -> tuple[dict[str, Part], dict[str, _Narrowing]]:
     """The part of each value that is still computed, if not all is, and how each live node is narrowed."""
-    wanted: dict[str, list[Part | None]] = {name: [None] for name in graph.outputs} | {output: [part]}
+    wanted: dict[str, list[Part | None]] = {name: [None] for name in graph.outputs}
+    wanted[output] = [part]
     whole_slices: dict[str, list[Node]] = {}
-    held, narrowings = {}, {}
+    held, narrowings = dict[str, Part](), dict[str, _Narrowing]()
     for node in reversed(graph.nodes):
         name, narrowing = node.output, None
         if name not in wanted:

@@ -8,7 +8,7 @@ state, and a resumed run gives the same weights as an unbroken one.
 import copy
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -16,23 +16,28 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map_only
 
+from edgepack.graph.graph import channels_first
 from edgepack.nn import BinaryConv2d
 from edgepack.tasks.task import Loss, Task, tensors_of
 from edgepack.training import devices
-from edgepack.training.checkpoint import read_checkpoint, weights_digest, write_checkpoint
+from edgepack.training.augment import mirroring_swaps_classes
+from edgepack.training.checkpoint import read_checkpoint, saved_run, weights_digest, write_checkpoint
 from edgepack.training.joined import inputs_of
 from edgepack.training.muon import Muon
 from edgepack.training.recipe import Recipe
 from edgepack.training.recomputing import Recomputed, footprint
-from edgepack.training.samples import Batch, Samples
+from edgepack.training.samples import Batch, Samples, batch_size_for, is_class_index
 from edgepack.training.splitting import Split
 from edgepack.util.errors import EdgepackError
 from edgepack.util.memory import release_freed
 from edgepack.util.progress import note, track
+
+_MIRROR_EXAMPLES, _MIRROR_SIDE = 512, 16
 
 
 class Extension(nn.Module):
@@ -87,6 +92,11 @@ def fit(
         samples = samples.unlabelled()
     where = devices.pick_device(device)
     release_freed()
+    if recipe.augment == "auto":
+        begun = saved_run(checkpoint) if checkpoint and devices.process_rank() == 0 else None
+        # Releases before `auto` mirrored by default.
+        mirrors = (begun or {}).get("augment") == "crop-flip" or _may_mirror(samples)
+        recipe = replace(recipe, augment="crop-flip" if devices.from_first_process(mirrors) else "crop")
     with torch.random.fork_rng(devices=[where] if where.type == "cuda" else []):
         trainer = _Trainer(module, samples, recipe, task, teacher, loss, extension, from_scratch, where)
         origin = next(each for each in (origin, teacher, module) if each is not None)
@@ -107,6 +117,19 @@ def fit(
     devices.average_over_processes(b for b in trainer.trained.buffers() if b.is_floating_point())
     trainer.trained.zero_grad()
     devices.make_contiguous(trainer.trained.cpu().eval())
+
+
+def _may_mirror(samples: Samples) -> bool:
+    if not samples.reader.augmentable:
+        return True
+    inputs, targets = samples.example()
+    if inputs.ndim != 4 or not is_class_index(targets):
+        return True
+    shape, some = tuple(inputs.shape), samples.shuffled(0).first(_MIRROR_EXAMPLES)
+    axis = 1 if channels_first(shape) == shape else 3
+    batches = some.batches(batch_size_for(some))
+    small = [(F.adaptive_avg_pool2d(x.movedim(axis, 1), _MIRROR_SIDE), y) for x, y in batches]
+    return not mirroring_swaps_classes(*map(torch.cat, zip(*small, strict=True)))
 
 
 def learning_rate_factor(step: int, total_steps: int) -> float:

@@ -48,7 +48,7 @@ def _few_labels(data: Data, probed: Tensor, outputs: int) -> list[int]:
 
 
 def _names(model: Model | Data) -> tuple[str, ...] | None:
-    return model.preprocessing and model.preprocessing.classes
+    return model.preprocessing.classes if model.preprocessing else None
 
 
 def few_of_its_classes(model: Model, data: Data) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 from edgepack.util.errors import EdgepackError
 
 Optimizer = Literal["muon", "sgd", "adam"]
-Augmentation = Literal["crop-flip", "crop", "none"]
+Augmentation = Literal["auto", "crop-flip", "crop", "none"]
 Precision = Literal["auto", "float32", "bfloat16"]
 
 # Peak learning rates: from random weights, and from trained ones.
@@ -30,7 +30,8 @@ class Recipe:
     lr: float | None = None
     """The peak learning rate. None picks one for the optimiser, higher for random weights."""
     weight_decay: float | None = None
-    augment: Augmentation = "crop-flip"
+    augment: Augmentation = "auto"
+    """`auto` shifts pictures, and mirrors them unless that swaps classes."""
     distill: float = 0.5
     """The teacher's share of the loss, when there is a teacher."""
     temperature: float = 2.0

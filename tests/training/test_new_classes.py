@@ -76,13 +76,15 @@ def test_the_command_gives_other_classes_a_head_and_a_program_that_names_them(tm
 
 
 def test_fine_tuning_is_kept_only_where_it_gains(tmp_path):
-    data, settings = diagonals(tmp_path), {"augment": "crop", "trust_data": True}
+    data, settings = diagonals(tmp_path), {"trust_data": True}
     frozen = edgepack.train(named(), data, epochs=0, **settings)
     tuned = edgepack.train(named(), data, epochs=8, lr=0.03, **settings)
     scores = [edgepack.evaluate(module, data, trust_data=True).top1 for module in (frozen, tuned)]
     assert scores[0] < 0.75 and scores[1] > 0.9
     # Mirror images swap these classes, so that training on them teaches nothing.
-    assert toys.same_weights(edgepack.train(named(), data, epochs=2, trust_data=True), frozen)
+    assert toys.same_weights(
+        edgepack.train(named(), data, epochs=2, augment="crop-flip", trust_data=True), frozen
+    )
 
 
 def test_the_test_part_has_no_say(tmp_path):

@@ -207,3 +207,15 @@ def test_the_compiled_program_scores_as_pytorch_does(board, npz, tmp_path, monke
     expected, compiled = (edgepack.evaluate(module, npz, limit=100, board=name) for name in (None, board))
     assert (compiled.examples, compiled.top1) == (100, expected.top1)
     assert compiled.loss == pytest.approx(expected.loss, rel=1e-4)
+
+
+def test_pictures_are_mirrored_unless_that_swaps_classes(tmp_path):
+    random, labels = np.random.default_rng(0), np.arange(400) % 2
+    ramps = np.where(labels, 1, -1)[:, None, None, None] * np.linspace(-50, 50, 8)[:, None]
+    pixels = (128 + ramps + random.normal(0, 15, (400, 8, 8, 3))).astype(np.uint8)
+    np.savez(tmp_path / "sideways.npz", x=pixels, y=labels)
+    np.savez(tmp_path / "upright.npz", x=pixels.swapaxes(1, 2), y=labels)
+    sideways = train(tmp_path / "sideways.npz", epochs=3, from_scratch=True)
+    assert edgepack.evaluate(sideways, tmp_path / "sideways.npz").top1 > 0.95
+    upright = (train(tmp_path / "upright.npz", **given) for given in ({}, {"augment": "crop-flip"}))
+    assert toys.same_weights(*upright)
