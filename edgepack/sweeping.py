@@ -241,16 +241,21 @@ class _Sweeper:
         self._failed: dict[str, EdgepackError] = {}
 
     def _claim(self, now: _Settings) -> None:
-        path = self.store.folder / _SETTINGS
-        if not path.exists() or self.store.is_damaged(_SETTINGS):
-            with self.store.making("settings") as scratch:
+        store, path = self.store, self.store.folder / _SETTINGS
+        is_current = store.has(code_digest(), _SETTINGS)
+        if path.exists() and not store.is_damaged(_SETTINGS):
+            old = load_json(_Settings, path, "a sweep's settings")
+            if not is_current and old.model.rpartition(" ")[0] == self.original.name:
+                old.model = now.model  # Another release digests the same model differently.
+            for name, value in old:
+                if value != getattr(now, name):
+                    raise EdgepackError(
+                        f"{store.folder} holds a sweep of other {name} ({value}, not {getattr(now, name)}); "
+                        "choose another --out, or delete it"
+                    )
+        if not is_current:
+            with store.making(code_digest()) as scratch:
                 write_atomic(scratch / _SETTINGS, now.model_dump_json(indent=1) + "\n")
-        for name, value in load_json(_Settings, path, "a sweep's settings"):
-            if value != getattr(now, name):
-                raise EdgepackError(
-                    f"{self.store.folder} holds a sweep of other {name} ({value}, not {getattr(now, name)}); "
-                    "choose another --out, or delete it"
-                )
 
     def run(self, point: Point | None, runner: Runner, threads: int | None) -> RunRecord:
         """Of the original, if there is no point."""
