@@ -57,10 +57,17 @@ class Point(Cost):
         return self.layer_error == 0 and self.base == self.number
 
     @property
+    def is_lowered(self) -> bool:
+        """Whether it is plain int8 but for having less in float32."""
+        is_changed = self.rung or self.unpacked_bytes or self.epochs
+        return self.number != self.base and self.layer_error is not None and not is_changed
+
+    @property
     def stages(self) -> list[str]:
         factorised = self.forms.keys() - {"prune", "float32", "binary"}
         done = {"pruned": "prune" in self.forms, "factorised": factorised, "binary": "binary" in self.forms}
         precision = "float32" if self.layer_error == 0 else "more precise int8" if self.base else "int8"
+        precision = "less precise int8" if self.is_lowered else precision
         done |= {"trained": self.epochs, precision: True, "packed": self.unpacked_bytes}
         return [stage for stage, is_done in done.items() if is_done]
 

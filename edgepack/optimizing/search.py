@@ -38,6 +38,8 @@ from edgepack.util.store import Store
 _SPARE_TRIES, _TRAININGS, _PACKINGS = 3, 3, 4
 _RAISES, _RAISED_ERROR = 3, 0.3
 """So many precisions may follow plain int8, each with this share of the error of the one before."""
+_LOWERINGS, _LOWERED_ERROR = 2, 4.0
+"""So many lower precisions may be tried, each with at most this many times the error of the one before."""
 _FLOAT_TIME = 0.02
 """What a small layer in float32 adds to the network's time, with the conversions round it."""
 
@@ -78,6 +80,7 @@ class Search:
             self._plain()
         if (search := f"{self.goals} --points {count}") not in self.frontier.searched:
             self._base = self._precise_enough()
+            self._lower()
             if not any(point.rung == 0 for point in self._points()):
                 self._plain_packed()
             for rung, epochs, left in self._wanted(count):
@@ -94,9 +97,10 @@ class Search:
         precision, model = self._precisions().default()
         self._add_uncompressed(model, precision)
 
-    def _add_uncompressed(self, model: Model, precision: Precision | None) -> None:
+    def _add_uncompressed(self, model: Model, precision: Precision | None, base: int | None = None) -> None:
+        """Without a `base`, the point is one itself."""
         facts = _facts_of(precision) | {
-            "base": self._next_number(),
+            "base": self._next_number() if base is None else base,
             "pruned_macs": self.frontier.original.macs,
         }
         self._add(model, self._floats(precision), **facts)
@@ -106,13 +110,8 @@ class Search:
         goals, base = self.goals, self.frontier.points[0]
         for raises in range(_RAISES + 1):
             is_worth_it = base.ms < self.frontier.original.ms
-            if (
-                goals.max_drop is None
-                or not goals.fits(base)
-                or (base.drop.high <= goals.max_drop and is_worth_it)
-            ):
-                break
-            if base.is_original:
+            is_kept = goals.max_drop is None or (base.drop.high <= goals.max_drop and is_worth_it)
+            if is_kept or base.is_original or not goals.fits(base):
                 break
             made = [p for p in self.frontier.points if p.base == p.number > base.number]
             if not made:
@@ -136,6 +135,28 @@ class Search:
             note(f"Point {self._next_number()}: the original")
             self._add_uncompressed(self.context.model, None)
 
+    def _lower(self) -> None:
+        """Put more of plain int8's layers and activations in int8, while the steering examples leave room."""
+        limit, last = self.goals.max_drop, self.frontier.points[0]
+        if limit is None or self._base or not self.goals.fits(last):
+            return
+        for _ in range(_LOWERINGS):
+            if made := [p for p in self.frontier.points[last.number + 1 :] if p.is_lowered]:
+                last = made[0]
+                continue
+            if not last.layer_error or max(last.steering.high, 0) >= 0.9 * limit:
+                return
+            # A loss grows about as the root of the squared error.
+            factor = min((limit / max(last.steering.high, 1e-9)) ** 2, _LOWERED_ERROR)
+            if not (precision := self._precisions().lowered(self._precisions().at(last.layer_error), factor)):
+                return
+            self._add_lowered(precision)
+            last = self.frontier.points[-1]
+
+    def _add_lowered(self, precision: Precision) -> None:
+        note(f"Point {self._next_number()}: int8 with less in float32")
+        self._add_uncompressed(self._precisions().model(precision), precision, base=0)
+
     def _plain_packed(self) -> None:
         note("Plain int8, packed")
         plain = self.frontier.points[0]
@@ -158,6 +179,8 @@ class Search:
             again._plain()
         elif point.base == point.number:
             again._at_precision(self._precisions().at(point.layer_error) if point.layer_error else None)
+        elif point.is_lowered:
+            again._add_lowered(self._precisions().at(point.layer_error or inf))
         elif "binary" in point.forms:
             again._binary()
         elif point.rung == 0:
@@ -179,6 +202,7 @@ class Search:
         own = (
             p for p in self.frontier.points if p.base == self._base and (p.rung == 0 or p.ladder == self._by)
         )
+        own = (p for p in own if not p.is_lowered)
         fitting = (p for p in own if self.goals.fits(p) and (self.goals.size or not p.unpacked_bytes))
         return [point for point in fitting if bool(point.epochs) == trained and "binary" not in point.forms]
 

@@ -14,7 +14,7 @@ from edgepack.tasks.task import IGNORED, Pair, Task, misfit, tensors_of
 from edgepack.util.errors import EdgepackError
 
 _LEADING = 10
-_SURE = 0.8
+_SURE, _CLOSE_CALL = 0.8, 0.5
 _CLASSIFIER_ERROR = 0.05
 
 
@@ -123,6 +123,17 @@ class Classification(Task):
         leading = theirs.topk(min(_LEADING, theirs.shape[1]), 1).indices
         ours, theirs = (_centred(side.gather(1, leading)) for side in (ours, theirs))
         return float((ours - theirs).square().sum() / theirs.square().sum().clamp(min=1e-30))
+
+    def small_loss(self, answers: Sequence[Tensor], originals: Sequence[Tensor]) -> float:
+        """Every close call counts by how far it moved, and not only those few that changed sides.
+
+        Where margins have a density f near 0, noise of variance v costs f v / 4. At a temperature t, the mean
+        divergence of the two models' chances is f v / 2t.
+        """
+        ours, theirs = (as_logits(torch.stack(list(side)).double()) for side in (answers, originals))
+        factor = sharpness(theirs)
+        divergence = softened_divergence(ours * factor, theirs * factor, _CLOSE_CALL)
+        return float((divergence / _CLOSE_CALL / 2).clamp(max=1).mean())
 
     def _parts_of(self, ours: Tensor, theirs: Tensor) -> list[Pair]:
         """Class scores lose the mean that they share."""

@@ -85,6 +85,10 @@ class Task:
         """How far the answers moved, for a task whose estimated loss is too noisy to rank models by."""
         return None
 
+    def small_loss(self, answers: Sequence[Any], originals: Sequence[Any]) -> float | None:
+        """A steadier estimate of the score that a little noise costs, for a task whose own counts answers."""
+        return None
+
     def parts(self, outputs: Sequence[Tensor], like: Sequence[Tensor]) -> list[Pair]:
         """Each kind of value in the outputs, paired with the same of `like`, the original's outputs.
 

@@ -169,6 +169,12 @@ class Comparison:
         own = self.evaluator.task.distance(self.answers, self.evaluator.originals)
         return max(self.evaluator.baseline.estimate.value - self.estimate.value, 0) if own is None else own
 
+    @property
+    def small_loss(self) -> float:
+        """The points that it loses if its errors are no more than noise, without an interval."""
+        own = self.evaluator.task.small_loss(self.answers, self.evaluator.originals)
+        return self.drop().value if own is None else self.score.points * own
+
     def drop(self, as_if: int | None = None) -> Drop:
         """What the model loses, with the interval that `as_if` examples would give."""
         return self.score.drop_from(self.evaluator.baseline.score, as_if)

@@ -101,6 +101,15 @@ class Precisions:
             found = self.at(limit)
         return found
 
+    def lowered(self, precision: Precision, factor: float) -> Precision | None:
+        """The one with the most in int8 that leaves at most this many times the error, if that is another."""
+        found = precision
+        while found.spared or found.draft.choice.float_activations:
+            if (lower := self.at(found.limit * _STEP)).error > factor * precision.error:
+                break
+            found = lower
+        return None if found.draft.choice == precision.draft.choice else found
+
     def model(self, precision: Precision) -> Model:
         model = self.context.model
         if not precision.draft.choice.integer:
@@ -119,7 +128,7 @@ class Precisions:
             model = self.model(precision)
             if not (evaluator and precision.draft.choice.integer):
                 return precision, model
-            lost = from_first_process(evaluator(model.module, "Checking its answers").drop().value)
+            lost = from_first_process(evaluator(model.module, "Checking its answers").small_loss)
             measure = MEASURES[evaluator.task.measure]
             if lost <= (allowed := _TOLERATED * measure.default_drop):
                 return precision, model
