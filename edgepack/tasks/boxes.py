@@ -80,6 +80,7 @@ class Candidates:
 class Detection(Task):
     measure = "map"
     layer_error = 0.02
+    peak_weight = 100.0  # The peaks are the objects, which fill about a hundredth of the cells.
     has_loss = False
 
     head: Head

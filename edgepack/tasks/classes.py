@@ -128,12 +128,13 @@ class Classification(Task):
         """Every close call counts by how far it moved, and not only those few that changed sides.
 
         Where margins have a density f near 0, noise of variance v costs f v / 4. At a temperature t, the mean
-        divergence of the two models' chances is f v / 2t.
+        divergence of the two models' chances is f v / 2t. Real margins grow denser away from 0, which on
+        ImageNet adds half as much again.
         """
         ours, theirs = (as_logits(torch.stack(list(side)).double()) for side in (answers, originals))
         factor = sharpness(theirs)
         divergence = softened_divergence(ours * factor, theirs * factor, _CLOSE_CALL)
-        return float((divergence / _CLOSE_CALL / 2).clamp(max=1).mean())
+        return float((divergence / _CLOSE_CALL / 3).clamp(max=1).mean())
 
     def _parts_of(self, ours: Tensor, theirs: Tensor) -> list[Pair]:
         """Class scores lose the mean that they share."""

@@ -33,7 +33,9 @@ class OwnMetric(Task):
     """Makes a batch of some examples' targets."""
 
     def __post_init__(self) -> None:
-        vars(self).update(layer_error=self.task.layer_error, has_loss=self.task.has_loss)
+        vars(self).update(
+            {name: getattr(self.task, name) for name in ("layer_error", "peak_weight", "has_loss")}
+        )
 
     def _arranged(self, answers: Sequence[Any]) -> Any:
         outputs = map(torch.stack, zip(*answers, strict=True))

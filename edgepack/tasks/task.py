@@ -41,6 +41,8 @@ class Task:
     measure: ClassVar[MeasureName] = "closeness"
     layer_error: ClassVar[float] = 0.01
     """The relative error of the `parts` that one layer may leave in int8."""
+    peak_weight: ClassVar[float] = 1.0
+    """How many times as much an error counts where an activation peaks as it does on average."""
     has_loss: ClassVar[bool] = True
     """Whether training can use the task's labels. Otherwise it only distils."""
 

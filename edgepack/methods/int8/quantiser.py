@@ -106,7 +106,7 @@ class Quantiser:
         plain: bool = False,
         margin: float = 1.0,
     ) -> None:
-        self.graph, self.plain = fold_into_layers(_without_idle_nodes(graph)), plain
+        self.task, self.graph, self.plain = task, fold_into_layers(_without_idle_nodes(graph)), plain
         self.inputs = Calibration.of(self.graph, inputs)
         self.statistics = observe(self.inputs.prepared(self.graph), task, self.inputs, seed, margin)
 
@@ -123,7 +123,10 @@ class Quantiser:
         rounded = [*readers, *(middle_of(node) for node in layers if middle_of(node) in flat.shapes)]
         if not self.plain:
             flat, statistics = equalised(flat, statistics, rounded)
-        found = {name: best_grid(flat, name, statistics.spreads[name], self.plain) for name in rounded}
+        found = {
+            name: best_grid(flat, name, statistics.spreads[name], self.plain, self.task.peak_weight)
+            for name in rounded
+        }
         grids = {name: grid for name, (grid, _) in found.items()}
         value_errors = {name: error for name, (_, error) in found.items()}
 

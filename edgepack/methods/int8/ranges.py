@@ -57,12 +57,14 @@ def _ends(spread: Spread, peaks: Tensor, limit: float, plain: bool) -> tuple[Ten
     return ends, errors / spread.examples
 
 
-def best_grid(graph: Graph, name: str, spread: Spread, plain: bool = False) -> tuple[Grid, float]:
-    """With the error that it leaves. `plain` takes the extremes that were seen."""
+def best_grid(
+    graph: Graph, name: str, spread: Spread, plain: bool = False, peak_weight: float = 1.0
+) -> tuple[Grid, float]:
+    """The grid and the error that it leaves. `plain` takes the extremes that were seen."""
     (low, high), (first, last) = bounds_of(graph, name), _live_range(graph, name, spread)
     lows, below = _ends(spread, spread.lows, -max(low, first), plain)
     highs, above = _ends(spread, spread.highs, min(high, last), plain)
     rounding = ((lows[:, None] + highs) / SPAN) ** 2 / 12 * spread.exposure.sum()
-    errors = (rounding + _CLIPPING * (below[:, None] + above)).nan_to_num(inf)
+    errors = (rounding + _CLIPPING * peak_weight * (below[:, None] + above)).nan_to_num(inf)
     i, j = divmod(int(errors.argmin()), len(highs))
     return Grid.covering(-float(lows[i]), float(highs[j])), float(errors[i, j])
