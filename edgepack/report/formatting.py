@@ -98,6 +98,9 @@ def facts(record: RunRecord) -> dict[str, str]:
         and f"median of {len(record.samples_ms)}; 10th to 90th percentile {number(record.spread_ms[0])} to "
         f"{number(record.spread_ms[1])} ms",
         "Cold start": record.cold_ms and f"{number(record.cold_ms)} ms, not among the samples",
+        "Clock": record.clock_mhz and f"{record.clock_mhz:.0f} MHz during the samples",
+        "With a camera": record.paced
+        and f"{number(record.paced.latency_ms)} ms at {record.paced.fps} frames a second",
         "FLOPs alone": f"{number(record.flop_predicted_ms)} ms: {count(record.macs)} MACs at the peak of "
         f"{number(record.peak_gmacs)} GMAC/s",
         "Precision": precisions(record),
