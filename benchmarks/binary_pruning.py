@@ -17,9 +17,9 @@ from benchmarks.binary_network import trained
 from benchmarks.tables import markdown
 from edgepack.methods.api import compress_with_plan
 from edgepack.methods.binary.options import BinaryOptions
-from edgepack.methods.binary.runs import Runs
-from edgepack.methods.context import Context
-from edgepack.methods.layers import survey
+from edgepack.methods.binary.retraining import Runs
+from edgepack.methods.core.context import Context
+from edgepack.methods.layers import list_layers
 from edgepack.models.sources import open_model
 from edgepack.training.checkpoint import numbered
 from edgepack.training.data import open_data
@@ -69,7 +69,7 @@ class Experiment:
         if row == "unpruned":
             original = open_model(self.original)
             data, recipe = open_data(args.data, original), Recipe(seed=self.seed, batch_size=256)
-            context = Context(original, survey(original), [], None, data, recipe)
+            context = Context(original, list_layers(original), [], None, data, recipe)
             assert data.test
             settled = Runs(context, BinaryOptions()).settle(result.model, args.more)
             return context.score(settled.module, data.test).value

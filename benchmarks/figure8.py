@@ -25,13 +25,13 @@ from edgepack.deployment.trial import Trial
 from edgepack.formats.bundle import Bundle
 from edgepack.formats.record import RunRecord, read_records, records_json
 from edgepack.hardware.catalogue import load_profile
-from edgepack.methods.context import Context
-from edgepack.methods.driver import Driver
-from edgepack.methods.layers import Budget, Choices, macs, survey
-from edgepack.methods.lowrank.method import LowRank
-from edgepack.methods.lowrank.options import LowRankOptions
-from edgepack.methods.lowrank.pairs import make_pair
-from edgepack.methods.matrices import as_matrix
+from edgepack.methods.core.context import Context
+from edgepack.methods.factorise.lowrank.method import LowRank
+from edgepack.methods.factorise.lowrank.options import LowRankOptions
+from edgepack.methods.factorise.lowrank.pairs import make_pair
+from edgepack.methods.fitting.matrices import as_matrix
+from edgepack.methods.layers import Budget, Choices, list_layers, macs
+from edgepack.methods.search.driver import Driver
 from edgepack.models.inputs import read_inputs
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model
@@ -64,7 +64,7 @@ class Drawn(LowRank):
 
 def uniformly_factorised(model: Model, flops: float) -> Model:
     budgets = [Budget("flops", macs, flops)]
-    context = Context(model, survey(model), budgets, None, None, Recipe(epochs=0))
+    context = Context(model, list_layers(model), budgets, None, None, Recipe(epochs=0))
     module = (
         Driver(Drawn(context, LowRankOptions(plain=True, search="uniform")), budgets).within(budgets).module
     )

@@ -22,12 +22,12 @@ from edgepack.deployment.trial import Trial
 from edgepack.graph.counts import total_macs
 from edgepack.measure import interleaved
 from edgepack.measure.latency import LatencyModel
-from edgepack.methods.context import Context
-from edgepack.methods.driver import Driver
-from edgepack.methods.layers import Budget, macs, survey
-from edgepack.methods.lowrank.method import LowRank
-from edgepack.methods.lowrank.options import LowRankOptions
-from edgepack.methods.variants import with_choices
+from edgepack.methods.core.context import Context
+from edgepack.methods.factorise.lowrank.method import LowRank
+from edgepack.methods.factorise.lowrank.options import LowRankOptions
+from edgepack.methods.layers import Budget, list_layers, macs
+from edgepack.methods.search.driver import Driver
+from edgepack.methods.search.variants import with_choices
 from edgepack.models.inputs import read_inputs
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model
@@ -40,7 +40,7 @@ from edgepack.util.progress import note
 def flop_rival(original: Model, data: str, latency: LatencyModel, ms: float) -> tuple[Model, float | None]:
     """With its top-1."""
     source = open_data(data, original)
-    context = Context(original, survey(original), [], None, source, Recipe(epochs=0))
+    context = Context(original, list_layers(original), [], None, source, Recipe(epochs=0))
     driver = Driver(LowRank(context, LowRankOptions()), [Budget("flops", macs, 1.0)])
 
     def too_slow(flops: float) -> bool:

@@ -12,11 +12,11 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from edgepack.methods.context import Context
-from edgepack.methods.driver import Driver
-from edgepack.methods.layers import Budget, macs, survey
-from edgepack.methods.lowrank.method import LowRank
-from edgepack.methods.lowrank.options import LowRankOptions
+from edgepack.methods.core.context import Context
+from edgepack.methods.factorise.lowrank.method import LowRank
+from edgepack.methods.factorise.lowrank.options import LowRankOptions
+from edgepack.methods.layers import Budget, list_layers, macs
+from edgepack.methods.search.driver import Driver
 from edgepack.models.sources import open_model
 from edgepack.training.data import open_data
 from edgepack.training.recipe import Recipe
@@ -45,7 +45,7 @@ def main() -> None:
 
     model = open_model(args.model, weights=args.weights)
     data = open_data(args.data, model)
-    context = Context(model, survey(model), [], None, data, Recipe(epochs=0))
+    context = Context(model, list_layers(model), [], None, data, Recipe(epochs=0))
     results = json.loads(args.results.read_text()) if args.results.exists() else {}
     cells = results.setdefault(f"{args.model} {args.weights} {args.data} {args.candidates}", {})
 

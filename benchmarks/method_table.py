@@ -10,7 +10,7 @@ from benchmarks.optimize_study import top1
 from benchmarks.tables import markdown
 from edgepack.boards.select import find_target
 from edgepack.models.sources import open_model
-from edgepack.optimizing.bench import Bench
+from edgepack.optimizing.timer import CandidateTimer
 from edgepack.training.data import read_data
 from edgepack.util.formatting import count, number
 
@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("--boards", nargs="+", default=["pi4", "odroid"])
     args = parser.parse_args()
 
-    benches, rows = [Bench(find_target(board, emulate=True), None) for board in args.boards], []
+    benches, rows = [CandidateTimer(find_target(board, emulate=True), None) for board in args.boards], []
     for path in args.models:
         model, costs = open_model(path), []
         for bench in benches:

@@ -17,7 +17,7 @@ from benchmarks.tables import markdown
 from edgepack.boards.select import find_target
 from edgepack.models.sources import open_model
 from edgepack.optimizing import optimize_with_frontier
-from edgepack.optimizing.bench import Bench
+from edgepack.optimizing.timer import CandidateTimer
 from edgepack.training.data import read_data
 from edgepack.util.formatting import number
 
@@ -36,7 +36,10 @@ def top1(model: object, data: object) -> float:
 def methods(args: argparse.Namespace) -> None:
     """Each method at one budget and then int8; and `optimize`, asked for the time that this took."""
     original, rows = open_model("resnet56", weights=args.checkpoint), []
-    bench, examples = Bench(find_target(args.board, emulate=True), None), read_data(args.data, original).train
+    bench, examples = (
+        CandidateTimer(find_target(args.board, emulate=True), None),
+        read_data(args.data, original).train,
+    )
     for name, settings in SINGLE.items():
         if not (path := args.out / f"{name}.epk").exists():
             common = {"data": args.data}

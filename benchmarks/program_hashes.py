@@ -16,12 +16,14 @@ from torch import nn
 import edgepack
 from benchmarks.workloads import WORKLOADS
 
-STORED = Path(__file__).parents[1] / "tests/released/version1"
+STORED = Path(__file__).parents[1] / "tests/released"
 
 
 def models() -> Iterator[tuple[str, object, tuple[int, ...] | None]]:
     for name in ("dense", "lowrank", "split", "basis", "binary", "dct"):
-        yield name, STORED / f"{name}.epk", None
+        yield name, STORED / f"version1/{name}.epk", None
+    for name in ("int8", "lowrank-int8", "int8-dct", "fp16", "ssd"):
+        yield name, STORED / f"version2/{name}.epk", None
     for name in ("resnet20", "binary_nin", "edsr_small"):
         yield name, name, None
     for name in ("resnet56-lowrank", "basis-layer"):

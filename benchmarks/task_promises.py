@@ -30,7 +30,7 @@ from edgepack.formats.frontier import Frontier
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model
 from edgepack.optimizing import optimize_with_frontier
-from edgepack.optimizing.bench import Bench
+from edgepack.optimizing.timer import CandidateTimer
 from edgepack.training.api import private_copy
 from edgepack.training.data import read_data
 from edgepack.training.evaluation import Evaluator, task_of
@@ -105,7 +105,7 @@ def trained(name: str, width: int, side: int, count: int, epochs: int) -> tuple[
 def true_drops(original: Model, labelled: Any, frontier: Frontier, folder: Path) -> list[Drop]:
     """What each point's program loses on the labels."""
     data = read_data(labelled, original)
-    samples, bench = data.whole or data.test, Bench(find_target("host"), None)
+    samples, bench = data.whole or data.test, CandidateTimer(find_target("host"), None)
     assert samples
     evaluator = Evaluator(task_of(original, samples), original.module, samples, "cpu")
     print(f"The original scores {evaluator.baseline.score.as_scores()} on {len(evaluator.samples)} examples.")

@@ -26,8 +26,8 @@ from edgepack.formats.preprocessing import PreprocessingSource
 from edgepack.formats.record import RunRecord, SomeRunsFailed, read_records, records_json
 from edgepack.hardware.core import Core
 from edgepack.hardware.profile import Profile
+from edgepack.methods.core.options import flag
 from edgepack.methods.layers import Budget, macs
-from edgepack.methods.options import flag
 from edgepack.methods.registry import BUDGETS, either, find_method, swept_goals
 from edgepack.models.inputs import read_inputs
 from edgepack.models.model import Model, model_digest

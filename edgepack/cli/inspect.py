@@ -21,7 +21,7 @@ def inspect(
     """List a model's layers with their shapes, ranks, MACs, parameters and bytes."""
     from edgepack.graph.counts import layer_counts
     from edgepack.graph.forms import form_of
-    from edgepack.graph.integer_form import layer_precisions
+    from edgepack.graph.integer.form import layer_precisions
 
     opened = model.open()
     graph = opened.graph

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Optional
 
 from typer import Option
 
-from edgepack.methods.options import flag, types_of
+from edgepack.methods.core.options import flag, types_of
 from edgepack.methods.registry import METHODS, either, settings, swept_goals
 
 PlainOption = Annotated[bool, Option("--plain", help=settings()["plain"].metadata["help"])]

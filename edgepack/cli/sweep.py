@@ -9,7 +9,7 @@ from edgepack.cli import options as o
 from edgepack.cli import training_options as shared
 from edgepack.cli.method_options import PlainOption, SweptGroup, list_option, parsed
 from edgepack.cli.runs import show_runs
-from edgepack.methods.options import flag, types_of
+from edgepack.methods.core.options import flag, types_of
 from edgepack.methods.registry import settings
 from edgepack.util.errors import EdgepackError
 

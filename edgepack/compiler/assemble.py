@@ -9,7 +9,7 @@ from edgepack.compiler.program import Arg, Call, Port, Program
 from edgepack.compiler.steps import Buffer, Constant, Network, Operand
 from edgepack.compiler.unpacking import Recipe, block_of
 from edgepack.hardware.core import Core, round_up
-from edgepack.kernels.base import OVERREAD_BYTES
+from edgepack.kernels.codegen.kernel import OVERREAD_BYTES
 from edgepack.util import progress
 from edgepack.util.digests import array_digest
 

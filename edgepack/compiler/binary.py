@@ -16,7 +16,7 @@ from edgepack.graph.forms import form_of
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.ops import run_node
 from edgepack.graph.vocabulary import Trait, having
-from edgepack.kernels.binary import MAX_PRODUCTS, BinaryConv, PackSigns, words
+from edgepack.kernels.conv.binary import MAX_PRODUCTS, BinaryConv, PackSigns, words
 from edgepack.kernels.schedules import Chain, choose_kernel
 from edgepack.kernels.strips import Conv
 from edgepack.util.dtype import BIT, FLOAT32

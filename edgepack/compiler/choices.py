@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from edgepack.graph.graph import Graph, Node
-from edgepack.nn.choosing import overlaps, top_indices
+from edgepack.nn.indexing import overlaps, top_indices
 
 MARGIN = 8
 """How many times further from float64 than float32 PyTorch a program may be."""

@@ -12,8 +12,8 @@ from pathlib import Path
 import tvm
 
 from edgepack.hardware.core import Core
-from edgepack.kernels.base import Kernel, Launch
-from edgepack.kernels.builder import Builder
+from edgepack.kernels.codegen.builder import Builder
+from edgepack.kernels.codegen.kernel import Kernel, Launch
 from edgepack.util.cache import is_sealed, seal
 from edgepack.util.digests import checksum, sources_digest
 from edgepack.util.errors import EdgepackError
@@ -44,7 +44,7 @@ def _generator_digest() -> str:
     tools = [version(name) for name in ("apache-tvm", "apache-tvm-ffi")]
     paths = [_PACKAGE / name for name in _SOURCES]
     return repr(
-        [*tools, *(sources_digest(path, "*.py") if path.is_dir() else checksum(path) for path in paths)]
+        [*tools, *(sources_digest(path, "*") if path.is_dir() else checksum(path) for path in paths)]
     )
 
 

@@ -19,16 +19,16 @@ from edgepack.graph.graph import Graph, Node
 from edgepack.graph.packed import Packed, gains_of, packed_form
 from edgepack.graph.window import Window
 from edgepack.hardware.core import Core
-from edgepack.kernels.activations import Activation
-from edgepack.kernels.base import OVERREAD_BYTES
-from edgepack.kernels.depthwise import with_safe_run
-from edgepack.kernels.direct import with_narrow_run
-from edgepack.kernels.frequency import Frequency, coefficients, with_sparsity
-from edgepack.kernels.requantise import pack_constants
+from edgepack.kernels.codegen.activations import Activation
+from edgepack.kernels.codegen.kernel import OVERREAD_BYTES
+from edgepack.kernels.codegen.requantise import pack_constants
+from edgepack.kernels.conv.direct import with_narrow_run
+from edgepack.kernels.conv.frequency import Frequency, coefficients, with_sparsity
+from edgepack.kernels.depthwise.conv import with_safe_run
+from edgepack.kernels.gemm.tile import NUMBERS, has_halves
 from edgepack.kernels.schedules import Chain, choose_kernel, followed_by
 from edgepack.kernels.strips import SUM_BITS, Conv, ConvStage
-from edgepack.kernels.tile import NUMBERS, has_halves
-from edgepack.kernels.winograd_transforms import sum_bits
+from edgepack.kernels.winograd.transforms import sum_bits
 from edgepack.nn.integer import IntegerConv, IntegerLayer, Requantisation, Rounding
 from edgepack.util.digests import array_digest
 from edgepack.util.dtype import FLOAT16, FLOAT32, INT8, DType

@@ -9,7 +9,7 @@ from edgepack.compiler.values import Values
 from edgepack.graph.affine import following_affine
 from edgepack.graph.graph import Node
 from edgepack.graph.vocabulary import Trait, having
-from edgepack.kernels.activations import Activation
+from edgepack.kernels.codegen.activations import Activation
 from edgepack.nn.integer import LOW, Table
 from edgepack.util.dtype import INT8
 

@@ -10,9 +10,9 @@ from edgepack.compiler.relax import Var, shape_of
 from edgepack.compiler.steps import Constant, Step
 from edgepack.compiler.values import Values
 from edgepack.graph.graph import Node
-from edgepack.kernels.base import Kernel
-from edgepack.kernels.levels import ImageMean, LookUp, Pairwise, Resize
-from edgepack.kernels.requantise import pack_constants
+from edgepack.kernels.codegen.kernel import Kernel
+from edgepack.kernels.codegen.requantise import pack_constants
+from edgepack.kernels.ops.quantised import ImageMean, LookUp, Pairwise, Resize
 from edgepack.nn.integer import Bilinear, Mean, Product, Sum, Table
 from edgepack.util.dtype import INT8
 

@@ -12,7 +12,7 @@ from edgepack.compiler.tuning import Tuning
 from edgepack.compiler.values import Values
 from edgepack.graph.forms import kind_of
 from edgepack.graph.graph import Graph, Node
-from edgepack.graph.integer_form import integer_form, with_real_weights
+from edgepack.graph.integer.form import integer_form, with_real_weights
 from edgepack.graph.stored import is_halved
 from edgepack.hardware.core import Core
 

@@ -10,7 +10,7 @@ import numpy as np
 from tvm import tirx
 
 from edgepack.compiler.binary import lower_signs, only_signs_matter
-from edgepack.compiler.choosing import ELEMENTWISE, lower_chooser
+from edgepack.compiler.indexing import ELEMENTWISE, lower_chooser
 from edgepack.compiler.relax import Var, shape_of
 from edgepack.compiler.steps import Step
 from edgepack.compiler.values import Origin, Values, nchw
@@ -19,12 +19,12 @@ from edgepack.graph.graph import Node, Shape
 from edgepack.graph.ops import resize_places
 from edgepack.graph.vocabulary import Trait, having
 from edgepack.graph.window import Window
-from edgepack.kernels import computes
-from edgepack.kernels.activations import Activation, VectorMath
-from edgepack.kernels.builder import Expr
+from edgepack.kernels.codegen.activations import Activation, VectorMath
+from edgepack.kernels.codegen.builder import Expr
+from edgepack.kernels.depthwise.window import AveragePool, MaxPool
+from edgepack.kernels.ops import computes
 from edgepack.kernels.schedules import single_kernel
-from edgepack.kernels.window import AveragePool, MaxPool
-from edgepack.nn.choosing import CHOOSERS
+from edgepack.nn.indexing import CHOOSERS
 from edgepack.util.dtype import FLOAT16
 
 _IMAGE_AXES = {0: 0, 2: 1, 3: 2}

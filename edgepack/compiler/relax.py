@@ -11,8 +11,8 @@ from tvm import relax
 from edgepack.compiler.steps import Buffer, Constant, Operand, Step
 from edgepack.graph.graph import Node, Shape
 from edgepack.hardware.core import Core
-from edgepack.kernels import computes
-from edgepack.kernels.generic import Activations, Generic
+from edgepack.kernels.ops import computes
+from edgepack.kernels.ops.generic import Activations, Generic
 from edgepack.util.dtype import FLOAT32, DType
 
 Var = Any

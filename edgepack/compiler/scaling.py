@@ -13,8 +13,8 @@ from edgepack.compiler.values import Values
 from edgepack.graph.affine import affine_of
 from edgepack.graph.graph import Node
 from edgepack.graph.window import Window
-from edgepack.kernels.activations import Activation
-from edgepack.kernels.scaling import Scaling
+from edgepack.kernels.codegen.activations import Activation
+from edgepack.kernels.ops.scaling import Scaling
 from edgepack.kernels.schedules import single_kernel
 from edgepack.nn.integer import Grid
 

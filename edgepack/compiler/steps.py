@@ -8,7 +8,7 @@ import numpy as np
 
 from edgepack.compiler.unpacking import Recipe
 from edgepack.graph.graph import Node, Shape
-from edgepack.kernels.base import Kernel
+from edgepack.kernels.codegen.kernel import Kernel
 from edgepack.kernels.schedules import Chain
 from edgepack.util.dtype import FLOAT32, DType
 

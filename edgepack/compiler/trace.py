@@ -14,7 +14,7 @@ from torch import Tensor
 from edgepack.compiler.choices import Choice, is_choice
 from edgepack.graph.graph import Graph, Node, Shape
 from edgepack.hardware.core import LEVEL_BLOCKS, round_up
-from edgepack.kernels.binary import unpack_bits, words
+from edgepack.kernels.conv.binary import unpack_bits, words
 from edgepack.nn.integer import HIGH, LOW
 from edgepack.util.dtype import BIT
 from edgepack.util.errors import EdgepackError

@@ -24,9 +24,9 @@ from edgepack.compiler.steps import Step
 from edgepack.compiler.trace import is_traced, traced_layout
 from edgepack.graph.graph import Graph, Node, Shape
 from edgepack.hardware.core import Core, ceil_div
-from edgepack.kernels.base import Kernel
-from edgepack.kernels.layout import GatherChannels, Transpose
-from edgepack.kernels.levels import Convert
+from edgepack.kernels.codegen.kernel import Kernel
+from edgepack.kernels.ops.layout import GatherChannels, Transpose
+from edgepack.kernels.ops.quantised import Convert
 from edgepack.nn.integer import Grid
 from edgepack.util.dtype import FLOAT16, FLOAT32, INT8, DType
 

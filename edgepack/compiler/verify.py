@@ -14,7 +14,7 @@ from edgepack.compiler.choices import MARGIN
 from edgepack.compiler.reference import InBands, exact_outputs, rounded_outputs
 from edgepack.compiler.trace import REMEDY, Trace
 from edgepack.graph.graph import Graph
-from edgepack.graph.integer_form import integer_form, with_real_weights
+from edgepack.graph.integer.form import integer_form, with_real_weights
 from edgepack.graph.stored import is_halved
 from edgepack.importers.capture import as_float32, evaluating
 from edgepack.models.model import Model

@@ -13,11 +13,11 @@ from edgepack.formats.head import Head
 from edgepack.formats.preprocessing import LETTERBOX_LEVEL
 from edgepack.graph.graph import Shape
 from edgepack.hardware.core import Core, round_up
-from edgepack.kernels.base import Kernel
-from edgepack.kernels.frames import Across, Down, band_of
-from edgepack.kernels.layout import Transpose
+from edgepack.kernels.codegen.kernel import Kernel
+from edgepack.kernels.ops.frames import Across, Down, band_of
+from edgepack.kernels.ops.layout import Transpose
+from edgepack.models.input_drift import refuse_stored_guess
 from edgepack.models.inputs import picture_shape, takes_levels
-from edgepack.models.misfit import refuse_stored_guess
 from edgepack.models.model import Model
 from edgepack.models.pictures import normalise
 from edgepack.util.errors import EdgepackError

@@ -18,10 +18,10 @@ from edgepack.graph.graph import Graph
 from edgepack.hardware.profile import Profile
 from edgepack.measure import interleaved
 from edgepack.measure.latency import LatencyModel, LayerTimes
+from edgepack.methods.core.plan import Plan, Times
 from edgepack.methods.layers import Choices, Layer, Option
-from edgepack.methods.plan import Plan, Times
-from edgepack.methods.time_budget import TimeBudget
-from edgepack.methods.variants import TUCKER_PARTS, with_choices
+from edgepack.methods.search.time_budget import TimeBudget
+from edgepack.methods.search.variants import TUCKER_PARTS, with_choices
 from edgepack.models.model import Model
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath

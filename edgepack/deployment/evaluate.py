@@ -10,6 +10,8 @@ from torch import Tensor
 
 from edgepack.boards.runner import Job, Runner
 from edgepack.boards.select import SshKeywords, find_target, refuse_unknown
+from edgepack.data.joined import inputs_of
+from edgepack.data.samples import Samples
 from edgepack.deployment.build import build
 from edgepack.formats.bundle import Bundle
 from edgepack.formats.preprocessing import PreprocessingSource
@@ -19,10 +21,8 @@ from edgepack.tasks.metric import Metric
 from edgepack.tasks.scores import Scores
 from edgepack.training.api import private_copy
 from edgepack.training.data import Data, read_data, verify
+from edgepack.training.data_checks import check_fitness
 from edgepack.training.evaluation import predictions, score_of, task_of
-from edgepack.training.fitness import check_fitness
-from edgepack.training.joined import inputs_of
-from edgepack.training.samples import Samples
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath
 from edgepack.util.progress import note, track

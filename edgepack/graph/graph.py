@@ -33,7 +33,7 @@ layout with static shapes, and named tensors. Each operator has one output. Axes
     add, sub, mul, div, maximum, minimum        (broadcasting; a scalar operand is a constant)
     greater, greater_equal, equal, not_equal    (broadcasting; 1 for true and 0 for false)
     where               (broadcasting; its second input where its first is not 0, else its third)
-    top_indices         axis count                                      (these three: see nn/choosing.py)
+    top_indices         axis count                                      (these three: see nn/indexing.py)
     gather              axis
     suppress            count overlap threshold
     clamp               min max (either may be None); ReLU, ReLU6 and hardtanh are clamps

@@ -13,7 +13,7 @@ from edgepack.graph.graph import Graph, Node, Shape
 from edgepack.graph.stored import described, real_options
 from edgepack.graph.vocabulary import UNARY, Trait, having
 from edgepack.nn import functional
-from edgepack.nn.choosing import CHOOSERS
+from edgepack.nn.indexing import CHOOSERS
 from edgepack.nn.integer import Grid
 
 

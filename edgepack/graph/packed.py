@@ -14,7 +14,7 @@ from torch import Tensor
 
 from edgepack.graph import huffman
 from edgepack.graph.graph import Graph, Shape
-from edgepack.graph.runs import finest_scales, runs_of
+from edgepack.graph.overflow import finest_scales, runs_of
 from edgepack.graph.stored import Stored
 from edgepack.graph.vocabulary import require
 from edgepack.nn.integer import HIGH

@@ -39,7 +39,7 @@ class Ref:
 
 
 @dataclass(frozen=True)
-class Layout:
+class TensorLayout:
     shape: Shape
     strides: Shape
 
@@ -65,7 +65,7 @@ class Program:
     """Each stored tensor, its name in the user's model, and whether it is a parameter."""
     calls: list[Call] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)
-    layouts: dict[str, Layout] = field(default_factory=dict)
+    layouts: dict[str, TensorLayout] = field(default_factory=dict)
     """Of the values whose shape is fixed."""
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)
     """Those that are not listed are floats."""

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from edgepack.graph.graph import Graph, Shape
-from edgepack.importers.aten import BLOCKS, Call, Layout, Program, Ref, module_path, translate
+from edgepack.importers.aten import BLOCKS, Call, Program, Ref, TensorLayout, module_path, translate
 from edgepack.importers.reparametrised import copy_module
 from edgepack.util.errors import EdgepackError
 
@@ -193,7 +193,7 @@ def _read_calls(program: Program, module: fx.GraphModule, prefix: str, bound: di
         if isinstance(value, Tensor):
             program.dtypes[name] = value.dtype
         if isinstance(value, Tensor) and all(type(size) is int for size in value.shape):
-            program.layouts[name] = Layout(tuple(value.shape), value.stride())
+            program.layouts[name] = TensorLayout(tuple(value.shape), value.stride())
         if node.op == "placeholder" and not prefix and name not in program.state:
             program.inputs[name] = program.layouts[name].shape
         if node.op != "call_function" or node.target is operator.getitem:

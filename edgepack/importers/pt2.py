@@ -18,7 +18,7 @@ from torch import Tensor
 
 from edgepack.graph.graph import Graph, Shape
 from edgepack.graph.vocabulary import MAX_BYTES, MAX_ELEMENTS, Unsupported, require
-from edgepack.importers.aten import BLOCKS, Call, Layout, Program, Ref, module_path, translate
+from edgepack.importers.aten import BLOCKS, Call, Program, Ref, TensorLayout, module_path, translate
 from edgepack.importers.shapes import fix_input_shapes
 from edgepack.util.errors import EdgepackError
 
@@ -179,7 +179,7 @@ class _Reader:
             sizes, strides = _sizes(meta["sizes"]), _sizes(meta["strides"])
             self.program.dtypes[prefix + name] = DTYPES.get(meta["dtype"], torch.complex64)
             if None not in sizes + strides:
-                self.program.layouts[prefix + name] = Layout(tuple(sizes), tuple(strides))  # type: ignore[arg-type]
+                self.program.layouts[prefix + name] = TensorLayout(tuple(sizes), tuple(strides))  # type: ignore[arg-type]
         for node in graph["nodes"]:
             arguments = [(entry["name"], _argument(entry["arg"], prefix, bound)) for entry in node["inputs"]]
             outputs = [_argument(output, prefix, {}) for output in node["outputs"]]

@@ -1,1 +1,1 @@
-"""Kernels in TensorIR, one family a file."""
+"""Kernels in TensorIR. Each family has a package, and `schedules` chooses among them."""

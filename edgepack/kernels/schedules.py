@@ -8,15 +8,15 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from edgepack.hardware.core import Core, Pair, ceil_div
-from edgepack.kernels.binary import BinaryConv
-from edgepack.kernels.bottleneck import Bottleneck
-from edgepack.kernels.depthwise import Depthwise
-from edgepack.kernels.direct import Direct
-from edgepack.kernels.frequency import Frequency
-from edgepack.kernels.gathered import Gathered
-from edgepack.kernels.gemm import tile_shapes
+from edgepack.kernels.bottleneck.kernel import Bottleneck
+from edgepack.kernels.conv.binary import BinaryConv
+from edgepack.kernels.conv.direct import Direct
+from edgepack.kernels.conv.frequency import Frequency
+from edgepack.kernels.conv.gathered import Gathered
+from edgepack.kernels.depthwise.conv import Depthwise
+from edgepack.kernels.gemm.product import tile_shapes
 from edgepack.kernels.strips import Choice, Conv, ConvStage, Stage, StripKernel
-from edgepack.kernels.winograd import CompactWinograd, Winograd
+from edgepack.kernels.winograd.conv import CompactWinograd, Winograd
 
 FAMILIES: dict[str, type[ConvStage]] = {
     "direct": Direct,

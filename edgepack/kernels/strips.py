@@ -21,11 +21,11 @@ from tvm import tirx
 from edgepack.graph.window import Window
 from edgepack.hardware.core import Core, Pair, ceil_div, round_up
 from edgepack.hardware.cost import Family, Flow, Phase, Work
-from edgepack.kernels import requantise
-from edgepack.kernels.activations import Activation
-from edgepack.kernels.base import Kernel, Launch
-from edgepack.kernels.builder import Builder, Expr, Ptr, within
-from edgepack.kernels.lookup import look_up, lookup_instructions
+from edgepack.kernels.codegen import requantise
+from edgepack.kernels.codegen.activations import Activation
+from edgepack.kernels.codegen.builder import Builder, Expr, Ptr, within
+from edgepack.kernels.codegen.kernel import Kernel, Launch
+from edgepack.kernels.codegen.lookup import look_up, lookup_instructions
 from edgepack.kernels.strip_work import Disorder, strip_work
 from edgepack.nn.integer import Rounding
 from edgepack.util.dtype import BIT, FLOAT16, FLOAT32, INT8, DType

@@ -16,7 +16,7 @@ from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.core import Core, Pair
 from edgepack.hardware.cost import CostModel
 from edgepack.hardware.profile import Profile
-from edgepack.kernels.activations import Activation
+from edgepack.kernels.codegen.activations import Activation
 from edgepack.kernels.schedules import choose_kernel
 from edgepack.util.dtype import FLOAT32, DType
 from edgepack.util.files import StrPath

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from edgepack.graph.quantising import by_extremes
+from edgepack.graph.integer.quantising import by_extremes
 from edgepack.models.model import Model
 from edgepack.models.rebuild import model_from_graph
 from edgepack.nn import BasisConv2d, BinaryConv2d, LowRankConv2d

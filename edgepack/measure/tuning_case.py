@@ -10,8 +10,8 @@ from edgepack.compiler.steps import Buffer, Constant, Network, Operand, Step
 from edgepack.graph.graph import Shape
 from edgepack.graph.ops import run_operator
 from edgepack.hardware.core import Core, ceil_div
-from edgepack.kernels.layout import GatherChannels
-from edgepack.kernels.requantise import pack_constants
+from edgepack.kernels.codegen.requantise import pack_constants
+from edgepack.kernels.ops.layout import GatherChannels
 from edgepack.kernels.schedules import Chain
 from edgepack.kernels.strips import Conv, ConvStage, StripKernel
 from edgepack.nn.integer import HIGH, LOW, IntegerConv, Requantisation, Table

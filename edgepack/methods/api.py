@@ -10,15 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from edgepack.data.datasets import frozen
+from edgepack.data.samples import Samples
 from edgepack.formats.accuracy import AccuracyLoss
 from edgepack.formats.preprocessing import PreprocessingSource
-from edgepack.graph.integer_form import is_quantised
+from edgepack.graph.integer.form import is_quantised
 from edgepack.methods import layers
-from edgepack.methods.access import accessible
-from edgepack.methods.comparison import Agreement, Inputs, agreement
-from edgepack.methods.context import Context, Outcome
+from edgepack.methods.core.comparison import Agreement, Inputs, agreement
+from edgepack.methods.core.context import Context, Outcome
+from edgepack.methods.core.editable import accessible
+from edgepack.methods.core.plan import Plan
 from edgepack.methods.layers import Budget
-from edgepack.methods.plan import Plan
 from edgepack.methods.registry import Method, find_method
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import is_untrained
@@ -28,10 +30,8 @@ from edgepack.tasks.scores import Interval, Score, Scores
 from edgepack.tasks.task import Loss
 from edgepack.training.api import private_copy, refuse_leftovers, released, take_settings
 from edgepack.training.data import Data, open_data
-from edgepack.training.datasets import frozen
 from edgepack.training.devices import pick_device, process_rank
 from edgepack.training.recipe import Recipe
-from edgepack.training.samples import Samples
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath, refuse_overwrite
 from edgepack.util.progress import note, step

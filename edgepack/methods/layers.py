@@ -137,7 +137,7 @@ def weights(layer: Layer, option: Option) -> float:
     return option.weights
 
 
-def survey(model: Model, exclude: Sequence[str] = ()) -> list[Layer]:
+def list_layers(model: Model, exclude: Sequence[str] = ()) -> list[Layer]:
     """Every layer that has MACs, in the order of execution."""
     graph, modules = model.graph, dict(model.module.named_modules())
     by_name: dict[str, list[Node]] = {}

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import Field, dataclass, fields
 
-from edgepack.methods.basis.options import BasisOptions
 from edgepack.methods.binary.options import BinaryOptions
+from edgepack.methods.core.options import Budgets, CalibratedOptions, Options, SearchOptions, flag
 from edgepack.methods.dct.options import DctOptions
+from edgepack.methods.factorise.basis.options import BasisOptions
+from edgepack.methods.factorise.lowrank.options import LowRankOptions
 from edgepack.methods.int8.options import Int8Options
-from edgepack.methods.lowrank.options import LowRankOptions
-from edgepack.methods.options import Budgets, CalibratedOptions, Options, SearchOptions, flag
 from edgepack.util.errors import EdgepackError
 
 BUDGETS = tuple(budget.name for budget in fields(Budgets))
@@ -66,12 +66,17 @@ class Method:
 METHODS = {
     method.name: method
     for method in (
-        Method("lowrank", LowRankOptions, "edgepack.methods.lowrank.method:run", (BUDGETS, ("accuracy",))),
+        Method(
+            "lowrank",
+            LowRankOptions,
+            "edgepack.methods.factorise.lowrank.method:run",
+            (BUDGETS, ("accuracy",)),
+        ),
         Method("prune", SearchOptions, "edgepack.methods.prune.method:run", (BUDGETS, ("accuracy",))),
         Method(
             "basis",
             BasisOptions,
-            "edgepack.methods.basis.method:run",
+            "edgepack.methods.factorise.basis.method:run",
             (BUDGETS, ("accuracy",), ("basis_size",)),
         ),
         Method(

@@ -22,7 +22,7 @@ from edgepack.formats.accuracy import AccuracyLoss
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph import packed as dct
 from edgepack.graph.graph import Graph, Node, Shape
-from edgepack.graph.integer_form import is_quantised
+from edgepack.graph.integer.form import is_quantised
 from edgepack.graph.stored import check_stored
 from edgepack.graph.vocabulary import (
     MAX_AXES,

@@ -12,7 +12,7 @@ from numpy.lib import format as npy
 
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph.graph import Shape, channels_first
-from edgepack.models.misfit import refuse_stored_guess
+from edgepack.models.input_drift import refuse_stored_guess
 from edgepack.models.model import Model
 from edgepack.models.pictures import normalise, read_pixels
 from edgepack.models.preprocessing import for_pixels

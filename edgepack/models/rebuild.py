@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph.forms import form_of, kind_of
 from edgepack.graph.graph import Graph, Node, Shape
-from edgepack.graph.integer_form import integer_form
+from edgepack.graph.integer.form import integer_form
 from edgepack.graph.names import Names
 from edgepack.graph.ops import run_operator
 from edgepack.graph.stored import describe, stored_roles

@@ -22,13 +22,13 @@ from edgepack.importers.reparametrised import baked, copy_module
 from edgepack.importers.shapes import parse_shapes
 from edgepack.models import epk, foreign, hub, timm_models
 from edgepack.models.checkpoints import load_weights
+from edgepack.models.input_drift import as_far_as_confirmed
 from edgepack.models.inputs import LEVELS
-from edgepack.models.misfit import as_far_as_confirmed
 from edgepack.models.model import Model, fingerprint
 from edgepack.models.preprocessing import norms_never_saw_data, with_preprocessing
 from edgepack.models.qat import as_integer_model, with_fixed_steps
 from edgepack.models.rebuild import model_from_graph, with_graph
-from edgepack.models.stated import from_onnx_metadata, with_timm_config
+from edgepack.models.source_preprocessing import from_onnx_metadata, with_timm_config
 from edgepack.models.usercode import import_object, names_code, running
 from edgepack.models.zoo import ZOO
 from edgepack.util.errors import EdgepackError

@@ -14,7 +14,7 @@ from torch import nn
 from edgepack.models import hub
 from edgepack.models.checkpoints import load_weights
 from edgepack.models.model import Model
-from edgepack.models.stated import timm_config_beside, with_timm_config
+from edgepack.models.source_preprocessing import timm_config_beside, with_timm_config
 from edgepack.models.zoo import inverted
 from edgepack.models.zoo.inverted import InvertedNet
 from edgepack.models.zoo.resnet import BasicBlock, Bottleneck, ResNet

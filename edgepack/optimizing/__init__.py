@@ -16,20 +16,20 @@ from edgepack.compiler.tuning import Tuning
 from edgepack.formats.accuracy import MEASURES
 from edgepack.formats.frontier import FILE, PAGE, Frontier, Point
 from edgepack.formats.preprocessing import PreprocessingSource
-from edgepack.graph.integer_form import is_quantised
+from edgepack.graph.integer.form import is_quantised
 from edgepack.hardware.profile import Profile
-from edgepack.methods.access import arranged_like
-from edgepack.methods.context import Context
-from edgepack.methods.editing import editable
-from edgepack.methods.layers import survey
+from edgepack.methods.core.context import Context
+from edgepack.methods.core.editable import arranged_like
+from edgepack.methods.core.editing import editable
+from edgepack.methods.layers import list_layers
 from edgepack.models.model import Model, model_digest
 from edgepack.models.sources import ModelSource, ShapeSource, open_model, save
 from edgepack.models.usercode import import_object, names_code
-from edgepack.optimizing.bench import Bench
 from edgepack.optimizing.folder import files_in, frontier_store, resumed
 from edgepack.optimizing.goals import Goals
 from edgepack.optimizing.search import Search
 from edgepack.optimizing.split import Split
+from edgepack.optimizing.timer import CandidateTimer
 from edgepack.report.frontier import summary, write_page
 from edgepack.tasks.metric import Metric
 from edgepack.tasks.task import Loss
@@ -114,7 +114,7 @@ def optimize_with_frontier(
     refuse_overwrite([output, *(files_in(Path(folder)) if folder else ())], [model, weights, data, metric])
     device, metric = pick_device(device), _metric(metric)
     metric_key = function_digest(metric)  # Before it runs, which may fill caches of its own.
-    bench = Bench(find_target(board, host, emulate=emulate, **ssh), threads)
+    bench = CandidateTimer(find_target(board, host, emulate=emulate, **ssh), threads)
 
     with step("Reading the model"):
         opened = open_model(model, weights=weights, shape=shape, example_input=example_input, outputs=outputs)
@@ -123,7 +123,9 @@ def optimize_with_frontier(
             raise EdgepackError(f"{given.name} is quantised or packed already; give the float32 model")
         original, names = editable(given)
         patterns = [exclude] if isinstance(exclude, str) else exclude
-        excluded = [names[layer.name] for layer in survey(given, patterns) if layer.obstacle == "excluded"]
+        excluded = [
+            names[layer.name] for layer in list_layers(given, patterns) if layer.obstacle == "excluded"
+        ]
         arranged_like(given, original.module)
     if original.random_weights:
         note(f"{original.name} has random weights, so its accuracy means nothing; give --weights.")
@@ -144,7 +146,7 @@ def optimize_with_frontier(
         )
     fitted = Data(fitting, None, source.preprocessing)
     context = Context(
-        original, survey(original, excluded), [], None, fitted, recipe, loss, device=device, task=task
+        original, list_layers(original, excluded), [], None, fitted, recipe, loss, device=device, task=task
     )
     steering, held_out = (
         Evaluator(task, original.module, part, device, "Running the original")
@@ -207,7 +209,7 @@ def _metric(metric: Metric | str | None) -> Metric | None:
     return guarded
 
 
-def _begun(key: str, original: Model, bench: Bench, held_out: Evaluator) -> Frontier:
+def _begun(key: str, original: Model, bench: CandidateTimer, held_out: Evaluator) -> Frontier:
     note("The original")
     with bench.built(original) as bundle:
         cost = bench.cost(original, bundle, held_out.samples)

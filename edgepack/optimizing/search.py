@@ -14,20 +14,20 @@ from edgepack.formats.frontier import Frontier, Point
 from edgepack.graph.counts import total_macs
 from edgepack.methods.binary import method as binary
 from edgepack.methods.binary.options import BinaryOptions
-from edgepack.methods.context import Context
+from edgepack.methods.core.context import Context
 from edgepack.methods.dct import method as dct
 from edgepack.methods.dct.options import DctOptions
 from edgepack.methods.dct.storage import Storage
-from edgepack.methods.descent import Rung
 from edgepack.methods.int8.options import Int8Options
 from edgepack.methods.int8.precisions import Precision, Precisions
-from edgepack.methods.layers import survey
+from edgepack.methods.layers import list_layers
+from edgepack.methods.search.descent import Candidate
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model, save
-from edgepack.optimizing.bench import Bench
 from edgepack.optimizing.goals import Goals
-from edgepack.optimizing.ladder import Ladder
-from edgepack.optimizing.steering import Steering
+from edgepack.optimizing.path import CompressionPath
+from edgepack.optimizing.picker import CandidatePicker
+from edgepack.optimizing.timer import CandidateTimer
 from edgepack.training.checkpoint import remove_checkpoints
 from edgepack.training.evaluation import Evaluator
 from edgepack.util.errors import EdgepackError
@@ -48,7 +48,7 @@ _FLOAT_TIME = 0.02
 class Search:
     context: Context
     """Of the original, whose data has only the examples that may be fitted to."""
-    bench: Bench
+    bench: CandidateTimer
     steering: Evaluator
     held_out: Evaluator
     frontier: Frontier
@@ -67,9 +67,11 @@ class Search:
         self._base = self.remakes.base if self.remakes else 0
         """The point whose precision new ones take."""
 
-    def _make_ladder(self) -> Ladder:
+    def _make_ladder(self) -> CompressionPath:
         fitting, others = self.context.calibration_samples.first(self.samples), self.steering.samples
-        return Ladder(self.context, fitting, others.first(self.samples // 2), self.bench.costs, self._by)
+        return CompressionPath(
+            self.context, fitting, others.first(self.samples // 2), self.bench.costs, self._by
+        )
 
     def run(self, count: int) -> Frontier:
         """With at most `count` more points than plain int8, and a few spare ones to meet a time."""
@@ -216,7 +218,7 @@ class Search:
         if self._by == "weights" and goals.fits(self.frontier.points[0]):
             return
         rungs = self._ladder().rungs
-        steering = Steering(rungs, goals)
+        steering = CandidatePicker(rungs, goals)
         # Other threads round differently, so a resumed ladder may be a rung shorter.
         clipped = (p.model_copy(update={"rung": min(p.rung, len(rungs) - 1)}) for p in self.frontier.points)
         self._update(points=tuple(clipped))
@@ -287,12 +289,12 @@ class Search:
         """For a stage that does not train."""
         excluded = [layer.name for layer in self.context.layers if layer.obstacle == "excluded"]
         recipe = replace(self.context.recipe, epochs=0)
-        return replace(self.context, model=model, layers=survey(model, excluded), recipe=recipe)
+        return replace(self.context, model=model, layers=list_layers(model, excluded), recipe=recipe)
 
     def _precisions_of(self, model: Model) -> Precisions:
         return Precisions(self._on(model), Int8Options(samples=self.samples))
 
-    def _quantised(self, model: Model, rung: Rung | None) -> tuple[Model, Precision | None]:
+    def _quantised(self, model: Model, rung: Candidate | None) -> tuple[Model, Precision | None]:
         """A layer stays float32 where that buys less error for its time than the rung's last step gave up."""
         limit = self.frontier.points[self._base].layer_error
         if limit == 0:

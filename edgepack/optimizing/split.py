@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from edgepack.data.samples import Samples
 from edgepack.models.model import Model
 from edgepack.training.data import Data
-from edgepack.training.samples import Samples
 from edgepack.util.errors import EdgepackError
 
 FEWEST = 60

@@ -1,4 +1,4 @@
-/* Plans how a frame becomes the model's input, for the two kernels of kernels/frames.py. */
+/* Plans how a frame becomes the model's input, for the two kernels of kernels/ops/frames.py. */
 #ifndef EDGEPACK_FRAMES_H
 #define EDGEPACK_FRAMES_H
 

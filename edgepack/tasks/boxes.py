@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from edgepack.formats.head import Field, Head
-from edgepack.nn.choosing import suppress
+from edgepack.nn.indexing import suppress
 from edgepack.tasks import precision
 from edgepack.tasks.classes import as_logits
 from edgepack.tasks.precision import Boxes

@@ -1,1 +1,1 @@
-"""Data, training and evaluation."""
+"""Training and evaluation."""

@@ -20,9 +20,9 @@ from edgepack.models.sources import ModelSource, ShapeSource, open_model
 from edgepack.tasks.metric import Metric
 from edgepack.tasks.task import Loss
 from edgepack.training.data import open_data
+from edgepack.training.data_checks import check_fitness
 from edgepack.training.devices import from_first_process, process_rank
 from edgepack.training.evaluation import score
-from edgepack.training.fitness import check_fitness
 from edgepack.training.loop import Extension
 from edgepack.training.new_classes import (
     few_of_its_classes,

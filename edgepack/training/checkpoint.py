@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from edgepack.training.samples import Samples
+from edgepack.data.samples import Samples
 from edgepack.util.digests import array_digest, digest
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import replacing

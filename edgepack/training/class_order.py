@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from scipy.special import bdtr
 from torch import Tensor
 
+from edgepack.data.samples import Samples
 from edgepack.models.model import Model
 from edgepack.tasks.boxes import Candidates, Detection
 from edgepack.tasks.maps import ClassMap, Segmentation
 from edgepack.tasks.precision import overlaps
 from edgepack.tasks.task import IGNORED, Task
 from edgepack.training.evaluation import predictions
-from edgepack.training.samples import Samples
 from edgepack.util.errors import EdgepackError
 
 _FIRST_PICTURES, _MOST_PICTURES = 8, 64

@@ -8,6 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from edgepack.data.arrays import ArrayReader, read_npz
+from edgepack.data.datasets import dataset_samples, is_dataset
+from edgepack.data.folders import FolderReader, image_names, refuse_faults
+from edgepack.data.joined import ChannelsLast, SeveralInputs, example_shapes_of, inputs_of, joined
+from edgepack.data.labels.discovery import find_sources, is_label_file, without_masks
+from edgepack.data.labels.opening import Purpose, is_vector, open_sources, pictures_of
+from edgepack.data.labels.source import Source
+from edgepack.data.layout import Listing, find_parts, labellings, list_classes
+from edgepack.data.samples import OwnTargets, Reader, Samples
+from edgepack.data.upscaling import hold_out_pictures, scale_of, tile_readers
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph.graph import Shape, channels_first
 from edgepack.models.model import Model
@@ -15,17 +25,7 @@ from edgepack.models.preprocessing import for_pixels, is_untrained
 from edgepack.models.usercode import import_object, names_code, running
 from edgepack.tasks.finding import has_boxes
 from edgepack.tasks.task import IGNORED, tensors_of
-from edgepack.training.arrays import ArrayReader, read_npz
-from edgepack.training.datasets import dataset_samples, is_dataset
-from edgepack.training.fitness import check_fitness, hits
-from edgepack.training.folders import FolderReader, image_names, refuse_faults
-from edgepack.training.joined import ChannelsLast, SeveralInputs, example_shapes_of, inputs_of, joined
-from edgepack.training.labels.discovery import find_sources, is_label_file, without_masks
-from edgepack.training.labels.opening import Purpose, is_vector, open_sources, pictures_of
-from edgepack.training.labels.source import Source
-from edgepack.training.layout import Listing, find_parts, labellings, list_classes
-from edgepack.training.samples import OwnTargets, Reader, Samples
-from edgepack.training.upscaling import hold_out_pictures, scale_of, tile_readers
+from edgepack.training.data_checks import check_fitness, hits
 from edgepack.util.digests import digest
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import note

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from edgepack.training.joined import inputs_of
+from edgepack.data.joined import inputs_of
 from edgepack.training.recipe import Precision
 from edgepack.util.errors import EdgepackError
 

@@ -11,6 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from edgepack.data.datasets import frozen
+from edgepack.data.joined import inputs_of
+from edgepack.data.samples import OwnTargets, Samples, batch_size_for
+from edgepack.data.upscaling import TileReader
 from edgepack.formats.accuracy import Drop
 from edgepack.models.model import Model
 from edgepack.tasks.finding import find_task, has_boxes
@@ -19,11 +23,7 @@ from edgepack.tasks.scores import Score, Scores
 from edgepack.tasks.task import Loss, Task, tensors_of
 from edgepack.tasks.values import Picture
 from edgepack.training import devices
-from edgepack.training.datasets import frozen
-from edgepack.training.joined import inputs_of
 from edgepack.training.quantised import is_quantised_module
-from edgepack.training.samples import OwnTargets, Samples, batch_size_for
-from edgepack.training.upscaling import TileReader
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import track
 

@@ -21,17 +21,17 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map_only
 
+from edgepack.data.augment import mirroring_swaps_classes
+from edgepack.data.joined import inputs_of
+from edgepack.data.samples import Batch, Samples, batch_size_for, is_class_index
 from edgepack.graph.graph import channels_first
 from edgepack.nn import BinaryConv2d
 from edgepack.tasks.task import Loss, Task, tensors_of
 from edgepack.training import devices
-from edgepack.training.augment import mirroring_swaps_classes
 from edgepack.training.checkpoint import read_checkpoint, saved_run, weights_digest, write_checkpoint
-from edgepack.training.joined import inputs_of
 from edgepack.training.muon import Muon
 from edgepack.training.recipe import Recipe
 from edgepack.training.recomputing import Recomputed, footprint
-from edgepack.training.samples import Batch, Samples, batch_size_for, is_class_index
 from edgepack.training.splitting import Split
 from edgepack.util.errors import EdgepackError
 from edgepack.util.memory import release_freed

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from edgepack.data.folders import FolderReader
+from edgepack.data.samples import Samples, is_class_index
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph.counts import total_macs
 from edgepack.models.classes import with_kept_classes, with_new_head
@@ -17,11 +19,9 @@ from edgepack.models.rebuild import RebuiltModule, with_graph
 from edgepack.training.data import Data, example_shapes
 from edgepack.training.devices import from_first_process, process_count
 from edgepack.training.evaluation import Device, predictions
-from edgepack.training.folders import FolderReader
 from edgepack.training.logistic import best_regression, logistic_regression
 from edgepack.training.recipe import Recipe
 from edgepack.training.run import Run, labels_of, right_answers
-from edgepack.training.samples import Samples, is_class_index
 from edgepack.util.progress import note, step
 
 _PROBED = 256

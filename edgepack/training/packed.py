@@ -12,7 +12,7 @@ from edgepack.graph.packed import MAX_LEVEL, Packed, packed_form
 from edgepack.models.coding import DCT, DCT_INT8, Coded, remember_coding, remembered_count
 from edgepack.models.model import Model
 from edgepack.training.loop import Extension
-from edgepack.training.quantised import Twin
+from edgepack.training.quantised import FakeQuantised
 
 
 class Mask(nn.Module):
@@ -76,7 +76,7 @@ class KeptPacked(Extension):
         self.parts = nn.ModuleList(parts.values())
 
     @classmethod
-    def of(cls, model: Model, twin: Twin | None, inner: Extension | None) -> "KeptPacked | None":
+    def of(cls, model: Model, twin: FakeQuantised | None, inner: Extension | None) -> "KeptPacked | None":
         """None for a model that is not packed. A quantised one trains as its `twin`."""
         if not remembered_count(model.module):
             return None
@@ -104,7 +104,7 @@ class KeptPacked(Extension):
             part.follow(self.tensors[key])
 
     @torch.no_grad()
-    def finished(self, model: Model, twin: Twin | None) -> nn.Module:
+    def finished(self, model: Model, twin: FakeQuantised | None) -> nn.Module:
         """The trained module, with exactly the weights of the streams that it carries."""
         coded, exact = [], {}
         for key, part in self.by_key.items():

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from edgepack.graph.factors import run_factor
 from edgepack.graph.forms import form_of
 from edgepack.graph.graph import Graph, Node, Shape
-from edgepack.graph.runs import keeps_runs, runs_of, within_runs
+from edgepack.graph.integer.factors import run_factor
+from edgepack.graph.overflow import keeps_runs, runs_of, within_runs
 from edgepack.graph.stored import Stored, stored_roles
 from edgepack.models.model import Model
 from edgepack.models.rebuild import RebuiltModule, StoredLayer
@@ -85,7 +85,7 @@ class _Real(nn.Module):
         return self().to(self.dtype)
 
 
-class Twin(RebuiltModule):
+class FakeQuantised(RebuiltModule):
     def __init__(self, model: Model) -> None:
         graph = model.graph
         super().__init__(graph)

@@ -8,6 +8,7 @@ import torch
 from scipy.special import bdtr, bdtrc
 from torch import Tensor, nn
 
+from edgepack.data.samples import Samples, batch_size_for, is_class_index
 from edgepack.models.model import Model
 from edgepack.tasks.scores import Scores
 from edgepack.tasks.task import Loss, tensors_of
@@ -17,9 +18,8 @@ from edgepack.training.devices import process_rank
 from edgepack.training.evaluation import Device, predictions, task_of
 from edgepack.training.loop import Extension, fit
 from edgepack.training.packed import KeptPacked
-from edgepack.training.quantised import Twin, gentler, is_quantised_module
+from edgepack.training.quantised import FakeQuantised, gentler, is_quantised_module
 from edgepack.training.recipe import Recipe
-from edgepack.training.samples import Samples, batch_size_for, is_class_index
 from edgepack.util.errors import EdgepackError
 
 _NEW_HEAD = "new_head"
@@ -63,7 +63,7 @@ class Run:
     ) -> Model:
         """The model, whose module may be trained in place. `origin` is its module before a new head."""
         task = task_of(model, samples, loss=self.loss)
-        twin = Twin(model) if is_quantised_module(model.module) else None
+        twin = FakeQuantised(model) if is_quantised_module(model.module) else None
         trained, packed = twin or model.module, KeptPacked.of(model, twin, self.extension)
         context: dict[str, Any] = {}
         if origin is not None:

@@ -19,7 +19,7 @@ from edgepack.compiler.steps import Buffer
 from edgepack.compiler.verify import verify
 from edgepack.formats.bundle import open_bundle
 from edgepack.hardware.catalogue import board_names, load_profile
-from edgepack.kernels.direct import Direct
+from edgepack.kernels.conv.direct import Direct
 from edgepack.measure.latency import LatencyModel
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model

@@ -7,7 +7,7 @@ from torch import nn
 
 from edgepack import EdgepackError
 from edgepack.compiler.verify import verify
-from edgepack.nn.choosing import CHOOSERS
+from edgepack.nn.indexing import CHOOSERS
 from tests.kernels.harness import Built, in_int8
 
 

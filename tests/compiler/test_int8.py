@@ -10,8 +10,8 @@ from torch import nn
 
 from edgepack.compiler.verify import verify
 from edgepack.graph.builder import Builder
+from edgepack.graph.integer.quantising import Weights, quantised
 from edgepack.graph.ops import run_graph
-from edgepack.graph.quantising import Weights, quantised
 from edgepack.graph.stored import Stored
 from edgepack.models.model import Model
 from edgepack.models.rebuild import model_from_graph

@@ -15,7 +15,7 @@ from edgepack.formats import record as run_records
 from edgepack.formats.bundle import KernelInfo, open_bundle
 from edgepack.kernels.schedules import FAMILIES, Chain, Schedule, _algorithms, _kernel
 from edgepack.measure.latency import LatencyModel
-from edgepack.methods.plan import Plan
+from edgepack.methods.core.plan import Plan
 from edgepack.methods.registry import METHODS
 from edgepack.models.sources import open_model
 from tests.training import toys

@@ -19,10 +19,10 @@ from edgepack.compiler.link import link
 from edgepack.compiler.lowering import lower
 from edgepack.compiler.tuning import Tuning
 from edgepack.compiler.verify import verify
-from edgepack.graph.quantising import by_extremes
+from edgepack.graph.integer.quantising import by_extremes
 from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.core import Core
-from edgepack.kernels.gemm import tile_shapes
+from edgepack.kernels.gemm.product import tile_shapes
 from edgepack.kernels.schedules import ranked_schedules
 from edgepack.models.coding import remember_coding
 from edgepack.models.model import Model

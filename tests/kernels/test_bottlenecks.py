@@ -6,8 +6,8 @@ import pytest
 from torch import nn
 
 from edgepack.compiler import joining
-from edgepack.kernels import bottleneck
-from edgepack.kernels.bottleneck import Bottleneck
+from edgepack.kernels.bottleneck import kernel as bottleneck
+from edgepack.kernels.bottleneck.kernel import Bottleneck
 from edgepack.kernels.schedules import ranked_schedules
 from tests.kernels.harness import BOARDS, BOARDS_AND_SEEDS, Lambda, batch_norm, check, check_int8
 from tests.kernels.test_convolutions import ACTIVATIONS, CHANNELS, geometry, with_epilogue

@@ -14,7 +14,7 @@ from edgepack.formats.project import tuning_folder
 from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.core import Core
 from edgepack.kernels import schedules
-from edgepack.kernels.builder import splat
+from edgepack.kernels.codegen.builder import splat
 from edgepack.kernels.schedules import Algorithm, Schedule
 from edgepack.kernels.strips import ConvStage, Pass
 from edgepack.measure.latency import LatencyModel, LayerTimes

@@ -6,8 +6,8 @@ import pytest
 from torch import nn
 
 from edgepack.kernels import schedules
-from edgepack.kernels.direct import Direct
-from edgepack.kernels.gathered import Gathered
+from edgepack.kernels.conv.direct import Direct
+from edgepack.kernels.conv.gathered import Gathered
 from edgepack.measure.latency import LatencyModel
 from edgepack.models.model import Model
 from tests.kernels.harness import check, check_int8

@@ -13,18 +13,18 @@ from edgepack.boards.runner import Job
 from edgepack.compiler.assemble import assemble
 from edgepack.compiler.link import link
 from edgepack.compiler.steps import Buffer, Constant, Network, Step
-from edgepack.graph.runs import nearest_within_runs
+from edgepack.graph.overflow import nearest_within_runs
 from edgepack.graph.stored import Stored
 from edgepack.graph.window import Window
 from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.core import Core, ceil_div
-from edgepack.kernels.activations import Activation
-from edgepack.kernels.base import Kernel, Launch
-from edgepack.kernels.direct import Direct, with_narrow_run
-from edgepack.kernels.gemm import Gemm, tile_shapes
-from edgepack.kernels.requantise import pack_constants
+from edgepack.kernels.codegen.activations import Activation
+from edgepack.kernels.codegen.kernel import Kernel, Launch
+from edgepack.kernels.codegen.requantise import pack_constants
+from edgepack.kernels.conv.direct import Direct, with_narrow_run
+from edgepack.kernels.gemm.product import Gemm, tile_shapes
+from edgepack.kernels.gemm.tile import Tile, narrow_run
 from edgepack.kernels.strips import Choice, Conv, StripKernel
-from edgepack.kernels.tile import Tile, narrow_run
 from edgepack.nn.integer import FULL, Grid, IntegerConv, Rounding
 from edgepack.util.dtype import FLOAT32, INT8, INT16
 

@@ -10,10 +10,10 @@ from torch import nn
 
 from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.core import Core
-from edgepack.kernels.gemm import tile_shapes
-from edgepack.kernels.instruction import Loop
-from edgepack.kernels.neon import microkernel, tile_code
-from edgepack.kernels.tile import Tile
+from edgepack.kernels.codegen.instruction import Loop
+from edgepack.kernels.gemm.neon import microkernel, tile_code
+from edgepack.kernels.gemm.product import tile_shapes
+from edgepack.kernels.gemm.tile import Tile
 from tests.kernels.harness import Built, Lambda, check
 
 IN_ORDER = ["pi3", "pi3-32bit", "pi2"]

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from edgepack.graph.window import Window
-from edgepack.kernels.depthwise import with_safe_run
+from edgepack.kernels.depthwise.conv import with_safe_run
 from edgepack.kernels.strips import Conv
 from edgepack.util.dtype import INT8
 from tests.kernels.harness import BOARDS_AND_SEEDS, Lambda, check_int8

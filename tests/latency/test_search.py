@@ -17,8 +17,8 @@ from edgepack.compression.latency_budget import parse_latency
 from edgepack.hardware.cost import CAUSES
 from edgepack.measure import interleaved
 from edgepack.measure.latency import LatencyModel
-from edgepack.methods.plan import LayerPlan, Plan
-from edgepack.methods.time_budget import TimeBudget, within_time
+from edgepack.methods.core.plan import LayerPlan, Plan
+from edgepack.methods.search.time_budget import TimeBudget, within_time
 from edgepack.nn import BasisConv2d
 from tests.latency.networks import SHAPE, network
 from tests.training import toys

@@ -14,11 +14,11 @@ from edgepack.boards.select import runner_here
 from edgepack.compiler import tuning
 from edgepack.formats.project import tuning_folder
 from edgepack.graph.counts import total_macs
-from edgepack.graph.quantising import by_extremes
+from edgepack.graph.integer.quantising import by_extremes
 from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.core import Core
 from edgepack.kernels.schedules import Algorithm, ranked_schedules
-from edgepack.kernels.winograd import Winograd
+from edgepack.kernels.winograd.conv import Winograd
 from edgepack.measure import tuner
 from edgepack.measure.latency import LatencyModel
 from edgepack.measure.tuning_case import TuningCase

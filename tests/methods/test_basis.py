@@ -11,12 +11,12 @@ import edgepack
 from edgepack import EdgepackError
 from edgepack.graph.forms import form_of_module
 from edgepack.methods.api import compress_with_plan
-from edgepack.methods.basis import sharing
-from edgepack.methods.basis.method import JointLoss
-from edgepack.methods.basis_fitting import BasisSpectrum, Target
-from edgepack.methods.basis_layout import Layout
+from edgepack.methods.core.plan import LayerPlan, Plan
+from edgepack.methods.factorise.basis import sharing
+from edgepack.methods.factorise.basis.method import JointLoss
+from edgepack.methods.factorise.basis_fitting import BasisSpectrum, WeightedFilters
+from edgepack.methods.factorise.basis_layout import BasisLayout
 from edgepack.methods.layers import Layer
-from edgepack.methods.plan import LayerPlan, Plan
 from edgepack.models.zoo import ZOO
 from edgepack.models.zoo.cifar import CifarDenseNet
 from edgepack.models.zoo.upscalers import EDSR
@@ -71,7 +71,7 @@ def convolutions(name):
 
 
 def cost(family, splits, size):
-    options = Layout(tuple(family), tuple(splits)).options(size).values()
+    options = BasisLayout(tuple(family), tuple(splits)).options(size).values()
     return np.array([sum(o.macs for o in options), sum(o.weights for o in options)])
 
 
@@ -145,7 +145,9 @@ def test_the_default_split_is_the_optimal_one(inputs, outputs, kernel, splits):
 
 def fitted(convs, splits):
     layers = tuple(as_layer(conv, str(number)) for number, conv in enumerate(convs))
-    return BasisSpectrum(Layout(layers, splits), {layer.name: Target(layer, None) for layer in layers})
+    return BasisSpectrum(
+        BasisLayout(layers, splits), {layer.name: WeightedFilters(layer, None) for layer in layers}
+    )
 
 
 @torch.no_grad()

@@ -15,12 +15,12 @@ from edgepack.cli import main
 from edgepack.methods.api import compress_with_plan
 from edgepack.methods.binary.gates import Gates, learn_gates
 from edgepack.methods.binary.options import BinaryOptions
-from edgepack.methods.binary.runs import Runs
-from edgepack.methods.channels import Channels
-from edgepack.methods.context import Context
-from edgepack.methods.editing import editable
-from edgepack.methods.layers import survey
-from edgepack.methods.plan import LayerPlan, Plan
+from edgepack.methods.binary.retraining import Runs
+from edgepack.methods.core.context import Context
+from edgepack.methods.core.editing import editable
+from edgepack.methods.core.plan import LayerPlan, Plan
+from edgepack.methods.layers import list_layers
+from edgepack.methods.search.channels import Channels
 from edgepack.models.sources import open_model
 from edgepack.nn import BinaryConv2d
 from edgepack.training import loop
@@ -54,7 +54,7 @@ def filters(result):
 def runs_for(model, npz, **options):
     recipe = Recipe(epochs=0, batch_size=32, precision="float32")
     return Runs(
-        Context(model, survey(model), [], None, open_data(npz, model), recipe), BinaryOptions(**options)
+        Context(model, list_layers(model), [], None, open_data(npz, model), recipe), BinaryOptions(**options)
     )
 
 

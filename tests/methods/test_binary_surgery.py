@@ -13,9 +13,9 @@ from edgepack.methods.binary.accounting import accounts
 from edgepack.methods.binary.convert import binarise
 from edgepack.methods.binary.counts import without
 from edgepack.methods.binary.gates import Gates, gated
-from edgepack.methods.channels import Channels
-from edgepack.methods.editing import editable
-from edgepack.methods.layers import survey
+from edgepack.methods.core.editing import editable
+from edgepack.methods.layers import list_layers
+from edgepack.methods.search.channels import Channels
 from edgepack.models.sources import open_model
 from edgepack.models.zoo import ZOO
 from edgepack.models.zoo.resnet import CifarResNet
@@ -70,14 +70,16 @@ def test_resnet18_has_the_papers_counts():
 @pytest.mark.slow
 def test_resnet18_with_binary_shortcuts_has_the_papers_counts():
     model = open_model(ZOO["resnet18"].create(), shape=(1, 3, 224, 224))
-    result = binarise(model, [layer.name for layer in survey(model)[1:-1]], [torch.randn(1, 3, 224, 224)])
+    result = binarise(
+        model, [layer.name for layer in list_layers(model)[1:-1]], [torch.randn(1, 3, 224, 224)]
+    )
     added = sum(len(p) for name, p in result.module.named_parameters() if "_norm." in name)
     found = accounts(result.graph)
     assert (found.flops, found.memory_bits - 32 * added) == (145_018_880, 28_181_760)
 
 
 def test_nin_has_the_authors_size():
-    layers = [x for x in survey(open_model("binary_nin")) if isinstance(x.module, BinaryConv2d)]
+    layers = [x for x in list_layers(open_model("binary_nin")) if isinstance(x.module, BinaryConv2d)]
     assert len(layers) == 7 and sum(x.module.out_channels for x in layers) == 1216
     assert (sum(x.weights for x in layers), sum(x.macs for x in layers)) == (949_248, 207_618_048)
 

@@ -13,8 +13,8 @@ import edgepack
 from edgepack import EdgepackError
 from edgepack.cli import main
 from edgepack.methods.api import compress_with_plan
+from edgepack.methods.core.plan import Plan
 from edgepack.methods.layers import Budget
-from edgepack.methods.plan import Plan
 from edgepack.nn import BinaryConv2d, LowRankConv2d, LowRankLinear
 from tests.training import toys
 

@@ -15,8 +15,8 @@ from edgepack.graph.counts import total_macs
 from edgepack.graph.packed import Centres, Packed
 from edgepack.graph.vocabulary import Unsupported
 from edgepack.methods.api import compress_with_plan
-from edgepack.methods.plan import LayerPlan, Plan
-from edgepack.methods.rounding import Feedback, quantise, round_levels
+from edgepack.methods.core.plan import LayerPlan, Plan
+from edgepack.methods.fitting.rounding import Feedback, quantise, round_levels
 from edgepack.models import coding
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model

@@ -9,16 +9,16 @@ from torch import nn
 from torch.utils.data import TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
+from edgepack.data.datasets import dataset_samples
 from edgepack.graph.forms import form_of_module
-from edgepack.methods.batchnorm import recalibrate
-from edgepack.methods.bottom_up import fit_bottom_up
-from edgepack.methods.lowrank import curves
-from edgepack.methods.lowrank.pairs import balance, forms_of, make_pair, refit_pair
-from edgepack.methods.matrices import as_matrix, column_gradients, groups_of, patches
-from edgepack.methods.moments import Moment, Moments, collect_moments, decompose
+from edgepack.methods.factorise.lowrank import curves
+from edgepack.methods.factorise.lowrank.pairs import balance, forms_of, make_pair, refit_pair
+from edgepack.methods.fitting.batchnorm import recalibrate
+from edgepack.methods.fitting.bottom_up import fit_bottom_up
+from edgepack.methods.fitting.matrices import as_matrix, column_gradients, groups_of, patches
+from edgepack.methods.fitting.moments import Moment, Moments, collect_moments, decompose
 from edgepack.models.zoo import ZOO
 from edgepack.tasks.task import Task
-from edgepack.training.datasets import dataset_samples
 from tests.training import toys
 
 GEOMETRIES = [

@@ -8,10 +8,10 @@ from torch import nn
 
 import edgepack
 from edgepack import EdgepackError
-from edgepack.graph.integer_form import integer_form, precision
-from edgepack.graph.runs import keeps_runs, runs_of
+from edgepack.graph.integer.form import integer_form, precision
+from edgepack.graph.overflow import keeps_runs, runs_of
 from edgepack.methods.api import compress_with_plan
-from edgepack.methods.plan import Plan
+from edgepack.methods.core.plan import Plan
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model
 from edgepack.nn import BasisConv2d, BinaryConv2d, LowRankConv2d, LowRankLinear

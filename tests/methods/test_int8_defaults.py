@@ -7,7 +7,7 @@ from torch import nn
 import edgepack
 from edgepack.compression import compress_with_plan
 from edgepack.formats.preprocessing import Preprocessing
-from edgepack.methods.exposure import fully_exposed
+from edgepack.methods.fitting.exposure import fully_exposed
 from edgepack.models.model import Model
 from edgepack.training.data import read_data
 

@@ -5,11 +5,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from edgepack.graph.factors import run_split_node
+from edgepack.graph.integer.factors import run_split_node
 from edgepack.graph.ops import run_graph
-from edgepack.graph.runs import keeps_runs, runs_of, within_runs
+from edgepack.graph.overflow import keeps_runs, runs_of, within_runs
 from edgepack.importers.capture import capture
-from edgepack.kernels.tile import narrow_run
+from edgepack.kernels.gemm.tile import narrow_run
 from edgepack.methods.int8 import weights
 from edgepack.methods.int8.quantiser import Choice, Quantiser
 from edgepack.methods.int8.statistics import Covariance

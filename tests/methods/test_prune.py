@@ -118,7 +118,9 @@ def test_tucker_recovers_a_layer_of_its_form(options, plain):
     factors = torch.randn(32, 8), torch.randn(8, 8, 3, 3), torch.randn(8, 32)
     layer.weight.data = torch.einsum("or,rsyx,si->oiyx", *factors) / 100
     module = nn.Sequential(nn.Conv2d(3, 32, 3), nn.Tanh(), layer).eval()
-    plan = edgepack.methods.plan.Plan(method="lowrank", layers=[{"name": "2", "form": "tucker", "rank": 8}])
+    plan = edgepack.methods.core.plan.Plan(
+        method="lowrank", layers=[{"name": "2", "form": "tucker", "rank": 8}]
+    )
     result, x = compressed(module, "lowrank", plan=plan, plain=plain), torch.randn(2, *SHAPE[1:])
     weights = [tuple(p.shape) for p in result.model.module[2].parameters() if p.ndim == 4]
     assert weights == [(8, 32, 1, 1), (8, 8, 3, 3), (32, 8, 1, 1)]

@@ -12,9 +12,9 @@ import torch
 import edgepack
 import edgepack.cli
 from edgepack import EdgepackError
-from edgepack.methods.context import Outcome
-from edgepack.methods.options import Options, setting, whole
-from edgepack.methods.plan import LayerPlan
+from edgepack.methods.core.context import Outcome
+from edgepack.methods.core.options import Options, setting, whole
+from edgepack.methods.core.plan import LayerPlan
 from edgepack.methods.registry import METHODS, Method
 from tests.training import toys
 

@@ -3,9 +3,9 @@ import itertools
 import numpy as np
 import pytest
 
-from edgepack.methods.lowrank import curves
-from edgepack.methods.search import Table, enc_map, enc_model, total_cost, total_score
-from edgepack.methods.target import smallest_reaching
+from edgepack.methods.factorise.lowrank import curves
+from edgepack.methods.search.accuracy_goal import smallest_reaching
+from edgepack.methods.search.knapsack import Table, enc_map, enc_model, total_cost, total_score
 from edgepack.util.errors import EdgepackError
 
 

@@ -9,7 +9,7 @@ from torch.utils.data import TensorDataset
 import edgepack
 from edgepack import EdgepackError
 from edgepack.compression import compress_with_plan
-from edgepack.methods.synthesis import _Statistics
+from edgepack.methods.fitting.synthesis import _Statistics
 from tests.training import toys
 
 GOALS = {"lowrank": {"flops": 0.4}, "basis": {"params": 0.4}, "dct": {"ratio": 6}}

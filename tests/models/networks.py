@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from edgepack.nn import BasisConv2d, BinaryConv2d, LowRankConv2d, LowRankLinear
-from edgepack.nn.choosing import CHOOSERS
+from edgepack.nn.indexing import CHOOSERS
 
 
 class Net(nn.Module):

@@ -15,7 +15,7 @@ from torch.ao import quantization
 import edgepack
 from edgepack import EdgepackError
 from edgepack.graph.forms import kind_of
-from edgepack.graph.integer_form import integer_form, precision
+from edgepack.graph.integer.form import integer_form, precision
 from edgepack.models.model import Model
 from edgepack.models.qat import check_capture, with_fixed_steps
 from edgepack.models.sources import open_model

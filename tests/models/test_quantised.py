@@ -15,9 +15,9 @@ import edgepack
 from edgepack.graph.builder import Builder
 from edgepack.graph.counts import layer_counts
 from edgepack.graph.forms import dense_baseline
-from edgepack.graph.integer_form import integer_form, layer_precisions, precision
+from edgepack.graph.integer.form import integer_form, layer_precisions, precision
+from edgepack.graph.integer.quantising import Weights, by_extremes, quantised
 from edgepack.graph.ops import resize_places, run_graph
-from edgepack.graph.quantising import Weights, by_extremes, quantised
 from edgepack.graph.stored import Stored
 from edgepack.importers.capture import capture
 from edgepack.models import epk

@@ -2,7 +2,7 @@
 
 import pytest
 
-from edgepack.models.stated import from_onnx_metadata
+from edgepack.models.source_preprocessing import from_onnx_metadata
 
 
 @pytest.mark.parametrize(

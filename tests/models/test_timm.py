@@ -10,11 +10,11 @@ from torch import nn
 
 import edgepack
 from edgepack import EdgepackError
+from edgepack.data.layout import labellings
 from edgepack.models import hub
 from edgepack.models.inputs import read_inputs
 from edgepack.models.sources import open_model
 from edgepack.models.timm_models import DEFINED
-from edgepack.training.layout import labellings
 
 STATED = {"input_size": [3, 64, 64], "mean": [0.5] * 3, "std": [0.25] * 3, "crop_pct": 0.8}
 

@@ -6,15 +6,15 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from edgepack.data.datasets import dataset_samples
 from edgepack.formats.frontier import Drop, Point
-from edgepack.methods.descent import Rung
+from edgepack.methods.search.descent import Candidate
 from edgepack.models.model import Model
 from edgepack.optimizing.goals import Goals, parse_size
+from edgepack.optimizing.picker import CandidatePicker
 from edgepack.optimizing.split import Split
-from edgepack.optimizing.steering import Steering
 from edgepack.tasks.classes import Classification
 from edgepack.training.data import read_data
-from edgepack.training.datasets import dataset_samples
 from edgepack.training.evaluation import Evaluator
 from tests.training import toys
 
@@ -104,7 +104,7 @@ def test_sizes_as_people_write_them(text, size):
 @pytest.mark.parametrize("goals", [Goals(1, None, None), Goals(None, 6.5, None)])
 def test_steering_finds_the_edge_of_a_goal_in_a_few_points(goals):
     shares = np.linspace(1, 0.2, 200)
-    rungs = [Rung({}, {}, (1 - share) ** 3, share, 0) for share in shares]
+    rungs = [Candidate({}, {}, (1 - share) ** 3, share, 0) for share in shares]
 
     def built(number, rung):
         return point(
@@ -116,7 +116,7 @@ def test_steering_finds_the_edge_of_a_goal_in_a_few_points(goals):
         )
 
     points = [built(0, 0)]
-    while len(points) <= 4 and (rung := Steering(rungs, goals).untrained(points, True)) is not None:
+    while len(points) <= 4 and (rung := CandidatePicker(rungs, goals).untrained(points, True)) is not None:
         points.append(built(len(points), rung))
     best = goals.choose([built(min(rung, 99), rung) for rung in range(200)])
     assert goals.choose(points).ms == pytest.approx(best.ms, rel=0.05)

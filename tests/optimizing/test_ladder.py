@@ -9,12 +9,12 @@ from torch.utils.data import TensorDataset
 import edgepack
 from edgepack.graph.counts import total_macs
 from edgepack.measure.latency import LatencyModel
-from edgepack.methods.comparison import agreement
-from edgepack.methods.context import Context
-from edgepack.methods.editing import editable
-from edgepack.methods.layers import survey
+from edgepack.methods.core.comparison import agreement
+from edgepack.methods.core.context import Context
+from edgepack.methods.core.editing import editable
+from edgepack.methods.layers import list_layers
 from edgepack.models.sources import open_model
-from edgepack.optimizing import ladder
+from edgepack.optimizing import path as ladder
 from edgepack.training.data import read_data
 from edgepack.training.recipe import Recipe
 from tests.kernels.harness import Lambda
@@ -99,8 +99,8 @@ def test_rungs(name, monkeypatch):
     model = editable(open_model(create().eval(), shape=shapes))[0]
     data = read_data(TensorDataset(*(torch.randn(160, *shape[1:]) for shape in shapes)), model)
     fitting, others, unseen = (data.train.select(slice(*ends)) for ends in ((96,), (96, 128), (128, 160)))
-    context = Context(model, survey(model), [], None, data, Recipe(epochs=0))
-    made, errors = ladder.Ladder(context, fitting, others, LatencyModel.load("pi4"), "time"), []
+    context = Context(model, list_layers(model), [], None, data, Recipe(epochs=0))
+    made, errors = ladder.CompressionPath(context, fitting, others, LatencyModel.load("pi4"), "time"), []
     for rung in (made.rungs[len(made.rungs) // 4], made.rungs[-1]):
         result = made.model(rung)
         saved = sum(made.layers[layer].macs - option.macs for layer, option in rung.choices.items())

@@ -16,7 +16,7 @@ from edgepack.boards.emulator import find_qemu
 from edgepack.boards.runner import Job
 from edgepack.deployment.frames import frame_job
 from edgepack.formats.preprocessing import Preprocessing
-from edgepack.graph.quantising import by_extremes
+from edgepack.graph.integer.quantising import by_extremes
 from edgepack.hardware.catalogue import load_profile
 from edgepack.models.model import Model
 from edgepack.models.pictures import fit_pixels, normalise

@@ -8,9 +8,9 @@ from torch.utils.data import TensorDataset
 
 import edgepack
 from edgepack import EdgepackError
+from edgepack.data.datasets import dataset_samples
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.models.model import Model
-from edgepack.training.datasets import dataset_samples
 from edgepack.training.evaluation import task_of
 from tests.optimizing import tasks
 

@@ -9,12 +9,12 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import edgepack
+from edgepack.data.datasets import dataset_samples
 from edgepack.models.model import Model
 from edgepack.tasks.maps import Segmentation
 from edgepack.tasks.scores import Score
 from edgepack.tasks.task import Task
 from edgepack.tasks.values import Embedding, Picture, Regression
-from edgepack.training.datasets import dataset_samples
 from edgepack.training.evaluation import predictions, score_of, task_of
 
 

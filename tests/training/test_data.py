@@ -9,10 +9,10 @@ from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, T
 
 import edgepack
 from edgepack import EdgepackError
+from edgepack.data.augment import augment
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.models.inputs import read_inputs
 from edgepack.models.model import Model
-from edgepack.training.augment import augment
 from edgepack.training.data import open_data
 from tests.training import toys
 

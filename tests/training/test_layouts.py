@@ -152,7 +152,7 @@ def test_a_model_of_fewer_classes_is_not_scored_on_what_its_original_trained_on(
 def test_imagenets_numbered_folders_serve_a_model_with_some_of_its_classes(tmp_path, monkeypatch):
     names = [f"class {number}" for number in range(1000)]
     names[700], names[30] = "flat", "checks"
-    monkeypatch.setattr("edgepack.training.layout.imagenet_classes", lambda: tuple(names))
+    monkeypatch.setattr("edgepack.data.layout.imagenet_classes", lambda: tuple(names))
     toys.write_folder(tmp_path, 80, names=("5", "30", "6", "700"))
     for number in range(100, 200):
         toys.write_folder(tmp_path, 1, names=[str(number)])

@@ -12,7 +12,7 @@ from edgepack.graph.graph import Graph, Node
 from edgepack.graph.names import Names
 from edgepack.graph.vocabulary import Trait, having
 from edgepack.methods.binary.blocks import new_norm, with_real_paths
-from edgepack.methods.editing import rebuilt, set_statistics
+from edgepack.methods.core.editing import rebuilt, set_statistics
 from edgepack.methods.layers import Layer
 from edgepack.models.latents import latent_weights
 from edgepack.models.model import Model

@@ -6,9 +6,9 @@ from math import floor
 
 import numpy as np
 
-from edgepack.methods.channels import Channels, Group
 from edgepack.methods.layers import Budget, Layer, Option
-from edgepack.methods.removals import Removals, without
+from edgepack.methods.search.channels import Channels, Group
+from edgepack.methods.search.removals import Removals, without
 from edgepack.util.dtype import BIT
 from edgepack.util.errors import EdgepackError
 
@@ -33,7 +33,7 @@ def filter_count(channels: Channels, kept: np.ndarray) -> int:
     return sum(channels.filters(name, kept) for name in channels.binary)
 
 
-class Target:
+class PruningGoal:
     """Remove `prune` of the binary filters, and keep within the budgets."""
 
     def __init__(

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
-from edgepack.methods.binary.runs import Held, Runs, parts_below
-from edgepack.methods.channels import Channels, Group
+from edgepack.methods.binary.retraining import Held, Runs, parts_below
+from edgepack.methods.search.channels import Channels, Group
 from edgepack.models.model import Model
 from edgepack.nn import BinaryConv2d
 from edgepack.nn.functional import sign

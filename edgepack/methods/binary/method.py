@@ -5,22 +5,22 @@ from dataclasses import asdict
 
 import torch
 
+from edgepack.data.joined import inputs_of
 from edgepack.methods.binary import pruning
 from edgepack.methods.binary.accounting import accounts
 from edgepack.methods.binary.convert import FIRST, binarise, reasons_to_stay_real
-from edgepack.methods.binary.counts import Target
+from edgepack.methods.binary.counts import PruningGoal
 from edgepack.methods.binary.options import BinaryOptions
-from edgepack.methods.binary.runs import Runs
-from edgepack.methods.channels import Channels
-from edgepack.methods.context import Context, Outcome
-from edgepack.methods.editing import editable
-from edgepack.methods.layers import Layer, Option, survey
-from edgepack.methods.plan import LayerPlan, Plan
-from edgepack.methods.removals import planned_removals, without
+from edgepack.methods.binary.retraining import Runs
+from edgepack.methods.core.context import Context, Outcome
+from edgepack.methods.core.editing import editable
+from edgepack.methods.core.plan import LayerPlan, Plan
+from edgepack.methods.layers import Layer, Option, list_layers
+from edgepack.methods.search.channels import Channels
+from edgepack.methods.search.removals import planned_removals, without
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import is_untrained
 from edgepack.training.api import draw_weights
-from edgepack.training.joined import inputs_of
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import step
 
@@ -29,7 +29,7 @@ def run(context: Context, options: BinaryOptions) -> Outcome:
     if options.criterion == "scratch" and not context.recipe.epochs:
         raise EdgepackError("--criterion scratch draws new weights; give --data and --epochs to train them")
     model, renamed = editable(context.model)
-    layers = survey(model)
+    layers = list_layers(model)
     excluded = {renamed[layer.name] for layer in context.layers if layer.obstacle == "excluded"}
     planned = _read_plan(context.plan, layers) if context.plan else None
     unplanned = set() if planned is None else {layer.name for layer in layers} - set(planned)
@@ -57,7 +57,7 @@ def run(context: Context, options: BinaryOptions) -> Outcome:
                 "Leave out the pruning goal, or convert the float model with --block xnor"
             )
         if not options.alpha:
-            target = Target(channels, layers, options.prune, context.budgets, options.filter_step)
+            target = PruningGoal(channels, layers, options.prune, context.budgets, options.filter_step)
             removals = target.removals()
     prunes = bool(options.alpha or (removals and any(removals.values())))
     if prunes and options.criterion == "gates" and not context.data:
@@ -137,7 +137,7 @@ def _calibration_inputs(context: Context) -> list[torch.Tensor]:
 def _describe(
     context: Context, layers: Sequence[Layer], real: Mapping[str, str], result: Model, unpruned: int
 ) -> Plan:
-    rows, found = [], {layer.name: layer for layer in survey(result)}
+    rows, found = [], {layer.name: layer for layer in list_layers(result)}
     for old, new in ((layer, found[layer.name]) for layer in layers):
         option = Option.dense(new)  # A real layer shrinks with the binary ones beside it.
         if old.name in real:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import Literal
 
-from edgepack.methods.options import Options, setting, whole
+from edgepack.methods.core.options import Options, setting, whole
 from edgepack.util.errors import EdgepackError
 
 

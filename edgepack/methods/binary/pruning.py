@@ -4,11 +4,11 @@ from collections.abc import Collection
 
 import numpy as np
 
-from edgepack.methods.binary.counts import Target, sizes
+from edgepack.methods.binary.counts import PruningGoal, sizes
 from edgepack.methods.binary.gates import learn_gates
-from edgepack.methods.binary.runs import Runs
-from edgepack.methods.channels import Channels, Group
-from edgepack.methods.removals import Removals, without
+from edgepack.methods.binary.retraining import Runs
+from edgepack.methods.search.channels import Channels, Group
+from edgepack.methods.search.removals import Removals, without
 from edgepack.models.model import Model
 from edgepack.nn.functional import binary_scale
 from edgepack.util.progress import note
@@ -23,7 +23,7 @@ def scales(model: Model, channels: Channels) -> np.ndarray:
     return merit
 
 
-def share_out(runs: Runs, model: Model, target: Target) -> Removals:
+def share_out(runs: Runs, model: Model, target: PruningGoal) -> Removals:
     """Divide a target between the layers by one run of all gates at once. It decides no more than counts."""
     channels, even = target.channels, target.removals()
     if not even or len(channels.groups) == 1:

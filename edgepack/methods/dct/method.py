@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from edgepack.methods.context import Context, Outcome
+from edgepack.methods.core.context import Context, Outcome
+from edgepack.methods.core.plan import NOT_PLANNED, LayerPlan, Plan
 from edgepack.methods.dct.centres import cluster
 from edgepack.methods.dct.options import DctOptions
 from edgepack.methods.dct.packer import Packer, require_reachable
 from edgepack.methods.dct.storage import Packing, Storage
 from edgepack.methods.dct.thinning import MaskedTraining, largest
 from edgepack.methods.dct.weights import Weight, find_weights
-from edgepack.methods.plan import NOT_PLANNED, LayerPlan, Plan
 from edgepack.training.devices import from_first_process
 from edgepack.util.errors import EdgepackError
 

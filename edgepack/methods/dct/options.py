@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import inf
 
-from edgepack.methods.options import CalibratedOptions, setting, whole
+from edgepack.methods.core.options import CalibratedOptions, setting, whole
 from edgepack.util.errors import EdgepackError
 
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from edgepack.graph.packed import MAX_LEVEL, Centres, Packed, kernel_of
-from edgepack.methods.batchnorm import recalibrate
 from edgepack.methods.dct import sensitivity
 from edgepack.methods.dct.options import DctOptions
 from edgepack.methods.dct.storage import Packing, Storage
 from edgepack.methods.dct.weights import Weight
-from edgepack.methods.rounding import round_levels
+from edgepack.methods.fitting.batchnorm import recalibrate
+from edgepack.methods.fitting.rounding import round_levels
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import step
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from edgepack.data.samples import Samples
 from edgepack.graph.packed import dct, kernel_of
 from edgepack.methods.dct.weights import Weight
-from edgepack.methods.moments import Moments, collect_moments, projections
-from edgepack.methods.rounding import Feedback
+from edgepack.methods.fitting.moments import Moments, collect_moments, projections
+from edgepack.methods.fitting.rounding import Feedback
 from edgepack.tasks.task import Task
-from edgepack.training.samples import Samples
 
 
 @dataclass(frozen=True)

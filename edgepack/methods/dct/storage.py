@@ -6,16 +6,16 @@ import torch
 from torch import nn
 
 from edgepack.graph.graph import Graph, Node
-from edgepack.graph.integer_form import is_quantised, with_real_weights
+from edgepack.graph.integer.form import is_quantised, with_real_weights
+from edgepack.graph.overflow import nearest_within_runs
 from edgepack.graph.packed import Packed
-from edgepack.graph.runs import nearest_within_runs
 from edgepack.graph.stored import Stored, stored_roles
-from edgepack.methods.access import arranged_like
-from edgepack.methods.biases import with_corrected_biases
-from edgepack.methods.calibration import Calibration
-from edgepack.methods.context import Context
+from edgepack.methods.core.context import Context
+from edgepack.methods.core.editable import arranged_like
 from edgepack.methods.dct.weights import Weight
-from edgepack.methods.layers import survey
+from edgepack.methods.fitting.batches import Calibration
+from edgepack.methods.fitting.biases import with_corrected_biases
+from edgepack.methods.layers import list_layers
 from edgepack.models import epk
 from edgepack.models.coding import DCT, DCT_INT8, Coded, remember_coding
 from edgepack.models.rebuild import RebuiltModule
@@ -103,7 +103,7 @@ class _Quantised(Storage):
             for role, path in twin.tensors.items()
         }
         """From a key of the saved graph to its tensor in the float module."""
-        layers = survey(model, [layer.name for layer in context.layers if layer.obstacle == "excluded"])
+        layers = list_layers(model, [layer.name for layer in context.layers if layer.obstacle == "excluded"])
         self.context = replace(context, model=model, layers=layers, recipe=gentler(context.recipe))
 
     def _coded(self, packing: Packing) -> dict[str, Coded]:

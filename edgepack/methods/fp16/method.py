@@ -10,20 +10,20 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from edgepack.graph.factors import middle_of, run_split_node
 from edgepack.graph.folding import fold_into_layers
 from edgepack.graph.forms import form_of
 from edgepack.graph.graph import Graph, Node
-from edgepack.graph.integer_form import with_real_weights
+from edgepack.graph.integer.factors import middle_of, run_split_node
+from edgepack.graph.integer.form import with_real_weights
+from edgepack.graph.integer.quantising import can_quantise
 from edgepack.graph.ops import run_graph
-from edgepack.graph.quantising import can_quantise
 from edgepack.graph.vocabulary import Trait, having
-from edgepack.methods.access import arranged_like
-from edgepack.methods.calibration import Calibration
-from edgepack.methods.context import Context, Outcome
-from edgepack.methods.editing import rebuilt
-from edgepack.methods.options import CalibratedOptions
-from edgepack.methods.plan import LayerPlan
+from edgepack.methods.core.context import Context, Outcome
+from edgepack.methods.core.editable import arranged_like
+from edgepack.methods.core.editing import rebuilt
+from edgepack.methods.core.options import CalibratedOptions
+from edgepack.methods.core.plan import LayerPlan
+from edgepack.methods.fitting.batches import Calibration
 from edgepack.models.latents import latent_weights
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import step

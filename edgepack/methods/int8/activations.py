@@ -10,9 +10,9 @@ from dataclasses import replace
 import torch
 
 from edgepack.graph.graph import Graph, Node
-from edgepack.graph.integer_form import is_elementwise, scalar
+from edgepack.graph.integer.form import is_elementwise, scalar
+from edgepack.graph.integer.quantising import can_quantise
 from edgepack.graph.names import Names
-from edgepack.graph.quantising import can_quantise
 from edgepack.methods.int8.equalising import GAINS
 
 

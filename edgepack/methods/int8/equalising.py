@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgepack.graph.factors import FACTOR, channel_axis
 from edgepack.graph.graph import Graph, Node
+from edgepack.graph.integer.factors import FACTOR, channel_axis
 from edgepack.graph.vocabulary import Trait, having
-from edgepack.methods.channels import FIXED, Tracer
 from edgepack.methods.int8.ranges import bounds_of
-from edgepack.methods.int8.statistics import Spread, Statistics
+from edgepack.methods.int8.statistics import ChannelRanges, Statistics
+from edgepack.methods.search.channels import FIXED, Tracer
 
 _SLACK = 0.1
 """How much more rounding error than the least possible a value may have, for the sake of smaller gains."""
@@ -95,7 +95,7 @@ class _Scalable(Tracer):
 
 @torch.enable_grad()
 def _largest_gains(
-    graph: Graph, spreads: Mapping[str, Spread], labels: Mapping[str, Tensor], count: int
+    graph: Graph, spreads: Mapping[str, ChannelRanges], labels: Mapping[str, Tensor], count: int
 ) -> Tensor:
     """Those that fill the values' ranges. An end of a range moves out where that lowers the rounding error,
     as when one value's small channels are another's large ones."""

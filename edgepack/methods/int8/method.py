@@ -5,14 +5,14 @@ from dataclasses import asdict
 from math import sqrt
 from typing import Any
 
-from edgepack.methods.access import arranged_like
-from edgepack.methods.context import Context, Outcome
+from edgepack.methods.core.context import Context, Outcome
+from edgepack.methods.core.editable import arranged_like
+from edgepack.methods.core.plan import LayerPlan, Plan
 from edgepack.methods.int8.activations import tabled_by
 from edgepack.methods.int8.options import Int8Options
 from edgepack.methods.int8.precisions import Precisions
 from edgepack.methods.int8.quantiser import Choice, Draft
-from edgepack.methods.plan import LayerPlan, Plan
-from edgepack.training.quantised import Twin, gentler
+from edgepack.training.quantised import FakeQuantised, gentler
 from edgepack.util.errors import EdgepackError
 
 
@@ -35,7 +35,7 @@ def run(context: Context, options: Int8Options) -> Outcome:
             f"in int8, and the best {sqrt(min(spared.values())):.2g}; raise --layer-error"
         )
     if context.recipe.epochs:
-        twin, context.recipe = Twin(result), gentler(context.recipe)
+        twin, context.recipe = FakeQuantised(result), gentler(context.recipe)
         context.finetune(twin, settings=asdict(options))
         result = result.with_module(twin.fixed())
     return Outcome(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from edgepack.methods.options import CalibratedOptions, setting
+from edgepack.methods.core.options import CalibratedOptions, setting
 
 
 @dataclass(frozen=True)

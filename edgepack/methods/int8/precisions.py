@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from math import inf, sqrt
 
 from edgepack.formats.accuracy import MEASURES
-from edgepack.graph.integer_form import with_real_weights
-from edgepack.graph.quantising import can_quantise
+from edgepack.graph.integer.form import with_real_weights
+from edgepack.graph.integer.quantising import can_quantise
 from edgepack.graph.subpixel import can_be_ordinary, without_transposed
-from edgepack.methods.context import Context
-from edgepack.methods.editing import rebuilt
-from edgepack.methods.int8.choosing import within
+from edgepack.methods.core.context import Context
+from edgepack.methods.core.editing import rebuilt
+from edgepack.methods.int8.float_layers import within
 from edgepack.methods.int8.options import Int8Options
 from edgepack.methods.int8.quantiser import Choice, Draft, Quantiser
 from edgepack.methods.layers import Layer

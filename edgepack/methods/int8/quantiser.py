@@ -7,15 +7,16 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from edgepack.graph.factors import FACTOR, middle_of
+from edgepack.data.samples import Samples
 from edgepack.graph.folding import fold_into_layers
 from edgepack.graph.forms import form_of
 from edgepack.graph.graph import Graph, Node
-from edgepack.graph.quantising import Weights, can_quantise, grid_sites, quantised
-from edgepack.graph.runs import runs_of
+from edgepack.graph.integer.factors import FACTOR, middle_of
+from edgepack.graph.integer.quantising import Weights, can_quantise, grid_sites, quantised
+from edgepack.graph.overflow import runs_of
 from edgepack.graph.stored import Stored
-from edgepack.methods.biases import with_corrected_biases
-from edgepack.methods.calibration import Calibration, Calls
+from edgepack.methods.fitting.batches import Calibration, Calls
+from edgepack.methods.fitting.biases import with_corrected_biases
 from edgepack.methods.int8 import weights
 from edgepack.methods.int8.activations import with_gains
 from edgepack.methods.int8.equalising import GAINS, equalised
@@ -23,7 +24,6 @@ from edgepack.methods.int8.ranges import best_grid
 from edgepack.methods.int8.statistics import Statistics, observe
 from edgepack.nn.integer import MAX_TERM, Grid
 from edgepack.tasks.task import Task
-from edgepack.training.samples import Samples
 from edgepack.util.progress import track
 
 

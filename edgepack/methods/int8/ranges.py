@@ -8,7 +8,7 @@ from torch import Tensor
 from edgepack.graph.graph import Graph
 from edgepack.graph.ops import run_node
 from edgepack.graph.vocabulary import Trait, having
-from edgepack.methods.int8.statistics import Spread
+from edgepack.methods.int8.statistics import ChannelRanges
 from edgepack.nn.integer import SPAN, Grid
 
 _CLIPPING = 16.0
@@ -23,7 +23,7 @@ def bounds_of(graph: Graph, name: str) -> tuple[float, float]:
     return -inf if low is None else min(low, 0), inf if high is None else max(high, 0)
 
 
-def _live_range(graph: Graph, name: str, spread: Spread) -> tuple[float, float]:
+def _live_range(graph: Graph, name: str, spread: ChannelRanges) -> tuple[float, float]:
     """Where the activation that alone reads a value is not yet flat, as hardswish is below -3."""
     reader = graph.sole_consumer(name, *having(Trait.POINTWISE))
     if not reader:
@@ -37,7 +37,7 @@ def _live_range(graph: Graph, name: str, spread: Spread) -> tuple[float, float]:
     return min(float(x[left.nonzero()[0] - 1]), 0), max(float(x[right.nonzero()[-1] + 1]), 0)
 
 
-def _ends(spread: Spread, peaks: Tensor, limit: float, plain: bool) -> tuple[Tensor, Tensor]:
+def _ends(spread: ChannelRanges, peaks: Tensor, limit: float, plain: bool) -> tuple[Tensor, Tensor]:
     """The candidates for one end of the range, falling, and the error of clipping at each.
 
     With an exponential tail, a map that loses a share s of its peak has `elements ** s` elements beyond.
@@ -58,7 +58,7 @@ def _ends(spread: Spread, peaks: Tensor, limit: float, plain: bool) -> tuple[Ten
 
 
 def best_grid(
-    graph: Graph, name: str, spread: Spread, plain: bool = False, peak_weight: float = 1.0
+    graph: Graph, name: str, spread: ChannelRanges, plain: bool = False, peak_weight: float = 1.0
 ) -> tuple[Grid, float]:
     """The grid and the error that it leaves. `plain` takes the extremes that were seen."""
     (low, high), (first, last) = bounds_of(graph, name), _live_range(graph, name, spread)

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from edgepack.graph.factors import FACTOR, at_places, run_split_node, windows
 from edgepack.graph.graph import Graph, Node
+from edgepack.graph.integer.factors import FACTOR, at_places, run_split_node, windows
 from edgepack.graph.ops import run_graph
-from edgepack.methods.calibration import Calibration
+from edgepack.methods.fitting.batches import Calibration
 from edgepack.tasks.task import Task
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import track
@@ -27,7 +27,7 @@ _VECTORS = 8192
 
 
 @dataclass(frozen=True)
-class Spread:
+class ChannelRanges:
     """Of one value, by the channels along its axis 1. Errors are those of `Statistics`."""
 
     highs: Tensor
@@ -46,7 +46,7 @@ class Spread:
         """How far each channel's `highs` or `lows` may go in use, going by its tail."""
         return 2 * peaks[0] - peaks[:_TAIL].mean(0)
 
-    def scaled(self, gains: Tensor) -> "Spread":
+    def scaled(self, gains: Tensor) -> "ChannelRanges":
         return replace(
             self,
             highs=self.highs * gains,
@@ -76,7 +76,7 @@ class Statistics:
     """An error is the square of the relative error that something leaves in the network's outputs, to first
     order and as the task weights them. So errors add up."""
 
-    spreads: dict[str, Spread]
+    spreads: dict[str, ChannelRanges]
     """By value."""
     covariances: dict[str, Covariance]
     """By weight tensor."""
@@ -201,7 +201,7 @@ def observe(graph: Graph, task: Task, inputs: Calibration, seed: int, margin: fl
             )
         examples = peaks[name].examples if name in ranged else 1
         sensitivity, exposure = energies[name].nan_to_num(0, 0, 0).expand(2, channels)
-        spreads[name] = Spread(
+        spreads[name] = ChannelRanges(
             highs.clamp(max=1e30), lows.clamp(max=1e30), prod(shape[2:]), examples, sensitivity, exposure
         )
     return Statistics(spreads, {key: patches.pop(key).covariance() for key in list(patches)})

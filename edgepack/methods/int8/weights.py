@@ -5,9 +5,9 @@ from math import prod
 import torch
 from torch import Tensor
 
-from edgepack.graph.runs import RUN_LIMIT, finest_scales
+from edgepack.graph.overflow import RUN_LIMIT, finest_scales
+from edgepack.methods.fitting.rounding import Feedback, Runs, round_levels
 from edgepack.methods.int8.statistics import Covariance
-from edgepack.methods.rounding import Feedback, Runs, round_levels
 from edgepack.nn.integer import HIGH
 
 _MAX_VALUES = 1 << 22

@@ -5,21 +5,21 @@ from functools import cached_property
 
 from torch import nn
 
+from edgepack.data.samples import Samples
 from edgepack.graph.forms import PRUNE
-from edgepack.methods import driver
-from edgepack.methods.access import arranged_like
-from edgepack.methods.calibration import Calibration
-from edgepack.methods.context import Context, Outcome
-from edgepack.methods.descent import descend
+from edgepack.methods.core.context import Context, Outcome
+from edgepack.methods.core.editable import arranged_like
+from edgepack.methods.core.options import SearchOptions
+from edgepack.methods.core.plan import LayerPlan
+from edgepack.methods.fitting.batches import Calibration
+from edgepack.methods.fitting.probing import probed_errors
+from edgepack.methods.fitting.refitting import refitted
 from edgepack.methods.layers import Budget, Choices, Layer, Option
-from edgepack.methods.options import SearchOptions
-from edgepack.methods.plan import LayerPlan
-from edgepack.methods.probing import probed_errors
 from edgepack.methods.prune.pruner import Pruner
-from edgepack.methods.refitting import refitted
-from edgepack.methods.removals import Removals, planned_removals, without
+from edgepack.methods.search import driver
+from edgepack.methods.search.descent import descend
+from edgepack.methods.search.removals import Removals, planned_removals, without
 from edgepack.models.rebuild import RebuiltModule
-from edgepack.training.samples import Samples
 from edgepack.util.errors import EdgepackError
 
 

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from edgepack.graph.graph import Graph
-from edgepack.methods.channels import Channels, Group
+from edgepack.methods.fitting.matrices import in_form
+from edgepack.methods.fitting.moments import Moments
+from edgepack.methods.fitting.probing import PROBED_SHARE, Probe, correction
 from edgepack.methods.layers import Layer
-from edgepack.methods.matrices import in_form
-from edgepack.methods.moments import Moments
-from edgepack.methods.probing import PROBED_SHARE, Probe, correction
-from edgepack.methods.removals import Removals, without
+from edgepack.methods.search.channels import Channels, Group
+from edgepack.methods.search.removals import Removals, without
 from edgepack.util.progress import track
 
 _NARROWEST = 1 / 8

@@ -3,10 +3,10 @@ from pathlib import Path
 import pytest
 
 from edgepack import EdgepackError
+from edgepack.data.labels.classes import match_classes
+from edgepack.data.labels.source import Labelled
 from edgepack.formats.head import Field, Head
 from edgepack.training.data import read_data
-from edgepack.training.labels.classes import match_classes
-from edgepack.training.labels.source import Labelled
 from tests.training.labels import scenes
 from tests.training.labels.scenes import NAMES, Ssd, assert_boxes, detector, model_of, picture, scored, write
 

@@ -1,0 +1,1 @@
+"""Readers of the user's examples: folders, arrays, datasets and label files."""

@@ -1,0 +1,148 @@
+"""From labelled pictures to the readers that suit one model."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from edgepack.data.folders import FolderReader
+from edgepack.data.labels.classes import Matching, match_classes
+from edgepack.data.labels.readers import BoxReader, MaskReader, names_of
+from edgepack.data.labels.source import Example, Kind, Labelled, Source
+from edgepack.formats.head import Head
+from edgepack.formats.preprocessing import Preprocessing
+from edgepack.graph.graph import Shape
+from edgepack.models.heads import head_of_one
+from edgepack.models.model import Model
+from edgepack.util.errors import EdgepackError
+from edgepack.util.progress import note
+
+
+@dataclass(frozen=True)
+class Purpose:
+    """What the labels are read for."""
+
+    model: Model
+    shape: Shape
+    """Of one example's input, with its channels first."""
+    output: Shape
+    """Of one example's first output."""
+    own_task: bool = False
+    """A loss or a metric of the user's reads them, so the outputs may mean anything."""
+    new_classes: bool = False
+
+
+def is_vector(output: Shape) -> bool:
+    """Whether it is a classifier's or an embedding's, for which boxes and masks are no labels."""
+    return sum(side > 1 for side in output) <= 1 and len(output) != 2
+
+
+def pictures_of(where: Path, sources: list[Source]) -> dict[str, np.ndarray]:
+    """The paths of each part's pictures."""
+    return {part: names_of(each) for part, each in _apart(where, sources[0].read(None).parts).items()}
+
+
+def open_sources(
+    where: Path, sources: list[Source], purpose: Purpose, steps: Preprocessing
+) -> tuple[dict[str, FolderReader], Preprocessing]:
+    """A reader for each part, and the preprocessing with the task and the names that the labels give."""
+    head, kinds = _wanted(purpose, steps)
+    kind, labelled = _read(sources, kinds)
+    parts = _apart(where, labelled.parts)
+    matching = None
+    if kind:
+        if not head and not steps.task:
+            head, steps = _implied(where, kind, purpose, steps)
+        elif head and not steps.task:
+            steps = steps.model_copy(update={"task": head.task})
+        matching = _matching(where, labelled, kind, head, purpose, steps)
+        steps = steps.model_copy(update={"classes": matching.names or steps.classes})
+    elif head and kinds:
+        note(f"{where} has no {kinds[0]}, so its pictures are unlabelled for {purpose.model.name}.")
+    readers: dict[str, FolderReader] = {}
+    for part, examples in parts.items():
+        if not matching or not any(example.is_marked for example in examples):
+            readers[part] = FolderReader(Path(), names_of(examples), None, purpose.shape, steps)
+        elif kind == "masks":
+            readers[part] = MaskReader(examples, labelled, matching, purpose.shape, steps)
+        else:
+            readers[part] = BoxReader(examples, matching, purpose.shape, steps)
+    return readers, steps
+
+
+def _head(model: Model, steps: Preprocessing) -> Head | None:
+    is_alike = steps.task == (model.preprocessing and model.preprocessing.task)
+    return head_of_one(model if is_alike else replace(model, preprocessing=steps))
+
+
+def _wanted(purpose: Purpose, steps: Preprocessing) -> tuple[Head | None, list[Kind]]:
+    """The model's head, if it is stated or certain, and the kinds of label that could fit, the best first."""
+    if is_vector(purpose.output):
+        return None, []
+    try:
+        head = _head(purpose.model, steps)
+    except EdgepackError:
+        if steps.task or not purpose.own_task:
+            raise
+        head = None
+    if head:
+        boxes: Kind = "poses" if steps.task == "pose" else "boxes"
+        return head, [] if head.task == "classify" else ["masks" if head.task == "segment" else boxes]
+    if steps.task and not purpose.own_task:
+        return None, []
+    is_map = len(purpose.output) == 3 or purpose.output == purpose.shape[1:]
+    return None, ["masks", "boxes"] if is_map else ["boxes", "masks"]
+
+
+def _read(sources: list[Source], kinds: list[Kind]) -> tuple[Kind | None, Labelled]:
+    """The first kind that a source has, or else the pictures alone."""
+    for kind in kinds:
+        for source in sources:
+            if kind in source.kinds and (labelled := source.read(kind)).has(kind):
+                return kind, labelled
+    return None, sources[0].read(None)
+
+
+def _implied(
+    where: Path, kind: Kind, purpose: Purpose, steps: Preprocessing
+) -> tuple[Head | None, Preprocessing]:
+    """Boxes say that a model of no stated task is a detector, and masks that it is a segmenter."""
+    implied = steps.model_copy(update={"task": "segment" if kind == "masks" else "detect"})
+    try:
+        head = _head(purpose.model, implied)
+    except EdgepackError as error:
+        if purpose.own_task:
+            return None, steps
+        raise EdgepackError(
+            f"{where} has {kind} for labels, and no --task says otherwise; but {error}"
+        ) from error
+    if head and (head.task == "segment") != (kind == "masks"):
+        raise EdgepackError(
+            f"{purpose.model.name} finds objects, and {where} has only masks; give YOLO's or COCO's labels"
+        )
+    return head, implied
+
+
+def _matching(
+    where: Path, labelled: Labelled, kind: Kind, head: Head | None, purpose: Purpose, steps: Preprocessing
+) -> Matching:
+    if head:
+        return match_classes(where, labelled, head, renames=purpose.new_classes)
+    # Only the user's code knows this model's outputs, so it is given the data's own numbers.
+    shift = int(kind == "masks" and not labelled.mask_classes and 0 in labelled.used)
+    return Matching({number: number + shift for number in labelled.used}, None, 0)
+
+
+def _apart(where: Path, parts: dict[str, list[Example]]) -> dict[str, list[Example]]:
+    """No picture is in two parts. A data.yaml often names one folder for training and for validation."""
+    taken: set[Path] = set()
+    kept = {}
+    for part in filter(parts.__contains__, ("whole", "test", "validation", "train")):
+        if own := [example for example in parts[part] if example.picture not in taken]:
+            kept[part] = own
+            taken.update(example.picture for example in own)
+            if shared := len(parts[part]) - len(own):
+                note(f"{shared} picture(s) of the {part} part of {where} are held out, and so left out.")
+    if not kept:
+        raise EdgepackError(f"{where} holds no pictures; give some")
+    return kept

@@ -1,0 +1,1 @@
+"""An inverted residual as one kernel."""

@@ -1,0 +1,331 @@
+"""An inverted residual as one kernel, so that its wide maps never reach memory.
+
+The layers are an expansion, a depthwise convolution and, unless the map is needed whole, a 1x1 projection.
+A round takes a strip of the output's rows and a chunk of the wide channels, in two steps:
+
+1. Each band of the chunk's channels goes down the strip. It expands row by row into a ring as high as the
+   depthwise window, which stays in L1, and slides the window over the ring. The ring waits for the band's
+   next strip. A small map is instead expanded whole, in fuller tiles.
+2. The projection adds the chunk's share to the strip of the output.
+
+Threads that go through the rounds together share out the bands, compute nothing twice, and keep one copy of
+everything in the cache that they share. Otherwise each takes a piece of the image's height, with no barrier,
+and expands the rows above its piece once more.
+
+Large maps have small weights, and take many strips of all channels. Small maps have large weights, and take
+one strip of many chunks, so that the weights are read once.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+
+from tvm import tirx
+
+from edgepack.hardware.core import Core, Pair, ceil_div, round_up
+from edgepack.hardware.cost import Family, Work
+from edgepack.kernels.bottleneck.sliced import Expansion, Projection, run, with_table
+from edgepack.kernels.bottleneck.work import bottleneck_work
+from edgepack.kernels.codegen.builder import Builder, Expr
+from edgepack.kernels.codegen.kernel import Launch
+from edgepack.kernels.codegen.requantise import zero_point
+from edgepack.kernels.conv.direct import Direct
+from edgepack.kernels.depthwise.conv import Depthwise
+from edgepack.kernels.strips import Choice, Conv, Pass, Strip, StripKernel
+from edgepack.util.dtype import INT8
+
+_MIDDLE_SHARE = 0.3
+"""Of the cache, for the depthwise layer's outputs of one round."""
+_BAND_BLOCKS = (1, 2, 3, 4, 5, 6, 8, 9, 10, 12, 16, 18, 24)
+_LARGEST_RING = 1.5
+"""That is tried, in sizes of L1."""
+_DEEPEST_CHUNK = 1024
+"""Channels. A much longer sum passes through its target, which here holds the chunks before."""
+_USUAL_ROWS = 4
+"""The strip for which the band of any strip is chosen, but one of the whole height."""
+_SHAPES = 4
+"""Of the projection's tile that are tried, since its panels must also share out evenly."""
+
+
+class _OnRing(Depthwise):
+    """A band of a depthwise layer, whose input holds only the last `held` rows."""
+
+    fetches_inputs = False
+
+    def __init__(self, core: Core, conv: Conv, band: int, held: int, out_pitch: int) -> None:
+        narrow = replace(conv, in_channels=band, in_pitch=band, out_channels=band, groups=band)
+        super().__init__(core, narrow, Choice((1, 1), 1, None))
+        self.held, self.out_pitch = held, out_pitch
+
+    def row_start(self, row: Expr) -> Expr:
+        return (row if self.held >= self.window.size[0] else tirx.truncmod(row, self.held)) * self.in_row
+
+
+_on_ring = cache(_OnRing)
+
+
+def _cheapest(kernels: Sequence["Bottleneck"], phase: int) -> "Bottleneck":
+    works = [Work((kernel.work.phases[phase],)) for kernel in kernels]
+    times = kernels[0].core.costs.ms(works, 32 * kernels[0].work.weight_bytes)
+    return kernels[times.index(min(times))]
+
+
+def _chunk(core: Core, conv: Conv, band: int, rows: int, together: bool) -> int:
+    """With as many bands for each thread. Levels cannot hold the sums of the chunks before."""
+    if conv.dtype == INT8:
+        return conv.in_pitch
+    step, copies = (band * core.count, 1) if together else (band, core.count)
+    fitting = _MIDDLE_SHARE * core.cache_bytes / copies / conv.dtype.word_bytes
+    steps = max(1, int(min(fitting / (rows * conv.window.size[1]), _DEEPEST_CHUNK) // step))
+    chunks = ceil_div(conv.in_pitch, steps * step)
+    return min(conv.in_pitch, round_up(ceil_div(conv.in_pitch, chunks), step))
+
+
+def _kernel(
+    expansion: Expansion, convs: Sequence[Conv], batch: int, rows: int, together: bool, tile: Pair | None
+) -> "Bottleneck":
+    core = expansion.core
+    depthwise, pieces = Depthwise(core, convs[1], Choice((1, 1), rows, None)), core.count if together else 1
+    projections = [
+        Projection(core, conv, _chunk(core, conv, expansion.size, rows, together), rows, pieces, tile)
+        for conv in convs[2:]
+    ]
+    return Bottleneck((expansion, depthwise, *projections), batch, rows, together=together)
+
+
+@cache
+def _expansion(
+    core: Core, convs: tuple[Conv, ...], batch: int, rows: int, together: bool, tile: Pair | None
+) -> Expansion:
+    first, window = convs[0], convs[1].window
+    bands = {min(blocks * core.block(first.out_dtype), first.out_channels) for blocks in _BAND_BLOCKS}
+    ways = [(window.extent(0, 1), 1), *[(window.size[0],) * 2] * (rows == window.out[0])]
+    options = [
+        Expansion(core, first, band, at_once, tile)
+        for held, at_once in ways
+        for band in sorted(bands)
+        if (band, at_once) == (min(bands), 1)
+        or first.out_dtype.nbytes(held * window.size[1] * band) <= _LARGEST_RING * core.l1_bytes
+    ]
+    return _cheapest([_kernel(each, convs, batch, rows, together, None) for each in options], 0).expansion
+
+
+@dataclass(frozen=True, repr=False)
+class Bottleneck(StripKernel):
+    @classmethod
+    def of(
+        cls,
+        core: Core,
+        convs: tuple[Conv, ...],
+        batch: int,
+        rows: int,
+        tiles: Sequence[Pair | None],
+        together: bool,
+    ) -> "Bottleneck":
+        """With the band, and the way to share out the projection, that cost least."""
+        height, tile = convs[1].window.out[0], tiles[-1]
+        usual = rows if rows == height else min(_USUAL_ROWS, height - 1)
+        expansion = _expansion(core, convs, batch, usual, together, tiles[0])
+        kernel = _kernel(expansion, convs, batch, rows, together, tile)
+        if not kernel.projection or kernel.projection.pieces == 1:
+            return kernel
+        layer = core, convs[2], kernel.chunk, rows, 1
+        shapes = [tile] if tile else Projection(*layer, None).tile_shapes[:_SHAPES]
+        by_panels = (replace(kernel, stages=(*kernel.stages[:2], Projection(*layer, s))) for s in shapes)
+        return _cheapest([kernel, *by_panels], 1)
+
+    @property
+    def ways(self) -> tuple[bool, ...]:  # type: ignore[override]
+        return (self.together,)
+
+    @property
+    def expansion(self) -> Expansion:
+        assert isinstance(self.stages[0], Expansion)
+        return self.stages[0]
+
+    @property
+    def depthwise(self) -> Depthwise:
+        assert isinstance(self.stages[1], Depthwise)
+        return self.stages[1]
+
+    @property
+    def projection(self) -> Projection | None:
+        return self.stages[-1] if isinstance(self.stages[-1], Projection) else None
+
+    @property
+    def height(self) -> int:
+        return self.depthwise.window.out[0]
+
+    @property
+    def chunk(self) -> int:
+        return self.projection.size if self.projection else self.depthwise.out_pitch
+
+    @property
+    def chunks(self) -> int:
+        return ceil_div(self.depthwise.out_pitch, self.chunk)
+
+    @property
+    def bands(self) -> int:
+        """In a chunk."""
+        return ceil_div(self.chunk, self.expansion.size)
+
+    @property
+    def piece(self) -> int:
+        """The strips of a task, where threads do not go together."""
+        return ceil_div(self.strips, self.core.count)
+
+    @property
+    def carries(self) -> bool:
+        """Whether a band's ring waits for the next strip. If not, a thread's bands take turns in one ring."""
+        return self.rows < self.height and (self.together or self.piece > 1)
+
+    @property
+    def _held(self) -> int:
+        return self.expansion.rows if self.expansion.rows > 1 else self.depthwise.window.extent(0, 1)
+
+    @property
+    def ring_bytes(self) -> int:
+        """Levels have a row of their padding after the others."""
+        rows = self._held + self.depthwise.is_integer
+        return round_up(self.depthwise.in_bytes(rows * self._ring_row + 16), 64)
+
+    @property
+    def _ring_row(self) -> int:
+        return self.depthwise.window.size[1] * self.expansion.size
+
+    @property
+    def staged_bytes(self) -> int:
+        return round_up(self.expansion.scratch_bytes(self.depthwise.window.extent(0, self.rows), True), 64)
+
+    def _scratch_layout(self, together: bool) -> tuple[int, int]:
+        rings = len(self.expansion.parts) if self.carries else self.bands if together else 1
+        middle = self.rows * self.depthwise.window.out[1] * self.chunk * bool(self.projection)
+        return self.staged_bytes + rings * self.ring_bytes, self.depthwise.out_bytes(middle)
+
+    def on_ring(self, band: Direct) -> Depthwise:
+        return _on_ring(self.core, self.depthwise.conv, band.out_pitch, self._held, self.chunk)
+
+    @property
+    def staging(self) -> list[Pass]:
+        return self.expansion.passes(self.depthwise.window.extent(0, self.rows), True)
+
+    @property
+    def counts(self) -> Mapping[Family, float]:
+        return self.work.counts
+
+    @cached_property
+    def work(self) -> Work:
+        return bottleneck_work(self)
+
+    @cached_property
+    def launch(self) -> Launch:
+        zeros = max(
+            self.expansion.in_bytes(self.expansion.in_row) * self.expansion.reads_zeros,
+            self.ring_bytes,
+            self.depthwise.out_bytes(self.stages[-1].out_pitch),
+        )
+        scratch = sum(self._scratch_layout(self.together))
+        if not self.together:
+            return Launch((ceil_div(self.strips, self.piece),), 1, False, scratch, zeros)
+        last = self.depthwise.looking_up(self.rows)
+        last += self.projection.passes(self.rows, True) if self.projection else []
+        tasks = (*(each.units for each in self.staging), self.bands, *(each.units for each in last))
+        return Launch(tasks, self.strips * self.chunks, True, scratch, zeros)
+
+    def emit(self, b: Builder) -> None:
+        if self.together:
+            self._emit_round(b, b.round // self.chunks, b.round % self.chunks, 0)
+            return
+        first = b.begin * self.piece
+        with b.loop(tirx.min(b.end * self.piece, self.strips), first) as number, b.loop(self.chunks) as chunk:
+            self._emit_round(b, number, chunk, first)
+
+    @contextmanager
+    def _share(self, b: Builder, stage: int, units: Expr, tasks: int) -> Iterator[Expr]:
+        """This thread's units of a step. There may be fewer than tasks, and all threads should share them."""
+        start, stop = (b.begin * units // tasks, b.end * units // tasks) if self.together else (0, units)
+        with b.when(b.stage == stage if self.together else True):
+            with b.loop(stop, start) as unit:
+                yield unit
+            b.fence()
+
+    def _emit_round(self, b: Builder, number: Expr, chunk: Expr, first: Expr) -> None:
+        """Of the strip `number`. The rings hold nothing before the strip `first`."""
+        per_image, tasks = ceil_div(self.height, self.rows), self.launch.tasks
+        image, place = number // per_image, number % per_image
+        first_row = place * self.rows
+        expand, slide, *project = (self._strip(b, i, image, first_row) for i in range(len(self.stages)))
+        expand = replace(expand, first_row=self.depthwise.window.tap(0, first_row, 0))
+        for each in self.staging:
+            with self._share(b, 0, each.units, each.units) as unit:
+                each.emit(b, expand, unit)
+        stage, before = len(self.staging), chunk * self.bands
+        bands = tirx.min(self.bands, len(self.expansion.parts) - before) if self.chunks > 1 else self.bands
+        is_carried = tirx.all(place > 0, number > first) if self.carries else tirx.const(False, "bool")
+        with self._share(b, stage, bands, self.bands) as band:
+            self._emit_band(b, before, band, is_carried, expand, replace(slide, first_row=first_row))
+        for _, rows in b.tile_at(place, self.height, self.rows):
+            for at, (strip, each) in self._after_bands(b, chunk, rows, slide, project):
+                with self._share(b, stage + at, each.units, tasks[(stage + at) * self.together]) as unit:
+                    each.emit(b, strip, unit)
+
+    def _after_bands(
+        self, b: Builder, chunk: Expr, rows: int, slide: Strip, project: Sequence[Strip]
+    ) -> Iterator[tuple[int, tuple[Strip, Pass]]]:
+        """Visits the passes, each with its number."""
+        table = [(slide, each) for each in self.depthwise.looking_up(rows)]
+        yield from enumerate(table, 1)
+        for strip in project:
+            assert self.projection
+            if self.chunks > 1:
+                bias = b.either(chunk > 0, strip.zeros, strip.bias)
+                strip = replace(strip, bias=bias, residual=b.either(chunk > 0, strip.target, strip.residual))
+            for part, own in self.projection.part(b, chunk, strip):
+                passes = self.projection.passes_of(part, rows, self.together)
+                yield from enumerate([(own, each) for each in passes], 1 + len(table))
+
+    def _emit_band(
+        self, b: Builder, before: Expr, band: Expr, is_carried: Expr, expand: Strip, slide: Strip
+    ) -> None:
+        """`band` counts within the chunk, and `before` those of the chunks before it."""
+        window, size, index = self.depthwise.window, self.expansion.size, before + band
+        extent, channel, at = window.extent(0, 1), index * size, band * size
+        slot = index if self.carries else b.begin if self.together else 0
+        ring = expand.scratch + (self.staged_bytes + slot * self.ring_bytes) // expand.scratch.itemsize
+        origin = 0
+        if self.expansion.reads_zeros:
+            expand, origin = replace(expand, source=expand.scratch), expand.first_row
+        slide = replace(
+            slide,
+            source=ring,
+            target=slide.target + at,
+            residual=slide.residual + at,
+            weights=slide.weights + channel * self.depthwise.filter_words,
+            bias=slide.bias + channel,
+        )
+        if self.depthwise.is_integer:
+            slide = replace(slide, zeros=ring + self._held * self._ring_row)
+            self._fill_padding(b, slide)
+        for part, own in self.expansion.part(b, index, replace(expand, bias=expand.bias + channel)):
+            on_ring, passes = self.on_ring(part), with_table(part, self.expansion.rows, False)
+            if self.expansion.rows > 1:
+                run(b, passes, replace(own, first_row=0 - origin, target=ring))
+            with b.loop(tirx.min(self.rows, self.height - slide.first_row)) as unit:
+                if self.expansion.rows == 1:
+                    top = b.let(window.tap(0, slide.first_row + unit, 0))
+                    kept = tirx.Select(tirx.any(unit > 0, is_carried), max(0, extent - window.stride[0]), 0)
+                    with b.loop(tirx.min(top + extent, window.size[0]), tirx.max(top + kept, 0)) as row:
+                        target = ring + on_ring.row_start(row)
+                        run(b, passes, replace(own, first_row=row - origin, target=target))
+                on_ring.passes(1, False)[0].emit(b, slide, unit)
+                b.fence()
+
+    def _fill_padding(self, b: Builder, slide: Strip) -> None:
+        """A vector of it for the sides, and the whole row if the strip's windows leave the image."""
+        window, fill = self.depthwise.window, zero_point(b, slide.constants)
+        top = window.tap(0, slide.first_row, 0)
+        b.copy(None, slide.zeros, 16, fill)
+        with b.when(tirx.any(top < 0, top + window.extent(0, self.rows) > window.size[0])):
+            b.copy(None, slide.zeros, self._ring_row, fill)
+        b.fence()

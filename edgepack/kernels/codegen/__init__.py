@@ -1,0 +1,1 @@
+"""What every kernel is written with: TensorIR loops, vector arithmetic and NEON assembly."""

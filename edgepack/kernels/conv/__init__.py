@@ -1,0 +1,1 @@
+"""Direct, binary and frequency-domain convolutions."""

@@ -1,0 +1,180 @@
+"""Direct convolution of any geometry, and so also 1x1 and dense layers.
+
+There is no im2col: a tile reads its pixels where they lie, from a copy of the strip if there is padding.
+Loop order: group, panel of output channels, block of the reduction, row, tile of pixels.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from edgepack.hardware.core import Core, Pair, ceil_div
+from edgepack.hardware.pipeline import core_table
+from edgepack.kernels.codegen.builder import Builder, Expr
+from edgepack.kernels.gemm.product import Gemm
+from edgepack.kernels.gemm.tile import UNSIGNED_QUADS, WIDENING, Tile, narrow_run, scheme_of
+from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Strip
+from edgepack.util.dtype import FLOAT16, FLOAT32, INT8
+
+_ACTIVATION_CHUNK = 1024
+_WIDENING_CYCLES = 3
+_CROWDED_BYTES = 2048
+_CROWDED_CYCLES = 6
+"""That a load of a crowded input waits on average, over the places that its pages may have in L1."""
+
+
+def is_crowded(core: Core, conv: Conv) -> bool:
+    """Whether the pixels of a register tile fall into too few sets of L1."""
+    window, memory = conv.window, core_table(core.name).memory
+    distance = conv.dtype.word_bytes * window.stride[1] * conv.in_pitch
+    return core.is_arm and memory.l1.ways <= 2 < math.prod(window.out) and distance % _CROWDED_BYTES == 0
+
+
+def _reduction(core: Core, conv: Conv, row_pitch: int) -> tuple[int, tuple[Pair, ...]]:
+    """Levels may read a pixel's padding, which meets zero weights, to join a row of taps in one run."""
+    channels, pitch, merge = conv.in_channels // conv.groups, conv.in_pitch, not conv.unread
+    if conv.dtype == INT8:
+        scheme = scheme_of(core, INT8)
+        if (
+            conv.groups == 1
+            and pitch <= scheme.steps(channels) * scheme.products
+            and conv.window.kernel[1] > 1
+        ):
+            channels = pitch
+        # The quantiser limits the weights of each 16 channels, so runs of 16 products begin at those.
+        merge = scheme != WIDENING or channels % 16 == 0 or channels < 8
+    return conv.window.reduction(row_pitch, pitch, channels, merge)
+
+
+def _matrices(conv: Conv, weight: np.ndarray, depth: int) -> np.ndarray:
+    """As `[groups, depth, outputs]`, tap by tap."""
+    if conv.dtype == INT8:
+        padding = depth // math.prod(conv.window.kernel) - weight.shape[1]
+        weight = np.pad(weight, ((0, 0), (0, padding), (0, 0), (0, 0)))
+    grouped = weight.reshape(1 if conv.shared else conv.groups, -1, *weight.shape[1:])
+    return grouped.transpose(0, 3, 4, 2, 1).reshape(len(grouped), -1, grouped.shape[1])
+
+
+def with_narrow_run(core: Core, conv: Conv, weight: np.ndarray) -> Conv:
+    """With what these very weights allow, where the core can gain by it."""
+    if scheme_of(core, conv.dtype) != WIDENING or conv.depthwise:
+        return conv
+    run, taps = _reduction(core, conv, 0)
+    runs = math.prod(count for count, _ in taps)
+    matrices = _matrices(conv, weight, runs * run)
+    return replace(conv, narrow_run=min(narrow_run(each.reshape(runs, run, -1)) for each in matrices))
+
+
+class Direct(ConvStage):
+    dtypes = (FLOAT32, FLOAT16, INT8)
+
+    def __init__(self, core: Core, conv: Conv, choice: Choice) -> None:
+        super().__init__(core, conv, choice)
+        window = conv.window
+        self.staged = self.reads_zeros = any(window.padding)
+        self.flat = window.is_pointwise(0) and window.is_pointwise(1)
+        self.row_pitch = self.staged_row() if self.staged else self.in_row
+        run, taps = _reduction(core, conv, self.row_pitch)
+        bounds = conv.activation.bounds if conv.activation else None
+        tile = Tile(
+            rows=1,
+            vectors=1,
+            run=run,
+            taps=taps,
+            lda=window.stride[1] * conv.in_pitch,
+            ldc=conv.out_channels,
+            bias=True,
+            skip=conv.unread,
+            residual=conv.residual,
+            bounds=bounds or (None, None),
+            dtype=conv.dtype,
+            narrow=conv.narrow_run,
+            rounding=conv.rounding,
+            widens=conv.widens,
+            unsigned=self.staged and scheme_of(core, conv.dtype) == UNSIGNED_QUADS,
+        )
+        vectors = conv.out_channels // conv.groups // core.sum_lanes(conv.dtype)
+        # Threads that have too few strips to share out share out the panels.
+        shares_panels = conv.groups == 1 and ceil_div(window.out[0], choice.rows) < core.count
+        threads = core.count if shares_panels else 1
+        self.gemm = Gemm.tiled(core, tile, vectors, self._lines(choice.rows)[1], choice.tile, threads)
+        self.tile_shapes = self.gemm.shapes
+        self.weight_bytes = self.gemm.weight_bytes * (1 if conv.shared else conv.groups)
+
+    @staticmethod
+    def blocks(core: Core, conv: Conv) -> list[Pair]:
+        return [] if conv.depthwise else [(1, 1)]
+
+    @property
+    def name(self) -> str:
+        return "conv{}x{}_direct_{}".format(*self.window.kernel, self.gemm.name)
+
+    @property
+    def packing(self) -> tuple[object, ...]:
+        tile = self.gemm.tile
+        return (Direct, tile.vectors, *[tile.run, tile.runs] * tile.is_integer)
+
+    def pack(self, weight: np.ndarray) -> np.ndarray:
+        return self.gemm.pack(_matrices(self.conv, weight, self.gemm.depth))
+
+    def scratch_bytes(self, rows: int, together: bool) -> int:
+        return self.in_bytes(self.window.extent(0, rows) * self.row_pitch) * self.staged
+
+    def _lines(self, rows: int) -> tuple[int, int]:
+        """How many evenly spaced lines of pixels a strip has, and their length."""
+        width = self.window.out[1]
+        return (1, rows * width) if self.flat else (rows, width)
+
+    def passes(self, rows: int, together: bool) -> list[Pass]:
+        passes = [self.staging(rows, -128 * self.gemm.tile.unsigned)] if self.staged else []
+        passes.append(self._product(rows))
+        if self.conv.activation and not self.conv.activation.bounds:
+            passes.append(self._activation(rows))
+        return passes
+
+    def _product(self, rows: int) -> Pass:
+        conv, gemm, step = self.conv, self.gemm, self.window.stride[0] * self.row_pitch
+        lines, pixels = self._lines(rows)
+
+        def emit(b: Builder, strip: Strip, unit: Expr) -> None:
+            group, panel = (unit // gemm.panels, unit % gemm.panels) if conv.groups > 1 else (0, unit)
+            source = strip.scratch if self.staged else strip.source + strip.first_row * step
+            source += group * (conv.in_channels // conv.groups)
+            weights = strip.weights + (0 if conv.shared else group * gemm.weight_words)
+            for column, vectors in gemm.panel(b, panel):
+                channel = group * (conv.out_channels // conv.groups) + column
+                extra = [strip.bias + channel] + [strip.residual + channel] * conv.residual
+                extra += [strip.constants] * gemm.tile.reads_constants
+                w, c = weights + column * gemm.stored_depth, strip.target + channel
+                gemm.emit(b, pixels, vectors, source, w, c, *extra, lines=(lines, step, self.out_row))
+
+        count = conv.groups * lines
+        overhead = count * (gemm.overhead(pixels) + 6 * gemm.panels)
+        if is_crowded(self.core, conv) and gemm.tile.rows > 2:
+            overhead += _CROWDED_CYCLES * count * pixels * gemm.panels * gemm.depth / self.lanes
+        overhead += conv.widens * conv.groups * gemm.depth * gemm.vectors * _WIDENING_CYCLES
+        return Pass(
+            conv.groups * gemm.panels,
+            emit,
+            {"tile": overhead, "multiply_add": count * gemm.arithmetic(pixels)},
+            gemm.rereads(
+                lines * pixels, self.in_bytes(self.window.extent(0, rows) * self.row_pitch), conv.groups
+            ),
+        )
+
+    def _activation(self, rows: int) -> Pass:
+        """A tile only clamps. Any other activation follows while the strip is in cache."""
+        activation, lanes = self.conv.activation, self.gemm.lanes
+        assert activation
+        vectors = rows * self.out_row // lanes
+
+        def emit(b: Builder, strip: Strip, unit: Expr) -> None:
+            for start, count in b.tile_at(unit, vectors, _ACTIVATION_CHUNK):
+                with b.loop(count) as index:
+                    place = strip.target + (start + index) * lanes
+                    b.store(place, activation(b, b.load(place)))
+
+        return Pass(
+            ceil_div(vectors, _ACTIVATION_CHUNK), emit, {"pointwise": vectors * (activation.instructions + 4)}
+        )

@@ -1,0 +1,261 @@
+"""Depthwise convolution, of floats or levels.
+
+On ARM a tile is the assembly of `window_tile`. Elsewhere, and for what that leaves out, it is TensorIR. There
+the rows of a column of levels are interleaved, as many as one instruction multiplies into a lane.
+
+Tiles that are straight code, and all those of levels, read a row of padding above and below the image.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+from tvm import tirx
+
+from edgepack.hardware.core import Core, Pair, ceil_div
+from edgepack.hardware.timing import LINE_BYTES
+from edgepack.kernels.codegen.builder import Builder, Expr, Ptr, splat
+from edgepack.kernels.codegen.integer_math import like, pieces, widened
+from edgepack.kernels.codegen.requantise import Requantiser
+from edgepack.kernels.depthwise import window_tile
+from edgepack.kernels.depthwise.window import LONG_WINDOW, Columns, Site, Sliding
+from edgepack.kernels.depthwise.window_tile import DOT_ROWS, WindowTile
+from edgepack.kernels.gemm.portable_tile import multiply_add
+from edgepack.kernels.gemm.tile import DOT, PAIRS, UNSIGNED_QUADS, as_words, has_vnni, scheme_of
+from edgepack.kernels.strips import Choice, Conv, ConvStage, Strip
+from edgepack.nn.integer import LOW
+from edgepack.util.dtype import FLOAT16, FLOAT32, INT8
+
+_STRAIGHT_TAPS = 81
+_STRAIGHT_STEPS = 270
+"""Multiplies in a tile of assembly, which must leave most of the instruction cache to its neighbours."""
+_RUNS = (1, 2, 3, 5, 7, 9, 13, 25, 49)
+
+
+def _has_dots(core: Core) -> bool:
+    return core.isa == "aarch64" and scheme_of(core, INT8) == DOT
+
+
+def with_safe_run(conv: Conv, weight: np.ndarray) -> Conv:
+    """With the most taps of these very filters, in their order, whose sum 16 bits hold for any input."""
+    if conv.dtype != INT8 or not conv.depthwise:
+        return conv
+    sizes = np.abs(weight.reshape(len(weight), -1), dtype=np.int32)
+    taps = sizes.shape[1]
+    largest = {run: np.add.reduceat(sizes, range(0, taps, run), axis=1).max() for run in _RUNS}
+    safe = max(run for run in _RUNS if -LOW * largest[run] < 1 << 15)
+    return replace(conv, narrow_run=min(safe, taps))
+
+
+class Depthwise(ConvStage, Sliding):
+    dtypes = (FLOAT32, FLOAT16, INT8)
+    fetches_inputs = True
+
+    def __init__(self, core: Core, conv: Conv, choice: Choice) -> None:
+        super().__init__(core, conv, choice)
+        tap_rows, taps = conv.window.kernel
+        self.is_integer = conv.dtype == INT8
+        self.is_straight = (
+            core.is_arm
+            and window_tile.spare_pointers(core, tap_rows) >= 0
+            and tap_rows * taps <= _STRAIGHT_TAPS
+            and not (conv.rounding and conv.residual)
+        )
+        self.reads_zeros = self.is_straight or self.is_integer
+        self.sums_rows_apart = tap_rows * taps > LONG_WINDOW and not self.is_integer
+        self.depth = 1
+        """Rows that one instruction multiplies."""
+        if self.is_integer and (has_vnni(core) or (self.is_straight and _has_dots(core))):
+            self.depth = DOT_ROWS
+        elif self.is_integer and not core.is_arm:
+            self.depth = PAIRS.products
+        self.groups = ceil_div(tap_rows, self.depth)
+        self.filter_words = self.groups * self.depth * taps
+        self.weight_bytes = self.in_bytes(self.filter_words * conv.out_channels)
+
+    @staticmethod
+    def blocks(core: Core, conv: Conv) -> list[Pair]:
+        return [(1, 1)] if conv.depthwise else []
+
+    @property
+    def name(self) -> str:
+        return "conv{}x{}_depthwise_{}x{}".format(*self.window.kernel, self.tile, self.lanes)
+
+    @property
+    def lanes(self) -> int:
+        return self.core.block(self.in_dtype) if self.core.is_arm else self.core.channel_block
+
+    @property
+    def widest(self) -> int:
+        """A tile's ends cost most where the core runs in order."""
+        if self.is_straight:
+            return max(
+                1, min(28 if self.core.in_order else 14, _STRAIGHT_STEPS // math.prod(self.window.kernel))
+            )
+        if has_vnni(self.core) and self.is_integer and self.window.kernel[1] <= 5:
+            return 14
+        return ceil_div(super().widest, self.lanes // self.core.channel_block)
+
+    def pack(self, weight: np.ndarray) -> np.ndarray:
+        tap_rows, taps = self.window.kernel
+        padded = np.pad(weight[:, 0], ((0, 0), (0, self.groups * self.depth - tap_rows), (0, 0)))
+        vectors = padded.reshape(-1, self.lanes, self.groups, self.depth, taps)
+        return np.ascontiguousarray(as_words(vectors.transpose(0, 2, 4, 1, 3), self.weight_dtype))
+
+    def _padded_row(self, b: Builder, strip: Strip, y: Expr, tap_row: Expr) -> Ptr:
+        return b.either(*self.row(b, strip, y, tap_row), strip.zeros)
+
+    def start(self, b: Builder, strip: Strip, channel: Expr) -> Expr:
+        if not self.is_integer:
+            return b.load(strip.bias + channel)
+        channels = Requantiser(b, None, strip.constants).channels(strip.bias + channel, self.vectors)
+        bias = b.let(tirx.Shuffle(channels.biases, list(range(self.lanes))))
+        if not has_vnni(self.core):
+            return bias
+        # VNNI takes unsigned inputs, so it is given x + 128.
+        excess, signs = b.register(like(bias, 0)), splat(LOW, DOT_ROWS * self.lanes, "int8")
+        with b.loop(self.groups) as group:
+            for factor in self.factors(b, strip, channel, group):
+                excess.set(self.take(b, excess.get(), signs, factor))
+        return b.let(bias - excess.get())
+
+    @property
+    def vectors(self) -> int:
+        """Of sums, for `lanes` channels."""
+        return self.lanes // self.core.channel_block
+
+    def _operand(self, b: Builder, value: Expr) -> Expr:
+        return b.let(widened(value)) if self.is_integer and self.depth < DOT_ROWS else value
+
+    def factors(self, b: Builder, strip: Strip, channel: Expr, tap_row: Expr) -> list[Expr]:
+        taps, words = self.window.kernel[1], self.lanes * self.depth
+        row = strip.weights + (channel * self.filter_words + tap_row * (taps * words))
+        return [self._operand(b, b.load(row + j * words, words)) for j in range(taps)]
+
+    def inputs(
+        self, b: Builder, strip: Strip, site: Site, columns: list[int | None]
+    ) -> Iterator[tuple[Expr, Iterator[tuple[int | None, Expr]]]]:
+        if not self.is_integer:
+            yield from super().inputs(b, strip, site, columns)
+            return
+        lanes, count = self.lanes, min(self.depth, self.window.kernel[0])
+        # Rows that the window lacks meet zero weights, so any values do.
+        order = [row * lanes + lane for lane in range(lanes) for row in range(self.depth)]
+
+        def interleaved(rows: list[Ptr], column: int | None) -> Expr:
+            if column is None:
+                value = splat(b.load(strip.zeros, 1), len(order))
+            else:
+                loaded = [b.load(row + column * self.in_pitch, lanes) for row in rows]
+                value = tirx.Shuffle(loaded + loaded[-1:] * (self.depth - count), order)
+            return self._operand(b, b.let(value ^ like(value, LOW) if has_vnni(self.core) else value))
+
+        with b.loop(self.groups, may_unroll=self.groups <= 3) as group:
+            rows = [self._padded_row(b, strip, site.y, group * self.depth + i) for i in range(count)]
+            rows = [row + self.offset(site) for row in rows]
+            yield group, ((column, interleaved(rows, column)) for column in columns)
+
+    def take(self, b: Builder, total: Expr, value: Expr, factor: Expr) -> Expr:
+        if self.depth > 1:
+            return multiply_add(b, UNSIGNED_QUADS if has_vnni(self.core) else PAIRS, total, value, factor)
+        return (widened(value) * widened(factor) if self.is_integer else value * factor) + total
+
+    def _residual(self, b: Builder, strip: Strip, at: Expr) -> Expr | None:
+        return b.load(strip.residual + at, self.lanes) if self.has_residual else None
+
+    def end(self, b: Builder, strip: Strip, totals: list[Expr], site: Site) -> list[Expr]:
+        residuals = [self._residual(b, strip, site.at + i * self.out_pitch) for i in range(len(totals))]
+        if not self.is_integer:
+            return [self.finish(b, *each) for each in zip(totals, residuals, strict=True)]
+        requantiser = Requantiser(b, self.conv.rounding, strip.constants, self.has_residual)
+        channels = requantiser.channels(strip.bias + site.channel, self.vectors)
+        return [
+            self.finish(b, requantiser(pieces(total, self.core.channel_block), channels, residual), None)
+            for total, residual in zip(totals, residuals, strict=True)
+        ]
+
+    @cached_property
+    def _is_clamped(self) -> bool:
+        """Whether a tile of assembly does all that follows the sums. If not, they pass through the target."""
+        return not self.has_residual and (not self.conv.activation or self.conv.activation.bounds is not None)
+
+    def _tile(self, columns: Columns) -> WindowTile:
+        conv, first = self.conv, self.window.padding[1]
+        return WindowTile(
+            rows=self.window.kernel[0],
+            columns=tuple(tuple(None if at is None else at + first for at in taps) for taps in columns),
+            stride=self.window.stride[1],
+            in_step=self.in_bytes(self.in_pitch),
+            out_step=self.out_bytes(self.out_pitch),
+            bounds=(self._is_clamped and conv.activation and conv.activation.bounds) or (None, None),
+            halves=conv.dtype == FLOAT16,
+            is_integer=self.is_integer,
+            rounding=conv.rounding,
+            run=conv.narrow_run,
+            dots=self.depth > 1,
+            fetch=tuple((pixels, step) for _, pixels, step in self._fetches),
+        )
+
+    @cached_property
+    def _turns(self) -> int:
+        """Vectors of channels that use a cache line."""
+        return min(self.in_pitch, LINE_BYTES // self.in_dtype.word_bytes) // self.lanes
+
+    @cached_property
+    def _fetches(self) -> list[tuple[int | None, int, int]]:
+        """What a tile prefetches: the window's row or else the output, the pixels, and their step in bytes.
+
+        The first vector of a line would wait for all the tile's pixels, so those before it share them out.
+        """
+        (tap_rows, _), pixels = self.window.kernel, self.tile / self._turns
+        rows = range(tap_rows - 1, -1, -1) if self.fetches_inputs else ()
+        inputs = [
+            (row, math.ceil(pixels * self.window.stride[1]), self.in_bytes(self.in_pitch)) for row in rows
+        ]
+        streams = [*inputs[:1], (None, math.ceil(pixels), self.out_bytes(self.out_pitch)), *inputs[1:]]
+        return streams[: window_tile.spare_pointers(self.core, tap_rows)]
+
+    def _ahead(self, site: Site, target: Ptr, rows: list[Ptr]) -> Iterator[Ptr]:
+        """In the next line of channels, or after the last in the first of the next tile."""
+        line = self._turns * self.lanes
+        following = site.channel // line * line + line
+        is_last, turn = following // self.in_pitch, site.channel % line // self.lanes
+        for row, pixels, step in self._fetches:
+            start = target if row is None else rows[row]
+            pitch = step // start.itemsize
+            width = self.tile * (1 if row is None else self.window.stride[1]) * pitch
+            yield start + ((following + is_last * (width - following)) - site.channel + turn * pixels * pitch)
+
+    def emit_row(self, b: Builder, strip: Strip, unit: Expr) -> None:
+        if not self.is_straight:
+            super().emit_row(b, strip, unit)
+            return
+        rows = [self._padded_row(b, strip, strip.first_row + unit, i) for i in range(self.window.kernel[0])]
+        for site, columns in self.sites(b, strip, unit):
+            tile, target = self._tile(columns), strip.target + site.at
+            pointers = [target, strip.weights + site.channel * self.filter_words, strip.bias + site.channel]
+            sources = [row + self.offset(site) + -self.window.padding[1] * self.in_pitch for row in rows]
+            pointers += [*sources, *[strip.zeros] * tile.reads_padding, *self._ahead(site, target, sources)]
+            b.call(*window_tile.microkernel(self.core, tile), *pointers, *[strip.constants] * tile.shifts)
+            for at in () if self._is_clamped else range(0, len(columns) * self.out_pitch, self.out_pitch):
+                total = b.load(target + at, self.lanes)
+                b.store(target + at, self.finish(b, total, self._residual(b, strip, site.at + at)))
+
+    @cached_property
+    def _row_instructions(self) -> float:
+        vectors, (_, taps) = self.in_pitch / self.lanes, self.window.kernel
+        if self.is_straight:
+            cycles = len(self.tiles) * window_tile.tile_cycles(self.core, self._tile(self.tiles[0]))
+            cycles *= self.window.out[1] / self.tile / len(self.tiles)
+            rest = 0 if self._is_clamped else self.window.out[1] * (2 + self.finish_instructions)
+            return vectors * (cycles / self.core.costs.cycles["window"] + rest)
+        if not self.is_integer:
+            return super().row_instructions()
+        columns = min(self.window.extent(1, self.tile) / self.tile, taps)
+        each = self.groups * (taps * self.vectors * (1 + (self.depth == 2)) + columns * (self.depth + 1))
+        return vectors * self.window.out[1] * (each + self.vectors * self.finish_instructions + 1)
+
+    def row_instructions(self) -> float:
+        return self._row_instructions

@@ -1,0 +1,265 @@
+"""The tile of a depthwise convolution in NEON: one vector of channels, along a part of a row.
+
+Each output is a list of steps, and neighbouring outputs overlap, so that one's multiplies hide another's
+latency. Floats and bytes differ in how taps add up:
+
+- Floats multiply and add, column by column, so that each input serves its outputs in a row and is done with.
+- Bytes multiply into 16 bits, for as long a run of taps as the weights allow, and each run joins the sum.
+- With SDOT, four rows of a column are interleaved once, and take one instruction for each output they reach.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+
+from edgepack.hardware.core import Core
+from edgepack.hardware.pipeline import core_table, loop_cycles
+from edgepack.kernels.codegen.instruction import Code, decoded, float_bits, for_halves, scheduled
+from edgepack.kernels.codegen.registers import Constant, Operand, Place, Step, Variable, assembly
+from edgepack.kernels.codegen.requantise import OFFSET_AT
+from edgepack.kernels.depthwise.window import Columns
+from edgepack.kernels.gemm.neon import CALL_CYCLES, inline_assembly
+from edgepack.nn.integer import HIGH, LOW, Rounding
+
+_OPERATIONS = {
+    "copy": ("mov v{0.v}.16b, v{1.v}.16b", "vmov q{0.v}, q{1.v}"),
+    "multiply_add": ("fmla v{0.v}.4s, v{1.v}.4s, v{2.v}.4s", "vmla.f32 q{0.v}, q{1.v}, q{2.v}"),
+    "max": ("fmax v{0.v}.4s, v{0.v}.4s, v{1.v}.4s", "vmax.f32 q{0.v}, q{0.v}, q{1.v}"),
+    "min": ("fmin v{0.v}.4s, v{0.v}.4s, v{1.v}.4s", "vmin.f32 q{0.v}, q{0.v}, q{1.v}"),
+    "bytes": ("smull v{0.v}.8h, v{1.v}.8b, v{2.v}.8b", "vmull.s8 q{0.v}, d{1.d}, d{2.d}"),
+    "bytes_add": ("smlal v{0.v}.8h, v{1.v}.8b, v{2.v}.8b", "vmlal.s8 q{0.v}, d{1.d}, d{2.d}"),
+    "add_low": ("saddw v{0.v}.4s, v{1.v}.4s, v{2.v}.4h", "vaddw.s16 q{0.v}, q{1.v}, d{2.d}"),
+    "add_high": ("saddw2 v{0.v}.4s, v{1.v}.4s, v{2.v}.8h", "vaddw.s16 q{0.v}, q{1.v}, d{2.high}"),
+    "shift": ("sqshl v{0.v}.4s, v{0.v}.4s, #", "vqshl.s32 q{0.v}, q{0.v}, #"),
+    "convert": ("scvtf v{0.v}.4s, v{0.v}.4s", "vcvt.f32.s32 q{0.v}, q{0.v}"),
+    "multiply": ("fmul v{0.v}.4s, v{0.v}.4s, v{1.v}.4s", "vmul.f32 q{0.v}, q{0.v}, q{1.v}"),
+    "offset": ("sqadd v{0.v}.8h, v{0.v}.8h, v{1.v}.8h", "vqadd.s16 q{0.v}, q{0.v}, q{1.v}"),
+    "scale": ("sqrdmulh v{0.v}.4s, v{0.v}.4s, v{1.v}.4s", "vqrdmulh.s32 q{0.v}, q{0.v}, q{1.v}"),
+    "narrow_low": ("sqxtn v{0.v}.4h, v{0.v}.4s", "vqmovn.s32 d{0.d}, q{0.v}"),
+    "narrow_high": ("sqxtn2 v{0.v}.8h, v{1.v}.4s", "vqmovn.s32 d{0.high}, q{1.v}"),
+    "round": ("sqrshrn v{0.v}.8b, v{0.v}.8h, #", "vqrshrn.s16 d{0.d}, q{0.v}, #"),
+    "max_bytes": ("smax v{0.v}.8b, v{0.v}.8b, v{1.v}.8b", "vmax.s8 d{0.d}, d{0.d}, d{1.d}"),
+    "min_bytes": ("smin v{0.v}.8b, v{0.v}.8b, v{1.v}.8b", "vmin.s8 d{0.d}, d{0.d}, d{1.d}"),
+    "zip_low": ("zip1 v{0.v}.16b, v{1.v}.16b, v{2.v}.16b",),
+    "zip_high": ("zip2 v{0.v}.16b, v{1.v}.16b, v{2.v}.16b",),
+    "dot": ("sdot v{0.v}.4s, v{1.v}.16b, v{2.v}.16b",),
+}
+"""For AArch64, and for ARMv7."""
+DOT_ROWS = 4
+_ORDERS = ((2, 1), (2, 3), (3, 0), (4, 1), (5, 0), (10, 0), (1, 0))
+"""How many outputs overlap, and how many registers their variables get beyond the fewest."""
+_SAMPLE = 7
+"""Outputs by which those are compared."""
+
+
+def spare_pointers(core: Core, rows: int) -> int:
+    """That a window of so many rows leaves for prefetches. If negative, it can have no tile."""
+    return (13 if core.isa == "aarch64" else 10) - 5 - rows
+
+
+@dataclass(frozen=True)
+class WindowTile:
+    """Its pointers are to the first output, the weights, the bias and column 0 of each row.
+
+    As far as it needs them, there follow some padding, what it fetches, and the layer's constants.
+    """
+
+    rows: int
+    columns: Columns
+    stride: int
+    in_step: int
+    out_step: int
+    """Bytes from a pixel to the next."""
+    bounds: tuple[float | None, float | None] = (None, None)
+    halves: bool = False
+    is_integer: bool = False
+    rounding: Rounding | None = None
+    """Without one, integers give float32."""
+    run: int = 1
+    dots: bool = False
+    fetch: tuple[tuple[int, int], ...] = ()
+    """For each further pointer, how many lines it prefetches, and the bytes between them."""
+
+    @property
+    def shifts(self) -> bool:
+        return bool(self.rounding and self.rounding.shift)
+
+    @property
+    def reads_padding(self) -> bool:
+        return self.is_integer and any(None in taps for taps in self.columns)
+
+
+class _Writer:
+    def __init__(self, core: Core, tile: WindowTile) -> None:
+        self.core, self.tile, self.taps = core, tile, len(tile.columns[0])
+        bank = "x" if core.isa == "aarch64" else "r"
+        self.pointers = [
+            f"{bank}{i}" for i in range(3 + tile.rows + tile.reads_padding + len(tile.fetch) + tile.shifts)
+        ]
+        self.target, self.weights, self.bias, *self.sources = self.pointers
+        self.size = 8 if tile.is_integer else 16
+        self.zipped: dict[tuple[int, int], tuple[Operand, Operand]] = {}
+
+    def step(self, operation: str, *operands: Operand, suffix: object = "") -> Step:
+        text = f"{_OPERATIONS[operation][self.core.isa == 'armv7']}{suffix}"
+        return Step(for_halves(text) if self.tile.halves else text, operands)
+
+    def input(self, row: int, column: int | None) -> Operand:
+        if column is None:
+            return Place(self.sources[self.tile.rows], 0, self.size)
+        return Place(self.sources[row], column * self.tile.in_step, self.size)
+
+    def start(self, total: Variable, offset: int) -> Step:
+        """From the bias. Out of order, a load takes no time from the arithmetic."""
+        bias = Place(self.bias, offset)
+        return self.step("copy", total, bias) if self.core.in_order else Step("load", (total, bias))
+
+    def floats(self, columns: tuple[int | None, ...], total: Variable) -> Iterator[Step]:
+        yield self.start(total, 0)
+        for tap, column in enumerate(columns):
+            for row in range(self.tile.rows) if column is not None else ():
+                weight = Place(self.weights, 16 * (row * self.taps + tap))
+                yield self.step("multiply_add", total, self.input(row, column), weight)
+
+    def clamped(self, total: Variable, at: int) -> Iterator[Step]:
+        for operation, bound in zip(("max", "min"), self.tile.bounds, strict=True):
+            if bound is not None:
+                yield self.step(operation, total, Constant(float_bits(bound, self.tile.halves)))
+        yield Step("store", (total, Place(self.target, at)))
+
+    def runs(self, columns: tuple[int | None, ...], low: Variable, high: Variable) -> Iterator[Step]:
+        inputs = [self.input(row, column) for row in range(self.tile.rows) for column in columns]
+        before: tuple[Operand, Operand] = Place(self.bias, 0), Place(self.bias, 32)
+        for first in range(0, len(inputs), self.tile.run):
+            part = Variable()
+            for tap, value in enumerate(inputs[first : first + self.tile.run], first):
+                yield self.step(
+                    "bytes_add" if tap > first else "bytes", part, value, Place(self.weights, 8 * tap, 8)
+                )
+            yield self.step("add_low", low, before[0], part)
+            yield self.step("add_high", high, before[1], part)
+            before = low, high
+
+    def interleave(self, top: int, column: int) -> Iterator[Step]:
+        """Rows that the window lacks meet zero weights, so any values do."""
+        rows = [self.input(row, column) for row in range(top, min(top + DOT_ROWS, self.tile.rows))]
+        even, low, high = Variable(), Variable(), Variable()
+        odd = Variable() if rows[1:] else even
+        yield self.step("zip_low", even, rows[0], rows[::2][-1])
+        if rows[1:]:
+            yield self.step("zip_low", odd, rows[1], rows[1::2][-1])
+        yield self.step("zip_low", low, even, odd)
+        yield self.step("zip_high", high, even, odd)
+        self.zipped[top, column] = low, high
+
+    def dots(self, columns: tuple[int | None, ...], low: Variable, high: Variable) -> Iterator[Step]:
+        yield from (self.start(low, 0), self.start(high, 32))
+        for top in range(0, self.tile.rows, DOT_ROWS):
+            for tap, column in enumerate(columns):
+                if column is not None and (top, column) not in self.zipped:
+                    yield from self.interleave(top, column)
+                values = (
+                    [Place(self.sources[self.tile.rows], 0)] * 2
+                    if column is None
+                    else self.zipped[top, column]
+                )
+                at = 32 * (top // DOT_ROWS * self.taps + tap)
+                for half, (total, value) in enumerate(zip((low, high), values, strict=True)):
+                    yield self.step("dot", total, value, Place(self.weights, at + 16 * half))
+
+    def levels(self, rounding: Rounding, low: Variable, high: Variable, at: int) -> Iterator[Step]:
+        for each in (low, high) if rounding.shift else ():
+            yield self.step("shift", each, suffix=rounding.shift)
+        yield self.step("scale", low, Place(self.bias, 16))
+        yield self.step("scale", high, Place(self.bias, 48))
+        yield self.step("narrow_low", low)
+        yield self.step("narrow_high", low, high)
+        if rounding.shift:
+            yield self.step("offset", low, Place(self.pointers[-1], OFFSET_AT, 2))
+        yield self.step("round", low, suffix=rounding.fraction)
+        for operation, bound, limit in (("max_bytes", rounding.low, LOW), ("min_bytes", rounding.high, HIGH)):
+            if bound != limit:
+                yield self.step(operation, low, Constant((bound & 0xFF) * 0x01010101, 8))
+        yield Step("store", (low, Place(self.target, at, 8)))
+
+    def output(self, columns: tuple[int | None, ...], at: int) -> Iterator[Step]:
+        """The constants of integers are as `requantise` packs them."""
+        tile, low, high = self.tile, Variable(), Variable()
+        if not tile.is_integer:
+            yield from (*self.floats(columns, low), *self.clamped(low, at))
+            return
+        yield from (self.dots if tile.dots else self.runs)(columns, low, high)
+        if tile.rounding:
+            yield from self.levels(tile.rounding, low, high, at)
+            return
+        for half, total in enumerate((low, high)):
+            yield self.step("convert", total)
+            yield self.step("multiply", total, Place(self.bias, 16 + 32 * half))
+            yield from self.clamped(total, at + 16 * half)
+
+    def steps(self, overlap: float) -> list[Step]:
+        """With about so many outputs under way at once. One begins once those before have interleaved."""
+        tile = self.tile
+        outputs = [[*self.output(columns, i * tile.out_step)] for i, columns in enumerate(tile.columns)]
+        period, timed, start = len(outputs[len(outputs) // 2]) / overlap, [], 0.0
+        for output in outputs:
+            timed += [(start + i, step) for i, step in enumerate(output)]
+            start += max([period, *(i + 1 for i, step in enumerate(output) if step.text.startswith("zip"))])
+        for pointer, (lines, step) in zip(
+            self.sources[tile.rows + tile.reads_padding :], tile.fetch, strict=False
+        ):
+            timed += [
+                (start * i / lines, Step("prefetch", (Place(pointer, i * step),))) for i in range(lines)
+            ]
+        return [step for _, step in sorted(timed, key=lambda each: each[0])]
+
+
+def _code(core: Core, tile: WindowTile, overlap: float, spare: int) -> Code | None:
+    code = assembly(core, _Writer(core, tile).steps(overlap), spare)
+    return None if code is None else scheduled(core, [*code])
+
+
+def _cycles(core: Core, tile: WindowTile, order: tuple[int, int]) -> float:
+    code = _code(core, tile, *order)
+    return loop_cycles(core_table(core.name), decoded(core, code)) if code else math.inf
+
+
+def _sample(tile: WindowTile, outputs: int) -> WindowTile:
+    columns = tuple(tuple(tile.stride * i + j for j in range(len(tile.columns[0]))) for i in range(outputs))
+    rounding = tile.rounding and replace(
+        tile.rounding,
+        fraction=1,
+        low=-1 if tile.rounding.low > LOW else LOW,
+        high=1 if tile.rounding.high < HIGH else HIGH,
+    )
+    return replace(tile, columns=columns, in_step=64, out_step=64, rounding=rounding, fetch=())
+
+
+@cache
+def _orders(core: Core, sample: WindowTile) -> list[tuple[float, tuple[int, int]]]:
+    """With their cycles, the quickest first."""
+    return sorted((_cycles(core, sample, order), order) for order in _ORDERS)
+
+
+@cache
+def _cycles_by_output(core: Core, sample: WindowTile) -> tuple[float, float]:
+    """Of a tile without outputs, and what each adds."""
+    short, order = _orders(core, sample)[0]
+    each = (_cycles(core, _sample(sample, 2 * _SAMPLE), order) - short) / _SAMPLE
+    return short - _SAMPLE * each, each if math.isfinite(each) else short / _SAMPLE
+
+
+def tile_cycles(core: Core, tile: WindowTile) -> float:
+    """With its data in L1."""
+    fixed, each = _cycles_by_output(core, _sample(tile, _SAMPLE))
+    return CALL_CYCLES + max(0, fixed) + len(tile.columns) * each
+
+
+@cache
+def microkernel(core: Core, tile: WindowTile) -> tuple[str, str]:
+    """The name and LLVM IR of a function of its pointers."""
+    codes = (_code(core, tile, *order) for _, order in _orders(core, _sample(tile, _SAMPLE)))
+    # LLVM's fix for the A53 does not see the store that ends our assembly.
+    code = next(filter(None, codes)) + ["nop"] * core.may_be_a53
+    return inline_assembly(core, "window", code, _Writer(core, tile).pointers)

@@ -1,0 +1,1 @@
+"""The register-tiled matrix product that convolutions are made of."""

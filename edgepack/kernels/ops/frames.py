@@ -1,0 +1,226 @@
+"""From a camera's frame to a network's input: Pillow's two passes of resampling, in its own fixed point.
+
+A frame's size and format are known only on the board, so `runtime/frames.c` works out the taps and tells
+these kernels of them in the records of `runtime/frames.h`. Both passes filter across whole vectors. For that
+the first turns a band of rows on its side: any byte of a row is then a vector, whatever the format.
+
+Pillow rounds to whole levels after each pass, and so do these. Where colours are still to be converted there
+is nothing of Pillow's to repeat, and the fine form of each keeps six more bits until that is done.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+from tvm import tirx
+
+from edgepack.hardware.core import Core, round_up
+from edgepack.hardware.cost import Work
+from edgepack.hardware.timing import LINE_BYTES
+from edgepack.kernels.codegen.builder import Builder, Expr, Ptr, lanes_of, splat, typed_like
+from edgepack.kernels.codegen.kernel import Kernel, Launch
+
+_SIDE = 16
+_TAP_BITS, _COLOUR_BITS, _FINE_BITS = 22, 20, 6
+
+# Each field is a word: a number, or the address of elements of the type after its colon.
+_PLANE = "pixels:uint8 stride rows bytes first_channel end_channel"
+_CHANNEL = (
+    "offset step narrowed:{} across_starts:int32 across_weights:int32 across_taps "
+    "down_starts:int32 down_weights:int32 down_taps"
+)
+_PLACE = "left top width height pitch channels colours:int32 mixes"
+_AT_PLACE, _AT_TABLE, _AT_TARGET, _AT_PLANES, _AT_CHANNELS = 0, 1, 2, 3, 6
+
+
+def band_of(core: Core) -> int:
+    """How many bytes are filtered at once."""
+    return min(core.vector_bytes, 2 * _SIDE)
+
+
+def _record(b: Builder, position: Expr, fields: str) -> SimpleNamespace:
+    words = b.argument(position, str(b.begin.ty.dtype))
+    values = {}
+    for index, field in enumerate(fields.split()):
+        name, _, element = field.partition(":")
+        word = b.load(words + index, 1)
+        values[name] = b.at(word, element) if element else word
+    return SimpleNamespace(**values)
+
+
+def _turned(b: Builder, vectors: list[Expr]) -> list[Expr]:
+    """Each square of as many lanes as there are vectors, transposed."""
+    lanes, side, half = lanes_of(vectors[0]), len(vectors), len(vectors) // 2
+    zips = [
+        [i // side * side + start + i % side // 2 + i % 2 * lanes for i in range(lanes)]
+        for start in (0, half)
+    ]
+    for _ in range(side.bit_length() - 1):
+        vectors = [b.let(tirx.Shuffle([vectors[i], vectors[i + half]], z)) for i in range(half) for z in zips]
+    return vectors
+
+
+def _product(levels: Expr, weight: Expr) -> Expr:
+    return levels.astype(typed_like(levels, "int32")) * splat(weight, lanes_of(levels))
+
+
+def _blocks(b: Builder, count: Expr, size: int) -> Iterator[Expr]:
+    with b.loop(tirx.truncdiv(count + (size - 1), size)) as index:
+        yield b.let(index * size)
+
+
+@dataclass(frozen=True)
+class _Pass(Kernel):
+    core: Core
+    is_fine: bool
+
+    @property
+    def work(self) -> Work:
+        """None can be stated before the frame's size is known."""
+        return Work(())
+
+    @property
+    def _level(self) -> str:
+        return "uint16" if self.is_fine else "uint8"
+
+    def _channel(self, b: Builder, index: Expr) -> SimpleNamespace:
+        return _record(b, index + _AT_CHANNELS, _CHANNEL.format(self._level))
+
+    def _levels(self, b: Builder, total: Expr, bits: int, kept: int) -> Expr:
+        """Of a sum with `bits` of fraction. Its upper half alone decides, in half the instructions."""
+        lanes = lanes_of(total)
+        halves = (total >> splat(16, lanes, "int32")).astype(typed_like(total, "int16"))
+        halves = halves >> splat(bits - 16 - kept, lanes, "int16")
+        clipped = tirx.min(tirx.max(halves, splat(0, lanes, "int16")), splat(255 << kept, lanes, "int16"))
+        return b.let(clipped.astype(typed_like(total, self._level)))
+
+    def _filtered(self, b: Builder, first: Ptr, distance: Expr, weights: Ptr, taps: Expr) -> Expr:
+        lanes, kept = band_of(self.core), _FINE_BITS * self.is_fine
+        total = b.register(splat(1 << _TAP_BITS - kept - 1, lanes, "int32"))
+        with b.loop(taps) as tap:
+            total.set(total.get() + _product(b.load(first + tap * distance, lanes), b.load(weights + tap, 1)))
+        return self._levels(b, total.get(), _TAP_BITS, kept)
+
+
+@dataclass(frozen=True)
+class Across(_Pass):
+    """Narrows each channel of a plane to the input's width. A stage is a plane, and a task a band of rows."""
+
+    name = "frame_across"
+
+    @property
+    def launch(self) -> Launch:
+        return Launch(())
+
+    def emit(self, b: Builder) -> None:
+        band = band_of(self.core)
+        place, plane = _record(b, _AT_PLACE, _PLACE), _record(b, b.stage + _AT_PLANES, _PLANE)
+        square = b.pointer(b.scratch().address, self._level)
+        side = _SIDE // square.itemsize
+        columns = b.pointer((square + side * band).address, "uint8")
+        with b.loop(b.end, b.begin) as task:
+            self._turn(b, plane, b.let(task * band), columns)
+            with b.loop(plane.end_channel, plane.first_channel) as index:
+                channel = self._channel(b, index)
+                taps, distance = channel.across_taps, b.let(channel.step * band)
+                for left in _blocks(b, place.width, side):
+                    with b.loop(side) as x:
+                        if self.core.is_arm:
+                            done = (index - plane.first_channel) * place.width + left + x
+                            self._fetch(b, plane, (task + 1) * band, done)
+                        start = b.load(channel.across_starts + (left + x), 1)
+                        first = columns + (channel.offset * band + start * distance)
+                        weights = channel.across_weights + (left + x) * taps
+                        b.store(square + x * band, self._filtered(b, first, distance, weights, taps))
+                    rows = _turned(b, [b.load(square + x * band, band) for x in range(side)])
+                    target = channel.narrowed + (task * band * place.pitch + left)
+                    for y in range(band):
+                        part = range(y // side * side, (y // side + 1) * side)
+                        b.store(target + y * place.pitch, tirx.Shuffle([rows[y % side]], list(part)))
+
+    def _fetch(self, b: Builder, plane: SimpleNamespace, top: Expr, done: Expr) -> None:
+        """A line of the next band for each pixel made: its rows are more streams than a core follows."""
+        band = band_of(self.core)
+        row, column = top + (done & band - 1), (done >> band.bit_length() - 1) * LINE_BYTES
+        with b.when(column < plane.bytes + LINE_BYTES // 2):
+            b.prefetch(plane.pixels + (row * plane.stride + column))
+
+    def _turn(self, b: Builder, plane: SimpleNamespace, top: Expr, columns: Ptr) -> None:
+        """The last row and the last 16 bytes are read again, in place of whatever lies beyond them."""
+        band = band_of(self.core)
+        rows = [plane.pixels + b.let(tirx.min(top + y, plane.rows - 1) * plane.stride) for y in range(band)]
+        for start in _blocks(b, plane.bytes, _SIDE):
+            left = b.let(tirx.min(start, plane.bytes - _SIDE))
+            loaded = [b.load(row + left, _SIDE) for row in rows]
+            joined = [b.let(tirx.Shuffle(loaded[y::_SIDE], list(range(band)))) for y in range(_SIDE)]
+            for x, column in enumerate(_turned(b, joined)):
+                b.store(columns + left * band + x * band, column)
+
+
+@dataclass(frozen=True)
+class Down(_Pass):
+    """Makes a row of the input a task: filters, mixes colours, and looks each level up in a table.
+
+    The table holds what the first layer is to read, so no normalisation or precision changes this code.
+    """
+
+    channels: int
+    height: int
+    width: int
+    word: str
+    pixel_pitch: int
+    channel_pitch: int
+    margin: int
+    """The level around a picture that does not fill the input."""
+
+    name = "frame_down"
+
+    @property
+    def _line_length(self) -> int:
+        return round_up(self.width, band_of(self.core)) + band_of(self.core)
+
+    @property
+    def launch(self) -> Launch:
+        return Launch((self.height,), scratch_bytes=2 * 3 * self._line_length)
+
+    def emit(self, b: Builder) -> None:
+        band = band_of(self.core)
+        place, grey = _record(b, _AT_PLACE, _PLACE), splat(self.margin, band, self._level)
+        table, target = b.argument(_AT_TABLE, self.word), b.argument(_AT_TARGET, self.word)
+        scratch = b.pointer(b.scratch().address, self._level)
+        lines = [scratch + index * self._line_length for index in range(3)]
+        with b.loop(b.end, b.begin) as y:
+            with b.loop(3 * self._line_length // band) as block:
+                b.store(scratch + block * band, grey)
+            row = b.let(y - place.top)
+            with b.when(tirx.all(row >= 0, row < place.height)):
+                with b.loop(place.channels) as index:
+                    self._filter(b, place, index, row, scratch + (index * self._line_length + place.left))
+                with b.when(place.mixes > 0):
+                    self._mix(b, place, [line + place.left for line in lines])
+                for line in lines:
+                    b.store(line + (place.left + place.width), grey)
+            for left, count in b.tiles(self.width, 4):
+                pixel = target + (y * self.width + left) * self.pixel_pitch
+                places = [(x, c) for x in range(count) for c in range(self.channels)]
+                levels = [b.load(lines[c] + left + x, 1).astype(b.begin.ty.dtype) for x, c in places]
+                values = [b.load(table + at + 256 * c, 1) for at, (_, c) in zip(levels, places, strict=True)]
+                for value, (x, c) in zip(values, places, strict=True):
+                    b.store(pixel + (x * self.pixel_pitch + c * self.channel_pitch), value)
+
+    def _filter(self, b: Builder, place: SimpleNamespace, index: Expr, row: Expr, line: Ptr) -> None:
+        channel = self._channel(b, index)
+        first = channel.narrowed + b.let(b.load(channel.down_starts + row, 1) * place.pitch)
+        weights = channel.down_weights + row * channel.down_taps
+        for left in _blocks(b, place.width, band_of(self.core)):
+            b.store(line + left, self._filtered(b, first + left, place.pitch, weights, channel.down_taps))
+
+    def _mix(self, b: Builder, place: SimpleNamespace, lines: Sequence[Ptr]) -> None:
+        """A row of the matrix has three weights, then a constant."""
+        band = band_of(self.core)
+        for left in _blocks(b, place.width, band):
+            levels = [b.load(line + left, band) for line in lines]
+            for c in range(self.channels):
+                *weights, constant = (b.load(place.colours + (4 * c + i), 1) for i in range(4))
+                total = sum(map(_product, levels, weights), splat(constant, band))
+                b.store(lines[c] + left, self._levels(b, total, _COLOUR_BITS, 0))

@@ -1,0 +1,179 @@
+"""Kernels that only move data: between PyTorch's layout and ours, and from channel to channel."""
+
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from edgepack.hardware.core import Core, ceil_div
+from edgepack.hardware.cost import Work
+from edgepack.kernels.codegen.builder import Builder, Expr, Ptr, splat
+from edgepack.kernels.codegen.kernel import Kernel, Launch
+from edgepack.kernels.ops.quantised import conversion_instructions, dequantise, quantise
+from edgepack.nn.integer import Grid
+from edgepack.util.dtype import FLOAT32, INT8, DType
+
+Origin = tuple[int, int] | None
+"""An input's number and one of its channels, or None for zero."""
+_AHEAD = 96
+"""Floats. A photograph is larger than most caches, and no layer has just written it."""
+
+
+def transposed(b: Builder, vectors: list[Expr]) -> list[Expr]:
+    """A square of vectors, by as many rounds of zipping its halves as its side has bits."""
+    side = len(vectors)
+    half = side // 2
+    zips = [[start + i // 2 + i % 2 * side for i in range(side)] for start in (0, half)]
+    for _ in range(side.bit_length() - 1):
+        vectors = [b.let(tirx.Shuffle([vectors[i], vectors[i + half]], z)) for i in range(half) for z in zips]
+    return vectors
+
+
+@dataclass(frozen=True)
+class Transpose(Kernel):
+    """Planes `[batch, channels, pixels]` to an image `[batch, pixels, pitch]`, or back.
+
+    The pitch is the padded channel count; or, for a photograph on its way into a stem, the count itself.
+    """
+
+    core: Core
+    batch: int
+    channels: int
+    pixels: int
+    pitch: int
+    to_image: bool
+    dtype: DType = FLOAT32
+    """Of the image."""
+    grid: Grid | None = None
+    """If the image is levels on this, and the planes are float32."""
+
+    @property
+    def name(self) -> str:
+        conversion = ("_dequantise", "_quantise")[self.to_image] if self.grid else ""
+        return ("nchw_to_nhwc" if self.to_image else "nhwc_to_nchw") + conversion
+
+    @property
+    def _block(self) -> int:
+        """Pixels in a task: a cache line of each plane, and of a photograph's levels."""
+        return min(16 if self.dtype == FLOAT32 else 64, self.pixels)
+
+    @property
+    def _interleaves(self) -> bool:
+        return self.to_image and self.pitch % self.core.block(self.dtype) > 0
+
+    @property
+    def _lanes(self) -> int:
+        return 16 if self._interleaves and self.dtype == INT8 else self.core.block(self.dtype)
+
+    @property
+    def launch(self) -> Launch:
+        return Launch((self.batch * ceil_div(self.pixels, self._block),))
+
+    @property
+    def work(self) -> Work:
+        count = self.batch * self.pixels * self.pitch
+        instructions = (1 + self._lanes.bit_length()) * count / self._lanes
+        if self.grid:
+            instructions += conversion_instructions(self.core) * count / self.core.channel_block
+        sizes = (FLOAT32 if self.grid else self.dtype).nbytes(count), self.dtype.nbytes(count)
+        return Work.streaming(
+            "copy", instructions, self.launch.tasks[0], *sizes[:: 1 if self.to_image else -1]
+        )
+
+    def emit(self, b: Builder) -> None:
+        planes = b.argument(int(not self.to_image), (FLOAT32 if self.grid else self.dtype).word)
+        image = b.argument(int(self.to_image), self.dtype.word)
+        lanes, blocks = self._lanes, ceil_div(self.pixels, self._block)
+        with b.loop(b.end, b.begin) as task:
+            item, block = (task // blocks, task % blocks) if self.batch > 1 else (0, task)
+            for first, count in b.tile_at(block, self.pixels, self._block):
+                for channel, channels in b.tiles(self.channels, lanes):
+                    for offset, pixels in b.tiles(count, lanes, may_unroll=self.dtype == FLOAT32):
+                        plane = planes + ((item * self.channels + channel) * self.pixels + first + offset)
+                        pixel = image + ((item * self.pixels + first + offset) * self.pitch + channel)
+                        self._square(b, plane, pixel, channels, pixels)
+
+    def _square(self, b: Builder, plane: Ptr, pixel: Ptr, channels: int, pixels: int) -> None:
+        lanes, grid = self._lanes, self.grid
+        zero = splat(0, lanes, self.dtype.word)
+        if not self.to_image:
+            rows = [b.load(pixel + i * self.pitch, lanes) if i < pixels else zero for i in range(lanes)]
+            for i, row in enumerate(transposed(b, rows)[:channels]):
+                b.store_first(plane + i * self.pixels, dequantise(row, grid) if grid else row, pixels)
+            return
+        for i in range(channels) if grid and self._interleaves and self.core.is_arm else ():
+            b.prefetch(plane + (i * self.pixels + _AHEAD), 1)
+        rows = [b.load(plane + i * self.pixels, lanes) for i in range(channels)]
+        rows = [b.let(quantise(b, row, grid)) for row in rows] if grid else rows
+        if self._interleaves:
+            order = [channel * lanes + i for i in range(pixels) for channel in range(channels)]
+            b.store(pixel, tirx.Shuffle(rows, order))
+            return
+        for i, row in enumerate(transposed(b, rows + [zero] * (lanes - channels))[:pixels]):
+            b.store(pixel + i * self.pitch, row)
+
+
+@dataclass(frozen=True)
+class GatherChannels(Kernel):
+    """Each output channel is a channel of some input, or zero: any mix of concatenation, split and shuffle.
+
+    An output vector is a shuffle of as few unaligned loads as cover its channels. Consecutive vectors that
+    repeat one pattern further along share a loop.
+    """
+
+    core: Core
+    pixels: int
+    pitches: tuple[int, ...]
+    origins: tuple[Origin, ...]
+    """For each output channel, padding included."""
+    dtype: DType = FLOAT32
+    zero: int = 0
+    """The level that stands for zero."""
+
+    name = "gather_channels"
+
+    @property
+    def launch(self) -> Launch:
+        return Launch((self.pixels,))
+
+    @property
+    def work(self) -> Work:
+        loads = sum(len(starts) for starts, _ in self._vectors())
+        size = self.dtype.nbytes(self.pixels * len(self.origins))
+        return Work.streaming("copy", 3 * self.pixels * (loads + 1), self.pixels, size, size)
+
+    @property
+    def _lanes(self) -> int:
+        """Of levels, the last vector may be half full."""
+        return 16 if self.dtype == INT8 else self.core.channel_block
+
+    def _vectors(self) -> list[tuple[list[tuple[int, int]], tuple[int | None, ...]]]:
+        """For each output vector, where its loads start, and each lane's place among the loaded lanes."""
+        lanes, result = self._lanes, []
+        for first in range(0, len(self.origins), lanes):
+            wanted = self.origins[first : first + lanes]
+            starts: list[tuple[int, int]] = []
+            places = {}
+            for source, channel in sorted(origin for origin in wanted if origin):
+                if not starts or starts[-1][0] != source or channel >= starts[-1][1] + lanes:
+                    starts.append((source, channel))
+                places[source, channel] = (len(starts) - 1) * lanes + channel - starts[-1][1]
+            result.append((starts, tuple(places[origin] if origin else None for origin in wanted)))
+        return result
+
+    def emit(self, b: Builder) -> None:
+        lanes, vectors = self._lanes, self._vectors()
+        *sources, target = (b.argument(i, self.dtype.word) for i in range(len(self.pitches) + 1))
+        # A load's start is `step * index + base`; a run of vectors agrees on both.
+        kinds = []
+        for index, (starts, places) in enumerate(vectors):
+            step = max(1, sum(place is not None and place < lanes for place in places))
+            kinds.append((places, step, tuple((source, start - step * index) for source, start in starts)))
+        with b.loop(b.end, b.begin) as pixel:
+            for index, (places, step, bases) in b.runs(kinds):
+                loaded = [
+                    b.load(sources[i] + (pixel * self.pitches[i] + step * index + at), lanes)
+                    for i, at in bases
+                ]
+                order = [len(loaded) * lanes if place is None else place for place in places]
+                value = tirx.Shuffle([*loaded, splat(self.zero, lanes, self.dtype.word)], order)
+                b.store(target + (pixel * len(self.origins) + index * lanes), value)

@@ -1,0 +1,328 @@
+"""Kernels on levels that are no convolutions: conversions, tables, sums, products, means, resizing."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+
+from edgepack.hardware.core import Core, Pair, ceil_div, round_up
+from edgepack.hardware.cost import Work
+from edgepack.kernels.codegen import requantise
+from edgepack.kernels.codegen.activations import VectorMath
+from edgepack.kernels.codegen.builder import Builder, Expr, lanes_of, splat, typed_like
+from edgepack.kernels.codegen.integer_math import IntegerMath, intrinsic, joined, like, pieces, widened
+from edgepack.kernels.codegen.kernel import Kernel, Launch
+from edgepack.kernels.codegen.lookup import look_up, lookup_instructions
+from edgepack.nn.integer import HIGH, LOW, Bilinear, Grid, Product, Rounding, Sum
+from edgepack.util.dtype import FLOAT16, FLOAT32, INT8, INT16, INT32, DType
+
+_TASK = 4096
+"""Levels. Fewer are not worth handing to another thread."""
+_TO_INTEGER = 1.5 * 2**23
+"""Adding it rounds a small float32 to an integer, ties to even, which is then in the low bits."""
+_INT16_PIXELS = 256
+"""So many levels sum to an int16."""
+
+
+def quantise(b: Builder, x: Expr, grid: Grid) -> Expr:
+    """`Grid.quantise`, of whole vectors in pairs."""
+    scaled, math = b.let(x * grid.inverse), IntegerMath(b.core)
+    if b.core.isa == "aarch64":
+        nearest = joined([intrinsic("int32x4", "aarch64.neon.fcvtns", each) for each in pieces(scaled, 4)])
+        halves = b.let(math.narrow(b.let(nearest)))
+        return math.narrow(b.let(math.add(halves, like(halves, grid.zero))))
+    # The clamp also keeps the product from being fused with the sum, which would round once for both.
+    rounded = VectorMath(b.core).clamp(scaled, LOW - grid.zero, HIGH - grid.zero) + _TO_INTEGER
+    low_bytes = tirx.reinterpret(typed_like(x, "uint32"), rounded).astype(typed_like(x, "uint8"))
+    return tirx.reinterpret(typed_like(x, "int8"), low_bytes + splat(grid.zero % 256, lanes_of(x), "uint8"))
+
+
+def dequantise(levels: Expr, grid: Grid) -> Expr:
+    wide = widened(levels)
+    return widened(wide - like(wide, grid.zero)).astype(typed_like(levels, "float32")) * grid.scale
+
+
+def conversion_instructions(core: Core) -> float:
+    """For each vector of floats."""
+    return 6 if core.isa == "armv7" else 4
+
+
+@dataclass(frozen=True)
+class _ByPixels(Kernel):
+    """It treats `pixels` pixels of `channels` values alike. Any tensor is pixels of one channel."""
+
+    core: Core
+    pixels: int
+    channels: int
+
+    @property
+    def _task(self) -> int:
+        """In pixels."""
+        return ceil_div(_TASK, self.channels)
+
+    @property
+    def launch(self) -> Launch:
+        return Launch((ceil_div(self.pixels, self._task),))
+
+    def _work(self, instructions: float, read: float, written: float) -> Work:
+        """Each for one value."""
+        count = self.pixels * self.channels
+        return Work.streaming(
+            "pointwise", instructions * count, self.launch.tasks[0], read * count, written * count
+        )
+
+    def _pieces(self, b: Builder) -> Iterator[tuple[Expr, int]]:
+        with b.loop(b.end, b.begin) as task:
+            yield from b.tile_at(task, self.pixels, self._task)
+
+    def _vectors(self, b: Builder, lanes: int, flat: bool) -> Iterator[tuple[Expr, Expr, int]]:
+        """The pixel, channel and length of each piece."""
+        for first, count in self._pieces(b):
+            if flat:
+                yield from ((first + start, 0, length) for start, length in b.tiles(count, lanes))
+            else:
+                with b.loop(count) as pixel:
+                    yield from ((first + pixel, *each) for each in b.tiles(self.channels, lanes))
+
+
+@dataclass(frozen=True)
+class Convert(_ByPixels):
+    """From float32 to levels on a grid, or without one to halves; or back."""
+
+    grid: Grid | None
+    narrows: bool
+    in_pitch: int = 1
+    """`channels` is the output's."""
+
+    @property
+    def name(self) -> str:
+        return (("dequantise", "quantise") if self.grid else ("widen_halves", "round_to_halves"))[
+            self.narrows
+        ]
+
+    @property
+    def _types(self) -> list[DType]:
+        return [FLOAT32, INT8 if self.grid else FLOAT16][:: 1 if self.narrows else -1]
+
+    @property
+    def work(self) -> Work:
+        instructions = (conversion_instructions(self.core) if self.grid else 1) + 2
+        return self._work(instructions / self.core.channel_block, *(each.word_bytes for each in self._types))
+
+    def emit(self, b: Builder) -> None:
+        source, target = (b.argument(i, each.word) for i, each in enumerate(self._types))
+        for pixel, channel, length in self._vectors(b, 16, self.channels == self.in_pitch == 1):
+            x = b.load(source + (pixel * self.in_pitch + channel), round_up(length, self.core.block(INT8)))
+            if self.grid:
+                value = quantise(b, x, self.grid) if self.narrows else dequantise(x, self.grid)
+            else:
+                value = b.let(x.astype(typed_like(x, target.dtype)))
+            b.store_first(target + (pixel * self.channels + channel), value, length)
+
+
+@dataclass(frozen=True)
+class LookUp(_ByPixels):
+    """Arguments: the input, the table and the output."""
+
+    name = "table"
+
+    @property
+    def work(self) -> Work:
+        return self._work(lookup_instructions(self.core, 1), 1, 1)
+
+    def emit(self, b: Builder) -> None:
+        source, table, target = (b.argument(i, INT8.word) for i in range(3))
+        for first, count in self._pieces(b):
+            at = first * self.channels
+            look_up(b, table, source + at, target + at, count * self.channels)
+
+
+@dataclass(frozen=True)
+class Pairwise(_ByPixels):
+    """A `Sum` or a `Product`. Arguments: the two inputs, the `constants` and the output."""
+
+    multiplies: bool
+    rounding: Rounding
+    images: int = 0
+    """If not 0, the second input has one pixel for each of so many images, which each have `pixels`."""
+
+    @property
+    def name(self) -> str:
+        return ("mul" if self.multiplies else "add") + "_by_channel" * bool(self.images)
+
+    @property
+    def launch(self) -> Launch:
+        return Launch((max(1, self.images) * ceil_div(self.pixels, self._task),))
+
+    @property
+    def work(self) -> Work:
+        times = max(1, self.images)
+        return self._work(
+            times * (7 if self.images else 10) / self._lanes * 2, times * (1 if self.images else 2), times
+        )
+
+    @property
+    def _lanes(self) -> int:
+        return max(16, self.core.vector_bytes // 2)
+
+    @staticmethod
+    def constants(definition: Sum | Product) -> np.ndarray:
+        if isinstance(definition, Sum):
+            return np.array([*definition.multipliers, definition.offset, 0], np.int16)
+        return np.array(
+            [*(zero << 7 for zero in definition.zeros), definition.offset, definition.multiplier], np.int16
+        )
+
+    def emit(self, b: Builder) -> None:
+        first, second, target = (b.argument(i, INT8.word) for i in (0, 1, 3))
+        math, block = IntegerMath(self.core), self.core.block(INT8)
+        constants = [b.load(b.argument(2, "int16") + i, 1) for i in range(4)]
+
+        def prepared(which: int, at: Expr, length: int) -> Expr:
+            levels = b.load(
+                (first, second)[which] + at, round_up(length, block if length <= 16 else self._lanes)
+            )
+            own, multiplier = (splat(constants[i], lanes_of(levels)) for i in (which, 3))
+            if not self.multiplies:
+                return b.let(math.term(levels, own))
+            wide = widened(levels)
+            centred = b.let((wide << like(wide, 7)) - own)
+            return b.let(math.high_half(centred, multiplier)) if which else centred
+
+        def finish(at: Expr, length: int, other: Expr) -> None:
+            own = prepared(0, at, length)
+            scaled = b.let(math.high_half(own, other) if self.multiplies else own + other)
+            scaled = b.let(math.add(scaled, splat(constants[2], lanes_of(scaled))))
+            b.store_first(target + at, requantise.to_levels(math, scaled, self.rounding), length)
+
+        if not self.images:
+            for at, _, length in self._vectors(b, self._lanes, True):
+                finish(at, length, prepared(1, at, length))
+            return
+        tasks = ceil_div(self.pixels, self._task)
+        with b.loop(b.end, b.begin) as task:
+            image, place = (task // tasks, task % tasks) if self.images > 1 else (0, task)
+            for start, count in b.tile_at(place, self.pixels, self._task):
+                for channel, length in b.tiles(self.channels, self._lanes):
+                    gate = prepared(1, image * self.channels + channel, length)
+                    with b.loop(count) as pixel:
+                        finish((image * self.pixels + start + pixel) * self.channels + channel, length, gate)
+
+
+@dataclass(frozen=True)
+class ImageMean(Kernel):
+    """Arguments: the input, the constants of `requantise` for one vector of channels, and the output."""
+
+    core: Core
+    batch: int
+    pixels: int
+    pitch: int
+    rounding: Rounding
+
+    name = "mean"
+
+    @property
+    def _band(self) -> int:
+        """The channels of a task: a cache line."""
+        return min(64 if self.core.isa != "armv7" else 32, self.pitch)
+
+    @property
+    def _tasks(self) -> int:
+        return self.batch * ceil_div(self.pitch, self._band)
+
+    @property
+    def launch(self) -> Launch:
+        return Launch((self._tasks,))
+
+    @property
+    def work(self) -> Work:
+        size = self.batch * self.pixels * self.pitch
+        instructions = 3.5 * size / self.core.vector_bytes + 2 * self.batch * self.pitch
+        return Work.streaming("pointwise", instructions, self._tasks, size, size / self.pixels)
+
+    def emit(self, b: Builder) -> None:
+        source, constants, target = (b.argument(i, INT8.word) for i in range(3))
+        bands, lanes, block = self._tasks // self.batch, self.core.channel_block, self.core.block(INT8)
+        finish = requantise.Requantiser(b, self.rounding, constants)
+        place = b.pointer((constants + requantise.channels_at(False)).address, requantise.CHANNEL_WORD)
+        with b.loop(b.end, b.begin) as task:
+            image, band = (task // bands, task % bands) if self.batch > 1 else (0, task)
+            for channel, width in b.tile_at(band, self.pitch, self._band):
+                totals = [b.register(splat(0, block, "int32")) for _ in range(width // block)]
+                for start, count in b.tiles(self.pixels, _INT16_PIXELS):
+                    part = b.register(splat(0, width, "int16"))
+                    with b.loop(count) as pixel:
+                        at = (image * self.pixels + start + pixel) * self.pitch + channel
+                        part.set(part.get() + widened(b.load(source + at, width)))
+                    for total, piece in zip(totals, pieces(part.get(), block), strict=True):
+                        total.set(total.get() + widened(piece))
+                own = finish.channels(place, block // lanes)
+                for i, total in enumerate(totals):
+                    sums = [a + c for a, c in zip(pieces(total.get(), lanes), own.biases, strict=True)]
+                    b.store(target + (image * self.pitch + channel + i * block), finish(sums, own))
+
+
+@dataclass(frozen=True)
+class Resize(Kernel):
+    """A `Bilinear`. A task blends two input rows into the scratch, and makes an output row of that.
+
+    Arguments: the input, the `constants` and the output.
+    """
+
+    core: Core
+    batch: int
+    size: Pair
+    resized: Pair
+    pitch: int
+    rounding: Rounding
+
+    name = "bilinear"
+
+    @property
+    def launch(self) -> Launch:
+        return Launch((self.batch * self.resized[0],), scratch_bytes=INT16.nbytes(self.size[1] * self.pitch))
+
+    @property
+    def work(self) -> Work:
+        rows, row = self.launch.tasks[0], self.resized[1] * self.pitch
+        instructions = rows * (8 * self.size[1] * self.pitch + 14 * row) / self.core.block(INT8)
+        return Work.streaming(
+            "pointwise", instructions, rows, self.batch * self.size[0] * self.size[1] * self.pitch, rows * row
+        )
+
+    def constants(self, definition: Bilinear) -> np.ndarray:
+        """Threes of int32: the multiplier and the offset, then the samples of the rows and the columns."""
+        samples = (definition.samples(axis, self.size[axis]).numpy() for axis in (0, 1))
+        return np.concatenate([[[definition.multiplier, definition.offset, 0]], *samples]).astype(np.int32)
+
+    def emit(self, b: Builder) -> None:
+        source, table, target = (b.argument(i, each.word) for i, each in enumerate((INT8, INT32, INT8)))
+        math, lanes, blended = IntegerMath(self.core), self.core.block(INT8), b.scratch(INT16.word)
+        row, (rows, columns) = self.size[1] * self.pitch, self.resized
+        multiplier, offset = (splat(b.load(table + i, 1).astype("int16"), lanes) for i in (0, 1))
+
+        def sample(number: Expr, step: int) -> tuple[Expr, Expr, Expr]:
+            near, far, weight = (b.load(table + (3 * number + i), 1) for i in range(3, 6))
+            return near * step, far * step, b.let(splat(weight.astype("int16"), lanes))
+
+        def blend(near: Expr, far: Expr, weight: Expr) -> Expr:
+            return b.let(near + math.high_half(b.let(far - near), weight))
+
+        with b.loop(b.end, b.begin) as task:
+            image, y = (task // rows, task % rows) if self.batch > 1 else (0, task)
+            *starts, weight = sample(y, row)
+            for at, _ in b.tiles(row, lanes):
+                near, far = (
+                    widened(b.load(source + (image * self.size[0] * row + i + at), lanes)) for i in starts
+                )
+                b.store(blended + at, blend(b.let(near << like(near, 7)), far << like(far, 7), weight))
+            with b.loop(columns) as x:
+                *starts, weight = sample(rows + x, self.pitch)
+                for at, _ in b.tiles(self.pitch, lanes):
+                    near, far = (b.load(blended + (i + at), lanes) for i in starts)
+                    scaled = b.let(math.add(math.high_half(blend(near, far, weight), multiplier), offset))
+                    b.store(
+                        target + ((task * columns + x) * self.pitch + at),
+                        requantise.to_levels(math, scaled, self.rounding),
+                    )

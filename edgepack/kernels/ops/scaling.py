@@ -1,0 +1,71 @@
+"""From a float32 image back to levels in one pass: an activation, factors for each channel, and rounding.
+
+After a convolution it is one more stage of the strip, so that the float32 map never leaves the cache.
+"""
+
+from dataclasses import dataclass
+
+from edgepack.graph.window import Window
+from edgepack.hardware.core import Core, ceil_div, round_up
+from edgepack.kernels.codegen.activations import Activation
+from edgepack.kernels.codegen.builder import Builder, Expr
+from edgepack.kernels.ops.quantised import conversion_instructions, quantise
+from edgepack.kernels.strips import Pass, Stage, Strip
+from edgepack.nn.integer import Grid
+from edgepack.util.dtype import FLOAT32, INT8
+
+_UNIT = 2048
+"""Values."""
+_LANES = 16
+
+
+@dataclass
+class Scaling(Stage):
+    """Its `weights` are a gain for each channel, and its `bias` a gate that the network computed."""
+
+    core: Core
+    window: Window
+    in_pitch: int
+    out_pitch: int
+    activation: Activation | None
+    has_gains: bool
+    has_gate: bool
+    grid: Grid | None
+    """None if it gives float32."""
+
+    def __post_init__(self) -> None:
+        self.out_dtype = INT8 if self.grid else FLOAT32
+
+    @property
+    def name(self) -> str:
+        parts = self.activation and self.activation.op, (self.has_gains or self.has_gate) and "mul"
+        return "_".join(each for each in (*parts, self.grid and "quantise") if isinstance(each, str))
+
+    def passes(self, rows: int, together: bool) -> list[Pass]:
+        pixels, size = rows * self.window.size[1], ceil_div(_UNIT, self.out_pitch)
+        block, cost = self.core.block(self.out_dtype), self.activation.instructions if self.activation else 0
+        lanes = _LANES if cost < 8 else block  # A long formula needs the registers.
+
+        def emit(b: Builder, strip: Strip, unit: Expr) -> None:
+            source = strip.source + strip.first_row * self.in_row
+            factors = [strip.weights] * self.has_gains + [strip.bias] * self.has_gate
+            for first, count in b.tile_at(unit, pixels, size):
+                with b.loop(count) as pixel:
+                    for channel, length in b.tiles(self.out_pitch, lanes):
+                        x = b.load(
+                            source + ((first + pixel) * self.in_pitch + channel), round_up(length, block)
+                        )
+                        x = self.activation(b, x) if self.activation else x
+                        for each in factors:
+                            x = x * b.load(each + channel, round_up(length, block))
+                        x = quantise(b, x, self.grid) if self.grid else x
+                        b.store_first(strip.target + ((first + pixel) * self.out_pitch + channel), x, length)
+
+        each = (
+            2
+            + cost
+            + 2 * (self.has_gains + self.has_gate)
+            + conversion_instructions(self.core) * bool(self.grid)
+        )
+        vectors = pixels * self.out_pitch / self.core.channel_block
+        return [Pass(ceil_div(pixels, size), emit, {"pointwise": each * vectors})]

@@ -1,0 +1,1 @@
+"""Methods that replace a layer with a product of smaller ones."""

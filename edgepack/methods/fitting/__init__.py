@@ -1,0 +1,1 @@
+"""Fitting weights to calibration data, with no training."""

@@ -1,0 +1,1 @@
+"""Choosing what each layer becomes, under a budget."""
