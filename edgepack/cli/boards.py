@@ -11,8 +11,8 @@ from edgepack.cli.options import JsonOption, OptionalBoardOption, SshGroup
 def boards(as_json: JsonOption = False) -> None:
     """List the boards that edgepack has profiles for."""
     from edgepack.hardware.catalogue import list_boards
-    from edgepack.report.summary import Grid
-    from edgepack.report.terminal import grid_table, stdout_console
+    from edgepack.report.summary import TextTable
+    from edgepack.report.terminal import rich_table, stdout_console
 
     profiles = list_boards()
     if as_json:
@@ -28,7 +28,9 @@ def boards(as_json: JsonOption = False) -> None:
         ]
         for profile in profiles
     ]
-    stdout_console().print(grid_table(Grid(["Name", "Board", "ISA", "Cores", "GHz"], rows), text_columns=2))
+    stdout_console().print(
+        rich_table(TextTable(["Name", "Board", "ISA", "Cores", "GHz"], rows), text_columns=2)
+    )
 
 
 def doctor(*, board: OptionalBoardOption = None, ssh: SshGroup, as_json: JsonOption = False) -> None:

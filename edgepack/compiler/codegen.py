@@ -43,9 +43,7 @@ class Compiled:
 def _generator_digest() -> str:
     tools = [version(name) for name in ("apache-tvm", "apache-tvm-ffi")]
     paths = [_PACKAGE / name for name in _SOURCES]
-    return repr(
-        [*tools, *(sources_digest(path, "*") if path.is_dir() else checksum(path) for path in paths)]
-    )
+    return repr([*tools, *(sources_digest(path, "*") if path.is_dir() else checksum(path) for path in paths)])
 
 
 def symbol_of(core: Core, kernel: Kernel) -> str:

@@ -256,7 +256,7 @@ def _recipe(
     if factor.integer:
         stored = factor.packed.quantised(weight.shape)
         assert stored.scale is not None
-        if not np.array_equal(stored.levels.numpy(), weight):  # Its runs are those of another shape.
+        if not np.array_equal(stored.qvalues.numpy(), weight):  # Its runs are those of another shape.
             return None
         gains = gains_of(stored.scale).numpy()
     else:
@@ -367,7 +367,7 @@ class Convolutions:
         if len(chain.convs) > 1 or first.out_dtype != FLOAT32 or first.dct_nonzeros is not None:
             return None
         tail = find_tail(self._values, name, self._values.graph.sole_consumer(name))
-        return tail if tail.grid or (tail.nodes and first.dtype == INT8) else None
+        return tail if tail.qparams or (tail.nodes and first.dtype == INT8) else None
 
     def _border(self, zero: int, size: int) -> Constant:
         """A row of padding. Layers with one zero point share the longest that any needs."""

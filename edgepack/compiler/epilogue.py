@@ -38,7 +38,7 @@ def find_epilogue(values: Values, node: Node, lower: Callable[[Node], None], axi
     """`lower` computes a node ahead of its turn, for a shortcut that the model writes after the branch."""
     shape = values.graph.shapes[node.output]
     found = Epilogue([], node.output, np.ones(shape[axis]), np.zeros(shape[axis]))
-    if node.grid:
+    if node.qparams:
         found.residual = node.inputs[1] if len(node.inputs) > 1 else None
         while (after := values.graph.sole_consumer(found.output)) and isinstance(after.integer, Table):
             entries = after.integer.entries

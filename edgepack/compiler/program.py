@@ -75,4 +75,4 @@ class Program:
     picture: Picture | None = None
     no_picture: str = "the model's input is not one picture of one or three channels"
     head: Head | None = None
-    takes_levels: bool = False
+    takes_pixels: bool = False

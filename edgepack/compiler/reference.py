@@ -47,8 +47,8 @@ def _run(graph: Graph, inputs: list[Tensor], traced: Trace, compute: Callable[..
         if is_choice(graph, node):
             return traced.choices.get(node.output, partial(compute, node))(*operands)
         if is_traced(graph, node):
-            return traced(node, *operands) if node.grid else compute(node, traced(node, *operands))
-        if node.grid:
+            return traced(node, *operands) if node.qparams else compute(node, traced(node, *operands))
+        if node.qparams:
             return run_node(graph, node, *(x.float() for x in operands))
         return compute(node, *operands)
 

@@ -117,11 +117,11 @@ def _with_explicit_padding(graph: Graph, node: Node) -> list[Node]:
     top, left, bottom, right = node.attrs["padding"]
     batch, channels, height, width = graph.shapes[node.inputs[0]]
     padded, (source, *others) = f"{node.output}\0padded", node.inputs
-    grid = graph.producers[source].grid if node.integer else None
+    qparams = graph.producers[source].qparams if node.integer else None
     graph.shapes[padded] = (batch, channels, top + height + bottom, left + width + right)
     attrs = {"before": [0, 0, top, left], "after": [0, 0, bottom, right], "mode": node.attrs["padding_mode"]}
     return [
-        Node("pad", node.layer, (source,), padded, attrs | {"value": 0.0}, {}, graph.dtype(source), grid),
+        Node("pad", node.layer, (source,), padded, attrs | {"value": 0.0}, {}, graph.dtype(source), qparams),
         replace(
             node, inputs=(padded, *others), attrs=node.attrs | {"padding": [0] * 4, "padding_mode": "zeros"}
         ),
@@ -138,7 +138,7 @@ def _sums_across_channels(graph: Graph, node: Node) -> list[Node]:
             yield from before_reshapes(reshape.inputs[0])
 
     shape = graph.shapes[node.output]
-    if node.op != "reshape" or len(shape) != 4 or node.grid:
+    if node.op != "reshape" or len(shape) != 4 or node.qparams:
         return [node]
     pool = graph.made_by([*before_reshapes(node.output)][-1], "avg_pool2d")
     if not pool or graph.shapes[pool.output] != (shape[0], 1, shape[1], shape[2] * shape[3]):

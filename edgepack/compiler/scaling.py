@@ -16,7 +16,7 @@ from edgepack.graph.window import Window
 from edgepack.kernels.codegen.activations import Activation
 from edgepack.kernels.ops.scaling import Scaling
 from edgepack.kernels.schedules import single_kernel
-from edgepack.nn.integer import Grid
+from edgepack.nn.integer import QuantParams
 
 
 @dataclass
@@ -25,20 +25,20 @@ class Tail:
     nodes: list[Node] = field(default_factory=list)
     gains: np.ndarray | None = None
     gate: str | None = None
-    grid: Grid | None = None
+    qparams: QuantParams | None = None
 
     @property
     def trace(self) -> int | None:
-        return -1 if self.grid else None
+        return -1 if self.qparams else None
 
     def stage(
         self, values: Values, window: Window, pitch: int, activation: Activation | None = None
     ) -> Scaling:
         out_pitch = values.core.padded(values.graph.shapes[self.output][1], values.graph.dtype(self.output))
         has_gains = self.gains is not None
-        grid = Grid(1.0, self.grid.zero) if self.grid and has_gains else self.grid
+        qparams = QuantParams(1.0, self.qparams.zero) if self.qparams and has_gains else self.qparams
         return Scaling(
-            values.core, window, pitch, out_pitch, activation, has_gains, self.gate is not None, grid
+            values.core, window, pitch, out_pitch, activation, has_gains, self.gate is not None, qparams
         )
 
     def operands(self, values: Values) -> Operands:
@@ -46,7 +46,7 @@ class Tail:
         gate = values.image(self.gate) if self.gate else "zeros"
         if self.gains is None:
             return "zeros", gate
-        gains = self.gains / (self.grid.scale if self.grid else 1)
+        gains = self.gains / (self.qparams.scale if self.qparams else 1)
         return Constant(lambda: np.pad(gains, (0, -len(gains) % 16)).astype(np.float32)), gate
 
 
@@ -54,7 +54,7 @@ def find_tail(values: Values, name: str, node: Node | None) -> Tail:
     """From the image `name` on, of which `node` is the reader to follow."""
     graph, tail = values.graph, Tail(name)
     shape = graph.shapes[name]
-    while node and len(shape) == 4 and not tail.grid:
+    while node and len(shape) == 4 and not tail.qparams:
         other = node.inputs[-1] if node.inputs[0] == tail.output else node.inputs[0]
         affine = affine_of(graph, node, tail.output) if node.op == "mul" else None
         if affine:
@@ -62,7 +62,7 @@ def find_tail(values: Values, name: str, node: Node | None) -> Tail:
         elif node.op == "mul" and not tail.gate and _is_gate(values, other, shape):
             tail.gate = other
         elif node.op == "quantise" and traced_layout(shape) == "image" and _is_next_traced(values, node):
-            tail.grid = node.grid
+            tail.qparams = node.qparams
         else:
             break
         tail.nodes.append(node)
@@ -85,7 +85,7 @@ def lower_scaling(values: Values, node: Node) -> bool:
     """A product of an image that leads to a `quantise`; False for any other node."""
     shapes = values.graph.shapes
     images = [name for name in node.inputs if shapes[name] == shapes[node.output] and values.is_image(name)]
-    if node.op != "mul" or len(images) != 1 or not (tail := find_tail(values, images[0], node)).grid:
+    if node.op != "mul" or len(images) != 1 or not (tail := find_tail(values, images[0], node)).qparams:
         return False
     batch, channels, *size = shapes[node.output]
     stage = tail.stage(values, Window((batch * prod(size), 1)), values.core.padded(channels))

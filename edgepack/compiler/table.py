@@ -115,7 +115,7 @@ def model_table(program: Program, profile: Profile) -> str:
         "picture": _picture(picture) if picture else "NULL",
         "no_picture": _text(program.no_picture),
         "head": _head(program.head, program.outputs) if program.head else "{0}",
-        "takes_levels": int(program.takes_levels),
+        "takes_pixels": int(program.takes_pixels),
     }
     return "\n".join(
         [

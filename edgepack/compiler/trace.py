@@ -40,10 +40,10 @@ def _stored_shape(graph: Graph, node: Node, block: int) -> Shape:
     if is_choice(graph, node):
         return (4 * math.prod(graph.shapes[node.output]),)
     shape = graph.shapes[node.inputs[0]]
-    if node.grid and traced_layout(shape) == "plain":
+    if node.qparams and traced_layout(shape) == "plain":
         return shape
     channels = shape[1] if traced_layout(shape) == "tight" else round_up(shape[1], block)
-    return shape[0], *shape[2:], channels if node.grid else words(shape[1]) * BIT.word_bytes
+    return shape[0], *shape[2:], channels if node.qparams else words(shape[1]) * BIT.word_bytes
 
 
 class Trace:
@@ -85,8 +85,8 @@ class Trace:
     def __call__(self, node: Node, x: Tensor) -> Tensor:
         """From the node's input: its signs as 1 and -1, or its levels. The first input given is checked."""
         if node.output not in self.layers:
-            self.layers[node.output] = (self._levels if node.grid else self._signs)(node, x)
-        return self.layers[node.output].to(torch.float32 if node.grid else x.dtype)
+            self.layers[node.output] = (self._qvalues if node.qparams else self._signs)(node, x)
+        return self.layers[node.output].to(torch.float32 if node.qparams else x.dtype)
 
     def _signs(self, node: Node, x: Tensor) -> Tensor:
         packed = self._stored[node.output].view(BIT.word)
@@ -94,15 +94,15 @@ class Trace:
         _require_none((bits != (x >= 0)) & ~(x.abs() <= _ROUNDING * x.abs().max()), node, "input bits")
         return bits.to(torch.int8) * 2 - 1
 
-    def _levels(self, node: Node, x: Tensor) -> Tensor:
-        assert node.grid
-        levels = torch.tensor(self._stored[node.output])
+    def _qvalues(self, node: Node, x: Tensor) -> Tensor:
+        assert node.qparams
+        qvalues = torch.tensor(self._stored[node.output])
         if traced_layout(x.shape) != "plain":
-            levels = levels.movedim(-1, 1)[:, : x.shape[1]]
-        wanted = x / node.grid.scale
+            qvalues = qvalues.movedim(-1, 1)[:, : x.shape[1]]
+        wanted = x / node.qparams.scale
         slack = _ROUNDING * wanted.nan_to_num(0, 0, 0).abs().max()
-        _require_none((levels - (wanted + node.zero).clamp(LOW, HIGH)).abs() > 0.5 + slack, node, "levels")
-        return levels
+        _require_none((qvalues - (wanted + node.zero).clamp(LOW, HIGH)).abs() > 0.5 + slack, node, "levels")
+        return qvalues
 
 
 def _require_none(wrong: Tensor, node: Node, what: str) -> None:

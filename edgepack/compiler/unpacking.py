@@ -62,7 +62,7 @@ def recipe_for(
     `gains` multiply each filter, and `spread` turns a kernel's taps into the values that are stored of it.
     `numbers` is like `panels`, with each value's number from 1, and 0 elsewhere.
     """
-    (filters, kernels, *_), (values, taps) = packed.levels.shape, spread.shape
+    (filters, kernels, *_), (values, taps) = packed.qvalues.shape, spread.shape
     places = np.full(filters * kernels * values + 1, -1, np.int32)
     places[numbers.ravel()] = np.arange(numbers.size, dtype=np.int32)
     places = places[1:].reshape(filters, -1)

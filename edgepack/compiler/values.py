@@ -27,7 +27,7 @@ from edgepack.hardware.core import Core, ceil_div
 from edgepack.kernels.codegen.kernel import Kernel
 from edgepack.kernels.ops.layout import GatherChannels, Transpose
 from edgepack.kernels.ops.quantised import Convert
-from edgepack.nn.integer import Grid
+from edgepack.nn.integer import QuantParams
 from edgepack.util.dtype import FLOAT16, FLOAT32, INT8, DType
 
 Origin = tuple[str, int] | None
@@ -189,39 +189,39 @@ class Values:
     def _converted(self, name: str, layout: str) -> None:
         """Define a waiting value in this layout; or, if no one kernel can, in the layout of its source."""
         node, graph = self.graph.producers[name], self.graph
-        source, to_levels = node.inputs[0], node.grid is not None
-        grid = node.grid or graph.producers[source].grid
-        assert grid
+        source, to_int8 = node.inputs[0], node.qparams is not None
+        qparams = node.qparams or graph.producers[source].qparams
+        assert qparams
         is_image, shape = self.is_image(source), nchw(graph.shapes[name])
-        if layout != "plain" and not is_image and to_levels:
-            var = self._transposed(name, self.plain(source), layout, grid)
-        elif layout == "plain" and is_image and not to_levels:
-            var = self._transposed(name, self.image(source), layout, grid)
+        if layout != "plain" and not is_image and to_int8:
+            var = self._transposed(name, self.plain(source), layout, qparams)
+        elif layout == "plain" and is_image and not to_int8:
+            var = self._transposed(name, self.image(source), layout, qparams)
         elif is_image:
             layout = "image" if layout == "plain" else layout
-            var = self._convert(name, self.image(source), layout, grid, shape[0] * prod(shape[2:]))
+            var = self._convert(name, self.image(source), layout, qparams, shape[0] * prod(shape[2:]))
         else:
             layout = "plain"
-            var = self._convert(name, self.plain(source), layout, grid, 1)
+            var = self._convert(name, self.plain(source), layout, qparams, 1)
         self.define(name, layout, var)
 
-    def _convert(self, name: str, var: Var, layout: str, grid: Grid | None, pixels: int) -> Var:
+    def _convert(self, name: str, var: Var, layout: str, qparams: QuantParams | None, pixels: int) -> Var:
         before, after = (prod(shape) // pixels for shape in (shape_of(var), self._shape(name, layout)))
         sizes = (pixels * after, 1, 1) if before == after else (pixels, after, before)
         narrows = self._dtype(name, layout) != FLOAT32
-        return self._moved(name, Convert(self.core, *sizes[:2], grid, narrows, sizes[2]), var, layout)
+        return self._moved(name, Convert(self.core, *sizes[:2], qparams, narrows, sizes[2]), var, layout)
 
-    def _transposed(self, name: str, var: Var, layout: str, grid: Grid | None = None) -> Var:
+    def _transposed(self, name: str, var: Var, layout: str, qparams: QuantParams | None = None) -> Var:
         """With a grid, it is converted too."""
         (batch, channels, height, width), to_image = nchw(self.graph.shapes[name]), layout != "plain"
         shape = self._shape(name, layout)
         pitch = prod(shape if to_image else shape_of(var)) // (batch * height * width)
-        if height * width == 1 and grid:
-            return self._convert(name, var, layout, grid, batch)
+        if height * width == 1 and qparams:
+            return self._convert(name, var, layout, qparams, batch)
         if height * width == 1 and (pitch == channels or (batch == 1 and not to_image)):
             return self.function.view(var, shape)
-        dtype = INT8 if grid else self.graph.dtype(name)
-        kernel = Transpose(self.core, batch, channels, height * width, pitch, to_image, dtype, grid)
+        dtype = INT8 if qparams else self.graph.dtype(name)
+        kernel = Transpose(self.core, batch, channels, height * width, pitch, to_image, dtype, qparams)
         return self._moved(name, kernel, var, layout)
 
     def _moved(self, name: str, kernel: Kernel, var: Var, layout: str) -> Var:

@@ -17,7 +17,7 @@ from edgepack.kernels.codegen.kernel import Kernel
 from edgepack.kernels.ops.frames import Across, Down, band_of
 from edgepack.kernels.ops.layout import Transpose
 from edgepack.models.input_drift import refuse_stored_guess
-from edgepack.models.inputs import picture_shape, takes_levels
+from edgepack.models.inputs import picture_shape, takes_pixels
 from edgepack.models.model import Model
 from edgepack.models.pictures import normalise
 from edgepack.util.errors import EdgepackError
@@ -28,7 +28,7 @@ _LEVELS = np.arange(256, dtype=np.uint8)
 def with_vision(program: Program, network: Network, model: Model, core: Core, head: Head | None) -> Program:
     """A model that takes no frames gets the reason, for its program to give."""
     shape, steps = picture_shape(model), model.preprocessing
-    program = replace(program, takes_levels=takes_levels(model))
+    program = replace(program, takes_pixels=takes_pixels(model))
     if shape is None or len(program.inputs) != 1 or shape[0] != 1 or shape[1] not in (1, 3):
         return program
     if not (steps and steps.normalises):
@@ -46,8 +46,8 @@ def with_vision(program: Program, network: Network, model: Model, core: Core, he
     pitches = (1, height * width) if model.input_shapes[0] == shape else (channels, 1)
     if entry := _entry(network, shape):
         offset, first_call, pitches = program.calls[0].args[-1].offset, 1, (entry.pitch, 1)
-        if entry.grid:
-            table = entry.grid.quantise(torch.from_numpy(table)).numpy().astype(np.int8)
+        if entry.qparams:
+            table = entry.qparams.quantise(torch.from_numpy(table)).numpy().astype(np.int8)
     target = (channels, height, width, table.dtype.name, *pitches, LETTERBOX_LEVEL)
     across = [_compiled(core, Across(core, is_fine)) for is_fine in (False, True)]
     down = [_compiled(core, Down(core, is_fine, *target)) for is_fine in (False, True)]

@@ -21,7 +21,7 @@ from edgepack.tasks.metric import Metric
 from edgepack.tasks.scores import Scores
 from edgepack.training.api import private_copy
 from edgepack.training.data import Data, read_data, verify
-from edgepack.training.data_checks import check_fitness
+from edgepack.training.data_checks import check_recognised
 from edgepack.training.evaluation import predictions, score_of, task_of
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath
@@ -86,7 +86,7 @@ def evaluate(
     verify(samples)
     opened.preprocessing = source.preprocessing
     if not trust_data:
-        check_fitness(opened, samples, labels=metric is None)
+        check_recognised(opened, samples, labels=metric is None)
     task = task_of(opened, samples, metric)
     if target is None:
         return score_of(task, predictions(opened.module, samples, device, "Scoring"), samples).as_scores()

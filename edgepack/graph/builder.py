@@ -8,16 +8,16 @@ from torch import Tensor
 
 from edgepack.graph.vocabulary import Trait, Unsupported, having, require
 from edgepack.graph.writer import MAX_NODES, Operand, Value, Writer
-from edgepack.nn.integer import SCALES, Grid
+from edgepack.nn.integer import SCALES, QuantParams
 
 
 class Builder(Writer):
-    def quantise(self, x: Operand, grid: Grid) -> Value:
+    def quantise(self, x: Operand, qparams: QuantParams) -> Value:
         require(
-            SCALES[0] <= grid.scale <= SCALES[1],
-            f"its scale is {grid.scale:g}, and must be from 1e-18 to 1e18",
+            SCALES[0] <= qparams.scale <= SCALES[1],
+            f"its scale is {qparams.scale:g}, and must be from 1e-18 to 1e18",
         )
-        return self.emit("quantise", x, scale=float(grid.scale), zero=int(grid.zero))
+        return self.emit("quantise", x, scale=float(qparams.scale), zero=int(qparams.zero))
 
     def convolution(self, op: str, x: Operand, tensors: dict[str, Any], **attrs: Any) -> Value:
         """A float convolution, which takes over the padding of a `pad` in front of it where it can."""

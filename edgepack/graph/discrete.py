@@ -173,11 +173,11 @@ def assign(b: Builder, x: Operand, axis: int, indices: Sequence[Value | Tensor],
     require(len(fixed) == len(indices), "its indices are computed from the input")
     end = axis + len(fixed)
     require(end <= x.ndim, "it has more indices than axes")
-    grids = torch.broadcast_tensors(
+    all_qparams = torch.broadcast_tensors(
         *(_from_start(b, i, n) for i, n in zip(fixed, x.shape[axis:], strict=False))
     )
-    new = b.expand(new, (*x.shape[:axis], *grids[0].shape, *x.shape[end:]))
-    points = torch.stack([grid.flatten() for grid in grids], 1)
+    new = b.expand(new, (*x.shape[:axis], *all_qparams[0].shape, *x.shape[end:]))
+    points = torch.stack([qparams.flatten() for qparams in all_qparams], 1)
     lines = [list(dict.fromkeys(column.tolist())) for column in points.t()]
     if prod(map(len, lines)) == len(points) and torch.equal(
         torch.cartesian_prod(*map(torch.tensor, lines)).view(points.shape), points

@@ -67,7 +67,7 @@ if TYPE_CHECKING:
     import torch
 
     from edgepack.graph.packed import Packed
-    from edgepack.nn.integer import Grid
+    from edgepack.nn.integer import QuantParams
 
 Shape = tuple[int, ...]
 
@@ -91,7 +91,7 @@ class Node:
     dtype: DType = FLOAT32
     """Of its output."""
     # Only a graph's integer form has these, which follow from the rest of the graph.
-    grid: Grid | None = field(default=None, repr=False)
+    qparams: QuantParams | None = field(default=None, repr=False)
     """Of its output, if that is levels."""
     integer: Callable[..., torch.Tensor] | None = field(default=None, repr=False, compare=False)
     """What it computes, in place of its operator: a definition of `edgepack.nn.integer`."""
@@ -99,7 +99,7 @@ class Node:
     @property
     def zero(self) -> int:
         """What stands for zero in its output."""
-        return self.grid.zero if self.grid else 0
+        return self.qparams.zero if self.qparams else 0
 
     def renamed(self, old: str, new: str) -> Node:
         """With another name for a value, if it reads or writes that."""

@@ -14,7 +14,7 @@ from edgepack.graph.stored import described, real_options
 from edgepack.graph.vocabulary import UNARY, Trait, having
 from edgepack.nn import functional
 from edgepack.nn.indexing import CHOOSERS
-from edgepack.nn.integer import Grid
+from edgepack.nn.integer import QuantParams
 
 
 def run_node(graph: Graph, node: Node, *inputs: Tensor) -> Tensor:
@@ -137,8 +137,8 @@ def _clamp(x: Tensor, min: float | None, max: float | None) -> Tensor:
 
 
 def _quantise(x: Tensor, scale: float, zero: int) -> Tensor:
-    grid = Grid(scale, zero)
-    return grid.dequantise(grid.quantise(x)).to(x.dtype)
+    qparams = QuantParams(scale, zero)
+    return qparams.dequantise(qparams.quantise(x)).to(x.dtype)
 
 
 def _stored_layer(x: Tensor, tensors: list[Tensor], description: str) -> Tensor:

@@ -36,14 +36,14 @@ def run_sums(weight: Tensor, runs: Tensor) -> Tensor:
     return sizes.new_zeros(int(runs.max()) + 1, len(weight)).index_add_(0, runs, sizes)
 
 
-def keeps_runs(levels: Tensor, runs: Tensor) -> bool:
-    return bool(run_sums(levels, runs).max() <= RUN_LIMIT)
+def keeps_runs(qvalues: Tensor, runs: Tensor) -> bool:
+    return bool(run_sums(qvalues, runs).max() <= RUN_LIMIT)
 
 
-def within_runs(levels: Tensor, runs: Tensor) -> Tensor:
+def within_runs(qvalues: Tensor, runs: Tensor) -> Tensor:
     """Whole numbers in float32, with each run that is over the limit shrunk to it."""
-    shares = RUN_LIMIT / run_sums(levels, runs).clamp(min=RUN_LIMIT)
-    return (levels * shares[runs].T.reshape(levels.shape)).trunc()
+    shares = RUN_LIMIT / run_sums(qvalues, runs).clamp(min=RUN_LIMIT)
+    return (qvalues * shares[runs].T.reshape(qvalues.shape)).trunc()
 
 
 def finest_scales(weight: Tensor, runs: Tensor) -> Tensor:
@@ -55,4 +55,4 @@ def nearest_within_runs(weight: Tensor) -> tuple[Tensor, Tensor]:
     """The levels and the scales."""
     stored = Stored.nearest(weight, finest_scales(weight, runs_of(weight.shape)))
     assert stored.scale is not None
-    return stored.levels, stored.scale
+    return stored.qvalues, stored.scale

@@ -21,7 +21,7 @@ from edgepack.nn.integer import HIGH
 
 MAX_KERNEL_SIDE = 256
 MAX_CENTRES = 256
-MAX_LEVEL = 1 << 15
+MAX_QVALUE = 1 << 15
 """Huffman coding makes a rare large level cheap, so this is only a bound on the alphabet."""
 SPARSE_SIDE = 5
 """The longest that the frequency-domain kernel takes."""
@@ -88,20 +88,20 @@ class Centres:
 
 @dataclass(frozen=True)
 class Packed:
-    levels: Tensor
-    """Integers `[outputs, inputs, kh, kw]`. A coefficient is its centre's plus `level * step`."""
+    qvalues: Tensor
+    """Integers `[outputs, inputs, kh, kw]`. A coefficient is its centre's plus `qvalue * step`."""
     step: float
     centres: Centres | None = None
 
     def weight(self, shape: Shape) -> Tensor:
-        coefficients = self.levels.float() * self.step
+        coefficients = self.qvalues.float() * self.step
         if self.centres:
             coefficients += self.centres.coefficients(kernel_of(shape))
         return inverse_dct(coefficients).reshape(shape).contiguous()
 
     @property
     def kernel(self) -> tuple[int, int]:
-        return self.levels.shape[2], self.levels.shape[3]
+        return self.qvalues.shape[2], self.qvalues.shape[3]
 
     @property
     def basis(self) -> Tensor:
@@ -120,7 +120,7 @@ class Packed:
         """As int8, with the finest scales that keep the runs. `runtime/unpack.c` rounds just as this does."""
         kernels = self.centre_kernels
         start = kernels[self.centres.indices] if self.centres and kernels is not None else None
-        real = _in_order(self.levels.flatten(2).float() * self.step, self.basis, start).flatten(1)
+        real = _in_order(self.qvalues.flatten(2).float() * self.step, self.basis, start).flatten(1)
         scale = (real.abs().amax(1) / HIGH).maximum(finest_scales(real, runs_of(shape)))
         return Stored((real * gains_of(scale)[:, None]).round().to(torch.int8).view(shape), scale)
 
@@ -144,21 +144,23 @@ class Packed:
         require(bool((columns < width).all()), "a coefficient lies outside its row")
         matrix = np.zeros((height, width), np.int32)
         matrix[np.repeat(np.arange(height), counts), columns] = (folded // 2 + 1) * (1 - 2 * (folded % 2))
-        levels = torch.from_numpy(matrix).view(height, -1, *kernel)
+        qvalues = torch.from_numpy(matrix).view(height, -1, *kernel)
 
         centres = None
         if len(streams) > 1:
             table = streams[1]
-            indices = torch.from_numpy(huffman.decode(stream, prod(levels.shape[:2]))).view(levels.shape[:2])
+            indices = torch.from_numpy(huffman.decode(stream, prod(qvalues.shape[:2]))).view(
+                qvalues.shape[:2]
+            )
             require(int(indices.max()) < len(table) <= MAX_CENTRES, "a kernel's centre is missing")
             require(table.numel() > 0, "its centres are empty")
             centres = Centres(table, indices, scale)
         require(not stream.read(1), "its coded data goes on after its end")
-        return cls(levels, step, centres)
+        return cls(qvalues, step, centres)
 
     def streams(self) -> list[Tensor]:
         """The levels as CSR with a row an output: non-zeros a row, the zeros before each, their values."""
-        matrix = self.levels.flatten(1).numpy()
+        matrix = self.qvalues.flatten(1).numpy()
         rows, columns = np.nonzero(matrix)
         values = matrix[rows, columns]
         first_of_row = np.diff(rows, prepend=-1) > 0
@@ -181,7 +183,7 @@ def packed_form(graph: Graph, weight: np.ndarray) -> Packed | None:
     found = graph.packed.get(content_of(weight)) if graph.packed else None
     return (
         found()
-        if found and (len(found().levels), found().kernel) == (len(weight), kernel_of(weight.shape))
+        if found and (len(found().qvalues), found().kernel) == (len(weight), kernel_of(weight.shape))
         else None
     )
 
@@ -192,7 +194,7 @@ def decode(streams: list[Tensor], shape: Shape) -> Tensor:
     return weight
 
 
-def decode_levels(streams: list[Tensor], shape: Shape) -> Tensor:
+def decode_qvalues(streams: list[Tensor], shape: Shape) -> Tensor:
     stored = Packed.read(streams, shape).quantised(shape)
     require(bool(stored.real.isfinite().all()), "it decodes to NaN or infinity")
-    return stored.levels
+    return stored.qvalues

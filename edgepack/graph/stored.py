@@ -23,7 +23,7 @@ def _by_filter(scale: Tensor, weight: Tensor) -> Tensor:
 class Stored:
     """One factor's tensor, in the shape of the float one."""
 
-    levels: Tensor
+    qvalues: Tensor
     """int8 or float16."""
     scale: Tensor | None = None
     """For int8: float32, one for each entry of axis 0, and not negative."""
@@ -33,24 +33,24 @@ class Stored:
         """The largest weight of each filter becomes 127, unless that takes a scale below `finest`."""
         scale = weight.abs().flatten(1).amax(1) / HIGH
         scale = scale if finest is None else scale.maximum(finest)
-        levels = (weight.double() / _by_filter(scale, weight)).nan_to_num(0, 0, 0)
-        return cls(levels.round().clamp(-HIGH, HIGH).to(torch.int8), scale)
+        qvalues = (weight.double() / _by_filter(scale, weight)).nan_to_num(0, 0, 0)
+        return cls(qvalues.round().clamp(-HIGH, HIGH).to(torch.int8), scale)
 
     @classmethod
     def exactly(cls, weight: Tensor, scale: Tensor) -> "Stored | None":
         """If the weights are int8 multiples of these scales."""
-        levels = (weight / _by_filter(scale.abs(), weight)).nan_to_num(0).round().clamp(LOW, HIGH)
-        stored = cls(levels.to(torch.int8), scale.abs())
+        qvalues = (weight / _by_filter(scale.abs(), weight)).nan_to_num(0).round().clamp(LOW, HIGH)
+        stored = cls(qvalues.to(torch.int8), scale.abs())
         return stored if torch.equal(stored.real, weight) else None
 
     @property
     def real(self) -> Tensor:
-        wide = self.levels.float()
+        wide = self.qvalues.float()
         return wide if self.scale is None else wide * _by_filter(self.scale.float(), wide)
 
     def by_role(self, role: str) -> dict[str, Tensor]:
         """As a node holds it."""
-        return {role: self.levels} | ({} if self.scale is None else {f"{role}_scale": self.scale})
+        return {role: self.qvalues} | ({} if self.scale is None else {f"{role}_scale": self.scale})
 
 
 def stored_roles(graph: Graph, node: Node) -> list[str]:

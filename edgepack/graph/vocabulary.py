@@ -390,7 +390,7 @@ def _optional(check: _Check) -> _Check:
     return lambda value: value is None or check(value)
 
 
-def _is_grid(value: Any) -> bool:
+def _are_qparams(value: Any) -> bool:
     return (
         type(value) is list and len(value) == 2 and _OPTIONS["scale"](value[0]) and _OPTIONS["zero"](value[1])
     )
@@ -410,7 +410,7 @@ _OPTIONS: dict[str, _Check] = {
     ),
     "scale": _real(*SCALES),
     "zero": lambda value: type(value) is int and LOW <= value <= HIGH,
-    "middle": _is_grid,
+    "middle": _are_qparams,
     "padding": _list(_integer(0), 4),
     "output_padding": _list(_integer(0), 2),
     "divisor": _optional(_integer(1)),

@@ -183,7 +183,7 @@ class Writer:
             stored = Stored.exactly(weight, steps.expand(len(weight)))
             if stored:
                 if name := self.name_of(weight):
-                    self.label(stored.levels, name, False)
+                    self.label(stored.qvalues, name, False)
                 return stored
         self._too_wide[self.layer] = None
         return weight

@@ -20,7 +20,7 @@ from edgepack.graph.vocabulary import OPERATORS, UNARY, Trait, having, require
 from edgepack.graph.writer import Operand, Value
 from edgepack.importers import aten_discrete, aten_recurrent
 from edgepack.nn.functional import EXPORTED, binary_scale
-from edgepack.nn.integer import HIGH, LOW, Grid
+from edgepack.nn.integer import HIGH, LOW, QuantParams
 from edgepack.nn.options import pair, sides
 
 Rule = Callable[..., Any]
@@ -103,11 +103,12 @@ def _fake_quantise(b: Builder, x: Value, scale: Any, zero: Any, least: int, most
     require(not isinstance(scale, Value) and not isinstance(zero, Value), "its scale is computed as it runs")
     offset = 128 * (most > HIGH)
     require(least - offset >= LOW and most - offset <= HIGH, "only weights may have over 8 bits")
-    grid = Grid(float(np.float32(float(scale))), int(zero) - offset)
+    qparams = QuantParams(float(np.float32(float(scale))), int(zero) - offset)
     low, high = (
-        None if limit - offset in (LOW, HIGH) else (limit - int(zero)) * grid.scale for limit in (least, most)
+        None if limit - offset in (LOW, HIGH) else (limit - int(zero)) * qparams.scale
+        for limit in (least, most)
     )
-    return b.quantise(b.clamp(x, low, high), grid)
+    return b.quantise(b.clamp(x, low, high), qparams)
 
 
 def _linear(b: Builder, x: Operand, weight: Value | Tensor, bias: Operand | None) -> Value:
@@ -360,7 +361,7 @@ RULES = VIEWS | _table(
         "conv_transpose1d conv_transpose2d": _conv_transpose,
         **{op: partial(_compressed, op) for op in EXPORTED},
         "stored_layer": _stored_layer,
-        "quantise": lambda b, x, scale, zero: b.quantise(x, Grid(scale, zero)),
+        "quantise": lambda b, x, scale, zero: b.quantise(x, QuantParams(scale, zero)),
         "fake_quantize_per_tensor_affine fake_quantize_per_tensor_affine_cachemask": _fake_quantise,
         "linear": _linear,
         "addmm": _addmm,

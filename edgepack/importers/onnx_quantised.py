@@ -15,7 +15,7 @@ from edgepack.graph.vocabulary import require
 from edgepack.graph.writer import Value
 from edgepack.importers.onnx_rule import Attrs
 from edgepack.importers.onnx_types import TYPES
-from edgepack.nn.integer import Grid
+from edgepack.nn.integer import QuantParams
 
 MOVES = (
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Gather", "Identity"),
@@ -87,7 +87,7 @@ class Steps(NamedTuple):
         return cls(float(scales), int(zeros), dtype)
 
     def onto(self, b: Builder, x: Value) -> Value:
-        return b.quantise(x, Grid(self.scale, self.zero - 128 * (self.dtype == torch.uint8)))
+        return b.quantise(x, QuantParams(self.scale, self.zero - 128 * (self.dtype == torch.uint8)))
 
     def integers(self, b: Builder, real: Value) -> Value:
         return b.emit("add", b.emit("round", b.emit("div", real, self.scale)), self.zero)
@@ -125,8 +125,8 @@ def _spread(a: Attrs, x: Tensor, part: Tensor | None) -> Tensor:
 def quantise_fixed(a: Attrs, x: Tensor, scale: Tensor, zero: Tensor | None, dtype: torch.dtype) -> Tensor:
     require(not dtype.is_floating_point, "it gives neither 8-bit nor 16-bit integers")
     limits = torch.iinfo(dtype)
-    levels = (x / _spread(a, x, scale)).round() + _spread(a, x, zero)
-    return levels.clamp(limits.min, limits.max).to(dtype)
+    qvalues = (x / _spread(a, x, scale)).round() + _spread(a, x, zero)
+    return qvalues.clamp(limits.min, limits.max).to(dtype)
 
 
 def dequantise_fixed(a: Attrs, x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:

@@ -92,7 +92,7 @@ DECODERS: dict[str, Callable[[list[Tensor], Shape], Tensor]] = {
     "bits": _decode_bits,
     "latent": _decode_latent,
     DCT: dct.decode,
-    DCT_INT8: dct.decode_levels,
+    DCT_INT8: dct.decode_qvalues,
 }
 """A decoder raises `Unsupported` for streams that do not make a tensor of the given shape."""
 

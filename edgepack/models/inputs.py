@@ -38,7 +38,7 @@ def picture_input(model: Model, pixels: np.ndarray, number: int = 0) -> np.ndarr
     return array if channels_first(shape) == shape else np.moveaxis(array, -3, -1)
 
 
-def takes_levels(model: Model) -> bool:
+def takes_pixels(model: Model) -> bool:
     steps = model.preprocessing
     return bool(
         steps and steps.mean and set(steps.mean) == {0} and set(steps.std or ()) == set(LEVELS.std or ())
@@ -54,7 +54,7 @@ def read_inputs(model: Model, paths: Sequence[StrPath] | None = None) -> list[np
     if not paths:
         generator = np.random.default_rng(0)
         noise = [generator.standard_normal(shape, dtype=np.float32) for shape in shapes]
-        return [(128 + 64 * noise[0]).round().clip(0, 255), *noise[1:]] if takes_levels(model) else noise
+        return [(128 + 64 * noise[0]).round().clip(0, 255), *noise[1:]] if takes_pixels(model) else noise
     numbers = list(range(len(shapes)))
     if len(paths) < len(shapes):
         numbers = [number for number in numbers if model.graph.consumers[model.graph.inputs[number]]]
@@ -66,7 +66,7 @@ def read_inputs(model: Model, paths: Sequence[StrPath] | None = None) -> list[np
     for path, number in zip(map(Path, map(os.path.expanduser, paths)), numbers, strict=True):
         shape = shapes[number]
         if path.suffix.lower() in (".npy", ".npz"):
-            array = read_array(path, shape, takes_levels(model))
+            array = read_array(path, shape, takes_pixels(model))
             refuse_raw_pixels(array.reshape(-1, *shape[1:]) if len(shape) == 4 else array, model, path)
         else:
             array = picture_input(

@@ -89,7 +89,7 @@ class RebuiltModule(Scope):
             crosses = node.output in self._batched and crosses_batch(graph, node, self._batched)
             is_module = kind_of(node.op, node.attrs) and not stored_roles(graph, node)
             border = form_of(graph, node).split_padding()[1] if is_module else None
-            path = None if node.integer or node.grid else tree.place(node)
+            path = None if node.integer or node.qparams else tree.place(node)
             return _Step(node, path, border, crosses, graph.last_read_by(node))
 
         self._steps = [step(graph, node) for node in graph.nodes]

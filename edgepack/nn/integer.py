@@ -30,14 +30,14 @@ Bounds = tuple[int, int]
 FULL: Bounds = (LOW, HIGH)
 
 
-class Grid(NamedTuple):
+class QuantParams(NamedTuple):
     """Level q stands for `(q - zero) * scale`."""
 
     scale: float
     zero: int = 0
 
     @classmethod
-    def covering(cls, low: float, high: float) -> "Grid":
+    def covering(cls, low: float, high: float) -> "QuantParams":
         """The finest one that holds this range, and zero."""
         low, high = min(float(low), 0.0), max(float(high), 0.0)
         scale = float(np.float32(np.clip((high - low) / SPAN or 1.0, *SCALES)))
@@ -51,10 +51,10 @@ class Grid(NamedTuple):
         """One float32 product, and ties to even."""
         return (x.float() * self.inverse).round_().add_(self.zero).clamp_(LOW, HIGH)
 
-    def dequantise(self, levels: Tensor) -> Tensor:
-        return (levels - self.zero) * float(np.float32(self.scale))
+    def dequantise(self, qvalues: Tensor) -> Tensor:
+        return (qvalues - self.zero) * float(np.float32(self.scale))
 
-    def level(self, real: float) -> int:
+    def qvalue(self, real: float) -> int:
         return int(self.quantise(torch.tensor(real)))
 
 
@@ -83,9 +83,9 @@ def _high_half(x: Tensor, multiplier: Tensor | int, bits: int) -> Tensor:
     return (x * multiplier).add_(1 << bits - 2).bitwise_right_shift_(bits - 1)
 
 
-def _term(levels: Tensor, multiplier: int) -> Tensor:
-    """SHLL by 8, and SQRDMULH: `levels * multiplier / 128`."""
-    return _high_half(levels.int() << 8, multiplier, 16)
+def _term(qvalues: Tensor, multiplier: int) -> Tensor:
+    """SHLL by 8, and SQRDMULH: `qvalues * multiplier / 128`."""
+    return _high_half(qvalues.int() << 8, multiplier, 16)
 
 
 def _by_channel(array: np.ndarray) -> Tensor:
@@ -94,7 +94,7 @@ def _by_channel(array: np.ndarray) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Requantisation:
-    """From a layer's sums of `weight * (level - zero point)`, channels second, to its result.
+    """From a layer's sums of `weight * (qvalue - zero point)`, channels second, to its result.
 
     scaled = saturate16(high_half(saturate32((sum + bias) << shift), multiplier))
     scaled = saturate16(saturate16(scaled + term(residual)) + offset)
@@ -124,12 +124,12 @@ class Requantisation:
         return self.rounding.narrow(_saturated(scaled + self.offset, 16) if self.offset else scaled)
 
 
-def can_add(residual: Grid, target: Grid) -> bool:
+def can_add(residual: QuantParams, target: QuantParams) -> bool:
     """Whether 16 bits hold a residual's term beside a layer's own."""
     return residual.scale <= 32 * target.scale
 
 
-def can_requantise(step: np.ndarray, reach: np.ndarray, target: Grid) -> bool:
+def can_requantise(step: np.ndarray, reach: np.ndarray, target: QuantParams) -> bool:
     """Whether one shift serves all of a layer's channels. The loudest sets it, at the others' cost."""
     gain = step * (reach > 0) / target.scale
     audible = gain[gain * reach > 0.5]
@@ -140,9 +140,9 @@ def requantisation(
     step: np.ndarray,
     bias: np.ndarray,
     reach: np.ndarray,
-    target: Grid | None,
+    target: QuantParams | None,
     bounds: Bounds = FULL,
-    residual: Grid | None = None,
+    residual: QuantParams | None = None,
 ) -> Requantisation | np.ndarray:
     """For each channel, `step` is the real value of 1 in its sum, `bias` real, and `reach` the largest sum.
 
@@ -159,7 +159,7 @@ def requantisation(
     gain = (step * (reach > 0) / target.scale).clip(2.0**-31, 2.0**15)
     # Past this the result saturates for every input, so more changes nothing.
     limit = reach * gain + (ratio + 2) * (SPAN + 1)
-    levels = (bias / target.scale).clip(-limit, limit)
+    qvalues = (bias / target.scale).clip(-limit, limit)
     zero = target.zero - (ratio * residual.zero if residual else 0.0)
 
     # One bit of fraction is exact where nothing is added to it. Else a saturated product must stay beyond the
@@ -172,11 +172,11 @@ def requantisation(
     shift = max(0, exponent + fraction)
     offset = round(zero * 2**fraction) if shift else 0
     # Rounding twice would add half of the fraction's last bit.
-    levels += zero - (offset + 0.5) / 2**fraction
+    qvalues += zero - (offset + 0.5) / 2**fraction
 
     unit = 2.0 ** (31 + fraction - shift)
     multiplier = np.where(reach > 0, np.rint(gain * unit).clip(1), 2**20)
-    steps = np.rint(levels * unit / multiplier)
+    steps = np.rint(qvalues * unit / multiplier)
     # A shifted sum that saturates is harmless only if its product saturates too.
     shifted = (np.abs(steps) + reach) * (multiplier < 2**16) * 2.0 ** (shift - 31)
     excess = np.maximum(np.abs(steps) / MAX_TERM, shifted)
@@ -194,7 +194,7 @@ def requantisation(
 def reach_of(weight: np.ndarray) -> np.ndarray:
     """For each filter, a bound on every partial sum of its products, for any input and any zero point.
 
-    It also holds for a kernel that sums `weight * level` onto a bias less `zero * sum(weight)`.
+    It also holds for a kernel that sums `weight * qvalue` onto a bias less `zero * sum(weight)`.
     """
     return SPAN * np.abs(weight, dtype=np.int16).sum((1, 2, 3), dtype=np.int64)
 
@@ -220,10 +220,10 @@ class IntegerConv:
         weight: np.ndarray,
         scale: np.ndarray,
         bias: np.ndarray | None,
-        source: Grid,
-        target: Grid | None,
+        source: QuantParams,
+        target: QuantParams | None,
         bounds: Bounds = FULL,
-        residual: Grid | None = None,
+        residual: QuantParams | None = None,
     ) -> "IntegerConv":
         """No sum of it can overflow, given that `reach_of(weight)` is within `MAX_TERM`.
 
@@ -244,10 +244,10 @@ class IntegerConv:
     def _reach(self) -> int:
         return int(reach_of(self.weight).max())
 
-    def sums(self, levels: Tensor) -> Tensor:
+    def sums(self, qvalues: Tensor) -> Tensor:
         """float32 is exact on few enough products, and several times quicker than any wider type."""
         weight = torch.from_numpy(self.weight).float()
-        x = levels - self.zero
+        x = qvalues - self.zero
         if self._reach >= _FLOAT32_INTEGERS:
             x, weight = x.double(), weight.double()
         window = self.stride, self.padding, self.dilation, self.groups, self.padding_mode
@@ -255,8 +255,8 @@ class IntegerConv:
         with torch.backends.nnpack.flags(enabled=False), torch.autocast("cpu", enabled=False):
             return functional.conv2d(x, weight, None, *window)
 
-    def __call__(self, levels: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.requantisation(self.sums(levels), residual)
+    def __call__(self, qvalues: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self.requantisation(self.sums(qvalues), residual)
 
 
 @dataclass(frozen=True, eq=False)
@@ -284,8 +284,8 @@ class Table:
     entries: np.ndarray
     """int8, for the levels from -128 up."""
 
-    def __call__(self, levels: Tensor) -> Tensor:
-        return torch.from_numpy(self.entries).float()[levels.long() - LOW]
+    def __call__(self, qvalues: Tensor) -> Tensor:
+        return torch.from_numpy(self.entries).float()[qvalues.long() - LOW]
 
 
 def _fraction(largest: float) -> int:
@@ -302,7 +302,9 @@ class Sum:
     rounding: Rounding
 
     @classmethod
-    def of(cls, a: Grid, b: Grid, sign: int, target: Grid, bounds: Bounds) -> "Sum | None":
+    def of(
+        cls, a: QuantParams, b: QuantParams, sign: int, target: QuantParams, bounds: Bounds
+    ) -> "Sum | None":
         """`a + sign * b`. None if 16 bits are too few."""
         first, second = a.scale / target.scale, sign * b.scale / target.scale
         zero = target.zero - first * a.zero - second * b.zero
@@ -331,7 +333,7 @@ class Product:
     rounding: Rounding
 
     @classmethod
-    def of(cls, a: Grid, b: Grid, target: Grid, bounds: Bounds) -> "Product | None":
+    def of(cls, a: QuantParams, b: QuantParams, target: QuantParams, bounds: Bounds) -> "Product | None":
         """None if 16 bits are too few."""
         ratio = a.scale * b.scale / target.scale
         fraction = _fraction(ratio * 2**16)
@@ -350,8 +352,8 @@ class Product:
 class Mean:
     """An average pool: a depthwise convolution with weights of 1. Without a kernel, of the whole image."""
 
-    source: Grid
-    target: Grid
+    source: QuantParams
+    target: QuantParams
     bounds: Bounds = FULL
     kernel: tuple[int, int] | None = None
     stride: tuple[int, int] = (1, 1)
@@ -366,11 +368,11 @@ class Mean:
         conv = IntegerConv.of(ones, scale, None, self.source, self.target, self.bounds)
         return replace(conv, stride=self.stride, padding=self.padding, groups=channels)
 
-    def __call__(self, levels: Tensor) -> Tensor:
+    def __call__(self, qvalues: Tensor) -> Tensor:
         top, left, bottom, right = self.padding
-        x = F.pad(levels.double() - self.source.zero, (left, right, top, bottom))
+        x = F.pad(qvalues.double() - self.source.zero, (left, right, top, bottom))
         sums = F.avg_pool2d(x, self.kernel or x.shape[2:], self.stride, divisor_override=1)
-        result = self.conv(1, levels.shape[2:]).requantisation(sums)
+        result = self.conv(1, qvalues.shape[2:]).requantisation(sums)
         return result if self.keepdim else result.flatten(1)
 
 
@@ -390,7 +392,7 @@ class Bilinear:
 
     @classmethod
     def of(
-        cls, places: Callable[[int, int], Tensor], source: Grid, target: Grid, bounds: Bounds
+        cls, places: Callable[[int, int], Tensor], source: QuantParams, target: QuantParams, bounds: Bounds
     ) -> "Bilinear | None":
         """None if 16 bits are too few."""
         ratio = source.scale / target.scale
@@ -410,8 +412,8 @@ class Bilinear:
         place = (self.places(axis, size).double().clamp(0, size - 1) * 2**15).round().long()
         return torch.stack([place >> 15, ((place >> 15) + 1).clamp(max=size - 1), place % 2**15], 1).int()
 
-    def __call__(self, levels: Tensor) -> Tensor:
-        x = levels.int() << 7
+    def __call__(self, qvalues: Tensor) -> Tensor:
+        x = qvalues.int() << 7
         for axis in (0, 1):
             near, far, weight = self.samples(axis, x.shape[2 + axis]).t()
             first, second = x.index_select(2 + axis, near), x.index_select(2 + axis, far)

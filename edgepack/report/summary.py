@@ -10,22 +10,22 @@ from edgepack.util.formatting import count, number, printable
 
 
 @dataclass(frozen=True)
-class Grid:
+class TextTable:
     """The first column names the row; the others hold figures."""
 
     columns: list[str]
     rows: list[list[str]]
 
 
-def _grid(rows: Sequence[dict[str, str | None]]) -> Grid:
+def _table(rows: Sequence[dict[str, str | None]]) -> TextTable:
     """Without the columns that no row fills."""
     columns = [column for column in rows[0] if any(row[column] for row in rows)]
-    return Grid(columns, [[row[column] or "" for column in columns] for row in rows])
+    return TextTable(columns, [[row[column] or "" for column in columns] for row in rows])
 
 
-def overview(runs: Sequence[Run]) -> Grid:
+def overview(runs: Sequence[Run]) -> TextTable:
     several_boards = len({run.record.board for run in runs}) > 1
-    return _grid(
+    return _table(
         [
             {
                 "Run": run.label,
@@ -47,9 +47,9 @@ def _error(predicted_ms: float, run: Run) -> float:
     return predicted_ms / run.record.latency_ms - 1
 
 
-def predictions(runs: Sequence[Run]) -> Grid:
+def predictions(runs: Sequence[Run]) -> TextTable:
     """FLOP-only, modelled and found times side by side, with the errors of the first two."""
-    return _grid(
+    return _table(
         [
             {
                 "Run": run.label,

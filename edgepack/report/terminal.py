@@ -9,7 +9,7 @@ from rich.table import Table
 from edgepack.formats.record import RunRecord
 from edgepack.report import formatting, summary
 from edgepack.report.analysis import relate
-from edgepack.report.summary import Grid
+from edgepack.report.summary import TextTable
 from edgepack.util.formatting import count, number, printable
 
 _MAX_ROWS = 30
@@ -23,7 +23,7 @@ def stdout_console() -> Console:
     return console
 
 
-def grid_table(grid: Grid, text_columns: int = 1) -> Table:
+def rich_table(grid: TextTable, text_columns: int = 1) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for index, column in enumerate(grid.columns):
         is_text = index < text_columns
@@ -75,7 +75,7 @@ def _layers_table(record: RunRecord, with_kernels: bool) -> Table:
     rows.append(row("Total", "", "", record.macs, record.latency_ms, record.flop_predicted_ms))
     kernels = ["Kernel"] * with_kernels + ["Precision"] * is_mixed
     columns = ["Layer", *kernels, "MACs", f"ms,\n{record.timing}", "ms by\nFLOPs", "Ratio"]
-    table = grid_table(Grid(columns, rows), 1 + len(kernels))
+    table = rich_table(TextTable(columns, rows), 1 + len(kernels))
     table.rows[-1].style = "bold"
     return table
 
@@ -89,7 +89,7 @@ def print_runs(records: Sequence[RunRecord]) -> None:
             _layers_table(records[0], console.width >= 110), "", facts_table(formatting.facts(records[0])), ""
         )
     else:
-        console.print(grid_table(summary.overview(runs)), "")
+        console.print(rich_table(summary.overview(runs)), "")
     if len(runs) <= 2:
         for run in runs:
             if run.verdict and not run.is_slower:

@@ -114,7 +114,7 @@ typedef struct {
     const ep_picture *picture;
     const char *no_picture; /* why there is none, and what to do */
     ep_head head;
-    int32_t takes_levels; /* the input is pixels from 0 to 255, as they are */
+    int32_t takes_pixels; /* the input is pixels from 0 to 255, as they are */
 } ep_model;
 
 extern const ep_model ep_the_model;

@@ -198,7 +198,7 @@ ep_npy ep_npy_open(const char *path, const ep_model *model, const ep_tensor *ten
     bool has_bytes = takes_floats && strcmp(h.type, "|u1") == 0;
     input.batches = count_batches(&h, tensor);
     if (takes_floats && strcmp(h.type, "<f8") == 0) input.stored = EP_DOUBLES;
-    if (has_bytes && model->takes_levels && (input.batches || !model->picture)) input.stored = EP_LEVELS;
+    if (has_bytes && model->takes_pixels && (input.batches || !model->picture)) input.stored = EP_LEVELS;
     bool has_pixels = has_bytes && model->picture && input.stored == EP_SAME;
     if (has_bytes && !has_pixels && input.stored == EP_SAME)
         ep_fail(

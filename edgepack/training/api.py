@@ -20,7 +20,7 @@ from edgepack.models.sources import ModelSource, ShapeSource, open_model
 from edgepack.tasks.metric import Metric
 from edgepack.tasks.task import Loss
 from edgepack.training.data import open_data
-from edgepack.training.data_checks import check_fitness
+from edgepack.training.data_checks import check_recognised
 from edgepack.training.devices import from_first_process, process_rank
 from edgepack.training.evaluation import score
 from edgepack.training.loop import Extension
@@ -127,7 +127,7 @@ def train(
         if source.train.reader.from_pixels:
             for_pixels(taught_by)
         if not trust_data:
-            check_fitness(taught_by, source.train, labels=False, adapts=True)
+            check_recognised(taught_by, source.train, labels=False, adapts=True)
     run = Run(taught_by, loss, extension, device, Path(checkpoint) if checkpoint else None)
     own_classes = is_cut or loss or from_first_process(run.began_with_its_own_head())
     if not (own_classes or taught_by) and (few := few_of_its_classes(student, source)):

@@ -25,7 +25,7 @@ from edgepack.models.preprocessing import for_pixels, is_untrained
 from edgepack.models.usercode import import_object, names_code, running
 from edgepack.tasks.finding import has_boxes
 from edgepack.tasks.task import IGNORED, tensors_of
-from edgepack.training.data_checks import check_fitness, hits
+from edgepack.training.data_checks import check_recognised, hits
 from edgepack.util.digests import digest
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import note
@@ -89,7 +89,7 @@ def open_data(
             assert part
             # A training part may be saved in another way than the test part. Its labels may be noisy.
             labels = not (new_classes or own_task or (split and part is data.train))
-            check_fitness(reading, part, labels=labels, adapts=new_classes)
+            check_recognised(reading, part, labels=labels, adapts=new_classes)
     steps = data.preprocessing
     if trains and data.whole and data.test:
         steps = steps or Preprocessing()

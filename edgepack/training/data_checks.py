@@ -30,7 +30,7 @@ _GOOD = 0.6
 _TRUST = "If the data are right as they are, give --trust-data"
 
 
-def check_fitness(model: Model, samples: Samples, *, labels: bool, adapts: bool = False) -> None:
+def check_recognised(model: Model, samples: Samples, *, labels: bool, adapts: bool = False) -> None:
     """`labels` are checked too where they should be its classes. One that `adapts` may meet a new domain."""
     if is_untrained(model) or len(model.input_shapes) > 1:  # Which of several is at fault cannot be told.
         return

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from edgepack.graph.graph import Shape
-from edgepack.graph.packed import MAX_LEVEL, Packed, packed_form
+from edgepack.graph.packed import MAX_QVALUE, Packed, packed_form
 from edgepack.models.coding import DCT, DCT_INT8, Coded, remember_coding, remembered_count
 from edgepack.models.model import Model
 from edgepack.training.loop import Extension
@@ -25,7 +25,7 @@ class Mask(nn.Module):
     def __init__(self, packed: Packed) -> None:
         super().__init__()
         centres = packed.centres.coefficients(packed.kernel).flatten(2) if packed.centres else torch.zeros(())
-        self.register_buffer("kept", packed.levels.flatten(2) != 0)
+        self.register_buffer("kept", packed.qvalues.flatten(2) != 0)
         self.register_buffer("centres", centres)
         self.register_buffer("transform", packed.basis.T.contiguous())
 
@@ -50,7 +50,7 @@ class _Rounded(Mask):
         """`unit` is what the parameter's 1 stands for, in each filter."""
         super().__init__(packed)
         self.packed = packed
-        self.register_buffer("latent", packed.levels.flatten(2).float())
+        self.register_buffer("latent", packed.qvalues.flatten(2).float())
         self.register_buffer("unit", unit.reshape(-1, 1, 1).clamp(min=1e-30))
 
     def _coefficients(self) -> Tensor:
@@ -58,11 +58,11 @@ class _Rounded(Mask):
 
     def follow(self, parameter: Tensor) -> None:
         moved = (self.spectrum(parameter) - self._coefficients()) * self.unit / self.packed.step
-        self.latent.add_(moved * self.kept).clamp_(-MAX_LEVEL, MAX_LEVEL)
+        self.latent.add_(moved * self.kept).clamp_(-MAX_QVALUE, MAX_QVALUE)
         parameter.copy_(self.spatial(self._coefficients(), parameter.shape))
 
     def result(self) -> Packed:
-        return replace(self.packed, levels=self.latent.round().int().view(self.packed.levels.shape))
+        return replace(self.packed, qvalues=self.latent.round().int().view(self.packed.qvalues.shape))
 
 
 class KeptPacked(Extension):
@@ -111,7 +111,7 @@ class KeptPacked(Extension):
             packed, old = part.result(), model.graph.tensors[key]
             if old.dtype == torch.int8:
                 exact[key] = packed.quantised(old.shape)
-                coded.append((exact[key].levels, Coded(DCT_INT8, packed.streams())))
+                coded.append((exact[key].qvalues, Coded(DCT_INT8, packed.streams())))
             else:
                 weight = packed.weight(old.shape)
                 self.tensors[key].copy_(weight.view(self.tensors[key].shape))

@@ -37,24 +37,24 @@ def gentler(recipe: Recipe) -> Recipe:
     return replace(recipe, lr=recipe.lr or _RATE * recipe.peak_lr(False), precision=precision)
 
 
-def _on_grid(x: Tensor, scale: float, zero: int) -> Tensor:
+def _fake_quantise(x: Tensor, scale: float, zero: int) -> Tensor:
     return torch.fake_quantize_per_tensor_affine(x.float(), scale, zero, LOW, HIGH)
 
 
-class _Levels(nn.Module):
+class _QuantisedWeights(nn.Module):
     """An int8 tensor as real numbers from -1 to 1, so that one learning rate suits all its filters."""
 
     runs: Tensor | None
 
-    def __init__(self, levels: Tensor) -> None:
+    def __init__(self, qvalues: Tensor) -> None:
         super().__init__()
-        self.latent, self.low = nn.Parameter(levels / HIGH), min(int(levels.min()), -HIGH)
-        runs = runs_of(levels.shape)
-        self.register_buffer("runs", runs if keeps_runs(levels, runs) else None, persistent=False)
+        self.latent, self.low = nn.Parameter(qvalues / HIGH), min(int(qvalues.min()), -HIGH)
+        runs = runs_of(qvalues.shape)
+        self.register_buffer("runs", runs if keeps_runs(qvalues, runs) else None, persistent=False)
 
     def rounded(self) -> Tensor:
-        levels = (self.latent.detach() * HIGH).round().clamp(self.low, HIGH)
-        return levels if self.runs is None else within_runs(levels, self.runs)
+        qvalues = (self.latent.detach() * HIGH).round().clamp(self.low, HIGH)
+        return qvalues if self.runs is None else within_runs(qvalues, self.runs)
 
     def forward(self) -> Tensor:
         self.latent.data.clamp_(self.low / HIGH, 1)  # Else a weight could drift where no step brings it back.
@@ -102,7 +102,7 @@ class FakeQuantised(RebuiltModule):
     def _run(self, step: Any, operands: list[Tensor], shape: Shape) -> Tensor:
         node, graph = step.node, self._graph
         if node.op == "quantise":
-            return _on_grid(operands[0], **node.attrs)
+            return _fake_quantise(operands[0], **node.attrs)
         if not stored_roles(graph, node):
             return super()._run(step, operands, shape)
         form, x = form_of(graph, node), operands[0]
@@ -113,7 +113,7 @@ class FakeQuantised(RebuiltModule):
             bias = self._parts[node.tensors["bias"]]() if is_last and "bias" in node.tensors else None
             x = run_factor(form, factor, x, weight, bias)
             if "middle" in node.attrs and not is_last:
-                x = _on_grid(x, *node.attrs["middle"])
+                x = _fake_quantise(x, *node.attrs["middle"])
         return x
 
     def _scale_of(self, key: str) -> str:
@@ -130,7 +130,7 @@ class FakeQuantised(RebuiltModule):
         """The quantised module with the weights that this one has now, but for the `exact` ones."""
         stored = {key: part.stored().contiguous() for key, part in self._parts.items()}
         for key, own in (exact or {}).items():
-            stored[key], stored[self._scale_of(key)] = own.levels, own.scale
+            stored[key], stored[self._scale_of(key)] = own.qvalues, own.scale
         module = RebuiltModule(replace(self._graph, tensors=self._graph.tensors | stored))
         module.load_state_dict(self.state_dict(), strict=False)
         return module
@@ -144,7 +144,7 @@ def _trainable(graph: Graph, node: Node) -> dict[str, nn.Module]:
         if (scale := tensors.get(f"{role}_scale")) is None:
             parts[role] = _Real(tensors[role])
         else:
-            parts[role], parts[f"{role}_scale"] = _Levels(tensors[role]), _Real(scale, scale, 0)
+            parts[role], parts[f"{role}_scale"] = _QuantisedWeights(tensors[role]), _Real(scale, scale, 0)
             unit = scale * HIGH
     if "bias" in tensors:  # It moves as a weight on an input of 1 would.
         parts["bias"] = _Real(tensors["bias"], unit)

@@ -16,7 +16,7 @@ from edgepack.graph.stored import Stored
 from edgepack.models.model import Model
 from edgepack.models.rebuild import model_from_graph
 from edgepack.nn import BasisConv2d, BinaryConv2d, LowRankConv2d, LowRankLinear
-from edgepack.nn.integer import Grid
+from edgepack.nn.integer import QuantParams
 from edgepack.util.errors import EdgepackError
 from tests.kernels.harness import Built, Lambda, batch_norm, check_int8, extreme_inputs, in_int8
 
@@ -120,20 +120,44 @@ def traps():
     ones, ramp = torch.ones(8), torch.linspace(-1, 1, 8)
     deep = torch.full((8, 3600, 3, 3), 127, dtype=torch.int8)
     return {
-        "-128 times -128, twice in a lane": (least, 1e-3 * ones, ramp, Grid(0.02, 0), Grid(1.0, 0)),
-        "the same in a depthwise layer": (mixed[:, :1], 1e-2 * ones, ramp, Grid(0.02, 0), Grid(0.25, 0)),
-        "borders at the zero point": (mixed, 1e-3 * ones, ramp, Grid(0.02, 127), Grid(2.0, 5)),
+        "-128 times -128, twice in a lane": (
+            least,
+            1e-3 * ones,
+            ramp,
+            QuantParams(0.02, 0),
+            QuantParams(1.0, 0),
+        ),
+        "the same in a depthwise layer": (
+            mixed[:, :1],
+            1e-2 * ones,
+            ramp,
+            QuantParams(0.02, 0),
+            QuantParams(0.25, 0),
+        ),
+        "borders at the zero point": (mixed, 1e-3 * ones, ramp, QuantParams(0.02, 127), QuantParams(2.0, 5)),
         "a bias beside tiny weights": (
             mixed,
             10 ** (-9 + 6 * ramp),
             90 * ramp,
-            Grid(0.02, -128),
-            Grid(2.0, 0),
+            QuantParams(0.02, -128),
+            QuantParams(2.0, 0),
         ),
-        "the same in float32": (mixed, 10 ** (-9 + 6 * ramp), 90 * ramp, Grid(0.02, -128), None),
-        "a product of over 60 bits": (deep, 10 ** (-4 + 3.6 * ramp), ramp, Grid(1.0, -128), Grid(1.0, 0)),
-        "a multiplier over 1": (mixed[:, :1] // 64, 2 + ramp, 0 * ones, Grid(1.0, 3), Grid(1.0, -7)),
-        "a sum of over 32 bits": (deep.repeat(1, 3, 1, 1), 1e-6 * ones, ramp, Grid(1.0, -128), None),
+        "the same in float32": (mixed, 10 ** (-9 + 6 * ramp), 90 * ramp, QuantParams(0.02, -128), None),
+        "a product of over 60 bits": (
+            deep,
+            10 ** (-4 + 3.6 * ramp),
+            ramp,
+            QuantParams(1.0, -128),
+            QuantParams(1.0, 0),
+        ),
+        "a multiplier over 1": (
+            mixed[:, :1] // 64,
+            2 + ramp,
+            0 * ones,
+            QuantParams(1.0, 3),
+            QuantParams(1.0, -7),
+        ),
+        "a sum of over 32 bits": (deep.repeat(1, 3, 1, 1), 1e-6 * ones, ramp, QuantParams(1.0, -128), None),
     }
 
 
@@ -141,11 +165,11 @@ def traps():
 @torch.no_grad()
 def test_the_traps_of_integer_arithmetic_give_the_real_answer(board):
     b, outputs, shapes = Builder(), [], []
-    for b.layer, (levels, scale, bias, source, target) in traps().items():
-        groups = 8 if levels.shape[1] == 1 else 1
-        shapes.append((1, levels.shape[1] * groups, 4, 5))
+    for b.layer, (qvalues, scale, bias, source, target) in traps().items():
+        groups = 8 if qvalues.shape[1] == 1 else 1
+        shapes.append((1, qvalues.shape[1] * groups, 4, 5))
         window = {"stride": [1, 1], "padding": [1] * 4, "dilation": [1, 1], "groups": groups}
-        tensors = {"weight": Stored(levels, scale), "bias": bias}
+        tensors = {"weight": Stored(qvalues, scale), "bias": bias}
         y = b.convolution(
             "conv2d", b.quantise(b.input(shapes[-1]), source), tensors, padding_mode="zeros", **window
         )
@@ -229,8 +253,8 @@ def test_a_level_on_the_edge_may_tip_either_way():
     model = Model(Lambda(lambda x: torch.ops.edgepack.quantise(x.abs(), 1.0, 0)), [(4,)])
     x = np.array([2.5, 2.4, 100, 300], np.float32)
 
-    def check(*levels):
-        verify(model, [x], [np.array(levels, np.float32)], np.array(levels, np.int8).tobytes())
+    def check(*qvalues):
+        verify(model, [x], [np.array(qvalues, np.float32)], np.array(qvalues, np.int8).tobytes())
 
     check(2, 2, 100, 127)
     check(3, 2, 100, 127)

@@ -79,7 +79,7 @@ def test_a_packed_model_that_is_trained_stays_packed_and_learns(int8, tmp_path):
     assert (tmp_path / "after.epk").stat().st_size < 1.15 * (tmp_path / "before.epk").stat().st_size
     before, after = ([p for t in g.tensors.values() if (p := packed_form(g, t.numpy()))] for g in graphs)
     assert len(before) == len(after) == 4
-    assert all(not new.levels[old.levels == 0].any() for old, new in zip(before, after, strict=True))
+    assert all(not new.qvalues[old.qvalues == 0].any() for old, new in zip(before, after, strict=True))
     assert (edgepack.load(tmp_path / "after.epk")(toys.as_inputs(x)).argmax(1).numpy() == 3 - y).mean() > 0.9
 
 
@@ -90,5 +90,5 @@ def test_a_density_is_reached(epochs, tmp_path):
         toys.trained(), "dct", ratio=4, density=0.05, data=data, epochs=epochs, batch_size=32
     )
     graph = open_model(module).graph
-    assert 0.04 < packed_form(graph, graph.tensors["6.weight"].numpy()).levels.bool().float().mean() <= 0.05
+    assert 0.04 < packed_form(graph, graph.tensors["6.weight"].numpy()).qvalues.bool().float().mean() <= 0.05
     assert not epochs or toys.accuracy(module) > 0.9

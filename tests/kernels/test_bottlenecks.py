@@ -11,7 +11,7 @@ from edgepack.kernels.bottleneck.kernel import Bottleneck
 from edgepack.kernels.schedules import ranked_schedules
 from tests.kernels.harness import BOARDS, BOARDS_AND_SEEDS, Lambda, batch_norm, check, check_int8
 from tests.kernels.test_convolutions import ACTIVATIONS, CHANNELS, geometry, with_epilogue
-from tests.kernels.test_windows import WITH_DOTS, in_levels
+from tests.kernels.test_windows import WITH_DOTS, in_int8
 
 
 @pytest.fixture
@@ -61,10 +61,10 @@ def test_levels(board, seed, always_fused):
     for wide, outputs in [(18, 5), (75, None), (40, 24)]:
         (options, size), channels = geometry(rng), rng.choice(CHANNELS[:9])
         layers = block(rng, nn.Conv2d(channels, wide, 1), options, outputs)
-        cases.append(in_levels((layers, (rng.choice([1, 2]), channels, *size))))
+        cases.append(in_int8((layers, (rng.choice([1, 2]), channels, *size))))
     options = {"kernel_size": 3, "padding": 1}
     residual = Lambda(lambda x, layers: x + layers(x), block(rng, nn.Conv2d(12, 72, 1), options, 12))
-    cases.append(in_levels((residual, (1, 12, 14, 9))))
+    cases.append(in_int8((residual, (1, 12, 14, 9))))
     cases.append((block(rng, nn.Conv2d(3, 30, 3, 2, 1), options, 16), (1, 3, 23, 41)))
     kernels = [step.kernel for step in check_int8(board, cases, seed).network.steps]
     assert sum(isinstance(kernel, Bottleneck) for kernel in kernels) == len(cases)

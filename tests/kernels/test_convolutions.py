@@ -134,18 +134,18 @@ def test_filters_with_a_sparse_dct_run_in_the_frequency_domain(board, seed):
     ]:
         channels, outputs = rng.choice([61, 64]), rng.choice([190, 201])
         layer = nn.Conv2d(channels, outputs, kernel, padding=rng.choice([0, 1, 2]))
-        levels = (20 * torch.randn_like(layer.weight)).int() * (torch.rand_like(layer.weight) < density)
-        levels[3] = 0
+        qvalues = (20 * torch.randn_like(layer.weight)).int() * (torch.rand_like(layer.weight) < density)
+        qvalues[3] = 0
         step = float(
-            np.float32(0.05 / (density * levels[0].numel()) ** 0.5)
+            np.float32(0.05 / (density * qvalues[0].numel()) ** 0.5)
         )  # For the clamp that may follow.
-        spectra, shared = levels * step, None
+        spectra, shared = qvalues * step, None
         if centres:  # Most kernels have the one that is zero.
             table = torch.randn(centres, *kernel) * torch.arange(centres).view(-1, 1, 1)
-            indices = torch.randint(centres, levels.shape[:2]) * (torch.rand(levels.shape[:2]) < 0.05)
+            indices = torch.randint(centres, qvalues.shape[:2]) * (torch.rand(qvalues.shape[:2]) < 0.05)
             spectra, shared = spectra + table[indices] / 8, Centres(table, indices, 1 / 8)
         layer.weight.data = torch.from_numpy(idctn(spectra.numpy(), axes=(2, 3), norm="ortho"))
-        coded.append((layer.weight.data, Coded("dct", Packed(levels, step, shared).streams())))
+        coded.append((layer.weight.data, Coded("dct", Packed(qvalues, step, shared).streams())))
         cases.append(with_epilogue(rng, layer, channels, (rng.randint(9, 13), rng.randint(9, 17))))
     built = check(board, cases, threads=[1, 3], coded=coded)
     *sparse, dense = ("dct_sparse" in name for name in built.kernels if name.startswith("conv"))

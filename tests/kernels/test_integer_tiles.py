@@ -25,7 +25,7 @@ from edgepack.kernels.conv.direct import Direct, with_narrow_run
 from edgepack.kernels.gemm.product import Gemm, tile_shapes
 from edgepack.kernels.gemm.tile import Tile, narrow_run
 from edgepack.kernels.strips import Choice, Conv, StripKernel
-from edgepack.nn.integer import FULL, Grid, IntegerConv, Rounding
+from edgepack.nn.integer import FULL, IntegerConv, QuantParams, Rounding
 from edgepack.util.dtype import FLOAT32, INT8, INT16
 
 QUICK = ["pi5", "pi3", "odroid", "host"]
@@ -130,12 +130,16 @@ def layer(core, geometry, narrow, ending, rng, pick):
     # Sums spread well beyond the levels; or, with a shift, the inputs keep so near zero that they do not.
     spread = 70 * weight.std() * np.sqrt(weight[0].size)
     gain = rng.uniform(0.5, 1, outputs) * (1.5 if "shift" in ending else 100 / spread)
-    source, target, residual = Grid(1.0, pick.choice([-128, 5])), Grid(1.0, -20), Grid(0.7, 9)
+    source, target, residual = (
+        QuantParams(1.0, pick.choice([-128, 5])),
+        QuantParams(1.0, -20),
+        QuantParams(0.7, 9),
+    )
     bounds = pick.choice([FULL, (-20, 127), (-20, 90)])
-    adds, gives_levels = "residual" in ending, "float" not in ending
-    grids = (target, bounds, residual if adds else None) if gives_levels else (None,)
+    adds, gives_int8 = "residual" in ending, "float" not in ending
+    all_qparams = (target, bounds, residual if adds else None) if gives_int8 else (None,)
     bias = rng.normal(0, 30, outputs) + gain * source.zero * weight.sum((1, 2, 3)) * ("shift" not in ending)
-    integer = IntegerConv.of(weight, gain, bias, source, *grids)
+    integer = IntegerConv.of(weight, gain, bias, source, *all_qparams)
     integer = replace(
         integer, stride=window.stride, padding=window.padding, dilation=window.dilation, groups=groups
     )
@@ -143,17 +147,17 @@ def layer(core, geometry, narrow, ending, rng, pick):
     x[0, :3], x[-1, -3:] = -128, 127
     if "shift" in ending:
         x[1:] = np.where(rng.random(x[1:].shape) < 2 / weight[0].size, source.zero + 1, source.zero)
-    other = rng.integers(-128, 128, (*window.out, outputs)).astype(np.int8 if gives_levels else np.float32)
+    other = rng.integers(-128, 128, (*window.out, outputs)).astype(np.int8 if gives_int8 else np.float32)
     planes, added = (torch.tensor(each).float().permute(2, 0, 1)[None] for each in (x[..., :inputs], other))
     expected = (
-        integer(planes, added if adds else None) if gives_levels else (integer(planes) + adds * added).relu()
+        integer(planes, added if adds else None) if gives_int8 else (integer(planes) + adds * added).relu()
     )
 
     rounding = integer.requantisation.rounding
     assert not rounding or bool(rounding.shift) == ("shift" in ending)
-    relu = None if gives_levels else Activation.of("clamp", {"min": 0.0, "max": None})
+    relu = None if gives_int8 else Activation.of("clamp", {"min": 0.0, "max": None})
     conv = Conv(window, inputs, pitch, outputs, groups, False, adds, relu, dtype=INT8, rounding=rounding)
-    conv = with_narrow_run(core, replace(conv, out_dtype=INT8 if gives_levels else FLOAT32), integer.weight)
+    conv = with_narrow_run(core, replace(conv, out_dtype=INT8 if gives_int8 else FLOAT32), integer.weight)
     rows, shape = (
         pick.randint(1, window.out[0]),
         pick.choice([None, *[pick.choice(tile_shapes(core, INT8, conv.narrow_run))] * 3]),
@@ -225,4 +229,4 @@ def test_the_quantiser_limits_the_runs_that_the_tiles_sum(channels, pitch, size)
     conv = Conv(Window((9, 9), (size, size)), channels, pitch, 32, dtype=INT8)
     core = Core.of(load_profile("pi3"))
     assert with_narrow_run(core, conv, nearest_within_runs(weight)[0].numpy()).narrow_run >= 8
-    assert with_narrow_run(core, conv, Stored.nearest(weight).levels.numpy()).narrow_run < 8
+    assert with_narrow_run(core, conv, Stored.nearest(weight).qvalues.numpy()).narrow_run < 8

@@ -17,7 +17,7 @@ from tests.kernels.test_convolutions import ACTIVATIONS, CHANNELS, geometry
 WITH_DOTS = [*BOARDS_AND_SEEDS, ("pi5", 3)]
 
 
-def in_levels(case, zero=-9, scale=0.02):
+def in_int8(case, zero=-9, scale=0.02):
     """A network's last layer would give floats."""
     module, shape = case
     return Lambda(lambda x, layer: torch.ops.edgepack.quantise(layer(x), scale, zero), module), shape
@@ -36,30 +36,30 @@ def peaked(channels, kernel, stride, others):
 @pytest.mark.parametrize(("board", "seed"), WITH_DOTS)
 def test_depthwise(board, seed):
     rng, cases = random.Random(seed), []
-    for gives_levels in (True, True, False):
+    for gives_int8 in (True, True, False):
         (options, size), channels = geometry(rng, (1, 2, 3, 5, 7, 11)), rng.choice(CHANNELS[1:])
         case = (
             nn.Conv2d(channels, channels, groups=channels, **options),
             (rng.choice([1, 2]), channels, *size),
         )
-        cases.append(in_levels(case, rng.randrange(-128, 128)) if gives_levels else case)
-    cases.append(in_levels((Lambda(lambda x, layer: x + layer(x), peaked(9, 3, 1, 5)), (1, 9, 4, 11))))
+        cases.append(in_int8(case, rng.randrange(-128, 128)) if gives_int8 else case)
+    cases.append(in_int8((Lambda(lambda x, layer: x + layer(x), peaked(9, 3, 1, 5)), (1, 9, 4, 11))))
     # The sums of these runs just fit 16 bits.
     for kernel, others in [(3, 127), (3, 32), (3, 16), (5, 32)]:
         layer = nn.Sequential(peaked(25, kernel, rng.choice([1, 2]), others), rng.choice(ACTIVATIONS)())
-        cases.append(in_levels((layer, (1, 25, rng.randrange(1, 7), rng.randrange(1, 70)))))
+        cases.append(in_int8((layer, (1, 25, rng.randrange(1, 7), rng.randrange(1, 70)))))
     # On a grid this fine the sums are shifted left. The filters are faint, so that few outputs saturate.
     layer = peaked(8, rng.choice([3, 5]), 1, 0)
     layer.weight.data[1:] /= 200
     layer.bias.data /= 1000
-    cases.append(in_levels((layer, (1, 8, 9, 30)), 7, 2e-5))
+    cases.append(in_int8((layer, (1, 8, 9, 30)), 7, 2e-5))
     # Floats from the sums: clamped in the tile, and through an activation after it.
     for kernel, last in ((3, nn.ReLU6()), (5, Lambda(torch.abs))):
         cases.append((nn.Sequential(peaked(10, kernel, rng.choice([1, 2]), 9), last), (1, 10, 4, 19)))
     pools = nn.MaxPool2d(3, 2, 1), rng.choice([nn.MaxPool2d(2, ceil_mode=True), nn.AvgPool2d(3, 1, 1)])
     for pool, channels in zip(pools, (64, 21), strict=True):
         layers = nn.Sequential(nn.Conv2d(channels, channels, 1, groups=channels), pool)
-        cases.append(in_levels((layers, (1, channels, 7, 19))))
+        cases.append(in_int8((layers, (1, channels, 7, 19))))
     steps = check_int8(board, cases, seed).network.steps
     convs = [step.kernel.stages[0].conv for step in steps if step.chain]
     assert {2, 5, 9} <= {conv.narrow_run for conv in convs}

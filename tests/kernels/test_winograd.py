@@ -54,7 +54,7 @@ def test_floats_from_compact_filters(board, seed, only):
     )
 
 
-def levels(x, scale=0.03, zero=-9):
+def qvalues(x, scale=0.03, zero=-9):
     return torch.ops.edgepack.quantise(x, scale, zero)
 
 
@@ -64,14 +64,14 @@ def test_integers_are_exact(board, seed, only):
     only("winograd_compact")
     rng, cases = random.Random(seed), []
     for layer, size in layers(rng, [(3, 3), (4, 4)]):
-        finish = rng.choice([levels, lambda y: levels(y.relu()), lambda y: y])
+        finish = rng.choice([qvalues, lambda y: qvalues(y.relu()), lambda y: y])
         cases.append((Lambda(lambda x, conv, f=finish: f(conv(x)), layer), (1, layer.in_channels, *size)))
     shape = (2, 24, rng.randint(1, 14), rng.randint(1, 14))
     for layer in (
         nn.Conv2d(24, 24, 3, padding=1),
         LowRankConv2d(24, 24, 3, padding=1, rank=19, form="spatial"),
     ):
-        cases.append((Lambda(lambda x, conv: levels(conv(y := levels(x, zero=21)) + y), layer), shape))
+        cases.append((Lambda(lambda x, conv: qvalues(conv(y := qvalues(x, zero=21)) + y), layer), shape))
     built = check_int8(board, cases, seed)
     assert sum("winograd" in step.kernel.name and step.dtype == INT8 for step in built.network.steps) == 5
 
@@ -85,7 +85,7 @@ def test_the_largest_sums_are_exact_or_take_a_smaller_tile(board, only):
         layer = nn.Conv2d(channels, 16, 3, bias=False)
         layer.weight.data[:8], layer.weight.data[8:] = 1, -1
         layer.weight.data[15] = torch.tensor([[1, -1, 1], [-1, 1, -1], [1, -1, 1]])
-        cases.append((Lambda(lambda x, conv: conv(levels(x, zero=-128)), layer), (1, channels, 18, 18)))
+        cases.append((Lambda(lambda x, conv: conv(qvalues(x, zero=-128)), layer), (1, channels, 18, 18)))
     names = [name for name in check_int8(board, cases).kernels if "winograd" in name]
     assert ["winograd4x4" in name for name in names] == [True, False]
 

@@ -16,7 +16,7 @@ from edgepack.graph.packed import Centres, Packed
 from edgepack.graph.vocabulary import Unsupported
 from edgepack.methods.api import compress_with_plan
 from edgepack.methods.core.plan import LayerPlan, Plan
-from edgepack.methods.fitting.rounding import Feedback, quantise, round_levels
+from edgepack.methods.fitting.rounding import Feedback, quantise, round_qvalues
 from edgepack.models import coding
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model
@@ -86,15 +86,15 @@ def test_huffman_round_trips_at_the_edges(values):
 def random_packing(seed):
     generator = np.random.default_rng(seed)
     shape = tuple(generator.integers(1, 6, 4).tolist())
-    levels = generator.integers(-300, 300, shape) * (generator.random(shape) < (0, 0.05, 0.5, 1)[seed % 4])
+    qvalues = generator.integers(-300, 300, shape) * (generator.random(shape) < (0, 0.05, 0.5, 1)[seed % 4])
     centres = Centres(torch.randn(5, 3, 3), torch.randint(5, shape[:2]), 0.5) if seed % 3 else None
-    return Packed(torch.from_numpy(levels).int(), 0.25, centres), shape
+    return Packed(torch.from_numpy(qvalues).int(), 0.25, centres), shape
 
 
 def test_streams_decode_to_centre_plus_residual():
     for seed in range(48):
         one, shape = random_packing(seed)
-        expected = one.levels.numpy() * 0.25
+        expected = one.qvalues.numpy() * 0.25
         if one.centres:
             chosen = one.centres.table.numpy()[one.centres.indices.numpy()]
             expected[..., :3, :3] += 0.5 * chosen[..., : shape[2], : shape[3]]
@@ -123,13 +123,13 @@ def test_feedback_cuts_the_error_of_the_output_and_keeps_to_the_mask():
     feedback = Feedback.of(moment, 10**6)
 
     def error(feedback):
-        difference = (weights - 0.2 * round_levels(weights, 0.2, 0, None, feedback)).view(2, 4, 90)
+        difference = (weights - 0.2 * round_qvalues(weights, 0.2, 0, None, feedback)).view(2, 4, 90)
         return float(((difference @ moment) * difference).sum())
 
     assert error(feedback) < 0.5 * error(None)
     assert error(feedback) == pytest.approx(weights.numel() * feedback.variance * 0.2**2 / 12, rel=0.3)
     mask = weights.abs() > 0.5
-    assert not round_levels(weights, 0.2, 0, mask, feedback)[~mask].any()
+    assert not round_qvalues(weights, 0.2, 0, mask, feedback)[~mask].any()
 
 
 @pytest.mark.parametrize(
@@ -147,9 +147,9 @@ def test_the_weights_are_the_plans_levels_and_data_keeps_more(npz):
     aware, plain = ((result.model.module(x) - original(x)).square().mean() for result in results)
     assert aware < plain / 2 and toys.same_weights(original, toys.trained())
     row = results[0].plan.layers[2]
-    levels = spectrum(results[0].model.module[6].weight) / row.step
-    np.testing.assert_allclose(levels, levels.round(), atol=1e-3)
-    assert (levels.round() != 0).mean() == row.density < 0.9
+    qvalues = spectrum(results[0].model.module[6].weight) / row.step
+    np.testing.assert_allclose(qvalues, qvalues.round(), atol=1e-3)
+    assert (qvalues.round() != 0).mean() == row.density < 0.9
 
 
 @pytest.mark.parametrize("centres", [0, 4])

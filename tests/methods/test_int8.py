@@ -45,7 +45,7 @@ def precisions(model):
     }
 
 
-def levels(model):
+def qvalues(model):
     return {key: tensor for key, tensor in model.graph.tensors.items() if tensor.dtype == torch.int8}
 
 
@@ -61,7 +61,7 @@ def test_every_layer_computes_in_int8_and_the_answers_stay(quantised):
     assert 0 < found < 0.01 and quantised.agreement.inputs == "held-out" and quantised.agreement.top1 > 0.98
     assert 0.5 < quantised.agreement.relative_error / found < 2
     assert 0.3 < sum(row.error**2 for row in quantised.plan.layers) ** 0.5 / found < 3
-    assert all(keeps_runs(each, runs_of(each.shape)) for each in levels(quantised.model).values())
+    assert all(keeps_runs(each, runs_of(each.shape)) for each in qvalues(quantised.model).values())
 
 
 def test_the_recipe_beats_the_plain_one(quantised, npz):
@@ -142,8 +142,8 @@ def test_a_large_bias_beside_a_faint_filter_widens_its_scale():
         module[0].weight[0] *= 1e-12
         module[0].weight[1], module[0].bias[:2] = 0, 3.0
     model = of_module(module).model
-    (grid, node), tensors = model.graph.nodes, model.graph.tensors
-    steps = tensors[node.tensors["bias"]] / (tensors[node.tensors["weight_scale"]] * grid.attrs["scale"])
+    (qparams, node), tensors = model.graph.nodes, model.graph.tensors
+    steps = tensors[node.tensors["bias"]] / (tensors[node.tensors["weight_scale"]] * qparams.attrs["scale"])
     assert steps.abs().max() < 2**30
     torch.testing.assert_close(model.module(X)[:, :2], torch.full((200, 2, 6, 6), 3.0))
 
@@ -204,8 +204,8 @@ def test_training_keeps_it_int8_and_repairs_it(npz, tmp_path):
     assert toys.accuracy(model.module) < 0.8 and toys.accuracy(trained) > 0.9
     after = open_model(trained)
     assert set(precisions(after).values()) == {"int8"}
-    assert all(keeps_runs(each, runs_of(each.shape)) for each in levels(after).values())
-    assert not any(map(torch.equal, levels(model).values(), levels(after).values()))
+    assert all(keeps_runs(each, runs_of(each.shape)) for each in qvalues(after).values())
+    assert not any(map(torch.equal, qvalues(model).values(), qvalues(after).values()))
     with pytest.raises(EdgepackError, match="train the float model from scratch"):
         edgepack.train(model, npz, from_scratch=True)
 
@@ -221,7 +221,7 @@ def test_packing_can_follow(quantised, npz, tmp_path, epochs):
     assert (
         torch.equal(loaded.module(X), result.model.module(X)) and error(loaded.module, toys.trained()) < 0.05
     )
-    assert all(keeps_runs(each, runs_of(each.shape)) for each in levels(loaded).values())
+    assert all(keeps_runs(each, runs_of(each.shape)) for each in qvalues(loaded).values())
     edgepack.save(loaded, tmp_path / "again.epk")
     assert (tmp_path / "again.epk").stat().st_size == path.stat().st_size
 

@@ -11,13 +11,13 @@ from edgepack.methods.fitting.exposure import fully_exposed
 from edgepack.models.model import Model
 from edgepack.training.data import read_data
 
-LEVELS = Preprocessing(mean=(0,), std=(1,))
+QVALUES = Preprocessing(mean=(0,), std=(1,))
 
 
 def read_back(pixels, path):
     np.savez(path, x=pixels)
-    samples = read_data(path, Model(nn.Identity(), [(1, 3, 16, 16)], preprocessing=LEVELS)).train
-    return samples, fully_exposed(samples, LEVELS)
+    samples = read_data(path, Model(nn.Identity(), [(1, 3, 16, 16)], preprocessing=QVALUES)).train
+    return samples, fully_exposed(samples, QVALUES)
 
 
 def test_only_dark_pictures_are_brightened_and_never_their_letterbox(tmp_path):

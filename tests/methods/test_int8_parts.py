@@ -105,8 +105,8 @@ def test_a_rare_outlier_is_clipped_only_where_it_does_not_matter():
         _, names, calls = prepared(module)
         calls[0][0][0, 0, 0, 0] = 40
         quantiser = Quantiser(capture(module, [(1, 3, 8, 8)]), Classification(), calls)
-        (grid,) = quantiser.draft(Choice(names)).grids.values()
-        return (127 - grid.zero) * grid.scale
+        (qparams,) = quantiser.draft(Choice(names)).all_qparams.values()
+        return (127 - qparams.zero) * qparams.scale
 
     assert reach(1e-4) < 8 and reach(1.0) > 39
 
@@ -120,8 +120,8 @@ def test_the_estimate_of_a_values_error_is_that_of_rounding_it():
     name = draft.layers[1].inputs[0]
 
     def rounding(graph, node, *operands):
-        y, grid = run_split_node(graph, node, *operands), draft.grids[name]
-        return grid.dequantise(grid.quantise(y)) if node.output == name else y
+        y, qparams = run_split_node(graph, node, *operands), draft.all_qparams[name]
+        return qparams.dequantise(qparams.quantise(y)) if node.output == name else y
 
     found = (run_graph(flat, x, compute=rounding)[0] - exact).square().sum() / exact.square().sum()
     assert draft.value_errors[name] == pytest.approx(float(found), rel=0.2)
@@ -137,21 +137,21 @@ def test_compensated_rounding_beats_the_nearest_levels_and_keeps_the_runs(shape)
     covariance = Covariance(blocks.mT @ blocks / 4000, 4000)
     scales, _ = weights.best_scales(weight, covariance, runs)
 
-    def error(levels):
-        return (x @ (levels * weights.per_filter(scales, weight) - weight).flatten(1).T).square().mean()
+    def error(qvalues):
+        return (x @ (qvalues * weights.per_filter(scales, weight) - weight).flatten(1).T).square().mean()
 
-    levels = weights.rounded(weight, scales, covariance, runs)
-    assert error(levels) < 0.5 * error(weights.rounded(weight, scales, None, None))
-    assert keeps_runs(levels, runs) and not keeps_runs(
+    qvalues = weights.rounded(weight, scales, covariance, runs)
+    assert error(qvalues) < 0.5 * error(weights.rounded(weight, scales, None, None))
+    assert keeps_runs(qvalues, runs) and not keeps_runs(
         weights.rounded(weight, scales / 1.3, covariance, None), runs
     )
     assert keeps_runs(weights.rounded(weight, scales / 1.3, covariance, runs), runs)
 
 
 def test_the_runs_are_those_that_the_arm_tile_sums():
-    levels = torch.randint(-127, 128, (16, 48, 3, 3), generator=torch.Generator().manual_seed(0)).float()
+    qvalues = torch.randint(-127, 128, (16, 48, 3, 3), generator=torch.Generator().manual_seed(0)).float()
 
-    def narrow(levels):
-        return narrow_run(levels.permute(2, 3, 1, 0).flatten(0, 1).to(torch.int8).numpy())
+    def narrow(qvalues):
+        return narrow_run(qvalues.permute(2, 3, 1, 0).flatten(0, 1).to(torch.int8).numpy())
 
-    assert narrow(levels) == 2 and narrow(within_runs(levels, runs_of(levels.shape))) >= 8
+    assert narrow(qvalues) == 2 and narrow(within_runs(qvalues, runs_of(qvalues.shape))) >= 8

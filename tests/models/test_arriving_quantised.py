@@ -91,12 +91,12 @@ def test_onnx_runtimes_files_keep_their_scales(form, activations, weights, per_c
     assert [each.layer for each in model.graph.nodes if "weight" in each.tensors][1:] == ["depthwise", "fc"]
 
 
-LEVELS = np.random.default_rng(0).integers(-128, 128, (8, 3, 3, 3)).astype(np.int8)
-LEVELS[:2] = -128
-GRIDS = {"xs": np.float32(0.03), "xz": np.uint8(120), "ys": np.float32(0.09), "yz": np.int8(-7)}
+QVALUES = np.random.default_rng(0).integers(-128, 128, (8, 3, 3, 3)).astype(np.int8)
+QVALUES[:2] = -128
+QPARAMS = {"xs": np.float32(0.03), "xz": np.uint8(120), "ys": np.float32(0.09), "yz": np.int8(-7)}
 
 
-def one_layer(path, levels, zero, scale):
+def one_layer(path, qvalues, zero, scale):
     nodes = [
         node("QuantizeLinear", ["x", "xs", "xz"], ["xq"]),
         node("DequantizeLinear", ["xq", "xs", "xz"], ["xf"]),
@@ -104,22 +104,27 @@ def one_layer(path, levels, zero, scale):
         node("Conv", ["xf", "wf", "b"], ["c"], pads=[1] * 4),
         node("QuantizeLinear", ["c", "ys", "yz"], ["y"]),
     ]
-    stored = GRIDS | {"w": levels, "ws": np.float32(scale), "wz": np.array(zero, levels.dtype), "b": noise(8)}
+    stored = QPARAMS | {
+        "w": qvalues,
+        "ws": np.float32(scale),
+        "wz": np.array(zero, qvalues.dtype),
+        "b": noise(8),
+    }
     return write(path, nodes, {"x": X}, stored=stored)
 
 
 @pytest.mark.parametrize(
-    ("levels", "zero", "scale", "computed"),
+    ("qvalues", "zero", "scale", "computed"),
     [
-        (LEVELS, 0, 0.005, "int8"),
-        (LEVELS, [0] * 8, np.arange(1, 9) / 1000, "int8"),
-        (LEVELS.view(np.uint8) ^ 128, 128, 0.005, "int8"),
-        (LEVELS // 2, range(-40, 40, 10), np.arange(1, 9) / 1000, "int8"),
-        (LEVELS.view(np.uint8), 100, 0.005, "float32"),
+        (QVALUES, 0, 0.005, "int8"),
+        (QVALUES, [0] * 8, np.arange(1, 9) / 1000, "int8"),
+        (QVALUES.view(np.uint8) ^ 128, 128, 0.005, "int8"),
+        (QVALUES // 2, range(-40, 40, 10), np.arange(1, 9) / 1000, "int8"),
+        (QVALUES.view(np.uint8), 100, 0.005, "float32"),
     ],
 )
-def test_any_weights_of_one_layer_give_onnx_runtimes_integers(levels, zero, scale, computed, tmp_path):
-    path = one_layer(tmp_path / "m.onnx", levels, zero, scale)
+def test_any_weights_of_one_layer_give_onnx_runtimes_integers(qvalues, zero, scale, computed, tmp_path):
+    path = one_layer(tmp_path / "m.onnx", qvalues, zero, scale)
     model = open_model(path)
     apart = steps_apart(model, expected(path, {"x": X})[0], 1)
     assert apart.max() <= 1 and apart.mean() < 0.01
@@ -135,7 +140,7 @@ def test_integers_come_in_and_are_worked_on_as_onnx_says(tmp_path):
         node("Pad", ["pooled", "pads"], ["padded"]),
         node("DequantizeLinear", ["padded", "xs"], ["y"]),
     ]
-    stored = GRIDS | {"low": np.int8(-20), "high": np.int8(30), "pads": np.array([0, 0, 1, 1] * 2)}
+    stored = QPARAMS | {"low": np.int8(-20), "high": np.int8(30), "pads": np.array([0, 0, 1, 1] * 2)}
     x = np.random.default_rng(0).integers(0, 256, (1, 3, 6, 6), np.uint8)
     path = write(tmp_path / "m.onnx", nodes, {"x": x}, stored=stored)
     assert not steps_apart(open_model(path), expected(path, {"x": x})[0], 0.03, np.float32(x)).any()
@@ -144,7 +149,7 @@ def test_integers_come_in_and_are_worked_on_as_onnx_says(tmp_path):
 @pytest.mark.parametrize("opset", [13, 21])
 def test_weights_alone_stay_int8_and_compute_in_float(opset, tmp_path):
     nodes = [node("DequantizeLinear", ["w", "ws"], ["wf"], axis=1), node("MatMul", ["x", "wf"], ["y"])]
-    stored = {"w": LEVELS.reshape(12, 18), "ws": abs(noise(18))}
+    stored = {"w": QVALUES.reshape(12, 18), "ws": abs(noise(18))}
     path = write(tmp_path / "m.onnx", nodes, {"x": X}, stored=stored, opset=opset)
     graph = (model := open_model(path)).graph
     assert torch.equal(graph.tensors[graph.nodes[0].tensors["weight"]], torch.tensor(stored["w"].T))
@@ -184,14 +189,15 @@ def test_the_check_of_a_qat_module_sees_less_than_a_step(fault):
     graph = Model(module, [X.shape]).graph
     check_capture(module, graph)
     (layer,) = (each for each in graph.nodes if each.layer == "depthwise" and each.tensors)
-    (grid,) = graph.consumers[layer.output]
-    attrs = grid.attrs | {"scale": {"scale": 1.01 * grid.attrs["scale"]}, "zero": {"zero": 100}}.get(
+    (qparams,) = graph.consumers[layer.output]
+    attrs = qparams.attrs | {"scale": {"scale": 1.01 * qparams.attrs["scale"]}, "zero": {"zero": 100}}.get(
         fault, {}
     )
-    graph.tensors[layer.tensors["bias"]][0] += 0.2 * grid.attrs["scale"] * (fault == "bias")
+    graph.tensors[layer.tensors["bias"]][0] += 0.2 * qparams.attrs["scale"] * (fault == "bias")
     with pytest.raises(EdgepackError, match=r"differs from PyTorch at depthwise\."):
         check_capture(
-            module, replace(graph, nodes=[replace(n, attrs=attrs) if n is grid else n for n in graph.nodes])
+            module,
+            replace(graph, nodes=[replace(n, attrs=attrs) if n is qparams else n for n in graph.nodes]),
         )
 
 
@@ -199,7 +205,7 @@ def test_the_check_of_a_qat_module_sees_less_than_a_step(fault):
     "board", ["host", *(pytest.param(b, marks=pytest.mark.slow) for b in ("pi3", "pi4", "pi5", "odroid"))]
 )
 def test_built_programs_give_the_imported_networks_integers(board, tmp_path):
-    layer = one_layer(tmp_path / "layer.onnx", LEVELS, 0, 0.005)
+    layer = one_layer(tmp_path / "layer.onnx", QVALUES, 0, 0.005)
     for path in (
         layer,
         statically(tmp_path, activation_type=UINT8, weight_type=UINT8, per_channel=False),
@@ -257,7 +263,7 @@ def test_other_quantisation_is_refused_in_a_few_lines(make, cause, tmp_path):
 
 @pytest.mark.parametrize("scale", [0, -0.005, 1, 1e3, 1e6, 1e20])
 def test_one_filters_scale_leaves_the_others_alone(scale, tmp_path):
-    path = one_layer(tmp_path / "m.onnx", LEVELS.clip(-127), [0] * 8, [0.005] * 7 + [scale])
+    path = one_layer(tmp_path / "m.onnx", QVALUES.clip(-127), [0] * 8, [0.005] * 7 + [scale])
     model = open_model(path)
     apart = steps_apart(model, expected(path, {"x": X})[0], 1)
     assert apart.max() <= 1 and apart.mean() < 0.01 and precisions(model) == ["int8"]
@@ -270,8 +276,8 @@ def test_one_filters_scale_leaves_the_others_alone(scale, tmp_path):
     [("ws", np.nan), ("ws", np.inf), ("ws", 3e38), *(("ys", each) for each in (np.nan, np.inf, 0, -1))],
 )
 def test_a_scale_that_gives_no_numbers_is_refused(name, scale, tmp_path, monkeypatch):
-    monkeypatch.setitem(GRIDS, name, np.float32(scale))
-    path = one_layer(tmp_path / "m.onnx", LEVELS, [0] * 8, [0.005] * 7 + [scale if name == "ws" else 0.005])
+    monkeypatch.setitem(QPARAMS, name, np.float32(scale))
+    path = one_layer(tmp_path / "m.onnx", QVALUES, [0] * 8, [0.005] * 7 + [scale if name == "ws" else 0.005])
     with pytest.raises(EdgepackError, match="its scale"):
         open_model(path)
 

@@ -23,41 +23,41 @@ from edgepack.importers.capture import capture
 from edgepack.models import epk
 from edgepack.models.rebuild import model_from_graph
 from edgepack.nn import BasisConv2d, LowRankConv2d, LowRankLinear
-from edgepack.nn.integer import Bilinear, Grid, IntegerConv, Mean, Product, Sum, reach_of
+from edgepack.nn.integer import Bilinear, IntegerConv, Mean, Product, QuantParams, Sum, reach_of
 from edgepack.util.errors import EdgepackError
 
 SHAPE = (1, 3, 16, 16)
 
 
-def any_grid(rng, scale):
-    return Grid(float(scale), int(rng.integers(-128, 128)))
+def any_qparams(rng, scale):
+    return QuantParams(float(scale), int(rng.integers(-128, 128)))
 
 
-def any_levels(rng, *shape):
+def any_qvalues(rng, *shape):
     return torch.from_numpy(rng.integers(-128, 128, shape)).float()
 
 
-def real(grid, levels):
-    return (levels.double() - grid.zero) * grid.scale
+def real(qparams, qvalues):
+    return (qvalues.double() - qparams.zero) * qparams.scale
 
 
-def distance(got, value, grid, bounds=(-128, 127)):
+def distance(got, value, qparams, bounds=(-128, 127)):
     """In levels, from the unrounded answer."""
-    return (got - (value / grid.scale + grid.zero).clamp(*bounds)).abs()
+    return (got - (value / qparams.scale + qparams.zero).clamp(*bounds)).abs()
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_layer_rounds_the_real_answer(seed):
     rng = np.random.default_rng(seed)
     for _ in range(40):
-        source, target = any_grid(rng, 0.05), any_grid(rng, 0.1)
-        residual = any_grid(rng, 0.1 * 2 ** rng.uniform(-6, 5)) if rng.random() < 0.5 else None
+        source, target = any_qparams(rng, 0.05), any_qparams(rng, 0.1)
+        residual = any_qparams(rng, 0.1 * 2 ** rng.uniform(-6, 5)) if rng.random() < 0.5 else None
         largest = int(rng.choice([2, 127]))
         weight = rng.integers(-largest - 1, largest + 1, (8, 4, 1, 1)).astype(np.int8)
         weight[0] = 0
         gain = 2 ** rng.uniform(-12, 1) * 2 ** rng.uniform(-rng.choice([1, 40]), 0, 8)
         scale, bias, bounds = gain * 2, rng.normal(0, 5, 8), (int(rng.integers(-128, 0)), 127)
-        x, other = any_levels(rng, 1, 4, 16, 16), any_levels(rng, 1, 8, 16, 16)
+        x, other = any_qvalues(rng, 1, 4, 16, 16), any_qvalues(rng, 1, 8, 16, 16)
         conv = IntegerConv.of(weight, scale, bias, source, target, bounds, residual)
         value = F.conv2d(
             real(source, x), torch.tensor(weight * scale[:, None, None, None]), torch.tensor(bias)
@@ -76,8 +76,8 @@ def test_a_layer_rounds_the_real_answer(seed):
 def test_no_sum_overflows_beside_a_bias_that_would_outgrow_32_bits():
     weight = np.full((3, 30000, 1, 1), -128, np.int8)
     scale, bias = np.array([1e-15, 1e-9, 0.0]), np.array([3.0, -7.0, 1.0])
-    for target in (Grid(0.1, -3), None):
-        conv = IntegerConv.of(weight, scale, bias, Grid(0.02, 127), target)
+    for target in (QuantParams(0.1, -3), None):
+        conv = IntegerConv.of(weight, scale, bias, QuantParams(0.02, 127), target)
         assert (np.abs(conv.requantisation.bias.astype(np.int64)) + reach_of(conv.weight)).max() < 2**31
         got = conv(torch.full((1, 30000, 1, 1), -128.0))
         expected = bias + scale * 0.02 * 255 * 128 * 30000
@@ -88,7 +88,7 @@ def test_sums_are_exact_beyond_what_float32_holds():
     rng = np.random.default_rng(0)
     for depth in (500, 5000):
         weight, x = rng.integers(120, 128, (16, depth, 1, 1)), rng.integers(120, 128, (16, depth, 1, 1))
-        conv = IntegerConv.of(weight.astype(np.int8), np.ones(16), None, Grid(1.0, -128), None)
+        conv = IntegerConv.of(weight.astype(np.int8), np.ones(16), None, QuantParams(1.0, -128), None)
         expected = (x[..., 0, 0] + 128) @ weight[..., 0, 0].T
         assert np.array_equal(conv.sums(torch.from_numpy(x).float())[..., 0, 0].long(), expected)
 
@@ -96,11 +96,11 @@ def test_sums_are_exact_beyond_what_float32_holds():
 def test_sums_products_means_and_resizing_round_the_real_answer():
     rng = np.random.default_rng(0)
     for _ in range(50):
-        a, b, target = (any_grid(rng, 2 ** rng.uniform(-4, -2)) for _ in range(3))
+        a, b, target = (any_qparams(rng, 2 ** rng.uniform(-4, -2)) for _ in range(3))
         x, y, gate, full = (
-            any_levels(rng, 1, 4, 9, 9),
-            any_levels(rng, 1, 4, 9, 9),
-            Grid(1 / 255, -128),
+            any_qvalues(rng, 1, 4, 9, 9),
+            any_qvalues(rng, 1, 4, 9, 9),
+            QuantParams(1 / 255, -128),
             (-128, 127),
         )
         assert distance(Sum.of(a, b, -1, target, full)(x, y), real(a, x) - real(b, y), target).max() < 0.6
@@ -183,8 +183,8 @@ def test_a_transposed_convolution_is_quantised_as_an_ordinary_one(kernel, stride
 @torch.no_grad()
 def test_a_mean_whose_zero_point_would_outgrow_its_sum_stays_float():
     b = Builder()
-    levels = b.quantise(b.input((1, 1, 300, 300)), Grid(0.01, -128))
-    graph = b.finish([b.quantise(b.reduce("mean", levels, [2, 3], True), Grid(2.0, -128))], "a mean")
+    qvalues = b.quantise(b.input((1, 1, 300, 300)), QuantParams(0.01, -128))
+    graph = b.finish([b.quantise(b.reduce("mean", qvalues, [2, 3], True), QuantParams(2.0, -128))], "a mean")
     assert run_graph(integer_form(graph), torch.full((1, 1, 300, 300), 2.2))[0].item() == 2.0
 
 
@@ -213,7 +213,7 @@ def test_weights_alone_can_be_stored_in_fewer_bits(store, tmp_path):
     graph = quantised(graph, {}, {graph.outputs[0]: Weights({"weight": stored})})
     edgepack.save(model_from_graph(graph, "m"), tmp_path / "m.epk")
     loaded = epk.read(tmp_path / "m.epk")
-    assert stored.levels.dtype in {tensor.dtype for tensor in loaded.graph.tensors.values()}
+    assert stored.qvalues.dtype in {tensor.dtype for tensor in loaded.graph.tensors.values()}
     torch.testing.assert_close(loaded.module(x), F.conv2d(x, stored.real, conv.bias))
 
 

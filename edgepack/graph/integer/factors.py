@@ -44,8 +44,8 @@ def split(graph: Graph) -> Graph:
             shape = (form.batch, width, *first.window.out) if form.on_images else (*leading, width)
             source = add(node, form, first, source, middle_of(node))
             graph.shapes[source] = shape
-            if grid := middles[node.output]:
-                attrs = {"scale": grid[0], "zero": grid[1]}
+            if qparams := middles[node.output]:
+                attrs = {"scale": qparams[0], "zero": qparams[1]}
                 nodes.append(Node("quantise", node.layer, (source,), source := f"{source}q", attrs))
                 graph.shapes[source] = shape
         bias = {"bias": node.tensors["bias"]} if "bias" in node.tensors else {}

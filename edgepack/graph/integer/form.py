@@ -1,6 +1,6 @@
 """From a graph with `quantise` nodes to the integer network that it stands for.
 
-PyTorch and the board both run this form, so they agree on what is fused. In it a node with a `grid` gives
+PyTorch and the board both run this form, so they agree on what is fused. In it a node with a `qparams` gives
 levels, and one with an `integer` computes that, from levels. A node with a grid and no `integer` only moves
 levels. Three operators are its own: `table`, `dequantise`, and a `quantise` that gives levels.
 
@@ -43,11 +43,11 @@ from edgepack.nn.integer import (
     SPAN,
     Bilinear,
     Bounds,
-    Grid,
     IntegerConv,
     IntegerLayer,
     Mean,
     Product,
+    QuantParams,
     Sum,
     Table,
     can_add,
@@ -101,7 +101,9 @@ def pairing(graph: Graph, node: Node) -> int:
     return 0
 
 
-def mean_of(graph: Graph, node: Node, source: Grid, target: Grid, bounds: Bounds = FULL) -> Mean | None:
+def mean_of(
+    graph: Graph, node: Node, source: QuantParams, target: QuantParams, bounds: Bounds = FULL
+) -> Mean | None:
     """If the node is an average that has an integer form."""
     if node.op not in ("mean", "adaptive_avg_pool2d", "avg_pool2d"):
         return None
@@ -136,8 +138,8 @@ def _filters(graph: Graph, node: Node) -> list[np.ndarray]:
     """Each factor's levels as a plain grouped convolution holds them."""
     found = []
     for factor in form_of(graph, node).factors:
-        levels = graph.tensors[node.tensors[factor.role]].numpy().reshape(factor.shape)
-        read = levels[:, : factor.in_channels // factor.groups]
+        qvalues = graph.tensors[node.tensors[factor.role]].numpy().reshape(factor.shape)
+        read = qvalues[:, : factor.in_channels // factor.groups]
         found.append(np.tile(read, (factor.groups, 1, 1, 1)) if factor.shared else read)
     return found
 
@@ -148,33 +150,38 @@ def _has_integer_weights(graph: Graph, node: Node) -> bool:
         return False
     if len(kind.roles) > 1 and "middle" not in node.attrs:
         return False
-    return all(reach_of(levels).max() <= MAX_TERM for levels in _filters(graph, node))
+    return all(reach_of(qvalues).max() <= MAX_TERM for qvalues in _filters(graph, node))
 
 
 def _scales(graph: Graph, node: Node, role: str, count: int) -> np.ndarray:
     return np.resize(graph.tensors[node.tensors[f"{role}_scale"]].numpy(), count)
 
 
-def _gives_levels(graph: Graph, node: Node, source: Grid, target: Grid) -> bool:
+def _gives_int8(graph: Graph, node: Node, source: QuantParams, target: QuantParams) -> bool:
     """Whether its last factor can round straight to the target."""
-    role, levels = form_of(graph, node).factors[-1].role, _filters(graph, node)[-1]
-    step = Grid(*node.attrs.get("middle", source)).scale * _scales(graph, node, role, len(levels)).astype(
-        float
-    )
-    return can_requantise(step, reach_of(levels), target)
+    role, qvalues = form_of(graph, node).factors[-1].role, _filters(graph, node)[-1]
+    step = QuantParams(*node.attrs.get("middle", source)).scale * _scales(
+        graph, node, role, len(qvalues)
+    ).astype(float)
+    return can_requantise(step, reach_of(qvalues), target)
 
 
 def _integer_layer(
-    graph: Graph, node: Node, source: Grid, target: Grid | None, bounds: Bounds, residual: Grid | None
+    graph: Graph,
+    node: Node,
+    source: QuantParams,
+    target: QuantParams | None,
+    bounds: Bounds,
+    residual: QuantParams | None,
 ) -> IntegerLayer:
     form, factors = form_of(graph, node), []
-    for factor, levels in zip(form.factors, _filters(graph, node), strict=True):
-        scale = _scales(graph, node, factor.role, len(levels))
+    for factor, qvalues in zip(form.factors, _filters(graph, node), strict=True):
+        scale = _scales(graph, node, factor.role, len(qvalues))
         if factor.role == form.factors[-1].role:
             bias = graph.tensors[node.tensors["bias"]].numpy() if "bias" in node.tensors else None
-            conv = IntegerConv.of(levels, scale, bias, source, target, bounds, residual)
+            conv = IntegerConv.of(qvalues, scale, bias, source, target, bounds, residual)
         else:
-            conv = IntegerConv.of(levels, scale, None, source, source := Grid(*node.attrs["middle"]))
+            conv = IntegerConv.of(qvalues, scale, None, source, source := QuantParams(*node.attrs["middle"]))
         window = {name: getattr(factor.window, name) for name in ("stride", "padding", "dilation")}
         factors.append(replace(conv, **window, groups=factor.groups, padding_mode=form.padding_mode))
     return IntegerLayer(tuple(factors), form.on_images)
@@ -188,7 +195,7 @@ def _without_repeats(graph: Graph) -> Graph:
     for node in graph.nodes:
         node = replace(node, inputs=tuple(same.get(name, name) for name in node.inputs))
         if node.op == "quantise" and node.output not in graph.outputs:
-            same[node.output] = first.setdefault((node.inputs, Grid(**node.attrs)), node.output)
+            same[node.output] = first.setdefault((node.inputs, QuantParams(**node.attrs)), node.output)
         nodes.append(node)
     return replace(graph, nodes=nodes).live()
 
@@ -198,18 +205,18 @@ class _Converter:
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.result = graph, replace(graph.copy(), nodes=[])
-        self.levels: dict[str, tuple[str, Grid]] = {}
+        self.qvalues: dict[str, tuple[str, QuantParams]] = {}
         """For the graph's values that lie on a grid."""
         self.layers = {node.output for node in graph.nodes if _has_integer_weights(graph, node)}
 
     def convert(self) -> Graph:
         for node in self.graph.nodes:
-            grids = {self.grid(name) for name in node.inputs}
+            all_qparams = {self.qparams(name) for name in node.inputs}
             relu = node.op == "clamp" and node.attrs == {"min": 0.0, "max": None}
             if node.op == "quantise":
-                grid = Grid(**node.attrs)
-                self.define(node, self.on_grid(node.inputs[0], grid, FULL, node), grid)
-            elif (relu or only_moves(node)) and len(grids) == 1 and (shared := grids.pop()):
+                qparams = QuantParams(**node.attrs)
+                self.define(node, self.quantised_as(node.inputs[0], qparams, FULL, node), qparams)
+            elif (relu or only_moves(node)) and len(all_qparams) == 1 and (shared := all_qparams.pop()):
                 self.define(node, self.taken_over(node, shared, FULL) or "", shared)
             else:
                 self.result.nodes.append(node)
@@ -217,128 +224,138 @@ class _Converter:
         self.result = self.result.live().copy()
         return replace(self.result, nodes=[self.in_float(node) for node in self.result.nodes]).live()
 
-    def grid(self, name: str) -> Grid | None:
-        return self.levels[name][1] if name in self.levels else None
+    def qparams(self, name: str) -> QuantParams | None:
+        return self.qvalues[name][1] if name in self.qvalues else None
 
-    def define(self, node: Node, levels: str, grid: Grid) -> None:
-        self.levels[node.output] = levels, grid
+    def define(self, node: Node, qvalues: str, qparams: QuantParams) -> None:
+        self.qvalues[node.output] = qvalues, qparams
         self.result.nodes.append(
-            Node("dequantise", node.layer, (levels,), node.output, integer=grid.dequantise)
+            Node("dequantise", node.layer, (qvalues,), node.output, integer=qparams.dequantise)
         )
 
     def in_float(self, node: Node) -> Node:
-        if node.grid or not stored_roles(self.graph, node):
+        if node.qparams or not stored_roles(self.graph, node):
             return node
         if self.is_integer(node):
-            levels, grid = self.levels[node.inputs[0]]
-            layer = _integer_layer(self.graph, node, grid, None, FULL, None)
-            return replace(node, inputs=(levels,), integer=layer)
+            qvalues, qparams = self.qvalues[node.inputs[0]]
+            layer = _integer_layer(self.graph, node, qparams, None, FULL, None)
+            return replace(node, inputs=(qvalues,), integer=layer)
         return node
 
     def is_integer(self, node: Node) -> bool:
-        return node.output in self.layers and node.inputs[0] in self.levels
+        return node.output in self.layers and node.inputs[0] in self.qvalues
 
     def add(
-        self, node: Node, inputs: list[str], grid: Grid, integer: Callable[..., Tensor] | None = None
+        self,
+        node: Node,
+        inputs: list[str],
+        qparams: QuantParams,
+        integer: Callable[..., Tensor] | None = None,
     ) -> str:
         name = f"{node.output}\0levels {len(self.result.nodes)}"
         self.result.shapes[name] = self.graph.shapes[node.output]
         self.result.nodes.append(
-            replace(node, inputs=tuple(inputs), output=name, dtype=INT8, grid=grid, integer=integer)
+            replace(node, inputs=tuple(inputs), output=name, dtype=INT8, qparams=qparams, integer=integer)
         )
         return name
 
-    def on_grid(self, name: str, grid: Grid, bounds: Bounds, reader: Node, depth: int = 0) -> str:
+    def quantised_as(
+        self, name: str, qparams: QuantParams, bounds: Bounds, reader: Node, depth: int = 0
+    ) -> str:
         """The value's levels, within the bounds."""
-        if self.grid(name) == grid and bounds == FULL:
-            return self.levels[name][0]
+        if self.qparams(name) == qparams and bounds == FULL:
+            return self.qvalues[name][0]
         node = self.graph.producers.get(name)
-        if found := self.table(name, grid, bounds, reader):
+        if found := self.table(name, qparams, bounds, reader):
             return found
         private = node and depth < _MAX_NODES and self.graph.sole_consumer(name)
-        if node and private and (found := self.taken_over(node, grid, bounds, depth)):
+        if node and private and (found := self.taken_over(node, qparams, bounds, depth)):
             return found
         if bounds != FULL:  # The reader is a clamp, which float kernels take over.
             return ""
         quantise = Node("quantise", node.layer if node else "input", (name,), name)
-        return self.add(quantise, [name], grid, grid.quantise)
+        return self.add(quantise, [name], qparams, qparams.quantise)
 
-    def taken_over(self, node: Node, grid: Grid, bounds: Bounds, depth: int = 0) -> str | None:
+    def taken_over(self, node: Node, qparams: QuantParams, bounds: Bounds, depth: int = 0) -> str | None:
         """Its result in levels, if it has an integer form."""
-        known = [self.levels[name] for name in node.inputs if name in self.levels]
-        names, grids = [name for name, _ in known], [each for _, each in known]
+        known = [self.qvalues[name] for name in node.inputs if name in self.qvalues]
+        names, all_qparams = [name for name, _ in known], [each for _, each in known]
         if node.op == "clamp":
             low, high = (
-                default if limit is None else grid.level(limit)
+                default if limit is None else qparams.qvalue(limit)
                 for limit, default in zip((node.attrs["min"], node.attrs["max"]), FULL, strict=True)
             )
             low, high = (min(max(each, bounds[0]), bounds[1]) for each in (min(low, high), high))
-            return self.on_grid(node.inputs[0], grid, (low, high), node, depth + 1)
+            return self.quantised_as(node.inputs[0], qparams, (low, high), node, depth + 1)
         if only_moves(node):
-            if node.op == "pad" and not bounds[0] <= grid.zero <= bounds[1]:
+            if node.op == "pad" and not bounds[0] <= qparams.zero <= bounds[1]:
                 return None
-            inputs = [self.on_grid(name, grid, bounds, node, depth + 1) for name in node.inputs]
-            attrs = node.attrs | ({"value": float(grid.zero)} if node.op == "pad" else {})
-            return self.add(replace(node, attrs=attrs), inputs, grid) if all(inputs) else None
+            inputs = [self.quantised_as(name, qparams, bounds, node, depth + 1) for name in node.inputs]
+            attrs = node.attrs | ({"value": float(qparams.zero)} if node.op == "pad" else {})
+            return self.add(replace(node, attrs=attrs), inputs, qparams) if all(inputs) else None
         if self.is_integer(node):
-            if not _gives_levels(self.graph, node, grids[0], grid):
+            if not _gives_int8(self.graph, node, all_qparams[0], qparams):
                 return None
-            return self.add(node, names, grid, _integer_layer(self.graph, node, grids[0], grid, bounds, None))
-        if found := self.as_depthwise(node, grid, bounds):
+            return self.add(
+                node, names, qparams, _integer_layer(self.graph, node, all_qparams[0], qparams, bounds, None)
+            )
+        if found := self.as_depthwise(node, qparams, bounds):
             return found
         integer: Callable[..., Tensor] | None = None
         if known and node.op == "resize":
             places = partial(_places, node.attrs, self.graph.shapes[node.output][2:])
-            integer = Bilinear.of(places, grids[0], grid, bounds)
+            integer = Bilinear.of(places, all_qparams[0], qparams, bounds)
         elif len(known) == len(node.inputs) == 1:
-            integer = mean_of(self.graph, node, grids[0], grid, bounds)
+            integer = mean_of(self.graph, node, all_qparams[0], qparams, bounds)
         elif len(known) == 2 and (order := pairing(self.graph, node)):
-            names, (first, second) = names[::order], grids[::order]
+            names, (first, second) = names[::order], all_qparams[::order]
             if node.op == "mul":
-                integer = Product.of(first, second, grid, bounds)
+                integer = Product.of(first, second, qparams, bounds)
             else:
-                integer = Sum.of(first, second, 1 if node.op == "add" else -1, grid, bounds)
+                integer = Sum.of(first, second, 1 if node.op == "add" else -1, qparams, bounds)
         elif len(known) == 1 and node.op == "add":
-            return self.with_residual(node, grid, bounds)
-        return self.add(node, names, grid, integer) if integer else None
+            return self.with_residual(node, qparams, bounds)
+        return self.add(node, names, qparams, integer) if integer else None
 
-    def as_depthwise(self, last: Node, grid: Grid, bounds: Bounds) -> str | None:
+    def as_depthwise(self, last: Node, qparams: QuantParams, bounds: Bounds) -> str | None:
         """If the node, and any before it, scale and shift the channels of levels."""
         node: Node | None = last
         scale, shift = np.ones(1), np.zeros(1)
         while node and (found := scaled_image(self.graph, node)):
             name, (own_scale, own_shift) = found
             scale, shift = scale * own_scale, scale * own_shift + shift
-            if name in self.levels:
-                (levels, source), key = self.levels[name], f"{last.output}\0signs"
+            if name in self.qvalues:
+                (qvalues, source), key = self.qvalues[name], f"{last.output}\0signs"
                 weight = (np.sign(scale) * HIGH).astype(np.int8).reshape(-1, 1, 1, 1)
-                if not can_requantise(source.scale * np.abs(scale) / HIGH, reach_of(weight), grid):
+                if not can_requantise(source.scale * np.abs(scale) / HIGH, reach_of(weight), qparams):
                     return None
-                conv = IntegerConv.of(weight, np.abs(scale) / HIGH, shift, source, grid, bounds)
+                conv = IntegerConv.of(weight, np.abs(scale) / HIGH, shift, source, qparams, bounds)
                 attrs = {"stride": [1, 1], "padding": [0] * 4, "groups": len(weight)}
                 self.result.tensors[key] = torch.from_numpy(weight)
                 layer = replace(last, op="conv2d", attrs=attrs | {"macs": 0}, tensors={"weight": key})
-                return self.add(layer, [levels], grid, IntegerLayer((replace(conv, groups=len(weight)),)))
+                return self.add(layer, [qvalues], qparams, IntegerLayer((replace(conv, groups=len(weight)),)))
             node = self.graph.producers.get(name)
         return None
 
-    def with_residual(self, add: Node, grid: Grid, bounds: Bounds) -> str | None:
-        branch, shortcut = sorted(add.inputs, key=self.levels.__contains__)
-        node, (levels, own) = self.graph.producers.get(branch), self.levels[shortcut]
+    def with_residual(self, add: Node, qparams: QuantParams, bounds: Bounds) -> str | None:
+        branch, shortcut = sorted(add.inputs, key=self.qvalues.__contains__)
+        node, (qvalues, own) = self.graph.producers.get(branch), self.qvalues[shortcut]
         shape = self.graph.shapes[branch]
-        if not (node and self.is_integer(node) and self.graph.sole_consumer(branch) and can_add(own, grid)):
+        if not (
+            node and self.is_integer(node) and self.graph.sole_consumer(branch) and can_add(own, qparams)
+        ):
             return None
         if shape != self.graph.shapes[shortcut] or not (
             form_of(self.graph, node).on_images or len(shape) == 2
         ):
             return None
-        source, source_grid = self.levels[node.inputs[0]]
-        if not _gives_levels(self.graph, node, source_grid, grid):
+        source, source_qparams = self.qvalues[node.inputs[0]]
+        if not _gives_int8(self.graph, node, source_qparams, qparams):
             return None
-        layer = _integer_layer(self.graph, node, source_grid, grid, bounds, own)
-        return self.add(node, [source, levels], grid, layer)
+        layer = _integer_layer(self.graph, node, source_qparams, qparams, bounds, own)
+        return self.add(node, [source, qvalues], qparams, layer)
 
-    def table(self, name: str, grid: Grid, bounds: Bounds, reader: Node) -> str | None:
+    def table(self, name: str, qparams: QuantParams, bounds: Bounds, reader: Node) -> str | None:
         """If the value is a function of one value's levels, element by element."""
         graph, values, sources = self.graph, dict[str, Tensor](), list[str]()
         visits = iter(range(_MAX_NODES))
@@ -347,9 +364,9 @@ class _Converter:
             node = graph.producers.get(name)
             if name in values:
                 return True
-            if name in self.levels:
+            if name in self.qvalues:
                 sources.append(name)
-                own = self.levels[name][1]
+                own = self.qvalues[name][1]
                 values[name] = (torch.arange(LOW, HIGH + 1).double() - own.zero) * own.scale
             elif (constant := scalar(graph, name)) is not None:
                 values[name] = constant.double().reshape(1)
@@ -361,15 +378,15 @@ class _Converter:
 
         if not visit(name) or len(sources) != 1 or graph.shapes[sources[0]] != graph.shapes[name]:
             return None
-        entries = ((values[name] / grid.scale).nan_to_num(0).round() + grid.zero).clamp(*bounds)
-        layer = (reader if name in self.levels else graph.producers[name]).layer
+        entries = ((values[name] / qparams.scale).nan_to_num(0).round() + qparams.zero).clamp(*bounds)
+        layer = (reader if name in self.qvalues else graph.producers[name]).layer
         table = Table(entries.to(torch.int8).numpy())
-        return self.add(Node("table", layer, (), name), [self.levels[sources[0]][0]], grid, table)
+        return self.add(Node("table", layer, (), name), [self.qvalues[sources[0]][0]], qparams, table)
 
 
 def integer_form(graph: Graph) -> Graph:
     """The graph itself if it has no `quantise` node, as one in this form has none without a grid."""
-    if not any(node.op == "quantise" and not node.grid for node in graph.nodes):
+    if not any(node.op == "quantise" and not node.qparams for node in graph.nodes):
         return graph
     return _Converter(_without_repeats(graph)).convert()
 
@@ -377,7 +394,7 @@ def integer_form(graph: Graph) -> Graph:
 def precision(graph: Graph, node: Node) -> str:
     """What a node of the integer form multiplies in: the name of a `DType`."""
     kind = kind_of(node.op, node.attrs)
-    return (INT8 if node.grid or node.integer else kind.dtype if kind else FLOAT32).name
+    return (INT8 if node.qparams or node.integer else kind.dtype if kind else FLOAT32).name
 
 
 def layer_precisions(graph: Graph) -> dict[str, str]:

@@ -16,7 +16,7 @@ from edgepack.graph.names import Names
 from edgepack.graph.ops import run_graph, run_node
 from edgepack.graph.stored import Stored
 from edgepack.graph.subpixel import without_transposed
-from edgepack.nn.integer import Grid
+from edgepack.nn.integer import QuantParams
 from edgepack.util.dtype import FLOAT32
 
 
@@ -28,7 +28,7 @@ class Weights:
     """By role. One that is missing stays as it is."""
     bias: Tensor | None = None
     """In float32, if it changes."""
-    middle: Grid | None = None
+    middle: QuantParams | None = None
     """Of the map between two factors, without which the layer computes in float32."""
 
 
@@ -61,7 +61,7 @@ class _Sites:
         if (
             only_moves(node)
             or (node.op == "add" and pairing(self.graph, node))
-            or mean_of(self.graph, node, Grid(1.0), Grid(1.0))
+            or mean_of(self.graph, node, QuantParams(1.0), QuantParams(1.0))
         ):
             return self.integer.issuperset(variables) or any(map(self.is_layers_input, variables))
         if len(set(variables)) == 1:
@@ -124,7 +124,9 @@ class _Sites:
         return readers
 
 
-def grid_sites(graph: Graph, layers: Collection[str], floats: Collection[str] = ()) -> dict[str, set[str]]:
+def quantisation_sites(
+    graph: Graph, layers: Collection[str], floats: Collection[str] = ()
+) -> dict[str, set[str]]:
     """The values that need a grid for these layers, and all between them that can, to compute in integers.
 
     With each value come the readers of its levels; any other reads float32. Nodes go by their outputs' names.
@@ -135,7 +137,7 @@ def grid_sites(graph: Graph, layers: Collection[str], floats: Collection[str] = 
 
 def quantised(
     graph: Graph,
-    grids: Mapping[str, Grid],
+    all_qparams: Mapping[str, QuantParams],
     weights: Mapping[str, Weights],
     readers: Mapping[str, Collection[str]] | None = None,
 ) -> Graph:
@@ -146,14 +148,14 @@ def quantised(
     """
     result, nodes = graph.copy(), list[Node]()
     values, keys, known = Names(set(graph.shapes)), Names(set(graph.tensors)), dict[int, str]()
-    levels: dict[str, str] = {}
+    qvalues: dict[str, str] = {}
 
     def quantise(name: str, layer: str) -> None:
-        if name in grids:
-            levels[name] = values.new(f"{name}q")
-            result.shapes[levels[name]] = graph.shapes[name]
-            attrs = {"scale": float(grids[name].scale), "zero": int(grids[name].zero)}
-            nodes.append(Node("quantise", layer, (name,), levels[name], attrs))
+        if name in all_qparams:
+            qvalues[name] = values.new(f"{name}q")
+            result.shapes[qvalues[name]] = graph.shapes[name]
+            attrs = {"scale": float(all_qparams[name].scale), "zero": int(all_qparams[name].zero)}
+            nodes.append(Node("quantise", layer, (name,), qvalues[name], attrs))
 
     def with_weights(node: Node, new: Weights) -> Node:
         tensors = {} if new.bias is None else {"bias": new.bias}
@@ -175,7 +177,7 @@ def quantised(
         quantise(name, "input")
     for node in graph.nodes:
         inputs = (
-            levels[name] if name in levels and (readers is None or node.output in readers[name]) else name
+            qvalues[name] if name in qvalues and (readers is None or node.output in readers[name]) else name
             for name in node.inputs
         )
         node = replace(node, inputs=tuple(inputs))
@@ -198,21 +200,21 @@ def by_extremes(graph: Graph, inputs: Sequence[Tensor], keep_float: Collection[s
     """
     graph = fold_into_layers(without_transposed(graph, keep_float))
     layers = {node.output for node in graph.nodes if can_quantise(node) and node.layer not in keep_float}
-    readers, grids, weights, stored = grid_sites(graph, layers), {}, {}, dict[str, Stored]()
+    readers, all_qparams, weights, stored = quantisation_sites(graph, layers), {}, {}, dict[str, Stored]()
 
-    def grid(x: Tensor) -> Grid:
-        return Grid.covering(float(x.min()), float(x.max()))
+    def qparams(x: Tensor) -> QuantParams:
+        return QuantParams.covering(float(x.min()), float(x.max()))
 
     def compute(graph: Graph, node: Node, *operands: Tensor) -> Tensor:
         if node.output in layers:
             keys = {role: node.tensors[role] for role in form_of(graph, node).roles}
             stored.update({key: Stored.nearest(graph.tensors[key]) for key in keys.values() - stored.keys()})
-            middle = grid(middle_map(graph, node, *operands)) if len(keys) > 1 else None
+            middle = qparams(middle_map(graph, node, *operands)) if len(keys) > 1 else None
             weights[node.output] = Weights({role: stored[key] for role, key in keys.items()}, None, middle)
         result = run_node(graph, node, *operands)
-        grids[node.output] = grid(result)
+        all_qparams[node.output] = qparams(result)
         return result
 
     run_graph(graph, *inputs, compute=compute)
-    grids |= dict(zip(graph.inputs, map(grid, inputs), strict=True))
-    return quantised(graph, {name: grids[name] for name in readers}, weights, readers)
+    all_qparams |= dict(zip(graph.inputs, map(qparams, inputs), strict=True))
+    return quantised(graph, {name: all_qparams[name] for name in readers}, weights, readers)

@@ -133,7 +133,7 @@ class IntegerMath:
 
         return self._by_register(one, x)
 
-    def term(self, levels: Expr, multiplier: Expr) -> Expr:
+    def term(self, qvalues: Expr, multiplier: Expr) -> Expr:
         """SHLL by 8, and SQRDMULH."""
-        wide = widened(levels)
+        wide = widened(qvalues)
         return self.high_half(wide << like(wide, 8), multiplier)

@@ -26,19 +26,19 @@ def _in_registers(b: Builder, table: Ptr) -> Callable[[Expr], Expr] | None:
     size = b.core.vector_bytes
     parts = [b.load(table + at) for at in range(0, 256, size)]
 
-    def by_quarters(levels: Expr) -> Expr:
+    def by_quarters(qvalues: Expr) -> Expr:
         def place(quarter: int) -> Expr:
-            return levels ^ like(levels, 64 * quarter - 128)
+            return qvalues ^ like(qvalues, 64 * quarter - 128)
 
-        found = intrinsic(levels.ty, "aarch64.neon.tbl4", *parts[:4], place(0))
+        found = intrinsic(qvalues.ty, "aarch64.neon.tbl4", *parts[:4], place(0))
         for i in (1, 2, 3):
-            found = intrinsic(levels.ty, "aarch64.neon.tbx4", found, *parts[4 * i : 4 * i + 4], place(i))
+            found = intrinsic(qvalues.ty, "aarch64.neon.tbx4", found, *parts[4 * i : 4 * i + 4], place(i))
         return found
 
-    def by_halves(levels: Expr) -> Expr:
+    def by_halves(qvalues: Expr) -> Expr:
         name = "x86.avx512.vpermi2var.qi.512"
-        below, above = (intrinsic(levels.ty, name, parts[i], levels, parts[i + 1]) for i in (0, 2))
-        return tirx.Select(levels < like(levels, 0), below, above)
+        below, above = (intrinsic(qvalues.ty, name, parts[i], qvalues, parts[i + 1]) for i in (0, 2))
+        return tirx.Select(qvalues < like(qvalues, 0), below, above)
 
     return by_quarters if b.core.isa == "aarch64" else by_halves
 
@@ -49,12 +49,12 @@ def look_up(b: Builder, table: Ptr, source: Ptr, target: Ptr, count: int) -> Non
     if find is None:
         middle = b.at(b.opaque(b.word(table + 128)), table.dtype)
         for start, length in b.tiles(count, 8):
-            levels = [b.load(source + start + i, 1) for i in range(length)]
-            entries = [b.load(middle + level.astype("int32"), 1) for level in levels]
+            qvalues = [b.load(source + start + i, 1) for i in range(length)]
+            entries = [b.load(middle + qvalue.astype("int32"), 1) for qvalue in qvalues]
             for i, entry in enumerate(entries):
                 b.store(target + start + i, entry)
         return
     for start, length in b.tiles(count, 2 * size):
         loaded = [(at, b.load(source + start + at)) for at in range(0, length, size)]
-        for at, entries in [(at, b.let(find(levels))) for at, levels in loaded]:
+        for at, entries in [(at, b.let(find(qvalues))) for at, qvalues in loaded]:
             b.store_first(target + start + at, entries, min(size, length - at))

@@ -8,7 +8,7 @@ An integer layer's constants are one operand, so that layers of one shape share 
     then            for each vector of sums: a vector of int32 biases, and one of int32 or float32 multipliers
 
 `Strip.constants` points to the start and `Strip.bias` to the channels, in words of 8 bytes, so that adding a
-channel to it works as it does for floats. The biases are for sums of `weight * level`, zero point and all.
+channel to it works as it does for floats. The biases are for sums of `weight * qvalue`, zero point and all.
 """
 
 from collections.abc import Sequence
@@ -105,8 +105,8 @@ class Requantiser:
         if not b.core.is_arm and residual is None and not rounding.shift:
             # What would saturate in 16 bits does in 8 too.
             words = [math.rounded_high_half(b.let(total), scale, rounding.fraction) for total, scale in pairs]
-            levels = math.clamp(b.let(joined(words)), rounding.low, rounding.high)
-            return levels.astype(f"int8x{lanes_of(levels)}")
+            qvalues = math.clamp(b.let(joined(words)), rounding.low, rounding.high)
+            return qvalues.astype(f"int8x{lanes_of(qvalues)}")
         if rounding.shift:
             pairs = [(math.shift_left(b.let(total), rounding.shift), scale) for total, scale in pairs]
         scaled = b.let(
@@ -116,8 +116,8 @@ class Requantiser:
             scaled = b.let(math.add(scaled, math.term(residual, splat(self._residual, lanes_of(scaled)))))
         if rounding.shift:
             scaled = b.let(math.add(scaled, splat(self._offset, lanes_of(scaled))))
-        return to_levels(math, scaled, rounding)
+        return to_int8(math, scaled, rounding)
 
 
-def to_levels(math: IntegerMath, scaled: Expr, rounding: Rounding) -> Expr:
+def to_int8(math: IntegerMath, scaled: Expr, rounding: Rounding) -> Expr:
     return math.clamp(math.round_to_bytes(scaled, rounding.fraction), rounding.low, rounding.high)

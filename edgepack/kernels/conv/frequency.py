@@ -36,7 +36,7 @@ _MAX_DENSITY = 0.5
 
 def _spectra(packed: Packed) -> tuple[np.ndarray, np.ndarray]:
     """`[out, in, taps + centres]`: what multiplies each response; and the centres that add anything."""
-    own = packed.levels.flatten(2).numpy() * np.float32(packed.step)
+    own = packed.qvalues.flatten(2).numpy() * np.float32(packed.step)
     if not packed.centres:
         return own, np.zeros((0, own.shape[2]))
     table, indices = (
@@ -49,7 +49,7 @@ def _spectra(packed: Packed) -> tuple[np.ndarray, np.ndarray]:
 
 def with_sparsity(conv: Conv, packed: Packed) -> Conv:
     """With what this kernel needs to know of its packed filters, if it might gain from their zeros."""
-    if not 1 < max(conv.window.kernel) <= SPARSE_SIDE or packed.levels.bool().float().mean() > _MAX_DENSITY:
+    if not 1 < max(conv.window.kernel) <= SPARSE_SIDE or packed.qvalues.bool().float().mean() > _MAX_DENSITY:
         return conv
     if packed.centres and len(packed.centres.table) > _MAX_CENTRES:
         return conv

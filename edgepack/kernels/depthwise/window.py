@@ -193,7 +193,7 @@ class _Pool(Sliding):
         for start, step in streams if self.core.is_arm and len(rows) * across <= _FETCHED_TAPS else ():
             ahead = start + (self.in_pitch + site.channel) * (self.tile * step)
             for at in range(0, self.lanes * self.tile * step, line):
-                b.prefetch(ahead + at, level=1)
+                b.prefetch(ahead + at, qvalue=1)
         super().emit_tile(b, strip, site, columns)
 
 

@@ -168,7 +168,7 @@ class _Writer:
                 for half, (total, value) in enumerate(zip((low, high), values, strict=True)):
                     yield self.step("dot", total, value, Place(self.weights, at + 16 * half))
 
-    def levels(self, rounding: Rounding, low: Variable, high: Variable, at: int) -> Iterator[Step]:
+    def qvalues(self, rounding: Rounding, low: Variable, high: Variable, at: int) -> Iterator[Step]:
         for each in (low, high) if rounding.shift else ():
             yield self.step("shift", each, suffix=rounding.shift)
         yield self.step("scale", low, Place(self.bias, 16))
@@ -191,7 +191,7 @@ class _Writer:
             return
         yield from (self.dots if tile.dots else self.runs)(columns, low, high)
         if tile.rounding:
-            yield from self.levels(tile.rounding, low, high, at)
+            yield from self.qvalues(tile.rounding, low, high, at)
             return
         for half, total in enumerate((low, high)):
             yield self.step("convert", total)

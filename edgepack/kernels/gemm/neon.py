@@ -91,10 +91,10 @@ class _AArch64(TileWriter):
     def element(self, register: int, lane: int, size: int) -> str:
         return f"v{register}.{'s' if size == 4 else 'h'}[{lane}]"
 
-    def prefetch(self, pointer: str, offset: int, level: int = 1) -> None:
+    def prefetch(self, pointer: str, offset: int, qvalue: int = 1) -> None:
         if 0 <= offset < 1 << 15:
             kind = "st" if pointer == self.c else "ld"
-            self.code.append(f"prfm p{kind}l{level}keep, [{pointer}, #{offset & -8}]")
+            self.code.append(f"prfm p{kind}l{qvalue}keep, [{pointer}, #{offset & -8}]")
 
     def load_many(self, targets: range, pointer: str, advance: bool) -> None:
         self.code.append(f"ld1 {_vectors(targets)}, [{pointer}]" + f", #{16 * len(targets)}" * advance)
@@ -193,7 +193,7 @@ class _ARMv7(TileWriter):
     def element(self, register: int, lane: int, size: int) -> str:
         return f"d{2 * register + lane * size // 8}[{lane % (8 // size)}]"
 
-    def prefetch(self, pointer: str, offset: int, level: int = 1) -> None:
+    def prefetch(self, pointer: str, offset: int, qvalue: int = 1) -> None:
         if 0 <= offset < 1 << 12:
             self.code.append(f"pld [{pointer}, #{offset}]")
 

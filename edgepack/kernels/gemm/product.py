@@ -220,7 +220,7 @@ def _widened(b: Builder, block: Tile, halves: Ptr, width: int) -> Ptr:
     with b.loop(block.runs) as run:
         for start, size in b.tiles(count, max(2 * lanes, LINE_BYTES // halves.itemsize)):
             source = halves + (run * (count + block.skip * width) + start)
-            b.prefetch(source + _WIDENED_AHEAD, level=1)
+            b.prefetch(source + _WIDENED_AHEAD, qvalue=1)
             for at in range(0, size, lanes):
                 b.store(
                     floats + (run * count + start + at), b.load(source + at, lanes).astype(f"float32x{lanes}")

@@ -80,12 +80,12 @@ def _requantise(w: TileWriter, rounding: Rounding) -> None:
     if w.tile.reads_constants:
         w.move_bytes("ld", 0, 0, 8, w.constants, None)
     if w.tile.residual:
-        _add_levels(w)
+        _add_qvalues(w)
     if rounding.shift:
         w.vector("spread", 0, element=w.element(0, OFFSET_AT // 2, 2))
         halves = [each for row in w.sums for each in row[::2]]
         w.each("add_saturating", halves, halves, [0] * len(halves))
-    _store_levels(w, rounding)
+    _store_qvalues(w, rounding)
 
 
 def _step(w: TileWriter, register: str, moved: int, last: int) -> str | None:
@@ -96,7 +96,7 @@ def _step(w: TileWriter, register: str, moved: int, last: int) -> str | None:
     return register
 
 
-def _add_levels(w: TileWriter) -> None:
+def _add_qvalues(w: TileWriter) -> None:
     """Register 0 holds the residual's multiplier."""
     spares, step = cycle(range(1, w.sums[0][0])), _step(w, w.back, (w.tile.vectors - 1) // 2 * 8, 8)
     for row in w.sums:
@@ -107,14 +107,14 @@ def _add_levels(w: TileWriter) -> None:
             w.vector("add_saturating", target, target, spare)
 
 
-def _store_levels(w: TileWriter, rounding: Rounding) -> None:
+def _store_qvalues(w: TileWriter, rounding: Rounding) -> None:
     width = 4 * w.tile.vectors
     pieces = [(start, 16) for start in range(0, width - 15, 16)]
     pieces += [(width - width % (2 * size), size) for size in (8, 4) if width & size]
     limits = [(0, "at_least", rounding.low), (1, "at_most", rounding.high)]
     limits = [limit for limit, widest in zip(limits, (LOW, HIGH), strict=True) if limit[2] != widest]
-    for register, _, level in limits:
-        w.vector("bytes_of", register, value=level & 0xFF)
+    for register, _, qvalue in limits:
+        w.vector("bytes_of", register, value=qvalue & 0xFF)
     step = _step(w, w.stride, *pieces[-1])
     for row in w.sums:
         for j in range(0, len(row), 2):

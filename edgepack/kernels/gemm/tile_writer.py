@@ -301,7 +301,7 @@ class TileWriter(ABC):
     def end_step(self, k: int, length: int) -> None:
         lines = ceil_div(self.tile.fetch, LINE_BYTES)
         for _ in range(ceil_div((k + 1) * lines, UNROLL) - ceil_div(k * lines, UNROLL)):
-            self.prefetch(self.fetched, 0, level=2)
+            self.prefetch(self.fetched, 0, qvalue=2)
             self.add(self.fetched, ceil_div(self.tile.fetch, lines))
         if self.splits and k % 4 == HEAD - 1 and k + 1 < length:
             # Split loads reach their weights by offsets, which must stay small.
@@ -381,7 +381,7 @@ class TileWriter(ABC):
         """A lane of `size` bytes."""
 
     @abstractmethod
-    def prefetch(self, pointer: str, offset: int, level: int = 1) -> None:
+    def prefetch(self, pointer: str, offset: int, qvalue: int = 1) -> None:
         """Or do nothing, if the offset is too large for the instruction."""
 
     @abstractmethod

@@ -9,7 +9,7 @@ from edgepack.hardware.cost import Work
 from edgepack.kernels.codegen.builder import Builder, Expr, Ptr, splat
 from edgepack.kernels.codegen.kernel import Kernel, Launch
 from edgepack.kernels.ops.quantised import conversion_instructions, dequantise, quantise
-from edgepack.nn.integer import Grid
+from edgepack.nn.integer import QuantParams
 from edgepack.util.dtype import FLOAT32, INT8, DType
 
 Origin = tuple[int, int] | None
@@ -43,12 +43,12 @@ class Transpose(Kernel):
     to_image: bool
     dtype: DType = FLOAT32
     """Of the image."""
-    grid: Grid | None = None
+    qparams: QuantParams | None = None
     """If the image is levels on this, and the planes are float32."""
 
     @property
     def name(self) -> str:
-        conversion = ("_dequantise", "_quantise")[self.to_image] if self.grid else ""
+        conversion = ("_dequantise", "_quantise")[self.to_image] if self.qparams else ""
         return ("nchw_to_nhwc" if self.to_image else "nhwc_to_nchw") + conversion
 
     @property
@@ -72,15 +72,15 @@ class Transpose(Kernel):
     def work(self) -> Work:
         count = self.batch * self.pixels * self.pitch
         instructions = (1 + self._lanes.bit_length()) * count / self._lanes
-        if self.grid:
+        if self.qparams:
             instructions += conversion_instructions(self.core) * count / self.core.channel_block
-        sizes = (FLOAT32 if self.grid else self.dtype).nbytes(count), self.dtype.nbytes(count)
+        sizes = (FLOAT32 if self.qparams else self.dtype).nbytes(count), self.dtype.nbytes(count)
         return Work.streaming(
             "copy", instructions, self.launch.tasks[0], *sizes[:: 1 if self.to_image else -1]
         )
 
     def emit(self, b: Builder) -> None:
-        planes = b.argument(int(not self.to_image), (FLOAT32 if self.grid else self.dtype).word)
+        planes = b.argument(int(not self.to_image), (FLOAT32 if self.qparams else self.dtype).word)
         image = b.argument(int(self.to_image), self.dtype.word)
         lanes, blocks = self._lanes, ceil_div(self.pixels, self._block)
         with b.loop(b.end, b.begin) as task:
@@ -93,17 +93,17 @@ class Transpose(Kernel):
                         self._square(b, plane, pixel, channels, pixels)
 
     def _square(self, b: Builder, plane: Ptr, pixel: Ptr, channels: int, pixels: int) -> None:
-        lanes, grid = self._lanes, self.grid
+        lanes, qparams = self._lanes, self.qparams
         zero = splat(0, lanes, self.dtype.word)
         if not self.to_image:
             rows = [b.load(pixel + i * self.pitch, lanes) if i < pixels else zero for i in range(lanes)]
             for i, row in enumerate(transposed(b, rows)[:channels]):
-                b.store_first(plane + i * self.pixels, dequantise(row, grid) if grid else row, pixels)
+                b.store_first(plane + i * self.pixels, dequantise(row, qparams) if qparams else row, pixels)
             return
-        for i in range(channels) if grid and self._interleaves and self.core.is_arm else ():
+        for i in range(channels) if qparams and self._interleaves and self.core.is_arm else ():
             b.prefetch(plane + (i * self.pixels + _AHEAD), 1)
         rows = [b.load(plane + i * self.pixels, lanes) for i in range(channels)]
-        rows = [b.let(quantise(b, row, grid)) for row in rows] if grid else rows
+        rows = [b.let(quantise(b, row, qparams)) for row in rows] if qparams else rows
         if self._interleaves:
             order = [channel * lanes + i for i in range(pixels) for channel in range(channels)]
             b.store(pixel, tirx.Shuffle(rows, order))

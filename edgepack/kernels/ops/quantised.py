@@ -14,7 +14,7 @@ from edgepack.kernels.codegen.builder import Builder, Expr, lanes_of, splat, typ
 from edgepack.kernels.codegen.integer_math import IntegerMath, intrinsic, joined, like, pieces, widened
 from edgepack.kernels.codegen.kernel import Kernel, Launch
 from edgepack.kernels.codegen.lookup import look_up, lookup_instructions
-from edgepack.nn.integer import HIGH, LOW, Bilinear, Grid, Product, Rounding, Sum
+from edgepack.nn.integer import HIGH, LOW, Bilinear, Product, QuantParams, Rounding, Sum
 from edgepack.util.dtype import FLOAT16, FLOAT32, INT8, INT16, INT32, DType
 
 _TASK = 4096
@@ -25,22 +25,24 @@ _INT16_PIXELS = 256
 """So many levels sum to an int16."""
 
 
-def quantise(b: Builder, x: Expr, grid: Grid) -> Expr:
-    """`Grid.quantise`, of whole vectors in pairs."""
-    scaled, math = b.let(x * grid.inverse), IntegerMath(b.core)
+def quantise(b: Builder, x: Expr, qparams: QuantParams) -> Expr:
+    """`QuantParams.quantise`, of whole vectors in pairs."""
+    scaled, math = b.let(x * qparams.inverse), IntegerMath(b.core)
     if b.core.isa == "aarch64":
         nearest = joined([intrinsic("int32x4", "aarch64.neon.fcvtns", each) for each in pieces(scaled, 4)])
         halves = b.let(math.narrow(b.let(nearest)))
-        return math.narrow(b.let(math.add(halves, like(halves, grid.zero))))
+        return math.narrow(b.let(math.add(halves, like(halves, qparams.zero))))
     # The clamp also keeps the product from being fused with the sum, which would round once for both.
-    rounded = VectorMath(b.core).clamp(scaled, LOW - grid.zero, HIGH - grid.zero) + _TO_INTEGER
+    rounded = VectorMath(b.core).clamp(scaled, LOW - qparams.zero, HIGH - qparams.zero) + _TO_INTEGER
     low_bytes = tirx.reinterpret(typed_like(x, "uint32"), rounded).astype(typed_like(x, "uint8"))
-    return tirx.reinterpret(typed_like(x, "int8"), low_bytes + splat(grid.zero % 256, lanes_of(x), "uint8"))
+    return tirx.reinterpret(
+        typed_like(x, "int8"), low_bytes + splat(qparams.zero % 256, lanes_of(x), "uint8")
+    )
 
 
-def dequantise(levels: Expr, grid: Grid) -> Expr:
-    wide = widened(levels)
-    return widened(wide - like(wide, grid.zero)).astype(typed_like(levels, "float32")) * grid.scale
+def dequantise(qvalues: Expr, qparams: QuantParams) -> Expr:
+    wide = widened(qvalues)
+    return widened(wide - like(wide, qparams.zero)).astype(typed_like(qvalues, "float32")) * qparams.scale
 
 
 def conversion_instructions(core: Core) -> float:
@@ -90,32 +92,32 @@ class _ByPixels(Kernel):
 class Convert(_ByPixels):
     """From float32 to levels on a grid, or without one to halves; or back."""
 
-    grid: Grid | None
+    qparams: QuantParams | None
     narrows: bool
     in_pitch: int = 1
     """`channels` is the output's."""
 
     @property
     def name(self) -> str:
-        return (("dequantise", "quantise") if self.grid else ("widen_halves", "round_to_halves"))[
+        return (("dequantise", "quantise") if self.qparams else ("widen_halves", "round_to_halves"))[
             self.narrows
         ]
 
     @property
     def _types(self) -> list[DType]:
-        return [FLOAT32, INT8 if self.grid else FLOAT16][:: 1 if self.narrows else -1]
+        return [FLOAT32, INT8 if self.qparams else FLOAT16][:: 1 if self.narrows else -1]
 
     @property
     def work(self) -> Work:
-        instructions = (conversion_instructions(self.core) if self.grid else 1) + 2
+        instructions = (conversion_instructions(self.core) if self.qparams else 1) + 2
         return self._work(instructions / self.core.channel_block, *(each.word_bytes for each in self._types))
 
     def emit(self, b: Builder) -> None:
         source, target = (b.argument(i, each.word) for i, each in enumerate(self._types))
         for pixel, channel, length in self._vectors(b, 16, self.channels == self.in_pitch == 1):
             x = b.load(source + (pixel * self.in_pitch + channel), round_up(length, self.core.block(INT8)))
-            if self.grid:
-                value = quantise(b, x, self.grid) if self.narrows else dequantise(x, self.grid)
+            if self.qparams:
+                value = quantise(b, x, self.qparams) if self.narrows else dequantise(x, self.qparams)
             else:
                 value = b.let(x.astype(typed_like(x, target.dtype)))
             b.store_first(target + (pixel * self.channels + channel), value, length)
@@ -180,13 +182,13 @@ class Pairwise(_ByPixels):
         constants = [b.load(b.argument(2, "int16") + i, 1) for i in range(4)]
 
         def prepared(which: int, at: Expr, length: int) -> Expr:
-            levels = b.load(
+            qvalues = b.load(
                 (first, second)[which] + at, round_up(length, block if length <= 16 else self._lanes)
             )
-            own, multiplier = (splat(constants[i], lanes_of(levels)) for i in (which, 3))
+            own, multiplier = (splat(constants[i], lanes_of(qvalues)) for i in (which, 3))
             if not self.multiplies:
-                return b.let(math.term(levels, own))
-            wide = widened(levels)
+                return b.let(math.term(qvalues, own))
+            wide = widened(qvalues)
             centred = b.let((wide << like(wide, 7)) - own)
             return b.let(math.high_half(centred, multiplier)) if which else centred
 
@@ -194,7 +196,7 @@ class Pairwise(_ByPixels):
             own = prepared(0, at, length)
             scaled = b.let(math.high_half(own, other) if self.multiplies else own + other)
             scaled = b.let(math.add(scaled, splat(constants[2], lanes_of(scaled))))
-            b.store_first(target + at, requantise.to_levels(math, scaled, self.rounding), length)
+            b.store_first(target + at, requantise.to_int8(math, scaled, self.rounding), length)
 
         if not self.images:
             for at, _, length in self._vectors(b, self._lanes, True):
@@ -324,5 +326,5 @@ class Resize(Kernel):
                     scaled = b.let(math.add(math.high_half(blend(near, far, weight), multiplier), offset))
                     b.store(
                         target + ((task * columns + x) * self.pitch + at),
-                        requantise.to_levels(math, scaled, self.rounding),
+                        requantise.to_int8(math, scaled, self.rounding),
                     )

@@ -11,7 +11,7 @@ from edgepack.kernels.codegen.activations import Activation
 from edgepack.kernels.codegen.builder import Builder, Expr
 from edgepack.kernels.ops.quantised import conversion_instructions, quantise
 from edgepack.kernels.strips import Pass, Stage, Strip
-from edgepack.nn.integer import Grid
+from edgepack.nn.integer import QuantParams
 from edgepack.util.dtype import FLOAT32, INT8
 
 _UNIT = 2048
@@ -30,16 +30,16 @@ class Scaling(Stage):
     activation: Activation | None
     has_gains: bool
     has_gate: bool
-    grid: Grid | None
+    qparams: QuantParams | None
     """None if it gives float32."""
 
     def __post_init__(self) -> None:
-        self.out_dtype = INT8 if self.grid else FLOAT32
+        self.out_dtype = INT8 if self.qparams else FLOAT32
 
     @property
     def name(self) -> str:
         parts = self.activation and self.activation.op, (self.has_gains or self.has_gate) and "mul"
-        return "_".join(each for each in (*parts, self.grid and "quantise") if isinstance(each, str))
+        return "_".join(each for each in (*parts, self.qparams and "quantise") if isinstance(each, str))
 
     def passes(self, rows: int, together: bool) -> list[Pass]:
         pixels, size = rows * self.window.size[1], ceil_div(_UNIT, self.out_pitch)
@@ -58,14 +58,14 @@ class Scaling(Stage):
                         x = self.activation(b, x) if self.activation else x
                         for each in factors:
                             x = x * b.load(each + channel, round_up(length, block))
-                        x = quantise(b, x, self.grid) if self.grid else x
+                        x = quantise(b, x, self.qparams) if self.qparams else x
                         b.store_first(strip.target + ((first + pixel) * self.out_pitch + channel), x, length)
 
         each = (
             2
             + cost
             + 2 * (self.has_gains + self.has_gate)
-            + conversion_instructions(self.core) * bool(self.grid)
+            + conversion_instructions(self.core) * bool(self.qparams)
         )
         vectors = pixels * self.out_pitch / self.core.channel_block
         return [Pass(ceil_div(pixels, size), emit, {"pointwise": each * vectors})]

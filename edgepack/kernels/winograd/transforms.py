@@ -64,7 +64,7 @@ def _columns(tiling: Tiling, first: Ptr, pitch: int, plane: int, tile: Tile) -> 
 def _fetch_line(b: Builder, first: Ptr, step: int, count: int, vector: Expr, vectors: int) -> None:
     """Of lines that lie `step` apart, too many streams for a core to follow, one vector's share."""
     for i in range(0, count * b.core.is_arm, vectors):
-        b.prefetch(first + (i + vector) * step, level=1)
+        b.prefetch(first + (i + vector) * step, qvalue=1)
 
 
 def input_units(plan: Plan, layout: ScratchLayout) -> int:
@@ -254,7 +254,7 @@ class Outputs:
                 words = [b.load(b.pointer(next(residuals).address, "int32"), 1) for _ in some]
                 joined = tirx.Shuffle((words * 2)[:count], [*range(count)])
                 added = b.let(tirx.reinterpret(f"int8x{lanes * count}", joined))
-            levels = requantiser((some * 2)[:count], Channels([], channels.multipliers * count), added)
-            packed = b.let(tirx.reinterpret(f"int32x{count}", levels))
+            qvalues = requantiser((some * 2)[:count], Channels([], channels.multipliers * count), added)
+            packed = b.let(tirx.reinterpret(f"int32x{count}", qvalues))
             for i in range(len(some)):
                 b.store(b.pointer(next(targets).address, "int32"), tirx.Shuffle([packed], [i]))

@@ -86,7 +86,7 @@ def _describe(storage: Storage, packing: Packing, reasons: Mapping[str, str], ra
                 "name": weight.name,
                 "form": "dct",
                 "step": packed.step,
-                "density": int(packed.levels.count_nonzero()) / packed.levels.numel(),
+                "density": int(packed.qvalues.count_nonzero()) / packed.qvalues.numel(),
                 "bytes": len(packed.streams()[0]),
             }
             for weight, packed in packing.items()
@@ -96,8 +96,8 @@ def _describe(storage: Storage, packing: Packing, reasons: Mapping[str, str], ra
             LayerPlan.of(layer, None, None if own else reasons[layer.name], **(own[0] if own else {}))
         )
         rows += [LayerPlan(**columns) for columns in own[1:]]
-    kept = sum(int(packed.levels.count_nonzero()) for packed in packing.values())
-    density = kept / sum(packed.levels.numel() for packed in packing.values())
+    kept = sum(int(packed.qvalues.count_nonzero()) for packed in packing.values())
+    density = kept / sum(packed.qvalues.numel() for packed in packing.values())
     summary = (
         f"The file is {ratio:.2f} times smaller than the "
         f"{storage.float_bytes:,} bytes of float32 parameters. Coded weights take "

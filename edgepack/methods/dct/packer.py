@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from edgepack.graph.packed import MAX_LEVEL, Centres, Packed, kernel_of
+from edgepack.graph.packed import MAX_QVALUE, Centres, Packed, kernel_of
 from edgepack.methods.dct import sensitivity
 from edgepack.methods.dct.options import DctOptions
 from edgepack.methods.dct.storage import Packing, Storage
 from edgepack.methods.dct.weights import Weight
 from edgepack.methods.fitting.batchnorm import recalibrate
-from edgepack.methods.fitting.rounding import round_levels
+from edgepack.methods.fitting.rounding import round_qvalues
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import step
 
@@ -68,11 +68,11 @@ class Packer:
         packing = {}
         for weight, residuals in self.residuals.items():
             # No finer than the alphabet allows, and a number that the file's float32 holds exactly.
-            finest = max(float(residuals.abs().max()) / MAX_LEVEL, 1e-30)
+            finest = max(float(residuals.abs().max()) / MAX_QVALUE, 1e-30)
             size = float(np.float32(min(max(steps[weight], finest), 1e30)))
             feedback = self.sensitivities[weight].feedback
-            levels = round_levels(residuals, size, self.options.shrink, self.masks.get(weight), feedback)
-            packing[weight] = Packed(levels, size, self.centres.get(weight))
+            qvalues = round_qvalues(residuals, size, self.options.shrink, self.masks.get(weight), feedback)
+            packing[weight] = Packed(qvalues, size, self.centres.get(weight))
         return packing
 
     def at_ratio(self, ratio: float) -> Packing:
@@ -84,25 +84,25 @@ class Packer:
         aim = limit * (1 - _TOLERANCE / 2)
         # Levels are log2 of the factor on `units`. The first guess takes the coefficients for Gaussian.
         energy = sum(float(r.square().sum()) / units[weight] ** 2 for weight, r in self.residuals.items())
-        level = math.log2(energy / count + 1e-60) / 2 + 2 - 32 / ratio
+        qvalue = math.log2(energy / count + 1e-60) / 2 + 2 - 32 / ratio
         slope, last = -count / 8, None
         too_fine, fits, best = -math.inf, math.inf, None
         with step("Searching for the quantisation steps"):
             for _ in range(_MAX_TRIALS):
-                packing = self.at_steps({weight: unit * 2**level for weight, unit in units.items()})
+                packing = self.at_steps({weight: unit * 2**qvalue for weight, unit in units.items()})
                 size = self.storage.file_bytes(packing)
                 if size <= limit:
-                    fits, best = level, packing
+                    fits, best = qvalue, packing
                     if size >= limit * (1 - _TOLERANCE) or (last and size == last[1]):
                         break
                 else:
-                    too_fine = level
-                if last and (size - last[1]) * (level - last[0]) < 0:
-                    slope = (size - last[1]) / (level - last[0])
-                last = level, size
-                level += min(max((aim - size) / slope, -4), 4)
-                if not too_fine < level < fits:
-                    level = (too_fine + fits) / 2
+                    too_fine = qvalue
+                if last and (size - last[1]) * (qvalue - last[0]) < 0:
+                    slope = (size - last[1]) / (qvalue - last[0])
+                last = qvalue, size
+                qvalue += min(max((aim - size) / slope, -4), 4)
+                if not too_fine < qvalue < fits:
+                    qvalue = (too_fine + fits) / 2
         if best is None:
             raise EdgepackError(f"--ratio {ratio:g} leaves no room for any coefficient; ask for less")
         return best

@@ -40,7 +40,7 @@ class _Reexposed(Reader):
 
     def _exposed(self, picture: Tensor, stretches: bool) -> Tensor:
         pixels = self.pixels(picture)
-        shown, (low, high) = _shown(pixels), _levels(pixels)
+        shown, (low, high) = _shown(pixels), _qvalues(pixels)
         low *= stretches
         exposed = ((pixels - low) / max(high - low, 0.05)).clamp(0, 1)
         exposed = (torch.where(shown, exposed, pixels) - self.mean) / self.std
@@ -53,7 +53,7 @@ def _shown(pixels: Tensor) -> Tensor:
     return ~(is_grey.all(0, keepdim=True) | is_grey.all(1, keepdim=True))
 
 
-def _levels(pixels: Tensor) -> np.ndarray:
+def _qvalues(pixels: Tensor) -> np.ndarray:
     """The darkest and the brightest level of a picture, but for a few pixels."""
     values = pixels[:, _shown(pixels)].flatten()
     return (
@@ -72,9 +72,9 @@ def fully_exposed(samples: Samples, steps: Preprocessing | None) -> Samples:
     if shape[1] not in (1, 3) or not {len(steps.mean), len(steps.std)} <= {1, shape[1]}:
         return samples
     reader = _Reexposed(samples.reader, steps, shape == first.shape)
-    levels = np.array([_levels(reader.pixels(x[0])) for x, _ in samples.first(_PROBED).batches(1)])
-    are_pixels = levels.min() > -0.01 and levels.max() < 1.01
-    if not are_pixels or np.quantile(levels[:, 1] - levels[:, 0], 0.8) >= _FULL_RANGE:
+    qvalues = np.array([_qvalues(reader.pixels(x[0])) for x, _ in samples.first(_PROBED).batches(1)])
+    are_pixels = qvalues.min() > -0.01 and qvalues.max() < 1.01
+    if not are_pixels or np.quantile(qvalues[:, 1] - qvalues[:, 0], 0.8) >= _FULL_RANGE:
         return samples
     note(
         "These pictures are dark or flat, so half of those that calibrate are brightened, as daylight would."

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgepack.graph.packed import MAX_LEVEL
+from edgepack.graph.packed import MAX_QVALUE
 
 _BLOCK = 64
 
@@ -54,13 +54,13 @@ class Runs:
     limit: int
 
 
-def round_levels(
+def round_qvalues(
     residuals: Tensor,
     step: float,
     shrink: float,
     mask: Tensor | None,
     feedback: Feedback | None,
-    limit: int = MAX_LEVEL,
+    limit: int = MAX_QVALUE,
     runs: Runs | None = None,
 ) -> Tensor:
     """Levels in the shape of `residuals`, zero wherever `mask` is false. `runs` need `feedback`."""
@@ -74,7 +74,7 @@ def round_levels(
     wanted, kept = (
         part.reshape(groups, -1, features).mT.take_along_dim(order, 1).numpy() for part in (residuals, mask)
     )
-    levels, errors = np.zeros_like(wanted), np.zeros_like(wanted)  # [groups, features, filters]
+    qvalues, errors = np.zeros_like(wanted), np.zeros_like(wanted)  # [groups, features, filters]
     carry = feedback.upper.mT.numpy()
     if runs:
         members, each = runs.members.take_along_dim(feedback.order, 1).numpy(), np.arange(groups)
@@ -84,10 +84,10 @@ def round_levels(
         aims = wanted[:, block] + carry[:, block, :start] @ errors[:, :start]
         for j in range(start, min(start + _BLOCK, features)):
             aim = aims[:, j - start] + (carry[:, j : j + 1, start:j] @ errors[:, start:j])[:, 0]
-            levels[:, j] = quantise(aim, *settings) * kept[:, j]
+            qvalues[:, j] = quantise(aim, *settings) * kept[:, j]
             if runs:
                 left = room[each, members[:, j]]
-                levels[:, j] = np.minimum(np.maximum(levels[:, j], -left), left)
-                room[each, members[:, j]] = left - np.abs(levels[:, j])
-            errors[:, j] = wanted[:, j] - step * levels[:, j]
-    return torch.from_numpy(levels).take_along_dim(order.argsort(1), 1).mT.reshape(residuals.shape).int()
+                qvalues[:, j] = np.minimum(np.maximum(qvalues[:, j], -left), left)
+                room[each, members[:, j]] = left - np.abs(qvalues[:, j])
+            errors[:, j] = wanted[:, j] - step * qvalues[:, j]
+    return torch.from_numpy(qvalues).take_along_dim(order.argsort(1), 1).mT.reshape(residuals.shape).int()

@@ -128,8 +128,10 @@ def _low_pass(shape: Sequence[int], slope: float) -> Callable[[Tensor], Tensor]:
     sizes, axes = shape[2:], list(range(2, len(shape)))
     if not sizes:
         return lambda x: x
-    grid = torch.meshgrid(*map(torch.fft.fftfreq, sizes[:-1]), torch.fft.rfftfreq(sizes[-1]), indexing="ij")
-    weights = torch.stack(grid).norm(dim=0).clamp(min=1 / max(sizes)) ** -slope
+    qparams = torch.meshgrid(
+        *map(torch.fft.fftfreq, sizes[:-1]), torch.fft.rfftfreq(sizes[-1]), indexing="ij"
+    )
+    weights = torch.stack(qparams).norm(dim=0).clamp(min=1 / max(sizes)) ** -slope
     weights /= weights.square().mean().sqrt()
     return lambda x: torch.fft.irfftn(torch.fft.rfftn(x, dim=axes) * weights, sizes, axes)
 

@@ -147,8 +147,8 @@ def equalised(graph: Graph, statistics: Statistics, rounded: Collection[str]) ->
     allowed = _largest_gains(graph, ranged, labels, int(numbers.max()) + 1)
     wanted = torch.ones_like(allowed)
     for name, spread in ranged.items():
-        level = _SLACK * (spread.exposure / allowed[labels[name]] ** 2).mean()
-        wanted.scatter_reduce_(0, labels[name], (spread.exposure / level).sqrt().nan_to_num(1), "amax")
+        qvalue = _SLACK * (spread.exposure / allowed[labels[name]] ** 2).mean()
+        wanted.scatter_reduce_(0, labels[name], (spread.exposure / qvalue).sqrt().nan_to_num(1), "amax")
     gains = allowed.minimum(wanted)
 
     tensors, covariances = dict(graph.tensors), dict(statistics.covariances)

@@ -12,7 +12,7 @@ from edgepack.graph.folding import fold_into_layers
 from edgepack.graph.forms import form_of
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.integer.factors import FACTOR, middle_of
-from edgepack.graph.integer.quantising import Weights, can_quantise, grid_sites, quantised
+from edgepack.graph.integer.quantising import Weights, can_quantise, quantisation_sites, quantised
 from edgepack.graph.overflow import runs_of
 from edgepack.graph.stored import Stored
 from edgepack.methods.fitting.batches import Calibration, Calls
@@ -20,9 +20,9 @@ from edgepack.methods.fitting.biases import with_corrected_biases
 from edgepack.methods.int8 import weights
 from edgepack.methods.int8.activations import with_gains
 from edgepack.methods.int8.equalising import GAINS, equalised
-from edgepack.methods.int8.ranges import best_grid
+from edgepack.methods.int8.ranges import best_qparams
 from edgepack.methods.int8.statistics import Statistics, observe
-from edgepack.nn.integer import MAX_TERM, Grid
+from edgepack.nn.integer import MAX_TERM, QuantParams
 from edgepack.tasks.task import Task
 from edgepack.util.progress import track
 
@@ -55,7 +55,7 @@ class Draft:
     """Folded and equalised, in float32."""
     statistics: Statistics
     readers: dict[str, set[str]]
-    grids: dict[str, Grid]
+    all_qparams: dict[str, QuantParams]
     filters: dict[str, Filters]
     value_errors: dict[str, float]
     layer_errors: dict[str, float]
@@ -119,15 +119,15 @@ class Quantiser:
             self.statistics, spreads=spreads | {new: spreads[old] for new, old in copies.items()}
         )
         layers, flat = _layers(graph, choice), self.inputs.prepared(graph)
-        readers = grid_sites(graph, {node.output for node in layers}, set(copies.values()))
+        readers = quantisation_sites(graph, {node.output for node in layers}, set(copies.values()))
         rounded = [*readers, *(middle_of(node) for node in layers if middle_of(node) in flat.shapes)]
         if not self.plain:
             flat, statistics = equalised(flat, statistics, rounded)
         found = {
-            name: best_grid(flat, name, statistics.spreads[name], self.plain, self.task.peak_weight)
+            name: best_qparams(flat, name, statistics.spreads[name], self.plain, self.task.peak_weight)
             for name in rounded
         }
-        grids = {name: grid for name, (grid, _) in found.items()}
+        all_qparams = {name: qparams for name, (qparams, _) in found.items()}
         value_errors = {name: error for name, (_, error) in found.items()}
 
         uses: dict[str, list[Node]] = defaultdict(list)
@@ -147,7 +147,7 @@ class Quantiser:
             for node, error in zip(nodes, own, strict=True):
                 errors.update({node.layer: error})
         graph = replace(graph, tensors=flat.tensors)
-        return Draft(choice, graph, statistics, readers, grids, filters, value_errors, dict(errors))
+        return Draft(choice, graph, statistics, readers, all_qparams, filters, value_errors, dict(errors))
 
     def _filters(
         self, flat: Graph, statistics: Statistics, nodes: list[Node], choice: Choice, run_error: float
@@ -179,12 +179,12 @@ class Quantiser:
 
     @torch.no_grad()
     def build(self, draft: Draft) -> Graph:
-        graph, grids = draft.graph, draft.grids
+        graph, all_qparams = draft.graph, draft.all_qparams
         scales = {key: each.scales.clamp(min=1e-30) for key, each in draft.filters.items()}
         for node in draft.layers:
             if "bias" in node.tensors:  # It must fit 32 bits in steps of the sum, however faint the filter.
                 key = node.tensors[form_of(graph, node).factors[-1].role]
-                step = (grids.get(middle_of(node)) or _grid_read_by(draft, node)).scale
+                step = (all_qparams.get(middle_of(node)) or _qparams_read_by(draft, node)).scale
                 scales[key] = scales[key].maximum(
                     graph.tensors[node.tensors["bias"]].abs() / step * (4 / MAX_TERM)
                 )
@@ -197,18 +197,18 @@ class Quantiser:
         layers = {
             node.output: Weights(
                 {role: stored[node.tensors[role]] for role in form_of(graph, node).roles},
-                middle=grids.get(middle_of(node)),
+                middle=all_qparams.get(middle_of(node)),
             )
             for node in draft.layers
         }
-        result = quantised(graph, {name: grids[name] for name in draft.readers}, layers, draft.readers)
+        result = quantised(graph, {name: all_qparams[name] for name in draft.readers}, layers, draft.readers)
         result = _without_idle_nodes(result)
         return result if self.plain else with_corrected_biases(result, graph, self.inputs)
 
 
-def _grid_read_by(draft: Draft, layer: Node) -> Grid:
+def _qparams_read_by(draft: Draft, layer: Node) -> QuantParams:
     """A value that is only moved, as by a max pool, has the grid of its source."""
     name = layer.inputs[0]
-    while name not in draft.grids:
+    while name not in draft.all_qparams:
         name = draft.graph.producers[name].inputs[0]
-    return draft.grids[name]
+    return draft.all_qparams[name]

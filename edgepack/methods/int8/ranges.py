@@ -9,7 +9,7 @@ from edgepack.graph.graph import Graph
 from edgepack.graph.ops import run_node
 from edgepack.graph.vocabulary import Trait, having
 from edgepack.methods.int8.statistics import ChannelRanges
-from edgepack.nn.integer import SPAN, Grid
+from edgepack.nn.integer import SPAN, QuantParams
 
 _CLIPPING = 16.0
 """A clipped element has clipped neighbours, whose errors have its sign, and so add up far more than noise."""
@@ -57,9 +57,9 @@ def _ends(spread: ChannelRanges, peaks: Tensor, limit: float, plain: bool) -> tu
     return ends, errors / spread.examples
 
 
-def best_grid(
+def best_qparams(
     graph: Graph, name: str, spread: ChannelRanges, plain: bool = False, peak_weight: float = 1.0
-) -> tuple[Grid, float]:
+) -> tuple[QuantParams, float]:
     """The grid and the error that it leaves. `plain` takes the extremes that were seen."""
     (low, high), (first, last) = bounds_of(graph, name), _live_range(graph, name, spread)
     lows, below = _ends(spread, spread.lows, -max(low, first), plain)
@@ -67,4 +67,4 @@ def best_grid(
     rounding = ((lows[:, None] + highs) / SPAN) ** 2 / 12 * spread.exposure.sum()
     errors = (rounding + _CLIPPING * peak_weight * (below[:, None] + above)).nan_to_num(inf)
     i, j = divmod(int(errors.argmin()), len(highs))
-    return Grid.covering(-float(lows[i]), float(highs[j])), float(errors[i, j])
+    return QuantParams.covering(-float(lows[i]), float(highs[j])), float(errors[i, j])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from edgepack.graph.overflow import RUN_LIMIT, finest_scales
-from edgepack.methods.fitting.rounding import Feedback, Runs, round_levels
+from edgepack.methods.fitting.rounding import Feedback, Runs, round_qvalues
 from edgepack.methods.int8.statistics import Covariance
 from edgepack.nn.integer import HIGH
 
@@ -67,7 +67,7 @@ def rounded(weight: Tensor, scales: Tensor, covariance: Covariance | None, runs:
         members = runs.view(blocks.shape[1], -1)
         within = Runs((members - members.amin(1, True)).repeat(len(blocks), 1), RUN_LIMIT)
     feedback = Feedback.of(covariance.matrix, covariance.count)
-    levels = [
-        round_levels(each, 1.0, 0.0, None, feedback, HIGH, within).to(torch.int8) for each in _pieces(blocks)
+    qvalues = [
+        round_qvalues(each, 1.0, 0.0, None, feedback, HIGH, within).to(torch.int8) for each in _pieces(blocks)
     ]
-    return torch.cat(levels, 2).transpose(1, 2).reshape(weight.shape)
+    return torch.cat(qvalues, 2).transpose(1, 2).reshape(weight.shape)

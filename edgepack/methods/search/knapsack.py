@@ -34,17 +34,17 @@ def total_score(tables: Sequence[Table], pick: Pick) -> float:
 
 
 def cheapest(tables: Sequence[Table], limits: np.ndarray) -> Pick:
-    return _at_levels(tables, limits, np.full(len(tables), -np.inf))
+    return _at_qvalues(tables, limits, np.full(len(tables), -np.inf))
 
 
 def enc_map(tables: Sequence[Table], limits: np.ndarray) -> Pick:
     """Hold every layer to the same level of its curve, the highest that fits. `cheapest` must fit."""
-    levels = np.full(len(tables), -np.inf)
-    levels = _raised(tables, limits, levels, np.ones(len(tables), bool), slice(None))
+    qvalues = np.full(len(tables), -np.inf)
+    qvalues = _raised(tables, limits, qvalues, np.ones(len(tables), bool), slice(None))
     if len(limits) > 1:
-        levels = _by_family(tables, limits, levels)
+        qvalues = _by_family(tables, limits, qvalues)
     # Levels are coarse, so spend what is left on the layers that stand lowest.
-    return _fill(tables, limits, _at_levels(tables, limits, levels), lambda score, gain, cost: -score)
+    return _fill(tables, limits, _at_qvalues(tables, limits, qvalues), lambda score, gain, cost: -score)
 
 
 def enc_model(tables: Sequence[Table], limits: np.ndarray, count: int = 1) -> list[Pick]:
@@ -81,8 +81,8 @@ def _best_by_bucket(scores: np.ndarray, costs: np.ndarray, count: int) -> np.nda
     """The indices of the `count` best in each cell of a grid over the costs."""
     cells = int(max(_BUCKETS // count, _BUCKETS // 8) ** (1 / costs.shape[1]))
     spread = (costs - costs.min(axis=0)) / np.maximum(np.ptp(costs, axis=0), np.finfo(float).tiny)
-    grid = tuple((spread * (cells - 1)).round().astype(int).T)
-    bucket = np.ravel_multi_index(grid, (cells,) * costs.shape[1]).astype(np.uint16)
+    qparams = tuple((spread * (cells - 1)).round().astype(int).T)
+    bucket = np.ravel_multi_index(qparams, (cells,) * costs.shape[1]).astype(np.uint16)
     order = np.argsort(-scores)
     order = order[np.argsort(bucket[order], kind="stable")]
     starts = np.searchsorted(bucket[order], np.arange(_BUCKETS))
@@ -94,40 +94,46 @@ def _weight(table: Table, limits: np.ndarray) -> np.ndarray:
     return (table.costs / limits).sum(axis=1)
 
 
-def _at_levels(tables: Sequence[Table], limits: np.ndarray, levels: np.ndarray) -> Pick:
+def _at_qvalues(tables: Sequence[Table], limits: np.ndarray, qvalues: np.ndarray) -> Pick:
     """In each layer, the cheapest option that reaches its level, or else the best there is."""
     return tuple(
-        int(np.where(table.scores >= min(level, table.scores.max()), _weight(table, limits), np.inf).argmin())
-        for table, level in zip(tables, levels, strict=True)
+        int(
+            np.where(table.scores >= min(qvalue, table.scores.max()), _weight(table, limits), np.inf).argmin()
+        )
+        for table, qvalue in zip(tables, qvalues, strict=True)
     )
 
 
 def _raised(
-    tables: Sequence[Table], limits: np.ndarray, levels: np.ndarray, members: np.ndarray, budgets: int | slice
+    tables: Sequence[Table],
+    limits: np.ndarray,
+    qvalues: np.ndarray,
+    members: np.ndarray,
+    budgets: int | slice,
 ) -> np.ndarray:
-    """`levels`, with the members at the highest common level that keeps the given budgets."""
+    """`qvalues`, with the members at the highest common level that keeps the given budgets."""
     candidates = np.unique(np.concatenate([[-np.inf], *(table.scores for table in tables)]))
 
-    def too_dear(level: float) -> bool:
-        pick = _at_levels(tables, limits, np.where(members, level, levels))
+    def too_dear(qvalue: float) -> bool:
+        pick = _at_qvalues(tables, limits, np.where(members, qvalue, qvalues))
         return bool(np.any((total_cost(tables, pick) > limits)[budgets]))
 
-    return np.where(members, candidates[max(bisect_left(candidates, True, key=too_dear) - 1, 0)], levels)
+    return np.where(members, candidates[max(bisect_left(candidates, True, key=too_dear) - 1, 0)], qvalues)
 
 
 def _by_family(tables: Sequence[Table], limits: np.ndarray, common: np.ndarray) -> np.ndarray:
     """One level leaves all budgets but one slack. So put each layer in the family of the budget that it
     weighs on most (convolutions on MACs, dense layers on weights), and let each family fill its own."""
     family = np.array([(table.costs.max(axis=0) / limits).argmax() for table in tables])
-    best = levels = common
+    best = qvalues = common
     for _ in range(8):
         for budget in np.unique(family):
-            levels = _raised(tables, limits, levels, family == budget, int(budget))
-            pick, rival = _at_levels(tables, limits, levels), _at_levels(tables, limits, best)
+            qvalues = _raised(tables, limits, qvalues, family == budget, int(budget))
+            pick, rival = _at_qvalues(tables, limits, qvalues), _at_qvalues(tables, limits, best)
             if (total_cost(tables, pick) <= limits).all() and (
                 total_score(tables, pick) > total_score(tables, rival)
             ):
-                best = levels
+                best = qvalues
     return best
 
 
