@@ -24,13 +24,26 @@ def run_node(graph: Graph, node: Node, *inputs: Tensor) -> Tensor:
     return run_operator(node.op, inputs, {**node.attrs, **tensors}, graph.shapes[node.output])
 
 
+class Walk:
+    """One batch on its way through a graph, which can stop between nodes and go on."""
+
+    def __init__(self, graph: Graph, inputs: Sequence[Tensor], compute: Callable[..., Tensor]) -> None:
+        self.graph, self.compute, self.done = graph, compute, 0
+        self.values = dict(zip(graph.inputs, inputs, strict=True))
+
+    def up_to(self, count: int) -> dict[str, Tensor]:
+        """Run the first `count` nodes, and return the values that are still needed after them."""
+        for node in self.graph.nodes[self.done : count]:
+            self.values[node.output] = self.compute(self.graph, node, *(self.values[x] for x in node.inputs))
+            for name in self.graph.last_read_by(node):
+                del self.values[name]
+        self.done = max(self.done, count)
+        return self.values
+
+
 def run_graph(graph: Graph, *inputs: Tensor, compute: Callable[..., Tensor] = run_node) -> list[Tensor]:
-    """Node by node. For the board's very answer to a quantised graph, give its `integer_form`."""
-    values = dict(zip(graph.inputs, inputs, strict=True))
-    for node in graph.nodes:
-        values[node.output] = compute(graph, node, *(values[name] for name in node.inputs))
-        for name in graph.last_read_by(node):
-            del values[name]
+    """Run all nodes. For the board's very answer to a quantised graph, give its `integer_form`."""
+    values = Walk(graph, inputs, compute).up_to(len(graph.nodes))
     return [values[name] for name in graph.outputs]
 
 

@@ -215,9 +215,8 @@ class Detection(Task):
         return found + [_OTHER_OUTPUTS * y / size.norm().clamp(min=1e-20) for y, size in others]
 
     def projection(self, outputs: Sequence[Tensor], generator: torch.Generator) -> Tensor:
-        terms = [
-            (y * torch.randn(y.shape, generator=generator)).sum() for y in self._weighted(outputs, outputs)
-        ]
+        parts = self._weighted(outputs, outputs)
+        terms = [(y * torch.randn(y.shape, generator=generator).to(y)).sum() for y in parts]
         return torch.stack(terms).sum()
 
     def distillation(self, student: Any, teacher: Any, temperature: float, targets: Any) -> Tensor:

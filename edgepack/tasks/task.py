@@ -114,7 +114,7 @@ class Task:
         kinds, total = self.parts(outputs, outputs), torch.zeros((), requires_grad=True)
         for y, like in kinds:
             size = like.detach().norm().clamp(min=1e-20)
-            total = total + (y * torch.randn(y.shape, generator=generator)).sum() / size
+            total = total + (y * torch.randn(y.shape, generator=generator).to(y)).sum() / size
         return total / len(kinds) ** 0.5
 
     def loss(self, outputs: Any, targets: Any) -> Tensor:
