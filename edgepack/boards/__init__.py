@@ -1,1 +1,1 @@
-"""The ways to run a program: here, under QEMU, or over SSH."""
+"""Run a program here, under QEMU, or over SSH."""

@@ -1,4 +1,4 @@
-"""An SSH connection that runs shell scripts. It needs no SFTP, and nothing of the user's login shell."""
+"""Run shell scripts over an SSH connection. It needs no SFTP, and nothing of the user's login shell."""
 
 import logging
 import select
@@ -45,7 +45,7 @@ class Finished:
 
 
 class Script:
-    """A script under way on the board."""
+    """This is a script that is under way on the board."""
 
     def __init__(self, channel: paramiko.Channel) -> None:
         self._channel = channel
@@ -89,12 +89,12 @@ class Script:
                 select.select([channel], [], [], 0.2)
 
     def prints(self, text: bytes, timeout_s: float = _SILENCE_S) -> bool:
-        """Wait until it prints this, or ends without."""
+        """Wait until the script prints this text or ends, and return whether it printed it."""
         self._wait(timeout_s, text)
         return text in self._stdout
 
     def finish(self, timeout_s: float = _SILENCE_S) -> Finished:
-        """End its input, and wait for it."""
+        """End the script's input, and wait for it to finish."""
         try:
             with suppress(*_FAILURES):
                 self._channel.shutdown_write()
@@ -119,7 +119,7 @@ def _lost() -> EdgepackError:
 
 
 class _Transport(paramiko.Transport):
-    """One that offers only the algorithms that the configuration allows, in its order."""
+    """This transport offers only the algorithms that the configuration allows, in its order."""
 
     # paramiko knows this exchange only by its older name.
     _kex_info: ClassVar = paramiko.Transport._kex_info | {"curve25519-sha256": KexCurve25519}  # type: ignore[attr-defined]
@@ -143,7 +143,7 @@ class _Transport(paramiko.Transport):
 
 
 def _dial(destination: Destination) -> socket.socket:
-    """`socket.create_connection`, which cannot keep to one address family."""
+    """Connect as `socket.create_connection` does, which cannot keep to one address family."""
     failure = OSError()
     for family, kind, _, _, address in socket.getaddrinfo(
         destination.hostname, destination.port, destination.family, socket.SOCK_STREAM
@@ -165,7 +165,7 @@ def _dial(destination: Destination) -> socket.socket:
 
 
 class Connection:
-    """A verified login. Its errors do not name the host; the caller's do."""
+    """A connection is a verified login. Its errors do not name the host, so the caller's should."""
 
     def __init__(self, host: str, options: SshOptions) -> None:
         self._options = options
@@ -235,7 +235,7 @@ class Connection:
         return transport
 
     def _reach(self, destination: Destination, depth: int) -> Any:
-        """Something like a socket that leads to the destination's SSH server."""
+        """Return something like a socket that leads to the destination's SSH server."""
         address = (destination.hostname, destination.port)
         if destination.jumps:
             if depth >= _MAX_JUMPS:
@@ -268,7 +268,7 @@ class Connection:
 
 
 def shell_path(remote_dir: str | None) -> str:
-    """A shell word for edgepack's directory. A relative one is under the board's home directory."""
+    """Return a shell word for edgepack's directory. A relative one is under the board's home directory."""
     directory = (remote_dir or ".edgepack").removeprefix("~/")
     if directory.startswith("/"):
         return shlex.quote(directory)

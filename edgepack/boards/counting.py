@@ -1,4 +1,4 @@
-"""Counting a program's work under `qemu-user`, between the marks that it makes (`runtime/marks.h`).
+"""Count a program's work under `qemu-user`, between the marks that it makes (`runtime/marks.h`).
 
 Our plugin (`runtime/qemu_plugin.c`) says which code ran, and where its data came from. Here that code is
 priced on the core's pipeline.
@@ -31,16 +31,16 @@ _CONTEXT = 12  # instructions before a run that can still hold it up
 class Tally:
     profile: Profile
     options: list[str]
-    """To pass to QEMU."""
+    """These options are to be passed to QEMU."""
     text: str = ""
-    """After the run, what the plugin printed. It depends on the caches and prefetcher, but on no timing."""
+    """After the run, this holds the plugin's output. It depends on caches and prefetcher, but no timing."""
 
     def calls(self) -> list[Usage]:
         return read_calls(self.text, self.profile)
 
 
 def memory_arguments(profile: Profile) -> list[str]:
-    """All that the plugin knows of the board."""
+    """Return the plugin's arguments for the caches and prefetcher, which are all that it knows of a board."""
     memory = core_table(profile.core).memory
     caches = {"l1": (profile.l1_bytes, memory.l1), "shared": (profile.llc_bytes, memory.l2)}
     if profile.llc_bytes > profile.l2_bytes:
@@ -77,7 +77,7 @@ def _run_cycles(core: str, code: tuple[Instruction, ...], after: tuple[Instructi
 
 
 def read_calls(text: str, profile: Profile) -> list[Usage]:
-    """The work between each boundary and the next, from what the plugin printed."""
+    """Return the work between each boundary and the next, from what the plugin printed."""
     table = core_table(profile.core)
     ending_at: dict[int, tuple[bytes, InstructionSet]] = {}
 
@@ -90,7 +90,7 @@ def read_calls(text: str, profile: Profile) -> list[Usage]:
 
     @cache
     def run(after: int, start: int, end: int) -> tuple[int, float]:
-        """Instructions and cycles. A run that follows its own last branch is the body of a loop."""
+        """Return a run's instructions and cycles. One that follows its own last branch is a loop's body."""
         code = backwards(end, start)
         before = () if table.window else backwards(after, after - 4 * _CONTEXT)
         return len(code), _run_cycles(profile.core, code, None if after == end else before)

@@ -1,4 +1,4 @@
-"""A `qemu-user` of our own, for systems whose own cannot count: Debian 12's, unpacked into the cache.
+"""Fetch Debian 12's `qemu-user` into the cache, for systems whose own QEMU cannot count.
 
 It brings all its libraries, so it runs on any Linux, and it needs no root.
 """
@@ -24,7 +24,7 @@ from edgepack.util.progress import track
 
 PACKAGES = Path(__file__).with_suffix(".txt")
 MIRRORS = ("http://deb.debian.org/debian", "http://archive.debian.org/debian")
-"""A release moves to the second when it retires. The checksums vouch for the files, as they do in apt."""
+"""A retired release moves to the second mirror. The checksums vouch for the files, as they do in apt."""
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _AR_MAGIC, _AR_HEADER = 8, 60
@@ -41,7 +41,7 @@ def _files(folder: Path) -> list[Path]:
 
 
 def _is_whole(folder: Path) -> bool:
-    """One that was fetched without checksums gets them if it still runs."""
+    """Return whether the fetched QEMU is undamaged. One without checksums gets them if it still runs."""
     if folder not in _found_whole and (files := _files(folder)):
         if seal_of(files[0]).exists():
             is_whole = is_sealed(*files)
@@ -60,7 +60,7 @@ def _runs(qemu: list[str] | None) -> bool:
 
 
 def command(name: str) -> list[str] | None:
-    """What runs `qemu-arm` or `qemu-aarch64`, once fetched and unless damaged since."""
+    """Return the command for `qemu-arm` or `qemu-aarch64`, or None if it is not fetched or is damaged."""
     return _command(_folder(), name) if _is_whole(_folder()) else None
 
 
@@ -91,7 +91,7 @@ def _download(path: str, sha256: str) -> bytes:
 
 
 def _unpack(package: bytes, folder: Path) -> None:
-    """A package is an `ar` archive, whose last member is a tar file of what it installs."""
+    """Unpack QEMU and libraries from a .deb, which is an `ar` archive that ends in a tar of its files."""
     at = _AR_MAGIC
     while not package.startswith(b"data.tar", at):
         size = int(package[at + 48 : at + 58])
@@ -103,7 +103,7 @@ def _unpack(package: bytes, folder: Path) -> None:
 
 
 def fetch() -> None:
-    """About 20 MB, once."""
+    """Download and unpack QEMU, about 20 MB, unless it is there already."""
     architecture, folder = _ARCHITECTURES.get(platform.machine()), _folder()
     if architecture is None:
         raise EdgepackError(f"counting needs x86-64 or AArch64, and this is {platform.machine()}; use --host")

@@ -1,4 +1,4 @@
-"""Finding a `qemu-user` that has the board's core, and loading our plugin into it.
+"""Find a `qemu-user` that has the board's core, and load our plugin into it.
 
 `python -m edgepack.boards.emulator` gets one if the system's does not serve.
 """
@@ -26,7 +26,7 @@ _REMEDY = "run `edgepack doctor`, which fetches one that serves, or run on a boa
 
 
 class UnfitQemuError(EdgepackError):
-    """The one that we can fetch would serve."""
+    """No QEMU here serves, but the one that edgepack can fetch would."""
 
 
 @cache
@@ -35,7 +35,7 @@ def _cores(qemu: tuple[str, ...]) -> list[str]:
 
 
 def find_qemu(profile: Profile) -> list[str]:
-    """The command that runs a program on this board's core: with our own QEMU if that was fetched."""
+    """Return the command that runs a program on this board's core, with our own QEMU if that was fetched."""
     if profile.qemu_cpu is None or profile.isa == "x86_64":
         raise EdgepackError(
             f"the profile {profile.name} names no ARM qemu_cpu to emulate; add one, or use --host"
@@ -69,7 +69,7 @@ def _plugin_option(interface: int, out: Path, more: Sequence[str] = ()) -> list[
 
 @cache
 def _interface(qemu: tuple[str, ...]) -> int:
-    """The one by which this QEMU loads the plugin."""
+    """Return the version of the plugin interface by which this QEMU loads our plugin."""
     with TemporaryDirectory(prefix="edgepack-count-") as name:
         # QEMU opens its program, then loads plugins, then looks inside the program.
         out, empty = Path(name, "counts"), Path(name, "empty")
@@ -84,17 +84,17 @@ def _interface(qemu: tuple[str, ...]) -> int:
 
 
 def plugin_options(profile: Profile, out: Path, arguments: Sequence[str]) -> list[str]:
-    """With these, `find_qemu(profile)` loads the plugin, which prints to `out`."""
+    """Return the options with which `find_qemu(profile)` loads the plugin, which prints to `out`."""
     return _plugin_option(_interface(tuple(find_qemu(profile))), out, arguments)
 
 
 def require_counting(profile: Profile) -> None:
-    """Raises unless there is a QEMU that can count for this board."""
+    """Raise unless there is a QEMU that can count for this board."""
     _interface(tuple(find_qemu(profile)))
 
 
 def provide(board: str) -> str:
-    """The path of a QEMU that can count for this board. It is fetched if there is none."""
+    """Return the path of a QEMU that can count for this board, and fetch one if there is none."""
     profile = load_profile(board)
     try:
         require_counting(profile)

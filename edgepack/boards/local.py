@@ -1,4 +1,4 @@
-"""Running a program on this machine's own cores."""
+"""Run a program on this machine's own cores."""
 
 import os
 import platform
@@ -20,7 +20,7 @@ from edgepack.util.files import cache_dir
 
 
 def benchmark_lock() -> FileLock:
-    """Held while anything is timed on this machine."""
+    """Return the lock that is held while anything is timed on this machine."""
     return FileLock(cache_dir("locks") / "benchmark")
 
 

@@ -1,4 +1,4 @@
-"""Trusting a host's key, and logging in. Secrets come from the terminal and go to the server alone."""
+"""Verify a host's key, and log in. Secrets come from the terminal and go to the server alone."""
 
 import getpass
 import io
@@ -52,7 +52,7 @@ def _as_file(text: str) -> Iterator[Path]:
 
 
 def _fingerprints(path: Path) -> list[str]:
-    """Of a file's keys. An encrypted key gives its own without a passphrase, and a certificate its key's."""
+    """Return a file's fingerprints. An encrypted key needs no passphrase; a certificate gives its key's."""
     return [
         line.split()[1]
         for line in openssh_tool("ssh-keygen", "-lf", str(path)).stdout.splitlines()
@@ -71,7 +71,7 @@ def _revoked(key: paramiko.PKey) -> EdgepackError:
 
 
 def _is_revoked(key: paramiko.PKey, file: Path) -> bool:
-    """By a list of keys or a KRL. As in ssh, a file that cannot be read stops every connection."""
+    """Look a key up in a list of keys or a KRL. As in ssh, an unreadable file stops every connection."""
     try:
         content = file.read_bytes()
     except OSError as error:
@@ -92,7 +92,7 @@ def _is_revoked(key: paramiko.PKey, file: Path) -> bool:
 
 
 class KnownKeys:
-    """What known_hosts lines say of one host. ssh-keygen reads them: hashes, wildcards and markers."""
+    """This holds what known_hosts says of one host. ssh-keygen reads its hashes, wildcards and markers."""
 
     def __init__(self, destination: Destination) -> None:
         self._destination = destination
@@ -117,7 +117,7 @@ class KnownKeys:
     def _look_up(
         self, name: str, reason: str, key: paramiko.PKey | None
     ) -> dict[tuple[str, str], Path | None]:
-        """The name's keys, each with its file unless the command gave it. Raises if `key` is revoked."""
+        """Map a name's keys to their files, or to None if a command gave them. Raise if `key` is revoked."""
         trusted: dict[tuple[str, str], Path | None] = {}
         with _as_file(self._ask_command(name, reason, key)) as printed:
             for file in filter(Path.exists, (*self._destination.known_hosts, printed)):
@@ -138,7 +138,7 @@ class KnownKeys:
         security.key_types = sorted(security.key_types, key=lambda kind: kind not in known)
 
     def check(self, key: paramiko.PKey, address: str | None) -> None:
-        """`address` is the host's, unless a proxy hides it."""
+        """Raise unless the host's key is known or the user confirms it. `address` is None behind a proxy."""
         destination = self._destination
         entry = (key.get_name(), key.get_base64())
         shown = f"{key.get_name()} {key.fingerprint}"
@@ -216,7 +216,7 @@ def _agent_keys(destination: Destination, stack: ExitStack) -> list[AgentKey]:
 
 
 def _usable(private: object) -> paramiko.PKey:
-    """paramiko's own readers refuse PKCS#8, and some keys without a comment."""
+    """Convert a key for paramiko, whose own readers refuse PKCS#8, and some keys without a comment."""
     if isinstance(private, rsa.RSAPrivateKey):
         return paramiko.RSAKey(key=private)
     if isinstance(private, ec.EllipticCurvePrivateKey) and private.curve.name in _CURVES:
@@ -254,7 +254,7 @@ def _load_key(path: Path, destination: Destination, hints: list[str]) -> paramik
 
 
 def _keys(destination: Destination, stack: ExitStack, hints: list[str]) -> Iterator[paramiko.PKey]:
-    """In ssh's order: configured keys that the agent holds, the agent's others, then the other files."""
+    """Yield keys in ssh's order: configured ones that the agent holds, its others, then the other files."""
     held = _agent_keys(destination, stack)
     files = []
     for path in destination.identities:
@@ -271,7 +271,7 @@ def _keys(destination: Destination, stack: ExitStack, hints: list[str]) -> Itera
 
 
 def _certificates(destination: Destination, hints: list[str]) -> list[tuple[str, PublicBlob]]:
-    """Each with its key's fingerprint: the configured ones, else those that lie beside the keys."""
+    """Return the configured certificates, or else those beside the keys, each after its key's fingerprint."""
     beside = [Path(f"{str(path).removesuffix('.pub')}-cert.pub") for path in destination.identities]
     found = []
     for path in destination.certificates or filter(Path.exists, beside):
@@ -283,7 +283,7 @@ def _certificates(destination: Destination, hints: list[str]) -> list[tuple[str,
 
 
 def _offers(destination: Destination, stack: ExitStack, hints: list[str]) -> Iterator[paramiko.PKey]:
-    """Each key alone and with each of its certificates, so that a stale one blocks nothing."""
+    """Yield each key alone and with each of its certificates, so that a stale certificate blocks nothing."""
     certificates = _certificates(destination, hints)
     for key in _keys(destination, stack, hints):
         if _is_short(key, destination):

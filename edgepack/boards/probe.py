@@ -1,4 +1,4 @@
-"""Asking a board what it is, choosing its profile, and refusing a program that cannot run there."""
+"""Ask a board what it is, choose its profile, and refuse a program that cannot run there."""
 
 import re
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ _MEMORY_MARGIN_BYTES = 16 << 20
 
 
 def split_sections(output: str) -> dict[str, str]:
-    """The text under each `@name` line of a script's output."""
+    """Return the text under each `@name` line of a script's output."""
     pieces = re.split(r"^@(\w+)\n", output.replace("\0", " "), flags=re.MULTILINE)
     return {name: text.strip() for name, text in zip(pieces[1::2], pieces[2::2], strict=True)}
 
@@ -45,7 +45,7 @@ def _cpu_list(text: str) -> set[int]:
 
 
 def _letters(name: str) -> str:
-    """Kernels spell one board as `Odroid XU4` and as `ODROID-XU4`."""
+    """Return only a name's letters and digits, as kernels spell one board `Odroid XU4` and `ODROID-XU4`."""
     return re.sub(r"[\W_]", "", name).lower()
 
 
@@ -63,9 +63,9 @@ class Probe:
     cpuinfo: CpuInfo
     system: str
     machine: str
-    """The kernel's, from uname."""
+    """This is the kernel's architecture, from uname."""
     is_32bit_system: bool
-    """32-bit Raspberry Pi OS often runs on a 64-bit kernel."""
+    """It may differ from the kernel: 32-bit Raspberry Pi OS often runs on a 64-bit one."""
     model: str
     is_emulated: bool
     allowed_cpus: frozenset[int]
@@ -96,7 +96,7 @@ class Probe:
 
     @property
     def cores(self) -> str:
-        """Such as `4 cortex-a7 + 4 cortex-a15`."""
+        """Return the cores as text, such as `4 cortex-a7 + 4 cortex-a15`."""
         parts = [cpu.part for cpu in self.cpuinfo.cpus]
         names = {0: self.cpuinfo.x86_level if self.machine == "x86_64" else "unknown", **ARM_CORES}
         return " + ".join(
@@ -104,7 +104,7 @@ class Probe:
         )
 
     def cluster(self, profile: Profile) -> list[int]:
-        """The CPUs that the profile's program will use, found by part: kernels number them differently."""
+        """Return the CPUs that the profile's program will use, found by part since numberings differ."""
         return [
             cpu.number
             for cpu in self.cpuinfo.cpus
@@ -123,7 +123,7 @@ class Probe:
             raise EdgepackError(f"it lacks {', '.join(self.missing_tools)}; install coreutils or BusyBox")
 
     def _mismatch(self, profile: Profile) -> str | None:
-        """Why the profile's program cannot run here, if it cannot."""
+        """Return why the profile's program cannot run on this board, or None if it can."""
         kernels = {"armv7": ("armv7", "armv8", "aarch64"), "aarch64": ("aarch64",), "x86_64": ("x86_64",)}
         if not self.machine.startswith(kernels[profile.isa]):
             return f"is for {profile.isa}, and its kernel is {self.machine}"
@@ -143,7 +143,7 @@ class Probe:
         return None
 
     def _best_profile(self) -> Profile | None:
-        """That of the fastest cluster that this login may use, for the system's own ABI."""
+        """Return the profile of the fastest cluster that this login may use, for the system's own ABI."""
         fitting = [
             profile
             for profile in list_boards()
@@ -163,7 +163,7 @@ class Probe:
         )
 
     def choose(self, wanted: Profile | None) -> Profile:
-        """The wanted profile if it fits this board, or with None the one that fits best."""
+        """Return the wanted profile, or for None the one that fits best. Raise if it does not fit."""
         self._check_usable()
         own_profile = "write a profile for it (docs/boards.md) and give its path as --board"
         if wanted and (mismatch := self._mismatch(wanted)):

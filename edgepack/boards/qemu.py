@@ -1,4 +1,4 @@
-"""Running a program under `qemu-user`: exact outputs, exact counts, and a time estimated from the counts."""
+"""Run a program under `qemu-user`, for exact outputs, exact counts, and a time estimated from the counts."""
 
 import subprocess
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from edgepack.hardware.profile import Profile
 
 
 class QemuRunner(Runner):
-    """Counts one inference on the job's threads, whatever its runs.
+    """This runner counts one inference on the job's threads, however many runs the job asks for.
 
     Without `count`, or with a job of no runs, it gives outputs alone. `cache` simulates the caches, in the
     steady state after one more inference, or from empty if the job has no warm-up; without it, all data is in
@@ -56,7 +56,7 @@ class QemuRunner(Runner):
         )
 
     def tallied(self, job: Job) -> tuple[Result, str]:
-        """The outputs of one inference, and what the plugin printed of it."""
+        """Return the result of one inference, and what the plugin printed of it."""
         cores = min(job.threads or self.profile.cores, self.profile.cores)
         stays = job.program.stat().st_size < counting.FLUSHES * self.profile.llc_bytes
         once = replace(job, runs=0, warmup=int(self.cache and job.warmup > 0 and stays), threads=cores)
@@ -66,7 +66,7 @@ class QemuRunner(Runner):
         return result, tally.text
 
     def _runs_in_turn(self, job: Job) -> bool:
-        """A program from an earlier release cannot, and its real threads are counted."""
+        """Return whether the program has `--in-turn`. An older one lacks it, and its real threads count."""
         return (
             b"--in-turn" in subprocess.run([*self._qemu, job.program, "--help"], capture_output=True).stdout
         )

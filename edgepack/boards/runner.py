@@ -1,4 +1,4 @@
-"""What the three ways to run a program share: their protocol, the job, the result, the command line."""
+"""Define what the three ways to run a program share: the protocol, job, result and command line."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -38,18 +38,18 @@ class Job:
     """Each may hold k times the model's first dimension: the outputs are then those of k inferences."""
     output_count: int = 1
     threads: int | None = None
-    """None for every core of the board's cluster."""
+    """None means every core of the board's cluster."""
     runs: int = 1
-    """Timed inferences. With 0, only the outputs are wanted, and nothing is timed or counted."""
+    """This many inferences are timed. With 0, only outputs are wanted, and nothing is timed or counted."""
     warmup: int = 1
-    """Inferences before those, and as many more as a governor needs. The first of all is the cold one."""
+    """This many inferences come first, and more if a governor needs them. The very first is the cold one."""
     trace: bool = False
     deadline_s: int = 3600
     """The program ends itself after this long, even if its connection is gone."""
     input_dtypes: Sequence[DType] = ()
-    """What the program takes; empty for float32 throughout. Nothing is converted."""
+    """The program takes these types, or float32 throughout if there are none. Nothing is converted."""
     fps: int | None = None
-    """How many inferences begin a second; None for one straight after another."""
+    """This many inferences begin each second. With None, one follows straight after another."""
 
     def __post_init__(self) -> None:
         wanted = self.input_dtypes or [FLOAT32] * len(self.inputs)
@@ -62,7 +62,7 @@ class Job:
 
     @classmethod
     def of(cls, bundle: Bundle, inputs: list[np.ndarray], **settings: Any) -> "Job":
-        """For a bundle's program, with the trace if checking it needs one."""
+        """Return a job for a bundle's program, with the trace if checking it needs one."""
         manifest = bundle.manifest
         dtypes = [DTYPES[name] for name in manifest.input_dtypes]
         settings = {"trace": manifest.traced} | settings
@@ -71,13 +71,13 @@ class Job:
 
 @dataclass(frozen=True)
 class Counts:
-    """The work of one kernel call on all its threads, as counted under QEMU."""
+    """This is the work of one kernel call on all its threads, as counted under QEMU."""
 
     instructions: int
     traffic_bytes: int | None = None
-    """Last-level cache misses and write-backs; None where the cache was not simulated."""
+    """It counts last-level cache misses and write-backs, and is None if the cache was not simulated."""
     usage: Usage = field(default=Usage(()), repr=False)
-    """All that was counted, thread by thread; `hardware.timing.price` turns it into time."""
+    """This holds all that was counted, thread by thread. `hardware.timing.price` turns it into time."""
 
 
 @dataclass(frozen=True)
@@ -86,28 +86,28 @@ class Result:
     trace: bytes | None
     timing: Timing
     samples_ms: list[float]
-    """Whole inferences. An estimated run has one sample."""
+    """Each sample is a whole inference. An estimated run has one."""
     cold_ms: float | None
     kernel_ms: list[float]
-    """For each call: the median of runs made apart from the samples, or the estimate."""
+    """Each call has the median of runs made apart from the samples, or its estimate."""
     kernel_counts: list[Counts] | None
     threads: int
     peak_memory_bytes: int | None
     cpus: list[int] = field(default_factory=list)
-    """The CPUs that the threads were allowed on; empty under `qemu-user`."""
+    """The threads were allowed on these CPUs. There are none under `qemu-user`."""
     basis: dict[str, float] = field(default_factory=dict)
-    """Of an estimate: every number but the counts that its time depends on."""
+    """An estimate's time depends on these numbers, besides the counts."""
     answer: dict[str, Any] | None = None
-    """To an input of pixels."""
+    """There is an answer only if the input was pixels."""
     clock_mhz: float | None = None
-    """Of real cores among the timed inferences; None for a program from an earlier release."""
+    """Real cores ran at this clock among the timed inferences. An earlier release's program gives None."""
 
 
 class Runner(Protocol):
-    """A place where programs run: this machine, QEMU, or a board over SSH."""
+    """A runner is a place where programs run: this machine, QEMU, or a board over SSH."""
 
     profile: Profile
-    """The one to build for."""
+    """Programs for this runner are built for this profile."""
     timing: Timing
 
     @property
@@ -116,16 +116,16 @@ class Runner(Protocol):
 
     @property
     def cores(self) -> int:
-        """How many a program may use."""
+        """Return how many cores a program may use."""
         return self.profile.cores
 
     def run(self, job: Job) -> Result: ...
 
     def machine(self) -> object:
-        """What its times depend on besides the profile, for the keys of stored results."""
+        """Return what the runner's times depend on besides the profile, for the keys of stored results."""
 
     def conditions(self) -> Conditions | None:
-        """Now; None where there is no hardware to ask."""
+        """Return the board's present state, or None if there is no hardware to ask."""
         return None
 
     def reserve(self, program: Path, memory_bytes: int) -> AbstractContextManager[object]:
@@ -139,7 +139,7 @@ class Runner(Protocol):
 
 
 class _Printed(BaseModel):
-    """What the program prints."""
+    """The program prints this as JSON."""
 
     version: Literal[1]
     threads: int
@@ -157,7 +157,7 @@ def input_files(job: Job) -> list[str]:
 
 
 def output_files(job: Job) -> list[str]:
-    """What the program leaves in its working folder: the outputs, then the trace if there is one."""
+    """Return the files that the program leaves in its working folder: the outputs, then any trace."""
     return [f"output{index}.npy" for index in range(job.output_count)] + [TRACE_FILE] * job.trace
 
 
@@ -167,7 +167,7 @@ def write_inputs(job: Job, folder: Path) -> None:
 
 
 def arguments(job: Job, folder: str = ".", *, profile_runs: int | None = None) -> list[str]:
-    """The program's arguments, for `input_files` and `output_files` in `folder`. Not quoted for a shell."""
+    """Return the program's arguments, unquoted, for `input_files` and `output_files` in `folder`."""
     options: list[tuple[str, object]] = [
         ("--input", PurePosixPath(folder, name)) for name in input_files(job)
     ]
@@ -184,7 +184,7 @@ def arguments(job: Job, folder: str = ".", *, profile_runs: int | None = None) -
 
 
 def read_result(job: Job, stdout: str | bytes, folder: Path, timing: Timing) -> Result:
-    """The result of a program that printed `stdout`, and whose `output_files` are now in `folder`."""
+    """Return the result of a program that printed `stdout`, and whose `output_files` are now in `folder`."""
     try:
         # The last line, since a login script on a board may print before the program does.
         printed = _Printed.model_validate_json((stdout.strip().splitlines() or [""])[-1])
@@ -207,7 +207,7 @@ def read_result(job: Job, stdout: str | bytes, folder: Path, timing: Timing) -> 
 
 
 def check_status(status: int, stderr: str, where: str, command: Sequence[str] | str = "") -> None:
-    """Explain a failure. `status` is a shell's (128 + signal) or `subprocess`'s (-signal)."""
+    """Raise an error that explains a `status` other than 0, be it a shell's 128 + signal or -signal."""
     if status == 0:
         return
     status = 128 - status if status < 0 else status

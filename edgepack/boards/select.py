@@ -1,4 +1,4 @@
-"""Where a program runs: on the hosts given, else on the project's, else here or under QEMU."""
+"""Choose where a program runs: on the hosts given, else on the project's, else here or under QEMU."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ Hosts = str | Sequence[str] | None
 
 
 class SshKeywords(TypedDict, total=False):
-    """What every Python function with a `host` also takes, as its command does."""
+    """Every Python function with a `host` also takes these keywords, as its command does."""
 
     identity: StrPath | None
     known_hosts: StrPath | None
@@ -33,14 +33,14 @@ class SshKeywords(TypedDict, total=False):
 @dataclass(frozen=True)
 class Target:
     profile: Profile | None
-    """None for `auto`: each host is asked."""
+    """It is None for `auto`, and each host is then asked."""
     hosts: tuple[str, ...]
     options: SshOptions
     threads: int | None
-    """The project's choice for this board."""
+    """The project file chooses this many threads for the board."""
 
     def threads_on(self, profile: Profile, asked: int | None) -> int | None:
-        """As `--threads` asks, or else the project. None leaves it to the board."""
+        """Return the threads that `--threads` or else the project asks for. None leaves it to the board."""
         threads = self.threads if asked is None else asked
         if threads is not None and not 1 <= threads <= profile.cores:
             raise EdgepackError(f"--threads is {threads}; for {profile.name} choose 1 to {profile.cores}")
@@ -48,7 +48,7 @@ class Target:
 
     @contextmanager
     def open(self, *, count: bool = True) -> Iterator[Runner]:
-        """Of several hosts it takes the first. Without `count`, QEMU gives outputs alone.
+        """Yield a runner, for the first host if there are several. Without `count`, QEMU gives outputs alone.
 
         Over SSH, the board is locked from the first job to the end of the block, and nothing is deployed.
         """
@@ -106,7 +106,7 @@ def find_target(
 
 
 def refuse_unknown(ssh: SshKeywords) -> None:
-    """`**ssh` also catches every misspelt keyword of its function."""
+    """Raise for a misspelt keyword, which `**ssh` would otherwise swallow."""
     if unknown := ssh.keys() - SshKeywords.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
 

@@ -1,4 +1,4 @@
-"""Reading a board's temperature, governor and throttling, without root and without changing anything."""
+"""Read a board's temperature, governor and throttling, without root and without changing anything."""
 
 import re
 import subprocess
@@ -29,7 +29,7 @@ echo @firmware_clock; vcgencmd measure_clock arm
 
 
 def parse_conditions(output: str) -> Conditions:
-    """A sensor that is missing gives None: unknown, which is not the same as fine."""
+    """Parse the sensor script's output. A missing sensor gives None, which means unknown and not fine."""
     sections = split_sections(output)
 
     def highest(name: str) -> int | None:
@@ -57,7 +57,7 @@ def local_conditions(cpu: int, sys_root: str = "/sys") -> Conditions:
 
 
 def low_clock(clock_mhz: float | None, conditions: Conditions | None, profile: Profile) -> str | None:
-    """Why a run at this clock is no measure of the board, if it is not."""
+    """Return why a run at this clock is no measure of the board, or None if the clock is high enough."""
     state = conditions or Conditions()
     top_mhz = state.top_clock_mhz or 1e3 * profile.clock_ghz
     # An x86's highest clock is a boost, which few loads reach.

@@ -1,4 +1,4 @@
-"""Running programs on a board over SSH."""
+"""Run programs on a board over SSH."""
 
 import shlex
 import tempfile
@@ -35,7 +35,7 @@ def naming(host: str) -> Iterator[None]:
 
 
 class SshBoard:
-    """A board that we are logged in to. It is locked from the first upload until `close`."""
+    """This is a board that we are logged in to. It is locked from the first upload until `close`."""
 
     def __init__(self, host: str, options: SshOptions | None = None) -> None:
         self.host, self.options = host, options or SshOptions()
@@ -56,7 +56,7 @@ class SshBoard:
         self.close()
 
     def close(self) -> None:
-        """Safe from another thread, which is how an interrupt stops a run."""
+        """End the session and the connection. Another thread may call this, as an interrupt does."""
         session, self._session = self._session, None
         try:
             if session:
@@ -91,13 +91,13 @@ class SshBoard:
 
 
 class SshRunner(SshBoard):
-    """The `Runner` for a board that fits the profile. With None, it takes the profile that fits best."""
+    """This is the `Runner` for a board that fits the profile. With None, it takes the one that fits best."""
 
     def __init__(self, profile: Profile | None, host: str, options: SshOptions | None = None) -> None:
         super().__init__(host, options)
         self._staged: bytes | None = None
         self.sent_bytes = 0
-        """Of programs, so far."""
+        """It counts the bytes of the programs that were uploaded so far."""
         try:
             with naming(host):
                 self.profile = self.probe.choose(profile)
@@ -166,7 +166,7 @@ class SshRunner(SshBoard):
         return finished.stdout
 
     def obstacle(self, bundle: Bundle, origin: str) -> str | None:
-        """Why the bundle must not replace the deployed program unasked. The lock keeps the answer true."""
+        """Lock the board, and return why the bundle must not replace its program unasked, or None."""
         self.session()
         live = self.versions().get("run")
         difference = live and live.difference(bundle.manifest, origin)

@@ -1,4 +1,4 @@
-"""What a host name means. OpenSSH's own client is asked, so that `--host NAME` means what `ssh NAME` does."""
+"""Resolve a host name by asking OpenSSH's own client, so that `--host NAME` means what `ssh NAME` does."""
 
 import os
 import re
@@ -29,38 +29,38 @@ _ASKED_TOKENS = "CLliu"
 
 
 class InvalidHost(EdgepackError):
-    """Its message leaves the host out if that may hold a password."""
+    """The host cannot be parsed. The message leaves it out if it may hold a password."""
 
 
 @dataclass(frozen=True)
 class SshOptions:
-    """How to reach a board, beyond its name."""
+    """These options say how to reach a board, beyond its name."""
 
     identity: Path | None = None
     known_hosts: Path | None = None
     ssh_config: Path | None = None
     remote_dir: str | None = None
-    """edgepack's own directory on the board, by default `~/.edgepack`."""
+    """This is edgepack's own directory on the board, by default `~/.edgepack`."""
     lock_wait_s: float = 600
-    """For another benchmark on the board to end."""
+    """A session waits this long for another benchmark on the board to end."""
     leave_nothing: bool = False
-    """A directory that the session had to make goes when it ends."""
+    """If it is true, a directory that the session had to make goes when the session ends."""
 
 
 @dataclass(frozen=True)
 class Destination:
     label: str
-    """As the user wrote it."""
+    """This is the host as the user wrote it."""
     hostname: str
     port: int
     user: str
     key_name: str
-    """Its name in known_hosts."""
+    """The host has this name in known_hosts."""
     has_key_alias: bool
     known_hosts: tuple[Path, ...]
-    """A newly confirmed key goes into the first."""
+    """A newly confirmed key goes into the first of these files."""
     known_hosts_command: str | None
-    """With its tokens still in it."""
+    """The command's tokens are not yet expanded."""
     revoked_keys: Path | None
     check_host_ip: bool
     hash_known_hosts: bool
@@ -69,10 +69,10 @@ class Destination:
     certificates: tuple[Path, ...]
     identities_only: bool
     methods: tuple[str, ...]
-    """The ways to log in that are allowed, the preferred first."""
+    """These ways to log in are allowed, the preferred one first."""
     password_attempts: int
     algorithms: Mapping[str, list[str]]
-    """Those allowed, by the setting's name."""
+    """It maps each setting's name to the algorithms that it allows."""
     least_rsa_bits: int
     family: socket.AddressFamily
     bind_address: str | None

@@ -1,4 +1,4 @@
-"""edgepack's directory on a board, and the session that may change it.
+"""Manage edgepack's directory on a board, through the session that may change it.
 
     run -> versions/SHA256/run         the deployed program
     previous -> versions/SHA256/run    the one before, for `rollback`
@@ -47,7 +47,7 @@ intact() { [ -f "$1" ] && [ "$(sha256sum <"$1")" = "$2  -" ]; }
 class Version:
     sha256: str
     manifest: dict[str, Any] = field(repr=False, hash=False)
-    """Its bundle.json; empty if that cannot be read."""
+    """This is the version's bundle.json, or is empty if that cannot be read."""
     origins: tuple[str, ...] = field(repr=False)
 
     @property
@@ -58,7 +58,7 @@ class Version:
         return f"{self.model} ({self.sha256[:12]})"
 
     def difference(self, new: Manifest, origin: str) -> str | None:
-        """What makes `new` another model, and not a later version of this one."""
+        """Return what makes `new` another model, or None if it is a later version of this one."""
 
         def differs(*keys: str) -> bool:
             return any(self.manifest.get(key) != getattr(new, key) for key in keys)
@@ -76,7 +76,7 @@ class Version:
 
 
 def deployed_versions(connection: Connection, options: SshOptions) -> dict[str, Version]:
-    """What `run` and `previous` point to, where they exist."""
+    """Return the versions that `run` and `previous` point to, where they exist."""
     script = f"""cd {shell_path(options.remote_dir)} || exit 0
     for link in run previous; do
         target=$(readlink $link) || continue
@@ -95,7 +95,7 @@ def deployed_versions(connection: Connection, options: SshOptions) -> dict[str, 
 
 
 class Session:
-    """The board's lock and a scratch directory. `session.sh` gives both up even if we vanish."""
+    """A session holds the board's lock and a scratch directory. `session.sh` frees both even if we vanish."""
 
     def __init__(self, connection: Connection, options: SshOptions, host: str, scratch: bool = True) -> None:
         self._connection = connection

@@ -1,4 +1,4 @@
-"""The `edgepack` command. Each module here parses arguments and prints; the work is done elsewhere."""
+"""Define the `edgepack` command. Each module here parses arguments and prints; the work is done elsewhere."""
 
 import atexit
 import gc

@@ -1,4 +1,4 @@
-"""`edgepack boards`, `doctor` and `rollback`."""
+"""Define `edgepack boards`, `doctor` and `rollback`."""
 
 import json
 from dataclasses import asdict

@@ -1,4 +1,4 @@
-"""`edgepack build`, `tune` and `calibrate`."""
+"""Define `edgepack build`, `tune` and `calibrate`."""
 
 from pathlib import Path
 from typing import Annotated

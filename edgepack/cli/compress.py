@@ -1,4 +1,4 @@
-"""`edgepack compress`."""
+"""Define `edgepack compress`."""
 
 import json
 from dataclasses import asdict
@@ -96,7 +96,7 @@ def compress(
 
 
 def _gains(result: "Compression", file_bytes: int) -> list[str]:
-    """The file's size, the counts that changed, and with a board the time."""
+    """Return phrases for the file's size, the counts that changed, and with a board the time."""
     original_bytes = sum(tensor.nbytes for tensor in result.original.graph.tensors.values())
     gains = [f"{file_bytes:,} bytes where the original's weights take {original_bytes:,}"]
     shares = {"MACs": result.plan.share("macs"), "weights": result.plan.share("weights")}

@@ -1,4 +1,4 @@
-"""`edgepack deploy`."""
+"""Define `edgepack deploy`."""
 
 from functools import partial
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`edgepack eval`."""
+"""Define `edgepack eval`."""
 
 import json
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""Groups of options that several commands share.
+"""Let several commands share a group of options.
 
 A group is a dataclass whose fields are annotated as Typer's parameters are. A command takes it as one
 parameter, and is called with an instance.
@@ -12,7 +12,7 @@ from typing import Any
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """The command as Typer wants it: each group's fields stand in the group's place."""
+    """Return the command as Typer wants it, with each group's fields in the group's place."""
     groups: dict[str, Any] = {}
     parameters = []
     for own in inspect.signature(command).parameters.values():

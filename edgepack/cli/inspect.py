@@ -1,4 +1,4 @@
-"""`edgepack inspect`."""
+"""Define `edgepack inspect`."""
 
 import json
 from dataclasses import asdict

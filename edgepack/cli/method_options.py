@@ -1,4 +1,4 @@
-"""The options of `compress` and `sweep` that come from the registry of methods."""
+"""Derive the options of `compress` and `sweep` from the registry of methods."""
 
 from contextlib import suppress
 from dataclasses import Field, make_dataclass
@@ -13,7 +13,7 @@ PlainOption = Annotated[bool, Option("--plain", help=settings()["plain"].metadat
 
 
 def _option(declared: Field) -> Any:
-    """It is None unless it is given, so that a method can refuse the options of another."""
+    """Return a setting's annotation. It defaults to None, so that a method can refuse another's options."""
     name, text, kinds = declared.name, declared.metadata["help"], types_of(declared)
     aiming = [method.name for method in METHODS.values() if name in method.goal_names]
     owners = [method.name for method in METHODS.values() if hasattr(method.options, name)]
@@ -50,7 +50,7 @@ SweptGroup: Any = make_dataclass(
 
 
 def parsed(name: str, value: Any) -> Any:
-    """As the setting's first type, if it is text that reads as one. So `lossless` stays as it is."""
+    """Convert text to the setting's first type if it reads as one, so that `lossless` stays as it is."""
     kind = types_of(settings()[name])[0]
     with suppress(ValueError):
         return kind(value) if kind in (int, float) else value

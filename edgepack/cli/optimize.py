@@ -1,4 +1,4 @@
-"""`edgepack optimize`."""
+"""Define `edgepack optimize`."""
 
 import json
 from typing import Annotated, Any

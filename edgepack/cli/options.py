@@ -1,4 +1,4 @@
-"""The arguments and options that several commands share."""
+"""Define the arguments and options that several commands share."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,7 +96,7 @@ class ModelGroup:
     )
 
     def preprocessing(self) -> dict[str, Any]:
-        """The parts that are on the command line."""
+        """Return the parts of the preprocessing that are on the command line."""
         plain = ("resize", "fit", "bgr", "task", "anchors", "anchor_format", "offsets", "scores")
         given = {name: vars(self)[name] for name in plain if vars(self)[name] not in (None, "")}
         for name, text in (("mean", self.mean), ("std", self.std)):
@@ -112,7 +112,7 @@ class ModelGroup:
         return given
 
     def keywords(self) -> dict[str, Any]:
-        """For the Python functions; from `edgepack.toml` where the command line is silent. Needs no torch."""
+        """Return the Python functions' keywords, filled in from `edgepack.toml`. This imports no torch."""
         from edgepack.formats.project import load_project
 
         return load_project().model_keywords(

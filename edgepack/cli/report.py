@@ -1,4 +1,4 @@
-"""`edgepack report`."""
+"""Define `edgepack report`."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""Printing the run records that a command makes."""
+"""Print the run records that a command makes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def show_runs(run: Callable[[], RunRecord | list[RunRecord]], as_json: bool) -> None:
-    """If only some of the runs fail, the others are shown before the error is."""
+    """Call `run` and print its records. If only some runs fail, the others are shown before the error."""
     from edgepack.formats.record import SomeRunsFailed, read_records, records_json
     from edgepack.report.terminal import print_runs
 

@@ -1,4 +1,4 @@
-"""Ending on `kill`, a timeout or a closed terminal as on Ctrl-C, so that nothing is left behind."""
+"""End on `kill`, a timeout or a closed terminal as on Ctrl-C, so that nothing is left behind."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""`edgepack sweep`."""
+"""Define `edgepack sweep`."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,7 +15,7 @@ from edgepack.util.errors import EdgepackError
 
 
 def _items(given: list[str] | None) -> list[str]:
-    """An option may be repeated, or hold several values with commas between."""
+    """Return all values of an option that may be repeated, or hold several with commas between."""
     return [item.strip() for text in given or () for item in text.split(",") if item.strip()]
 
 

@@ -1,4 +1,4 @@
-"""`edgepack train`."""
+"""Define `edgepack train`."""
 
 from pathlib import Path
 from typing import Annotated

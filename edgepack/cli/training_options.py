@@ -1,4 +1,4 @@
-"""The options for data and training that several commands share."""
+"""Define the options for data and training that several commands share."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,7 +44,7 @@ LatentsOption = Annotated[
 
 @dataclass
 class RecipeGroup:
-    """The fields of `Recipe` but `epochs`, whose default differs from command to command."""
+    """These are the fields of `Recipe` except `epochs`, whose default differs from command to command."""
 
     batch_size: Annotated[int | None, training_option(_BATCH_HELP, "N")] = None
     optimizer: Annotated[Optimizer, training_option("muon needs the fewest epochs.")] = Recipe.optimizer

@@ -1,1 +1,1 @@
-"""Readers of the user's examples: folders, arrays, datasets and label files."""
+"""Read the user's examples from folders, arrays, datasets and label files."""

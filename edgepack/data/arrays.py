@@ -1,4 +1,4 @@
-"""Examples from an .npz file: pixels as uint8, or inputs that are ready for the model as floats."""
+"""Read examples from an .npz file: pixels as uint8, or inputs that are ready for the model as floats."""
 
 import hashlib
 import re
@@ -24,7 +24,7 @@ _KINDS = {"x": "xs?|images?|imgs?|inputs?|features|data", "y": "ys?|labels?|targ
 
 
 def read_npz(path: Path, number: int | None = None) -> dict[str, tuple[np.ndarray, np.ndarray | None]]:
-    """The inputs and targets of each part, or under "whole" those of data that is not split. No pickles.
+    """Return each part's inputs and targets. Unsplit data is the part "whole". Nothing is unpickled.
 
     Of several inputs, `number` picks one: `x1` stands for `x`, and `x1_train` for `x_train`.
     """
@@ -50,7 +50,7 @@ def read_npz(path: Path, number: int | None = None) -> dict[str, tuple[np.ndarra
 
 
 def _meaning(key: str) -> tuple[str, str] | None:
-    """The kind and part of `x`, `X_train`, `val_labels`, `testY` and the like."""
+    """Return "x" or "y" and the part, for an array named `x`, `X_train`, `val_labels` or the like."""
     for kind, spellings in _KINDS.items():
         for pattern in (f"(?:{spellings})(.*)", f"(.*?)(?:{spellings})"):
             match = re.fullmatch(pattern, key, re.IGNORECASE)
@@ -99,7 +99,7 @@ class ArrayReader(Reader):
         output: Shape,
         steps: Preprocessing,
     ) -> None:
-        """`shape` and `output` are those of one example's input and output."""
+        """`shape` and `output` are the shapes of one example's input and output."""
         if x.ndim < 2 or not len(x):
             raise EdgepackError(
                 f"{where}: x has shape {x.shape}; give one example or more along its first axis"
@@ -140,7 +140,7 @@ class ArrayReader(Reader):
 
 
 def _pictures(where: str, x: np.ndarray, shape: Shape) -> np.ndarray:
-    """As `[N, H, W, C]`."""
+    """Return uint8 pictures as `[N, H, W, C]`, whichever axis their channels were on."""
     x = x[..., None] if x.ndim == 3 else x
     if x.ndim == 4 and len(shape) == 3 and x.size:
         if x.shape[1:] != shape and x.shape[3] in (1, 3, 4):
@@ -165,7 +165,7 @@ def _inputs(where: str, x: np.ndarray, shape: Shape) -> np.ndarray:
 
 
 def _targets(where: str, y: np.ndarray, count: int, output: Shape) -> np.ndarray:
-    """Class indices as int64, also where they were saved as a column, as floats or one-hot; else float32."""
+    """Return classes as int64 indices, even from a column, floats or one-hot rows, and others as float32."""
     if y.ndim == 0 or len(y) != count or y.dtype.kind not in "iufb" or not np.isfinite(y).all():
         raise EdgepackError(
             f"{where}: y is {y.dtype} of shape {y.shape}; give finite numbers for all {count} examples"

@@ -1,4 +1,4 @@
-"""Random shifts and mirror images, for a whole batch at once."""
+"""Shift and mirror pictures at random, a whole batch at once."""
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +21,7 @@ def augment(images: Tensor, flip: bool) -> Tensor:
 
 
 def mirroring_swaps_classes(images: Tensor, labels: Tensor) -> bool:
-    """Whether the mirror images of some class look like another, as those of b or of a left arrow do.
+    """Return whether the mirror images of some class look like another, as those of b or a left arrow do.
 
     An NCHW image looks like the class whose other images correlate with it best, in pixels or in edges.
     """

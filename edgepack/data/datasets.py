@@ -1,4 +1,4 @@
-"""Examples from the user's own Dataset or DataLoader, which does its own preprocessing and augmentation."""
+"""Read examples from the user's Dataset or DataLoader, which does its own preprocessing and augmentation."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -34,7 +34,7 @@ def is_dataset(source: object) -> bool:
 
 
 def dataset_samples(where: str, source: Any, shape: Shape, inputs: Sequence[Shape] = ()) -> Samples:
-    """`shape` is an example's. For a model of several, `inputs` has each one's whole shape."""
+    """Open a Dataset whose inputs have `shape`. For several inputs, `inputs` has each batched shape."""
     shapes = list(inputs) if inputs[1:] else [(1, *shape)]
     loader = source if isinstance(source, DataLoader) else DataLoader(source, batch_size=64)
     with _users_code(where):
@@ -91,7 +91,7 @@ def _as_batch(where: str, item: Any, shapes: list[Shape]) -> Batch:
 
 
 def _collated(examples: list[Any]) -> Any:
-    """As PyTorch does, but targets stay a list unless they are numbers or tensors of one shape."""
+    """Collate as PyTorch does, but leave targets in a list unless they are numbers or like tensors."""
     first = examples[0]
     if not isinstance(first, list | tuple) or len(first) < 2:
         return default_collate(examples)
@@ -103,7 +103,7 @@ def _collated(examples: list[Any]) -> Any:
 
 
 class _BoxesAsNumbers(Reader):
-    """A digest takes in only targets that are a tensor."""
+    """This reader flattens boxes into a tensor, since a digest takes in only targets that are one."""
 
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
@@ -176,7 +176,7 @@ class _StreamReader(Reader):
 
 
 class _Frozen(Reader):
-    """Its inputs lie in a nameless file."""
+    """This reader holds one reading of some examples, with their inputs in a nameless file."""
 
     def __init__(self, samples: Samples) -> None:
         self.file, self.targets = nameless_file(self), list[Any]()
@@ -198,7 +198,7 @@ class _Frozen(Reader):
 
 
 def frozen(samples: Samples) -> Samples:
-    """The same at every reading, even if a Dataset transforms its examples at random."""
+    """Return samples that are the same at every reading, even if a Dataset transforms them at random."""
     if not isinstance(samples.reader, _DatasetReader):
         return samples
     return Samples(_Frozen(samples), np.arange(len(samples)))

@@ -1,4 +1,4 @@
-"""Image folders. Only file names are held in memory; pictures are decoded as batches ask for them."""
+"""Read image folders. Only file names are held in memory, and pictures are decoded batch by batch."""
 
 import hashlib
 import os
@@ -31,7 +31,7 @@ _MOST_FAULTS = 50
 
 
 def _visible(name: str) -> bool:
-    """Not what Finder, Jupyter, a NAS or a zip from a Mac leaves behind."""
+    """Return False for what Finder, Jupyter, a NAS or a zip from a Mac leaves behind."""
     return not name.startswith(".") and name not in ("__MACOSX", "__pycache__", "@eaDir")
 
 
@@ -44,7 +44,7 @@ def entries(folder: Path) -> Iterator[os.DirEntry[str]]:
 
 
 def _pictures(folder: Path, nested: bool, above: tuple[str, ...] = ()) -> Iterator[str]:
-    """Links to folders are followed, unless they lead back up."""
+    """Yield the paths of a folder's pictures. Links to folders are followed, unless they lead back up."""
     if (real := os.path.realpath(folder)) not in above:
         for entry in entries(folder):
             if entry.is_dir():
@@ -58,13 +58,13 @@ def has_pictures(folder: Path) -> bool:
 
 
 def picture_folders(folder: Path) -> list[Path]:
-    """Its subfolders that have a picture somewhere inside, by name."""
+    """Return the subfolders that have a picture somewhere inside, sorted by name."""
     inside = sorted(Path(entry.path) for entry in entries(folder) if entry.is_dir())
     return [each for each in inside if any(_pictures(each, True, (os.path.realpath(folder),)))]
 
 
 def image_names(folder: Path, root: Path, nested: bool) -> np.ndarray:
-    """Sorted paths from `root`, as one array of bytes: a million take tens of megabytes."""
+    """Return the pictures' sorted paths from `root` as one array of bytes, which keeps a million small."""
     start = len(os.fsencode(os.path.join(root, "")))
     return np.sort(np.array([os.fsencode(path)[start:] for path in _pictures(folder, nested)], bytes))
 
@@ -72,7 +72,7 @@ def image_names(folder: Path, root: Path, nested: bool) -> np.ndarray:
 def faults(
     read: Callable[[int], object], numbers: Sequence[int], title: str = "Reading the pictures"
 ) -> list[str]:
-    """The error of each picture that cannot be read."""
+    """Call `read` on each number, in threads, and return the messages of the errors that it raises."""
 
     def attempt(chunk: Sequence[int]) -> list[str]:
         found = []
@@ -104,11 +104,11 @@ class FileReader(Reader):
 
     @abstractmethod
     def check(self, number: int) -> None:
-        """Read all that belongs to one file."""
+        """Read all that belongs to one file, and raise if any of it is faulty."""
 
     @contextmanager
     def naming_every_fault(self) -> Iterator[None]:
-        """Calibration reads few pictures and checks none first. If one fails, the error names all."""
+        """If the block fails, name every faulty picture. Calibration reads few, and checks none first."""
         try:
             yield
         except EdgepackError:

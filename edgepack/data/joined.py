@@ -1,4 +1,4 @@
-"""Data for a model whose inputs are not one channels-first tensor: several inputs, or channels last.
+"""Feed a model whose inputs are not one channels-first tensor: it has several, or takes channels last.
 
 A batch stays one tensor for all who cut, move and count it. The model is given `*inputs_of(batch)`.
 """
@@ -27,7 +27,7 @@ def _kind(shapes: tuple[Shape, ...]) -> type[Joined]:
 
 
 def joined(parts: Sequence[Tensor], shapes: Sequence[Shape]) -> Tensor:
-    """From a batch for each input. `shapes` are the model's own, with their first axis."""
+    """Join a batch of each input into one tensor. `shapes` are the model's own, with their first axis."""
     if len(parts) == 1:
         return parts[0]
     return torch.cat([part.reshape(len(part), -1) for part in parts], 1).as_subclass(_kind(tuple(shapes)))
@@ -41,7 +41,7 @@ def inputs_of(batch: Tensor) -> list[Tensor]:
 
 
 def example_shapes_of(shapes: Sequence[Shape]) -> list[Shape]:
-    """An input whose first axis is not the batch, as a recurrent layer's state, is whole in each example."""
+    """Return each input's shape for one example. One with no batch axis, like an RNN's state, stays whole."""
     return [shape[1:] if shape[:1] == shapes[0][:1] else shape for shape in shapes]
 
 
@@ -62,7 +62,7 @@ class _Wrapper(Reader):
 
 
 class SeveralInputs(_Wrapper):
-    """A reader for each input. The first has the targets. They belong together, so none is augmented."""
+    """This joins a reader for each input, with the first one's targets. No input is augmented alone."""
 
     def __init__(self, readers: Sequence[Reader], shapes: Sequence[Shape]) -> None:
         super().__init__(*readers)

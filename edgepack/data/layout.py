@@ -1,4 +1,4 @@
-"""What the folders of an image folder mean: parts, classes and labels. Nothing is passed over in silence."""
+"""Work out the parts, classes and labels of an image folder. No subfolder is passed over in silence."""
 
 import re
 import unicodedata
@@ -16,16 +16,16 @@ from edgepack.util.progress import note
 _IMAGENET_CLASSES = 1000
 
 Listing = dict[str, np.ndarray]
-"""The pictures of each class, or under the name "" those that have none."""
+"""A listing maps each class to its pictures, and "" to those that have no class."""
 
 
 def _key(name: str) -> str:
-    """macOS spells accented file names in another way than a keyboard does."""
+    """Return a name in one case and Unicode form, since macOS spells accents otherwise than a keyboard."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
 def _unwrapped(folder: Path, classes: Collection[str]) -> Path:
-    """Past the folders that hold only another, as unpacked archives do."""
+    """Descend past folders that hold only one other folder, as unpacked archives do."""
     while len(inside := picture_folders(folder)) == 1 and not len(image_names(folder, folder, False)):
         if _key(inside[0].name) in classes or part_named(inside[0].name) not in (
             None,
@@ -37,7 +37,7 @@ def _unwrapped(folder: Path, classes: Collection[str]) -> Path:
 
 
 def find_parts(root: Path, known: Sequence[str] | None) -> dict[str, Path]:
-    """The folder of each part, or under "whole" that of data that is not split."""
+    """Return the folder of each part. Unsplit data is the part "whole"."""
     classes = set(map(_key, known or ()))
     root = _unwrapped(root, classes)
     inside = picture_folders(root)
@@ -69,7 +69,7 @@ def _refuse_loose(folder: Path, kind: str) -> None:
 
 
 def list_classes(folder: Path, root: Path, known: Collection[str]) -> Listing:
-    """A lone folder is a class only under a `known` name: PyTorch's users put unlabelled pictures in one."""
+    """List pictures by class. A lone subfolder must be `known`, as PyTorch users keep unlabelled data so."""
     classes = set(map(_key, known))
     folder = _unwrapped(folder, classes)
     inside = picture_folders(folder)
@@ -89,7 +89,7 @@ def list_classes(folder: Path, root: Path, known: Collection[str]) -> Listing:
 def labellings(
     root: Path, names: list[str], outputs: int, known: tuple[str, ...] | None, new_classes: bool
 ) -> list[tuple[dict[str, int], tuple[str, ...] | None]]:
-    """Each folder's output, and the class names to store. There are two where numbers may sort either way.
+    """Return each folder's output and the class names to store: in two ways, if numbers may sort either way.
 
     With `new_classes` the names may be more or fewer than the outputs. Without, data that has all of the
     model's classes may have others too, whose folders are given no output.
@@ -124,19 +124,19 @@ def labellings(
 
 
 def _matched(names: Sequence[str], known: Sequence[str]) -> dict[str, int]:
-    """The place of each name that is known, whatever its case."""
+    """Map each of the `names` that is in `known`, whatever its case, to its index there."""
     index = {_key(name): number for number, name in enumerate(known)}
     index |= {name: number for number, name in enumerate(known)}  # `a` and `A` may be two classes.
     return {name: index.get(name, index[_key(name)]) for name in names if _key(name) in index}
 
 
 def _are_wordnets(names: Sequence[str]) -> bool:
-    """ImageNet's own folders are WordNet's numbers, and its classes are in their order."""
+    """Return whether the names are WordNet ids, as ImageNet's folders are. Its classes are in their order."""
     return all(re.match(r"n\d{8}", name) for name in names)
 
 
 def _among_imagenets(names: Sequence[str], known: Sequence[str]) -> dict[str, int]:
-    """The folders of the `known` classes, if those are some of ImageNet's and the folders are numbered."""
+    """Map folders to labels, if they are ImageNet's numbers or WordNet ids and `known` names some."""
     if len(names) == _IMAGENET_CLASSES and _are_wordnets(names):
         folders = dict(enumerate(names))
     elif len(names) >= _IMAGENET_CLASSES // 10 and all(map(str.isdecimal, names)):

@@ -1,4 +1,4 @@
-"""The names that people give to the training, validation and test parts of their data."""
+"""Recognise the names that people give to the training, validation and test parts of their data."""
 
 import re
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ _SPELLINGS = {
 
 
 def part_named(name: str) -> str | None:
-    """For `train`, `training_set`, `seg_test`, `val2017`, `TestImages`, `hold-out` and the like."""
+    """Return the part that a name such as `training_set`, `val2017`, `TestImages` or `hold-out` means."""
     text = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     pieces = re.findall("[a-z]+", re.sub("(hold|held).out", "holdout", text))
     for part, pattern in _SPELLINGS.items():
@@ -24,7 +24,7 @@ def part_named(name: str) -> str | None:
 
 
 def assign_parts(where: object, named: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """From (name, part) pairs to each part's name. `eval` is the test part, unless there is another."""
+    """Turn (name, part) pairs into each part's name. `eval` is the test part, unless there is another."""
     found: dict[str, str] = {}
     for name, part in sorted(named, key=lambda pair: pair[1] == "either"):
         if part == "either":

@@ -1,4 +1,4 @@
-"""Examples that can be read a batch at a time, in any order, without holding them all in memory."""
+"""Define examples that can be read a batch at a time, in any order, without holding them all in memory."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _LARGE_EXAMPLE = 3 * 384 * 384
 
 
 class OwnTargets(list):
-    """A batch of targets that are no tensor, such as a detector's dicts. Only the user's code reads them."""
+    """This is a batch of targets that are no tensor, such as a detector's dicts."""
 
     def to(self, device: object) -> OwnTargets:
         return OwnTargets(tree_map_only(Tensor, lambda part: part.to(device), list(self)))
@@ -41,22 +41,22 @@ class OwnTargets(list):
 
 
 Batch = tuple[Tensor, Any]
-"""Inputs as the model reads them, and their targets: a tensor, `OwnTargets` or None."""
+"""A batch is inputs as the model reads them, and their targets: a tensor, `OwnTargets` or None."""
 
 
 class Reader(ABC):
     augmentable = False
-    """Whether these are labelled pictures that nobody else augments."""
+    """It is true for labelled pictures that nobody else augments."""
     from_pixels = False
-    """Whether edgepack normalises them, rather than the user."""
+    """It is true if edgepack normalises the inputs, rather than the user."""
     overlaps = False
-    """Whether neighbouring examples come from one picture, and so cannot be held out from each other."""
+    """It is true if neighbouring examples share a picture, and so cannot be held out from each other."""
     settings = ""
-    """What the batches depend on besides the source."""
+    """This text describes what the batches depend on besides the source."""
 
     @abstractmethod
     def read(self, batches: Sequence[np.ndarray]) -> Iterator[Batch]:
-        """One batch for each array of indices."""
+        """Yield one batch for each array of indices."""
 
     def augment(self, inputs: Tensor, targets: Tensor | None, flip: bool) -> Batch:
         return augment(inputs, flip).contiguous(), targets
@@ -69,12 +69,12 @@ class Reader(ABC):
         self.settings = f"{shape} {steps.model_dump(exclude={'classes', 'trained_on'})}"
 
     def verify(self, indices: np.ndarray) -> list[str]:
-        """Read these examples once, so that none fails in the midst of long work. Returns the faults."""
+        """Read these examples once, so that none fails in the midst of long work, and return the faults."""
         self.digest(indices)
         return []
 
     def digest(self, indices: np.ndarray) -> bytes:
-        """Of at least these examples. What differs from one reading to the next, even seeded, is left out."""
+        """Return a digest of at least these examples, without what differs between seeded readings."""
         key = hashlib.sha256(indices.tobytes()).digest()
         if key not in self._digests:
             samples, hashed = Samples(self, indices), hashlib.sha256()
@@ -107,7 +107,7 @@ class _Unlabelled(Reader):
 
 @dataclass(frozen=True)
 class Samples:
-    """Some of a reader's examples."""
+    """Samples are some of a reader's examples, in some order."""
 
     reader: Reader
     indices: np.ndarray
@@ -125,7 +125,7 @@ class Samples:
         return self.select(slice(count))
 
     def batches(self, size: int) -> Iterator[Batch]:
-        """Every example once, in batches of near-equal size, none larger than `size`."""
+        """Yield every example once, in batches of near-equal size, none larger than `size`."""
         return self.reader.read(np.array_split(self.indices, self.batch_count(size)))
 
     def batch_count(self, size: int) -> int:
@@ -142,22 +142,22 @@ class Samples:
         return Samples(_Unlabelled(self.reader), self.indices)
 
     def seeded(self) -> Batch:
-        """As one batch, and the same each time as far as the global generators decide."""
+        """Return all the examples as one batch, read with the global random generators seeded."""
         with seeded_generators():
             return next(self.batches(len(self)))
 
     def content(self) -> str:
-        """A digest of the source: its examples and labels, however they are then preprocessed."""
+        """Return a digest of the source's examples and labels, however they are then preprocessed."""
         return hashlib.sha256(self.indices.tobytes() + self.reader.digest(self.indices)).hexdigest()
 
     def fingerprint(self) -> str:
-        """A digest of all that the batches depend on."""
+        """Return a digest of all that the batches depend on."""
         return digest(self.content(), str(self.reader.settings))
 
 
 @contextmanager
 def seeded_generators() -> Iterator[None]:
-    """Those that a user's transforms draw on. They are left as they were."""
+    """Seed the generators that a user's transforms draw on, and restore them after the block."""
     states = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices=[]):
         try:
@@ -174,6 +174,6 @@ def is_class_index(targets: Tensor) -> bool:
 
 
 def batch_size_for(samples: Samples) -> int:
-    """A batch for inference that stays near the cache: 32 of CIFAR, 2 of ImageNet, or 1 of COCO."""
+    """Return an inference batch size that stays near the cache: 32 of CIFAR, 2 of ImageNet, or 1 of COCO."""
     size = samples.example()[0].numel()
     return 1 if size > _LARGE_EXAMPLE else int(np.clip(32 * 3072 // size, 2, 256))

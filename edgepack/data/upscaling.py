@@ -1,4 +1,4 @@
-"""Super-resolution from a plain folder of pictures: each tile is a target, and its reduction the input."""
+"""Make super-resolution data from plain pictures: each tile is a target, and its reduction the input."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ _CACHE_BYTES = 2 << 30
 
 
 def scale_of(shape: Shape, output: Shape) -> int | None:
-    """The whole factor by which a model with these example shapes enlarges a picture, if it does."""
+    """Return the whole factor by which a model with these example shapes enlarges a picture, or None."""
     if len(shape) == len(output) == 3 and shape[0] == output[0] and shape[0] in (1, 3):
         scale = output[1] // shape[1]
         if scale > 1 and output[1:] == (scale * shape[1], scale * shape[2]):
@@ -71,7 +71,7 @@ class TileReader(FileReader):
         self._pair(number)
 
     def augment(self, inputs: Tensor, targets: Tensor | None, flip: bool) -> Batch:
-        """Mirror and turn input and target alike. Tiles are crops already."""
+        """Mirror and transpose input and target alike. Tiles are crops already, so none is shifted."""
         turns = [
             lambda x: x.flip(2),
             lambda x: x.flip(3),
@@ -84,12 +84,11 @@ class TileReader(FileReader):
         return inputs, targets
 
     def as_pixels(self, values: Tensor) -> Tensor:
-        """From the model's scale to [0, 1], clipped as a saved picture would be."""
         mean, std = (values.new_tensor(part).view(-1, 1, 1) for part in (self.steps.mean, self.steps.std))
         return (values * std + mean).clamp(0, 1)
 
     def bicubic(self, indices: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
-        """The baseline: enlargements of the inputs, with the targets. Each sees its whole picture."""
+        """Yield each input's bicubic enlargement, made from its whole picture, with the target."""
         enlarged = lru_cache(1)(
             lambda number: resized(self._pair(number)[0], *self._size(number, self.scale), "bicubic")
         )
@@ -128,7 +127,7 @@ class TileReader(FileReader):
 def tile_readers(
     root: Path, parts: dict[str, np.ndarray], shape: Shape, scale: int, steps: Preprocessing
 ) -> dict[str, TileReader]:
-    """From the names of each part's pictures. If one does not open, the error names all corrupt ones."""
+    """Return a reader for each part's pictures. If one does not open, the error names all corrupt ones."""
     try:
         return {part: TileReader(root, names, shape, scale, steps) for part, names in parts.items()}
     except EdgepackError:
@@ -138,7 +137,7 @@ def tile_readers(
 
 
 def hold_out_pictures(whole: Samples) -> tuple[Samples, Samples | None]:
-    """A fixed tenth of the pictures, and at least one of two. Tiles of one picture are too much alike."""
+    """Hold out a fixed tenth of the pictures, at least one of two. One picture's tiles are too much alike."""
     assert isinstance(whole.reader, TileReader)
     pictures = np.searchsorted(whole.reader.ends, whole.indices, side="right")
     shuffled = np.random.default_rng(0).permutation(np.unique(pictures))

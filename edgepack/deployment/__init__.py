@@ -1,4 +1,4 @@
-"""Building a model for a board, running it there, and keeping what was found."""
+"""Build a model for a board, run it there, and keep what was found."""
 
 from edgepack.formats.record import RunRecord, SomeRunsFailed
 

@@ -1,4 +1,4 @@
-"""`edgepack.build`: from a model to a folder with its program."""
+"""Implement `edgepack.build`, which turns a model into a folder with its program."""
 
 import tempfile
 from collections.abc import Sequence

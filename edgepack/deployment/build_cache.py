@@ -1,4 +1,4 @@
-"""Whole builds, kept by all that they depend on, so that repeating one loads neither torch nor TVM."""
+"""Cache whole builds by all that they depend on, so that repeating one loads neither torch nor TVM."""
 
 import json
 import os
@@ -19,7 +19,7 @@ _RECEIPT = "receipt.json"
 
 
 def key(model: object, *settings: object) -> str | None:
-    """None unless the model is one data file or a zoo name: code, and an ONNX file, can read other files."""
+    """Return a build's key, or None for code or an ONNX file, since those can read other files."""
     if not isinstance(model, str | os.PathLike):
         return None
     path = Path(os.path.expanduser(model))
@@ -33,7 +33,7 @@ def key(model: object, *settings: object) -> str | None:
 
 
 def fetch(key: str, folder: Path) -> Bundle | None:
-    """Copy a kept build into the folder. One that is damaged is dropped."""
+    """Copy a cached build into the folder and return it, or return None. A damaged one is dropped."""
     kept = cache_dir("builds") / key
     with suppress(OSError):
         if is_sealed(kept / _RECEIPT):
@@ -50,7 +50,7 @@ def fetch(key: str, folder: Path) -> Bundle | None:
 
 
 def keep(key: str, bundle: Bundle) -> None:
-    """The builds used longest ago make room. A full disk, or another build at once, only loses time."""
+    """Cache a build, evicting those used longest ago. A full disk or a concurrent build only loses time."""
     home = cache_dir("builds")
     with suppress(OSError, EdgepackError), tempfile.TemporaryDirectory(dir=home) as name:
         copy = shutil.copytree(bundle.directory, Path(name, key))
@@ -64,5 +64,5 @@ def keep(key: str, bundle: Bundle) -> None:
 
 
 def _described(folder: Path) -> dict[str, str]:
-    """Each file's checksum and permissions."""
+    """Return each file's checksum and permissions, by name."""
     return {path.name: f"{checksum(path)} {path.stat().st_mode:o}" for path in folder.iterdir()}

@@ -1,4 +1,4 @@
-"""Compiling a model into a new bundle, and checking its program."""
+"""Compile a model into a new bundle, and check its program."""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -36,7 +36,7 @@ def write_bundle(
     tuned: bool,
     check: bool,
 ) -> Bundle:
-    """`library` is its name."""
+    """Write a bundle into `folder`, with a shared library of the name `library` unless that is None."""
     _require_numbers(model)
     costs = LatencyModel.load(profile, threads)
     with progress.step(f"Lowering {model.name} for {profile.name}"):
@@ -56,7 +56,7 @@ def write_bundle(
 
 
 def _require_numbers(model: Model) -> None:
-    """Only a constant may hold an infinity or a NaN on purpose, as a mask does."""
+    """Raise if a layer's tensor is not finite. Only a constant may be so on purpose, as a mask is."""
     for node in model.graph.nodes:
         for role, key in node.tensors.items():
             if node.op != "constant" and not model.graph.tensors[key].isfinite().all():
@@ -75,7 +75,7 @@ def _named(program: Program, model: Model) -> Program:
 
 
 def _head(model: Model) -> Head | None:
-    """A task on the command line was checked already. One from a file may not suit a graph that was cut."""
+    """Return the model's head, or None with a notice if its file's task does not suit a cut graph."""
     try:
         return find_head(model)
     except EdgepackError as misfit:
@@ -84,7 +84,7 @@ def _head(model: Model) -> Head | None:
 
 
 def _checked(model: Model, profile: Profile, bundle: Bundle) -> float | None:
-    """The program's largest difference from PyTorch, or None if there is no way to find it here."""
+    """Return the program's largest difference from PyTorch, or None if there is no way to find it here."""
     try:
         runner = runner_here(profile, count=False)
     except EdgepackError as obstacle:

@@ -1,4 +1,4 @@
-"""Whether a model that has passed its check on a board becomes that board's program, or was only a trial."""
+"""Decide whether a model that has passed its check on a board becomes that board's program."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Claim:
     origin: str
-    """Equal for the versions of one model. A digest, so that no path of this machine reaches the board."""
+    """The versions of one model share it. It is a digest, so that no local path reaches the board."""
     trial_reason: str | None
     replace: bool | None
 
@@ -47,7 +47,7 @@ class Claim:
         return cls(hashlib.sha256(ascii(origin).encode()).hexdigest(), reason, replace)
 
     def settle(self, runner: SshRunner, bundle: Bundle) -> dict[str, str]:
-        """Deploy the bundle if it may be, and return what the record says of that."""
+        """Deploy the bundle if that is allowed, and return the record's fields that say what happened."""
         if self.replace is False:
             return {"not_deployed": "--no-replace was given"}
         if not self.replace and (reason := self.trial_reason or runner.obstacle(bundle, self.origin)):

@@ -1,4 +1,4 @@
-"""Whether compression paid, for a run that names no original: the time of the model's dense baseline."""
+"""Time a compressed model's dense baseline, to show whether compression paid in a run with no original."""
 
 import tempfile
 from pathlib import Path
@@ -17,7 +17,7 @@ _CLOSE_CALL = (0.75, 1.35)
 
 
 def with_dense_baseline(record: RunRecord, graph: Graph, profile: Profile) -> RunRecord:
-    """Its time is the record's, scaled by the ratio of the two, so a bias common to both cancels."""
+    """Add the baseline's time: the record's, scaled by the two models' ratio, so a common bias cancels."""
     baseline = dense_baseline(graph)
     if baseline is None or not record.modelled_ms:
         return record

@@ -1,4 +1,4 @@
-"""The whole path: open a model, build it, run it on the board, check it against PyTorch, and report."""
+"""Open a model, build it, run it on the board, check it against PyTorch, and report."""
 
 from __future__ import annotations
 
@@ -159,7 +159,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _connect(target: Target, stack: ExitStack) -> tuple[list[SshRunner], list[str]]:
-    """One host after another, since each may ask a question."""
+    """Connect to one host after another, since each may ask a question. Return the runners and failures."""
     runners, failures = [], []
     for host in target.hosts:
         try:
@@ -273,7 +273,7 @@ def _with_original(record: RunRecord, originals: list[RunRecord]) -> RunRecord:
 def _write(
     records: list[RunRecord], failures: list[str], as_list: bool, out: Path | None, files: dict[Path, bytes]
 ) -> None:
-    """Everything is rendered before anything is written, and `run.json` comes last."""
+    """Write the run's files. Everything is rendered before anything is written, and `run.json` comes last."""
     with step("Writing the report"):
         from edgepack.report.write import report_files
 

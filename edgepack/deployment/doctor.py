@@ -1,4 +1,4 @@
-"""Checking the local tools and a board, by using them."""
+"""Check the local tools and a board, by using them."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -67,7 +67,7 @@ def _cache() -> str:
 
 
 def _small_convolution(runner: Runner) -> str:
-    """The whole path on a small scale, deploying nothing."""
+    """Build, run and check one convolution, deploying nothing, and return a line that says how it went."""
     import torch
 
     from edgepack.deployment.build import build

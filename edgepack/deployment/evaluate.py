@@ -1,4 +1,4 @@
-"""`edgepack.evaluate`: scoring a model in PyTorch, or its compiled program on a board or under QEMU."""
+"""Implement `edgepack.evaluate`, which scores a model in PyTorch, or its program on a board or under QEMU."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -33,7 +33,7 @@ _BYTES_A_RUN = 4 << 20  # The program holds a whole run's inputs, and a board ma
 def program_predictions(
     bundle: Bundle, runner: Runner, samples: Samples
 ) -> Iterator[tuple[Tensor | list[Tensor], Tensor | None]]:
-    """Batches of the program's outputs, and their targets."""
+    """Yield batches of the program's outputs, and their targets."""
     built_for = bundle.manifest.input_shapes[0][0]
     room = _BYTES_A_RUN * (1 if runner.host else 8)
     size = max(room // samples.example()[0].nbytes, built_for)

@@ -1,4 +1,4 @@
-"""A deployment's picture as a frame: the program resizes it, answers, and is timed from end to end."""
+"""Give a deployment's picture to the program as a frame, to be resized, answered and timed end to end."""
 
 import base64
 import io
@@ -43,7 +43,7 @@ class _Answer(BaseModel):
 
 
 def frame_pixels(model: Model, inputs: Sequence[Any]) -> np.ndarray | None:
-    """The one input, if it is a picture that a program can take as it is."""
+    """Return the only input's pixels `[height, width, channels]`, if a program can take them as they are."""
     path: StrPath | None = inputs[0] if len(inputs) == 1 and isinstance(inputs[0], str | Path) else None
     if path is None or Path(path).suffix.lower() in (".npy", ".npz") or not (shape := picture_shape(model)):
         return None
@@ -61,7 +61,7 @@ def frame_job(job: Job, pixels: np.ndarray) -> Job:
 
 
 def describe_frame(pixels: np.ndarray, manifest: Manifest, result: Result) -> Frame:
-    """The program's calls begin with the two passes over the frame, and end with the answer."""
+    """Return a frame's record. The first two calls preprocess it, and the last one makes the answer."""
     frame = Frame(
         width=pixels.shape[1],
         height=pixels.shape[0],
@@ -82,7 +82,7 @@ def describe_frame(pixels: np.ndarray, manifest: Manifest, result: Result) -> Fr
 
 
 def _shown(pixels: np.ndarray, classes: _Map | None) -> str:
-    """A small copy, tinted by class."""
+    """Return a small JPEG of the picture in base64, tinted by class."""
     image = Image.fromarray(pixels.squeeze(2) if pixels.shape[2] == 1 else pixels).convert("RGB")
     image.thumbnail((_SHOWN_SIDE, _SHOWN_SIDE))
     if classes:

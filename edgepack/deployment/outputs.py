@@ -1,4 +1,4 @@
-"""What a deployment makes of a model's outputs: files, and a classifier's top predictions."""
+"""Turn a deployment's outputs into files, and into a classifier's top predictions."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _IMAGE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".bmp": "BMP",
 def output_paths(
     paths: Sequence[Path], shapes: Sequence[Sequence[int]], model: Model | None = None
 ) -> list[Path]:
-    """A file for each output, checked against its shape. One path for several outputs is numbered."""
+    """Return a path for each output, checked against its shape. One path for several outputs is numbered."""
     if len(paths) == 1 and len(shapes) > 1:
         paths = [paths[0].with_stem(f"{paths[0].stem}-{index}") for index in range(len(shapes))]
     if paths and len(paths) != len(shapes):
@@ -49,14 +49,14 @@ def output_paths(
 
 
 def _is_picture(shape: Sequence[int], input_shape: Sequence[int]) -> bool:
-    """A one-channel map of a colour picture is a mask or a depth, to which no normalisation applies."""
+    """Return whether an output is a picture, unlike the one-channel mask or depth map of a colour input."""
     return len(input_shape) != 4 or shape[1] > 1 or input_shape[1] == 1
 
 
 def encode_output(
     output: np.ndarray, path: Path, preprocessing: Preprocessing | None, input_shape: Sequence[int] = ()
 ) -> bytes:
-    """As .npy, or as an image on the scale of the model's input."""
+    """Return an output as the bytes of an .npy file, or of an image on the scale of the model's input."""
     buffer = io.BytesIO()
     if path.suffix.lower() == ".npy":
         np.save(buffer, output)
@@ -73,7 +73,7 @@ def encode_output(
 
 
 def predictions(frame: Frame | None, output: np.ndarray, classes: Sequence[str] | None) -> list[Prediction]:
-    """The program's own, if it was given pixels."""
+    """Return the program's own predictions if it was given pixels, and else those of the output."""
     if frame is None:
         return top_predictions(output, classes)
     found = frame.found if frame.task == "classify" else []
@@ -81,7 +81,7 @@ def predictions(frame: Frame | None, output: np.ndarray, classes: Sequence[str] 
 
 
 def top_predictions(output: np.ndarray, classes: Sequence[str] | None, most: int = 5) -> list[Prediction]:
-    """For the first item of the batch; none unless the output has one score for each class."""
+    """Return the top classes of the batch's first item, or none unless there is a score for each class."""
     if not classes or output.ndim < 2 or output[0].size != len(classes) or not np.isfinite(output).all():
         return []
     scores = output[0].ravel().astype(np.float64)

@@ -1,4 +1,4 @@
-"""Putting a finished build in its folder, in place of an earlier one and of nothing else."""
+"""Put a finished build in its folder, in place of an earlier one and of nothing else."""
 
 import os
 import shutil
@@ -19,12 +19,12 @@ _UNLISTED = {
 
 
 def written_names(library: str | None) -> list[str]:
-    """With this file of the library, if any. The manifest comes last."""
+    """Return the names of a build's files, with the library's if it has one, and the manifest last."""
     return ["run", *([library, *COMPANIONS] if library else []), MANIFEST]
 
 
 def earlier_names(out: Path, library: str | None) -> set[str]:
-    """The files of an earlier build in `out`. Raises if a new one would replace any other."""
+    """Return the files of an earlier build in `out`. Raise if a new build would replace any other file."""
     try:
         earlier = read_manifest(out)
     except EdgepackError:

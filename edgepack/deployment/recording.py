@@ -1,4 +1,4 @@
-"""Turning what a runner returned into a run record."""
+"""Turn what a runner returned into a run record."""
 
 import statistics
 from datetime import UTC, datetime
@@ -23,7 +23,7 @@ def make_record(
     after: Conditions | None = None,
     **fields: Any,
 ) -> RunRecord:
-    """`fields` are the record's others, of which `max_abs_error` is required."""
+    """Return the run's record. `fields` are its other fields, of which `max_abs_error` is required."""
     rate = profile.peak_macs_per_ms(result.threads)
     gains = [peak_gain(profile, kernel.precision) for kernel in manifest.kernels]
     macs = [kernel.macs for kernel in manifest.kernels]

@@ -1,4 +1,4 @@
-"""Going back to the deployment before the last."""
+"""Go back to the deployment before the last."""
 
 from typing import Unpack
 

@@ -1,4 +1,4 @@
-"""One timed run of a bundle, checked against PyTorch."""
+"""Time one run of a bundle, and check it against PyTorch."""
 
 import statistics
 import threading
@@ -21,7 +21,7 @@ _CAMERA_FPS = 10  # as in the examples
 
 @dataclass
 class Trial:
-    """A model with its inputs, to be run and checked on one runner or on several at once."""
+    """A trial is a model with its inputs, to be run and checked on one runner or on several at once."""
 
     model: Model
     inputs: list[np.ndarray]
@@ -30,11 +30,11 @@ class Trial:
     warmup: int = 3
     timeout_s: int = 600
     pixels: np.ndarray | None = None
-    """The picture that the input was made from."""
+    """The input was made from this picture."""
     _reference: threading.Lock = field(default_factory=threading.Lock)
 
     def run(self, runner: Runner, bundle: Bundle) -> tuple[RunRecord, list[np.ndarray]]:
-        """The record and the outputs. Raises if they are not PyTorch's."""
+        """Return the record and the outputs. Raise if the outputs are not PyTorch's."""
         manifest, profile, cores = bundle.manifest, runner.profile, runner.cores
         if self.threads and self.threads > cores:
             raise EdgepackError(
@@ -83,7 +83,7 @@ class Trial:
 
 
 def _paced(runner: Runner, job: Job, unpaced: Result) -> Paced | None:
-    """The time that a camera service gets, unless the model leaves the cores no rest between frames."""
+    """Time the job at a camera's rate, or return None if the model leaves no rest between frames."""
     unpaced_ms = statistics.median(unpaced.samples_ms)
     if unpaced.clock_mhz is None or unpaced_ms * _CAMERA_FPS >= 1e3:
         return None

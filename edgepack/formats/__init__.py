@@ -1,1 +1,1 @@
-"""The small files that users keep: run records, bundles and the project file."""
+"""Define the small files that users keep: run records, bundles and the project file."""

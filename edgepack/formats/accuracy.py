@@ -1,4 +1,4 @@
-"""The measures of accuracy, and what a model was found to lose in one of them."""
+"""Define the measures of accuracy, and the record of what a model was found to lose in one of them."""
 
 from typing import Literal, NamedTuple
 
@@ -13,9 +13,9 @@ class Measure(NamedTuple):
     title: str
     unit: str = "points"
     points: float = 100.0
-    """How many of that unit a score of 1 is."""
+    """A score of 1 is this many of the unit."""
     default_drop: float = 1.0
-    """What `optimize` may lose when it is given no goal."""
+    """`optimize` may lose this many of the unit when it is given no goal."""
 
 
 MEASURES: dict[MeasureName, Measure] = {
@@ -32,7 +32,7 @@ MEASURES: dict[MeasureName, Measure] = {
 
 
 class Drop(BaseModel):
-    """The original's score less a model's, in points, with its 90% interval. `high` is what is promised."""
+    """A drop is the original's score less a model's, in points, with its 90% interval. `high` is promised."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -42,7 +42,7 @@ class Drop(BaseModel):
 
 
 class AccuracyLoss(BaseModel):
-    """What a compression cost, on examples that it was not fitted to."""
+    """This records what a compression cost, on examples that it was not fitted to."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -55,7 +55,7 @@ class AccuracyLoss(BaseModel):
 
     @property
     def brief(self) -> str:
-        """The drop with its unit, for a table."""
+        """Return the drop with its unit, for a table."""
         unit = "% of the outputs" if self.measure == "closeness" else f" {MEASURES[self.measure].unit}"
         return f"{self.drop.value:.2f}{unit}{'' if self.labelled else ', estimated'}"
 

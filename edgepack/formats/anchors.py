@@ -1,4 +1,4 @@
-"""An SSD's anchors: the files that people keep them in, and the form in which they travel with a model."""
+"""Read an SSD's anchors from the files that people keep them in, and store them with a model."""
 
 import base64
 import csv
@@ -31,9 +31,9 @@ class Anchors(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     data: str
-    """Four little-endian float32s for each, in base64."""
+    """Each anchor is four little-endian float32s, and the whole is in base64."""
     format: AnchorFormat | None = None
-    """Where the file's headings said."""
+    """The format is known only if the file's headings gave it."""
 
     @field_validator("data")
     @classmethod
@@ -53,7 +53,7 @@ def _unpacked(data: str) -> np.ndarray:
 
 
 def read_anchors(source: Any) -> Anchors:
-    """From a file, an array or a tensor, with an anchor in each row or in each column."""
+    """Read anchors from a file, an array or a tensor that has one in each row or in each column."""
     where, stated = "anchors", None
     if isinstance(source, str | os.PathLike):
         path = Path(os.path.expanduser(source))
@@ -76,7 +76,7 @@ def read_anchors(source: Any) -> Anchors:
 
 
 def _mapped(path: Path) -> np.ndarray:
-    """So that the size which a header claims allocates nothing."""
+    """Map an .npy file into memory, so that the size which its header claims allocates nothing."""
     try:
         return np.lib.format.open_memmap(path, "r")
     except OSError as error:
@@ -99,7 +99,7 @@ def _table(path: Path) -> tuple[np.ndarray, AnchorFormat | None]:
 
 
 def _is_meant_as_row(line: str) -> bool:
-    """A title or a heading has more words than numbers, and a row with a slip in it has not."""
+    """Return whether a line is a row with a slip in it. A title or heading has more words than numbers."""
     words = re.findall(r"[^\s,;|]+", line)
     if _COMMENT.match(line) or words[-4:] == list("0123"):
         return False
@@ -108,7 +108,7 @@ def _is_meant_as_row(line: str) -> bool:
 
 
 def _lines(path: Path) -> tuple[list[list[str]], list[list[float]]]:
-    """The lines of words before the numbers, and the numbers."""
+    """Return the cells of the heading lines before the numbers, and the rows of numbers."""
     text = read_text(path, "a table of anchors (unless it is an .npy file)", _MAX_TEXT_BYTES)
     lines = re.sub(r"\]\s*,? *\[", "\n", text).translate(dict.fromkeys(b"[]")).splitlines()
     last = next((line.strip() for line in reversed(lines) if re.match(r"[^#]*\d", line)), "")

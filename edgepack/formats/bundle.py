@@ -1,4 +1,4 @@
-"""A bundle: the folder that `build` writes, with the program `run` and its description `bundle.json`."""
+"""Describe a bundle: the folder that `build` writes, with the program `run` and its `bundle.json`."""
 
 import math
 from dataclasses import dataclass
@@ -23,33 +23,33 @@ DTypeName = Annotated[str, Field(pattern=f"^({'|'.join(DTYPES)})$")]
 
 
 class KernelInfo(BaseModel):
-    """One call of the program, in the order of execution."""
+    """This describes one kernel call of the program."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     layer: str
-    """The user's name for the main layer in it."""
+    """This is the user's name for the main layer that the call computes."""
     fused: list[str]
-    """The other layers that it computes."""
+    """The call also computes these layers."""
     kind: Literal["conv", "linear", "pool", "layout", "other"]
     kernel: str
-    """Such as `conv3x3_winograd4_4x16`. Those of the generic rule begin with `generic_`."""
+    """A name is like `conv3x3_winograd4_4x16`. Those of the generic rule begin with `generic_`."""
     tuned: bool
     macs: int
-    """As the model defines them: before Winograd, and without padding to tiles."""
+    """MACs are counted as the model defines them: before Winograd, and without padding to tiles."""
     binary: bool
     precision: DTypeName = FLOAT32.name
-    """What it multiplies in."""
+    """The kernel multiplies in this type."""
     weight_bytes: int
     activation_bytes: int
-    """Read and written."""
+    """It counts the bytes read and those written."""
     work: Work
-    """What the latency model prices."""
+    """The latency model prices this."""
 
     @field_validator("work", mode="before")
     @classmethod
     def _with_infinities(cls, work: Any) -> Any:
-        """JSON has no infinity, so a flow that no cache holds is written with `null` bytes since."""
+        """Restore infinities. JSON has none, so a flow that no cache holds is written with `null` bytes."""
         return _null_as_infinity(work)
 
 
@@ -62,7 +62,7 @@ def _null_as_infinity(value: Any) -> Any:
 
 
 def with_dtypes(description: Any) -> Any:
-    """One that names no types is of float32 throughout."""
+    """Return a manifest's dict with float32 for the types of inputs and outputs, if it names none."""
     for side in ("input", "output"):
         if isinstance(description, dict) and isinstance(shapes := description.get(f"{side}_shapes"), list):
             description = {f"{side}_dtypes": [FLOAT32.name] * len(shapes)} | description
@@ -83,31 +83,30 @@ class Manifest(BaseModel):
     input_dtypes: list[DTypeName]
     output_dtypes: list[DTypeName]
     preprocessing: Preprocessing | None = None
-    """How a picture becomes the input."""
     takes_frames: bool = False
-    """Whether the program does that itself."""
+    """It is true if the program does the preprocessing itself."""
     task: Literal["classify", "detect", "segment"] | None = None
-    """Of the answer that it then gives."""
+    """A program that takes frames answers with classes, boxes or a map, as this says."""
     macs: int
     parameters: int
     weight_bytes: int
-    """As packed for the kernels."""
+    """The weights are counted as packed for the kernels."""
     working_bytes: int
-    """The arena and the scratch of every thread."""
+    """It counts the arena and the scratch of every thread."""
     traced: bool
-    """Whether checking it needs the program's `--trace`, as a binary network does."""
+    """It is true if checking the program needs its `--trace`, as for a binary network."""
     sha256: str
-    """Of `run`."""
+    """This is the checksum of `run`."""
     library: Annotated[str, Field(pattern=r"^libedgepack_\w+\.so$")] | None = None
     companions: dict[str, str] = {}
-    """The checksums of the library's header and wrapper."""
+    """It maps the library's header and wrapper to their checksums."""
     kernels: list[KernelInfo]
 
     _typed = model_validator(mode="before")(with_dtypes)
 
     @property
     def in_halves(self) -> bool:
-        """Whether it computes in float16, and does not only store weights in it."""
+        """Return whether the program computes in float16, and does not only store weights in it."""
         return any(kernel.precision == FLOAT16.name for kernel in self.kernels)
 
 
@@ -116,7 +115,7 @@ class Bundle:
     directory: Path
     manifest: Manifest
     max_abs_error: float | None = None
-    """From PyTorch's output, if this build was checked just now."""
+    """This is the largest difference from PyTorch's output, if the build was checked just now."""
 
     @property
     def program(self) -> Path:
@@ -124,7 +123,7 @@ class Bundle:
 
 
 class _Work1(BaseModel):
-    """Version 1 stated a kernel's totals."""
+    """Version 1 stored only a kernel's totals."""
 
     counts: dict[Family, float]
     streamed_bytes: float = 0
@@ -167,7 +166,7 @@ def read_manifest(directory: StrPath) -> Manifest:
 
 
 def open_bundle(directory: StrPath) -> Bundle:
-    """The bundle in a folder, once its program is found to be the one that was built."""
+    """Return the bundle in a folder. Raise unless its program is the one that was built."""
     bundle = Bundle(Path(directory), read_manifest(directory))
     if not bundle.program.is_file() or checksum(bundle.program) != bundle.manifest.sha256:
         raise EdgepackError(

@@ -1,4 +1,4 @@
-"""A calibration: by how much a board's measured times scale each cause of time in the cost model."""
+"""Store a calibration, which says how a board's measured times scale each cause of time in the cost model."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -19,11 +19,11 @@ class Fit(BaseModel):
     model_config = _CLOSED
 
     scales: dict[Literal[Cause, "pipeline"], _Size]
-    """A cause that the calibration never met has none, and keeps the profile's time."""
+    """A cause that the calibration never met has no scale, and keeps the profile's time."""
     error: float | None = Field(ge=0)
-    """The median relative error on the calibration networks, each left out of the fit in turn."""
+    """This is the median relative error on the calibration networks, each left out of the fit in turn."""
     prices_ns: dict[str, _Size] | None = None
-    """Version 1's fit, if the scales come from one."""
+    """If the scales come from a fit of version 1, these are its prices."""
 
 
 class _Board(BaseModel):
@@ -32,14 +32,14 @@ class _Board(BaseModel):
     board: str
     core: str
     hardware: dict[str, Any] | None = None
-    """The board's profile, as far as the fits depend on it."""
+    """This holds the fields of the board's profile that the fits depend on."""
     source: str
 
 
 class Calibration(_Board):
     version: Literal[2] = 2
     fits: dict[int, Fit]
-    """By the number of threads."""
+    """There is a fit for each number of threads."""
 
 
 _WEIGHTS = "near_weights", "outer_weights", "far_weights", "exposed_weights"
@@ -64,7 +64,7 @@ class _Fit1(BaseModel):
     error: float = Field(ge=0)
 
     def upgraded(self, profile: Profile) -> Fit:
-        """Its error was another model's. Of its bytes, only the weights' tell the memory's rate."""
+        """Convert to scales, without the old model's error. Only the weights tell the memory's rate."""
         prices, model = self.prices_ns, CostModel(profile, 1)
         scales: dict[Any, float] = {
             family: prices[family] / model.milliseconds(model.cycles[family]) / 1e6
@@ -98,7 +98,7 @@ def hardware_of(profile: Profile) -> dict[str, Any]:
 
 
 def read_calibration(profile: Profile) -> Calibration | None:
-    """The project's calibration of this board, if it has one, and the board is still what it was."""
+    """Return the project's calibration of this board, or None if it has none or the board has changed."""
     path, what = calibration_path(profile), "a calibration"
     if not path.exists():
         return None
@@ -112,7 +112,7 @@ def read_calibration(profile: Profile) -> Calibration | None:
 
 
 def cost_model(profile: Profile, threads: int | None = None) -> CostModel:
-    """With the project's calibration for this many threads, if there is one. By default all cores."""
+    """Return the cost model for this many threads, or all cores, with the project's calibration if any."""
     threads = min(threads or profile.cores, profile.cores)
     calibration, cost = read_calibration(profile), profile.cost
     if calibration and (fit := calibration.fits.get(threads)):

@@ -1,4 +1,4 @@
-"""A file of class names, such as `labels.txt` or `coco.names`."""
+"""Read a file of class names, such as `labels.txt` or `coco.names`."""
 
 import csv
 import os
@@ -16,7 +16,7 @@ _OTHER_FORMATS = (".json", ".yaml", ".yml", ".pbtxt", ".xml")
 
 
 def _without_table_marks(path: Path, lines: list[str]) -> list[str]:
-    """A spreadsheet's table of numbers from 0 and names, without its title, headings and quotes."""
+    """Strip the title, headings and quotes from a spreadsheet's table of numbers from 0 and names."""
     rows = {at: found for at, line in enumerate(lines) if (found := _ROW.fullmatch(line))}
     if len(rows) < 2 or int(rows[min(rows)][1]) != 0:
         return lines
@@ -35,7 +35,7 @@ def _without_table_marks(path: Path, lines: list[str]) -> list[str]:
 
 
 def read_classes(source: StrPath) -> list[str]:
-    """A name a line. Lines that are numbered upwards from 0 may skip classes, which keep their numbers."""
+    """Read one name a line. Lines numbered upwards from 0 may skip classes, which keep their numbers."""
     path = Path(os.path.expanduser(source))
     if path.suffix.lower() in _OTHER_FORMATS:
         raise EdgepackError(f"{path} is not a plain list of class names; write a text file with one a line")
@@ -58,13 +58,13 @@ def read_classes(source: StrPath) -> list[str]:
 
 
 def names_or_file(text: str) -> list[str] | Path:
-    """What `A,B,...` or `FILE` on a command line stands for."""
+    """Return the names of `A,B,...` on a command line, or the path of `FILE`."""
     names = [part.strip() for part in re.sub(r"^[(\[](.*)[)\]]$", r"\1", text.strip()).split(",")]
     is_file = len(names) == 1 and re.search(r"\.[a-zA-Z]+$", text)
     return Path(text) if is_file or os.path.isfile(text) else names
 
 
 def listed_classes(given: StrPath | int | Iterable[str | int]) -> list[str]:
-    """From names or numbers: in a sequence, with commas between them, or in a file."""
+    """Return classes as text, from names or numbers in a sequence, between commas, or in a file."""
     found = names_or_file(str(given)) if isinstance(given, str | int) else given
     return read_classes(found) if isinstance(found, os.PathLike) else list(map(str, found))

@@ -1,4 +1,4 @@
-"""`frontier.json`: the models that `optimize` made, with their accuracy, time and size."""
+"""Define `frontier.json`, which lists the models that `optimize` made with their accuracy, time and size."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -19,34 +19,34 @@ class _Part(BaseModel):
 class Cost(_Part):
     ms: float
     bytes: int
-    """Of the built program."""
+    """This is the size of the built program."""
     macs: int
 
 
 class Point(Cost):
     number: int = Field(ge=0)
-    """0 is plain int8."""
+    """Point 0 is plain int8."""
     drop: Drop
-    """On the held-out examples."""
+    """This drop is found on the held-out examples."""
     steering: Drop
-    """On the examples that steer the search, with the interval that as many as are held out would give."""
+    """This drop is found on the examples that steer the search, with an interval for the held-out count."""
     closeness: float
-    """How far its answers moved on those, by the task's own measure of that."""
+    """The answers to the steering examples moved this far, by the task's own measure."""
     forms: dict[str, int] = {}
-    """How many layers are pruned, of each form, or left in float32."""
+    """It counts the layers that are pruned, of each form, or left in float32."""
     base: int = 0
-    """The uncompressed point whose precision it takes, which may be itself."""
+    """The point takes its precision from the uncompressed point of this number, which may be itself."""
     layer_error: float | None = None
-    """The limit on each int8 layer's error. It is 0 if no layer is in int8, and None if all may be."""
+    """This limits each int8 layer's error. It is 0 if no layer is in int8, and None if all may be."""
     rung: int = 0
     ladder: Literal["time", "weights"] = "time"
     pruned_macs: int
     pruned_share: float = 0.0
-    """Of the time that it saves over plain int8, what the latency model puts down to pruning."""
+    """The latency model puts this share of the time saved over plain int8 down to pruning."""
     unpacked_bytes: int | None = None
     epochs: int = 0
     goal: str = ""
-    """That it was made for."""
+    """The point was made for this goal."""
 
     @property
     def file(self) -> str:
@@ -58,7 +58,7 @@ class Point(Cost):
 
     @property
     def is_lowered(self) -> bool:
-        """Whether it is plain int8 but for having less in float32."""
+        """Return whether the point is plain int8, except that less of it is in float32."""
         is_changed = self.rung or self.unpacked_bytes or self.epochs
         return self.number != self.base and self.layer_error is not None and not is_changed
 
@@ -75,7 +75,7 @@ class Point(Cost):
 class Frontier(_Part):
     version: Literal[1, 2] = 2
     key: str
-    """A digest of all that the points depend on, but for the goals."""
+    """The key is a digest of all that the points depend on, except the goals."""
     model: str
     random_weights: bool
     board: str
@@ -85,21 +85,21 @@ class Frontier(_Part):
     labelled: bool
     """Without labels, each drop is estimated from the original's own answers."""
     unit: str
-    """Of a drop."""
+    """Drops are in this unit."""
     score: float | None
-    """The original's, in that unit. Only labels can show it."""
+    """This is the original's score, in `unit`. Only labels can show it."""
     examples: int
     original: Cost
     points: tuple[Point, ...] = ()
     searched: tuple[str, ...] = ()
-    """The goals for which the search is complete."""
+    """The search is complete for these goals."""
     goal: str = ""
     chosen: int | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _from_version_1(cls, stored: Any) -> Any:
-        """It called an estimated top-1 `agreement`."""
+        """Upgrade version 1, which called an estimated top-1 `agreement`."""
         if not isinstance(stored, dict) or stored.get("version") != 1 or "labelled" in stored:
             return stored
         measure = stored.get("measure")

@@ -1,4 +1,4 @@
-"""Where in a model's outputs its answer lies: `ep_head` of `runtime/model.h`, in Python."""
+"""Say where in a model's outputs its answer lies, as `ep_head` of `runtime/model.h` does in C."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -23,23 +23,23 @@ class Head:
     labels: tuple[str, ...] = ()
     scores: Field | None = None
     index: Field | None = None
-    """A cell's class, where the model has chosen it."""
+    """This field holds a cell's class, if the model has chosen it."""
     boxes: Field | None = None
     presence: Field | None = None
-    """How likely any object is, by which the scores are multiplied."""
+    """This field holds the probability of any object, by which the scores are multiplied."""
     first_class: int = 0
-    """1 where class 0 is the background, which gets no box."""
+    """It is 1 if class 0 is the background, which gets no box."""
     activation: Literal["as_given", "softmax", "sigmoid", "threshold"] = "as_given"
     threshold: float = 0
     centred: bool = False
-    """A box is a centre and a size, instead of two corners."""
+    """It is true if a box is a centre and a size, instead of two corners."""
     units: tuple[float, float] = (1, 1)
-    """Of a box's x and y, in the input's pixels."""
+    """One unit of a box's x and of its y is this many of the input's pixels."""
     anchors: tuple[float, ...] = ()
-    """Each cell's centre and size, x first, where the boxes are offsets from those."""
+    """If the boxes are offsets, they are from these centres and sizes: four numbers a cell, x first."""
     variances: tuple[float, ...] = (0, 0, 0, 0)
-    """By which each offset is multiplied, x first."""
+    """Each offset is multiplied by its variance. They have x first."""
     y_first: bool = False
     end_to_end: bool = False
-    """The model gives each object once, so none of its boxes is suppressed."""
+    """It is true if the model gives each object once, so that none of its boxes is suppressed."""
     map_width: int = 0

@@ -1,4 +1,4 @@
-"""The options that go with a model, as keywords of each public function that takes one."""
+"""Add the options that go with a model as keywords to each public function that takes one."""
 
 import inspect
 from collections.abc import Callable
@@ -14,7 +14,7 @@ _KEYWORDS = ("bgr", "keep_classes", "task")
 
 @cache
 def with_model_keywords(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function with `bgr`, `keep_classes` and `task` as keywords, which join its `preprocessing`.
+    """Return the function with `bgr`, `keep_classes` and `task` as keywords, which join its `preprocessing`.
 
     Running out of memory in it is an `EdgepackError`.
     """

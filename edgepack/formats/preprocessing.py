@@ -73,11 +73,11 @@ class Preprocessing(BaseModel):
 
 
 PreprocessingSource = Preprocessing | Mapping[str, Any] | None
-"""Some or all of the fields, as in `{"mean": 0.5, "std": 0.5}`."""
+"""A source has some or all of the fields, as in `{"mean": 0.5, "std": 0.5}`."""
 
 
 def given_parts(given: PreprocessingSource) -> dict[str, Any]:
-    """With the contents of any files in place of their names."""
+    """Return the given fields as a dict, with the contents of any files in place of their names."""
     parts = given.model_dump(exclude_unset=True) if isinstance(given, Preprocessing) else dict(given or {})
     if isinstance(parts.get("classes"), str | os.PathLike):
         parts["classes"] = read_classes(parts["classes"])

@@ -1,4 +1,4 @@
-"""`edgepack.toml`: a project's model and the hosts of its boards, so that they need not be typed."""
+"""Read `edgepack.toml`, which names a project's model and its boards' hosts, so they need not be typed."""
 
 import os
 import re
@@ -72,20 +72,20 @@ class Settings(BaseModel):
 class Project:
     settings: Settings
     folder: Path
-    """The file's. Its paths are relative to this."""
+    """The file lies in this folder, and its paths are relative to it."""
 
     def path(self, text: str | None) -> Path | None:
         return self.folder / os.path.expanduser(text) if text else None
 
     @property
     def model(self) -> str | None:
-        """The model's spec, with the path in it, if it has one, made absolute."""
+        """Return the model's spec, with any path in it made absolute."""
         spec = self.settings.model
         is_file = spec and (".py:" in spec or spec.lower().endswith((".py", ".epk", ".pt2", ".onnx")))
         return str(self.path(spec)) if is_file else spec
 
     def _is_own(self, model: object) -> bool:
-        """Whether this is the file's model, however it is spelt. None stands for it."""
+        """Return whether this is the file's model, however it is spelt. None stands for that model."""
         own = self.settings.model
         if own and isinstance(model, str | os.PathLike):
             return model_key(model) == model_key(own, self.folder)
@@ -99,7 +99,7 @@ class Project:
         preprocessing: PreprocessingSource,
         outputs: Any = None,
     ) -> dict[str, Any]:
-        """Those given, and for the rest the file's if `model` is its own."""
+        """Return the keywords for opening a model: those given, then the file's if `model` is its own."""
         own = self.settings if self._is_own(model) else Settings()
         parts = own.model_dump(include={*Preprocessing.model_fields, "keep_classes"}, exclude_none=True)
         parts |= {
@@ -118,7 +118,7 @@ class Project:
         }
 
     def board_key(self, board: str) -> str:
-        """One spelling for a board that the file names: in lower case, or its profile's full path."""
+        """Return one spelling for a board that the file names: in lower case, or its profile's full path."""
         if board.lower() in (*board_names(), "auto"):
             return board.lower()
         path = self.folder / os.path.expanduser(board)
@@ -137,7 +137,7 @@ class Project:
 
 
 def model_key(spec: StrPath, folder: Path = Path()) -> str:
-    """One spelling for a model: its file's full path, with any `:NAME`. What names no file stays as it is."""
+    """Return one spelling for a model: its file's full path with any `:NAME`, or else the spec as it is."""
     source, name = re.findall(r"(?s)(.*?)(:[\w.]+)?$", os.fspath(spec))[0]
     for file in (os.path.expanduser(source), *[source.replace(".", "/") + ".py"] * bool(name)):
         if (path := folder / file).suffix and os.path.isfile(path):
@@ -147,7 +147,7 @@ def model_key(spec: StrPath, folder: Path = Path()) -> str:
 
 
 def load_project() -> Project:
-    """The nearest `edgepack.toml`, here or above; an empty project if there is none."""
+    """Return the nearest `edgepack.toml`, here or above, or an empty project if there is none."""
     here = Path.cwd()
     for folder in (here, *here.parents):
         path = folder / FILE_NAME
@@ -163,7 +163,7 @@ def load_project() -> Project:
 
 
 def new_folder(name: str) -> Path:
-    """A folder under ./edgepack-runs that does not exist yet."""
+    """Return the path of a folder under ./edgepack-runs that does not exist yet."""
     name = re.sub(r"[^\w.-]+", "-", name)[:60].strip("-")
     folder = first = RUNS_FOLDER / f"{time.strftime('%Y%m%d-%H%M%S')}-{name}"
     count = 1
@@ -174,5 +174,5 @@ def new_folder(name: str) -> Path:
 
 
 def tuning_folder() -> Path:
-    """Where the project keeps its tuning records and calibrations."""
+    """Return the folder in which the project keeps its tuning records and calibrations."""
     return load_project().folder / "edgepack-tuning"

@@ -1,4 +1,4 @@
-"""The run record: all that one deployment found, and all that a report is made from."""
+"""Define the run record, which holds all that one deployment found, and all that a report is made from."""
 
 import json
 import statistics
@@ -14,14 +14,14 @@ from edgepack.util.files import StrPath
 from edgepack.util.validation import read_json, validate
 
 VERSIONS = (1, 2)
-"""The second added the clocks, `paced` and `losses`."""
+"""Version 2 added the clocks, `paced` and `losses`."""
 _MAX_BYTES = 256 << 20
 
 Timing = Literal["measured", "estimated", "emulated"]
 Ms = Annotated[float, Field(ge=0)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Box = tuple[float, float, float, float]
-"""Left, top, right and bottom, in a frame's pixels."""
+"""A box is left, top, right and bottom, in a frame's pixels."""
 
 
 class _Part(BaseModel):
@@ -29,7 +29,7 @@ class _Part(BaseModel):
 
 
 class Layer(_Part):
-    """One kernel call, under the user's name for its main layer."""
+    """This records one kernel call, under the user's name for its main layer."""
 
     name: str
     fused: list[str] = []
@@ -43,28 +43,28 @@ class Layer(_Part):
     activation_bytes: Count
     latency_ms: Ms
     flop_predicted_ms: Ms
-    """Its MACs at the board's peak rate for its precision; a binary layer's, at that of float32."""
+    """Its MACs would take this long at the board's peak rate for its precision, or for bits at float32's."""
     modelled_ms: Ms | None = None
-    """What the latency model said before compiling."""
+    """The latency model predicted this time before compiling."""
     instructions: Count | None = None
     traffic_bytes: Count | None = None
     memory_ms: Ms | None = None
-    """The part of an estimated time that is spent waiting for memory."""
+    """This part of an estimated time is spent waiting for memory."""
 
 
 class Conditions(_Part):
-    """The board's state at one moment. None means that it has no such sensor, not that all is well."""
+    """This is a board's state at one moment. None means that it has no such sensor, not that all is well."""
 
     temperature_c: float | None = None
     governor: str | None = None
     clock_mhz: float | None = None
     top_clock_mhz: float | None = None
-    """The most that the governor may choose."""
+    """The governor may choose no higher clock than this."""
     throttle_word: int | None = None
-    """Of `vcgencmd get_throttled`."""
+    """`vcgencmd get_throttled` prints this word."""
     under_voltage: bool | None = None
     thermal_limit: bool | None = None
-    """Whether the kernel holds the clock down to cool the chip."""
+    """It is true if the kernel holds the clock down to cool the chip."""
 
     @property
     def clock_follows_load(self) -> bool:
@@ -72,17 +72,17 @@ class Conditions(_Part):
 
 
 class Estimate(_Part):
-    """Where the coefficients of an estimated or modelled time come from."""
+    """This says where the coefficients of an estimated or modelled time come from."""
 
     source: str
     error: float | None
-    """The median relative error of their fit; None if it was never validated."""
+    """This is the median relative error of their fit, or None if it was never validated."""
     basis: dict[str, float] = {}
-    """The coefficients, the caches' sizes and whether they were warm; empty where they were not recorded."""
+    """It holds the coefficients, the caches' sizes and whether they were warm, if those were recorded."""
 
 
 class Original(_Part):
-    """The dense model that this one was compressed from, on the same board and threads."""
+    """This describes the dense model that another was compressed from, on the same board and threads."""
 
     model: str
     macs: Annotated[int, Field(gt=0)]
@@ -90,7 +90,7 @@ class Original(_Part):
     conv_macs: Count | None = None
     conv_latency_ms: Ms | None = None
     modelled: bool = False
-    """It was not run: its time is this run's, scaled by what the latency model says of the two."""
+    """If it is true, the original was not run, and the latency model scaled its time from this run's."""
 
 
 class Prediction(_Part):
@@ -99,12 +99,12 @@ class Prediction(_Part):
 
 
 class Found(_Part):
-    """A class, or a box, of an answer."""
+    """This is one class, or one box, of an answer."""
 
     index: Count
     label: str | None = None
     score: float
-    """Of a segmenter's class, its share of the map."""
+    """For a segmenter's class, the score is its share of the map."""
     box: Box | None = None
 
     @property
@@ -113,27 +113,27 @@ class Found(_Part):
 
 
 class Frame(_Part):
-    """A second run, in which the program was given the picture's own pixels."""
+    """This records a second run, in which the program was given the picture's own pixels."""
 
     width: Annotated[int, Field(ge=1, lt=2**31)]
     height: Annotated[int, Field(ge=1, lt=2**31)]
     latency_ms: Ms
-    """From the pixels to the answer."""
+    """The time runs from the pixels to the answer."""
     preprocessing_ms: Ms
     answer_ms: Ms
     task: Literal["classify", "detect", "segment"] | None = None
-    """None if there is no answer, or the weights are random."""
+    """It is None if there is no answer, or the weights are random."""
     found: list[Found] = []
     jpeg: Annotated[str, Field(pattern="^[A-Za-z0-9+/=]*$")] = ""
-    """A small copy of the picture in base64, with a segmenter's map on it."""
+    """This is a small copy of the picture in base64, with a segmenter's map on it."""
 
 
 class Paced(_Part):
-    """A further run at a camera's rate, with rests in which a governor lowers the clock."""
+    """This records a further run at a camera's rate, with rests in which a governor lowers the clock."""
 
     fps: Annotated[int, Field(ge=1)]
     latency_ms: Ms
-    """From the pixels to the answer if the record has a `frame`, and otherwise of the network."""
+    """The time runs from the pixels to the answer if the record has a `frame`, and else is the network's."""
     clock_mhz: float | None = None
 
 
@@ -153,17 +153,17 @@ class RunRecord(_Part):
     cpus: list[int] = []
 
     latency_ms: Annotated[float, Field(gt=0)]
-    """The median of `samples_ms`."""
+    """This is the median of `samples_ms`."""
     flop_predicted_ms: Ms
     modelled_ms: Ms | None = None
     latency_model: Estimate | None = None
     estimate: Estimate | None = None
     spread_ms: tuple[Ms, Ms] | None = None
-    """The 10th and 90th percentiles of the samples."""
+    """These are the 10th and 90th percentiles of the samples."""
     samples_ms: list[Ms] = []
     cold_ms: Ms | None = None
     clock_mhz: float | None = None
-    """What the cores ran at among the samples, by the time of a fixed loop."""
+    """The cores ran at this clock among the samples, going by the time of a fixed loop."""
     paced: Paced | None = None
     instructions: Count | None = None
     traffic_bytes: Count | None = None
@@ -171,16 +171,16 @@ class RunRecord(_Part):
     before: Conditions | None = None
     after: Conditions | None = None
     suspect: list[str] = []
-    """Reasons to doubt the time."""
+    """These are reasons to doubt the time."""
 
     macs: Count
     parameters: Count = 0
     weight_bytes: Count = 0
     input_shapes: list[list[int]] = []
     peak_gmacs: Annotated[float, Field(gt=0)]
-    """Of the cores used, in 10^9 MACs a second, for the layers' mix of precisions."""
+    """The cores used peak at this many 10^9 MACs a second, for the layers' mix of precisions."""
     bandwidth_gb_s: Annotated[float, Field(gt=0)]
-    """Reads and writes together."""
+    """It counts reads and writes together."""
 
     max_abs_error: Ms
     max_abs_output: Ms = 0
@@ -188,18 +188,18 @@ class RunRecord(_Part):
     predictions: list[Prediction] = []
     frame: Frame | None = None
     losses: tuple[AccuracyLoss, ...] = ()
-    """What each compression of the model cost, the earliest first."""
+    """These are what each compression of the model cost, the earliest first."""
     top1: Annotated[float, Field(ge=0, le=1)] | None = None
     method: str | None = None
     """Runs of one method are joined by a line in the figures."""
     original: Original | None = None
     dense_twin: Original | None = None
-    """The same network with plain layers in place of its compressed ones; it stands in for `original`."""
+    """This is the same network with plain layers for its compressed ones. It stands in for `original`."""
     program_sha256: str = ""
     deployed_to: str | None = None
-    """The program's path on the board."""
+    """This is the program's path on the board."""
     not_deployed: str | None = None
-    """Why a run on a board was only a trial."""
+    """This says why a run on a board was only a trial."""
     layers: Annotated[list[Layer], Field(min_length=1)]
 
     @property
@@ -207,7 +207,7 @@ class RunRecord(_Part):
         return self.board, self.timing, self.threads
 
     def mismatch(self, other: "RunRecord") -> str | None:
-        """Why the two times cannot be set against each other, if they cannot."""
+        """Return why the two records' times cannot be compared, or None if they can."""
         if self.setting != other.setting:
             return "they differ in board, threads or kind of time"
         if (self.isa, self.core) != (other.isa, other.core):
@@ -241,7 +241,7 @@ Runs = RunRecord | StrPath | Iterable[RunRecord | StrPath]
 
 
 class SomeRunsFailed(EdgepackError):
-    """The records of the others are here, and their report is written."""
+    """Some runs failed. The others' records are in `records`, and their report is written."""
 
     def __init__(self, heading: str, failures: list[str], records: list[RunRecord]) -> None:
         super().__init__("\n".join([f"{heading}:", *failures]))
@@ -254,7 +254,7 @@ def records_json(records: Sequence[RunRecord], as_list: bool) -> str:
 
 
 def record_files(runs: Runs) -> Iterator[RunRecord | Path]:
-    """Each of these runs: a record as it is, else its file, which in a folder is `run.json`."""
+    """Yield each run as the record that it is, or else as its file, which in a folder is `run.json`."""
     if isinstance(runs, RunRecord):
         yield runs
     elif not isinstance(runs, str) and isinstance(runs, Iterable):
@@ -295,7 +295,7 @@ _HOT_C = 80
 
 
 def suspicions(samples_ms: Sequence[float], before: Conditions | None, after: Conditions | None) -> list[str]:
-    """Why these samples may say more about the board's state than about the program."""
+    """Return the reasons why these samples may say more about the board's state than about the program."""
     before, after = before or Conditions(), after or Conditions()
     reasons = []
     first, last = before.throttle_word or 0, after.throttle_word or 0

@@ -1,1 +1,1 @@
-"""From a PyTorch module, a .pt2 or an .onnx file to a graph."""
+"""Import a PyTorch module, a .pt2 file or an .onnx file as a graph."""

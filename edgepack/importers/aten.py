@@ -1,4 +1,4 @@
-"""From an exported ATen program to a graph.
+"""Translate an exported ATen program into a graph.
 
 The program is interpreted call by call. A call whose arguments are all known beforehand is simply
 computed, which folds such things as weight normalisation. Any other is written out by its rule.
@@ -33,7 +33,7 @@ BLOCKS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 
 @dataclass(frozen=True)
 class Ref:
-    """An argument that is an input, a stored tensor or the result of an earlier call."""
+    """This argument refers to an input, a stored tensor or the result of an earlier call."""
 
     name: str
 
@@ -47,47 +47,47 @@ class TensorLayout:
 @dataclass
 class Call:
     target: str
-    """Such as `aten.conv2d.default`, or `mul` for Python's own arithmetic on sizes."""
+    """A target is like `aten.conv2d.default`, or like `mul` for Python's own arithmetic on sizes."""
     args: list[Any]
     kwargs: dict[str, Any]
     results: list[str | None]
     module: str
-    """The path of the innermost module that was running."""
+    """This is the path of the innermost module that was running."""
     layer: str | None = None
-    """The name that it had in the graph from which the module was rebuilt."""
+    """The call had this name in the graph from which the module was rebuilt."""
 
 
 @dataclass
 class Program:
     inputs: dict[str, Shape | None] = field(default_factory=dict)
-    """None where the shape is not fixed."""
+    """An input whose shape is not fixed has None."""
     state: dict[str, tuple[Tensor, str, bool]] = field(default_factory=dict)
-    """Each stored tensor, its name in the user's model, and whether it is a parameter."""
+    """It holds each stored tensor, its name in the user's model, and whether it is a parameter."""
     calls: list[Call] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)
     layouts: dict[str, TensorLayout] = field(default_factory=dict)
-    """Of the values whose shape is fixed."""
+    """Only values of a fixed shape have a layout."""
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)
-    """Those that are not listed are floats."""
+    """Values that are not listed are floats."""
     ports: tuple[Sequence[str], Sequence[str]] = ((), ())
-    """The names of the inputs and of the outputs, where the model has its own."""
+    """These are the names of the inputs and of the outputs, where the model has its own."""
     refusals: list[tuple[str, str]] = field(default_factory=list)
-    """What the reader already found wrong, and where."""
+    """Each is a fault that the reader already found, and where it lies."""
     in_eval_mode: bool = False
-    """Known to be, so that a norm which takes the input's own statistics always does."""
+    """If the program is known to be in eval mode, a norm that takes its input's statistics always does."""
 
 
 @dataclass
 class _Cell:
-    """A tensor as the program sees it, which in-place operators may change, also through a view."""
+    """A cell is a tensor as the program sees it. In-place operators may change it, also through a view."""
 
     content: Any
     base: _Cell | None = None
     derive: Callable[[Any], Any] | None = None
-    """Makes this view from the content of its base."""
+    """This function makes the view from the content of its base."""
     derived_from: Any = None
     stored: str | None = None
-    """The name of the parameter or buffer that this is, or is a view of."""
+    """This names the parameter or buffer that the cell is, or is a view of."""
 
     def read(self) -> Any:
         if self.base and self.derive and (source := self.base.read()) is not self.derived_from:
@@ -128,7 +128,7 @@ _OWNS_TENSORS = re.compile(r"conv|linear|addmm|batch_norm|prelu")
 
 
 def _overload(target: str) -> Any:
-    """The registered operator, if it is PyTorch's or ours."""
+    """Return the registered operator, if it is PyTorch's or ours."""
     if re.fullmatch(r"(aten|edgepack)\.(?!__)\w+\.(?!__)\w+", target):
         namespace, name, overload = target.split(".")
         found = getattr(getattr(getattr(torch.ops, namespace), name, None), overload, None)
@@ -189,7 +189,7 @@ class _Interpreter:
         return self.program.dtypes.get(name, torch.float32) if isinstance(name, str) else torch.float32
 
     def follow(self, call: Call, read: list[Any]) -> None:
-        """A result goes by the name of its layer, and of each module that it is the last result of."""
+        """Name a call's results after its layer, and after each module that they are the last result of."""
         results = [self.cells[name].content for name in call.results if name in self.cells]
         self.ends.follow(read, results)
         layer = self.builder.layer
@@ -285,7 +285,7 @@ class _Interpreter:
             self.bind(call, result)
 
     def complete(self, call: Call, schema: list[Any]) -> list[Any]:
-        """The arguments in the order of the operator's schema, with the defaults filled in."""
+        """Return the arguments in the order of the operator's schema, with the defaults filled in."""
         named = {a.name: call.kwargs.get(a.name, a.default_value) for a in schema}
         named.update(zip(list(named), call.args, strict=False))
         require(len(call.args) <= len(schema), f"it has {len(call.args)} arguments")
@@ -297,7 +297,7 @@ class _Interpreter:
         return list(named.values())
 
     def require_recorded_shapes(self, call: Call, result: Any) -> None:
-        """The exporter saw what the call gives, which shows a rule that has misread it."""
+        """Raise if a result's shape is not what the exporter saw, which shows a rule that misread it."""
         for name, value in zip(call.results, tree_leaves(result), strict=False):
             layout = self.program.layouts.get(name or "")
             if layout and isinstance(value, Value) and value.shape != layout.shape:
@@ -344,7 +344,7 @@ class _Interpreter:
             self.bind(call, result)
 
     def shares_memory(self, call: Call, name: str, given: list[Any]) -> bool:
-        """Some views are copies after all, depending on the strides of their input."""
+        """Return whether a view shares its input's memory. Some copy after all, depending on the strides."""
         before, after = (self.program.layouts.get(n or "") for n in (given[0].name, call.results[0]))
         if name == "to" and given[-2] is True:  # copy=True
             return False
@@ -379,7 +379,7 @@ class _Interpreter:
 
 
 def _stand_in(value: Any, dtype: torch.dtype) -> Any:
-    """A tensor with a value's shape and type, for an operator that reads nothing else of it."""
+    """Return a tensor with a value's shape and type, for an operator that reads nothing else of it."""
     return torch.zeros((), dtype=dtype).expand(value.shape) if isinstance(value, Value) else value
 
 
@@ -388,11 +388,11 @@ def _on_cpu(argument: Any) -> Any:
 
 
 def module_path(recorded: str) -> str:
-    """The exporter records `self.features[:3][0]` as `features.slice(None, 3, None)._modules.0`."""
+    """Undo the exporter's `features.slice(None, 3, None)._modules.0` for `self.features[:3][0]`."""
     return re.sub(r"slice\([^)]*\)\.(_modules\.)?", "", recorded)
 
 
 def translate(program: Program, source: str, outputs: Sequence[str] = ()) -> Graph:
-    """Raises one EdgepackError that names everything in the program that cannot be translated."""
+    """Return the program's graph, or raise one error that names all that cannot be translated."""
     with torch.no_grad():
         return _Interpreter(program, outputs).run(source)

@@ -1,4 +1,4 @@
-"""The rules of ATen's comparisons, whole numbers and indexing. `aten_rules.py` says what a rule is."""
+"""Translate ATen's comparisons, whole numbers and indexing. `aten_rules.py` says what a rule is."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,7 +16,7 @@ Indices = Sequence[Value | Tensor | None]
 
 
 def _where(b: Builder, condition: Value | Tensor, chosen: Operand, other: Operand) -> Value:
-    """Decomposition leaves selections that have better forms: an assignment to one index, PReLU, softplus."""
+    """Translate `where`, and recognise a decomposed assignment to one index, PReLU or softplus in it."""
     if isinstance(condition, Tensor) and condition.numel() in condition.shape:
         chosen, other, size = b.value(chosen), b.value(other), condition.numel()
         shape = broadcast(broadcast(chosen.shape, other.shape), tuple(condition.shape))
@@ -80,7 +80,7 @@ def _adjacent(indices: Indices) -> tuple[int, list[Value | Tensor]]:
 
 
 def _index(b: Builder, x: Value | Tensor, indices: Indices) -> Value:
-    """Fixed indices that each run along an axis of their own, as in `x[:, order]`, become slices."""
+    """Translate indexing. Fixed indices along an axis each, as in `x[:, order]`, become slices."""
     axis, chosen = _adjacent(indices)
     lists = [
         each.flatten().tolist()
@@ -110,7 +110,7 @@ def _index_put(b: Builder, x: Operand, indices: Indices, new: Operand, accumulat
 def _assign_by_mask(
     b: Builder, x: Value | Tensor, indices: Indices, new: Value | Tensor, adds: bool
 ) -> Value:
-    """`x[mask] = number`."""
+    """Translate `x[mask] = number`."""
     axis, (mask, *others) = _adjacent(indices)
     require(not (others or adds or new.ndim), "a dynamic shape: through a mask it can assign only one number")
     return discrete.where(b, b.reshape(mask, (*mask.shape, *[1] * (x.ndim - axis - mask.ndim))), new, x)
@@ -134,7 +134,7 @@ def _gather(b: Builder, x: Value, *arguments: Any) -> Value:
 def for_types(
     name: str, operands: Sequence[torch.dtype], result: torch.dtype, arguments: Sequence[Any]
 ) -> Callable[..., Any] | None:
-    """Another rule than the operator's own, where the types ask for one. Refuses what floats cannot do."""
+    """Return a rule in place of the operator's own if the types need one. Refuse what floats cannot do."""
     masked = any(
         dtype in (torch.bool, torch.uint8) for dtype in operands[1 : -1 if name == "index_put" else None]
     )

@@ -1,4 +1,4 @@
-"""The rules of ATen's recurrent layers and cells. `aten_rules.py` says what a rule is."""
+"""Translate ATen's recurrent layers and cells. `aten_rules.py` says what a rule is."""
 
 from collections.abc import Callable
 from functools import partial

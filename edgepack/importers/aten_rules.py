@@ -1,4 +1,4 @@
-"""How each ATen operator is written in the vocabulary.
+"""Write each ATen operator in the graph's vocabulary.
 
 A rule takes the builder and then the operator's arguments, in the order of its schema and with the
 defaults filled in. It is filed under `name`, or under `name.overload` where the overloads differ.
@@ -71,7 +71,7 @@ def _conv_transpose(b: Builder, x: Value, weight: Tensor, bias: Tensor | None, *
 
 
 def _compressed(op: str, b: Builder, x: Value, *arguments: Any) -> Value:
-    """One of our own operators, whose arguments are named as its node's tensors and attrs are."""
+    """Translate one of our own operators, whose arguments are named as its node's tensors and attrs are."""
     names = [argument.name for argument in getattr(torch.ops.edgepack, op).default._schema.arguments]
     attrs = dict(zip(names[1:], arguments, strict=True))
     tensors = {role: attrs.pop(role) for role in names[1:] if role not in OPERATORS[op].attrs.split()}
@@ -133,7 +133,7 @@ def _attention(b: Builder, query: Value, key: Value, value: Value, *options: Any
 
 
 def _batch_norm(b: Builder, x: Value, weight: Tensor, bias: Tensor, *rest: Any) -> Value:
-    """Running statistics are used wherever there are any, also in a file exported in training mode."""
+    """Translate a batch norm, with any running statistics, even if it was exported in training mode."""
     mean, variance, momentum, eps = rest
     if mean is None:
         return b.affine(b.standardise(x, [0, *range(2, x.ndim)], eps), weight, bias, by_channel=True)
@@ -178,7 +178,7 @@ def _pool(
 
 
 def _avg_pool3d(b: Builder, x: Value, kernel: Ints, stride: Ints, padding: Ints, *rest: Any) -> Value:
-    """Only along the depth, which is how local response normalisation sums over channels."""
+    """Translate pooling along the depth only, which is how local response normalisation sums channels."""
     stride = stride or kernel
     along_depth = list(kernel[1:]) == list(stride[1:]) == [1, 1] and not any(padding) and x.ndim == 5
     require(along_depth, "only 1-D and 2-D forms are supported")
@@ -352,7 +352,7 @@ VIEWS = _table(
         "unbind.int": lambda b, x, axis: [b.squeeze(piece, [axis]) for piece in b.split(x, axis, 1)],
     }
 )
-"""Operators whose result may share memory with their first argument."""
+"""The results of these operators may share memory with their first argument."""
 
 RULES = VIEWS | _table(
     {

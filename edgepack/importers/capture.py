@@ -1,4 +1,4 @@
-"""From a live PyTorch module to a graph, through `torch.export`."""
+"""Capture a live PyTorch module as a graph, through `torch.export`."""
 
 import io
 import logging
@@ -21,11 +21,11 @@ from edgepack.util.errors import EdgepackError
 
 LAYER_ANNOTATION = "edgepack_layer"
 PORTS = "_edgepack_ports"
-"""A module's attribute with the names of its inputs and of its outputs."""
+"""A module's attribute of this name holds the names of its inputs and of its outputs."""
 
 
 def capture(module: nn.Module, input_shapes: Sequence[Shape], outputs: Sequence[str] = ()) -> Graph:
-    """What the module computes in eval mode on float32 inputs of these shapes. It is left unchanged.
+    """Return the graph of the module in eval mode, for float32 inputs of these shapes. It is left unchanged.
 
     `outputs` names the layers to end at, in place of its own results.
     """
@@ -44,7 +44,7 @@ def capture(module: nn.Module, input_shapes: Sequence[Shape], outputs: Sequence[
 def _export(
     module: nn.Module, inputs: tuple[Tensor, ...], outputs: Sequence[str]
 ) -> torch.export.ExportedProgram:
-    """If what follows the wanted submodules cannot be traced, as a detector's last steps, it is not run."""
+    """Export the module. If what follows the wanted `outputs` cannot be traced, it is not run."""
     with _quiet_exporter(), fx.traceback.preserve_node_meta():
         try:
             return torch.export.export(module, inputs, strict=False)
@@ -89,7 +89,7 @@ def _ending_after(module: nn.Module, parts: set[nn.Module]) -> Iterator[None]:
 
 
 def as_float32(module: nn.Module) -> nn.Module:
-    """The module itself if it is float32 and on the CPU, else a copy that is."""
+    """Return the module itself if it is float32 and on the CPU, and else a copy that is."""
     tensors = chain(module.parameters(), module.buffers())
     if all(t.is_cpu and (t.dtype == torch.float32 or not t.is_floating_point()) for t in tensors):
         return module
@@ -117,7 +117,7 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def _quiet_exporter() -> Iterator[None]:
-    """On failure the exporter logs tracebacks and prints graphs. Its per-node stack traces are slow."""
+    """Silence the exporter, which logs and prints graphs on failure, and skip its slow stack traces."""
     level, traces = logging.root.manager.disable, fx.config.do_not_emit_stack_traces
     logging.disable(logging.ERROR)
     fx.config.do_not_emit_stack_traces = True
@@ -161,7 +161,7 @@ def _explain(error: Exception, module: nn.Module, inputs: tuple[Tensor, ...]) ->
 
 
 def _describe(error: Exception, module: nn.Module, reason: str = "") -> str:
-    """The error, after the innermost layer that it passed through."""
+    """Return the error's first line, after the name of the innermost layer that it passed through."""
     names = {id(part): name for name, part in module.named_modules()}
     owners = [
         names.get(id(frame.f_locals.get("self"))) for frame, _ in traceback.walk_tb(error.__traceback__)
@@ -183,7 +183,7 @@ def _read(exported: torch.export.ExportedProgram) -> Program:
 
 
 def _read_calls(program: Program, module: fx.GraphModule, prefix: str, bound: dict[str, Any]) -> list[Any]:
-    """Returns the graph's results. `bound` maps a nested graph's inputs to the values of the outer one."""
+    """Add a graph's calls to the program, and return its results. `bound` maps its inputs to outer ones."""
 
     def refer(source: fx.Node) -> Any:
         return None if source.op == "get_attr" else bound.get(source.name, Ref(prefix + source.name))

@@ -1,4 +1,4 @@
-"""Where a graph ends: at the model's outputs, or at the values that `--outputs` names."""
+"""End a graph at the model's outputs, or at the values that `--outputs` names."""
 
 import difflib
 import shlex
@@ -19,7 +19,7 @@ _MOST_SUGGESTED = 24
 
 
 def parse_outputs(outputs: OutputNames) -> list[str]:
-    """From `a,b`, or a sequence."""
+    """Return the names in `a,b`, or in a sequence."""
     if outputs is None:
         return []
     names = [name.strip() for name in outputs.split(",")] if isinstance(outputs, str) else outputs
@@ -31,19 +31,19 @@ def parse_outputs(outputs: OutputNames) -> list[str]:
 
 
 class Ends:
-    """Follows an import, to know each value's names and the last ones that no refusal has touched."""
+    """This follows an import, to know each value's names and the last values that no refusal has touched."""
 
     def __init__(self, builder: Builder, wanted: Sequence[str]) -> None:
         self.builder, self.wanted = builder, wanted
         self.can_cut = True
-        """False after a refusal that bears on the whole model."""
+        """It is false after a refusal that bears on the whole model."""
         self._named: dict[str, Any] = {}
         self._own: set[str] = set()
         self._uses: Counter[str] = Counter()
         self._frontier: dict[Value, None] = {}
 
     def name(self, name: str, content: Any, *, own: bool = False) -> None:
-        """A layer's name stands for its last result, and `name#2` for its second. A value's is its `own`."""
+        """Record a value's `own` name, or a layer's: `name` is its last result, and `name#2` its second."""
         if own:
             self._named[name] = content
             self._own.add(name)
@@ -67,7 +67,7 @@ class Ends:
     def finish(
         self, outputs: Sequence[Any], source: str, ports: tuple[Sequence[str], Sequence[str]]
     ) -> Graph:
-        """`ports` has the names of the inputs and of the outputs, or none of them."""
+        """Return the finished graph. `ports` has the names of the inputs and outputs, or none of them."""
         builder = self.builder
         self._reach(outputs)
         if self.wanted:

@@ -1,4 +1,4 @@
-"""Holding each node of an ONNX file, as edgepack reads it, to ONNX's reference evaluator.
+"""Check each node of an ONNX file, as edgepack reads it, against ONNX's reference evaluator.
 
 A node is judged alone and in float64, so no rounding builds up. It keeps its attributes and its fixed
 inputs, while its data becomes seeded noise, cut short along the axes whose length decides nothing. That takes
@@ -37,7 +37,7 @@ class Checker:
         self.verdicts: dict[str, bool | None] = {}
 
     def check(self, op: str, attrs: Attrs, inputs: Sequence[Any], results: Sequence[Value]) -> None:
-        """Raises `Unsupported` if the rule that gave these results is wrong for this node."""
+        """Raise `Unsupported` if the rule that gave these results is wrong for this node."""
         attrs, inputs = _shrunk(op, dict(attrs), list(inputs), results[0].shape)
         case = repr((op, attrs, [x.tolist() if isinstance(x, Tensor) else x for x in inputs], len(results)))
         if case not in self.verdicts:
@@ -46,7 +46,7 @@ class Checker:
             raise Unsupported(_DIFFERS)
 
     def agrees(self, op: str, attrs: Attrs, inputs: list[Any], count: int) -> bool | None:
-        """None where the evaluator cannot compute the node."""
+        """Return whether the rule matches the evaluator on noise, or None if that cannot compute the node."""
         generator, builder = np.random.default_rng(0), Builder()
         tensors, operands, fed = list(inputs), list(inputs), []
         for index, x in enumerate(inputs):
@@ -72,14 +72,14 @@ class Checker:
 
 
 def _close(got: np.ndarray, wanted: np.ndarray, tolerance: float) -> bool:
-    """The reference is NaN where the result is not defined."""
+    """Compare a result with the reference, which is NaN where the result is not defined."""
     if got.shape != wanted.shape or np.array_equal(got, wanted):
         return got.shape == wanted.shape
     return bool((np.isclose(got, wanted, _TOLERANCE, tolerance) | np.isnan(wanted)).all())
 
 
 def _shrunk(op: str, a: Attrs, inputs: list[Any], result: Shape) -> tuple[Attrs, list[Any]]:
-    """A small node of the same kind. Its data are `Value`s, named "stored" where they were weights."""
+    """Return a small node of the same kind. Its data are `Value`s, named "stored" where they were weights."""
     shapes = {
         index: tuple(x.shape)
         for index, x in enumerate(inputs)
@@ -108,7 +108,7 @@ def _shrunk(op: str, a: Attrs, inputs: list[Any], result: Shape) -> tuple[Attrs,
 
 
 def _decisive_axes(op: str, a: Attrs, x: Shape, result: Shape) -> Sequence[int] | None:
-    """The axes of the first input whose sizes the node's attributes or fixed inputs speak of."""
+    """Return the axes of the first input whose sizes the node's attributes or fixed inputs depend on."""
     match op:
         case "Reshape" | "Expand":
             return range(len(x))
@@ -124,7 +124,7 @@ def _decisive_axes(op: str, a: Attrs, x: Shape, result: Shape) -> Sequence[int] 
 
 
 def _small_window(op: str, a: Attrs, inputs: list[Any]) -> list[Shape]:
-    """The shapes of the input, filters and bias. Whole strides are cut, so the borders stay as they were."""
+    """Return small shapes for the input, filters and bias. Whole strides are cut, so borders stay alike."""
     _, channels, *sizes = inputs[0].shape
     kernel, transposed = a.get("kernel_shape") or inputs[1].shape[2:], op == "ConvTranspose"
     for axis, size in enumerate(sizes):

@@ -1,4 +1,4 @@
-"""The rules of ONNX's comparisons, whole numbers, indexing and non-maximum suppression."""
+"""Translate ONNX's comparisons, whole numbers, indexing and non-maximum suppression."""
 
 from functools import partial
 from typing import Any
@@ -46,7 +46,7 @@ def _columns(b: Builder, indices: Indices) -> list[Indices]:
 
 
 def _positions(shape: tuple[int, ...], axis: int) -> Tensor:
-    """Each index along an axis, ready to broadcast."""
+    """Return each index along an axis, shaped to broadcast against `shape`."""
     return torch.arange(shape[axis]).view(-1, *[1] * (len(shape) - axis - 1))
 
 

@@ -1,4 +1,4 @@
-"""Reading .onnx files into a graph. Needs the optional `onnx` package."""
+"""Read .onnx files into a graph. This needs the optional `onnx` package."""
 
 import ast
 import heapq
@@ -45,14 +45,14 @@ from edgepack.util.progress import note
 _FOLDABLE = re.compile("Constant|ConstantOfShape|Range|Sin|Cos|ReduceProd")
 _DATA_DEPENDENT = ("NonZero", "Compress", "Unique", "Loop", "Scan")
 _UNCHECKED = {*onnx_discrete.RULES, *onnx_recurrent.RULES}
-"""Noise in shrunken shapes, which is what `Checker` tries, would be no input of theirs."""
+"""These operators are not checked, since `Checker`'s noise in shrunken shapes is no valid input for them."""
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization", "PRelu")
 
 
 def read_graph(
     path: Path, shapes: Sequence[Shape] | None = None, outputs: Sequence[str] = ()
 ) -> tuple[Graph, bool, dict[str, str]]:
-    """And whether its first input is bytes, and its metadata. `shapes` fixes the inputs' dynamic axes."""
+    """Return the graph, whether its first input is bytes, and the metadata. `shapes` fixes dynamic axes."""
     try:
         require(path.stat().st_size <= MAX_BYTES, "it is over the limit of 2 GiB")
         model = onnx.load(path, format="protobuf", load_external_data=False)
@@ -89,7 +89,7 @@ def _attribute(attribute: Any) -> Any:
 
 
 def _scope(node: Any) -> str:
-    """The path of the PyTorch module that made a node, where the exporter recorded it."""
+    """Return the path of the PyTorch module that made a node, where the exporter recorded it."""
     for entry in node.metadata_props:
         if entry.key == "pkg.torch.onnx.name_scopes" and len(entry.value) < 4096:
             with suppress(ValueError, SyntaxError, LookupError, TypeError):
@@ -117,7 +117,7 @@ def _all_nodes(graph: Any) -> Iterator[Any]:
 
 
 def _read_by(node: Any) -> set[str]:
-    """A branch reads the values around it by their names."""
+    """Return the names that a node reads, with those that its branches read from around them."""
     names = set(node.input)
     for branch in _branches(node):
         names.update((value.name for value in branch.output), *map(_read_by, branch.node))
@@ -125,7 +125,7 @@ def _read_by(node: Any) -> set[str]:
 
 
 def _in_order(nodes: Sequence[Any]) -> list[Any]:
-    """Each after those that it reads, and otherwise as in the file, where casts may come last."""
+    """Sort each node after those that it reads, and otherwise as in the file, where casts may come last."""
     writers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
     sorter = TopologicalSorter(
         {i: {writers[x] for x in _read_by(n) - set(n.output) if x in writers} for i, n in enumerate(nodes)}
@@ -148,11 +148,11 @@ class _Importer:
         self.ends = Ends(self.builder, outputs)
         self.values: dict[str, Any] = {"": None}
         self.types: dict[str, torch.dtype] = {}
-        """Of the values that are computed when the model runs."""
+        """It holds the types of the values that are computed when the model runs."""
         self.steps: dict[str, Steps] = {}
-        """Of the integers that are held as the real values that they stand for."""
+        """It holds the quantisation of the integers that are kept as the real values that they stand for."""
         self.varying: set[str] = set()
-        """The values that depend on those of an input."""
+        """These values depend on the values of an input."""
         self.dequantised: set[str] = set()
         self.owners: dict[str, object] = {}
         self.elements = 0
@@ -188,7 +188,7 @@ class _Importer:
             self.values[stored.name] = self.stored(stored.name, tensor)
 
     def inputs(self, shapes: Sequence[Shape] | None) -> list[Any]:
-        """Without those that nothing reads, unless they are floats of a known shape or `shapes` has them."""
+        """Return the inputs. Unread ones stay only if they are floats of known shape, or are in `shapes`."""
         graph, wanted = self.model.graph, set(self.ends.wanted)
         inputs = [value for value in graph.input if value.name not in self.values]
         for value in inputs:
@@ -232,7 +232,7 @@ class _Importer:
         return [self.read(value.name) for value in graph.output]
 
     def branch(self, node: Any, attrs: Attrs, condition: Any) -> list[Any]:
-        """An `If` whose condition follows from shapes and constants is the branch that it takes."""
+        """Translate an `If` whose condition follows from shapes and constants as the branch that it takes."""
         if isinstance(condition, Unknown):
             return [Unknown() for _ in node.output]
         require(isinstance(condition, Tensor), "a dynamic branch: it depends on the input's values")
@@ -249,7 +249,7 @@ class _Importer:
         return self.steps[name].integers(self.builder, content) if name in self.steps else content
 
     def change_steps(self, node: Any, attrs: Attrs) -> Any:
-        """QuantizeLinear or DequantizeLinear."""
+        """Translate a QuantizeLinear or a DequantizeLinear."""
         builder, source, target = self.builder, node.input[0], node.output[0]
         x, scale, zero = (builder.use(self.values[name]) for name in [*node.input, ""][:3])
         if any(isinstance(each, Unknown) for each in (x, scale, zero)):
@@ -351,7 +351,7 @@ class _Importer:
         return self.builder.label(tensor, name, trainable=name.endswith(("weight", "bias")))
 
     def untied(self, node: Any, inputs: list[Any]) -> list[Any]:
-        """Exporters store equal vectors once, such as zero biases. Training must not take them for shared."""
+        """Untie equal vectors that an exporter stored once, such as zero biases, so they train apart."""
         owner = tuple(node.input[1:]) if node.op_type in ("Conv", "ConvTranspose", "Gemm") else node.output[0]
         return [
             x.detach()

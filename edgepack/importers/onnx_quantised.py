@@ -1,6 +1,6 @@
-"""ONNX's quantised operators. The QOperator form is restated in the QDQ form, which is then read.
+"""Translate ONNX's quantised operators. The QOperator form is rewritten in the QDQ form, and then read.
 
-What a QuantizeLinear gives is held as the real values that its integers stand for, with their `Steps`.
+What a QuantizeLinear gives is held as the real values that its integers stand for, with their `Quantisation`.
 """
 
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ MOVES = (
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Gather", "Identity"),
     *("MaxPool", "DepthToSpace", "SpaceToDepth", "Resize", "Shape", "Size"),
 )
-"""Those that do to their first input's real values what they do to its integers."""
+"""These operators do to their first input's real values what they do to its integers."""
 _PLAIN = {
     **{f"QLinear{op}": op for op in ("Conv", "MatMul", "Add", "Mul", "Sigmoid", "LeakyRelu", "Softmax")},
     **{f"QLinear{op}": op for op in ("AveragePool", "GlobalAveragePool", "Concat")},
@@ -30,7 +30,7 @@ _PLAIN = {
 
 
 def as_qdq(node: Any, opset: int) -> list[Any]:
-    """The nodes that compute the same: the node itself, unless it is one of the QOperator form."""
+    """Return the QDQ nodes that compute the same as a QOperator node, and any other node by itself."""
     op = _PLAIN.get(node.op_type)
     if op is None or node.domain not in ("", "ai.onnx", "com.microsoft") or len(node.output) != 1:
         return [node]
@@ -96,7 +96,7 @@ class Steps(NamedTuple):
         return self.onto(b, b.scale(b.emit("sub", integers, self.zero), self.scale))
 
     def clipped(self, b: Builder, x: Value, limits: Sequence[Tensor | None]) -> Value:
-        """Before the rounding, so that the layer in front can take both over."""
+        """Clip before the rounding, so that the layer in front can take both over."""
         low, high = (
             None if n is None else (int(n) - self.zero) * self.scale for n in (*limits, None, None)[:2]
         )
@@ -105,14 +105,14 @@ class Steps(NamedTuple):
 
 
 def target_type(a: Attrs, zero: Value | Tensor | None, otherwise: torch.dtype) -> torch.dtype:
-    """Of a QuantizeLinear's result. The types of under 8 bits, and 8-bit floats, count as float32."""
+    """Return the type of a QuantizeLinear's result. Types under 8 bits and 8-bit floats count as float32."""
     if isinstance(zero, Tensor):
         return zero.dtype
     return TYPES.get(a["output_dtype"], torch.float32) if a.get("output_dtype") else otherwise
 
 
 def _spread(a: Attrs, x: Tensor, part: Tensor | None) -> Tensor:
-    """A scale or a zero point, ready to broadcast against x."""
+    """Return a scale or a zero point, shaped to broadcast against x."""
     if part is None or part.numel() == 1:
         return torch.zeros(()) if part is None else part.reshape(()).float()
     axis = a.get("axis", 1) % x.ndim

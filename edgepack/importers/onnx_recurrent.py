@@ -1,4 +1,4 @@
-"""The rules of ONNX's recurrent layers."""
+"""Translate ONNX's recurrent layers."""
 
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from edgepack.graph.writer import Value
 from edgepack.importers.onnx_rule import Attrs, Rule, option
 
 _GATES = {"LSTM": [0, 2, 3, 1], "GRU": [1, 0, 2], "RNN": [0]}
-"""For each of PyTorch's gates, its place in ONNX."""
+"""This gives the place in ONNX of each of PyTorch's gates."""
 _KINDS = {"sigmoid tanh tanh": "lstm", "sigmoid tanh": "gru", "tanh": "tanh", "relu": "relu"}
 _USUAL = {"LSTM": [b"Sigmoid", b"Tanh", b"Tanh"], "GRU": [b"Sigmoid", b"Tanh"], "RNN": [b"Tanh"]}
 

@@ -1,7 +1,7 @@
-"""One node, computed by ONNX's reference evaluator.
+"""Compute one node with ONNX's reference evaluator.
 
 The evaluator lacks some old operator versions, and departs from ONNX's own specification in a few places.
-Such a node is first restated as others that it gets right. Nothing here may lean on edgepack's rules.
+Such a node is first rewritten as others that it gets right. Nothing here may lean on edgepack's rules.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ _CONVENTION = "coordinate_transformation_mode"
 
 
 def evaluate(op: str, attrs: Attrs, inputs: Sequence[np.ndarray | None], opset: int, count: int) -> Arrays:
-    """The node's first `count` results."""
+    """Return the node's first `count` results."""
     with np.errstate(all="ignore"):
         if op in _RESTATED:
             return [_RESTATED[op](op, dict(attrs), opset, *inputs)]
@@ -25,7 +25,7 @@ def evaluate(op: str, attrs: Attrs, inputs: Sequence[np.ndarray | None], opset: 
 
 
 def leaves_gaps(resize: Attrs) -> bool:
-    """Whether the result of a resize with these attributes may hold NaN for pixels that are left open."""
+    """Return whether a resize with these attributes may give NaN, for pixels that rounding leaves open."""
     return resize.get("mode", "nearest") == "nearest" or resize.get(_CONVENTION) == "half_pixel_symmetric"
 
 
@@ -57,7 +57,7 @@ def _softmax(op: str, a: Attrs, opset: int, x: np.ndarray) -> np.ndarray:
 
 
 def _batch_norm(op: str, a: Attrs, opset: int, *inputs: np.ndarray) -> np.ndarray:
-    """Below opset 14, the evaluator mixes the input's own statistics in."""
+    """Evaluate at a new opset, since below 14 the evaluator mixes the input's own statistics in."""
     return _one(op, {"epsilon": a.get("epsilon", 1e-5)}, *inputs)
 
 
@@ -69,7 +69,7 @@ def _group_norm(op: str, a: Attrs, opset: int, x: np.ndarray, *vectors: np.ndarr
 def _conv_transpose(
     op: str, a: Attrs, opset: int, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None = None
 ) -> np.ndarray:
-    """The evaluator mixes up the groups' filters, and derives pads from `output_shape` only for SAME."""
+    """Evaluate by groups, which the evaluator mixes up. It derives pads from `output_shape` only for SAME."""
     if "output_shape" in a:
         a["output_shape"] = a["output_shape"][2 - x.ndim :]
         a["auto_pad"] = "SAME_UPPER" if a.get("auto_pad") == "SAME_UPPER" else "SAME_LOWER"
@@ -82,7 +82,7 @@ def _conv_transpose(
 
 
 def _pool(op: str, a: Attrs, opset: int, x: np.ndarray) -> np.ndarray:
-    """The evaluator misplaces padding, as that of SAME_LOWER and of `ceil_mode`, so it is spelled out."""
+    """Spell the padding out, since the evaluator misplaces that of SAME_LOWER and of `ceil_mode`."""
     axes, auto_pad, rounds_up = x.ndim - 2, a.pop("auto_pad", ""), a.pop("ceil_mode", 0)
     sizes, strides = np.array(x.shape[2:]), np.array(a.get("strides", [1] * axes))
     spans = (np.array(a["kernel_shape"]) - 1) * a.get("dilations", 1) + 1
@@ -103,7 +103,7 @@ def _pool(op: str, a: Attrs, opset: int, x: np.ndarray) -> np.ndarray:
 
 
 def _resize(op: str, a: Attrs, opset: int, x: np.ndarray, *inputs: Any) -> np.ndarray:
-    """One axis at a time. The result is NaN where it hangs on the rounding of an inexact scale."""
+    """Resize one axis at a time. The result is NaN where it hangs on the rounding of an inexact scale."""
     if (
         a.get(_CONVENTION) == "tf_crop_and_resize"
         or a.get("keep_aspect_ratio_policy", "stretch") != "stretch"

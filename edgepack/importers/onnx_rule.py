@@ -1,6 +1,6 @@
-"""What a rule for an ONNX operator is.
+"""Define what a rule for an ONNX operator is.
 
-It takes the builder, the node's attributes, and its inputs, with None for one that is left out. It
+A rule takes the builder, the node's attributes, and its inputs, with None for one that is left out. It
 declares the versions and attributes that it knows, and any other is refused before it runs.
 """
 
@@ -21,13 +21,13 @@ Attrs = dict[str, Any]
 class Rule:
     apply: Callable[..., Any]
     attrs: str = ""
-    """Those that it honours, or that cannot change its result. `name=a|b` lists all the known values."""
+    """The rule honours these attributes, or they cannot change its result. `name=a|b` lists known values."""
     since: int = 1
-    """The oldest version of the operator that it knows."""
+    """The rule knows the operator from this version on."""
 
 
 def option(a: Attrs, name: str, given: object, default: Any = None) -> Any:
-    """One that older opsets have as an attribute and newer ones as an input."""
+    """Return an option that older opsets have as an attribute, and newer ones as an input."""
     if isinstance(given, Value):
         raise Unsupported(f"a dynamic shape: its {name} are computed from the input's values")
     return given.flatten().tolist() if isinstance(given, Tensor) and given.numel() else a.get(name, default)

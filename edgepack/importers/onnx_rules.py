@@ -1,4 +1,4 @@
-"""How each ONNX operator is written in the vocabulary. `onnx_rule.py` says what a rule is."""
+"""Write each ONNX operator in the graph's vocabulary. `onnx_rule.py` says what a rule is."""
 
 from collections.abc import Callable, Sequence
 from fractions import Fraction
@@ -29,7 +29,7 @@ _EVAL = "it was exported in training mode; call model.eval() first"
 
 
 def require_known(op: str, attrs: Attrs, inputs: int, outputs: int, opset: int, fixed: bool) -> None:
-    """The node must fit ONNX's schema, and unless all its inputs are `fixed`, its rule too."""
+    """Raise unless the node fits ONNX's schema and, unless all its inputs are `fixed`, its rule too."""
     installed = onnx.defs.onnx_opset_version()
     require(opset <= installed, f"the onnx package knows opsets up to {installed}, not {opset}; upgrade it")
     require(onnx.defs.has(op, opset), f"opset {opset} has no such operator")
@@ -66,7 +66,7 @@ def apply_rule(
 
 
 def _window(a: Attrs, x: Value, kernel: Sequence[int]) -> tuple[list[int], Attrs]:
-    """The kernel size, and the stride, padding and dilation, with a 1-D window as one row."""
+    """Return the kernel size, and the stride, padding and dilation, with a 1-D window as one row."""
     axes = x.ndim - 2
     require(axes in (1, 2) and len(kernel) == axes, "only 1-D and 2-D forms are supported")
     stride, dilation = a.get("strides", [1] * axes), a.get("dilations", [1] * axes)
@@ -181,7 +181,7 @@ def _gemm(b: Builder, a: Attrs, x: Value | Tensor, y: Value | Tensor, bias: Oper
 
 
 def _source_positions(mode: str, size: int, resized: int, scale: Any) -> list[Any]:
-    """Where each output pixel lies in the input, in the arithmetic of the scale's type."""
+    """Return where each output pixel lies in the input, in the arithmetic of the scale's type."""
     number = type(scale)
     wide = float if number is np.float32 else number  # as in ONNX Runtime
     half, offset = number(0.5), number(size) / 2 * (1 - resized / (scale * size))
@@ -218,13 +218,13 @@ def _pixels_read(a: Attrs, size: int, resized: int, scale: Any) -> list[Any]:
 
 
 def _intended(scale: float) -> Fraction:
-    """A file holds 1/3 as 0.33333334, by which 1 / scale falls short of 3."""
+    """Return the fraction that a scale stands for. With 0.33333334 for 1/3, 1 / scale falls short of 3."""
     simple = Fraction(scale).limit_denominator(1000)
     return simple if np.float32(simple) == np.float32(scale) else Fraction(scale)
 
 
 def _resize(b: Builder, a: Attrs, x: Value, *inputs: Any) -> Value:
-    """ONNX has many conventions. Work out which pixels are read, and find PyTorch's mode for that."""
+    """Work out which pixels ONNX's convention reads, and find PyTorch's mode for that."""
     # The region is for tf_crop_and_resize alone.
     _region, given_scales, given_sizes = (*[None] * (a["opset"] < 11), *inputs, None, None, None)[:3]
     sizes, factors = option(a, "sizes", given_sizes), option(a, "scales", given_scales)
@@ -401,7 +401,7 @@ def _fold(op: str, b: Builder, a: Attrs, *terms: Operand) -> Operand:
 
 
 def _as_aten(name: str, since: int = 1, **defaults: Any) -> Rule:
-    """The ATen operator that takes the same inputs, and then these attributes."""
+    """Return the rule of the ATen operator that takes the same inputs, and then these attributes."""
 
     def apply(b: Builder, a: Attrs, *inputs: Any) -> Any:
         return ATEN[name](b, *inputs, *(a.get(key, value) for key, value in defaults.items()))

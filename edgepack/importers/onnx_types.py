@@ -1,4 +1,4 @@
-"""ONNX's integer and boolean values, which a graph holds as floats: where that changes no result."""
+"""Track ONNX's integer and boolean values, which a graph holds as floats where that changes no result."""
 
 from collections.abc import Sequence
 
@@ -46,7 +46,7 @@ _EXACT = (
     "SpaceToDepth",
 )
 ROW_BY_ROW = (*_MOVING, *_TRUTHS, "Add", "Sub", "Mul", "Div", "Mod", "Max", "Min", "Clip", "Where", "Sigmoid")
-"""Those that may follow a non-maximum suppression: the rows that fill it up stay out of the real ones."""
+"""These operators may follow a non-maximum suppression, as its padding rows stay out of the real ones."""
 
 
 def operand_type(op: str, types: Sequence[torch.dtype]) -> torch.dtype:

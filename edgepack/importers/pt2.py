@@ -1,4 +1,4 @@
-"""Reading the archives of `torch.export.save`, as data.
+"""Read the archives of `torch.export.save` as data.
 
 `torch.export.load` unpickles entries and evaluates expressions from the file, so it is never called. The
 graph is JSON and the tensors are raw bytes; the sample inputs, which are a pickle, are not needed.
@@ -46,7 +46,7 @@ Json = dict[str, Any]
 def read_graph(
     path: Path, shapes: Sequence[Shape] | None = None, outputs: Sequence[str] = ()
 ) -> tuple[Graph, bool]:
-    """And whether its first input is bytes. `shapes` fixes the dynamic axes of the inputs."""
+    """Return the graph, and whether its first input is bytes. `shapes` fixes the inputs' dynamic axes."""
     try:
         with zipfile.ZipFile(path) as archive:
             program = _Reader(archive, path).read(shapes)
@@ -66,7 +66,7 @@ def _sizes(entries: list[Json]) -> list[int | None]:
 
 
 def _module(stack: str) -> str:
-    """The last entry of `key,path,type;...`. A path may hold commas, but then its key holds as many."""
+    """Return the last path in `key,path,type;...`. A path may hold commas, but its key then holds as many."""
     fields = stack.rpartition(";L__self__")[2].split(",")[:-1]
     return module_path(",".join(fields[len(fields) // 2 :]))
 
@@ -163,7 +163,7 @@ class _Reader:
         return program
 
     def require_in_range(self, size: int, axis: Json, ranges: Json) -> None:
-        """Outside the range that it was traced for, the model's code may have taken another branch."""
+        """Raise for a size outside the traced range, where the model's code may take another branch."""
         symbol = re.match(r"Symbol\('(\w+)'", axis.get("as_expr", {}).get("expr_str", ""))
         bounds = ranges.get(symbol[1], {}) if symbol else {}
         least, most = bounds.get("min_val") or 0, bounds.get("max_val") or MAX_ELEMENTS
@@ -174,7 +174,7 @@ class _Reader:
             )
 
     def read_calls(self, graph: Json, prefix: str, bound: dict[str, Any]) -> None:
-        """`bound` maps a nested graph's inputs to outer values; `prefix` keeps its own names apart."""
+        """Add a graph's calls. `bound` maps nested inputs to outer values, and `prefix` keeps names apart."""
         for name, meta in graph["tensor_values"].items():
             sizes, strides = _sizes(meta["sizes"]), _sizes(meta["strides"])
             self.program.dtypes[prefix + name] = DTYPES.get(meta["dtype"], torch.complex64)

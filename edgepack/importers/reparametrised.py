@@ -1,4 +1,4 @@
-"""Weights that PyTorch computes on every run (pruning masks, weight and spectral norm, `parametrize`)."""
+"""Bake in the weights that PyTorch computes on every run: pruning masks, weight norms and `parametrize`."""
 
 import copy
 import re
@@ -13,14 +13,14 @@ _HOOKS = (prune.BasePruningMethod, WeightNorm, SpectralNorm)
 
 
 def copy_module(module: nn.Module) -> nn.Module:
-    """`deepcopy` alone refuses the computed weight that a hook leaves on its layer."""
+    """Copy a module. `deepcopy` alone refuses the computed weight that a hook leaves on its layer."""
     attributes = (value for part in module.modules() for value in vars(part).values())
     computed = {id(t): t.detach().clone() for t in attributes if isinstance(t, Tensor) and not t.is_leaf}
     return copy.deepcopy(module, computed)
 
 
 def baked(module: nn.Module) -> nn.Module:
-    """The module itself if its weights are plain, else a copy whose parameters are the computed weights."""
+    """Return the module if its weights are plain, and else a copy with the computed weights as parameters."""
     if not any(parametrize.is_parametrized(part) or _hooks(part) for part in module.modules()):
         return module
     module = copy_module(module)
@@ -51,7 +51,7 @@ def _remove_hook(part: nn.Module, hook: object) -> None:
 
 
 def _remove_parametrisations(part: nn.Module) -> None:
-    """PyTorch's own removal edits the layer's class, which a copy shares with its original."""
+    """Remove them by hand, since PyTorch's removal edits the class that a copy shares with its original."""
     chains = dict(part.get_submodule("parametrizations").eval().named_children())
     part.__class__ = parametrize.type_before_parametrizations(part)
     del part.parametrizations
@@ -63,7 +63,7 @@ def _remove_parametrisations(part: nn.Module) -> None:
 
 
 def baked_state(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A checkpoint's masked and weight-normalised tensors, under the names of the plain ones."""
+    """Return a checkpoint with its masked and weight-normalised tensors computed, under their plain names."""
     state = dict(state)
     for key in [key for key in state if key.endswith("_mask")]:
         name = key.removesuffix("_mask")

@@ -1,4 +1,4 @@
-"""Input shapes, as users type them and as files declare them."""
+"""Parse input shapes, as users type them and as files declare them."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from edgepack.util.progress import note
 
 
 def parse_shapes(shape: str | Sequence[Any]) -> list[Shape]:
-    """From `1,3,224,224` (also `1x3x224x224` or in brackets), several joined by `;` or `+`, or sequences."""
+    """Parse `1,3,224,224`, `1x3x224x224`, either in brackets, several joined by `;` or `+`, or sequences."""
     try:
         if isinstance(shape, str):
             parts = re.split(r"[;+]|(?<=[\])])[\s,]*(?=[\[(])", shape)
@@ -38,7 +38,7 @@ def _pattern(sizes: Sequence[int | None]) -> str:
 
 
 def _matched(declared: Mapping[str, Sequence[int | None]], given: Sequence[Shape]) -> dict[str, Shape]:
-    """Single numbers, whose shape cannot be written, may be left out."""
+    """Match the given shapes to the inputs. Scalars, whose shape cannot be written, may be left out."""
     for names in (list(declared), [name for name, sizes in declared.items() if sizes]):
         if [len(declared[name]) for name in names] == list(map(len, given)):
             return dict(zip(names, given, strict=True))

@@ -1,1 +1,1 @@
-"""Models: their sources, their inputs, the zoo, and the .epk file."""
+"""Open models from their sources, prepare their inputs, and store them as .epk files."""

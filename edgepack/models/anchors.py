@@ -1,4 +1,4 @@
-"""An SSD's anchors and variances as the answer code takes them, from what was stated about them."""
+"""Convert an SSD's anchors and variances from the user's conventions to those of the runtime."""
 
 import numpy as np
 
@@ -15,7 +15,7 @@ _CHOICES = """The usual ones are:
 
 
 def centred_anchors(steps: Preprocessing) -> np.ndarray:
-    """A row for each: its centre and its size, x first."""
+    """Return the anchors as `[count, 4]`: the centre and then the size, with x first."""
     assert steps.anchors
     stated, rows = steps.anchors.format or steps.anchor_format, steps.anchors.rows.astype(float)
     if not stated or not steps.offsets:
@@ -43,7 +43,7 @@ def centred_anchors(steps: Preprocessing) -> np.ndarray:
 
 
 def variances_of(steps: Preprocessing) -> tuple[float, ...]:
-    """One for each offset, x first."""
+    """Return the four variances, one for each offset, with x first."""
     given = np.array(steps.variances or _USUAL_VARIANCES)
     if len(given) not in (2, 4) or given.min() < 1 < given.max():
         raise EdgepackError(

@@ -1,4 +1,4 @@
-"""Loading weights from checkpoints as people save them, without running pickled code."""
+"""Load weights from checkpoints as people save them, without running pickled code."""
 
 import pickle
 import re
@@ -22,12 +22,12 @@ State = dict[str, Tensor]
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net", "weights", "params")
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
 _SIZED_BY_DATA = re.compile(r"(fake_quant|activation_post_process)\.(scale|zero_point|min_val|max_val)$")
-"""A fake quantiser's buffers, which take their size as they are loaded."""
+"""This matches a fake quantiser's buffers, which take their size as they are loaded."""
 _COUNTER = "num_batches_tracked"
 
 
 class _Ignored:
-    """Takes the place of a harmless object saved beside the weights, such as the training arguments."""
+    """This takes the place of a harmless object saved beside the weights, such as the training arguments."""
 
     def __init__(self, *_: Any) -> None:
         pass
@@ -45,9 +45,9 @@ _BESIDE_THE_WEIGHTS = (
 
 
 def load_weights(module: nn.Module, path: Path) -> nn.Module:
-    """Every weight of the module must be in the file, and the reverse. Nothing is changed otherwise.
+    """Load the file's weights, which must be exactly the module's. Otherwise raise, and change nothing.
 
-    Returns the module, or a plain copy of it where only one of the two has masks or weight norm.
+    Return the module, or a plain copy of it if only one of module and file has masks or weight norm.
     """
     states = dict(_states(_read(path), ""))
     if not states:
@@ -107,7 +107,7 @@ def _read(path: Path) -> object:
 
 
 def _states(content: object, where: str, depth: int = 3) -> Iterator[tuple[str, State]]:
-    """Every dictionary of tensors in the checkpoint, and where it lies."""
+    """Yield the dotted path and the content of every dictionary of tensors in the checkpoint."""
     if isinstance(content, list | tuple):
         content = dict(enumerate(content[:16]))
     if isinstance(content, Mapping) and depth:

@@ -1,4 +1,4 @@
-"""Giving a model other classes: some of its own, or a new head for new ones."""
+"""Give a model other classes: some of its own, or a new head for new ones."""
 
 import re
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from edgepack.util.errors import EdgepackError
 
 
 def with_kept_classes(model: Model, wanted: Sequence[str | int]) -> Model:
-    """The model with only these classes, by name or number, in this order, and without the others' filters.
+    """Return the model with only these classes, by name or number, in this order. Other filters are cut.
 
     A detector's scores stay as they were, and it keeps its background.
     """
@@ -52,7 +52,7 @@ def with_kept_classes(model: Model, wanted: Sequence[str | int]) -> Model:
 
 
 def _head_of(model: Model) -> Head:
-    """Whoever names classes to keep has said that a row of outputs is their scores."""
+    """Return the model's head. Asking to keep classes implies that a plain row of outputs is their scores."""
     steps, shape = model.preprocessing or Preprocessing(), model.graph.shapes[model.graph.outputs[0]]
     head = find_head(model)
     if head is None and steps.task in (None, "classify") and len(shape) > 1 and shape[1] == prod(shape[1:]):
@@ -89,7 +89,7 @@ def _number_of(wanted: str, names: Sequence[str], model: str) -> int:
 
 
 def _ending_in_softmax(graph: Graph, output: str, axis: int) -> Graph:
-    """The runtime's softmax would share the dropped classes' scores out among the others."""
+    """Append a softmax, since the runtime's own would share the dropped classes' scores among the others."""
     logits = Names(set(graph.shapes)).new(output)
     nodes = [node.renamed(output, logits) for node in graph.nodes]
     nodes.append(Node("softmax", "output", (logits,), output, {"axis": axis}))
@@ -97,7 +97,7 @@ def _ending_in_softmax(graph: Graph, output: str, axis: int) -> Graph:
 
 
 def with_new_head(model: Model, count: int, seed: int) -> Model:
-    """The model with a random linear layer in place of its classifier.
+    """Return the model with a random linear layer in place of its classifier.
 
     It gives `count` logits, and reads the pooled input of the old layer, or all of an embedding.
     """
@@ -126,7 +126,7 @@ def with_new_head(model: Model, count: int, seed: int) -> Model:
 
 
 def _classifier(graph: Graph, is_named: bool) -> Node | None:
-    """The layer that makes the first output's scores. Unnamed outputs after a ReLU are an embedding."""
+    """Return the layer that makes the first output's scores. Unnamed outputs of a ReLU are an embedding."""
     node, count = graph.producers.get(graph.outputs[0]), prod(graph.shapes[graph.outputs[0]][1:])
     batched = graph.dependents(graph.inputs)
     while node and not kind_of(node.op, node.attrs):

@@ -1,4 +1,4 @@
-"""The coded streams that a module carries beside its decoded weights, for its file and for its program."""
+"""Keep a module's coded streams beside its decoded weights, for its file and for its program."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ _CODING = "_edgepack_coding"
 
 @dataclass(frozen=True)
 class Coded:
-    """A tensor as it is stored: the name of its encoding, and the arrays that its decoder reads."""
+    """A coded tensor is the name of its encoding, and the arrays that its decoder reads."""
 
     encoding: str
     streams: list[Tensor]
@@ -35,14 +35,14 @@ def remembered_count(module: nn.Module) -> int:
 
 
 def remembered_coding(module: nn.Module, graph: Graph) -> dict[str, Coded]:
-    """By key, for those of the graph's tensors that have not changed since."""
+    """Return the remembered streams, by key, of those tensors of the graph that have not changed since."""
     known = vars(module).get(_CODING)
     found = {key: known.get(_digest(tensor)) for key, tensor in graph.tensors.items()} if known else {}
     return {key: Coded(*stored) for key, stored in found.items() if stored}
 
 
 def with_packing(graph: Graph, module: nn.Module) -> Graph:
-    """The module's graph, knowing which of its tensors are packed."""
+    """Return the module's graph, with a record of which of its tensors are DCT-packed."""
     packed = {
         content_of(tensor.contiguous().numpy()): cache(partial(Packed.read, coded.streams, tensor.shape))
         for key, coded in remembered_coding(module, graph).items()

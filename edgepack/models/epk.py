@@ -1,4 +1,4 @@
-"""The .epk file: a model as checksummed data that loads without its class. docs/formats.md has the layout."""
+"""Write and read .epk files: checksummed models that load without their class. See docs/formats.md."""
 
 import hashlib
 import json
@@ -60,7 +60,7 @@ is written as the earliest version that holds it."""
 _NEW_TASKS = ("pose", "regress", "embed", "image", "yolox")
 MAGIC = b"\x89EPK\r\n\x1a\n"
 HEADER = struct.Struct("<8sIIQ32s")
-"""Magic, version, manifest bytes, payload bytes, and the SHA-256 of all that follows."""
+"""The header holds the magic, the version, the bytes of manifest and payload, and the SHA-256 of both."""
 MAX_MANIFEST_BYTES = 16 << 20
 
 
@@ -179,7 +179,7 @@ def _node_entry(graph: Graph, node: Node) -> dict[str, Any]:
 
 
 def serialise(model: Model, graph: Graph, path: StrPath, coded: Mapping[str, Coded] | None) -> list[bytes]:
-    """The file's parts. `coded` gives, by key, the graph's tensors that have an encoding of their own."""
+    """Return the header, manifest and payload. `coded` has, by key, the tensors with their own encoding."""
     try:
         types = {graph.input_dtype, *(node.dtype for node in graph.nodes)}
         require(types == {FLOAT32}, "an .epk holds only a model whose values are float32")
@@ -245,7 +245,7 @@ def read(path: Path) -> Model:
 
 
 def _check_envelope(file: BufferedReader, path: Path) -> int:
-    """Check sizes and checksum in constant memory. Leaves the file at the manifest; gives its size."""
+    """Check sizes and checksum in constant memory. Seek to the manifest, and return its size in bytes."""
     header = file.read(HEADER.size)
     if not header.startswith(MAGIC):
         raise EdgepackError(f"{path} is not an .epk file; `edgepack compress` and edgepack.save write those")
@@ -276,7 +276,7 @@ def _parse_manifest(packed: bytes, path: Path) -> _Manifest:
 
 
 def _check_structure(manifest: _Manifest) -> Graph:
-    """The graph without its tensors, once every node has passed the rules of the vocabulary."""
+    """Check every node by the rules of the vocabulary, and return the graph without its tensors."""
     tensors = {entry.key: check_shape(entry.shape) for entry in manifest.tensors}
     require(len(tensors) == len(manifest.tensors), "two tensors have one name")
     require(sum(map(prod, tensors.values())) <= MAX_ELEMENTS, "its weights are over the limit of 2 GiB")
@@ -309,7 +309,7 @@ def _check_structure(manifest: _Manifest) -> Graph:
 
 
 def _decode_tensors(manifest: _Manifest, payload: bytes, graph: Graph, path: Path) -> dict[str, Coded]:
-    """Into the graph. Gives the streams of those that could not be coded again from their values."""
+    """Decode the tensors into the graph. Return the streams that could not be coded again from the values."""
     try:
         streams = safetensors.torch.load(payload)
     except (safetensors.SafetensorError, KeyError, ValueError, RuntimeError) as error:

@@ -1,4 +1,4 @@
-"""Files that are given as a model and are none of ours: what each is, and the way to one that we read.
+"""Recognise model files that edgepack does not read, and say how to convert each.
 
 Only names and bytes are looked at. Nothing is unpickled.
 """
@@ -68,7 +68,7 @@ _PICKLE_BYTES = 1 << 20
 
 
 def describe(path: Path) -> str | None:
-    """What a file or folder of a known kind is, and after a semicolon the remedy."""
+    """Return "what it is; the remedy" for a file or folder of a known foreign kind, and else None."""
     with suppress(OSError, ValueError, NotImplementedError, RuntimeError, zipfile.BadZipFile):
         if path.name == "saved_model.pb" or (path / "saved_model.pb").is_file():
             return _SAVED_MODEL

@@ -1,4 +1,4 @@
-"""What a model's outputs mean. A task that nobody stated is inferred only where nothing else would fit."""
+"""Find what a model's outputs mean. A task that is not given is inferred only where no other would fit."""
 
 import re
 from contextlib import suppress
@@ -38,9 +38,9 @@ _WANTED = {
 
 
 def find_head(model: Model) -> Head | None:
-    """None unless the task has classes, boxes or a class map for an answer.
+    """Return where the outputs hold classes, boxes or a class map, or None for any other task.
 
-    Raises if the outputs do not fit the task that is stated.
+    Raise if the outputs do not fit the task that is given.
     """
     task = model.preprocessing and model.preprocessing.task
     shape = picture_shape(model) if len(model.input_shapes) == 1 else None
@@ -61,14 +61,14 @@ def find_head(model: Model) -> Head | None:
 
 
 def head_of_one(model: Model) -> Head | None:
-    """The head for one picture, whatever the batch that the model was made for."""
+    """Return the head for one picture, whatever the batch size that the model was made for."""
     if len(model.input_shapes) == 1 and model.input_shapes[0][:1] > (1,):
         model = replace(model, input_shapes=[(1, *model.input_shapes[0][1:])])
     return find_head(model)
 
 
 def last_operator(graph: Graph) -> str | None:
-    """The operator that gives the first output its range of values."""
+    """Return the name of the operator that gives the first output its range of values."""
     node = graph.producers.get(graph.outputs[0])
     while node and node.op in _KEEP_THE_RANGE:
         node = graph.producers.get(node.inputs[0])
@@ -76,7 +76,7 @@ def last_operator(graph: Graph) -> str | None:
 
 
 class _Outputs:
-    """A method for each task, which gives None for shapes that do not fit it."""
+    """This has a method for each task, which returns the head, or None if the shapes do not fit the task."""
 
     def __init__(self, model: Model, picture: Shape) -> None:
         self._model, self._graph, self._size = model, model.graph, (picture[3], picture[2])
@@ -86,25 +86,25 @@ class _Outputs:
 
     @cached_property
     def _sample(self) -> list[np.ndarray]:
-        """The outputs for noise, which show what a shape cannot: units, and whether a head is decoded."""
+        """Return the outputs for noise. They show the units, and whether a head is decoded."""
         noise = torch.rand(self._model.input_shapes[0], generator=torch.Generator().manual_seed(0))
         with torch.no_grad():
             return [output.squeeze(0).numpy() for output in run_graph(self._graph, noise)]
 
     def _strides(self, cells: int, anchors: int) -> tuple[int, ...]:
-        """Those of the YOLO that has this many boxes, with so many anchors to a cell. Empty if none has."""
+        """Return the strides of the YOLO with this many boxes and anchors to a cell, or () if none has."""
         for strides in _YOLO_STRIDES:
             if cells == anchors * sum(prod(-(-side // stride) for side in self._size) for stride in strides):
                 return strides
         return ()
 
     def _are_cells(self, count: int, other: int) -> bool:
-        """Whether this one of a YOLO's two axes is that of its cells."""
+        """Return whether a YOLO's axis of length `count`, and not that of length `other`, is its cells."""
         return (bool(self._strides(count, 1)), count) > (bool(self._strides(other, 1)), other)
 
     @property
     def _mask_parts(self) -> int:
-        """How many coefficients end each box of an instance segmenter, whose second output they weight."""
+        """Return how many mask coefficients end each box of an instance segmenter, and 0 for other models."""
         if list(map(len, self.shapes)) != [3, 4] or self.shapes[1][0] != 1:
             return 0
         (_, rows, columns), count = self.shapes[0], self.shapes[1][1]
@@ -114,7 +114,7 @@ class _Outputs:
         return classes >= 1 and len(self.names) in (0, classes)
 
     def inferred(self) -> Head | None:
-        """An embedding has a classifier's shape, and poses a detector's: only names tell them apart."""
+        """Return the head if it is certain. Only names tell embeddings from classes, and poses from boxes."""
         if len(self.shapes) > 1:
             return None
         if head := self.classify():
@@ -209,7 +209,7 @@ class _Outputs:
         )
 
     def yolox(self) -> Head | None:
-        """Unless it is decoded, a box is offsets from its cell and logarithms of sizes, in strides."""
+        """Return a YOLOX head. An undecoded box is offsets from its cell and log sizes, in strides."""
         shape = self.shapes[0]
         if len(shape) != 3 or not (strides := self._strides(shape[1], 1)) or not self._fits(shape[2] - 5):
             return None
@@ -235,7 +235,7 @@ class _Outputs:
         )
 
     def yolov8(self, extra: int = 0) -> Head | None:
-        """`extra` numbers follow the scores of each box."""
+        """Return a YOLOv8 head, in which `extra` numbers follow the scores of each box."""
         extra = extra or self._mask_parts
         if len(self.shapes[0]) != 3 or self.shapes[0][0] != 1:
             return None
@@ -250,7 +250,7 @@ class _Outputs:
         return Head("detect", cells, classes, self.names, scores, None, boxes, centred=True, units=units)
 
     def yolov10(self, extra: int = 0) -> Head | None:
-        """`extra` numbers follow the class of each box. RT-DETR's boxes are centres and sizes, in shares."""
+        """Return an end-to-end head with `extra` numbers after each class. RT-DETR's boxes are centred."""
         parts = 6 + (extra or self._mask_parts)
         if len(self.shapes[0]) != 3 or self.shapes[0][::2] != (1, parts):
             return None
@@ -265,7 +265,7 @@ class _Outputs:
         )
 
     def pose(self) -> Head | None:
-        """The boxes of a head in which keypoints follow them. Without names it has one class."""
+        """Return the boxes of a head in which keypoints follow them. Without names it has one class."""
         if len(self.shapes[0]) != 3:
             return None
         _, rows, columns = self.shapes[0]
@@ -309,7 +309,7 @@ class _Outputs:
         return ("background", *self.names) if self.names and len(self.names) == classes - 1 else self.names
 
     def _anchored(self) -> Head | None:
-        """Offsets from anchors, and scores: each with a row for every anchor, or a column."""
+        """Return the head of an SSD whose offsets and scores have a row, or a column, for every anchor."""
         if len(self.shapes) != 2:
             return None
         name, steps, anchors = self._model.name, self._steps, centred_anchors(self._steps)
@@ -351,7 +351,7 @@ class _Outputs:
         )
 
     def _offsets_among(self, rows: list[np.ndarray]) -> int | None:
-        """With four scores for an anchor, both outputs have one shape."""
+        """Return which output holds the offsets. With four scores for an anchor, both have one shape."""
         placed = [at for at in (0, 1) if rows[at].shape[1] == 4]
         if len(placed) < 2:
             return placed[0] if placed else None
@@ -367,7 +367,7 @@ class _Outputs:
         )
 
     def _chosen_boxes(self) -> Head | None:
-        """After a suppression of the model's own: corners, then classes and scores in either order."""
+        """Return the head after a model's own suppression: corners, then classes and scores in any order."""
         if len(self.shapes) != 3 or self.shapes[0][-1:] != (4,):
             return None
         cells = prod(self.shapes[0]) // 4
@@ -407,7 +407,7 @@ def _are_whole(values: np.ndarray) -> bool:
 
 
 def _are_chances(values: np.ndarray) -> bool:
-    """With room for a quantised model's last step."""
+    """Return whether all values lie from 0 to 1, allowing for a quantised model's last step."""
     return bool(values.min() >= -0.01 and values.max() <= 1.01)
 
 
@@ -416,7 +416,7 @@ def _are_shares(rows: np.ndarray) -> bool:
 
 
 def _follows(values: np.ndarray, places: np.ndarray) -> bool:
-    """Whether they are closely correlated, among enough for that to be no accident."""
+    """Return whether two series are closely correlated, and long enough for that to be no accident."""
     values, places = values - values.mean(), places - places.mean()
     return len(values) >= 32 and values @ places > 0.8 * np.linalg.norm(values) * np.linalg.norm(places)
 

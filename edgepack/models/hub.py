@@ -1,4 +1,4 @@
-"""Files from Hugging Face. Its client keeps them, so each is fetched once."""
+"""Fetch files from Hugging Face. Its client keeps them, so each is fetched once."""
 
 import hashlib
 import json
@@ -34,7 +34,7 @@ def fetch(repository: str, file: str, revision: str | None = None, *, remedy: st
 
 
 def _is_whole(kept: Path) -> bool:
-    """The client names its copy by the SHA-256 of a large file, and by git's hash of a small one."""
+    """Check a cached file against its name, which is the SHA-256 of a large file, or git's hash."""
     name = kept.resolve().name
     if re.fullmatch("[0-9a-f]{40}", name):
         content = kept.read_bytes()
@@ -43,7 +43,7 @@ def _is_whole(kept: Path) -> bool:
 
 
 def imagenet_classes() -> tuple[str, ...] | None:
-    """The first of each class's synonyms, with its number where two classes share that."""
+    """Return the first synonym of each class, with its number where two share that, or None if offline."""
     try:
         listed = json.loads(fetch(*_IMAGENET_NAMES).read_bytes())["id2label"]
     except EdgepackError:

@@ -1,4 +1,4 @@
-"""How far inputs are from those that a model was trained on, as its first batch norm remembers them."""
+"""Measure how far inputs are from those that a model was trained on, as its first batch norm recalls them."""
 
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -16,8 +16,11 @@ from edgepack.models.preprocessing import CONVENTIONS, as_options
 from edgepack.util.errors import EdgepackError
 
 NEAR = 0.9
-"""ResNets for CIFAR-10 and ImageNet are within 0.85 of their own data, even of one class or in JPEG, and
-over 1.1 away from it in any other of the usual conventions."""
+"""Inputs whose drift is under this are near the training data.
+
+ResNets for CIFAR-10 and ImageNet are within 0.85 of their own data, even of one class or in JPEG, and over
+1.1 away from it in any other usual normalisation.
+"""
 
 
 class _Reached(Exception):
@@ -26,7 +29,7 @@ class _Reached(Exception):
 
 @torch.no_grad()
 def misfit(module: nn.Module, inputs: Tensor) -> float | None:
-    """The doublings by which the spread is off, plus the standard deviations by which the mean is.
+    """Return the doublings by which the spread is off, plus the standard deviations by which the mean is.
 
     None if no batch norm knows. The module runs only as far as that layer.
     """
@@ -63,7 +66,7 @@ def _remembers(part: nn.Module) -> bool:
 
 
 def as_far_as_confirmed(model: Model) -> Model:
-    """For a preprocessing that is merely usual: its mean and std stay only if the weights bear them out."""
+    """Return the model without its mean and std, which are merely usual, unless its weights bear them out."""
     steps = model.preprocessing
     if steps is None or not steps.normalises or _on_scenes(model, steps) < NEAR:
         return model
@@ -71,7 +74,7 @@ def as_far_as_confirmed(model: Model) -> Model:
 
 
 def refuse_stored_guess(model: Model, picture: np.ndarray) -> None:
-    """Earlier releases stored 0 to 1 where nobody had said. A picture may be odd, so scenes must agree."""
+    """Raise if the 0 to 1 that earlier releases stored by default fits neither the picture nor scenes."""
     steps = model.preprocessing
     if not steps or (steps.mean, steps.std) != ((0,), (1,)) or model.random_weights:
         return
@@ -92,7 +95,7 @@ def _on_scenes(model: Model, steps: Preprocessing) -> float:
 
 
 def _scenes(shape: tuple[int, ...]) -> Tensor:
-    """Noise with the brightness, contrast, saturation and 1/f spectrum of photographs, as pixels."""
+    """Return pixels `[N, H, W, C]` of noise with the brightness, contrast, colour and spectrum of photos."""
     _, channels, height, width = shape
     count = max(2, min(16, (1 << 20) // (height * width)))
     noise = torch.randn(count, channels + 1, height, width, generator=torch.Generator().manual_seed(0))

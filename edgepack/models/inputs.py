@@ -1,4 +1,4 @@
-"""A model's inputs, from .npy files and pictures."""
+"""Read a model's inputs from .npy files and pictures."""
 
 import io
 import os
@@ -23,17 +23,17 @@ _MAX_HEADER_BYTES = 1 << 14
 
 
 LEVELS = Preprocessing(mean=(0,), std=(1 / 255,))
-"""Pixels as they are, from 0 to 255: what a model with an input of bytes takes."""
+"""This leaves pixel values as they are, from 0 to 255, for a model whose input is bytes."""
 
 
 def picture_shape(model: Model) -> Shape | None:
-    """The batch, channels, height and width of the model's only input, if that can be a picture."""
+    """Return the batch, channels, height and width of the model's only input, or None if it is no picture."""
     shape = channels_first(model.input_shapes[0])
     return shape if len(model.input_shapes) == 1 and len(shape) == 4 and shape[1] in (1, 3, 4) else None
 
 
 def picture_input(model: Model, pixels: np.ndarray, number: int = 0) -> np.ndarray:
-    """From pixels `[..., height, width, channels]` of the right size to one of the model's inputs."""
+    """Normalise pixels `[..., height, width, channels]` of the right size into the model's input `number`."""
     array, shape = normalise(pixels, for_pixels(model)), model.input_shapes[number]
     return array if channels_first(shape) == shape else np.moveaxis(array, -3, -1)
 
@@ -46,7 +46,7 @@ def takes_pixels(model: Model) -> bool:
 
 
 def read_inputs(model: Model, paths: Sequence[StrPath] | None = None) -> list[np.ndarray]:
-    """One float32 array for each input of the model: from its file, or seeded noise if no files are given.
+    """Return a float32 array for each input of the model, from its file, or without files as seeded noise.
 
     A single sample fills the whole batch. The inputs that nothing reads need no files.
     """
@@ -79,7 +79,7 @@ def read_inputs(model: Model, paths: Sequence[StrPath] | None = None) -> list[np
 
 
 def refuse_raw_pixels(inputs: np.ndarray, model: Model, where: object) -> None:
-    """Values from 0 to 255, for a model whose preprocessing gives nothing of that size."""
+    """Raise if the values look like raw pixels, and the model's preprocessing gives nothing that large."""
     steps = model.preprocessing
     if steps and steps.mean and steps.std and inputs.ndim == 4:
         most = max(1 - min(steps.mean), max(steps.mean)) / min(steps.std)
@@ -91,7 +91,7 @@ def refuse_raw_pixels(inputs: np.ndarray, model: Model, where: object) -> None:
 
 
 def read_array(path: Path, shape: Shape, levels: bool = False) -> np.ndarray:
-    """An .npy file of this shape, or of one sample of it, as float32. Bytes are taken only as `levels`."""
+    """Read an .npy of this shape, or of one sample, as float32. Bytes are refused unless `allow_bytes`."""
     try:
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
             # The header is checked before anything is allocated. Its own length is a claim too.

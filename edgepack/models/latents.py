@@ -1,4 +1,4 @@
-"""A binary layer's latent weights, which say how near each sign is to flipping. A graph has only signs."""
+"""Keep a binary layer's latent weights, which say how near each sign is to flipping, and graphs lack."""
 
 from collections.abc import Mapping
 
@@ -16,7 +16,7 @@ def latent_weights(module: nn.Module) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def restore(module: nn.Module, latents: Mapping[str, Tensor]) -> None:
-    """`latents`, by layer, have the module's signs, and are given its scales."""
+    """Write latent weights, by layer, into a module that has the same signs, and keep the module's scales."""
     for name, latent in latents.items():
         weight = module.get_parameter(f"{name}.weight")
         ratio = (binary_scale(weight) / binary_scale(latent))[:, None, None, None]
@@ -24,7 +24,7 @@ def restore(module: nn.Module, latents: Mapping[str, Tensor]) -> None:
 
 
 def magnitudes(latent: Tensor) -> Tensor:
-    """In 256ths of each filter's largest, rounded down."""
+    """Return each latent weight's magnitude as uint8, in 256ths of its filter's largest, rounded down."""
     shares = latent.abs() / latent.abs().amax((1, 2, 3), keepdim=True)
     return (256 * shares.nan_to_num(0)).clamp(max=255).to(torch.uint8).cpu().contiguous()
 

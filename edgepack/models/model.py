@@ -1,4 +1,4 @@
-"""A module together with what edgepack needs to know about it."""
+"""Hold a module together with what edgepack needs to know about it."""
 
 from __future__ import annotations
 
@@ -24,27 +24,27 @@ class Model:
     random_weights: bool = False
     preprocessing: Preprocessing | None = None
     losses: tuple[AccuracyLoss, ...] = ()
-    """What each compression cost, the earliest first. Whatever changes the model's answers clears them."""
+    """These are what each compression cost, the earliest first. Any change to the answers clears them."""
 
     def __post_init__(self) -> None:
         self.input_shapes = [tuple(shape) for shape in self.input_shapes]
 
     @cached_property
     def graph(self) -> Graph:
-        """A snapshot of the module, taken on first use. After changing the module, use `with_module`."""
+        """Return the module's graph as it was on first use. After changing the module, use `with_module`."""
         from edgepack.importers.capture import capture
         from edgepack.models.coding import with_packing
 
         return with_packing(capture(self.module, self.input_shapes), self.module)
 
     def with_module(self, module: nn.Module, **changes: Any) -> Model:
-        """This model around another (or a since trained) module, with any other fields changed."""
+        """Return this model with another module, or one trained since, and with any other fields changed."""
         model = replace(self, module=module, **changes)
         model.labelled_module()
         return model
 
     def labelled_module(self) -> nn.Module:
-        """The module, carrying the other fields with it, so that `save` or `deploy` finds them again.
+        """Attach the other fields to the module, so that `save` or `deploy` finds them again, and return it.
 
         They are plain data, so the module can still be pickled and opened without edgepack.
         """
@@ -60,7 +60,7 @@ class Model:
 
     @classmethod
     def of(cls, module: nn.Module) -> Model:
-        """The model that `labelled_module` came from. Any other module gets no input shapes."""
+        """Return the model that `labelled_module` came from. Any other module gets no input shapes."""
         origin = vars(module).get(_ORIGIN)
         if origin is None:
             return cls(module, [], type(module).__name__)
@@ -74,7 +74,7 @@ class Model:
 
 
 def fingerprint(module: nn.Module) -> list[list[float]]:
-    """Enough of the weights to tell whether they were changed."""
+    """Return the first four values of each parameter, which tell whether the weights were changed."""
     ready = (parameter for parameter in module.parameters() if not nn.parameter.is_lazy(parameter))
     return [parameter.detach().flatten()[:4].tolist() for parameter in ready]
 

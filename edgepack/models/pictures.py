@@ -1,4 +1,4 @@
-"""From picture files to pixels, and from pixels to a model's input."""
+"""Decode picture files into pixels, and fit and normalise pixels for a model's input."""
 
 import re
 import sys
@@ -20,14 +20,14 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # Pillow's, from ITU-R 601.
 
 
 def read_pixels(path: StrPath, shape: Shape, preprocessing: Preprocessing | None = None) -> np.ndarray:
-    """A picture file at the size of an NCHW `shape`."""
+    """Return a picture file's pixels `[height, width, channels]`, fitted to an NCHW `shape`."""
     return fit_pixels(upright_pixels(path, shape[1] if len(shape) == 4 else 0), shape, preprocessing)
 
 
 def upright_pixels(path: StrPath, wanted: int) -> np.ndarray:
-    """A picture file as `[height, width, channels]`, for a model that takes the `wanted` channels.
+    """Return a picture file as `[height, width, channels]`, for a model that takes `wanted` channels.
 
-    Pixels run from 0 to 255: as uint8, or as float32 where the file has finer levels.
+    Pixel values run from 0 to 255. They are uint8, or float32 where the file has more than 8 bits.
     """
     with opened_picture(path) as image:
         if image.mode == "F":
@@ -50,7 +50,7 @@ def upright_pixels(path: StrPath, wanted: int) -> np.ndarray:
 
 
 def _has_deep_colour(image: ImageFile) -> bool:
-    """Pillow has no mode for more than 8 bits a colour, and keeps only the top 8."""
+    """Return whether the file has over 8 bits a colour, of which Pillow keeps only the top 8."""
     bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, [8])
     return max(bits) > 8 or any(
         re.search(";16[BLN]", str(args))
@@ -60,7 +60,7 @@ def _has_deep_colour(image: ImageFile) -> bool:
 
 
 def _low_bytes(path: StrPath) -> np.ndarray:
-    """Told the other byte order, Pillow keeps the other half of each value."""
+    """Return the low byte of each 16-bit value, which Pillow keeps when told the other byte order."""
     with opened_picture(path) as image:
         for number, tile in enumerate(image.tile):
             layout, *rest = tile.args if isinstance(tile.args, tuple) else (tile.args,)
@@ -75,12 +75,12 @@ def _low_bytes(path: StrPath) -> np.ndarray:
 
 
 def picture_size(path: StrPath) -> tuple[int, int]:
-    """Its height and width when upright."""
+    """Return a picture's height and width when upright."""
     return size_and_orientation(path)[0]
 
 
 def size_and_orientation(path: StrPath) -> tuple[tuple[int, int], int]:
-    """Its height and width when upright, and EXIF's number for the turn that makes it so."""
+    """Return a picture's height and width when upright, and the EXIF orientation that makes it so."""
     with opened_picture(path) as image:
         # Pillow turns a TIFF as it opens it. Orientations 5 to 8 are those with a quarter turn.
         turn = 1 if image.format == "TIFF" else image.getexif().get(ExifTags.Base.Orientation, 1)
@@ -89,7 +89,7 @@ def size_and_orientation(path: StrPath) -> tuple[tuple[int, int], int]:
 
 @contextmanager
 def opened_picture(path: StrPath) -> Iterator[ImageFile]:
-    """Whatever goes wrong in decoding it is an error that names the file."""
+    """Open a picture, and turn whatever goes wrong in decoding it into an error that names the file."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
             yield image
@@ -102,19 +102,19 @@ def opened_picture(path: StrPath) -> Iterator[ImageFile]:
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a picture lies in a model's input. Sizes have the height first, and corners have x first."""
+    """This says where a picture lies in a model's input. Sizes have the height first, and corners x first."""
 
     size: Shape
     shown: tuple[float, float, float, float]
-    """The part of the picture that a crop leaves, in its own pixels."""
+    """A crop leaves the part of the picture within these corners, in its own pixels."""
     inner: tuple[int, int]
-    """The size to which that part is scaled."""
+    """The shown part is scaled to this size."""
     margins: tuple[tuple[int, int], ...]
-    """A letterbox's: above and below, then left and right."""
+    """A letterbox adds these margins, in pixels: above and below, then left and right."""
 
     @classmethod
     def of(cls, size: Shape, fitted: Shape, preprocessing: Preprocessing) -> "Placement":
-        """From the height and width of the picture, and those of the input."""
+        """Place a picture of height and width `size` in an input of height and width `fitted`."""
         (rows, columns), (height, width) = size, fitted
         shown, inner = (0.0, 0.0, float(columns), float(rows)), (height, width)
         if preprocessing.fitting == "crop":
@@ -127,18 +127,18 @@ class Placement:
 
     @property
     def window(self) -> tuple[int, int, int, int]:
-        """The corners of the part of the input that shows the picture."""
+        """Return the corners of the part of the input that shows the picture."""
         (top, _), (left, _) = self.margins
         return left, top, left + self.inner[1], top + self.inner[0]
 
     def boxes(self, shares: np.ndarray) -> np.ndarray:
-        """From corners `[n, 4]` in shares of the picture to corners in the input's pixels."""
+        """Convert corners `[n, 4]` from shares of the picture to the input's pixels."""
         start, end = np.reshape(self.shown, (2, 2))
         points = (shares.reshape(-1, 2) * self.size[::-1] - start) / (end - start)
         return (points * self.inner[::-1] + self.window[:2]).reshape(-1, 4)
 
     def mask(self, classes: np.ndarray, margin: int) -> np.ndarray:
-        """A map over the whole picture, at any resolution, fitted by nearest neighbour."""
+        """Fit a class map of the whole picture, at any resolution, to the input by nearest neighbour."""
         picked = []
         for axis, count in enumerate(self.inner):
             start, end = self.shown[1 - axis :: 2]
@@ -148,7 +148,7 @@ class Placement:
 
 
 def fit_pixels(pixels: np.ndarray, shape: Shape, preprocessing: Preprocessing | None = None) -> np.ndarray:
-    """`[height, width, channels]`, fitted to an NCHW `shape`. An unwanted alpha is dropped."""
+    """Fit pixels `[height, width, channels]` to the size of an NCHW `shape`, dropping an unwanted alpha."""
     if len(shape) != 4 or shape[1] not in (1, 3, 4) or shape[1] == 4 != pixels.shape[2]:
         raise EdgepackError(
             f"an input of shape {list(shape)} cannot come from a picture of {pixels.shape[2]} channel(s); "
@@ -174,7 +174,7 @@ def resized(
     interpolation: str,
     box: tuple[float, float, float, float] | None = None,
 ) -> np.ndarray:
-    """Channel by channel: Pillow would take a fourth for alpha, and weight the others by it.
+    """Resize channel by channel, since Pillow would take a fourth for alpha, and weight the others by it.
 
     The width comes first, as on the board. Pillow rounds in between, and its releases differ in the order.
     """
@@ -189,7 +189,7 @@ def resized(
 
 
 def _centre(size: tuple[int, int], crop: tuple[int, int], shorter: int) -> tuple[float, float, float, float]:
-    """What is left of a picture by scaling its shorter side and cropping, as torchvision rounds it."""
+    """Return the corners of what scaling the shorter side and cropping leaves, rounded as in torchvision."""
     scale = max(shorter / min(size), crop[0] / size[0], crop[1] / size[1])
     starts, ends = [], []
     for side, kept in zip(size, crop, strict=True):
@@ -201,7 +201,7 @@ def _centre(size: tuple[int, int], crop: tuple[int, int], shorter: int) -> tuple
 
 
 def normalise(pixels: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
-    """From pixels `[..., height, width, channels]` to float32 `[..., channels, height, width]`."""
+    """Turn pixels `[..., height, width, channels]` into float32 inputs `[..., channels, height, width]`."""
     assert preprocessing.normalises
     mean, std = np.array(preprocessing.mean, np.float32), np.array(preprocessing.std, np.float32)
     if not {len(mean), len(std)} <= {1, pixels.shape[-1]}:

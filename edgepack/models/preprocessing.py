@@ -1,4 +1,4 @@
-"""Giving a model its preprocessing, and refusing to guess it."""
+"""Apply the user's preprocessing options to a model, and check them against it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ CONVENTIONS: dict[str, tuple[tuple[float, ...], tuple[float, ...]]] = {
     "-1 to 1 (Inception, TensorFlow)": ((0.5,), (0.5,)),
     "0 to 255": ((0,), (1 / 255,)),
 }
-"""The usual means and standard deviations."""
+"""These are the usual means and standard deviations."""
 
 
 def as_options(mean: tuple[float, ...], std: tuple[float, ...]) -> str:
@@ -34,7 +34,7 @@ def as_options(mean: tuple[float, ...], std: tuple[float, ...]) -> str:
 
 
 def with_preprocessing(model: Model, given: PreprocessingSource) -> Model:
-    """The model, with the given parts of its preprocessing replaced, and cut down to any `keep_classes`."""
+    """Return the model with the given parts of its preprocessing replaced, and with only `keep_classes`."""
     parts = given_parts(given)
     if (kept := parts.pop("keep_classes", None)) is not None:
         from edgepack.models.classes import with_kept_classes
@@ -79,21 +79,21 @@ def _option(field: str | int) -> str:
 
 
 def norms_never_saw_data(module: nn.Module) -> bool:
-    """False if it has no batch norms."""
+    """Return whether the module has batch norms, and none of them has seen data."""
     means = [getattr(part, "running_mean", None) for part in module.modules()]
     seen = [bool(mean.any()) for mean in means if mean is not None]
     return bool(seen) and not any(seen)
 
 
 def is_untrained(model: Model) -> bool:
-    """Whether its weights mean nothing. Those of int8 and float16 layers are in no `state_dict`."""
+    """Return whether the model's weights mean nothing. Those in int8 and float16 are in no `state_dict`."""
     module = model.module
     has_weights = module.state_dict() or any(not each.is_floating_point() for each in module.buffers())
     return model.random_weights or not has_weights or norms_never_saw_data(module)
 
 
 def for_pixels(model: Model) -> Preprocessing:
-    """With a mean and a std. Any will do for random weights; a trained model's are never guessed."""
+    """Return the preprocessing with a mean and std. Random weights take any, but others are never guessed."""
     steps = model.preprocessing or Preprocessing()
     if steps.normalises:
         return steps

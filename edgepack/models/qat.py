@@ -1,4 +1,4 @@
-"""PyTorch modules that were trained with quantisation in the loop (`prepare_qat`). They keep their scales."""
+"""Import PyTorch modules from quantisation-aware training (`prepare_qat`), with their scales."""
 
 from collections import defaultdict
 from contextlib import ExitStack
@@ -19,11 +19,11 @@ from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import note
 
 _TOLERANCE = 1e-4
-"""Of a value's largest entry: room for float32, and a fortieth of a step."""
+"""Values may differ by this share of their largest entry: room for float32, and a fortieth of a step."""
 
 
 class FixedSteps(nn.Module):
-    """A fake quantiser as it stands, without the observer that moves its range."""
+    """This is a fake quantiser as it stands, without the observer that moves its range."""
 
     def __init__(self, source: Any) -> None:
         super().__init__()
@@ -39,7 +39,7 @@ class FixedSteps(nn.Module):
 
 
 class _Unobserved(nn.Module):
-    """It may belong to a part that never runs, so it is refused only when it does."""
+    """This stands for a quantiser that saw no data. It raises only when it runs, since it may never run."""
 
     def __init__(self, name: str) -> None:
         super().__init__()
@@ -57,12 +57,11 @@ def _is_fake_quantiser(module: nn.Module) -> bool:
 
 
 def _is_observer(module: nn.Module) -> bool:
-    """Each fake quantiser has one too."""
     return isinstance(module, torch.ao.quantization.ObserverBase)
 
 
 def with_fixed_steps(module: nn.Module) -> nn.Module:
-    """The module itself if it has no fake quantisers, else a copy in which they are fixed."""
+    """Return the module itself if it has no fake quantisers, and else a copy in which they are fixed."""
     if not any(map(_is_observer, module.modules())):
         return module
     module = copy_module(module)
@@ -87,7 +86,7 @@ def with_fixed_steps(module: nn.Module) -> nn.Module:
 
 
 def as_integer_model(model: Model) -> Model:
-    """A model with fixed steps as the integer network that the board runs. Any other as it is."""
+    """Return a model with fixed quantisers as the integer network that a board runs, and any other as is."""
     if not model.input_shapes or not any(
         isinstance(part, FixedSteps | _Unobserved) for part in model.module.modules()
     ):
@@ -98,7 +97,7 @@ def as_integer_model(model: Model) -> Model:
 
 @torch.no_grad()
 def check_capture(module: nn.Module, graph: Graph) -> None:
-    """One value that rounds the other way changes all after it, so the outputs alone could hide a fault.
+    """Raise if the graph differs from the module, whose outputs alone could hide a fault behind rounding.
 
     So each value is compared before it is rounded, and the graph goes on from the module's own rounding.
     """

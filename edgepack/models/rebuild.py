@@ -1,4 +1,4 @@
-"""A graph as an ordinary, trainable module.
+"""Rebuild a graph as an ordinary, trainable module.
 
 Convolutions, linear layers, batch norms, PReLUs, dropouts and the layers of `edgepack.nn` become real
 submodules under their original names. `forward` looks them up by name, so they can be replaced.
@@ -40,7 +40,7 @@ _MODULES = having(Trait.MODULE)
 
 
 class Scope(nn.Module):
-    """A level of the original module tree. Numbered children can be indexed, as in `model.layer1[0]`."""
+    """A scope is a container of the original module tree. Numbered children are indexed as `layer1[0]`."""
 
     def __getitem__(self, index: int | str) -> nn.Module:
         if isinstance(index, int) and index < 0:
@@ -52,7 +52,7 @@ class Scope(nn.Module):
 
 
 class StoredLayer(nn.Module):
-    """A layer whose weights are stored in fewer bits. Called on its own, it computes in float32."""
+    """This layer's weights are stored in fewer bits. Called on its own, it computes in float32."""
 
     def __init__(self, node: Node, tensors: dict[str, Tensor]) -> None:
         super().__init__()
@@ -68,9 +68,9 @@ class StoredLayer(nn.Module):
 class _Step:
     node: Node
     path: str | None
-    """Of the submodule, or of a constant's tensor."""
+    """This is the dotted path of the node's submodule, or of a constant's tensor."""
     border: list[int] | None
-    """Zero padding, as `F.pad` takes it, that the submodule cannot express."""
+    """This is zero padding that the submodule cannot express, as `F.pad` takes it."""
     crosses_batch: bool
     last_uses: set[str]
 
@@ -167,7 +167,7 @@ def _flattens(shapes: dict[str, Shape], node: Node) -> bool:
 
 
 def _fixes_size(graph: Graph, node: Node) -> bool:
-    """Whether the node has the input's height or width written into it."""
+    """Return whether the node has the input's height or width written into it."""
     if _flattens(graph.shapes, node):
         return prod(graph.shapes[node.inputs[0]][2:]) > 1
     if node.op == "slice":
@@ -178,7 +178,7 @@ def _fixes_size(graph: Graph, node: Node) -> bool:
 
 
 def crosses_batch(graph: Graph, node: Node, batched: set[str]) -> bool:
-    """Whether the node moves, combines or broadcasts entries along axis 0."""
+    """Return whether the node moves, combines or broadcasts entries along axis 0."""
     output, attrs = graph.shapes[node.output], node.attrs
     if node.op in ("gather", "suppress"):
         return True
@@ -206,7 +206,7 @@ def crosses_batch(graph: Graph, node: Node, batched: set[str]) -> bool:
 
 
 def _empty_layer(graph: Graph, node: Node) -> nn.Module:
-    """Of an operator that has no `Form`."""
+    """Return the module for an operator that has no `Form`, without its tensors."""
     source, output = graph.shapes[node.inputs[0]], graph.shapes[node.output]
     shapes = {role: graph.tensors[key].shape for role, key in node.tensors.items()}
     options: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in node.attrs.items()}
@@ -228,7 +228,7 @@ def _empty_layer(graph: Graph, node: Node) -> nn.Module:
 
 
 class _Tree:
-    """Gives each layer and constant its place under the root, and each tensor one Parameter or buffer."""
+    """This places each layer and constant under the root, and makes each tensor one Parameter or buffer."""
 
     def __init__(self, root: nn.Module, graph: Graph) -> None:
         self.root, self.graph = root, graph
@@ -276,7 +276,7 @@ class _Tree:
         return layer
 
     def attach(self, path: str, part: nn.Module | Tensor) -> str:
-        """Under `path`, unless a name there is taken, by another layer or by `Module` itself."""
+        """Attach a part at `path`, or nearby if a layer or `Module` has that name, and return its path."""
         *parents, name = (piece or "_" for piece in path.split(".", 64))
         scope, walked, carried = self.root, "", ""
         for depth, parent in enumerate(parents):
@@ -312,7 +312,7 @@ def model_from_graph(
 
 
 def with_graph(model: Model, graph: Graph) -> Model:
-    """The model after an edit of its graph. The layers that it left alone keep their streams and latents."""
+    """Return the model with an edited graph. Layers that were left alone keep their streams and latents."""
     edited = model_from_graph(graph, model.name, model.random_weights, model.preprocessing)
     own, latents = latent_weights(edited.module), latent_weights(model.module)
     restore(edited.module, {x: w for x, w in latents.items() if x in own and own[x].shape == w.shape})

@@ -1,4 +1,4 @@
-"""The preprocessing that a model's source states: timm's configuration, or an ONNX file's metadata."""
+"""Read the preprocessing that comes with a model, in timm's configuration or an ONNX file's metadata."""
 
 import ast
 import json
@@ -29,7 +29,7 @@ _ULTRALYTICS_TASKS = {"detect": "detect", "segment": "detect", "semantic": "segm
 
 
 def with_timm_config(model: Model, weights: Path | None, architecture: str | None) -> Model | None:
-    """By the config.json beside the weights, unless it is another architecture's, or by the module's own."""
+    """Apply the config.json beside the weights, if it is this architecture's, or else the module's own."""
     own = getattr(model.module, "pretrained_cfg", None)
     own = own if isinstance(own, Mapping) else {}
     beside = timm_config_beside(weights) if weights else {}
@@ -52,7 +52,7 @@ def with_timm_config(model: Model, weights: Path | None, architecture: str | Non
 
 
 def timm_config_beside(weights: Path) -> dict[str, Any]:
-    """Empty unless there is a config.json of timm's. Older ones have no `pretrained_cfg` level."""
+    """Return timm's config.json beside the weights, or {}. Older ones have no `pretrained_cfg` level."""
     with suppress(OSError, *_MALFORMED):
         whole = json.loads(weights.with_name("config.json").read_bytes())
         config = {**whole.get("pretrained_cfg", {}), **whole}
@@ -74,7 +74,7 @@ def _timm(config: Mapping[str, Any], shape: Shape, count: int | None) -> Preproc
 
 
 def _names(names: Any) -> tuple[str, ...]:
-    """From a list, or from a mapping of each index to its name."""
+    """Return class names from a list, or from a mapping of each index to its name."""
     if isinstance(names, Mapping):
         indexed = {int(index): name for index, name in names.items()}
         names = [indexed[index] for index in range(len(indexed))]
@@ -82,7 +82,7 @@ def _names(names: Any) -> tuple[str, ...]:
 
 
 def from_onnx_metadata(metadata: Mapping[str, str], shape: Shape) -> Preprocessing | None:
-    """What the metadata settles in one way. Its keys are anyone's to use, so the rest is passed over."""
+    """Return the preprocessing that the metadata settles. Anyone may use its keys, so the rest is skipped."""
     stated = {key.lower(): value.strip() for key, value in metadata.items()}
     options: dict[str, Any] = {}
     with suppress(*_MALFORMED):
@@ -121,7 +121,7 @@ def _onnx_scale(stated: Mapping[str, str], shape: Shape) -> dict[str, Any]:
 
 
 def _ultralytics(stated: Mapping[str, str], shape: Shape) -> dict[str, Any]:
-    """All its models take RGB in [0, 1]. Its predictors letterbox, but for classes, depth and RT-DETR."""
+    """Return Ultralytics' options: RGB in [0, 1], letterboxed except for classes, depth and RT-DETR."""
     task, options = stated.get("task", ""), dict[str, Any](mean=[0], std=[1])
     if task == "classify":
         return options | {"resize": min(shape[2:])}

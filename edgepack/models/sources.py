@@ -1,4 +1,4 @@
-"""Every way to name a model: the zoo, timm, Python code, and .epk, .pt2 and .onnx files."""
+"""Open a model by any of its names: the zoo, timm, Python code, and .epk, .pt2 and .onnx files."""
 
 import importlib
 import importlib.util
@@ -48,7 +48,7 @@ def load(
     outputs: OutputNames = None,
     preprocessing: PreprocessingSource = None,
 ) -> nn.Module:
-    """An ordinary, trainable module in eval mode, which remembers its name and input shapes."""
+    """Return an ordinary, trainable module in eval mode, which remembers its name and input shapes."""
     shapes = None if shape is None else parse_shapes(shape)
     opened = _open(model, weights, shapes, parse_outputs(outputs))
     if preprocessing:
@@ -64,7 +64,7 @@ def open_model(
     example_input: Any = None,
     outputs: OutputNames = None,
 ) -> Model:
-    """`example_input` is a tensor or array, or one for each input. Its values are not used."""
+    """Open a model with known input shapes. `example_input` is a tensor or array, or one for each input."""
     shapes, takes_bytes = None if shape is None else parse_shapes(shape), False
     if example_input is not None:
         examples = example_input if isinstance(example_input, list | tuple) else [example_input]
@@ -126,7 +126,7 @@ def _ended_at(model: Model, outputs: list[str]) -> Model:
 
 
 def _with_fitting_classes(model: Model) -> Model:
-    """After a cut: the task is another, and the classes stay if an output has room for their scores."""
+    """Clear a cut model's task, and keep its class names only if an output has room for their scores."""
     if not (steps := model.preprocessing):
         return model
     sizes = {size for name in model.graph.outputs for size in model.graph.shapes[name][1:]}
@@ -146,7 +146,7 @@ def _unwrap(module: nn.Module) -> nn.Module:
 
 
 def _reshaped(model: Model, shapes: list[Shape]) -> Model:
-    """A centre crop keeps its share of the picture at the new size."""
+    """Return the model for other input shapes. A centre crop keeps its share of the picture."""
     preprocessing, sizes = model.preprocessing, [*model.input_shapes[:1], shapes[0]]
     sizes = list(map(channels_first, sizes))
     if len(sizes) == 2 and sizes[0][1:2] != sizes[1][1:2]:  # It was stated for other channels.
@@ -210,7 +210,7 @@ def _onnx_reader() -> ModuleType:
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """The same random weights every time, so that builds are cached. Spares the caller's generator."""
+    """Seed PyTorch in the block, so that random weights repeat and builds are cached. Restore it after."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield
@@ -243,7 +243,7 @@ def _from_code(spec: str, check_weights: bool) -> Model:
 
 
 def _untrained(module: nn.Module, create: Callable[[], nn.Module] | None) -> bool:
-    """Its batch norms never saw data, or its weights come out differently under another seed."""
+    """Return whether the batch norms never saw data, or the weights differ under another seed."""
     if norms_never_saw_data(module):
         return True
     with _seeded(1):

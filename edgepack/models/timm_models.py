@@ -1,4 +1,4 @@
-"""`timm:NAME`: by our own definition of the network where there is one, and else by the timm package."""
+"""Open `timm:NAME` with our own definition of the network where there is one, and else with timm."""
 
 import importlib
 import os
@@ -37,11 +37,11 @@ DEFINED: dict[str, tuple[Callable[..., nn.Module], str]] = {
     "efficientnet_lite0": (partial(InvertedNet, inverted.EFFICIENTNET_LITE0), "ra_in1k"),
     "efficientnet_b0": (partial(InvertedNet, inverted.EFFICIENTNET_B0), "ra_in1k"),
 }
-"""By timm's name of the architecture: the network, and the tag of the weights that timm takes by default."""
+"""This maps timm's name of an architecture to our network, and to the tag of timm's default weights."""
 
 
 def from_timm(name: str, pretrained: bool) -> Model:
-    """`name` is ARCHITECTURE[.TAG], OWNER/REPOSITORY on the hub, or a folder with a repository's files."""
+    """Open ARCHITECTURE[.TAG], OWNER/REPOSITORY on the hub, or a folder with a repository's files."""
     folder = Path(os.path.expanduser(name))
     is_local = name.startswith((".", "/", "~")) or ("/" in name and os.path.isdir(folder))
     is_timms = not is_local and "/" not in name

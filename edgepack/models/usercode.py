@@ -1,4 +1,4 @@
-"""Objects in the user's own Python code, named as `file.py:name` or `package.module:name`."""
+"""Import objects from the user's own Python code, named as `file.py:name` or `package.module:name`."""
 
 import hashlib
 import importlib
@@ -23,7 +23,7 @@ def names_code(spec: str) -> bool:
 
 @contextmanager
 def running(spec: str) -> Iterator[None]:
-    """Around the user's code: its faults become one message, and what it prints stays off stdout."""
+    """Run the user's code in the block: its faults become one message, and its prints stay off stdout."""
     try:
         with redirect_stdout(sys.stderr):
             yield
@@ -50,7 +50,7 @@ def import_object(spec: str) -> Any:
 
 
 def _import(home: str) -> ModuleType:
-    """As for a script, the file's folder (for a package, the working one) can be imported from."""
+    """Import a file or package. As for a script, its folder (or the working one) joins `sys.path`."""
     path = Path(home).expanduser().absolute()
     is_file = path.suffix == ".py"
     if is_file and not path.is_file():

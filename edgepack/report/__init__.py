@@ -1,1 +1,1 @@
-"""Tables, figures and pages, made from run records alone."""
+"""Make tables, figures and pages from run records alone."""

@@ -1,4 +1,4 @@
-"""What the records say: each run beside its original, and where and why time outruns FLOPs."""
+"""Set each run beside its original, and find where and why it takes longer than its FLOPs predict."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -12,16 +12,16 @@ from edgepack.util.formatting import count, number, plural, printable, size
 @dataclass(frozen=True)
 class Run:
     label: str
-    """Unique within a report."""
+    """The label is unique within a report."""
     record: RunRecord
     original: Original | None
-    """What it is set against; None for a run that is itself a reference."""
+    """The run is compared with this. It is None for a run that is itself a reference."""
     group: int
-    """Equal for runs whose times can be set against each other."""
+    """Runs whose times can be compared have the same group."""
 
     @property
     def ratios(self) -> tuple[float, float] | None:
-        """MACs and latency, as shares of the original's."""
+        """Return the MACs and the latency as shares of the original's."""
         if not self.original:
             return None
         return self.record.macs / self.original.macs, self.record.latency_ms / self.original.latency_ms
@@ -38,14 +38,14 @@ class Run:
 
     @property
     def flop_only_ms(self) -> float:
-        """The original's time scaled by MACs, as papers promise; without an original, the peak rate's."""
+        """Return the original's time scaled by MACs, as papers promise, or else the time at the peak rate."""
         if self.original:
             return self.original.latency_ms * self.record.macs / self.original.macs
         return self.record.flop_predicted_ms
 
     @property
     def is_slower(self) -> bool:
-        """Whether it has fewer MACs than its original, and takes longer all the same."""
+        """Return whether the run has fewer MACs than its original, and takes longer all the same."""
         return self.ratios is not None and self.ratios[0] < 1 < self.ratios[1]
 
     @property
@@ -61,7 +61,7 @@ class Run:
 
 
 def _labels(records: Sequence[RunRecord]) -> list[str]:
-    """The models' names, with as much added as it takes to tell the runs apart."""
+    """Return the models' names, with as much added as it takes to tell the runs apart."""
     labels = [formatting.model_name(record) for record in records]
     details: list[Callable[[RunRecord], str]] = [
         lambda record: f" on {record.board}",
@@ -82,7 +82,7 @@ def _labels(records: Sequence[RunRecord]) -> list[str]:
 
 
 def _groups(records: Sequence[RunRecord]) -> list[int]:
-    """For each record, the first group with all of whose members it can be compared."""
+    """Return, for each record, the first group with all of whose members it can be compared."""
     groups: list[int] = []
     for record in records:
         closed = {group for group, other in zip(groups, records, strict=False) if record.mismatch(other)}
@@ -113,11 +113,11 @@ def relate(records: Sequence[RunRecord]) -> list[Run]:
 
 @dataclass(frozen=True)
 class Loss:
-    """Layers that run the same kernel at the same size, and what they take beyond their FLOPs."""
+    """This groups layers that run one kernel at one size, and take longer than their FLOPs predict."""
 
     layers: list[Layer]
     share: float
-    """Of the run's time."""
+    """The layers take this share of the run's time."""
     reason: str
 
     @property
@@ -140,7 +140,7 @@ def moved_bytes(layer: Layer) -> int:
 
 
 def _reason(layer: Layer, record: RunRecord) -> str:
-    """The likeliest cause, from the counts where there are any, else from the layer's sizes."""
+    """Return the likeliest cause of a layer's lost time, from its counts if any, or else from its sizes."""
     lost_ms = layer.latency_ms - layer.flop_predicted_ms
     if layer.macs == 0:
         work = {"pool": "Pooling", "layout": "Rearranging data"}.get(layer.kind, "Element-wise work")
@@ -175,7 +175,7 @@ def _reason(layer: Layer, record: RunRecord) -> str:
 
 
 def losses(record: RunRecord, most: int = 5) -> list[Loss]:
-    """The layers that lose most time against their FLOPs, worst first."""
+    """Return the groups of layers that lose most time against their FLOPs, the worst first."""
     groups: dict[tuple[str, int, int], list[Layer]] = {}
     for layer in record.layers:
         groups.setdefault(

@@ -1,4 +1,4 @@
-"""A frame's answer, in words, and as the report draws it on the picture."""
+"""Put a frame's answer in words, and into the marks that the report draws on the picture."""
 
 import colorsys
 from typing import NamedTuple
@@ -11,7 +11,7 @@ _MOST_LISTED = 10
 
 
 def colour_of(index: int) -> tuple[int, int, int]:
-    """Dark enough for white text, and far from those of the neighbouring classes."""
+    """Return a class's RGB colour, dark enough for white text and far from its neighbours' colours."""
     red, green, blue = (
         round(255 * part) for part in colorsys.hsv_to_rgb((0.57 + index * _GOLDEN) % 1, 0.9, 0.7)
     )
@@ -30,7 +30,7 @@ def whole_frame(frame: Frame, timing: str) -> str:
 
 
 def answer_facts(frame: Frame) -> dict[str, str]:
-    """A classifier's answer is the record's predictions."""
+    """Return the row that lists a frame's boxes or map. A classifier's is in the record's predictions."""
     listed = [
         caption(found) + (" at ({:.0f}, {:.0f}) to ({:.0f}, {:.0f})".format(*found.box) if found.box else "")
         for found in frame.found[:_MOST_LISTED]
@@ -44,7 +44,7 @@ class Mark(NamedTuple):
     text: str
     colour: str
     place: str
-    """As CSS, for a box."""
+    """This CSS places a box on the picture."""
 
 
 def marks(frame: Frame) -> list[Mark]:

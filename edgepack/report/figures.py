@@ -1,4 +1,4 @@
-"""The report's figures. Each is small and stands alone, so that a page can stack them on a phone."""
+"""Draw the report's figures. Each is small and stands alone, so that a page can stack them on a phone."""
 
 import io
 import itertools
@@ -85,7 +85,7 @@ def _log_axes(axes: Axes, x: np.ndarray, y: np.ndarray) -> None:
 
 
 def _normalised(runs: Sequence[Run], ratios: Ratios, axes: Axes) -> Legend:
-    """Figure 8 of the ENC paper: latency against FLOPs, both as shares of the original's."""
+    """Draw figure 8 of the ENC paper: latency against FLOPs, both as shares of the original's."""
     series: dict[tuple[str, int], list[tuple[float, float]]] = {}
     for run in runs:
         if run.original and (point := ratios(run)):
@@ -109,7 +109,7 @@ def _normalised(runs: Sequence[Run], ratios: Ratios, axes: Axes) -> Legend:
 
 
 def _layer_series(runs: Sequence[Run]) -> dict[str, list[Layer]]:
-    """The layers that have MACs: by run if there are a few, else by kind."""
+    """Return the layers that have MACs, grouped by run if there are a few runs, and else by kind."""
     series: dict[str, list[Layer]] = {}
     kinds = {"conv": "convolutions", "linear": "dense layers"}
     for run in runs:
@@ -131,7 +131,7 @@ def _scatter(runs: Sequence[Run], point: Callable[[Layer], tuple[float, float]],
 
 
 def _limits(*values: float) -> np.ndarray:
-    """With room enough that a log axis always has a labelled tick."""
+    """Return an axis's limits, with room enough that a log axis always has a labelled tick."""
     return np.array([min(values) / 1.7, max(values) * 1.7])
 
 
@@ -164,7 +164,7 @@ def _roofline(runs: Sequence[Run], axes: Axes) -> Legend:
 
 
 def pareto_front(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
-    """The (latency, accuracy) points that no other beats in both."""
+    """Return the (latency, accuracy) points that no other beats in both."""
     front: list[tuple[float, float]] = []
     for point in sorted(points, key=lambda point: (point[0], -point[1])):
         if not front or point[1] > front[-1][1]:
@@ -173,7 +173,7 @@ def pareto_front(points: Sequence[tuple[float, float]]) -> list[tuple[float, flo
 
 
 def _accuracies(runs: Sequence[Run]) -> tuple[list[tuple[Run, float]], str]:
-    """The runs' top-1, or else what they gain against one model, and the label of that axis."""
+    """Return the runs' top-1 in percent, or else what they gain against one model, and the axis's label."""
     if scored := [(run, 100 * run.record.top1) for run in runs if run.record.top1 is not None]:
         return scored, "Top-1, %"
     lost = [(run, run.record.losses[-1]) for run in runs if run.record.losses]
@@ -249,7 +249,7 @@ _RATIO_CHARTS: dict[str, tuple[str, str, Ratios]] = {
 
 
 def charts(runs: Sequence[Run]) -> list[Chart]:
-    """Every figure that these runs have data for."""
+    """Return every figure that these runs have data for."""
     found = [
         chart(name, title, caption, partial(_normalised, runs, ratios))
         for name, (title, caption, ratios) in _RATIO_CHARTS.items()

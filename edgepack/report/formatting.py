@@ -1,4 +1,4 @@
-"""How numbers and a run's facts are worded, the same in the terminal, the page and the Markdown."""
+"""Word a run's facts, in the same way for the terminal, the page and the Markdown."""
 
 from collections import Counter
 
@@ -16,7 +16,7 @@ def setting(record: RunRecord) -> str:
 
 
 def timing_note(record: RunRecord) -> str:
-    """What kind of time this is, and how far to trust it."""
+    """Return a note that says what kind of time this is, and how far to trust it."""
     host = printable(record.host or "the machine that ran edgepack")
     if record.timing == "measured":
         return f"Measured on {host}."
@@ -38,7 +38,7 @@ def latency(record: RunRecord) -> str:
 
 
 def modelled(record: RunRecord) -> str | None:
-    """What the latency model said, how far off that was, and how far off it usually is."""
+    """Return what the latency model predicted, how far off that was, and how far off it usually is."""
     if not record.modelled_ms:
         return None
     text = f"{number(record.modelled_ms)} ms"
@@ -77,7 +77,7 @@ def precision(layer: Layer) -> str:
 
 
 def precisions(record: RunRecord) -> str | None:
-    """The share of the MACs in each; None if all is float32."""
+    """Return each precision's share of the MACs as text, or None if all is float32."""
     macs: Counter[str] = Counter()
     for layer in record.layers:
         macs[precision(layer)] += layer.macs
@@ -88,7 +88,7 @@ def precisions(record: RunRecord) -> str | None:
 
 
 def facts(record: RunRecord) -> dict[str, str]:
-    """The conditions and side results of a run, leaving out what it does not have."""
+    """Return the conditions and side results of a run by heading, leaving out what it does not have."""
     cpus = f" on CPUs {', '.join(map(str, record.cpus))}" if record.cpus else ""
     untuned = [layer for layer in record.layers if layer.kernel.startswith("generic_")]
     rows = {

@@ -1,4 +1,4 @@
-"""What `optimize` found, as text and as one page."""
+"""Show what `optimize` found, as text and as one page."""
 
 import base64
 from collections.abc import Callable
@@ -39,7 +39,7 @@ def points_table(frontier: Frontier) -> list[list[str]]:
 
 
 def stages_table(frontier: Frontier, point: Point) -> list[list[str]]:
-    """Each row adds one stage to those above it."""
+    """Return the rows of a table in which each adds one of the point's stages to those above it."""
     plain, stages = frontier.points[0], point.stages
     rows = [["Stage", "ms", "Program", "MACs", f"Drop, {frontier.unit}"]]
     rows += [["The original", *_costs(frontier.original), "0"], ["int8", *_costs(plain), _drop(plain)]]

@@ -1,4 +1,4 @@
-"""Comparing a run with a stored one, for CI."""
+"""Compare a run with a stored one, for CI."""
 
 import math
 from collections import defaultdict
@@ -26,7 +26,7 @@ class Comparison:
         return round(self.slowdown_percent, 9) <= self.max_slowdown_percent
 
     def layer_changes(self) -> list[tuple[str, float]]:
-        """Milliseconds gained by each layer that got slower or is new, worst first."""
+        """Return the milliseconds added by each layer that got slower or is new, the worst first."""
         changes: dict[str, float] = defaultdict(float)
         for sign, record in ((1, self.run), (-1, self.baseline)):
             for layer in record.layers:

@@ -1,4 +1,4 @@
-"""The report's tables of runs as text cells, which the terminal, the page and the Markdown all show."""
+"""Make the report's tables of runs as text cells, which the terminal, the page and the Markdown all show."""
 
 import statistics
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ class TextTable:
 
 
 def _table(rows: Sequence[dict[str, str | None]]) -> TextTable:
-    """Without the columns that no row fills."""
+    """Return the rows as a table, without the columns that no row fills."""
     columns = [column for column in rows[0] if any(row[column] for row in rows)]
     return TextTable(columns, [[row[column] or "" for column in columns] for row in rows])
 
@@ -48,7 +48,7 @@ def _error(predicted_ms: float, run: Run) -> float:
 
 
 def predictions(runs: Sequence[Run]) -> TextTable:
-    """FLOP-only, modelled and found times side by side, with the errors of the first two."""
+    """Return a table of FLOP-only, modelled and found times, with the errors of the first two."""
     return _table(
         [
             {

@@ -1,4 +1,4 @@
-"""The runs and their layers as pandas tables, for CSV and for users' own analysis."""
+"""Give the runs and their layers as pandas tables, for CSV and for users' own analysis."""
 
 from collections.abc import Sequence
 
@@ -53,7 +53,7 @@ def layers_table(runs: Sequence[Run]) -> pd.DataFrame:
 
 
 def to_csv(table: pd.DataFrame) -> str:
-    """With an apostrophe before any text that a spreadsheet would run as a formula."""
+    """Return CSV, with an apostrophe before any text that a spreadsheet would run as a formula."""
 
     def as_text(cell: object) -> object:
         return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell

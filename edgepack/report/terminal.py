@@ -1,4 +1,4 @@
-"""Runs as tables for the terminal."""
+"""Print runs as tables in the terminal."""
 
 from collections.abc import Mapping, Sequence
 
@@ -16,7 +16,7 @@ _MAX_ROWS = 30
 
 
 def stdout_console() -> Console:
-    """One that takes users' text as text, and does not squeeze tables that go to a file."""
+    """Return a console that takes users' text as text, and does not squeeze tables that go to a file."""
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = max(console.width, 140)
@@ -43,7 +43,7 @@ def facts_table(facts: Mapping[str, str]) -> Table:
 
 
 def _layers_table(record: RunRecord, with_kernels: bool) -> Table:
-    """In the order of execution. Of a long network, the slowest layers, and the rest in one row."""
+    """Return the layers in order of execution. Of a long network, the quicker ones share one row."""
     layers = record.layers
     slowest = set(sorted(range(len(layers)), key=lambda index: -layers[index].latency_ms)[:_MAX_ROWS])
     rest = [layer for index, layer in enumerate(layers) if index not in slowest]
@@ -81,7 +81,7 @@ def _layers_table(record: RunRecord, with_kernels: bool) -> Table:
 
 
 def print_runs(records: Sequence[RunRecord]) -> None:
-    """One run layer by layer, or several side by side."""
+    """Print one run layer by layer, or several side by side."""
     console, runs = stdout_console(), relate(records)
     if len(runs) == 1:
         console.print(f"{runs[0].label} on {printable(records[0].board)}\n", style="bold")

@@ -1,4 +1,4 @@
-"""Writing a report: one self-contained page, and the same as Markdown, figures and CSV."""
+"""Write a report as one self-contained page, and again as Markdown, figures and CSV."""
 
 import base64
 import re
@@ -48,7 +48,7 @@ def report_files(
     figure_format: FigureFormat | None = None,
     only: Collection[str] | None = None,
 ) -> dict[str, bytes]:
-    """Contents by file name: the page and the layers; with a figure format, also the rest.
+    """Return the report's files by name: the page and the layers, and with a figure format all the rest.
 
     `only` names the figures to keep.
     """

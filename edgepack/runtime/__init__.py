@@ -1,1 +1,1 @@
-"""The C runtime, its Python wrapper, and the toolchain that builds it."""
+"""Hold the C runtime, its Python wrapper, and the toolchain that builds it."""

@@ -1,4 +1,4 @@
-"""One model, built by edgepack, for Python programs on the board. Needs NumPy and the library beside it.
+"""Run one model that edgepack built, from Python on the board. It needs NumPy and the library beside it.
 
 with Model() as model:
     y = model(x)
@@ -95,7 +95,7 @@ def _side(name: str, given: int | None, stored: int) -> int:
 def _frame(
     picture: Any, format: str | None, colours: str, width: int | None, height: int | None
 ) -> tuple[_Frame, np.ndarray]:
-    """With the array that it points into. Padded rows, as of a crop, are not copied."""
+    """Return a frame and the array that it points into. Padded rows, as of a crop, are not copied."""
     pixels, format = _pixels(picture, format)
     if colours not in COLOURS:
         raise ValueError(f"colours is {colours!r}; choose one of {', '.join(COLOURS)}")
@@ -148,7 +148,7 @@ _MODELS: weakref.WeakSet[Model] = weakref.WeakSet()
 
 
 def _unlock_in_child() -> None:
-    """A thread that was in a call when another forked does not exist here, and would never end it."""
+    """Renew the locks after a fork, since a thread that held one does not exist in the child."""
     for model in _MODELS:
         model._lock = threading.Lock()
 
@@ -193,7 +193,7 @@ class Model:
         width: int | None = None,
         height: int | None = None,
     ) -> np.ndarray | tuple[np.ndarray, ...]:
-        """The output, or a tuple of several. A batch dimension of 1 may be left off an input.
+        """Return the output, or a tuple of several. A batch dimension of 1 may be left off an input.
 
         A Pillow image, or uint8 pixels with their `format`, is resized and normalised first. `width` and
         `height` are the picture's, in an array whose rows or planes are padded.
@@ -226,7 +226,7 @@ class Model:
         min_score: float | None = None,
         overlap: float | None = None,
     ) -> dict[str, Any]:
-        """The `classes`, `boxes` or `map` of a Pillow image, or of uint8 pixels in one of FORMATS."""
+        """Return the `classes`, `boxes` or `map` of a Pillow image, or of uint8 pixels in one of FORMATS."""
         limits = self._call("default_limits", _Limits)
         limits.top = limits.top if top is None else max(0, min(top, 1 << 30))
         limits.min_score = limits.min_score if min_score is None else min_score

@@ -1,4 +1,4 @@
-"""Zig as the C compiler and linker for every board, and a cache of the objects that it makes."""
+"""Compile and link C for every board with Zig, and cache the objects that it makes."""
 
 import os
 import re
@@ -43,13 +43,13 @@ def triple(isa: str, libc: str = "musl") -> str:
 
 
 def target_flags(isa: str, *, glibc: bool = False) -> list[str]:
-    """For compiling and for linking alike: every other choice of them would be another libc to build."""
+    """Return the flags for both compiling and linking. Any other choice would be another libc to build."""
     target = f"{triple(isa, 'gnu')}.{_OLDEST_GLIBC}" if glibc else triple(isa)
     return ["-target", target, f"-mcpu={_BASELINES[isa]}", "-O2", "-s"]
 
 
 def _libc_cache() -> dict[str, str]:
-    """Zig's own, unless that was found damaged and ours has taken its place."""
+    """Return the environment that selects our cache, if Zig's own was found damaged, and else nothing."""
     ours = cache_dir("zig") / "current"
     return {"ZIG_GLOBAL_CACHE_DIR": str(ours.resolve())} if ours.is_dir() else {}
 
@@ -91,7 +91,7 @@ def run(*arguments: StrPath, folder: Path | None = None, env: Environment | None
 
 
 def _cc(*arguments: StrPath, folder: Path, env: Environment) -> str:
-    """What `zig cc -v` says. It takes nothing from a cache but its C library, which is checked."""
+    """Run `zig cc -v` and return its output. Only its C library comes from a cache, and that is checked."""
     with tempfile.TemporaryDirectory(dir=folder) as local:
         told = run("cc", *arguments, "-v", folder=folder, env={**env, "ZIG_LOCAL_CACHE_DIR": local})
     for command in re.findall(r"^ld\.lld .*$", told, re.MULTILINE)[-1:]:  # Any before it built the library.
@@ -106,7 +106,7 @@ def _words(command: str) -> list[str]:
 
 
 def _is_sound(library: Path) -> bool:
-    """Zig never checks what it has built, and its linker takes an empty file for an empty script."""
+    """Check a cached library. Zig never does, and its linker takes an empty file for an empty script."""
     if seal_of(library).exists():
         return is_sealed(library)
     with suppress(OSError), library.open("rb") as file:

@@ -1,1 +1,1 @@
-"""What a model is for: how its outputs become answers, how those are scored, and which errors matter."""
+"""Define how each task turns outputs into answers, how those are scored, and which errors matter."""

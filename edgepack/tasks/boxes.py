@@ -1,4 +1,4 @@
-"""Detectors: from a head's outputs to boxes, as `runtime/answers.c` reads them, and what moves their mAP."""
+"""Decode a detector's outputs into boxes, as `runtime/answers.c` does, and weigh what moves their mAP."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from edgepack.tasks.task import Pair, Task, tensors_of
 from edgepack.util.errors import EdgepackError
 
 LEAST_SCORE, OVERLAP, MOST_BOXES = 0.01, 0.6, 100
-"""The limits on the boxes that are scored."""
+"""The boxes that are scored reach this score, are suppressed at this overlap, and are at most this many."""
 _SAME_OBJECT = 0.5
 _MOST_CANDIDATES = 5000
 _FOUND = 0.25
@@ -27,7 +27,7 @@ _FOUND = 0.25
 _BACKGROUND = 0.003
 """Changes among scores that stay far below this do not matter."""
 _OTHER_OUTPUTS = 0.5
-"""The weight of a relative error in masks, or in whatever else a detector gives."""
+"""A relative error in masks, or in whatever else a detector gives, has this weight."""
 
 
 class NothingFound(EdgepackError):
@@ -36,11 +36,11 @@ class NothingFound(EdgepackError):
 
 @dataclass(frozen=True)
 class Candidates:
-    """Every box and class that reaches the least score in one picture, before any is suppressed."""
+    """Candidates are every box and class that reaches the least score in one picture, before suppression."""
 
     boxes: Boxes
     are_best: np.ndarray
-    """Whether the class is the best of its box."""
+    """It says, for each candidate, whether its class is the best of its box."""
     end_to_end: bool
 
     def _kept(self, among: np.ndarray, overlap: float) -> Boxes:
@@ -55,12 +55,12 @@ class Candidates:
 
     @cached_property
     def found(self) -> Boxes:
-        """The answer, in which a box has one class."""
+        """Return the boxes that survive suppression, each with its one best class."""
         return self._kept(self.are_best, OVERLAP)
 
     @cached_property
     def objects(self) -> Boxes:
-        """What may really be there.
+        """Return the objects that may really be in the picture, with their scores as probabilities.
 
         Which of an object's boxes wins, which class it gets and whether a second box survives can all turn on
         a last bit, and one outcome is as good as the other. So here all its boxes vote for its edges, each
@@ -87,13 +87,13 @@ class Detection(Task):
     has_keypoints: bool = False
 
     def _field(self, outputs: Sequence[Tensor], field: Field, parts: int) -> Tensor:
-        """`[N, cells, parts]`."""
+        """Return a field of the head as a view `[N, cells, parts]` of its output."""
         y = outputs[field.output].float().flatten(1).contiguous()
         strides = (y.shape[1], field.cell_stride, field.part_stride)
         return y.as_strided((len(y), self.head.cells, parts), strides, y.storage_offset() + field.start)
 
     def _corners(self, outputs: Sequence[Tensor]) -> Tensor:
-        """`[N, cells, 4]`, in the input's pixels."""
+        """Return each cell's box as corners `[N, cells, 4]`, in the input's pixels."""
         head = self.head
         assert head.boxes
         boxes = self._field(outputs, head.boxes, 4)
@@ -106,7 +106,7 @@ class Detection(Task):
         return torch.cat([first - second / 2, first + second / 2] if head.centred else [first, second], 2)
 
     def _chances(self, outputs: Sequence[Tensor]) -> Tensor:
-        """`[N, cells, classes]`, without the background."""
+        """Return the class probabilities as `[N, cells, classes]`, without the background."""
         head = self.head
         assert head.scores
         scores = self._field(outputs, head.scores, head.classes)
@@ -157,7 +157,7 @@ class Detection(Task):
         return Score("map", len(pictures), terms, 1 / len(precision.OVERLAPS) / len(sure))
 
     def _aligned(self, outputs: Sequence[Tensor], like: Sequence[Tensor]) -> list[Tensor]:
-        """A head that sorts its boxes gives them in another order after any change. This undoes that."""
+        """Return the outputs with their rows in the order of `like`, since a head may sort its boxes."""
         head = self.head
         if not (head.index and head.boxes) or outputs is like:
             return list(outputs)
@@ -173,7 +173,7 @@ class Detection(Task):
         return [y[items, nearest] if number in own else y for number, y in enumerate(outputs)]
 
     def parts(self, outputs: Sequence[Tensor], like: Sequence[Tensor]) -> list[Pair]:
-        """The boxes and the scores where the original sees something."""
+        """Return the pairs of boxes, weighted by the original's scores, and of class probabilities."""
         outputs, weights = self._aligned(outputs, like), self._chances(like).amax(2, keepdim=True).detach()
         return [
             (self._corners(outputs) * weights, self._corners(like) * weights),
@@ -181,7 +181,7 @@ class Detection(Task):
         ]
 
     def _weighted(self, outputs: Sequence[Tensor], like: Sequence[Tensor]) -> list[Tensor]:
-        """Values whose squared changes add up to about the mAP that is lost, from 0 to 1.
+        """Return values whose squared changes add up to about the mAP that is lost, from 0 to 1.
 
         An edge that is off by e of the box's size, and moves by d, loses about d^2 / e of the overlap. The
         order of two boxes changes with the roots of their scores.

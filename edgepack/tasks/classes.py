@@ -1,4 +1,4 @@
-"""Classifiers: one class among several, or a yes or no for each output."""
+"""Score classifiers, which choose one class among several, or say yes or no for each output."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -19,32 +19,32 @@ _CLASSIFIER_ERROR = 0.05
 
 
 def is_class_scores(output: Tensor) -> bool:
-    """Whether it is `[N, classes]`, or the `[N, classes, 1, 1]` that a convolutional head leaves."""
+    """Return whether the output is `[N, classes]`, or the `[N, classes, 1, 1]` of a convolutional head."""
     return output.ndim >= 2 and output[0].numel() == output.shape[1] > 1
 
 
 def is_one_hot(targets: Tensor) -> bool:
-    """Whether each example's targets are a row of zeros with a single 1."""
+    """Return whether each example's targets are a row of zeros with a single 1."""
     if targets.ndim != 2 or targets.shape[1] < 2:
         return False
     return bool(((targets == 0) | (targets == 1)).all() and (targets.sum(1) == 1).all())
 
 
 def as_logits(scores: Tensor) -> Tensor:
-    """Scores with the classes along axis 1, taken back through the softmax if the model ends in one."""
+    """Return scores that have classes along axis 1 as logits, undoing a final softmax if there is one."""
     if scores.min() >= 0 and (scores.sum(1) - 1).abs().max() < 0.02:
         return scores.clamp(min=1e-30).log()
     return scores
 
 
 def against_zero(scores: Tensor, is_chance: bool) -> Tensor:
-    """The logits of no and of yes along a new axis 1, from a yes's logit or its chance."""
+    """Return the logits of no and yes along a new axis 1, from the logit or the probability of yes."""
     logits = scores.logit(1e-7) if is_chance else scores
     return torch.stack([torch.zeros_like(logits), logits], 1)
 
 
 def sharpness(logits: Tensor) -> float:
-    """The factor that makes these logits sure enough to be believed.
+    """Return the factor, at least 1, that raises the mean top probability of these logits to `_SURE`.
 
     For a model that is seldom sure, every change of answer would look harmless.
     """
@@ -70,7 +70,7 @@ def require_labels(count: float) -> None:
 
 
 def softened_divergence(ours: Tensor, theirs: Tensor, temperature: float) -> Tensor:
-    """Hinton's distillation loss for each example or pixel, scaled so that any temperature pulls as hard."""
+    """Return Hinton's distillation loss for each example or pixel, scaled alike for any temperature."""
     ours, theirs = (F.log_softmax(scores / temperature, 1) for scores in (ours, theirs))
     return F.kl_div(ours, theirs, reduction="none", log_target=True).sum(1) * temperature**2
 
@@ -108,7 +108,7 @@ class Classification(Task):
         return Score("top1", count, terms, 1 / counted, figures)
 
     def estimate(self, answers: Sequence[Tensor], originals: Sequence[Tensor]) -> Score:
-        """A changed answer costs as much as the original preferred its own."""
+        """Estimate the top-1 without labels: a changed answer costs the original's margin over it."""
         ours, theirs = (as_logits(torch.stack(list(side)).double()) for side in (answers, originals))
         factor = sharpness(theirs)
         beliefs = (theirs * factor).softmax(1)
@@ -118,14 +118,14 @@ class Classification(Task):
         return Score("top1", len(ours), chances, min(2 * moved, 0.5) / ours[:, 0].numel())
 
     def distance(self, answers: Sequence[Tensor], originals: Sequence[Tensor]) -> float:
-        """The squared relative error of the leading scores. Few answers change, so the loss is noisy."""
+        """Return the squared relative error of the leading scores. Few answers change, so top-1 is noisy."""
         ours, theirs = (torch.stack(list(side)).double() for side in (answers, originals))
         leading = theirs.topk(min(_LEADING, theirs.shape[1]), 1).indices
         ours, theirs = (_centred(side.gather(1, leading)) for side in (ours, theirs))
         return float((ours - theirs).square().sum() / theirs.square().sum().clamp(min=1e-30))
 
     def small_loss(self, answers: Sequence[Tensor], originals: Sequence[Tensor]) -> float:
-        """Every close call counts by how far it moved, and not only those few that changed sides.
+        """Return the top-1 that noise costs, from how far each close call moved, even if it kept its side.
 
         Where margins have a density f near 0, noise of variance v costs f v / 4. At a temperature t, the mean
         divergence of the two models' chances is f v / 2t. Real margins grow denser away from 0, which on
@@ -137,7 +137,7 @@ class Classification(Task):
         return float((divergence / _CLOSE_CALL / 3).clamp(max=1).mean())
 
     def _parts_of(self, ours: Tensor, theirs: Tensor) -> list[Pair]:
-        """Class scores lose the mean that they share."""
+        """Pair the outputs, taking from class scores the mean that they share."""
         return (
             [(_centred(ours), _centred(theirs))]
             if is_class_scores(theirs)
@@ -145,7 +145,7 @@ class Classification(Task):
         )
 
     def deciding(self, outputs: Sequence[Tensor]) -> list[Tensor]:
-        """The leading scores. Among a thousand, losing the best is a small error and a wrong answer."""
+        """Return the leading scores. Of a thousand, losing the best is a small error and a wrong answer."""
         return [y.topk(min(_LEADING, y.shape[1]), 1).values if is_class_scores(y) else y for y in outputs]
 
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:
@@ -153,7 +153,7 @@ class Classification(Task):
         return F.cross_entropy(scores, self._labels(targets, scores))
 
     def distillation(self, student: Any, teacher: Any, temperature: float, targets: Any) -> Tensor:
-        """The teacher has no say on an example that it gets wrong, so it cannot hold the student back."""
+        """Return the distillation loss. Examples that the teacher gets wrong do not hold the student back."""
         ours, theirs = self._scores(student), self._scores(teacher)
         divergence = softened_divergence(ours, theirs, temperature)
         if isinstance(targets, Tensor) and targets.numel() == divergence.numel():
@@ -168,7 +168,7 @@ class YesOrNo(Classification):
     """Each output is a class of its own, as in a model of one logit. Each of them counts as one answer."""
 
     is_chance: bool
-    """Whether the model ends in its own sigmoid."""
+    """It is true if the model ends in its own sigmoid."""
 
     def _scores(self, outputs: Any) -> Tensor:
         output = tensors_of(outputs)[0].float()

@@ -1,4 +1,4 @@
-"""Which task a model has: the one that is stated, or that its labels or its outputs make certain."""
+"""Find a model's task: the one that the user gave, or that its labels or its outputs make certain."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -20,7 +20,7 @@ from edgepack.util.errors import EdgepackError
 
 
 def find_task(model: Model, inputs: Tensor, output: Tensor, targets: Any) -> Task:
-    """`inputs` and `output` are a batch of the model's first ones, and `targets` are the data's or None.
+    """Return the task, from a batch of the model's first input and output and the data's targets or None.
 
     Where nothing settles it, the task is the unknown one.
     """
@@ -61,7 +61,7 @@ def _stated_or_shown(model: Model, inputs: Tensor, output: Tensor, targets: Any)
 
 
 def has_boxes(targets: Any) -> bool:
-    """Whether a batch's targets are torchvision's dicts of boxes and labels."""
+    """Return whether a batch's targets are torchvision's dicts of boxes and labels."""
     first = targets[0] if isinstance(targets, list) and targets else None
     return isinstance(first, Mapping) and {"boxes", "labels"} <= first.keys()
 
@@ -83,7 +83,7 @@ def _segmentation(head: Head) -> Segmentation:
 
 
 def _are_flags(targets: Any, output: Tensor) -> bool:
-    """Whether each value of the output has a target of 0 or 1, and those are not one-hot rows."""
+    """Return whether each value of the output has a target of 0 or 1, and those are not one-hot rows."""
     if not isinstance(targets, Tensor) or targets[0].numel() != output[0].numel():
         return False
     return bool(((targets == 0) | (targets == 1)).all()) and not is_one_hot(targets)

@@ -1,4 +1,4 @@
-"""Segmenters: a class for each pixel, scored by the mean intersection over union of the classes."""
+"""Score segmenters, which give each pixel a class, by the mean intersection over union of the classes."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -24,16 +24,16 @@ from edgepack.util.errors import EdgepackError
 
 _KEPT_LOGITS = 1 << 16
 _CERTAIN = 30.0
-"""The logit of a class that the model has chosen itself, and so shows no doubt about."""
+"""A class that the model has chosen itself gets this logit, since the model shows no doubt about it."""
 _RARE = 1e-4
 """A class that the original finds on a smaller share of the pixels is taken to be absent."""
 
 
 class ClassMap(NamedTuple):
     classes: Tensor
-    """The class of each pixel of the output."""
+    """This holds the class of each pixel of the output."""
     logits: Tensor
-    """`[classes, pixels]`, at evenly spaced pixels."""
+    """The logits are `[classes, pixels]`, taken at evenly spaced pixels."""
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,10 @@ class Segmentation(Task):
 
     classes: int
     output: Literal["scores", "scores last", "logit", "chance", "numbers"] = "scores"
-    """What the model gives for a pixel: a score for each class, one value for two classes, or its class."""
+    """For a pixel, the model gives a score for each class, one value for two classes, or its class."""
 
     def _logits(self, outputs: Any) -> Tensor:
-        """`[N, classes, ...]`."""
+        """Return the first output as logits `[N, classes, ...]`."""
         output = tensors_of(outputs)[0].float()
         if self.output in ("scores", "scores last"):
             return as_logits(output if self.output == "scores" else output.movedim(-1, 1))
@@ -70,7 +70,7 @@ class Segmentation(Task):
         return [ClassMap(*each) for each in zip(logits.max(1).indices.short().cpu(), kept, strict=True)]
 
     def score(self, answered: Iterable[tuple[ClassMap, Tensor]], count: int) -> Score:
-        """A map that is coarser than its labels is enlarged cell by cell, as the program's reader would."""
+        """Return the mIoU. A map coarser than its labels is enlarged cell by cell, as its reader would."""
         rows = np.zeros((count, 3, self.classes))
         for row, (answer, target) in zip(rows, answered, strict=True):
             found = answer.classes[None, None].float()
@@ -86,7 +86,7 @@ class Segmentation(Task):
         return Score("miou", count, terms, figures={"miou": terms.mean(), "top1": shared.sum() / true.sum()})
 
     def estimate(self, answers: Sequence[ClassMap], originals: Sequence[ClassMap]) -> Score:
-        """Each pixel is taken to be of each class with the chance that the original gives it."""
+        """Estimate the mIoU, taking each pixel to be of each class with the original's probability for it."""
         some = originals[:: max(len(originals) // 32, 1)]
         factor, rows = sharpness(torch.stack([each.logits for each in some])), []
         for answer, original in zip(answers, originals, strict=True):
@@ -101,12 +101,12 @@ class Segmentation(Task):
         return Score("miou", len(rows), terms)
 
     def distance(self, answers: Sequence[ClassMap], originals: Sequence[ClassMap]) -> float:
-        """The share of the pixels that change class. The loss can be below 0, if a rare class grows."""
+        """Return the share of pixels that change class. The mIoU itself can rise, if a rare class grows."""
         pairs = zip(answers, originals, strict=True)
         return float(np.mean([(ours.classes != theirs.classes).float().mean() for ours, theirs in pairs]))
 
     def _parts_of(self, ours: Tensor, theirs: Tensor) -> list[Pair]:
-        """A pixel's scores lose the mean that they share."""
+        """Pair the outputs, taking from each pixel's scores the mean that they share."""
         axis = {"scores": 1, "scores last": -1}.get(self.output)
         if axis is None or theirs.ndim < 3 or theirs.shape[axis] != self.classes:
             return [(ours, theirs)]
@@ -133,6 +133,6 @@ class Segmentation(Task):
 
 
 def _mean_overlap(totals: np.ndarray, are_present: np.ndarray) -> float:
-    """From each class's pixels that are right, that are found and that are true."""
+    """Return the mIoU from `[3, classes]` counts of the pixels that are right, predicted and labelled."""
     shared, found, true = totals[:, are_present]
     return float(np.mean(shared / (found + true - shared)))

@@ -1,4 +1,4 @@
-"""A task that the user's own function scores."""
+"""Score a task with the user's own function."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from edgepack.tasks.scores import Score, terms_of_sums
 from edgepack.tasks.task import Pair, Task
 
 Metric = Callable[[Any, Any], Tensor | float]
-"""From a batch's outputs and targets to their mean score. Higher is better."""
+"""A metric turns a batch's outputs and targets into their mean score. Higher is better."""
 
 _GROUPS = 30
 
@@ -28,9 +28,9 @@ class OwnMetric(Task):
     metric: Metric
     task: Task
     structure: Any
-    """Outputs as the model returns them, which a program's flat list is arranged like."""
+    """These are outputs as the model returns them, and a program's flat list is arranged like them."""
     join: Callable[[list[Any]], Any]
-    """Makes a batch of some examples' targets."""
+    """This function makes a batch of some examples' targets."""
 
     def __post_init__(self) -> None:
         vars(self).update(

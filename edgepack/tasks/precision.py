@@ -1,12 +1,12 @@
-"""COCO's mean average precision: against labels, and as expected from another detector's boxes.
+"""Compute COCO's mean average precision against labels, or as expected from another detector's boxes.
 
 pycocotools matches boxes to labels. The curve is summed here, since its own sum takes neither hits that are
 only likely, nor the dozens of subsets that an interval needs.
 
-Without labels, each of the original's boxes is taken to show an object with the chance that its score gives,
-whose true edges lie near the box's. Both models are scored against those objects. So a box that the original
+Without labels, each of the original's boxes is taken to show an object with its score as the probability, and
+with true edges near the box's. Both models are scored against those objects. So a box that the original
 doubts counts for little, a shift costs as much as it would against real labels, and a picture with no object
-adds nothing. On COCO, the scores of YOLO11n and YOLOX-nano are that chance to within about 0.1.
+adds nothing. On COCO, the scores of YOLO11n and YOLOX-nano are that probability to within about 0.1.
 """
 
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ _GROUPS, _DRAWS, _FAINT = 32, 64, 0.1
 
 
 class Boxes(NamedTuple):
-    """What a detector finds in one picture, the best first."""
+    """These are the boxes that a detector finds in one picture, the best first."""
 
     corners: np.ndarray
     scores: np.ndarray
@@ -34,18 +34,18 @@ class Boxes(NamedTuple):
 
 
 class Matches(NamedTuple):
-    """How one picture's boxes fare."""
+    """This records how one picture's boxes match its objects."""
 
     scores: np.ndarray
     classes: np.ndarray
     hits: np.ndarray
-    """`[boxes, overlaps]`: whether each box finds an object, or the chance of that."""
+    """It is `[boxes, overlaps]`, and says whether each box finds an object, or how likely that is."""
     counted: np.ndarray
-    """The same shape. A box on a crowd is neither right nor wrong."""
+    """It is shaped like `hits`, and is false for a box on a crowd, which is neither right nor wrong."""
     objects: np.ndarray
-    """The class of each object."""
+    """This holds the class of each object."""
     chances: np.ndarray
-    """How likely each object is to be there."""
+    """This holds the probability that each object is there."""
 
 
 def _sized(corners: np.ndarray) -> np.ndarray:
@@ -53,12 +53,12 @@ def _sized(corners: np.ndarray) -> np.ndarray:
 
 
 def overlaps(some: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """The intersection over union of each pair of these boxes and those, given as corners."""
+    """Return the intersection over union of each pair of boxes, given as corners, as `[some, others]`."""
     return coco_mask.iou(_sized(some), _sized(others), [0] * len(others))
 
 
 def match(found: Boxes, truth: Mapping[str, Any]) -> Matches:
-    """`truth` has `boxes` and `labels`, and may have `iscrowd` and the `window` that shows the picture."""
+    """Match boxes to a target's `boxes` and `labels`, heeding any `iscrowd` and the picture's `window`."""
     labels = np.asarray(truth["labels"]).astype(int).reshape(-1)
     crowds = np.asarray(truth.get("iscrowd", np.zeros_like(labels))).astype(bool)
     if "window" in truth:
@@ -86,7 +86,7 @@ def match(found: Boxes, truth: Mapping[str, Any]) -> Matches:
 
 
 def edge_error(scores: Any) -> Any:
-    """How far a box's edges typically lie from the true ones, as a share of its size.
+    """Return how far the edges of a box with this score typically are from true, as a share of its size.
 
     It is a little under what YOLO11n shows on COCO, since a more exact detector has more to lose.
     """
@@ -95,14 +95,14 @@ def edge_error(scores: Any) -> Any:
 
 @cache
 def _edge_draws() -> np.ndarray:
-    """Errors of a box's edges as `[draws, 4]`, of a spread near 1. Some objects are far harder to outline."""
+    """Return edge errors `[draws, 4]` of spread near 1, heavy-tailed as some objects are hard to outline."""
     even = qmc.Sobol(5, seed=0).random(_DRAWS // 2)
     draws = laplace.ppf(even[:, :4], scale=0.7) * np.exp(0.5 * norm.ppf(even[:, 4:]))
     return np.vstack([draws, -draws])
 
 
 def expected_match(found: Boxes, original: Boxes) -> Matches:
-    """Matches with the objects that `original` may show. The best box that overlaps one enough finds it."""
+    """Match boxes to the objects that `original` may show. The best box that overlaps one enough finds it."""
     chances = original.scores.clip(0, 1).astype(float)
     missed = np.ones((len(found.scores), len(OVERLAPS)))
     sizes = np.tile(original.corners[:, 2:] - original.corners[:, :2], 2)
@@ -120,7 +120,7 @@ def expected_match(found: Boxes, original: Boxes) -> Matches:
 
 
 def _sampled_precision(recall: np.ndarray, precision: np.ndarray) -> np.ndarray:
-    """The mean precision at COCO's 101 recalls, for each overlap."""
+    """Return the mean precision at COCO's 101 recalls, for each overlap."""
     padded = np.vstack([precision, np.zeros(len(OVERLAPS))])
     return np.array([p[np.searchsorted(r, _RECALLS)].mean() for r, p in zip(recall.T, padded.T, strict=True)])
 
@@ -130,7 +130,7 @@ def _area(recall: np.ndarray, precision: np.ndarray) -> np.ndarray:
 
 
 def mean_precision(pictures: Sequence[Matches], classes: np.ndarray, expected: bool) -> np.ndarray:
-    """The terms of the score at each overlap, as `[groups, overlaps]`, over these classes."""
+    """Return the jackknife terms of the mAP over these classes, as `[groups, overlaps]`."""
     count, integral = min(len(pictures), _GROUPS), _area if expected else _sampled_precision
     scores, found, hits, counted, objects, chances = map(np.concatenate, zip(*pictures, strict=True))
     groups = np.arange(len(pictures)) % count

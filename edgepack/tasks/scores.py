@@ -1,4 +1,4 @@
-"""A score on a set of examples, and the interval of its difference from another's on the same set.
+"""Hold a score on a set of examples, and give an interval for its difference from another on the same set.
 
 Most scores are no mean over the examples: mAP, mIoU and PSNR are functions of the whole set. So the examples
 are dealt into groups, and the score is computed again without each group in turn. That is the jackknife,
@@ -21,31 +21,30 @@ _GROUPS = 256
 
 @dataclass(frozen=True)
 class Scores:
-    """The figures that `eval` gives. Those that do not apply are None, and accuracies run from 0 to 1."""
+    """These are the figures of `eval`. Those that do not apply are None, and accuracies run from 0 to 1."""
 
     examples: int
     top1: float | None = None
-    """The share of pictures, or for a class map of pixels, that get the right class."""
+    """This is the share of pictures, or for a class map of pixels, that get the right class."""
     top5: float | None = None
     loss: float | None = None
-    """Cross-entropy, or for real targets the mean squared error."""
+    """The loss is the cross-entropy, or for real targets the mean squared error."""
     psnr: float | None = None
-    """For real targets, in dB against a peak of 1."""
+    """Real targets have a PSNR, in dB against a peak of 1."""
     metric: float | None = None
-    """The caller's own metric."""
     bicubic_psnr: float | None = None
-    """For super-resolution: what bicubic enlargement scores on the same tiles."""
+    """For super-resolution, this is what bicubic enlargement scores on the same tiles."""
     map: float | None = None
-    """COCO's mean average precision, over the overlaps from 0.5 to 0.95."""
+    """This is COCO's mean average precision, over the overlaps from 0.5 to 0.95."""
     map50: float | None = None
     miou: float | None = None
     error: float | None = None
-    """For coordinates: the root of the mean squared error, as a share of the targets' spread."""
+    """For coordinates, this is the root of the mean squared error, as a share of the targets' spread."""
     cosine: float | None = None
 
     @property
     def name(self) -> str:
-        """The name of the figure that searches and summaries go by."""
+        """Return the name of the figure that searches and summaries go by."""
         order = ("metric", "map", "miou", "top1", "error", "cosine", "psnr")
         return next(name for name in order if getattr(self, name) is not None)
 
@@ -75,7 +74,7 @@ class Scores:
 
 @dataclass(frozen=True)
 class Interval:
-    """A score, or a difference of two, with its confidence interval."""
+    """This is a score, or a difference of two, with its confidence interval."""
 
     name: MeasureName
     examples: int
@@ -94,16 +93,16 @@ class Interval:
 
 @dataclass(frozen=True)
 class Score:
-    """One model's score on some examples. Higher is better."""
+    """This is one model's score on some examples. Higher is better."""
 
     measure: MeasureName
     examples: int
     terms: np.ndarray
-    """A pseudo-value for each group of examples. Their mean is the score."""
+    """There is a jackknife pseudo-value for each group of examples, and their mean is the score."""
     step: float = 0.0
-    """How far one answer that goes wrong can move a score that counts answers, and so moves in steps."""
+    """If the score counts answers, one answer that goes wrong can move it this far."""
     figures: dict[str, float] = field(default_factory=dict)
-    """What `eval` gives, by the names of `Scores`."""
+    """These are the figures that `eval` gives, by the field names of `Scores`."""
 
     def __post_init__(self) -> None:
         if not np.isfinite(self.terms).all():
@@ -117,14 +116,14 @@ class Score:
 
     @property
     def points(self) -> float:
-        """How many points a score of 1 is. A user's metric is taken for a share if it is from 0 to 1."""
+        """Return the points in a score of 1. A user's metric is taken for a share if it is from 0 to 1."""
         return 1.0 if self.measure == "metric" and not 0 <= self.value <= 1 else MEASURES[self.measure].points
 
     def as_scores(self) -> Scores:
         return Scores(self.examples, **self.figures)
 
     def interval(self, baseline: "Score | None" = None, confidence: float = 0.95) -> Interval:
-        """The interval of the score, or of its paired difference from the baseline's.
+        """Return the confidence interval of the score, or of its paired difference from the baseline.
 
         Where most groups score alike, one imagined gain and one loss widen it, as in Bonett and Price's
         interval for paired proportions: models that agree on these examples may not agree on all others.
@@ -137,26 +136,26 @@ class Score:
         return Interval(self.measure, self.examples, mean, mean - half, mean + half)
 
     def drop_from(self, baseline: "Score", as_if: int | None = None) -> Drop:
-        """What it loses against the baseline, with the interval that `as_if` examples would give."""
+        """Return the points lost against the baseline, with the interval that `as_if` examples would give."""
         gain = self.interval(baseline, 0.9)
         half = (gain.high - gain.value) * sqrt(self.examples / (as_if or self.examples))
         value, low, high = (baseline.points * (side * half - gain.value) for side in (0, -1, 1))
         return Drop(value=value, low=low, high=high)
 
     def loss_from(self, baseline: "Score", original: str, labelled: bool) -> AccuracyLoss:
-        """The drop from the score of the model named `original`, as it is stored with a model."""
+        """Return the drop from the score of the model named `original`, as it is stored with a model."""
         facts = {"measure": self.measure, "examples": self.examples, "drop": self.drop_from(baseline)}
         return AccuracyLoss.model_validate({"original": original, "labelled": labelled, **facts})
 
 
 def pseudo_values(whole: float, without: np.ndarray) -> np.ndarray:
-    """The terms of a `Score`, from its value and its values without each group. They are centred on it."""
+    """Return the jackknife terms of a score, from its value and its values without each group."""
     without = np.where(np.isfinite(without), without, whole)  # One group may hold all that is scored.
     return whole + (len(without) - 1) * (without.mean() - without)
 
 
 def terms_of_sums(rows: np.ndarray, score: Callable[[np.ndarray], Any]) -> np.ndarray:
-    """The terms of a score that is a function of the sum of `rows`, which has one row for each example."""
+    """Return the jackknife terms of a score that is a function of the sum of `rows`, one for each example."""
     count, total = min(len(rows), _GROUPS), rows.sum(0)
     with np.errstate(divide="ignore", invalid="ignore"):
         without = [score(total - rows[group::count].sum(0)) for group in range(count)]

@@ -1,4 +1,4 @@
-"""What every task does, and the task of a model whose outputs may mean anything."""
+"""Define what every task does, and the task of a model whose outputs may mean anything."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
@@ -14,10 +14,10 @@ from edgepack.tasks.scores import Score, terms_of_sums
 from edgepack.util.errors import EdgepackError
 
 IGNORED = -100
-"""PyTorch's mark for a target that does not count."""
+"""PyTorch marks a target that does not count with this value."""
 
 Loss = Callable[[Any, Any], Tensor]
-"""From a batch's outputs and targets to their mean loss."""
+"""A loss function turns a batch's outputs and targets into their mean loss."""
 
 Pair = tuple[Tensor, Tensor]
 _GAP = 10
@@ -25,7 +25,7 @@ _GAP = 10
 
 
 def tensors_of(outputs: Any) -> list[Tensor]:
-    """A model's outputs as a list, whether it returns a tensor, a sequence or a dict."""
+    """Return a model's outputs as a flat list, whether it returns a tensor, a sequence or a dict."""
     if isinstance(outputs, Tensor):
         return [outputs]
     parts = outputs.values() if isinstance(outputs, dict) else outputs
@@ -40,18 +40,18 @@ class Task:
 
     measure: ClassVar[MeasureName] = "closeness"
     layer_error: ClassVar[float] = 0.01
-    """The relative error of the `parts` that one layer may leave in int8."""
+    """One layer in int8 may leave this relative error in the `parts`."""
     peak_weight: ClassVar[float] = 1.0
-    """How many times as much an error counts where an activation peaks as it does on average."""
+    """An error counts this many times as much where an activation peaks as it does on average."""
     has_loss: ClassVar[bool] = True
-    """Whether training can use the task's labels. Otherwise it only distils."""
+    """It is true if training can use the task's labels. Otherwise training only distils."""
 
     def answers(self, outputs: Any) -> Sequence[Any]:
-        """An answer for each example of a batch, on the CPU."""
+        """Return an answer for each example of a batch, on the CPU."""
         return list(zip(*(each.detach().cpu() for each in tensors_of(outputs)), strict=True))
 
     def answered(self, batches: Iterable[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
-        """Each example's answer and its target or None, from batches of outputs and targets."""
+        """Yield each example's answer and its target or None, from batches of outputs and targets."""
         for outputs, targets in batches:
             if not all(output.isfinite().all() for output in tensors_of(outputs)):
                 raise EdgepackError(
@@ -63,14 +63,14 @@ class Task:
             )
 
     def score(self, answered: Iterable[tuple[Any, Any]], count: int) -> Score:
-        """The score of `count` answers against their targets."""
+        """Return the score of `count` answers against their targets."""
         raise EdgepackError(
             "the data's targets do not show what the model's outputs mean; state that with --task, "
             "or score them with your own metric"
         )
 
     def estimate(self, answers: Sequence[Any], originals: Sequence[Any]) -> Score:
-        """The score that these answers can expect, going by the original model's answers in place of labels.
+        """Return the score that these answers can expect, with the original's answers in place of labels.
 
         Only its difference from `estimate(originals, originals)` means anything.
         """
@@ -84,15 +84,15 @@ class Task:
         return Score("closeness", len(answers), terms)
 
     def distance(self, answers: Sequence[Any], originals: Sequence[Any]) -> float | None:
-        """How far the answers moved, for a task whose estimated loss is too noisy to rank models by."""
+        """Return how far the answers moved, or None if the estimated loss is steady enough to rank by."""
         return None
 
     def small_loss(self, answers: Sequence[Any], originals: Sequence[Any]) -> float | None:
-        """A steadier estimate of the score that a little noise costs, for a task whose own counts answers."""
+        """Return a steadier estimate of what a little noise costs a score that counts answers, else None."""
         return None
 
     def parts(self, outputs: Sequence[Tensor], like: Sequence[Tensor]) -> list[Pair]:
-        """Each kind of value in the outputs, paired with the same of `like`, the original's outputs.
+        """Split the outputs by kind of value, and pair each part with that of `like`, the original's outputs.
 
         The squared relative error of each is to be kept small, so that none drowns another.
         """
@@ -106,11 +106,11 @@ class Task:
         return list(zip(ours.split(sizes, axis), theirs.split(sizes, axis), strict=True))
 
     def deciding(self, outputs: Sequence[Tensor]) -> list[Tensor]:
-        """The outputs without the values that have no say in the answer."""
+        """Return the outputs without the values that have no say in the answer."""
         return list(outputs)
 
     def projection(self, outputs: Sequence[Tensor], generator: torch.Generator) -> Tensor:
-        """A random projection. On average, the square of its change is that of the parts' relative error."""
+        """Return a random scalar whose squared change is, on average, the parts' squared relative error."""
         kinds, total = self.parts(outputs, outputs), torch.zeros((), requires_grad=True)
         for y, like in kinds:
             size = like.detach().norm().clamp(min=1e-20)
@@ -118,14 +118,14 @@ class Task:
         return total / len(kinds) ** 0.5
 
     def loss(self, outputs: Any, targets: Any) -> Tensor:
-        """What training on labels minimises, as a mean over the batch."""
+        """Return what training on labels minimises, as a mean over the batch."""
         raise EdgepackError(
             "the data's targets do not show what the model's outputs mean; state that with --task, "
             "or pass your own loss in Python"
         )
 
     def distillation(self, student: Any, teacher: Any, temperature: float, targets: Any) -> Tensor:
-        """What distillation minimises. Of several kinds of output, each error is relative to its own size."""
+        """Return what distillation minimises. With several kinds of output, each error is relative."""
         pairs = self.parts(*([each.float() for each in tensors_of(side)] for side in (student, teacher)))
         if len(pairs) == 1:
             return F.mse_loss(*pairs[0])
@@ -133,7 +133,7 @@ class Task:
 
 
 def misfit(targets: Tensor, output: Tensor) -> EdgepackError:
-    """The error for a batch of targets that the model's output cannot be compared with."""
+    """Return the error for a batch of targets that the model's output cannot be compared with."""
     return EdgepackError(
         f"targets of shape {list(targets.shape[1:])} and type {targets.dtype} do not fit the model's "
         f"output of shape {list(output.shape[1:])}; give class indices or real targets of the output's "
@@ -146,10 +146,10 @@ def _squares(values: Tensor, count: int) -> np.ndarray:
 
 
 def _kinds(output: Tensor) -> tuple[int, list[int]]:
-    """An axis, and the lengths of the runs along it whose features are of one kind.
+    """Return an axis, and the lengths of the runs along it whose features are of one kind.
 
-    A head may join boxes in pixels, scores and keypoints in one tensor. A run ends where chances meet values
-    that are many times as large.
+    A head may join boxes in pixels, scores and keypoints in one tensor. A run ends where probabilities meet
+    values that are many times as large.
     """
     if output.ndim >= 3:
         for axis in sorted({1, output.ndim - 1}, key=lambda axis: output.shape[axis])[

@@ -1,4 +1,4 @@
-"""Models whose answer is their first output as it stands: pictures, coordinates and embeddings."""
+"""Score models whose answer is their first output as it stands: pictures, coordinates and embeddings."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from edgepack.tasks.task import Pair, Task, misfit, tensors_of
 _MOST_GAIN = 10**1.6
 """A model is taken to leave an error 16 dB under the change that it makes, as the best denoisers do."""
 _OWN_ERRORS = (1e-5, 10**-3.5)
-"""The bounds on that squared error, against a peak of 1: PSNRs of 50 and 35 dB."""
+"""That squared error stays within these bounds, against a peak of 1. They are PSNRs of 50 and 35 dB."""
 
 
 class _Values(Task):
@@ -33,18 +33,18 @@ class _Values(Task):
 
 @dataclass(frozen=True)
 class Picture(_Values):
-    """Scored by PSNR. So are any real targets, since a dB is a ratio of squared errors whatever they are."""
+    """Pictures are scored by PSNR. So are any real targets, since a dB is only a ratio of squared errors."""
 
     measure = "psnr"
 
     own_error: float = _OWN_ERRORS[0]
-    """The mean squared error that the original is taken to have, where no targets show it."""
+    """Where no targets show it, the original is taken to have this mean squared error."""
     normalisation: tuple[tuple[float, ...], tuple[float, ...]] | None = None
-    """The mean and std by which outputs and targets are pixels, which are compared as they would be saved."""
+    """This mean and std turn outputs and targets into pixels, which are compared as they would be saved."""
 
     @classmethod
     def restoring(cls, inputs: Tensor, outputs: Tensor, peak: float) -> "Picture":
-        """The task of a model that turns these pictures into those, in which white less black is `peak`."""
+        """Return the task of a model that turns `inputs` into `outputs`. White less black is `peak`."""
         if not (inputs.ndim == outputs.ndim == 4 and inputs.shape[1] == outputs.shape[1]):
             return cls(_OWN_ERRORS[0] * peak**2)
         change = F.mse_loss(F.interpolate(inputs, outputs.shape[2:], mode="bicubic"), outputs) / peak**2
@@ -69,7 +69,7 @@ class Picture(_Values):
         return self._psnr(answered, 0.0)
 
     def estimate(self, answers: Sequence[Tensor], originals: Sequence[Tensor]) -> Score:
-        """The change adds its square to the original's own squared error."""
+        """Estimate the PSNR, by adding the squared change to the original's own squared error."""
         return self._psnr(zip(answers, originals, strict=True), self.own_error)
 
     def _parts_of(self, ours: Tensor, theirs: Tensor) -> list[Pair]:
@@ -94,7 +94,7 @@ class Regression(_Values):
         return Score("error", count, terms, figures=figures)
 
     def estimate(self, answers: Sequence[Tensor], originals: Sequence[Tensor]) -> Score:
-        """By the triangle inequality, the error grows by no more than the answers move."""
+        """Score against the original's answers, as the error grows by no more than the answers move."""
         return self.score(zip(answers, originals, strict=True), len(answers))
 
 

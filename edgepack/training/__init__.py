@@ -1,1 +1,1 @@
-"""Training and evaluation."""
+"""Train models, and score them."""

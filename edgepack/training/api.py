@@ -1,4 +1,4 @@
-"""`edgepack.train`, and the private copy of a model that training and compression work on."""
+"""Implement `edgepack.train`, and make the private copy of a model that training and compression change."""
 
 import copy
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ from edgepack.util.progress import note
 
 
 def private_copy(model: Model, preprocessing: PreprocessingSource = None, *, to_train: bool = False) -> Model:
-    """The model around a copy of its module in eval mode, which shares the weights unless `to_train`.
+    """Return the model with a copy of its module in eval mode. It shares the weights unless `to_train`.
 
     A `forward` that changes its input in place is given copies, until `released` takes that hook away.
     """
@@ -52,7 +52,7 @@ def private_copy(model: Model, preprocessing: PreprocessingSource = None, *, to_
 
 
 def released(module: nn.Module) -> nn.Module:
-    """What was made from a private copy, fit to hand to the user."""
+    """Remove the hook of `private_copy` from the module and all its parts, and return the module."""
     for part in module.modules():
         for key in [key for key, hook in part._forward_pre_hooks.items() if hook is _copy_inputs]:
             del part._forward_pre_hooks[key]
@@ -106,7 +106,7 @@ def train(
     checkpoint: StrPath | None = None,
     **settings: Any,
 ) -> nn.Module:
-    """A trained copy of the model. `settings` are the fields of `Recipe`, such as `epochs` and `lr`.
+    """Return a trained copy of the model. `settings` are the fields of `Recipe`, such as `epochs` and `lr`.
 
     `from_scratch` first draws new weights. Data of other classes gives a classifier a new head. A run that
     finds its `checkpoint` file goes on from there.
@@ -169,7 +169,7 @@ def draw_weights(module: nn.Module, seed: int) -> None:
 
 
 def _open_teacher(source: ModelSource, student: Model, given: PreprocessingSource) -> Model:
-    """Both see the same batches. A student with random weights and no preprocessing takes the teacher's."""
+    """Open a teacher for the student's batches. An untrained student may take on its preprocessing."""
     teacher = private_copy(open_model(source, shape=student.input_shapes))
     if teacher.random_weights:
         raise EdgepackError(f"the teacher {teacher.name} has random weights; give --teacher-weights")

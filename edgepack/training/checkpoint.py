@@ -1,4 +1,4 @@
-"""The file that lets an interrupted run go on from where it was."""
+"""Write and read the checkpoint from which an interrupted training run resumes."""
 
 import hashlib
 import pickle
@@ -19,7 +19,7 @@ _REMEDY = "delete it to start afresh, or choose another path"
 
 
 def weights_digest(module: nn.Module) -> str:
-    """Of its layers' kinds and all its tensors, batch norms' statistics included."""
+    """Return a digest of the module's layer types, parameters and buffers."""
     contents = [
         array_digest(tensor.numpy(force=True)) for tensor in (*module.parameters(), *module.buffers())
     ]
@@ -27,7 +27,7 @@ def weights_digest(module: nn.Module) -> str:
 
 
 def _same(saved: Any, now: Any) -> bool:
-    """A tensor holds figures that are computed anew on resuming, and may then differ in their last bits."""
+    """Compare a saved setting with this run's. Tensors are recomputed, so their last bits may differ."""
     if isinstance(now, torch.Tensor):
         return getattr(saved, "shape", None) == now.shape and saved.allclose(now, 1e-3, 1e-6, equal_nan=True)
     return saved == now
@@ -39,7 +39,7 @@ def write_checkpoint(path: Path, run: dict[str, Any], state: dict[str, Any]) -> 
 
 
 def _load(path: Path) -> tuple[int, dict[str, Any], dict[str, Any]]:
-    """Its version, its run and its state."""
+    """Return the checkpoint's version, the settings of its run, and the saved state."""
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True)
         version, run, state = saved["edgepack_checkpoint"], dict(saved["run"]), saved["state"]
@@ -54,14 +54,14 @@ def _load(path: Path) -> tuple[int, dict[str, Any], dict[str, Any]]:
 
 
 def saved_run(path: Path) -> dict[str, Any] | None:
-    """All that the checkpoint's run depends on, if there is one."""
+    """Return the settings that the checkpoint's run depends on, or None if there is no checkpoint."""
     return _load(path)[1] if path.exists() else None
 
 
 def read_checkpoint(
     path: Path, run: dict[str, Any], origin: nn.Module, samples: Samples
 ) -> dict[str, Any] | None:
-    """The saved state, if there is one. `run` holds all that has to be the same for it to apply.
+    """Return the saved state, or None without a checkpoint. Raise if its settings differ from `run`.
 
     `origin` and `samples` are those whose digests are in `run`.
     """
@@ -79,7 +79,7 @@ def read_checkpoint(
 
 
 def _digests_of_version_1(origin: nn.Module, samples: Samples) -> dict[str, str]:
-    """Of the parameters, and of 16 examples."""
+    """Return the digests that version 1 stored: one of the parameters, and one of 16 examples."""
     inputs, targets = samples.shuffled(0).first(16).seeded()
     is_ours = samples.reader.augmentable
     data = [torch.from_numpy(samples.indices), *[inputs] * is_ours]
@@ -92,7 +92,7 @@ def _digests_of_version_1(origin: nn.Module, samples: Samples) -> dict[str, str]
 
 
 def numbered(path: Path, number: int) -> Path:
-    """The checkpoint of a command's first, second, ... training run."""
+    """Return the checkpoint's path for a command's n-th training run, counting from 1."""
     return path if number == 1 else path.with_name(f"{path.name}.{number}")
 
 

@@ -1,4 +1,4 @@
-"""Whether the labels number the classes as the model does. Without names on both sides, only it can tell."""
+"""Check from a model's answers that the labels number its classes as it does, where no names show that."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -24,11 +24,11 @@ _SURE, _SAME_OBJECT = 0.5, 0.5
 _LEAST_REGION = 0.01
 
 Pair = tuple[int, int]
-"""A label, and the class that the model gives the same thing."""
+"""A pair is a label and the class that the model gives the same thing."""
 
 
 def check_order(model: Model, answers: Tensor, labels: Tensor) -> None:
-    """Classes that trade places. A weak model merges classes instead: it calls both cats and dogs dogs."""
+    """Raise if classes trade places. A weak model merges them instead: it calls cats and dogs all dogs."""
     usual = {}
     for label in labels.unique().tolist():
         given = answers[labels == label]
@@ -43,7 +43,7 @@ def check_order(model: Model, answers: Tensor, labels: Tensor) -> None:
 
 
 def check_places(model: Model, task: Task, samples: Samples) -> None:
-    """For a detector or a segmenter. More pictures are tried only if the first few raise a doubt."""
+    """Check a detector's or a segmenter's class order, on more pictures only if a few raise a doubt."""
     if not isinstance(task, Detection | Segmentation):
         return
     for count in (_FIRST_PICTURES, _MOST_PICTURES):
@@ -59,14 +59,14 @@ def check_places(model: Model, task: Task, samples: Samples) -> None:
 
 
 def _pairs(model: Model, task: Task, samples: Samples) -> Iterator[Pair]:
-    """Each pair once for a picture, since a flock that is mistaken is one mistake."""
+    """Yield each (label, answer) pair once a picture, since a mistaken flock is one mistake."""
     for outputs, targets in predictions(model.module, samples, "cpu"):
         for answer, target in zip(task.answers(outputs), targets, strict=True):
             yield from sorted((_objects if isinstance(task, Detection) else _regions)(answer, target))
 
 
 def _objects(answer: Candidates, target: Mapping[str, Any]) -> set[Pair]:
-    """The labelled objects on which the model is sure of a box."""
+    """Return the (label, answer) pairs of the labelled objects on which the model has a confident box."""
     corners, scores, classes = answer.found
     boxes, sure = np.asarray(target["boxes"], float).reshape(-1, 4), scores >= _SURE
     if not len(boxes) or not sure.any():
@@ -77,7 +77,7 @@ def _objects(answer: Candidates, target: Mapping[str, Any]) -> set[Pair]:
 
 
 def _regions(answer: ClassMap, target: Tensor) -> set[Pair]:
-    """Each class that is not tiny, with what the model takes most of it for."""
+    """Pair each labelled class that covers 1% of the mask with the model's commonest answer there."""
     found = F.interpolate(answer.classes[None, None].float(), target.shape, mode="nearest-exact")[0, 0]
     regions = {label: found[target == label] for label in target.unique().tolist() if label != IGNORED}
     return {

@@ -1,4 +1,4 @@
-"""`--data`: from a folder, an .npz or a Dataset to training examples and held-out ones."""
+"""Open `--data`, and split it into training examples and held-out ones."""
 
 import os
 from dataclasses import dataclass, replace
@@ -36,23 +36,23 @@ _MAX_HELD_OUT = 10_000
 @dataclass(frozen=True)
 class Data:
     train: Samples
-    """For training, calibration and searches."""
+    """These examples serve training, calibration and searches."""
     test: Samples | None
-    """Labelled, and only ever used to report accuracy."""
+    """These examples are labelled, and are only ever used to report accuracy."""
     preprocessing: Preprocessing | None
-    """To store with the model."""
+    """This preprocessing is to be stored with the model."""
     validation: Samples | None = None
     whole: Samples | None = None
-    """All examples, where the source has no test part and so `test` was taken out of them."""
+    """If the source has no test part, this holds all its examples, and `test` was taken out of them."""
     only_training: bool = False
-    """Whether `whole` is a training part by its name."""
+    """It is true if the name of `whole` says that it is a training part."""
 
     def fingerprint(self) -> str:
-        """Changes with any example, label or preprocessing step, and not with where the files lie."""
+        """Return a digest of the examples, labels and preprocessing, wherever the files lie."""
         return digest([part and part.fingerprint() for part in (self.train, self.validation, self.test)])
 
     def validation_and_test(self) -> tuple[Samples, Samples]:
-        """Unseen examples to steer by, and others to report on. Training examples would flatter the model."""
+        """Return unseen examples to steer by and others to report on. Training ones would flatter."""
         assert self.test
         if self.validation:
             return self.validation, self.test
@@ -71,7 +71,7 @@ def open_data(
     trust: bool = False,
     own_task: bool = False,
 ) -> Data:
-    """`read_data`, checked before long work: all of it is read if the caller `trains`, else what is held out.
+    """Read and check the data before long work: all of it if the caller `trains`, else what is held out.
 
     Data that a trained model does not recognise is refused, unless the user vouches for it with `trust`.
     With `own_task` (a loss or metric of the user's), the labels may mean anything.
@@ -100,13 +100,13 @@ def open_data(
 
 
 def verify(*parts: Samples | None, datasets: bool = False) -> None:
-    """Name every picture that cannot be read. With `datasets`, also run through a user's Dataset."""
+    """Raise an error that names every unreadable picture. With `datasets`, also read a user's Dataset."""
     wanted = [part for part in parts if part and (datasets or part.reader.from_pixels)]
     refuse_faults([fault for part in wanted for fault in part.reader.verify(part.indices)])
 
 
 def read_data(source: Any, model: Model, new_classes: bool = False, own_task: bool = False) -> Data:
-    """`source` is a path, `file.py:name`, a Dataset or DataLoader, or a (train, test) pair of those two.
+    """Open a path, `file.py:name`, a Dataset or DataLoader, or a (train, test) pair of those two.
 
     `model` is in eval mode on the CPU. `new_classes` lets a folder's class names replace the model's.
     """
@@ -141,7 +141,7 @@ def read_data(source: Any, model: Model, new_classes: bool = False, own_task: bo
 
 @torch.no_grad()
 def example_shapes(model: Model) -> tuple[Shape, Shape]:
-    """Of one example's first input and output, found by running a batch of another size than the model's."""
+    """Return the shapes of one example's first input and output. Raise if the batch size is fixed."""
     count, *shape = model.input_shapes[0] or (1,)
     zeros = [torch.zeros(count + 1, *each) for each in example_shapes_of(model.input_shapes)]
     remedy = "let forward() take any batch size, or save the model as an .epk first, which does"
@@ -232,7 +232,7 @@ def _from_datasets(where: str, source: Any, model: Model, own_task: bool) -> Dat
 
 
 def _only(root: Path, data: Data, wanted: dict[Reader, np.ndarray]) -> Data:
-    """`wanted` has a mask of each reader's examples."""
+    """Return the data with only the examples that `wanted` keeps. It has a boolean mask for each reader."""
 
     def cut(part: Samples | None) -> Samples | None:
         return (part and part.select(wanted[part.reader][part.indices])) or None

@@ -1,4 +1,4 @@
-"""Whether a trained model recognises its data. If it does not, they are nearly always being misread."""
+"""Check that a trained model recognises its data. If it does not, they are nearly always being misread."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,12 +26,16 @@ from edgepack.util.errors import EdgepackError
 _FAR, _FAR_TO_TRAIN = 2.0, 5.0
 _PROBE_VALUES = 10_000_000
 _GOOD = 0.6
-"""A top-1 that clears the data, unless another reading of them does better."""
+"""Data on which the model reaches this top-1 pass, unless another normalisation does better."""
 _TRUST = "If the data are right as they are, give --trust-data"
 
 
 def check_recognised(model: Model, samples: Samples, *, labels: bool, adapts: bool = False) -> None:
-    """`labels` are checked too where they should be its classes. One that `adapts` may meet a new domain."""
+    """Raise if the model does not recognise the examples.
+
+    With `labels`, the labels are checked against its classes too. A model that `adapts` may meet a new
+    domain.
+    """
     if is_untrained(model) or len(model.input_shapes) > 1:  # Which of several is at fault cannot be told.
         return
     probe = _Probe.of(model, _some(samples), labels)
@@ -48,20 +52,20 @@ def check_recognised(model: Model, samples: Samples, *, labels: bool, adapts: bo
 
 
 def _are_places(targets: object) -> bool:
-    """Whether they are boxes, or masks of classes."""
+    """Return whether a batch's targets are boxes or class masks."""
     return has_boxes(targets) or (
         isinstance(targets, Tensor) and targets.ndim == 3 and not targets.is_floating_point()
     )
 
 
 def hits(model: Model, samples: Samples) -> int:
-    """Among a fixed few."""
+    """Return how many of a fixed few of the examples the classifier gets right."""
     scores, labels = _answers(model, _some(samples))
     return int((scores.argmax(1) == labels).sum())
 
 
 def _some(samples: Samples) -> Samples:
-    """256 of CIFAR, 32 of ImageNet, or 8 of 640x640."""
+    """Return a fixed random few examples: 256 of CIFAR, 32 of ImageNet, or 8 of 640x640."""
     most = np.clip(_PROBE_VALUES // samples.example()[0].numel(), 8, 256)
     return samples.shuffled(0).first(int(min(max(8 * batch_size_for(samples), 32), most)))
 
@@ -77,7 +81,7 @@ class _Probe:
     model: Model
     inputs: Tensor
     labels: Tensor | None
-    """Only where they are the classes of a classifier."""
+    """They are None unless they are the classes of a classifier."""
     from_pixels: bool
 
     @classmethod
@@ -97,14 +101,14 @@ class _Probe:
         return torch.cat([tensors_of(self.model.module(part.clone()))[0].flatten(1) for part in parts])
 
     def may_prefer(self, rival: Tensor) -> bool:
-        """Unless labels show that the model does better on the inputs as they are."""
+        """Return False only if the labels show that the model does better on the inputs as they are."""
         if self.labels is None:
             return True
         ours, theirs = (F.cross_entropy(self.scores(x), self.labels) for x in (self.inputs, rival))
         return not ours <= theirs
 
     def rivals(self) -> Iterator[tuple[str, Tensor]]:
-        """The same pictures in each usual convention, with the advice that leads there."""
+        """Yield the inputs in each other usual normalisation, each after the advice that leads to it."""
         x, steps = self.inputs, self.model.preprocessing
         if x.ndim != 4:
             return

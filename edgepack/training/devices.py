@@ -1,4 +1,4 @@
-"""Where training runs: the device, its arithmetic, and the other processes of a `torchrun` job."""
+"""Choose the device and the precision for training, and talk to the other processes of a `torchrun` job."""
 
 import atexit
 import os
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 def pick_device(name: str | torch.device | None = None) -> torch.device:
-    """The named device, else this process's GPU, else the CPU."""
+    """Return the named device, or else this process's GPU, or else the CPU."""
     if name is None:
         if torch.cuda.is_available():
             return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
@@ -30,7 +30,7 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
 
 
 def uses_bfloat16(precision: Precision, device: torch.device) -> bool:
-    """`auto` takes bfloat16 only where the hardware has it; emulated, it is slower than float32."""
+    """Return whether to train in bfloat16. `auto` needs hardware for it, since emulating it is slow."""
     if precision != "auto":
         return precision == "bfloat16"
     if device.type == "cuda":
@@ -39,7 +39,7 @@ def uses_bfloat16(precision: Precision, device: torch.device) -> bool:
 
 
 def prefer_channels_last(module: nn.Module, example: Tensor) -> None:
-    """Convolutions are faster channels-last, but a model that calls `view` on their output cannot take it."""
+    """Make the module channels-last for speed, unless it then fails, as a `view` of an output does."""
     try:
         module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         with torch.no_grad():
@@ -62,7 +62,7 @@ def process_count() -> int:
 
 
 def _joined() -> bool:
-    """Whether there are other processes, connecting to them on first use."""
+    """Return whether there are other processes, and connect to them on first use."""
     if process_count() > 1 and not dist.is_initialized():
         if torch.cuda.is_available():
             torch.cuda.set_device(pick_device())
@@ -78,7 +78,7 @@ def _joined() -> bool:
 
 
 def from_first_process(value: T) -> T:
-    """The first process's value, in every process. Machines need share no file system."""
+    """Return the first process's value in every process, so that machines need share no file system."""
     box: list[Any] = [value]
     if _joined():
         dist.broadcast_object_list(box)
@@ -86,7 +86,7 @@ def from_first_process(value: T) -> T:
 
 
 def average_over_processes(tensors: Iterable[Tensor]) -> None:
-    """In place, as one message.
+    """Replace each tensor in place by its mean over all processes, in one message.
 
     This stands in for DistributedDataParallel, which sees only the parameters that the module's forward
     pass uses, and so would miss those of a method's own loss term.

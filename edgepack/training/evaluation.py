@@ -1,4 +1,4 @@
-"""Running a model on examples, and scoring it by its task: alone, or against its original."""
+"""Run a model on examples, and score it by its task, alone or against its original."""
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
@@ -29,17 +29,17 @@ from edgepack.util.progress import track
 
 Device = str | torch.device | None
 Batches = Iterable[tuple[Any, Any]]
-"""A model's outputs for some examples, and their targets or None."""
+"""Each batch is a model's outputs for some examples, and their targets or None."""
 
 _HELD_VALUES, _FEWEST_HELD = 1 << 26, 30
 _SHOWN_TARGETS = 64
-"""So many show whether targets are only ever 0 or 1."""
+"""This many targets are read to see whether they are only ever 0 or 1."""
 
 
 def predictions(
     module: nn.Module, samples: Samples, device: Device = None, title: str | None = None
 ) -> Iterator[tuple[Any, Any]]:
-    """Batches of float32 outputs and their targets, from a copy of the module in eval mode."""
+    """Yield batches of float32 outputs and their targets, from a copy of the module in eval mode."""
     where = devices.pick_device(device)
     if is_quantised_module(module):  # Its exact integer arithmetic is defined on the CPU.
         where = torch.device("cpu")
@@ -57,7 +57,7 @@ def predictions(
 def task_of(
     model: Model, samples: Samples | None, metric: Metric | None = None, loss: Loss | None = None
 ) -> Task:
-    """The task of a model in eval mode on the CPU, as far as it or these examples' targets show it.
+    """Return the task that the model or the examples' targets show. The model is in eval mode on the CPU.
 
     The targets of a user's own `metric` or `loss` may mean anything, unless they are classes or boxes.
     """
@@ -91,7 +91,7 @@ def _are_classes(targets: Any, output: Tensor) -> bool:
 
 
 def score_of(task: Task, batches: Batches, samples: Samples) -> Score:
-    """The score of these outputs for the samples, whatever computed them. An upscaler's has bicubic's too."""
+    """Score batches of outputs against the samples' targets. An upscaler also gets bicubic's PSNR."""
     if not samples.labelled:
         raise EdgepackError(
             "the data has no labels to score against; give a folder for each class, YOLO's or COCO's labels, "
@@ -112,19 +112,19 @@ def score(
     device: Device = None,
     title: str | None = None,
 ) -> Scores:
-    """The model's figures on labelled examples, in PyTorch."""
+    """Return the model's scores on labelled examples, as PyTorch computes them."""
     task = task_of(model, samples, metric)
     return score_of(task, predictions(model.module, samples, device, title), samples).as_scores()
 
 
 def room_for(answer: Any) -> int:
-    """How many answers of this size may be kept."""
+    """Return how many answers of this one's size may be kept in memory."""
     size = sum(each.numel() for each in tree_leaves(answer) if isinstance(each, Tensor))
     return max(_HELD_VALUES // max(size, 1), _FEWEST_HELD)
 
 
 class Evaluator:
-    """Compares models with their original, on as many examples as there is room to keep answers for."""
+    """An evaluator compares models with their original, on as many examples as its answers have room for."""
 
     def __init__(
         self, task: Task, original: nn.Module, samples: Samples, device: Device, title: str | None = None
@@ -137,7 +137,7 @@ class Evaluator:
         self.baseline = Comparison(self, self.originals)
 
     def compare(self, batches: Batches) -> "Comparison":
-        """`batches` has a model's outputs for `samples`, whatever computed them."""
+        """Compare batches of a model's outputs for `samples` with the original's answers."""
         return Comparison(self, [answer for answer, _ in self.task.answered(batches)])
 
     def __call__(self, module: nn.Module, title: str | None = None) -> "Comparison":
@@ -146,7 +146,7 @@ class Evaluator:
 
 @dataclass(frozen=True)
 class Comparison:
-    """A model's answers beside the original's."""
+    """A comparison holds a model's answers to the same examples as the original's."""
 
     evaluator: Evaluator
     answers: Sequence[Any]
@@ -157,7 +157,7 @@ class Comparison:
 
     @cached_property
     def score(self) -> Score:
-        """The score on the labels. Without any it is the estimate, which means nothing by itself."""
+        """Return the score on the labels, or without any the estimate, which means nothing by itself."""
         if not self.evaluator.labelled:
             return self.estimate
         answered = zip(self.answers, self.evaluator.targets, strict=True)
@@ -165,16 +165,16 @@ class Comparison:
 
     @property
     def distance(self) -> float:
-        """How far the answers moved. It needs no labels, and ranks models with less noise than the score."""
+        """Return how far the answers moved. It needs no labels, and is less noisy than the score."""
         own = self.evaluator.task.distance(self.answers, self.evaluator.originals)
         return max(self.evaluator.baseline.estimate.value - self.estimate.value, 0) if own is None else own
 
     @property
     def small_loss(self) -> float:
-        """The points that it loses if its errors are no more than noise, without an interval."""
+        """Return the points that the model loses if its errors are only noise, without an interval."""
         own = self.evaluator.task.small_loss(self.answers, self.evaluator.originals)
         return self.drop().value if own is None else self.score.points * own
 
     def drop(self, as_if: int | None = None) -> Drop:
-        """What the model loses, with the interval that `as_if` examples would give."""
+        """Return the points that the model loses, with the interval that `as_if` examples would give."""
         return self.score.drop_from(self.evaluator.baseline.score, as_if)

@@ -1,20 +1,20 @@
-"""Logistic regression, which fits a classifier's last layer to fixed features."""
+"""Fit a classifier's last layer to fixed features by logistic regression."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 _PENALTIES = (100.0, 10.0, 1.0, 0.1)
-"""Of the squared weights, against the summed loss, for features of variance 1. The second is the usual."""
+"""These L2 penalties are set against the summed loss, for features of variance 1. The second is usual."""
 
 Linear = tuple[Tensor, Tensor]
-"""A layer's weight and bias."""
+"""A linear layer is its weight `[classes, features]` and its bias."""
 
 
 def best_regression(
     x: Tensor, y: Tensor, count: int, check_x: Tensor, check_y: Tensor
 ) -> tuple[Linear, float]:
-    """With the penalty that it was fitted under: lower ones are tried while they lower the checks' loss."""
+    """Return a fitted layer and its penalty, which is lowered for as long as the loss on `check_x` falls."""
     best: tuple[float, Linear, float] | None = None
     for penalty in _PENALTIES if len(check_y) else _PENALTIES[1:2]:
         layer = logistic_regression(x, y, count, penalty, best and best[1])
@@ -30,7 +30,7 @@ def best_regression(
 def logistic_regression(
     x: Tensor, y: Tensor, count: int, penalty: float, start: Linear | None = None
 ) -> Linear:
-    """The layer that minimises the summed cross-entropy, and half of `penalty` times its squared weights.
+    """Return the layer that minimises the summed cross-entropy plus `penalty / 2` times its squared weights.
 
     The weights are penalised as those of features whose mean variance is 1.
     """

@@ -1,4 +1,4 @@
-"""The training loop that every method shares.
+"""Run the training loop that every method shares.
 
 A step depends only on the seed, its number and the state before it: the order of an epoch comes from
 (seed, epoch), and augmentation and dropout from (seed, step, process). So a checkpoint needs no generator
@@ -41,23 +41,26 @@ _MIRROR_EXAMPLES, _MIRROR_SIDE = 512, 16
 
 
 class Extension(nn.Module):
-    """What a compression method adds to training. Override any of the three methods.
+    """An extension is what a compression method adds to training. Override any of its three methods.
 
     Its own parameters and buffers are moved, trained, shared between processes and checkpointed along
     with the model's.
     """
 
     def parameter_groups(self, module: nn.Module) -> list[dict[str, Any]]:
-        """Parameters with settings of their own: `params`, and any of `optimizer`, `lr`, `weight_decay`
-        and `scheduled` (False holds the rate constant). All others follow the recipe."""
+        """Return groups of parameters that have settings of their own. All others follow the recipe.
+
+        A group has `params`, and any of `optimizer`, `lr`, `weight_decay` and `scheduled` (False holds the
+        rate constant).
+        """
         return []
 
     def loss(self, module: nn.Module, inputs: Tensor, outputs: Any) -> Tensor | float:
-        """A term to add to the loss."""
+        """Return a term to add to the loss."""
         return 0.0
 
     def after_step(self, module: nn.Module, step: int, total_steps: int) -> None:
-        """Called without gradients after each update; `step` counts from 1."""
+        """Act after each update, with gradients off. `step` counts from 1."""
 
 
 def fit(
@@ -133,7 +136,7 @@ def _may_mirror(samples: Samples) -> bool:
 
 
 def learning_rate_factor(step: int, total_steps: int) -> float:
-    """A linear rise over the first 5% of the steps, then a linear fall towards zero."""
+    """Return the share of the peak rate: it rises over 5% of the steps, then falls linearly towards zero."""
     rise = max(1, total_steps // 20)
     return min((step + 1) / rise, (total_steps - step) / max(1, total_steps - rise))
 
@@ -194,7 +197,7 @@ class _Trainer:
 
     @torch.no_grad()
     def dependencies(self, origin: nn.Module) -> dict[str, Any]:
-        """All that the result depends on. Code cannot be compared, so what it computes on noise is."""
+        """Return all that the result depends on. Code is represented by what it computes on noise."""
         inputs, targets = self.samples.first(4).seeded()
         generator = torch.Generator().manual_seed(0)
 
@@ -267,7 +270,7 @@ class _Trainer:
                 yield inputs[part].to(self.device), None if targets is None else targets[part].to(self.device)
 
     def _backward(self, batches: Iterable[Batch], sizes: list[int]) -> Tensor:
-        """Set the gradients to those of the mean loss over these batches, and return that."""
+        """Set the gradients to those of the mean loss over these batches, and return that loss."""
         self.trained.zero_grad()
         total, passes = torch.zeros((), device=self.device), sum(len(self.split.passes(n)) for n in sizes)
         for number, (inputs, targets) in enumerate(self._passes(batches), 1):

@@ -1,4 +1,4 @@
-"""Muon (Jordan et al., 2024) for convolutions, which `torch.optim.Muon` does not take."""
+"""Implement Muon (Jordan et al., 2024) for convolutions, which `torch.optim.Muon` does not take."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Muon(torch.optim.Optimizer):
-    """Nesterov momentum whose every update, seen as an `[out, rest]` matrix, has singular values near 1.
+    """Muon is Nesterov momentum whose every update, as an `[out, rest]` matrix, has singular values near 1.
 
     With `relative`, they are near those of the weight as first seen. The learning rate is then a share of
     each weight, which suits trained models: their scales differ a hundredfold with how they were trained.
@@ -42,7 +42,7 @@ class Muon(torch.optim.Optimizer):
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:
-    """Roughly `U V^T`, by five Newton-Schulz steps of a quintic that sends (0, 1] to about [0.7, 1.2]."""
+    """Return roughly `U V^T`, by five Newton-Schulz steps that send (0, 1] to about [0.7, 1.2]."""
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalise(matrix.T).T
     x = matrix / (matrix.norm() + 1e-12)

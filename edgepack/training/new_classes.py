@@ -1,4 +1,4 @@
-"""Teaching a classifier other classes: a new head on its frozen features, then fine-tuning if that gains."""
+"""Teach a classifier other classes: fit a new head to its frozen features, then fine-tune if that gains."""
 
 from dataclasses import dataclass, replace
 from math import ceil, log2, prod, sqrt
@@ -28,11 +28,11 @@ _PROBED = 256
 _FEATURE_VALUES = 1 << 25
 _VALIDATION_SHARE, _MOST_VALIDATION = 0.2, 1000
 _STEPS, _MACS, _FEWEST_EPOCHS, _MOST_EPOCHS = 400, 2e11, 2, 30
-"""Fine-tuning aims at so many steps, unless their forward passes would take more than so many MACs."""
+"""Fine-tuning aims at `_STEPS` steps, unless their forward passes would take more than `_MACS` MACs."""
 
 
 def _probe(model: Model, data: Data) -> tuple[Samples, Tensor, int] | None:
-    """Some training examples, their classes and the model's count of them, if it is a classifier."""
+    """Return some training examples, their labels and the number of outputs, or None for no classifier."""
     samples, output = data.train.shuffled(0).first(_PROBED), example_shapes(model)[1]
     if not is_class_index(samples.example()[1]) or not output or not prod(output) == output[0] > 1:
         return None
@@ -40,7 +40,7 @@ def _probe(model: Model, data: Data) -> tuple[Samples, Tensor, int] | None:
 
 
 def _few_labels(data: Data, probed: Tensor, outputs: int) -> list[int]:
-    """All training labels, if they are fewer than half as many as the outputs."""
+    """Return the distinct training labels if they are fewer than half the outputs, and else nothing."""
     if 2 * len(probed.unique()) >= min(outputs, len(probed)):
         return []
     labels = labels_of(data.train).unique().tolist()
@@ -52,7 +52,7 @@ def _names(model: Model | Data) -> tuple[str, ...] | None:
 
 
 def few_of_its_classes(model: Model, data: Data) -> list[str]:
-    """The classes of the data's folders, if they are the model's own but fewer than half of them."""
+    """Return the names of the data's class folders, if they are under half of the model's own classes."""
     if not isinstance(data.train.reader, FolderReader):
         return []
     if not (names := _names(model)) or names != _names(data) or not (probe := _probe(model, data)):
@@ -61,7 +61,7 @@ def few_of_its_classes(model: Model, data: Data) -> list[str]:
 
 
 def other_classes(model: Model, data: Data, device: Device) -> int:
-    """How many classes the data has, if they call for a new head, and else 0."""
+    """Return the number of the data's classes if they call for a new head, and else 0."""
     if not (probe := _probe(model, data)):
         return 0
     (samples, labels, outputs), ours, theirs = probe, _names(model), _names(data)
@@ -83,7 +83,7 @@ def other_classes(model: Model, data: Data, device: Device) -> int:
 def with_other_classes(
     model: Model, count: int, data: Data, recipe: Recipe, given: set[str], run: Run
 ) -> Model:
-    """The model, trained with a new head. `given` names the settings that the user chose."""
+    """Return the model trained with a new head. `given` names the settings that the user chose."""
     steps = model.preprocessing or Preprocessing()
     names = steps.classes if len(steps.classes or ()) == count else None
     origin, model = (
@@ -109,7 +109,7 @@ def with_other_classes(
 
 
 def without_spare_outputs(model: Model, cut: bool) -> Model:
-    """A model with as many outputs as named classes: the first outputs if it may be `cut`, else no names."""
+    """Make the outputs match the named classes: keep the first ones if `cut`, or else drop the names."""
     names, output = _names(model), example_shapes(model)[1]
     if not (model.preprocessing and names and output and len(names) != output[0] == prod(output) > 1):
         return model
@@ -120,7 +120,7 @@ def without_spare_outputs(model: Model, cut: bool) -> Model:
 
 
 def suited_recipe(recipe: Recipe, given: set[str], model: Model, examples: int) -> Recipe:
-    """With a batch size and a length for so many examples, unless they are among the `given` settings."""
+    """Return the recipe with a batch size and epochs for so many examples, except for those `given`."""
     size = recipe.batch_size
     if "batch_size" not in given:
         size = max(min(2 ** round(log2(max(examples / 16, 8))), size), 2 * process_count())
@@ -135,23 +135,23 @@ def suited_recipe(recipe: Recipe, given: set[str], model: Model, examples: int) 
 
 @dataclass(frozen=True)
 class FittedHead:
-    """A new head on frozen features, and what fine-tuning has to beat."""
+    """This holds a new head on frozen features, and the result that fine-tuning has to beat."""
 
     model: Model
-    """With a head that was fitted to all training examples."""
+    """Its head was fitted to all training examples."""
     start: Model
-    """With one that has not seen `validation`."""
+    """Its head was fitted without `validation`."""
     training: Samples
     validation: Samples | None
     right: Tensor
-    """Whether `start` gets each of `validation` right."""
+    """It says, for each example of `validation`, whether `start` gets it right."""
 
     @property
     def can_gain(self) -> bool:
         return is_a_gain(torch.ones_like(self.right), self.right)
 
     def or_better(self, tuned: Model, device: Device) -> Model:
-        """The fine-tuned model if it does clearly better on the validation examples."""
+        """Return `tuned` if it does clearly better on the validation examples, and else `model`."""
         assert self.validation
         right = from_first_process(right_answers(tuned, self.validation, device))
         gains = is_a_gain(right, self.right)
@@ -163,13 +163,13 @@ class FittedHead:
 
 
 def is_a_gain(ours: Tensor, theirs: Tensor) -> bool:
-    """Whether `ours` has more right answers, with a confidence of 95%."""
+    """Return whether `ours` has more right answers than `theirs`, with a confidence of 95%."""
     won, lost = int((ours & ~theirs).sum()), int((theirs & ~ours).sum())
     return won - lost > 1.645 * sqrt(won + lost)
 
 
 def fitted_head(model: Model, count: int, data: Data, device: Device) -> FittedHead:
-    """The model with its new head of `count` classes fitted. The data's test part is not read."""
+    """Fit the model's new head of `count` classes. The data's test part is not read."""
     graph = model.graph
     head = graph.producers[graph.outputs[0]]
     backbone = RebuiltModule(replace(graph, outputs=list(head.inputs)).live())
@@ -203,7 +203,7 @@ def fitted_head(model: Model, count: int, data: Data, device: Device) -> FittedH
 
 
 def _share_of_each_class(labels: np.ndarray) -> np.ndarray:
-    """A mask of the examples to validate on."""
+    """Return a boolean mask that takes the same share of each class, to validate on."""
     mask, share = np.zeros(len(labels), bool), min(_VALIDATION_SHARE, _MOST_VALIDATION / len(labels))
     for label in np.unique(labels):
         places = np.flatnonzero(labels == label)

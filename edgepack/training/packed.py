@@ -1,4 +1,4 @@
-"""Training a DCT-packed model so that it stays packed: on its steps, its centres and its zeros."""
+"""Train a DCT-packed model so that it stays packed, with the same quantisation steps, centres and zeros."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,7 +16,7 @@ from edgepack.training.quantised import FakeQuantised
 
 
 class Mask(nn.Module):
-    """Which of a tensor's coefficients are kept, and the centres that they are residuals from."""
+    """A mask holds which DCT coefficients of a tensor are kept, and the centres that they differ from."""
 
     kept: Tensor
     centres: Tensor
@@ -36,18 +36,18 @@ class Mask(nn.Module):
         return (coefficients @ self.transform.T).view(shape)
 
     def project(self, tensor: Tensor, dropped: Tensor | float) -> Tensor:
-        """With each dropped coefficient set to `dropped`."""
+        """Return the tensor with each DCT coefficient that is not kept set to `dropped`."""
         return self.spatial(torch.where(self.kept, self.spectrum(tensor), dropped), tensor.shape)
 
 
 class _Rounded(Mask):
-    """The optimiser's steps add up in unrounded levels, and the parameter is their rounding."""
+    """Updates add up in latent quantised values, and the parameter is set to their rounding."""
 
     latent: Tensor
     unit: Tensor
 
     def __init__(self, packed: Packed, unit: Tensor) -> None:
-        """`unit` is what the parameter's 1 stands for, in each filter."""
+        """`unit` is the real weight that a 1 in the parameter stands for, in each filter."""
         super().__init__(packed)
         self.packed = packed
         self.register_buffer("latent", packed.qvalues.flatten(2).float())
@@ -66,7 +66,7 @@ class _Rounded(Mask):
 
 
 class KeptPacked(Extension):
-    """Beside whatever the `inner` extension does."""
+    """This extension keeps packed tensors packed after each step, and also runs the `inner` extension."""
 
     def __init__(
         self, parameters: Mapping[str, Tensor], parts: Mapping[str, _Rounded], inner: Extension
@@ -77,7 +77,7 @@ class KeptPacked(Extension):
 
     @classmethod
     def of(cls, model: Model, twin: FakeQuantised | None, inner: Extension | None) -> "KeptPacked | None":
-        """None for a model that is not packed. A quantised one trains as its `twin`."""
+        """Return None for a model that is not packed. A quantised model trains as `fake_quantised`."""
         if not remembered_count(model.module):
             return None
         graph, parameters, parts = model.graph, dict[str, Tensor](), {}
@@ -105,7 +105,7 @@ class KeptPacked(Extension):
 
     @torch.no_grad()
     def finished(self, model: Model, twin: FakeQuantised | None) -> nn.Module:
-        """The trained module, with exactly the weights of the streams that it carries."""
+        """Return the trained module, whose weights are exactly those of the streams that it carries."""
         coded, exact = [], {}
         for key, part in self.by_key.items():
             packed, old = part.result(), model.graph.tensors[key]

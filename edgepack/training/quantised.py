@@ -1,7 +1,8 @@
-"""Training with the quantisation in the loop. A quantised module's layers are fixed, so a twin of it trains.
+"""Train a quantised module through a fake-quantised copy, since its own layers are fixed.
 
-The twin rounds its weights and activations on the way forward, and passes gradients straight through
-(Jacob et al., 2018). Weights, their scales and biases train; the grids stay as they are.
+The copy rounds its weights and activations on the way forward, and passes gradients straight through (Jacob
+et al., 2018). Weights, their scales and biases train. The activations' quantisation parameters stay as they
+are.
 """
 
 from collections.abc import Mapping
@@ -24,7 +25,7 @@ from edgepack.nn.integer import HIGH, LOW
 from edgepack.training.recipe import Recipe
 
 _RATE = 0.05
-"""Of the usual learning rate. The weights start near their best, and no batch norm steadies them."""
+"""The learning rate is this share of the usual: weights start near their best, and no norm steadies them."""
 
 
 def is_quantised_module(module: nn.Module) -> bool:
@@ -32,7 +33,7 @@ def is_quantised_module(module: nn.Module) -> bool:
 
 
 def gentler(recipe: Recipe) -> Recipe:
-    """bfloat16 would round about as coarsely as int8 does."""
+    """Return the recipe for quantised training: a low rate, and float32, as bfloat16 rounds like int8."""
     precision = "float32" if recipe.precision == "auto" else recipe.precision
     return replace(recipe, lr=recipe.lr or _RATE * recipe.peak_lr(False), precision=precision)
 
@@ -42,7 +43,7 @@ def _fake_quantise(x: Tensor, scale: float, zero: int) -> Tensor:
 
 
 class _QuantisedWeights(nn.Module):
-    """An int8 tensor as real numbers from -1 to 1, so that one learning rate suits all its filters."""
+    """An int8 tensor trains as real numbers from -1 to 1, so that one learning rate suits all its filters."""
 
     runs: Tensor | None
 
@@ -65,7 +66,7 @@ class _QuantisedWeights(nn.Module):
 
 
 class _Real(nn.Module):
-    """Any other tensor of a stored layer. It trains in units of `unit`, and stays at or above `least`."""
+    """A stored layer's tensor that is not int8 trains in units of `unit`, and stays at or above `least`."""
 
     start: Tensor
     unit: Tensor
@@ -121,13 +122,13 @@ class FakeQuantised(RebuiltModule):
         return next(node.tensors[f"{role}_scale"] for node, role in pairs if node.tensors[role] == key)
 
     def pinned(self, key: str) -> tuple[Tensor, Tensor]:
-        """An int8 tensor's parameter, and what its 1 stands for in each filter, which no longer trains."""
+        """Freeze an int8 tensor's scales. Return its parameter, and each filter's real weight for a 1."""
         scale = self._parts[self._scale_of(key)].requires_grad_(False)
         return self._parts[key].latent, scale() * HIGH
 
     @torch.no_grad()
     def fixed(self, exact: Mapping[str, Stored] | None = None) -> nn.Module:
-        """The quantised module with the weights that this one has now, but for the `exact` ones."""
+        """Return the quantised module with the current weights, or for the keys of `exact` with those."""
         stored = {key: part.stored().contiguous() for key, part in self._parts.items()}
         for key, own in (exact or {}).items():
             stored[key], stored[self._scale_of(key)] = own.qvalues, own.scale
@@ -137,7 +138,7 @@ class FakeQuantised(RebuiltModule):
 
 
 def _trainable(graph: Graph, node: Node) -> dict[str, nn.Module]:
-    """A stored layer's tensors, by key."""
+    """Return a trainable module for each tensor of a stored layer, by the tensor's key."""
     parts: dict[str, nn.Module] = {}
     tensors, unit = {role: graph.tensors[key] for role, key in node.tensors.items()}, None
     for role in form_of(graph, node).roles:

@@ -1,4 +1,4 @@
-"""The settings of a training run. Free of torch, so that the command line can show its defaults."""
+"""Define the settings of a training run, without torch, so that the command line can show their defaults."""
 
 import math
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _WEIGHT_DECAYS = {"muon": 0.03, "sgd": 5e-4, "adam": 0.03}
 
 
 def require_choice(name: str, value: object, choices: object) -> None:
-    """Check a value against a `Literal` type."""
+    """Raise unless the value is one of the `Literal` type `choices`."""
     if value not in get_args(choices):
         raise EdgepackError(f"{name} is {value!r}; choose one of {', '.join(get_args(choices))}")
 
@@ -25,15 +25,15 @@ def require_choice(name: str, value: object, choices: object) -> None:
 class Recipe:
     epochs: int = 1
     batch_size: int = 128
-    """Over all processes together."""
+    """It counts the examples of all processes together."""
     optimizer: Optimizer = "muon"
     lr: float | None = None
-    """The peak learning rate. None picks one for the optimiser, higher for random weights."""
+    """This is the peak learning rate. None picks one for the optimiser, higher for random weights."""
     weight_decay: float | None = None
     augment: Augmentation = "auto"
     """`auto` shifts pictures, and mirrors them unless that swaps classes."""
     distill: float = 0.5
-    """The teacher's share of the loss, when there is a teacher."""
+    """This is the teacher's share of the loss, when there is a teacher."""
     temperature: float = 2.0
     precision: Precision = "auto"
     seed: int = 0

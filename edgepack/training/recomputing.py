@@ -1,4 +1,4 @@
-"""A backward pass in bounded memory, for any module, with the very gradients of an ordinary one.
+"""Run a backward pass in bounded memory, for any module, with the very gradients of an ordinary one.
 
 Of the tensors that autograd saves, only the latest are held. When the backward pass comes to one that was
 dropped, the forward pass runs again from its start up to that tensor. `torch.utils.checkpoint` would repeat
@@ -26,21 +26,21 @@ from edgepack.util.memory import release_freed
 _WORKING_COPIES = 2
 """Besides what it saved, a layer holds its output, or the gradients at its output and its input."""
 _LOSS_COPIES = 4
-"""Of the outputs: a teacher's, and what a loss makes of them."""
+"""The outputs are held this many times: a teacher's, and what a loss makes of them."""
 _SMALL_SHARE = 1e-4
-"""Of the budget. Smaller tensors, such as a batch norm's statistics, are never dropped."""
+"""Tensors under this share of the budget, such as a batch norm's statistics, are never dropped."""
 
 
 class Footprint(NamedTuple):
-    """The bytes that one example takes in a backward pass."""
+    """A footprint is the bytes that one example takes in a backward pass."""
 
     whole: float
     least: float
-    """With as much recomputed as can be."""
+    """It takes this many with as much recomputed as can be."""
 
 
 def footprint(module: nn.Module, forward: Callable[[], Any], examples: int) -> Footprint:
-    """Found by calling `forward`, which runs the module on so many examples. The module is left as it was."""
+    """Measure a footprint by calling `forward`, which runs `examples` examples. The module is unchanged."""
     own, sizes = set(map(_address, module.parameters())), weakref.WeakKeyDictionary[Any, int]()
     found: list[int] = []
 
@@ -66,7 +66,7 @@ def _never(_: None) -> Tensor:
 
 
 class _State:
-    """What a forward pass reads and changes besides the weights: buffers, and the random generators."""
+    """This is a snapshot of what a forward pass changes: the buffers and the random generators."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self.buffers = module, {name: each.clone() for name, each in module.named_buffers()}
@@ -93,7 +93,7 @@ class _State:
 
 @dataclass(eq=False)
 class _Saved:
-    """What autograd holds in place of a tensor, until the node that needs it has run."""
+    """Autograd holds this in place of a tensor, until the node that needs the tensor has run."""
 
     number: int
     shape: torch.Size
@@ -102,18 +102,18 @@ class _Saved:
 
 
 class _Reached(BaseException):
-    """Ends a repeated pass, whatever the module's own code catches."""
+    """This ends a repeated pass, whatever the module's own code catches."""
 
 
 class Recomputed:
-    """One forward pass, whose backward pass holds about `budget` bytes of activations."""
+    """Calling this runs one forward pass, whose backward pass holds about `budget` bytes of activations."""
 
     def __init__(self, module: nn.Module, forward: Callable[[], Any], budget: float) -> None:
         self._module, self._forward, self._budget = module, forward, budget
         self._weights, self._start = set(map(_address, module.parameters())), _State(module)
         self._saved = weakref.WeakValueDictionary[int, _Saved]()
         self._window = deque[tuple[int, int, int]]()
-        """The number, address and bytes of each large tensor that is held, the oldest first."""
+        """It lists the number, address and bytes of each large tensor that is held, the oldest first."""
 
     def __call__(self) -> Any:
         numbers = count()
@@ -129,7 +129,7 @@ class Recomputed:
             return self._forward()
 
     def _hold(self, saved: _Saved, tensor: Tensor, needed: int) -> None:
-        """Drop the oldest to make room, but none from `needed` on."""
+        """Hold a tensor, and make room by dropping the oldest ones numbered below `needed`."""
         saved.tensor, saved.version = tensor.detach(), tensor._version
         size, window = tensor.untyped_storage().nbytes(), self._window
         if size < _SMALL_SHARE * self._budget or _address(tensor) in self._weights:

@@ -1,4 +1,4 @@
-"""One run of `train`: the loop around a model of any precision, and the check that it learnt something."""
+"""Run the training loop on a model of any precision, and check that the model learnt something."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +24,7 @@ from edgepack.util.errors import EdgepackError
 
 _NEW_HEAD = "new_head"
 _TRIAL_STEPS = 100
-"""Fewer steps only try a set-up out, and nobody expects them to teach a model that knew nothing."""
+"""A run of fewer steps only tries a set-up out, and is not expected to teach a model that knew nothing."""
 _COUNTED = 256
 
 
@@ -33,13 +33,13 @@ def labels_of(samples: Samples) -> Tensor:
 
 
 def right_answers(model: Model, samples: Samples, device: Device) -> Tensor:
-    """Whether the classifier gets each example right."""
+    """Return a boolean for each example, which says whether the classifier gets it right."""
     batches = predictions(model.module, samples, device)
     return torch.cat([(tensors_of(scores)[0].flatten(1).argmax(1) == y).cpu() for scores, y in batches])
 
 
 def is_near_chance(top1: float, count: int, chance: float) -> bool:
-    """Whether so many examples show a top-1 to be no good, and hardly or not at all better than chance."""
+    """Return whether a top-1 on `count` examples is clearly poor, and hardly better than `chance`."""
     right = round(top1 * count)
     is_poor = bdtr(right, count, (1 + chance) / 2) < 0.05
     return is_poor and (top1 <= min(2 * chance, 0.1 + 0.9 * chance) or bdtrc(right - 1, count, chance) > 0.01)
@@ -54,14 +54,14 @@ class Run:
     checkpoint: Path | None
 
     def began_with_its_own_head(self) -> bool:
-        """Whether there is a checkpoint of a run without a new head, which has to go on as it began."""
+        """Return whether there is a checkpoint of a run without a new head, which must go on as it began."""
         run = saved_run(self.checkpoint) if self.checkpoint and process_rank() == 0 else None
         return run is not None and _NEW_HEAD not in run
 
     def trained(
         self, model: Model, samples: Samples, recipe: Recipe, origin: nn.Module | None = None
     ) -> Model:
-        """The model, whose module may be trained in place. `origin` is its module before a new head."""
+        """Return the trained model. Its module may change in place. `origin` is that before a new head."""
         task = task_of(model, samples, loss=self.loss)
         twin = FakeQuantised(model) if is_quantised_module(model.module) else None
         trained, packed = twin or model.module, KeptPacked.of(model, twin, self.extension)

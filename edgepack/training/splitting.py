@@ -1,4 +1,4 @@
-"""Fitting a training step into memory: by splitting its batch where that changes nothing, or recomputing."""
+"""Fit a training step into memory, by splitting its batch where that changes nothing, or by recomputing."""
 
 from dataclasses import dataclass
 from math import ceil
@@ -10,27 +10,27 @@ from edgepack.training.recomputing import Footprint
 from edgepack.util import memory
 
 _MOST_BUDGETS = 8
-"""Of activations in a recomputed pass. The time that it takes grows with their square."""
+"""A recomputed pass has at most this many budgets of activations, since its time grows with their square."""
 _FEWEST_TOGETHER = 16
-"""Examples that give a batch norm steady statistics."""
+"""This many examples give a batch norm steady statistics."""
 _INPUTS_SHARE = 1 / 8
 _GPU_SHARE = 0.6
 
 
 @dataclass(frozen=True)
 class Split:
-    """How many examples are read at once, and how many of those take a pass together."""
+    """A split says how many examples are read at once, and how many of those take a pass together."""
 
     read: int
     together: int
     budget: int | None
-    """The bytes of activations to hold, if the others have to be recomputed."""
+    """If activations have to be recomputed, this many bytes of them are held."""
 
     @classmethod
     def of(
         cls, batch: int, each: Footprint, input_bytes: int, is_coupled: bool, device: torch.device
     ) -> "Split":
-        """`is_coupled` says that an example's loss depends on the others, as it does through a batch norm."""
+        """Plan a batch. `is_coupled` says that examples affect each other, as through a batch norm."""
         if device.type == "cuda":
             budget = memory.budget(int(_GPU_SHARE * torch.cuda.get_device_properties(device).total_memory))
         else:
@@ -53,6 +53,6 @@ class Split:
         return np.array_split(indices, ceil(len(indices) / self.read))
 
     def passes(self, count: int) -> list[slice]:
-        """Near-equal parts of so many examples that were read."""
+        """Return slices that cut `count` examples into near-equal passes."""
         parts = np.array_split(np.arange(count), ceil(count / self.together))
         return [slice(part[0], part[-1] + 1) for part in parts]

@@ -1,1 +1,1 @@
-"""Errors, files, progress and text: what any package may use."""
+"""Provide the errors, files, progress and text that any package may use."""

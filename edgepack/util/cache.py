@@ -1,4 +1,4 @@
-"""Checksums beside the files of a cache, so that a damaged entry is made again and never used."""
+"""Keep checksums beside the files of a cache, so that a damaged entry is made again and never used."""
 
 from pathlib import Path
 
@@ -15,12 +15,12 @@ def _checksums(paths: tuple[Path, ...]) -> bytes:
 
 
 def seal(*paths: Path) -> None:
-    """Record, beside the first, what these files hold now."""
+    """Record the checksums of these files, in a file beside the first."""
     write_atomic(seal_of(paths[0]), _checksums(paths))
 
 
 def is_sealed(*paths: Path) -> bool:
-    """Whether these files hold what they did when they were sealed."""
+    """Return whether these files hold what they did when they were sealed."""
     try:
         return seal_of(paths[0]).read_bytes() == _checksums(paths)
     except OSError:

@@ -1,4 +1,4 @@
-"""Tables as plain text, which keeps every name whole in a pipe and can be a value's `str`."""
+"""Lay tables out as plain text, which keeps every name whole in a pipe and can be a value's `str`."""
 
 from collections.abc import Container, Sequence
 

@@ -1,5 +1,5 @@
-"""The one exception that users are meant to see."""
+"""Define the one exception that users are meant to see."""
 
 
 class EdgepackError(Exception):
-    """A fault that the user can mend. Its message names the thing, the cause and the remedy."""
+    """The user can mend this fault. Its message names the thing, the cause and the remedy."""

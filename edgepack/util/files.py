@@ -1,4 +1,4 @@
-"""Atomic writes, and where edgepack's own files live."""
+"""Write files atomically, and find where edgepack's own files live."""
 
 import atexit
 import os
@@ -22,7 +22,7 @@ _LEAST_FREE_BYTES = 64 << 20
 
 @contextmanager
 def writing(path: StrPath) -> Iterator[None]:
-    """Around whatever writes to `path`, so that a full or read-only disk gives a clear error."""
+    """Turn an `OSError` in a block that writes to `path`, as on a full disk, into a clear error."""
     try:
         yield
     except OSError as error:
@@ -60,7 +60,7 @@ def require_writable(path: Path) -> None:
 
 
 def refuse_overwrite(outputs: Iterable[StrPath | None], inputs: Iterable[object]) -> None:
-    """No output may be one of the command's inputs, under any name or link, or another of its outputs.
+    """Raise if an output is one of the command's inputs, under any name or link, or is named twice.
 
     `inputs` are arguments as the user gave them. Those that name no file (a module, a zoo name, None) pass.
     """
@@ -77,7 +77,7 @@ def refuse_overwrite(outputs: Iterable[StrPath | None], inputs: Iterable[object]
 
 
 def cache_dir(name: str) -> Path:
-    """A folder of things that can be made again. EDGEPACK_CACHE moves it."""
+    """Return a folder for things that can be made again. EDGEPACK_CACHE moves it."""
     path = Path(os.environ.get("EDGEPACK_CACHE") or platformdirs.user_cache_dir("edgepack")).absolute() / name
     with suppress(OSError):
         path.mkdir(parents=True, exist_ok=True)
@@ -88,7 +88,7 @@ def cache_dir(name: str) -> Path:
 
 @cache
 def _stand_in(folder: Path) -> tempfile.TemporaryDirectory[str]:
-    """For a cache folder that is read-only or full, until the process ends. It links to the folders there."""
+    """Return a temporary folder in place of a read-only or full cache, with links to that one's folders."""
     with writing(folder):
         temporary = tempfile.TemporaryDirectory(prefix="edgepack-cache-")
     atexit.register(temporary.cleanup)
@@ -99,13 +99,13 @@ def _stand_in(folder: Path) -> tempfile.TemporaryDirectory[str]:
 
 
 def nameless_file(owner: object) -> IO[bytes]:
-    """In the cache, since the temporary folder may be in memory. It vanishes with its owner."""
+    """Open a file that vanishes with its owner. It is in the cache, since /tmp may be in memory."""
     file = tempfile.TemporaryFile(dir=cache_dir("images"))  # noqa: SIM115
     weakref.finalize(owner, file.close)
     return file
 
 
 def shipped_dir(name: str) -> Path:
-    """`targets` or `tuning`: inside the package in a wheel, beside it in a checkout."""
+    """Return `targets` or `tuning`, which is inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).parents[1]
     return package / name if (package / name).is_dir() else package.parent / name

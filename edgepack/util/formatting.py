@@ -1,20 +1,20 @@
-"""Numbers, sizes and users' text, as they are shown."""
+"""Format numbers, sizes and users' text for display."""
 
 import math
 
 
 def printable(text: str) -> str:
-    """A user's name for something, with line breaks and terminal escapes spelt out."""
+    """Return a user's text with its line breaks and terminal escapes spelt out."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def weights_label(name: object, random_weights: bool) -> str:
-    """So that nobody takes an untrained model's figures for a trained one's."""
+    """Return the name, marked if the weights are random, so that nobody takes them for trained ones."""
     return f"{name}{' (random weights)' * random_weights}"
 
 
 def number(value: float) -> str:
-    """Three significant digits or four decimals, and never an exponent."""
+    """Format a number with three significant digits or four decimals, and never an exponent."""
     if value == 0:
         return "0"
     if abs(value) < 1e-4:

@@ -1,4 +1,4 @@
-"""A key for a user's function, such as a metric, that changes with all that the function refers to."""
+"""Make a key for a user's function, such as a metric, that changes with all that the function refers to."""
 
 import dis
 import hashlib
@@ -25,7 +25,7 @@ _BOOKKEEPING = {"_abc_impl", "__module__", "__firstlineno__", "__slotnames__", "
 
 
 def function_digest(function: object) -> str:
-    """Of its code, defaults and closure, and of the user's functions, classes and values that it names.
+    """Return a digest of the code, defaults and closure, and of the user's objects that the code names.
 
     An installed library counts by its version. What cannot be described gets a key that never comes again.
     """
@@ -38,10 +38,10 @@ def function_digest(function: object) -> str:
 
 
 class _Describer(pickle.Pickler):
-    """Pickles the user's code by value. The result is only ever hashed."""
+    """This pickles the user's code by value. The result is only ever hashed."""
 
     def persistent_id(self, value: Any) -> Any:
-        """Strings hash differently in each process, which reorders a set."""
+        """Sort a set, whose order differs in each process as the hashes of strings do."""
         return sorted(value, key=repr) if type(value) in (set, frozenset) else None
 
     def reducer_override(self, value: Any) -> Any:
@@ -50,7 +50,7 @@ class _Describer(pickle.Pickler):
 
 
 def _state(value: Any) -> Any:
-    """What stands for the value, or None if its own pickle will do."""
+    """Return what is pickled in place of the value, or None if its own pickle will do."""
     if isinstance(value, CodeType):
         return value.co_code, value.co_consts, value.co_names, value.co_varnames
     if isinstance(value, ModuleType):
@@ -88,7 +88,7 @@ def _is_installed(name: str) -> bool:
 
 
 def _named(function: FunctionType) -> Iterator[object]:
-    """The globals that it reads and the modules that it imports, also in the functions inside it."""
+    """Yield the globals that a function reads and the modules that it imports, also in nested functions."""
     codes = [function.__code__]
     for code in codes:
         codes += [each for each in code.co_consts if isinstance(each, CodeType)]

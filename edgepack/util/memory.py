@@ -1,4 +1,4 @@
-"""How much memory a step of work may take, and what is said when there is none left."""
+"""Set how much memory a step of work may take, and explain running out of it."""
 
 import ctypes
 import os
@@ -16,7 +16,7 @@ def machine_bytes() -> int:
 
 
 def budget(default: int = _DEFAULT_BYTES) -> int:
-    """The bytes that a batch's activations may take. It is the same on any machine, so results are too."""
+    """Return the bytes that a batch's activations may take. It is the same on any machine, as results are."""
     if not (text := os.environ.get(VARIABLE, "").strip()):
         return default
     try:

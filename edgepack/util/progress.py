@@ -1,4 +1,4 @@
-"""Progress and notices. All of it goes to stderr, so that stdout holds results alone."""
+"""Show progress and notices on stderr, so that stdout holds results alone."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""A folder of results that a long command keeps as it goes, so that the same command can go on from them."""
+"""Keep a long command's results in a folder as it goes, so that the same command can resume from them."""
 
 import glob
 import secrets
@@ -36,7 +36,7 @@ class _Index(BaseModel):
 
 
 class Store(ExitStack):
-    """Locked while it is entered. Each file has a checksum, and a key made of all that it depends on.
+    """A store is locked while it is entered. Each file has a checksum, and a key of all that it depends on.
 
     A file is replaced only if the store wrote it, under the same key, and nothing has changed it since.
     Any other moves into `superseded/`, since it may be the user's own or have taken hours to make.
@@ -86,7 +86,7 @@ class Store(ExitStack):
         write_atomic(self.folder / INDEX, _Index(version=1, files=self._files).model_dump_json(indent=1))
 
     def _entry(self, name: str) -> _Entry | None:
-        """Of the file as it is now, if the store wrote that."""
+        """Return the index's entry for the file as it is now, or None if the store did not write that."""
         try:
             found = checksum(self.folder / name)
         except OSError:
@@ -94,11 +94,11 @@ class Store(ExitStack):
         return next((entry for entry in self._files.get(name, ()) if entry.sha256 == found), None)
 
     def is_damaged(self, name: str) -> bool:
-        """Whether the store wrote the file, and it has been changed or removed since."""
+        """Return whether the store wrote the file, and it has been changed or removed since."""
         return name in self._files and not self._entry(name)
 
     def has(self, key: str, *names: str) -> bool:
-        """Whether all these files are as they were made under this key."""
+        """Return whether all these files are as they were made under this key."""
         return all((entry := self._entry(name)) and entry.key == key for name in names)
 
     @contextmanager
@@ -124,7 +124,7 @@ class Store(ExitStack):
         self._write_index()
 
     def set_aside(self, names: Iterable[str]) -> None:
-        """Move those that exist into a new folder in the `superseded/` beside them."""
+        """Move those of the files that exist into a new folder in the `superseded/` beside them."""
         token = secrets.token_hex(4)
         moved: dict[Path, list[str]] = {}
         for path in (self.folder / name for name in names):
@@ -138,7 +138,7 @@ class Store(ExitStack):
             note(f"Outdated, damaged or edited, and so moved to {aside}: {', '.join(files)}")
 
     def checkpoint(self, name: str, key: str) -> Path:
-        """Where the training of `name` keeps its state. A damaged one, or one of another key, moves aside."""
+        """Return the checkpoint's path for training `name`. One damaged or of another key moves aside."""
         path = self.folder / f"{name}.{key}.checkpoint"
         path.parent.mkdir(exist_ok=True)
         found = self.folder.glob(f"{glob.escape(name)}.{'[0-9a-f]' * len(key)}.checkpoint*")
@@ -148,7 +148,7 @@ class Store(ExitStack):
 
 
 def _is_whole_zip(path: Path) -> bool:
-    """A checkpoint changes too often for the index, and is a ZIP archive with checksums of its own."""
+    """Check a checkpoint by its own ZIP checksums, since it changes too often for the index."""
     try:
         with zipfile.ZipFile(path) as archive:
             return archive.testzip() is None

@@ -1,4 +1,4 @@
-"""Reading the small TOML and JSON files that users write or keep, into pydantic models."""
+"""Read the small TOML and JSON files that users write or keep, into pydantic models."""
 
 import json
 import tomllib
@@ -42,7 +42,7 @@ def read_json(path: Path, what: str, limit: int) -> Any:
 
 
 def validate(schema: type[M], data: object, path: Path, what: str) -> M:
-    """`data` as a `schema`, or an error that names the first few keys at fault."""
+    """Return `data` as a `schema`, or raise an error that names the first few keys at fault."""
     try:
         return schema.model_validate(data)
     except ValidationError as error:
@@ -55,5 +55,5 @@ def validate(schema: type[M], data: object, path: Path, what: str) -> M:
 
 
 def load_json(schema: type[M], path: Path, what: str, limit: int = _SMALL_BYTES) -> M:
-    """`what` is how messages speak of the file, such as "a plan"."""
+    """Read a JSON file as a `schema`. Messages call the file `what`, such as "a plan"."""
     return validate(schema, read_json(path, what, limit), path, what)

@@ -1,1 +1,1 @@
-"""Detection and segmentation data as labelling tools save them: YOLO's files, COCO's JSON, and masks."""
+"""Read detection and segmentation data as labelling tools save them: YOLO's files, COCO's JSON and masks."""

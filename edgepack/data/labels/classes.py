@@ -1,4 +1,4 @@
-"""Which of a model's classes each of the data's is."""
+"""Match the classes of labelled data to those of a model."""
 
 import re
 import unicodedata
@@ -23,13 +23,13 @@ _COCO_IDS = sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
 @dataclass(frozen=True)
 class Matching:
     numbers: dict[int, int]
-    """The model's number for each of the data's classes that it has."""
+    """It maps the data's class numbers to the model's, for the classes that the model has."""
     names: tuple[str, ...] | None
-    """To store with a model that had none."""
+    """These class names are to be stored with a model that had none."""
     background: int | None = None
-    """A segmenter's class for what is none of its others."""
+    """This is a segmenter's class for whatever is none of its others."""
     voids: tuple[int, ...] = ()
-    """The data's classes that stand for pixels which nobody labelled."""
+    """These classes of the data stand for pixels that nobody labelled."""
 
 
 def _key(name: str) -> str:
@@ -50,7 +50,7 @@ def background_of(names: Iterable[tuple[int, str]]) -> int | None:
 
 
 def match_classes(where: Path, data: Labelled, head: Head, *, renames: bool = False) -> Matching:
-    """By name where both have names, and else by order. With `renames`, a segmenter may take the data's."""
+    """Match by name if both have names, else by order. With `renames`, a segmenter may take new names."""
     names, own, count = data.names, head.labels, _class_count(head)
     voids = tuple(number for number, name in names.items() if _key(name) in _VOIDS)
     first = head.first_class
@@ -88,7 +88,7 @@ def match_classes(where: Path, data: Labelled, head: Head, *, renames: bool = Fa
 
 
 def _class_count(head: Head) -> int | None:
-    """Unknown for a model that gives a class's number, unless its classes are named."""
+    """Return the number of classes, or None if the model gives class numbers and has no names."""
     return len(head.labels) or (None if head.index else head.classes)
 
 

@@ -1,4 +1,4 @@
-"""COCO's JSON: one file for a part, which lists its pictures, their objects and the classes."""
+"""Read COCO's JSON, in which one file lists a part's pictures, their objects and the classes."""
 
 import json
 import mmap
@@ -35,7 +35,7 @@ _MALFORMED = (TypeError, ValueError, KeyError, AttributeError, OverflowError)
 @dataclass
 class CocoLabels(Source):
     paths: dict[str, Path]
-    """Each part's file."""
+    """It maps each part to its JSON file."""
     files: Files
 
     def read(self, kind: Kind | None) -> Labelled:
@@ -59,7 +59,7 @@ class CocoLabels(Source):
 
 
 def find_coco(root: Path, files: Files) -> CocoLabels | None:
-    """In the folder itself, in its annotations/, or in the folder of each part."""
+    """Look for COCO's JSON in the folder itself, in its annotations/, and in the folder of each part."""
     homes = [root, *(folder for folder in files.folders(root) if part_named(folder.name))]
     found: list[tuple[Path, str | None]] = []
     for home in homes:
@@ -76,7 +76,7 @@ def find_coco(root: Path, files: Files) -> CocoLabels | None:
 
 
 def _matches(path: Path, pattern: bytes, most: int) -> list[bytes]:
-    """Found without parsing the file, which may take gigabytes."""
+    """Return the pattern's group in its first matches, without parsing a file that may take gigabytes."""
     with (
         suppress(OSError, ValueError),
         path.open("rb") as file,
@@ -91,7 +91,7 @@ def _is_coco(path: Path) -> bool:
 
 
 def _picture_folders(path: Path, files: Files) -> list[Path]:
-    """Where a file's pictures may lie, those of its own part first."""
+    """Return the folders in which a JSON file's pictures may lie, those of its own part first."""
     homes = [path.parent, *[path.parent.parent] * path.parent.name.lower().startswith(("ann", "label"))]
     general = [*filter(None, (files.child(home, *PICTURE_FOLDERS, "data") for home in homes)), *homes]
     part, stem = part_named(path.stem), path.stem.lower()
@@ -103,7 +103,7 @@ def _picture_folders(path: Path, files: Files) -> list[Path]:
 
 
 def _compact(masks: bool, record: dict[str, Any]) -> dict[str, Any]:
-    """Called for each object as it is parsed, since polygons as Python's floats would fill the memory."""
+    """Shrink each object as it is parsed, since polygons as Python's floats would fill the memory."""
     record.pop("keypoints", None)
     if not masks and record.get("bbox"):
         record.pop("segmentation", None)
@@ -138,7 +138,7 @@ class _File:
         self.faults.append(f"{self.path}, {what} {str(record.get('id', 'with no id'))[:40]}: {cause}")
 
     def examples(self, names: Names) -> list[Example]:
-        """`names` gains this file's classes."""
+        """Return the file's examples sorted by path, and add its classes to `names`."""
         annotations = defaultdict(list)
         for record in self._records("annotations") if self.kind else ():
             annotations[str(record.get("image_id"))].append(record)
@@ -164,7 +164,7 @@ class _File:
         return sorted(examples, key=lambda example: str(example.picture))
 
     def _classes(self, names: Names, used: set[str]) -> dict[str, int]:
-        """The number in `names` of each id. The files of two parts may number their classes differently."""
+        """Map each category id to its number in `names`. Two parts' files may number them differently."""
         records, earlier, numbers = list(self._records("categories")), {n: k for k, n in names.items()}, {}
         groups = {str(record.get("supercategory")) for record in records}
         for record in records:

@@ -1,4 +1,4 @@
-"""Ultralytics' `data.yaml`: where each part's pictures lie, and what the classes are called."""
+"""Read Ultralytics' `data.yaml`, which says where each part's pictures lie, and names the classes."""
 
 import os
 from contextlib import suppress
@@ -25,7 +25,7 @@ _MOST_CLASSES = 1 << 16
 
 @dataclass(frozen=True)
 class Descriptor:
-    """Its `download` is a script, which is never run."""
+    """A descriptor is a parsed data.yaml. Its `download` is a script, which is never run."""
 
     path: Path
     keys: dict[str, Any]
@@ -48,7 +48,7 @@ class Descriptor:
 
     @classmethod
     def find(cls, folder: Path, files: Files) -> "Descriptor | None":
-        """The one in a folder. Other YAML files, such as a training run's settings, are passed over."""
+        """Return a folder's data.yaml, if any. Other YAML files, such as training settings, are skipped."""
         paths = files.ending(folder, *SUFFIXES)
         usual = [path for path in paths if path.stem.lower() in ("data", "dataset")]
         read = list(map(cls.read, usual))
@@ -82,7 +82,7 @@ class Descriptor:
         return dict(sorted((int(number), name.strip()) for number, name in pairs.items()))
 
     def keypoint_columns(self) -> int | None:
-        """How many numbers follow the box in a row of poses."""
+        """Return how many numbers follow the box in a row of poses, or None without a `kpt_shape`."""
         match self.keys.get("kpt_shape"):
             case None:
                 return None
@@ -91,7 +91,7 @@ class Descriptor:
         raise self._fault("kpt_shape", "the keypoints and the numbers of each, such as [17, 3]")
 
     def label_mapping(self) -> dict[int, int]:
-        """The class of each value in a mask, or 255 for void."""
+        """Return the class of each value in a mask, with 255 for void."""
         try:
             given = self.keys.get("label_mapping", {}).items()
             return {int(old): 255 if new in ("ignore_label", *_NULLS) else int(new) for old, new in given}
@@ -104,7 +104,7 @@ class Descriptor:
         return value
 
     def pictures(self, files: Files) -> dict[str, list[Path]]:
-        """Each part's. Like Ultralytics, it does without a training or a test part that is not there."""
+        """Return each part's pictures. As in Ultralytics, a missing training or test part is left out."""
         if not self.has_parts:
             raise EdgepackError(
                 f"{self.path} has no `train:` or `val:`, so it is no data.yaml; give the data set's folder"
@@ -142,7 +142,7 @@ def is_class_number(text: str) -> bool:
 
 
 def _place(text: str, bases: list[Path], files: Files) -> Path | None:
-    """Roboflow writes ../train/images for a folder that lies beside the file."""
+    """Find a path that a data.yaml gives. Roboflow writes ../train/images for a folder beside the file."""
     steps = text.replace("\\", "/").split("/")
     inside = files.at(bases[0], filter(None, steps[1:])) if steps[0] == ".." else None
     return inside or files.written(text, bases)

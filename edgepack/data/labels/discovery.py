@@ -1,4 +1,4 @@
-"""Which labelled pictures a path holds. Labels are sought only inside a folder, never around it."""
+"""Find the labelled pictures that a path holds. Labels are sought only inside a folder, never around it."""
 
 import os
 import re
@@ -40,7 +40,7 @@ def is_label_file(path: Path) -> bool:
 
 
 def find_sources(path: Path, only_masks: bool = False) -> list[Source]:
-    """Empty for a plain folder. `only_masks` is for one whose subfolders may be a classifier's classes."""
+    """Return the label sources at a path, if any. `only_masks` is for what may be a classifier's folders."""
     files = Files()
     if is_label_file(path):
         if path.suffix.lower() == ".json":
@@ -59,7 +59,7 @@ def find_sources(path: Path, only_masks: bool = False) -> list[Source]:
 
 
 def without_masks(root: Path, names: np.ndarray) -> np.ndarray:
-    """Of the files in a folder of no known layout, those that do not lie in a folder of masks."""
+    """Return the names that do not lie in a folder of masks, for a folder of no known layout."""
     kept = np.array([not _IN_MASK_FOLDER.search(name) for name in names], bool)
     if kept.all() or not kept.any():
         return names
@@ -86,7 +86,7 @@ class _Search:
         return found if any(found.label_files.values()) else None
 
     def darknet(self) -> Source | None:
-        """Each label file lies beside its picture, as labelImg and CVAT save them. So may a caption."""
+        """Find label files that lie beside their pictures, as from labelImg and CVAT, and are no captions."""
         folders = [self.root, *self.files.folders(self.root)]
         folders += [inner for folder in folders[1:] for inner in self.files.folders(folder)]
         for folder in folders:
@@ -116,7 +116,7 @@ class _Search:
         return self._masks_beside()
 
     def _masks_beside(self) -> Source | None:
-        """NAME_mask.png beside NAME.jpg, as Roboflow saves them."""
+        """Find NAME_mask.png beside NAME.jpg, as Roboflow saves them."""
         folders = [each for each in self.files.folders(self.root) if part_named(each.name)]
         loose = [
             path for each in folders or [self.root] for path in self.files.ending(each, *PICTURE_SUFFIXES)
@@ -134,7 +134,7 @@ class _Search:
     def _pairs(
         self, names: Sequence[str], fits: Callable[[Path], bool]
     ) -> dict[str, tuple[Path, Path | None]]:
-        """Each part's folders of pictures and of labels, as images/PART or as PART/images."""
+        """Return each part's folders of pictures and of labels, laid out as images/PART or as PART/images."""
 
         def pair(home: Path) -> tuple[Path | None, Path | None]:
             labels = (
@@ -158,11 +158,11 @@ class _Search:
         }
 
     def _same_part(self, labels: Path, inside: Path) -> Path | None:
-        """Oxford's pets have their masks in annotations/trimaps."""
+        """Return the folder of one part's labels. Oxford's pets have their masks in annotations/trimaps."""
         return self.files.child(labels, "trimaps") or self.files.at(labels, inside.parts) or labels
 
     def _named_pairs(self) -> dict[str, tuple[Path, Path | None]]:
-        """As train/ or train_images/ beside train_masks/."""
+        """Return each part's folders, where they are named as train/ or train_images/ beside train_masks/."""
         named = [
             (each.name, part_named(each.name.removesuffix("annot"))) for each in self.files.folders(self.root)
         ]
@@ -174,7 +174,7 @@ class _Search:
         return {part: (self.root / name, masks.get(dict(others)[name])) for part, name in parts}
 
     def _voc_parts(self, found: MaskFiles) -> MaskFiles:
-        """Most of Pascal VOC's pictures have only boxes. Its lists name those with masks, for each part."""
+        """Keep the pictures that Pascal VOC lists for segmentation, by part. Most others have only boxes."""
         pictures = {picture.stem: picture for each in found.parts.values() for picture in each}
         folder = self.files.at(self.root, ["ImageSets", "Segmentation"])
         lists = {path.stem.lower(): path for path in self.files.ending(folder, ".txt")} if folder else {}
@@ -195,7 +195,7 @@ class _Search:
         return found
 
     def _places(self, labels: dict[Path, Path | None]) -> list[Path]:
-        """Where a file of class names may lie."""
+        """Return the folders in which a file of class names may lie."""
         folders = dict.fromkeys(path.parent for path in labels.values() if path)
         above = [each.parent for each in folders if each.parent.is_relative_to(self.root)]
         return list(dict.fromkeys([self.root, *above, *folders]))
@@ -219,5 +219,5 @@ class _Search:
         return MaskFiles(parts, masks, self._legend(masks, masks=True), renumbered)
 
     def _legend(self, labels: dict[Path, Path | None], masks: bool) -> Callable[[], Legend]:
-        """Read only when the labels are, so that a faulty one stops no work that needs just the pictures."""
+        """Return a function that reads the legend, so a faulty one stops no work that needs only pictures."""
         return partial(find_legend, self.stated, self._places(labels), self.files, masks)

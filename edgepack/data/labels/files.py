@@ -1,4 +1,4 @@
-"""Finding the files of a data set that may have been made on Windows, or on another machine."""
+"""Find the files of a data set that may have been made on Windows, or on another machine."""
 
 import os
 import re
@@ -32,7 +32,7 @@ class _Listing:
 
 
 class Files:
-    """Names are found whatever their case, as on Windows and macOS. Each folder is listed once."""
+    """This finds names whatever their case, as Windows and macOS do, and lists each folder only once."""
 
     def __init__(self) -> None:
         self._listings: dict[Path, _Listing] = {}
@@ -43,13 +43,13 @@ class Files:
         return self._listings[folder]
 
     def child(self, folder: Path, *names: str) -> Path | None:
-        """The first of these names that the folder has."""
+        """Return the path of the first of these names that the folder has."""
         listing = self._listing(folder)
         found = (name if name in listing.is_folder else listing.by_key.get(_key(name)) for name in names)
         return next((folder / name for name in found if name), None)
 
     def picture(self, folder: Path, *stems: str) -> Path | None:
-        """The first picture, of any suffix, that has one of these stems."""
+        """Return the first picture, of any suffix, that has one of these stems."""
         known = self._listing(folder).by_stem
         found = (known.get(stem) or known.get(_key(stem)) for stem in stems)
         return next((folder / name for name in found if name), None)
@@ -58,7 +58,7 @@ class Files:
         return [folder / name for name, is_folder in self._listing(folder).is_folder.items() if is_folder]
 
     def ending(self, folder: Path, *suffixes: str) -> list[Path]:
-        """The folder's own files whose names end so."""
+        """Return the files directly in the folder whose names end in one of these suffixes."""
         return [folder / name for name in self._listing(folder).ending(suffixes)]
 
     def at(self, folder: Path, steps: Iterable[str]) -> Path | None:
@@ -72,7 +72,7 @@ class Files:
         return folder
 
     def written(self, text: str, bases: Sequence[Path], exactly: bool = False) -> Path | None:
-        """A path as a file gives it. If it leads nowhere, as another machine's does, its end may."""
+        """Find a path that a file gives. If it leads nowhere, as another machine's does, try its end."""
         if os.path.isabs(whole := os.path.expanduser(text.strip())) and os.path.exists(whole):
             return Path(whole)
         steps = [step for step in re.split(r"[/\\]", text.strip()) if step not in ("", ".")]
@@ -88,7 +88,7 @@ class Files:
         return None
 
     def mirrored(self, folder: Path, names: Sequence[str]) -> Path | None:
-        """The folder that has one of these names in place of the last `images` in its path."""
+        """Return the folder whose path has one of these names in place of the last `images`."""
         for path in (folder, folder.resolve()):
             for above in (each for each in (path, *path.parents) if each.name.lower() in PICTURE_FOLDERS):
                 beside = self.child(above.parent, *names)
@@ -97,7 +97,7 @@ class Files:
         return None
 
     def unwrapped(self, folder: Path) -> Path:
-        """Past the folders that hold only another, as unpacked archives do."""
+        """Descend past folders that hold only one other folder, as unpacked archives do."""
         for _ in range(3):
             inside = self.folders(folder)
             if len(inside) != 1 or part_named(inside[0].name):
@@ -108,7 +108,7 @@ class Files:
         return folder
 
     def parts(self, folder: Path) -> dict[str, Path]:
-        """The folders in it that are parts by their names, or else itself under "whole"."""
+        """Return the subfolder of each part, going by their names, or else the folder as the part "whole"."""
         named = [(each.name, part) for each in self.folders(folder) if (part := part_named(each.name))]
         return {part: folder / name for part, name in assign_parts(folder, named).items()} or {
             "whole": folder

@@ -1,4 +1,4 @@
-"""The file beside a data set that names its classes and, for coloured masks, their colours."""
+"""Read the file beside a data set that names its classes and, for coloured masks, gives their colours."""
 
 import csv
 import re
@@ -40,7 +40,7 @@ class Legend(NamedTuple):
 def find_legend(
     stated: Descriptor | None, places: Iterable[Path | None], files: Files, masks: bool
 ) -> Legend:
-    """A data.yaml's names come first, unless another file has colours for the `masks`."""
+    """Return the names and colours. A data.yaml's names win, unless a file has colours for the `masks`."""
     folders = list(filter(None, places))
     tables = (files.child(folder, *_TABLES) for folder in folders if masks)
     legend = _read_table(table) if (table := next(filter(None, tables), None)) else Legend({}, {})
@@ -82,7 +82,7 @@ def _text_rows(lines: list[str]) -> Iterator[tuple[int, dict[str, str]]]:
 
 
 def _csv_rows(path: Path, lines: list[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """Columns are known by their headings. A spreadsheet may have put lines above those."""
+    """Yield each line's number and cells by heading. A spreadsheet may put lines above the headings."""
     for (start, line), delimiter in product(enumerate(lines[:16], 1), ",;\t"):
         headings = [cell.lower() for cell in _cells(line, delimiter)]
         columns = {

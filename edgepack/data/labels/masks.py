@@ -1,4 +1,4 @@
-"""Masks as picture files, in which a pixel's value or colour is its class."""
+"""Read masks from picture files, in which a pixel's value or colour is its class."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,10 +24,10 @@ class MaskFiles(Source):
 
     parts: dict[str, list[Path]]
     masks: dict[Path, Path | None]
-    """Each picture's."""
+    """It maps each picture to its mask's file."""
     legend: Callable[[], Legend]
     renumbered: dict[int, int] = field(default_factory=dict)
-    """The class of each value that is not its own."""
+    """It maps the mask values that are not their own class number to their class."""
 
     def read(self, kind: Kind | None) -> Labelled:
         if kind != "masks":
@@ -68,7 +68,7 @@ class MaskFiles(Source):
 
 
 def _is_binary(totals: np.ndarray) -> bool:
-    """Whether the masks are white on black, perhaps with the soft edges of a brush or of JPEG."""
+    """Return whether pixel counts by value show white on black, allowing a brush's or JPEG's soft edges."""
     if totals[256:].any():
         return False
     if totals[240:255].any():
@@ -77,7 +77,7 @@ def _is_binary(totals: np.ndarray) -> bool:
 
 
 def read_mask(path: Path, colours: Colours) -> np.ndarray:
-    """Each pixel's value, or the class of its colour."""
+    """Return each pixel's value, or the class of its colour, as `[height, width]`."""
     with opened_picture(path) as stored:
         image = ImageOps.exif_transpose(stored)
         if image.mode == "P" and not _shows_classes(image, colours):
@@ -103,7 +103,7 @@ def read_mask(path: Path, colours: Colours) -> np.ndarray:
 
 
 def _shows_classes(image: Image.Image, colours: Colours) -> bool:
-    """Whether a palette's colours are the classes, and not its indices, which a PNG optimiser reorders."""
+    """Return whether a palette's colours are the classes, and not its indices, which optimisers reorder."""
     palette = np.reshape(image.getpalette() or [], (-1, 3))
     if colours:
         used = palette[np.flatnonzero(image.histogram()[: len(palette)])]

@@ -1,4 +1,4 @@
-"""From labelled pictures to the readers that suit one model."""
+"""Turn labelled pictures into the readers that suit one model."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,32 +20,32 @@ from edgepack.util.progress import note
 
 @dataclass(frozen=True)
 class Purpose:
-    """What the labels are read for."""
+    """This describes the model that labels are read for."""
 
     model: Model
     shape: Shape
-    """Of one example's input, with its channels first."""
+    """This is the shape of one example's input, with its channels first."""
     output: Shape
-    """Of one example's first output."""
+    """This is the shape of one example's first output."""
     own_task: bool = False
-    """A loss or a metric of the user's reads them, so the outputs may mean anything."""
+    """It is true if the user's own loss or metric reads the labels, so the outputs may mean anything."""
     new_classes: bool = False
 
 
 def is_vector(output: Shape) -> bool:
-    """Whether it is a classifier's or an embedding's, for which boxes and masks are no labels."""
+    """Return whether an output is shaped like class scores or an embedding, which no box or mask labels."""
     return sum(side > 1 for side in output) <= 1 and len(output) != 2
 
 
 def pictures_of(where: Path, sources: list[Source]) -> dict[str, np.ndarray]:
-    """The paths of each part's pictures."""
+    """Return the paths of each part's pictures."""
     return {part: names_of(each) for part, each in _apart(where, sources[0].read(None).parts).items()}
 
 
 def open_sources(
     where: Path, sources: list[Source], purpose: Purpose, steps: Preprocessing
 ) -> tuple[dict[str, FolderReader], Preprocessing]:
-    """A reader for each part, and the preprocessing with the task and the names that the labels give."""
+    """Return a reader for each part, and the preprocessing with the task and names that the labels give."""
     head, kinds = _wanted(purpose, steps)
     kind, labelled = _read(sources, kinds)
     parts = _apart(where, labelled.parts)
@@ -76,7 +76,7 @@ def _head(model: Model, steps: Preprocessing) -> Head | None:
 
 
 def _wanted(purpose: Purpose, steps: Preprocessing) -> tuple[Head | None, list[Kind]]:
-    """The model's head, if it is stated or certain, and the kinds of label that could fit, the best first."""
+    """Return the model's head, if that is known, and the kinds of label that could fit, the best first."""
     if is_vector(purpose.output):
         return None, []
     try:
@@ -95,7 +95,7 @@ def _wanted(purpose: Purpose, steps: Preprocessing) -> tuple[Head | None, list[K
 
 
 def _read(sources: list[Source], kinds: list[Kind]) -> tuple[Kind | None, Labelled]:
-    """The first kind that a source has, or else the pictures alone."""
+    """Read the first of `kinds` that a source has, and return it with the data, or None with the pictures."""
     for kind in kinds:
         for source in sources:
             if kind in source.kinds and (labelled := source.read(kind)).has(kind):
@@ -106,7 +106,7 @@ def _read(sources: list[Source], kinds: list[Kind]) -> tuple[Kind | None, Labell
 def _implied(
     where: Path, kind: Kind, purpose: Purpose, steps: Preprocessing
 ) -> tuple[Head | None, Preprocessing]:
-    """Boxes say that a model of no stated task is a detector, and masks that it is a segmenter."""
+    """Return the head and task that labels imply: boxes mean a detector, and masks a segmenter."""
     implied = steps.model_copy(update={"task": "segment" if kind == "masks" else "detect"})
     try:
         head = _head(purpose.model, implied)
@@ -134,7 +134,7 @@ def _matching(
 
 
 def _apart(where: Path, parts: dict[str, list[Example]]) -> dict[str, list[Example]]:
-    """No picture is in two parts. A data.yaml often names one folder for training and for validation."""
+    """Keep each picture in one part only. A data.yaml often names one folder for training and validation."""
     taken: set[Path] = set()
     kept = {}
     for part in filter(parts.__contains__, ("whole", "test", "validation", "train")):

@@ -1,4 +1,4 @@
-"""The outline of an object, as polygons or as COCO's run lengths, and the pixels that it covers."""
+"""Check an object's outline, which is polygons or COCO's run lengths, and find the pixels that it covers."""
 
 import warnings
 from typing import Any
@@ -12,7 +12,7 @@ _MOST_PIXELS = 1 << 28
 
 
 def checked_outline(given: Any, size: tuple[int, int]) -> Outline:
-    """From COCO's `segmentation` in a picture of this height and width. Raises ValueError."""
+    """Convert COCO's `segmentation`, for a picture of this height and width, or raise ValueError."""
     if isinstance(given, dict):
         counts, (height, width) = given["counts"], size
         if given["size"] != [height, width] or height * width > _MOST_PIXELS:
@@ -29,7 +29,7 @@ def checked_outline(given: Any, size: tuple[int, int]) -> Outline:
 
 
 def corners_of(outline: Outline) -> list[float]:
-    """Of the box around it, in shares of the picture."""
+    """Return the left, top, right and bottom of the box around an outline, in shares of the picture."""
     if isinstance(outline, dict):
         start, extent = coco.toBbox(outline).reshape(2, 2) / outline["size"][::-1]
         return [*start, *start + extent]
@@ -38,7 +38,7 @@ def corners_of(outline: Outline) -> list[float]:
 
 
 def covered(outline: Outline, size: tuple[int, int]) -> np.ndarray:
-    """True for each pixel inside it. Run lengths have their own size. Corrupt ones raise ValueError."""
+    """Return an outline's boolean mask. Run lengths keep their own size; corrupt ones raise ValueError."""
     if not isinstance(outline, dict):
         # pycocotools takes memory by the length of each edge.
         polygons = [(points.clip(-4, 5) * size[::-1]).round(6).ravel().tolist() for points in outline]

@@ -1,4 +1,4 @@
-"""Pictures with their boxes or masks, fitted alike to a model's input."""
+"""Read pictures with their boxes or masks, and fit both to a model's input."""
 
 import hashlib
 import os
@@ -34,7 +34,7 @@ def names_of(examples: Sequence[Example]) -> np.ndarray:
 
 
 def _are_alike(size: Shape, other: Shape) -> bool:
-    """Whether one is the other at some scale, but for rounding."""
+    """Return whether two sizes have the same proportions, but for rounding."""
     return abs(size[0] * other[1] - size[1] * other[0]) <= max(*size, *other)
 
 
@@ -73,7 +73,7 @@ class _LabelReader(FolderReader):
         return hashed.digest()
 
     def _placed(self, index: int, labelled: Shape | None) -> tuple[Placement, tuple[bool, bool] | None]:
-        """With the turn that its labels need, if the tool that made them at that size ignored EXIF."""
+        """Return a picture's placement, and the mirroring that its labels need if their tool ignored EXIF."""
         if index not in self._headers:
             self._headers[index] = size_and_orientation(self.path(index))
         size, orientation = self._headers[index]
@@ -133,7 +133,7 @@ class MaskReader(_LabelReader):
         self.settings += f" {labelled.colours} {labelled.mask_classes} {matching.voids}"
 
     def augment(self, inputs: Tensor, targets: Tensor | None, flip: bool) -> Batch:
-        """The mask goes along as one more channel."""
+        """Augment the pictures and their masks alike, by taking each mask along as one more channel."""
         if targets is None:
             return super().augment(inputs, None, flip)
         both, _ = super().augment(torch.cat([inputs, targets[:, None].to(inputs)], 1), None, flip)
@@ -155,7 +155,7 @@ class MaskReader(_LabelReader):
         return place.mask(mask, IGNORED)
 
     def _painted(self, index: int, objects: Objects, size: Shape) -> np.ndarray:
-        """Smaller objects lie on top. The box of one that has no outline is void."""
+        """Paint outlines into a class mask, smaller objects on top. A box without an outline is void."""
         runs = next((each["size"] for each in objects.outlines if isinstance(each, dict)), None)
         height, width = runs or size
         mask, regions = np.full((height, width), self.background, np.int32), []

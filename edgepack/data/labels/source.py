@@ -1,4 +1,4 @@
-"""What every format of labels is read into, before it meets a model."""
+"""Define what every format of labels is read into, before it is matched to a model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -12,25 +12,25 @@ import numpy as np
 Kind = Literal["boxes", "poses", "masks"]
 """Of poses, only the boxes are read."""
 Names = dict[int, str]
-"""The name of each class, by the data's own number for it. It is empty where the data names none."""
+"""This maps the data's own class numbers to names. It is empty where the data names no class."""
 Colours = dict[tuple[int, int, int], int]
-"""The value that each colour of a mask stands for."""
+"""This maps each colour of a mask to the value that it stands for."""
 Outline = list[np.ndarray] | dict[str, Any]
-"""An object's polygons, as points in shares of the picture, or COCO's run lengths. It may be empty."""
+"""An outline is polygons, as points in shares of the picture, or COCO's run lengths. It may be empty."""
 
 
 @dataclass(frozen=True, slots=True)
 class Objects:
-    """Those in one picture."""
+    """This holds the labelled objects of one picture."""
 
     boxes: np.ndarray
-    """Corners, as shares of the picture's width and height."""
+    """The boxes are corners `[n, 4]`, as shares of the picture's width and height."""
     classes: np.ndarray
     crowds: np.ndarray
     outlines: tuple[Outline, ...]
-    """Empty unless masks are wanted."""
+    """There are no outlines unless masks are wanted."""
     size: tuple[int, int] | None
-    """The height and width of the picture that was labelled, where the format states them."""
+    """This is the height and width of the picture that was labelled, where the format gives them."""
 
     @classmethod
     def of(
@@ -54,11 +54,11 @@ class Objects:
 class Example(NamedTuple):
     picture: Path
     label: Objects | Path | None = None
-    """The objects in the picture, or the file of its mask. A part has them for all its pictures or none."""
+    """The label is the picture's objects or its mask's file. A part labels all its pictures or none."""
 
     @property
     def is_marked(self) -> bool:
-        """Whether it has a mask or an object."""
+        """Return whether the picture has a mask or at least one object."""
         return len(self.label.boxes) > 0 if isinstance(self.label, Objects) else self.label is not None
 
 
@@ -68,9 +68,9 @@ class Labelled:
     names: Names = field(default_factory=dict)
     colours: Colours = field(default_factory=dict)
     mask_classes: dict[int, int] = field(default_factory=dict)
-    """The class of each value that the mask files have, but for void."""
+    """It maps each value in the mask files, except void, to its class."""
     is_binary: bool = False
-    """Whether the mask files are white on black."""
+    """It is true if the mask files are white on black."""
 
     def _objects(self) -> Iterator[Objects]:
         return (
@@ -84,20 +84,20 @@ class Labelled:
 
     @cached_property
     def used(self) -> list[int]:
-        """The classes that have labels."""
+        """Return the sorted numbers of the classes that have labels."""
         found = {number for each in self._objects() for number in each.classes.tolist()}
         return sorted(found.union(self.mask_classes.values()))
 
 
 class Source(ABC):
-    """Labelled pictures that were found, and are not yet read."""
+    """A source is labelled pictures that were found, and are not yet read."""
 
     kinds: tuple[Kind, ...] = ("boxes", "poses", "masks")
-    """What its format can hold."""
+    """Its format can hold these kinds of label."""
 
     @abstractmethod
     def read(self, kind: Kind | None) -> Labelled:
-        """The pictures, with what it has of one kind of label."""
+        """Read the pictures' paths, with any labels of this kind."""
 
 
 def without_labels(parts: dict[str, list[Path]]) -> Labelled:

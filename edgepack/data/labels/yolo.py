@@ -1,4 +1,4 @@
-"""YOLO's labels: a text file for each picture, with a row for each object, in shares of the picture."""
+"""Read YOLO's labels: a text file for each picture, with a row for each object, in shares of the picture."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -30,14 +30,14 @@ _USUAL_BACKGROUNDS = 0.2
 _MAX_BYTES = 16 << 20
 
 Rows = dict[int, np.ndarray]
-"""The numbers on each line of a file."""
+"""This maps each line number of a file to the numbers on that line."""
 
 
 @dataclass
 class YoloLabels(Source):
     parts: dict[str, list[Path]]
     label_files: dict[Path, Path | None]
-    """Each picture's. One that has none is a background."""
+    """It maps each picture to its label file. A picture without one shows no object."""
     legend: Callable[[], Legend]
     descriptor: Descriptor | None
 
@@ -76,12 +76,12 @@ class YoloLabels(Source):
 
 
 def has_rows(paths: Iterable[Path]) -> bool:
-    """Whether the first few of these text files look like YOLO's labels."""
+    """Return whether the first few of these text files look like YOLO's labels."""
     return any(len(row) >= 5 for path in islice(paths, 64) for row in _rows(path, []).values())
 
 
 def _rows(path: Path, faults: list[str]) -> Rows:
-    """A row that is repeated counts once, as in Ultralytics."""
+    """Return a file's rows, and add its errors to `faults`. A repeated row counts once, as in Ultralytics."""
     try:
         lines = read_text(path, "a label file", _MAX_BYTES).splitlines()
     except EdgepackError as error:
@@ -100,7 +100,7 @@ def _rows(path: Path, faults: list[str]) -> Rows:
 
 
 def _numbers(line: str) -> np.ndarray | None:
-    """A comma between spaces' numbers is a decimal one, as tools write them under a European Windows."""
+    """Parse a line, or return None. Between spaces a comma is decimal, as on a European Windows."""
     fields = [field.rstrip(",") for field in line.partition("#")[0].split()]
     try:
         row = np.array(
@@ -112,7 +112,7 @@ def _numbers(line: str) -> np.ndarray | None:
 
 
 def _keypoint_columns(rows: list[np.ndarray], kind: Kind) -> int:
-    """How many follow the box, where all rows are alike and are poses, or have visibilities of 0, 1 or 2."""
+    """Return how many numbers follow the box, if all rows are as long and are poses or have visibilities."""
     if len({len(row) for row in rows}) != 1 or (columns := len(rows[0]) - 5) < 2:
         return 0
     return columns * bool(
@@ -121,7 +121,7 @@ def _keypoint_columns(rows: list[np.ndarray], kind: Kind) -> int:
 
 
 def _object(row: np.ndarray, keypoint_columns: int, names: Names) -> tuple[list[float], int, Outline]:
-    """Its corners, its class and its polygon. Raises ValueError."""
+    """Return the corners, the class and the polygon of a row's object, or raise ValueError."""
     outline: Outline = []
     if len(row) in (5, 5 + keypoint_columns):
         centre, size = row[1:3], row[3:5]

@@ -1,4 +1,4 @@
-"""The models that can be named without a file."""
+"""List the models that can be named without a file."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,12 +27,12 @@ DEFAULT = "resnet20"
 @dataclass(frozen=True)
 class ZooEntry:
     create: Callable[[], nn.Module]
-    """The network, with random weights."""
+    """This creates the network, with random weights."""
     input_shape: Shape
     preprocessing: Preprocessing
-    """What the pretrained weights expect."""
+    """The pretrained weights expect this preprocessing."""
     weights_preprocessing: Preprocessing
-    """What published checkpoints of this network usually expect: for `--weights` that bear it out."""
+    """Published checkpoints usually expect this. It is used for `--weights` that bear it out."""
     pretrained: Callable[[], dict[str, Tensor]] | None = None
 
     @property
@@ -46,7 +46,7 @@ def _from_hub(repository: str, revision: str) -> dict[str, Tensor]:
 
 
 def _mobilenet_v2() -> dict[str, Tensor]:
-    """timm's weights under torchvision's names. Both list the same layers in the same order."""
+    """Return timm's weights under torchvision's names. Both list the same layers in the same order."""
     remedy = "Check the connection, or pass one of torchvision's checkpoints with --weights."
     repository, revision = "timm/mobilenetv2_100.ra_in1k", "5afa12513b048c79b9147a5d210e9bdc50035481"
     state = load_file(hub.fetch(repository, hub.WEIGHTS, revision, remedy=remedy))

@@ -1,4 +1,4 @@
-"""Binary CIFAR networks after Xu et al. (CVPR 2019), in XNOR-Net's order: norm, sign, convolution, ReLU."""
+"""Define binary CIFAR networks after Xu et al. (CVPR 2019), in XNOR-Net's order: norm, sign, conv, ReLU."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ def _unit(inputs: int, outputs: int, kernel: int) -> list[nn.Module]:
 
 
 class BinaryNIN(nn.Module):
-    """Network in Network (Lin et al., 2014), with its seven inner convolutions binary."""
+    """This is Network in Network (Lin et al., 2014), with its seven inner convolutions binary."""
 
     def __init__(self, classes: int = 10) -> None:
         super().__init__()
@@ -28,7 +28,7 @@ class BinaryNIN(nn.Module):
 
 
 class BinaryVGG11(nn.Module):
-    """Configuration A of Simonyan and Zisserman (2015), with seven binary convolutions and a dense layer."""
+    """This is Simonyan and Zisserman's configuration A, with seven binary convolutions and a dense layer."""
 
     def __init__(self, classes: int = 10) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class _Block(nn.Module):
 
 
 class BinaryResNet18(nn.Module):
-    """Sixteen binary 3x3 convolutions; the stem, the three 1x1 shortcuts and the dense layer are real."""
+    """Its sixteen 3x3 convolutions are binary. The stem, three 1x1 shortcuts and dense layer are real."""
 
     def __init__(self, classes: int = 10) -> None:
         super().__init__()

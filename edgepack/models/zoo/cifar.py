@@ -1,4 +1,4 @@
-"""The CIFAR networks of the filter-basis paper, other than ResNet."""
+"""Define the CIFAR networks of the filter-basis paper, other than ResNet."""
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ class DenseLayer(nn.Module):
 
 
 class CifarDenseNet(nn.Module):
-    """Huang et al. (2017), with neither bottlenecks nor narrowing transitions. By default DenseNet-12-40."""
+    """This is DenseNet-12-40 by default (Huang et al., 2017), with no bottlenecks and no narrowing."""
 
     def __init__(self, growth: int = 12, depth: int = 40, classes: int = 10) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class CifarDenseNet(nn.Module):
 
 
 class CifarVGG16(nn.Module):
-    """VGG-16's thirteen convolutions with batch norm, then one dense layer."""
+    """This has VGG-16's thirteen convolutions with batch norm, and then one dense layer."""
 
     def __init__(self, classes: int = 10) -> None:
         super().__init__()

@@ -1,6 +1,7 @@
-"""Networks of inverted residuals, with timm's layer names.
+"""Define networks of inverted residuals, with timm's layer names.
 
-MobileNetV2 (Sandler et al., 2018), MobileNetV3 (Howard et al., 2019) and EfficientNet (Tan and Le, 2019).
+They are MobileNetV2 (Sandler et al., 2018), MobileNetV3 (Howard et al., 2019) and EfficientNet (Tan and Le,
+2019).
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ Activation = Callable[[Tensor], Tensor]
 
 
 class Blocks(NamedTuple):
-    """`count` blocks, of which only the first has the stride."""
+    """This describes `count` blocks in a row, of which only the first has the stride."""
 
     count: int  # type: ignore[assignment]
     kernel: int
@@ -24,7 +25,7 @@ class Blocks(NamedTuple):
     channels: int
     excites: bool = False
     relu: bool = False
-    """In place of the network's own activation."""
+    """If it is true, ReLU takes the place of the network's own activation."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ MOBILENET_V3_LARGE = Family(
 
 
 def _rounded(channels: float) -> int:
-    """To the nearest multiple of 8 that loses no more than a tenth."""
+    """Round to the nearest multiple of 8 that loses no more than a tenth."""
     nearest = max(8, int(channels + 4) // 8 * 8)
     return nearest + 8 * (nearest < 0.9 * channels)
 

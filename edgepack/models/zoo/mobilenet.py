@@ -1,4 +1,4 @@
-"""MobileNetV2 (Sandler et al., 2018), with torchvision's layer names."""
+"""Define MobileNetV2 (Sandler et al., 2018), with torchvision's layer names."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn

@@ -1,10 +1,10 @@
-"""AlexNet and VGG-16: convolutions in a row, then three dense layers."""
+"""Define AlexNet and VGG-16, which are convolutions in a row and then three dense layers."""
 
 from torch import Tensor, nn
 
 
 class AlexNet(nn.Module):
-    """The original of Krizhevsky et al. (2012), with two groups and 227x227 inputs, in Caffe's order."""
+    """This is the original of Krizhevsky et al. (2012): two groups, 227x227 inputs, and Caffe's order."""
 
     def __init__(self, classes: int = 1000) -> None:
         super().__init__()
@@ -23,7 +23,7 @@ class AlexNet(nn.Module):
 
 
 class VGG16(nn.Module):
-    """Configuration D of Simonyan and Zisserman (2015), with torchvision's layer names."""
+    """This is configuration D of Simonyan and Zisserman (2015), with torchvision's layer names."""
 
     def __init__(self, classes: int = 1000) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""ResNets (He et al., 2016), with the layer names that published checkpoints use."""
+"""Define ResNets (He et al., 2016), with the layer names that published checkpoints use."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 class PaddingShortcut(nn.Module):
-    """The paper's option A: every second pixel, with zero channels added equally on both sides."""
+    """This is the paper's option A: every second pixel, with zero channels added equally on both sides."""
 
     def __init__(self, added_channels: int) -> None:
         super().__init__()
@@ -66,7 +66,7 @@ def _stage(block: Block, count: int, inputs: int, outputs: int, stride: int, pro
 
 
 class CifarResNet(nn.Module):
-    """The ResNet for 32x32 images. `projection` chooses 1x1 convolutions for the two resizing shortcuts."""
+    """This ResNet takes 32x32 images. `projection` puts 1x1 convolutions in the two resizing shortcuts."""
 
     def __init__(self, depth: int = 20, classes: int = 10, projection: bool = False) -> None:
         super().__init__()
@@ -87,7 +87,7 @@ class CifarResNet(nn.Module):
 
 
 class ResNet(nn.Module):
-    """The ImageNet ResNet, which loads torchvision's and timm's weights."""
+    """This is the ImageNet ResNet, which loads torchvision's and timm's weights."""
 
     def __init__(self, block: Block, counts: Sequence[int], classes: int = 1000) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Super-resolution networks. Their input and output are normalised alike."""
+"""Define super-resolution networks, whose input and output are normalised alike."""
 
 from collections.abc import Callable
 
@@ -33,7 +33,7 @@ class Residual(nn.Module):
 
 
 class EDSR(nn.Module):
-    """Lim et al. (2017). By default the large model; their baseline is `EDSR(scale, 16, 64, gain=1)`.
+    """This is the large model of Lim et al. (2017). Their baseline is `EDSR(scale, 16, 64, gain=1)`.
 
     With `skip`, it adds its output to a bilinear enlargement of the input, and so learns in far fewer steps.
     """
@@ -60,7 +60,7 @@ class EDSR(nn.Module):
 
 
 class SRResNet(nn.Module):
-    """The generator of Ledig et al. (2017)."""
+    """This is the generator of Ledig et al. (2017)."""
 
     def __init__(self, scale: int = 4, blocks: int = 16, width: int = 64) -> None:
         super().__init__()
