@@ -17,7 +17,7 @@ _ALIGNMENT = 64
 
 
 def plan_arena(network: Network) -> tuple[dict[Buffer, int], int]:
-    """An offset for each buffer, and the arena's size.
+    """Return each buffer's offset and the arena's size, in bytes.
 
     Each buffer takes the lowest gap that fits when its step comes, which keeps reusing the same few cache
     lines. Inputs and outputs are never freed.
@@ -53,7 +53,6 @@ def plan_arena(network: Network) -> tuple[dict[Buffer, int], int]:
 
 
 def compile_kernels(network: Network, core: Core, quiet: bool) -> list[codegen.Compiled]:
-    """For each step."""
     symbols = [codegen.symbol_of(core, step.kernel) for step in network.steps]
     kernels = {symbol: step.kernel for symbol, step in zip(symbols, network.steps, strict=True)}
     compiled = {symbol: found for symbol in kernels if (found := codegen.cached(symbol))}
@@ -65,7 +64,7 @@ def compile_kernels(network: Network, core: Core, quiet: bool) -> list[codegen.C
 
 
 class _Weights:
-    """The constants that a program holds as they are, and those that it decodes."""
+    """This collects the constants that a program holds as they are, and those that it decodes."""
 
     def __init__(self) -> None:
         self.arrays: list[tuple[int, np.ndarray]] = []
@@ -94,7 +93,7 @@ class _Weights:
         return self._known[constant]
 
     def setup(self, threads: int) -> Call | None:
-        """Once all constants are placed."""
+        """Return the call that decodes the packed weights, if any. All constants must be placed by now."""
         if not self.recipes:
             return None
         args = self._hold(block_of(self.recipes, threads)), Arg("unpacked", 0)

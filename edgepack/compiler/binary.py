@@ -47,7 +47,7 @@ def _bits_shape(values: Values, name: str) -> tuple[int, ...]:
 
 
 def lower_signs(values: Values, node: Node, name: str) -> Var:
-    """The bits of the value `name`. `node` is the batch norm that makes it, or the layer that reads it."""
+    """Pack the signs of `name`. `node` is the batch norm that makes it, or the layer that reads it."""
     batch, channels, height, width = values.graph.shapes[name]
     source = node.inputs[0]
     affine = affine_of(values.graph, node, source) or (np.ones(channels), np.zeros(channels))
@@ -59,7 +59,7 @@ def lower_signs(values: Values, node: Node, name: str) -> Var:
 
 
 def _path_to_signs(values: Values, name: str) -> list[Node] | None:
-    """The nodes from a value to the next binary layers, if each treats every element of a channel alike."""
+    """Return the nodes from a value to the next binary layers, if each treats a channel's elements alike."""
     path = []
     while not only_signs_matter(values, name):
         node = values.graph.sole_consumer(name)
@@ -75,9 +75,10 @@ def _path_to_signs(values: Values, name: str) -> list[Node] | None:
 def _thresholds(
     values: Values, node: Node, path: list[Node], products: int
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    """For each channel, whether to negate its filter, and the least sum that then sets its bit.
+    """Return, for each channel, whether to negate its filter, and the least sum that then sets its bit.
 
-    They are read off PyTorch's own result for every possible sum. None if some channel's bit is no step.
+    They are read off PyTorch's own result for every possible sum. The result is None if some channel's bit is
+    no step.
     """
     sums = torch.arange(-products, products + 1, dtype=torch.float32)
     x = (values.graph.tensors[node.tensors["scale"]].reshape(-1, 1) * sums)[None, :, :, None]

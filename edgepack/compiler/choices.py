@@ -14,11 +14,11 @@ from edgepack.graph.graph import Graph, Node
 from edgepack.nn.indexing import overlaps, top_indices
 
 MARGIN = 8
-"""How many times further from float64 than float32 PyTorch a program may be."""
+"""A program may be this many times further from float64 than PyTorch's float32 is."""
 
 
 def is_choice(graph: Graph, node: Node) -> bool:
-    """Not a map of argmaxes, in which a tie changes only its own element."""
+    """Return whether the node chooses rows. A map of argmaxes does not: a tie changes one element."""
     if node.op != "top_indices":
         return node.op == "suppress"
     return node.attrs["count"] > 1 or math.prod(graph.shapes[node.output][1:]) == 1
@@ -29,11 +29,11 @@ class Choice:
         self.node, self.chosen = node, chosen
         self._exact: tuple[Tensor, ...] = ()
         self._error = torch.zeros(())
-        """The most by which rounding has moved each score."""
+        """Rounding has moved each score by at most this much."""
         self._boxes: list[Tensor] = []
 
     def __call__(self, *operands: Tensor) -> Tensor:
-        """The program's choice. The first operands given are exact, and any later ones are rounded."""
+        """Return the program's choice. The first operands given are exact, and any later ones are rounded."""
         if self._exact:
             self._error = self._error.maximum(_distance(operands[-1], self._exact[-1]))
             self._boxes += operands[:-1]
@@ -42,7 +42,7 @@ class Choice:
         return self.chosen.to(operands[0].dtype)
 
     def is_right(self) -> bool:
-        """As far as the roundings seen so far explain it."""
+        """Return whether the roundings seen so far explain the program's choice."""
         if (self.chosen.frac() != 0).any():
             return False
         return self._is_right_suppression() if self.node.op == "suppress" else self._is_right_top()
@@ -74,7 +74,7 @@ class Choice:
         return rows.tolist() == in_order and all(self._may_keep(*group, kept[group]) for group in kept)
 
     def _may_keep(self, item: int, kind: int, kept: list[int]) -> bool:
-        """Each box may still be in the running at its turn, and none that surely is scores clearly more."""
+        """Return whether each kept box may be in the running at its turn, with none that surely beats it."""
         boxes, scores, attrs = self._exact[0][item], self._exact[1][item, kind], self.node.attrs
         slack = MARGIN * self._error[item, kind].max()
         maybe, surely = scores > attrs["threshold"] - slack, scores > attrs["threshold"] + slack

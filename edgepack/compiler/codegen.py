@@ -29,7 +29,7 @@ _SOURCES = (
     "util/dtype.py",
     "compiler/codegen.py",
 )
-"""The folders and files that decide a kernel's code, beside the kernel's own description."""
+"""These folders and files decide a kernel's code, beside the kernel's own description."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def _compile(builder: Builder, symbol: str) -> tvm.runtime.Module:
 
 @cache
 def _check_target(core: Core) -> None:
-    """Given a core or a feature that it does not know, LLVM only complains, and compiles for another."""
+    """Refuse a core or a feature that LLVM does not know: it would only complain, and compile for another."""
     builder = Builder(core)
     builder.fence()
     with tempfile.TemporaryFile() as log:

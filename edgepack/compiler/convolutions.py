@@ -34,37 +34,37 @@ from edgepack.util.digests import array_digest
 from edgepack.util.dtype import FLOAT16, FLOAT32, INT8, DType
 
 _TYPICAL_LEVEL = 24
-"""Weights of this size allow the runs that `--method int8` keeps, and no longer ones."""
+"""Weights of this size allow the overflow groups that `--method int8` keeps, and no larger ones."""
 
 
 @dataclass(frozen=True)
 class Filters:
-    """One convolution with its weights, `[out, in / groups, height, width]`."""
+    """This is one convolution with its weights, `[out, in / groups, height, width]`."""
 
     window: Window
     weight: np.ndarray
     bias: np.ndarray | None = None
     groups: int = 1
     shared: str | None = None
-    """The tensor's name, if `weight` holds the filters of one group, which all groups use."""
+    """This names the tensor, if `weight` holds the filters of one group, which all groups use."""
     scale: np.ndarray | None = None
-    """For each output channel, still to be multiplied into the weights."""
+    """This factor for each output channel is still to be multiplied into the weights."""
     activation: Activation | None = None
     unread: int = 0
-    """Input channels at the end of `weight` that only other layers read."""
+    """`weight` ends in this many input channels that only other layers read."""
     common: bool = False
-    """Other layers read `weight` too."""
+    """If true, other layers read `weight` too."""
     integer: IntegerConv | None = None
-    """If the weights are levels. Then `bias` and `scale` are its requantisation's, and stay as they are."""
+    """int8 weights have this. Then `bias` and `scale` are its requantisation's, and stay as they are."""
     table: np.ndarray | None = None
     rectifies: bool = False
-    """Its levels stand for no negative number."""
+    """If true, the int8 outputs stand for no negative number."""
     halved: bool = False
-    """Halves hold its weights exactly."""
+    """If true, halves hold the weights exactly."""
     real: DType = FLOAT32
-    """What it computes in, unless in integers."""
+    """It computes in this type, unless in integers."""
     packed: Packed | None = None
-    """Of `weight` as the graph has it, before any padding."""
+    """This is the DCT-packed form of `weight` as the graph has it, before any padding."""
 
     @property
     def dtype(self) -> DType:
@@ -139,7 +139,7 @@ def _factors(graph: Graph, node: Node) -> list[Filters]:
 
 
 def _widened(array: np.ndarray, axis: int, groups: int, lanes: int) -> np.ndarray:
-    """With each group along `axis` padded by zeros to whole vectors."""
+    """Pad each group along `axis` with zeros to whole vectors."""
     grouped = array.reshape(*array.shape[:axis], groups, -1, *array.shape[axis + 1 :])
     widths = [(0, -size % lanes if i == axis + 1 else 0) for i, size in enumerate(grouped.shape)]
     padded = np.pad(grouped, widths) if any(after for _, after in widths) else grouped
@@ -172,7 +172,7 @@ def _merge_groups(factor: Filters, lanes: int) -> Filters:
 
 
 def _aligned(factors: list[Filters], core: Core) -> list[Filters]:
-    """The same function, with whole vectors of outputs in every group."""
+    """Return factors that compute the same function, with whole vectors of outputs in every group."""
     *leading, last = factors
     lanes = core.block(last.dtype)
     for i, first in enumerate(leading):
@@ -232,7 +232,7 @@ def _blank(factor: Factor, dtype: DType) -> Filters:
 
 
 def blank_chain(form: Form, core: Core, dtype: DType, residual: bool, activation: Activation | None) -> Chain:
-    """The chain that a layer of ordinary weights becomes among images."""
+    """Return the chain that a layer of ordinary weights becomes among images."""
     *leading, last = _aligned([_blank(factor, dtype) for factor in form.factors], core)
     factors = [*leading, replace(last, activation=None if dtype == INT8 else activation)]
     return _chain(core, form.batch, factors, core.padded(factors[0].in_channels, dtype), residual)
@@ -248,7 +248,7 @@ def _packed_weights(stage: ConvStage, factor: Filters) -> np.ndarray:
 def _recipe(
     stage: ConvStage, core: Core, factors: list[Filters], index: int, panels: np.ndarray
 ) -> Recipe | None:
-    """For one of these factors, which are not yet aligned."""
+    """Return how a program decodes the panels of `factors[index]`, which is not yet aligned, or None."""
     factor = factors[index]
     if not factor.packed or isinstance(stage, Frequency):
         return None
@@ -362,7 +362,7 @@ class Convolutions:
             values.call(step, operands, epilogue.output, in_halves)
 
     def _tail(self, chain: Chain, name: str) -> Tail | None:
-        """What follows one layer's float32 result on the way to levels. Only a quantised network has one."""
+        """Return what a layer's float32 result can take over on its way to int8. A float network has none."""
         first = chain.convs[0]
         if len(chain.convs) > 1 or first.out_dtype != FLOAT32 or first.dct_nonzeros is not None:
             return None
@@ -370,13 +370,13 @@ class Convolutions:
         return tail if tail.qparams or (tail.nodes and first.dtype == INT8) else None
 
     def _border(self, zero: int, size: int) -> Constant:
-        """A row of padding. Layers with one zero point share the longest that any needs."""
+        """Return a row of padding. Layers with one zero point share the longest that any needs."""
         self._widths[zero] = max(self._widths.get(zero, 0), size)
         row = Constant(lambda: np.full(self._widths[zero] + OVERREAD_BYTES, zero, np.int8))
         return self._bases.setdefault((zero,), row)
 
     def _collect(self, node: Node, axis: int) -> Layers:
-        """The layer, the plain ones after it that belong with it, and what they absorb."""
+        """Return the layer, the plain ones after it that belong with it, and what they absorb."""
         values, core = self._values, self._core
 
         def layer(each: Node) -> Layers:

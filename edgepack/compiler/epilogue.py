@@ -27,7 +27,7 @@ class Epilogue:
     residual: str | None = None
     activation: Activation | None = None
     table: np.ndarray | None = None
-    """In place of the activation, for levels. An integer layer has taken over the rest already."""
+    """int8 outputs have this in place of the activation. An integer layer has taken over the rest already."""
 
     def take(self, node: Node) -> None:
         self.nodes.append(node)
@@ -35,7 +35,7 @@ class Epilogue:
 
 
 def find_epilogue(values: Values, node: Node, lower: Callable[[Node], None], axis: int = 1) -> Epilogue:
-    """`lower` computes a node ahead of its turn, for a shortcut that the model writes after the branch."""
+    """Return what the layer absorbs. `lower` computes a shortcut early if it comes after the branch."""
     shape = values.graph.shapes[node.output]
     found = Epilogue([], node.output, np.ones(shape[axis]), np.zeros(shape[axis]))
     if node.qparams:

@@ -11,7 +11,7 @@ from edgepack.hardware.profile import Isa, Profile
 class Feature(NamedTuple):
     name: str
     word: str
-    """Of `ep_feature` in runtime/model.h."""
+    """This names a word of `ep_feature` in runtime/model.h."""
     bit: int
 
 
@@ -51,6 +51,6 @@ _FEATURES: dict[Isa, dict[str, Feature]] = {
 
 
 def needed_features(profile: Profile) -> list[Feature]:
-    """Those that LLVM takes the profile's core to have."""
+    """Return the features that LLVM takes the profile's core to have."""
     allowed = codegen.llvm_get_cpu_features(Target(Core.of(profile).llvm_target()))
     return [feature for name, feature in _FEATURES[profile.isa].items() if name in allowed]

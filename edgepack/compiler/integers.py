@@ -1,4 +1,4 @@
-"""The operators of a graph's integer form that are no convolutions, and that do more than move levels."""
+"""The operators of a graph's integer form that are no convolutions, and that do more than move values."""
 
 from dataclasses import replace
 from functools import partial

@@ -17,19 +17,16 @@ _FUSING_MARGIN = 1.05
 
 
 class Layers(NamedTuple):
-    """Those of one kernel."""
-
     nodes: list[Node]
     factors: list["Filters"]
     epilogue: Epilogue
-    """The last one's."""
 
     def then(self, other: "Layers") -> "Layers":
         return Layers(self.nodes + other.nodes, self.factors + other.factors, other.epilogue)
 
 
 def _joins(first: "Filters", second: "Filters") -> bool:
-    """Whether two layers are best run strip by strip: the halves of a factorised or a separable one."""
+    """Return whether two layers are best run strip by strip, as halves of a factorised or separable one."""
     if not second.window.is_pointwise(0) or second.depthwise:
         return False
     if first.depthwise:
@@ -38,7 +35,7 @@ def _joins(first: "Filters", second: "Filters") -> bool:
 
 
 def _expands(first: "Filters", second: "Filters") -> bool:
-    """Whether two layers can begin a `Bottleneck`."""
+    """Return whether two layers can begin a `Bottleneck`."""
     return first.groups == 1 and not first.shared and second.depthwise
 
 
@@ -47,7 +44,7 @@ def _projects(factor: "Filters") -> bool:
 
 
 def fusing_pays(core: Core, fused: Chain, apart: list[Chain]) -> bool:
-    """By their default schedules, so that tuning records do not change which chains there are to tune."""
+    """Compare the chains by their default schedules, so that tuning does not change which chains exist."""
 
     def cost(chain: Chain) -> float:
         return schedule_cost(core, chain, default_schedule(core, chain))
@@ -58,10 +55,11 @@ def fusing_pays(core: Core, fused: Chain, apart: list[Chain]) -> bool:
 def joined(
     values: Values, node: Node, layer: Callable[[Node], Layers], chain: Callable[[Layers, int], Chain]
 ) -> Layers:
-    """`layer` gives one layer with what it absorbs, and `chain` what layers become on an input of a pitch."""
+    """Return the layers that run as one kernel with `node`. `layer` gives one layer with what it absorbs, and
+    `chain` what layers become on an input of a pitch."""
 
     def following(last: Layers) -> Layers | None:
-        """The next layer, if it alone reads a plain one's output as that is."""
+        """Return the next layer, if it alone reads a plain one's output as that is."""
         after = values.graph.sole_consumer(last.epilogue.output, node.op)
         if len(last.factors) > 1 or last.epilogue.residual or after is None:
             return None

@@ -24,7 +24,7 @@ LIBRARY = library_file(DEFAULT_NAME)
 
 
 def write_library(program: Program, profile: Profile, directory: Path, name: str = DEFAULT_NAME) -> None:
-    """Each function is exported twice: plainly, and with the name, for applications with several models."""
+    """Write the library. It exports each function plainly and with the name, for use beside other models."""
     flags, file = zig.target_flags(profile.isa, glibc=True), library_file(name)
     runtime = runtime_objects(["library.c", *ENGINE_SOURCES], [*flags, "-fPIC"])
     texts = {companion: (zig.RUNTIME / companion).read_text() for companion in COMPANIONS}

@@ -40,7 +40,7 @@ def link(program: Program, profile: Profile, out: Path) -> None:
 def link_objects(
     program: Program, profile: Profile, out: Path, flags: list[str], options: list[str], runtime: list[Path]
 ) -> None:
-    """`flags` are for Zig, and `options` for its linker."""
+    """Link the program's objects, with `flags` for Zig and `options` for its linker."""
     with replacing(out) as temporary, tempfile.TemporaryDirectory(prefix="edgepack-link-") as name:
         folder = Path(name)
         write_model_source(program, profile, folder)

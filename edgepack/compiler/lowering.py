@@ -18,7 +18,7 @@ from edgepack.hardware.core import Core
 
 
 def lower(original: Graph, core: Core, tuning: Tuning) -> Network:
-    """Nothing is compiled or packed yet."""
+    """Return the graph's kernel calls. Nothing is compiled or packed yet."""
     stored = integer_form(original)
     graph = simplify(with_real_weights(stored))
     halved = {node.output for node in stored.nodes if is_halved(stored, node)}

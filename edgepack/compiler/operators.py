@@ -30,11 +30,11 @@ from edgepack.util.dtype import FLOAT16
 _IMAGE_AXES = {0: 0, 2: 1, 3: 2}
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
 _MAX_POOL_TAPS = 32
-"""Across a window that the pooling kernel unrolls."""
+"""The pooling kernel unrolls a window at most this wide."""
 
 
 class Operators:
-    """One method for each operator, or for a family of them."""
+    """Each operator, or family of operators, has a method here that lowers it."""
 
     def __init__(self, values: Values) -> None:
         self.values, self.shapes, self.core = values, values.graph.shapes, values.core
@@ -58,7 +58,7 @@ class Operators:
         return self.values.image_shape(shape, node.dtype) if layout == "image" else shape or (1,)
 
     def _define(self, node: Node, layout: str, definition: Callable[..., Any], *operands: Var) -> None:
-        """`definition` takes the output's shape, then the operands."""
+        """Define the node's output by `definition`, which takes the output's shape, then the operands."""
         shape, function = self._shape(node, layout), self.values.function
         var = function.compute(node, lambda *tensors: definition(shape, *tensors), *operands)
         self.values.define(node.output, layout, function.view(var, shape))
@@ -67,7 +67,7 @@ class Operators:
         return self.values.image(name) if layout == "image" else self.values.plain(name)
 
     def _layout(self, node: Node, axes: Sequence[int] = ()) -> str:
-        """Where to run an operator that works along `axes`: on images, if an input is one and they allow."""
+        """Return the layout for an operator along `axes`: "image", if an input is one and the axes allow."""
         fits = len(self.shapes[node.inputs[0]]) == 4 and 1 not in axes
         return "image" if fits and any(map(self.values.is_image, node.inputs)) else "plain"
 
@@ -77,7 +77,7 @@ class Operators:
     # Pointwise
 
     def _pointwise(self, node: Node, function: Callable[..., Expr], *arrays: np.ndarray) -> None:
-        """`arrays` are further operands, with one entry a channel."""
+        """Map a function of the node's inputs and of `arrays`, which have one entry a channel."""
         values, rank = self.values, len(self.shapes[node.output])
         constants = [values.constants.get(name) for name in node.inputs]
         constants += [array.reshape([-1] + [1] * (rank - 2)) for array in arrays]
@@ -253,7 +253,7 @@ class Operators:
         )
 
     def _resize_table(self, node: Node, axis: int) -> np.ndarray:
-        """For each output row or column, the input that it samples, and how far past it."""
+        """Return `[outputs, 2]` along an axis: the input that each samples, and how far past it."""
         size, resized = (self.shapes[name][2 + axis] for name in (node.inputs[0], node.output))
         places = resize_places(node.attrs, axis, size, resized).numpy()
         index = np.floor(places).clip(0, size - 1)

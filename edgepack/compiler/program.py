@@ -30,8 +30,6 @@ class Call:
 
 @dataclass(frozen=True)
 class Port:
-    """An input or an output."""
-
     offset: int
     shape: tuple[int, ...]
     dtype: DType = FLOAT32
@@ -40,15 +38,15 @@ class Port:
 
 @dataclass(frozen=True)
 class Picture:
-    """How a frame becomes what the first layer reads."""
+    """This says how a frame becomes what the first layer reads."""
 
     across: tuple[str, ...]
     down: tuple[str, ...]
-    """The symbols of each pass: for whole levels, and for fine ones."""
+    """Each pass has two symbols: for whole pixel values, and for finer ones."""
     band: int
     scratch_bytes: int
     shape: tuple[int, ...]
-    """NCHW, whatever the input's layout."""
+    """The shape is NCHW, whatever the input's layout."""
     steps: Preprocessing
     table_offset: int
     offset: int
@@ -58,19 +56,19 @@ class Picture:
 @dataclass(frozen=True)
 class Program:
     objects: tuple[Path, ...]
-    """Position-independent object files that define the calls' symbols, named by their content."""
+    """These position-independent object files define the calls' symbols, and are named by their content."""
     calls: tuple[Call, ...]
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     weights: tuple[tuple[int, np.ndarray], ...]
-    """Contiguous arrays with their byte offsets, in rising order. The gaps hold zeros."""
+    """These are contiguous arrays with their byte offsets, in rising order. The gaps hold zeros."""
     weight_bytes: int
     arena_bytes: int
     zeros_bytes: int
     thread_scratch_bytes: int
     shared_scratch_bytes: int
     setup: Call | None = None
-    """Runs once, and fills the unpacked weights."""
+    """This call runs once, and fills the unpacked weights."""
     unpacked_bytes: int = 0
     picture: Picture | None = None
     no_picture: str = "the model's input is not one picture of one or three channels"

@@ -21,14 +21,14 @@ from edgepack.graph.ops import run_graph, run_node
 from edgepack.util.dtype import FLOAT32
 
 _JITTER = 2**-19
-"""32 roundings of float32: room for another order of a sum, and for polynomials."""
+"""This is 32 roundings of float32, which leaves room for another order of a sum, and for polynomials."""
 _HALF_JITTER = 2**-10
-"""Two roundings of float16, of a channel's largest value. Winograd's algorithm gets twice that."""
+"""This is two roundings of float16, of a channel's largest value. Winograd's algorithm gets twice that."""
 _BAND_VALUES = 1 << 24
 
 
 class InBands(TorchFunctionMode):
-    """PyTorch's float64 convolution unfolds its whole input, which at 1080p takes 10 GB."""
+    """This convolves in bands: in float64 PyTorch unfolds the whole input, which at 1080p takes 10 GB."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -80,7 +80,7 @@ def _may_use_winograd(graph: Graph, node: Node) -> bool:
 def rounded_outputs(
     graph: Graph, inputs: list[Tensor], traced: Trace, seed: int, halves: Set[str] = frozenset()
 ) -> list[Tensor]:
-    """By PyTorch in float32, with every value jittered as another right implementation might round it.
+    """Return PyTorch's float32 outputs, with every value jittered as another right program might round it.
 
     `halves` has the outputs of the layers that compute in float16.
     """
@@ -91,7 +91,7 @@ def rounded_outputs(
         return noise.mul_(size.nan_to_num(0, 0, 0)).add_(x)
 
     def spread(x: Tensor, size: float = 1) -> Tensor:
-        """Winograd's algorithm spreads the rounding of a large pixel over its tile, padding included."""
+        """Jitter by each channel's largest value: Winograd spreads a pixel's rounding over its tile."""
         return jittered(x, 2 * size * x.abs().amax((2, 3), keepdim=True))
 
     # Integers do not round. But a kernel may fuse their last product with the sum that follows it.

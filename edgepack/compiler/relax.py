@@ -16,7 +16,6 @@ from edgepack.kernels.ops.generic import Activations, Generic
 from edgepack.util.dtype import FLOAT32, DType
 
 Var = Any
-"""A Relax variable."""
 Operands = Sequence[Var | Constant | Literal["zeros"]]
 
 _VIEW = "view"
@@ -31,7 +30,7 @@ def _buffer(var: Var) -> Buffer:
 
 
 class RelaxFunction:
-    """Our kernels enter it as opaque calls, and all other operators as compute definitions."""
+    """Our kernels enter this function as opaque calls, and all other operators as compute definitions."""
 
     def __init__(self, core: Core) -> None:
         self._core = core
@@ -45,7 +44,7 @@ class RelaxFunction:
     def build(
         self, body: Callable[[], tuple[list[Var], list[Var]]]
     ) -> tuple[list[Step], list[Buffer], list[Buffer]]:
-        """`body` adds the operators, and returns the inputs and the outputs."""
+        """Return the steps, inputs and outputs. `body` adds the operators, and returns the last two."""
         with self._builder.function("main"):
             with self._builder.dataflow():
                 inputs, outputs = body()
@@ -67,7 +66,7 @@ class RelaxFunction:
         return var
 
     def view(self, var: Var, shape: Shape) -> Var:
-        """The start of the same memory in another shape. It costs nothing."""
+        """View the start of the same memory in another shape, at no cost."""
         if shape_of(var) == shape:
             return var
         view = self._opaque(_VIEW, [var], shape, str(var.ty.dtype))
@@ -86,13 +85,13 @@ class RelaxFunction:
         return self.compute(node, lambda x: computes.strided_slice(x, shape_of(var), 0, 0, 1), var)
 
     def call(self, step: Step, operands: Operands, shape: Shape, dtype: DType = FLOAT32) -> Var:
-        """`shape` counts the words of `dtype`."""
+        """Add a call of one of our kernels, whose output's `shape` counts the words of `dtype`."""
         self._steps.append((step, operands))
         variables = [operand for operand in operands if isinstance(operand, relax.Var)]
         return self._opaque(f"step{len(self._steps) - 1}", variables, shape, dtype.word)
 
     def compute(self, node: Node, definition: Callable[..., Any], *operands: Var) -> Var:
-        """`definition` maps `te` tensors to one."""
+        """Add a generic operator, whose `definition` maps `te` tensors to one."""
         self._nodes.append(node)
         attrs = {"node": len(self._nodes) - 1}
         call = self._builder.call_te(
@@ -106,7 +105,7 @@ class RelaxFunction:
         )
 
     def _group(self, grouped: Any, name: str) -> list[Node]:
-        """The nodes behind a function: fusing the code loses their tags, so ask the module before that."""
+        """Return the nodes behind a function, from the module before fusing, which loses their tags."""
         function = grouped[name]
         if not isinstance(function, relax.Function):
             return [self._nodes[int(function.attrs["node"])]]

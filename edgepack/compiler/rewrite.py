@@ -20,16 +20,16 @@ from edgepack.util.dtype import FLOAT32
 
 
 def _rewritten(graph: Graph, rule: Callable[[Graph, Node], list[Node]]) -> Graph:
-    """A rule gives the nodes that replace one, and adds their shapes and tensors to the graph."""
+    """Apply a rule that returns a node's replacements, and adds their shapes and tensors to the graph."""
     return replace(graph, nodes=[each for node in graph.nodes for each in rule(graph, node)]).live()
 
 
 def with_stable_logarithms(graph: Graph) -> Graph:
-    """The logarithm of a softmax, a sigmoid or an exponential, without the tiny value in between."""
+    """Rewrite the logarithm of a softmax, a sigmoid or an exponential to skip the tiny value in between."""
     result = graph.copy()
 
     def logarithm(name: str, layer: str, output: str) -> list[Node]:
-        """The nodes that compute it, if there is a better way than `log`."""
+        """Return the nodes that compute the logarithm of `name`, if there is a better way than `log`."""
         source = graph.producers.get(name)
         if source is None:
             return []
@@ -56,7 +56,7 @@ def with_stable_logarithms(graph: Graph) -> Graph:
 
 
 def simplify(graph: Graph) -> Graph:
-    """The same function without dropout, transposed convolution or padding modes.
+    """Return the same function without dropout, transposed convolution or padding modes.
 
     Nodes with multiply-adds get the attribute `macs`, counted before the rewrite. `pixel_shuffle` gets a
     factor for each axis.
@@ -177,7 +177,7 @@ def _sums_across_channels(graph: Graph, node: Node) -> list[Node]:
 
 
 def _stem_by_phases(graph: Graph, node: Node) -> list[Node]:
-    """A large strided convolution on a photograph, as a stride-1 one on its phases, so that Winograd applies.
+    """Rewrite a large strided convolution on a photograph as a stride-1 one on its phases, for Winograd.
 
     ResNet's 7x7 with stride 2 on 3 channels becomes a 4x4 on 12, and takes half the instructions. On many
     channels the same trick would multiply the weights, and so the traffic.

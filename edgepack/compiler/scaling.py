@@ -42,7 +42,7 @@ class Tail:
         )
 
     def operands(self, values: Values) -> Operands:
-        """The gains hold the grid's scale."""
+        """Return the gains, which hold the quantisation's scale, and the gate."""
         gate = values.image(self.gate) if self.gate else "zeros"
         if self.gains is None:
             return "zeros", gate
@@ -51,7 +51,7 @@ class Tail:
 
 
 def find_tail(values: Values, name: str, node: Node | None) -> Tail:
-    """From the image `name` on, of which `node` is the reader to follow."""
+    """Return the tail that starts at the image `name` and goes on through its reader `node`."""
     graph, tail = values.graph, Tail(name)
     shape = graph.shapes[name]
     while node and len(shape) == 4 and not tail.qparams:
@@ -76,13 +76,13 @@ def _is_gate(values: Values, name: str, shape: tuple[int, ...]) -> bool:
 
 
 def _is_next_traced(values: Values, node: Node) -> bool:
-    """The trace is in the graph's order."""
+    """Return whether all traced nodes before this one are done: the trace is in the graph's order."""
     earlier = takewhile(lambda each: each is not node, values.graph.nodes)
     return all(values.is_done(each.output) for each in earlier if is_traced(values.graph, each))
 
 
 def lower_scaling(values: Values, node: Node) -> bool:
-    """A product of an image that leads to a `quantise`; False for any other node."""
+    """Lower a product of an image that leads to a `quantise`. Return False for any other node."""
     shapes = values.graph.shapes
     images = [name for name in node.inputs if shapes[name] == shapes[node.output] and values.is_image(name)]
     if node.op != "mul" or len(images) != 1 or not (tail := find_tail(values, images[0], node)).qparams:

@@ -17,18 +17,16 @@ Kind = Literal["conv", "linear", "pool", "layout", "other"]
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """A place in the arena."""
-
     size: int
 
 
 @dataclass(frozen=True, eq=False)
 class Constant:
-    """Weights. Packing them waits until a program is written, as tuning and predicting do not need it."""
+    """A constant holds weights. They are packed only for a program, as tuning and predicting need none."""
 
     pack: Callable[[], np.ndarray]
     recipe: Callable[[np.ndarray], Recipe | None] = lambda _: None
-    """From what `pack` gives, how the program can decode it for itself."""
+    """Given the result of `pack`, this returns how the program can decode it for itself."""
 
 
 Operand = Buffer | Constant | Literal["zeros"]
@@ -39,16 +37,14 @@ class Step:
     kernel: Kernel
     kind: Kind
     nodes: list[Node]
-    """Those that it computes, the main one first; for a change of layout, the one that needs it."""
+    """The step computes these, the main one first. A change of layout has the node that needs it."""
     operands: list[Operand] = field(default_factory=list)
-    """The output comes last."""
     chain: Chain | None = None
-    """For convolutions that can be tuned."""
+    """Only convolutions that can be tuned have a chain."""
     tuned: bool = False
     dtype: DType = FLOAT32
-    """What it computes in."""
     trace: int | None = None
-    """The position of an operand that goes to the trace."""
+    """The operand at this position goes to the trace."""
 
     @property
     def macs(self) -> int:

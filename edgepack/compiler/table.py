@@ -30,7 +30,7 @@ def _named(fields: Mapping[str, object]) -> str:
 
 
 def _text(text: str) -> str:
-    """Every byte is an escape, so that nothing in a user's text can be code."""
+    """Return a C string in which every byte is an escape, so that nothing in a user's text can be code."""
     return '"' + "".join(f"\\{byte:03o}" for byte in text.encode(errors="replace")) + '"'
 
 

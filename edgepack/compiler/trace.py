@@ -1,4 +1,4 @@
-"""What a program rounded its float32 values to: the signs that binary layers read, levels, and choices.
+"""What a program rounded its float32 values to: the signs that binary layers read, int8, and choices.
 
 One rounding that tips the other way changes everything after it, so comparing the final outputs alone would
 fail right programs, or, with a limit wide enough for that, pass wrong ones. Instead a program writes those
@@ -21,22 +21,22 @@ from edgepack.util.errors import EdgepackError
 
 REMEDY = "build it again; if it still differs, report the model as a fault in edgepack"
 _ROUNDING = 1e-4
-"""The share of a tensor's largest value by which float32 arithmetic may have moved any of its values."""
+"""Float32 arithmetic may have moved any value of a tensor by this share of its largest."""
 
 
 def is_traced(graph: Graph, node: Node) -> bool:
-    """An input of the graph has the same bits everywhere, and so have its levels."""
+    """Return whether the program records the node. It skips a quantised input, which is alike everywhere."""
     is_rounding = node.op == "quantise" and node.inputs[0] not in graph.inputs
     return is_rounding or node.op == "binary_conv2d" or is_choice(graph, node)
 
 
 def traced_layout(shape: Shape) -> str:
-    """Of levels, as `Values` names it."""
+    """Return the layout in which int8 values of this shape are traced, as `Values` names it."""
     return "plain" if len(shape) not in (2, 4) else "tight" if shape[1] <= 3 else "image"
 
 
 def _stored_shape(graph: Graph, node: Node, block: int) -> Shape:
-    """In bytes."""
+    """Return the shape of the node's part of the trace, in bytes."""
     if is_choice(graph, node):
         return (4 * math.prod(graph.shapes[node.output]),)
     shape = graph.shapes[node.inputs[0]]
@@ -48,7 +48,7 @@ def _stored_shape(graph: Graph, node: Node, block: int) -> Shape:
 
 class Trace:
     def __init__(self, graph: Graph, data: bytes) -> None:
-        """`graph` is in its integer form."""
+        """Read the trace of a program for `graph`, which is in its integer form."""
         traced = [node for node in graph.live().nodes if is_traced(graph, node)]
         roundings = [node for node in traced if not is_choice(graph, node)]
         # The length tells the padding of levels, which differs between processors, and whether the program is
@@ -64,7 +64,7 @@ class Trace:
         unread = np.frombuffer(data, np.int8)
         self._stored: dict[str, np.ndarray] = {}
         self.layers: dict[str, Tensor] = {}
-        """Those that have been checked."""
+        """These values have been checked."""
         self.choices: dict[str, Choice] = {}
         for node, shape in zip(nodes, shapes, strict=True):
             own, unread = np.split(unread, [math.prod(shape)])
@@ -83,7 +83,7 @@ class Trace:
         return None
 
     def __call__(self, node: Node, x: Tensor) -> Tensor:
-        """From the node's input: its signs as 1 and -1, or its levels. The first input given is checked."""
+        """Return the program's signs (1 and -1) or int8 values for x. The first x given is checked."""
         if node.output not in self.layers:
             self.layers[node.output] = (self._qvalues if node.qparams else self._signs)(node, x)
         return self.layers[node.output].to(torch.float32 if node.qparams else x.dtype)

@@ -21,16 +21,16 @@ class _Outcome(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     timing: Literal["measured", "estimated"]
-    """What chose it: the clock of real cores, or counts under QEMU."""
+    """The schedule was chosen by the clock of real cores, or by counts under QEMU."""
     gain: float
-    """The default schedule's time over this one's."""
+    """This is the default schedule's time over this one's."""
     setting: str = ""
-    """A digest of the board's caches and cores, and of the threads and the trials that it was tuned with."""
+    """This is a digest of the board's caches and cores, and of the threads and trials of the tuning."""
 
 
 class Record(_Outcome):
     schedule: Schedule | None = None
-    """None where the default won. That is not written down, since a later release may have a better one."""
+    """This is None where the default won, since a later release may have a better default."""
 
 
 class _File(BaseModel):
@@ -59,8 +59,6 @@ class _Record1(_Outcome):
 
 
 class _File1(BaseModel):
-    """Version 1, which had float32 alone."""
-
     records: dict[str, _Record1]
 
 
@@ -80,7 +78,7 @@ def read_records(folder: Path, core: Core) -> dict[str, Record]:
 
 
 def write_records(folder: Path, core: Core, records: dict[str, Record]) -> None:
-    """One record a line, in order, so that a change reads well in a diff."""
+    """Write one record a line, in order, so that a change reads well in a diff."""
     lines = [
         f"{json.dumps(key)}: {each.model_dump_json(exclude_defaults=True)}"
         for key, each in sorted(records.items())
@@ -90,14 +88,14 @@ def write_records(folder: Path, core: Core, records: dict[str, Record]) -> None:
 
 @dataclass(frozen=True)
 class Tuning:
-    """Gives a chain's recorded schedule, if it has one that these kernels can run."""
+    """Calling this gives a chain's recorded schedule, if it has one that these kernels can run."""
 
     core: Core
     records: dict[str, Record]
 
     @classmethod
     def load(cls, core: Core) -> "Tuning":
-        """The project's records, over the shipped ones, which are for all cores of an uncalibrated board."""
+        """Load the project's records, over those shipped for all cores of an uncalibrated board."""
         is_usual = core.count == core.costs.profile.cores and not core.costs.scales
         shipped = read_records(shipped_dir("tuning"), core) if is_usual else {}
         return cls(core, shipped | read_records(tuning_folder(), core))

@@ -21,21 +21,19 @@ class _Header(NamedTuple):
     is_int8: int
     filters: int
     kernels: int
-    """In a filter."""
+    """A filter has this many kernels."""
     taps: int
     values: int
-    """That the panels hold for a kernel."""
+    """The panels hold this many values for a kernel."""
     pattern_count: int
     patch_count: int
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to make one constant."""
-
     header: _Header
     parts: tuple[bytes, ...]
-    """The levels, the basis, the centres, the gains, the places and the patches."""
+    """The parts are the coded coefficients, the basis, the centres, the gains, the places and the patches."""
 
     @property
     def scratch_bytes(self) -> int:
@@ -44,20 +42,20 @@ class Recipe:
 
 
 def _folded_steps(numbers: np.ndarray) -> np.ndarray:
-    """Differences, with 0, -1, 1, -2, ... as 0, 1, 2, 3, ..."""
+    """Return the differences between neighbours, with 0, -1, 1, -2, ... as 0, 1, 2, 3, ..."""
     steps = np.diff(numbers.ravel().astype(np.int64), prepend=0)
     return 2 * np.abs(steps) - (steps < 0)
 
 
 def _rows(matrix: np.ndarray) -> bytes:
-    """As float32, in whole vectors."""
+    """Return the matrix as float32, with each row padded to whole vectors."""
     return np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % 4))).astype("<f4").tobytes()
 
 
 def recipe_for(
     packed: Packed, gains: np.ndarray, spread: np.ndarray, numbers: np.ndarray, panels: np.ndarray
 ) -> Recipe | None:
-    """None if the panels themselves are smaller.
+    """Return the recipe for the panels, or None if they themselves are smaller.
 
     `gains` multiply each filter, and `spread` turns a kernel's taps into the values that are stored of it.
     `numbers` is like `panels`, with each value's number from 1, and 0 elsewhere.
@@ -91,7 +89,7 @@ def recipe_for(
 
 
 def block_of(recipes: Sequence[tuple[int, Recipe]], threads: int) -> np.ndarray:
-    """From each recipe and where its panels go: a header for each, then the parts, equal ones once."""
+    """Lay out (target offset, recipe) pairs as bytes: a header for each, then the parts, equal ones once."""
     # Threads take neighbouring tasks, so the large ones are dealt round.
     by_size = sorted(recipes, key=lambda each: -len(each[1].parts[0]))
     dealt = [each for thread in range(threads) for each in by_size[thread::threads]]

@@ -8,7 +8,7 @@
     bits    `[N, H, W, words]`, the signs alone
 
 A value that only rearranges the channels of others waits as a list of origins, so that a concatenation, a
-shuffle and a split in a row cost one pass. A conversion between float32 and levels waits too, to be part of
+shuffle and a split in a row cost one pass. A conversion between float32 and int8 waits too, to be part of
 any change of layout.
 """
 
@@ -31,7 +31,7 @@ from edgepack.nn.integer import QuantParams
 from edgepack.util.dtype import FLOAT16, FLOAT32, INT8, DType
 
 Origin = tuple[str, int] | None
-"""A value and one of its channels, or None for zero."""
+"""An origin is a value and one of its channels, or None for zero."""
 
 
 def nchw(shape: Shape) -> Shape:
@@ -53,11 +53,11 @@ class Values:
         return self.graph.tensors[node.tensors[role]].detach().numpy()
 
     def declare(self, name: str, shape: Shape, node: Node) -> None:
-        """A value inside a node, of the type of its output."""
+        """Declare a value inside a node, with the type of the node's output."""
         self.graph.shapes[name], self.graph.producers[name] = shape, node
 
     def is_done(self, name: str) -> bool:
-        """Whether the value is computed, or was fused away."""
+        """Return whether the value is computed, or was fused away."""
         return name in self._done
 
     def fuse(self, nodes: Sequence[Node]) -> None:
@@ -82,7 +82,7 @@ class Values:
         return not self._layouts[name].keys().isdisjoint(("image", "half")) or name in self._origins
 
     def convert(self, node: Node) -> None:
-        """What is traced cannot wait, since its order and its layout must follow from the graph alone."""
+        """Let a conversion wait, unless it is traced: then its order and layout follow from the graph."""
         self._conversions.add(node.output)
         self._done.add(node.output)
         if is_traced(self.graph, node):
@@ -102,7 +102,7 @@ class Values:
         return batch, height, width, ceil_div(channels, block), block
 
     def image_constant(self, array: np.ndarray) -> Var:
-        """From an array of rank 4 or 2. One channel stays one, and broadcasts."""
+        """Make an image of an array of rank 4 or 2. One channel stays one, and broadcasts."""
         pixels = array.reshape(nchw(array.shape)).transpose(0, 2, 3, 1)
         if pixels.shape[3] == 1:
             return self.function.constant(pixels[..., None])
@@ -122,7 +122,7 @@ class Values:
         return FLOAT16 if "half" in layout else self.graph.dtype(name)
 
     def plain(self, name: str) -> Var:
-        """A scalar has the shape (1,)."""
+        """Return the value in PyTorch's layout, in which a scalar has the shape (1,)."""
         if self._waits(name):
             self._converted(name, "plain")
         if "plain" not in self._layouts[name]:
@@ -149,7 +149,7 @@ class Values:
         return self._layouts[name]["image"]
 
     def halves(self, name: str, may_be_tight: bool = False) -> tuple[Var, int]:
-        """The value channels-last in float16, and the pitch of its pixels."""
+        """Return the value channels-last in float16, and the pitch of its pixels."""
         channels = self.graph.shapes[name][1]
         is_tight = may_be_tight and channels <= 3 and not self.is_image(name)
         layout = "tight half" if is_tight else "half"
@@ -162,7 +162,7 @@ class Values:
         return self._convert(name, var, layout, None, batch * height * width)
 
     def pitch(self, name: str) -> int:
-        """Of `pixels`."""
+        """Return the elements from one pixel to the next in the layout that `pixels` gives."""
         _, channels, height, width = nchw(self.graph.shapes[name])
         is_tight = "tight" in self._layouts[name] or height * width == 1 or channels <= 3
         return (
@@ -172,7 +172,7 @@ class Values:
         )
 
     def pixels(self, name: str) -> tuple[Var, int]:
-        """The value channels-last, in the cheapest layout, and the pitch of its pixels."""
+        """Return the value channels-last, in the cheapest layout, and the pitch of its pixels."""
         (_, channels, height, width), pitch = nchw(self.graph.shapes[name]), self.pitch(name)
         if not self.is_image(name) and "tight" in self._layouts[name]:
             return self._layouts[name]["tight"], pitch
@@ -212,7 +212,7 @@ class Values:
         return self._moved(name, Convert(self.core, *sizes[:2], qparams, narrows, sizes[2]), var, layout)
 
     def _transposed(self, name: str, var: Var, layout: str, qparams: QuantParams | None = None) -> Var:
-        """With a grid, it is converted too."""
+        """Transpose the value to this layout. With `qparams`, it is quantised or dequantised too."""
         (batch, channels, height, width), to_image = nchw(self.graph.shapes[name]), layout != "plain"
         shape = self._shape(name, layout)
         pitch = prod(shape if to_image else shape_of(var)) // (batch * height * width)
@@ -234,7 +234,7 @@ class Values:
         return self.function.call(step, [var], self._shape(name, layout), self._dtype(name, layout))
 
     def gather(self, node: Node, origins: list[Origin], size: Shape) -> Var:
-        """An image of `size` (batch, height, width) with these channels."""
+        """Gather these channels into an image of `size`: batch, height and width."""
         lanes = self.core.block(node.dtype)
         names = list(dict.fromkeys(origin[0] for origin in origins if origin))
         sources = [self.pixels(name) for name in names]

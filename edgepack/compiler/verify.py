@@ -35,7 +35,7 @@ class Agreement:
     max_abs_error: float
     max_abs_output: float
     tolerance: float
-    """The widest limit of any of the output's values."""
+    """This is the widest limit of any of the output's values."""
 
 
 @torch.no_grad()
@@ -46,7 +46,7 @@ def verify(
     trace: bytes | None = None,
     in_halves: bool = False,
 ) -> Agreement:
-    """Raise unless each output is as near to float64 as rounding allows. Gives the tightest's figures.
+    """Raise unless each output is as near to float64 as rounding allows. Return the tightest's figures.
 
     What integers compute from the inputs, or from traced values, must have the very same bits.
     """
@@ -83,7 +83,7 @@ def _compare(
     exact: list[Tensor],
     plain: list[Tensor],
 ) -> Agreement:
-    """`plain` are the module's outputs, which are held to the same limits as the program's."""
+    """Check the outputs. `plain` are the module's, which are held to the same limits as the program's."""
     comparisons = [
         _Comparison(f"output {number}" if len(outputs) > 1 else "the output", model.name, *each)
         for number, each in enumerate(zip(outputs, exact, plain, strict=True))
@@ -114,7 +114,7 @@ def _distance(a: Tensor, exact: Tensor) -> Tensor:
 
 
 class _Comparison:
-    """One output: the program's, the graph's in float64, and the user's own module's in float32."""
+    """This compares one output of the program, the graph in float64, and the user's module in float32."""
 
     def __init__(self, label: str, name: str, got: Tensor, exact: Tensor, plain: Tensor) -> None:
         if got.shape != plain.shape:
@@ -133,7 +133,7 @@ class _Comparison:
         self.limit = torch.full_like(exact, _FLOOR)
 
     def allow(self, rounded: Tensor) -> None:
-        """A value's limit comes from the quietest slice through it, so that boxes do not hide scores."""
+        """Widen each value's limit by the quietest slice through it, so that boxes do not hide scores."""
         error = (rounded - self.exact).abs().nan_to_num(0, 0)
         axes = range(error.ndim)
         slices = [error.amax([other for other in axes if other != axis], keepdim=True) for axis in axes]

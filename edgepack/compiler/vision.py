@@ -26,7 +26,7 @@ _LEVELS = np.arange(256, dtype=np.uint8)
 
 
 def with_vision(program: Program, network: Network, model: Model, core: Core, head: Head | None) -> Program:
-    """A model that takes no frames gets the reason, for its program to give."""
+    """Add the frame kernels and the head. A model that takes no frames gets the reason, for its program."""
     shape, steps = picture_shape(model), model.preprocessing
     program = replace(program, takes_pixels=takes_pixels(model))
     if shape is None or len(program.inputs) != 1 or shape[0] != 1 or shape[1] not in (1, 3):
@@ -74,7 +74,7 @@ def with_vision(program: Program, network: Network, model: Model, core: Core, he
 
 
 def _entry(network: Network, shape: Shape) -> Transpose | None:
-    """The first kernel, if it only brings the input to the layers' layout, and nothing else reads that."""
+    """Return the first kernel if it only brings the input to the layers' layout, and alone reads it."""
     (given, given_shape, _), (first, *others) = network.inputs[0], network.steps
     readers = [*(step.operands for step in others), *network.outputs]
     kernel, is_alone = first.kernel, not any(each is given for reader in readers for each in reader)

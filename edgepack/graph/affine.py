@@ -5,11 +5,11 @@ import numpy as np
 from edgepack.graph.graph import Graph, Node
 
 Affine = tuple[np.ndarray, np.ndarray]
-"""A scale and a shift for each channel, in float64."""
+"""A scale and a shift, each a float64 array with one entry a channel."""
 
 
 def affine_of(graph: Graph, node: Node, name: str, axis: int = 1) -> Affine | None:
-    """What `node` does to the value `name`, if it only scales and shifts along `axis`."""
+    """Return the scale and shift that `node` applies to `name` along `axis`, or None if it does more."""
     shape = graph.shapes[name]
     ones, zeros = np.ones(shape[axis]), np.zeros(shape[axis])
     if node.op == "batch_norm" and axis == 1:
@@ -34,7 +34,7 @@ def affine_of(graph: Graph, node: Node, name: str, axis: int = 1) -> Affine | No
 
 
 def following_affine(graph: Graph, node: Node, axis: int = 1) -> tuple[list[Node], Affine]:
-    """The nodes after this one that only scale and shift what it gives, and what they come to."""
+    """Return the nodes after this one that only scale and shift its output, and their joint effect."""
     nodes, name, size = [], node.output, graph.shapes[node.output][axis]
     scale, shift = np.ones(size), np.zeros(size)
     while (after := graph.sole_consumer(name)) and (step := affine_of(graph, after, name, axis)):
@@ -44,7 +44,7 @@ def following_affine(graph: Graph, node: Node, axis: int = 1) -> tuple[list[Node
 
 
 def scaled_image(graph: Graph, node: Node) -> tuple[str, Affine] | None:
-    """The image that the node reads, if it only scales and shifts its channels, and by what."""
+    """If the node only scales and shifts an image's channels, return the image's name and that effect."""
     for name in node.inputs:
         is_image = len(graph.shapes[name]) == 4 and not graph.made_by(name, "constant")
         if is_image and (affine := affine_of(graph, node, name)) and np.isfinite(affine).all():

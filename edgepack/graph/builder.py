@@ -20,7 +20,7 @@ class Builder(Writer):
         return self.emit("quantise", x, scale=float(qparams.scale), zero=int(qparams.zero))
 
     def convolution(self, op: str, x: Operand, tensors: dict[str, Any], **attrs: Any) -> Value:
-        """A float convolution, which takes over the padding of a `pad` in front of it where it can."""
+        """Emit a float convolution, which takes over the padding of a `pad` in front of it where it can."""
         x = self.value(x)
         pad = self.producers.get(x.name)
         if pad and pad.op == "pad" and x.ndim == 4 and attrs.get("padding_mode", "zeros") == "zeros":
@@ -72,7 +72,7 @@ class Builder(Writer):
         return self.permute(x, axes)
 
     def slice(self, x: Value, axis: int, start: int | None, stop: int | None, step: int = 1) -> Value:
-        """`x[start:stop:step]` along an axis, by Python's rules."""
+        """Emit `x[start:stop:step]` along an axis, by Python's rules."""
         axis = x.axis(axis)
         start, stop, step = slice(start, stop, step).indices(x.shape[axis])
         if step < 0:
@@ -85,7 +85,7 @@ class Builder(Writer):
         return self.squeeze(self.take(x, axis, [index]), [axis])
 
     def split(self, x: Value, axis: int, sizes: int | Sequence[int]) -> list[Value]:
-        """Into pieces of the given sizes, or of one size and then what is left."""
+        """Split x into pieces of the given sizes, or into pieces of one size and then what is left."""
         total = x.shape[x.axis(axis)]
         require(not isinstance(sizes, int) or total // max(sizes, 1) < MAX_NODES, "it has too many parts")
         pieces, start = [], 0
@@ -95,7 +95,7 @@ class Builder(Writer):
         return pieces
 
     def take(self, x: Value, axis: int, indices: Sequence[int]) -> Value:
-        """The entries at fixed indices, as slices over their evenly spaced runs."""
+        """Take the entries at fixed indices, with one slice for each evenly spaced stretch of them."""
         size = x.shape[x.axis(axis)]
         require(len(indices) < MAX_NODES and all(-size <= i < size for i in indices), "an index is too large")
         runs: list[list[int]] = []
@@ -121,7 +121,7 @@ class Builder(Writer):
         return x
 
     def pad(self, x: Value, before: Sequence[int], after: Sequence[int], mode: str, value: float) -> Value:
-        """A negative width crops."""
+        """Pad each axis by its widths, of which a negative one crops."""
         for axis, (first, last) in enumerate(zip(before, after, strict=True)):
             x = self.slice(x, axis, max(-first, 0), x.shape[axis] + min(last, 0))
         before, after = [max(n, 0) for n in before], [max(n, 0) for n in after]
@@ -153,7 +153,7 @@ class Builder(Writer):
         return self.emit("sqrt", x) if exponent == 0.5 else self.emit("pow", x, exponent=float(exponent))
 
     def matmul(self, x: Operand, y: Operand, bias: Operand | None = None) -> Value:
-        """`x @ y + bias`: a linear layer where y is a fixed matrix."""
+        """Emit `x @ y + bias`, as a linear layer where y is a fixed matrix."""
         if isinstance(y, Tensor) and y.ndim == 2:
             fits = isinstance(bias, Tensor) and bias.shape == y.shape[1:]
             tensors = {"weight": self.derived(y, y.t()), "bias": bias if fits else None}
@@ -201,14 +201,14 @@ class Builder(Writer):
         return self.affine(self.reshape(grouped, x.shape), weight, bias, by_channel=True)
 
     def prelu(self, x: Value, slope: Tensor) -> Value:
-        """`slope` broadcasts against x."""
+        """Emit a PReLU whose `slope` broadcasts against x."""
         aligned = (1,) * (x.ndim - slope.ndim) + tuple(slope.shape)
         if slope.numel() == 1 or aligned[1:2] == (slope.numel(),):
             return self.emit("prelu", x, tensors={"weight": self.derived(slope, slope.reshape(-1))})
         return self.emit("add", self.clamp(x, 0, None), self.emit("mul", self.clamp(x, None, 0), slope))
 
     def write_back(self, base: Value, view: Value, new: Value) -> Value:
-        """`base` after `new` has been written over `view`, which reshapes, permutes and slices it."""
+        """Return `base` with `new` written over `view`, which reshapes, permutes and slices it."""
         while view != base:
             node = self.producers[view.name]
             require(node.op in having(Trait.VIEW), "it writes to a broadcast tensor")

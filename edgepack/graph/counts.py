@@ -14,15 +14,15 @@ class LayerCount:
     output_shape: Shape
     macs: int = 0
     parameters: int = 0
-    """Trainable values, as PyTorch counts them. A shared tensor counts at its first use only."""
+    """This counts trainable values, as PyTorch does. A shared tensor counts at its first use only."""
     weight_bytes: int = 0
-    """All that the layer stores, running statistics included, with eight binary weights to a byte."""
+    """This counts all that the layer stores, running statistics too, with eight binary weights a byte."""
     activation_bytes: int = 0
-    """Its inputs and its output."""
+    """This counts the layer's inputs and its output."""
 
 
 def node_macs(graph: Graph, node: Node) -> int:
-    """Of convolutions and matrix products, over the whole batch. Bias, BN and activations count as none.
+    """Count the multiply-adds over the whole batch. Bias, batch norm and activations count as none.
 
     Taps that fall on padding count, and a binary MAC counts as one.
     """
@@ -45,7 +45,7 @@ def weighted_nodes(graph: Graph) -> list[Node]:
 
 
 def layer_counts(graph: Graph) -> list[LayerCount]:
-    """One row a layer name, in order of first use. A layer of several nodes takes the costliest one's op."""
+    """Return a row for each layer, in order of first use, with the operator of its costliest node."""
     layers: dict[str, LayerCount] = {}
     seen: set[str] = set()
     for node in graph.nodes:

@@ -1,6 +1,6 @@
-"""Truths, whole numbers and indexing, written in the vocabulary.
+"""Booleans, whole numbers and indexing, written in the vocabulary.
 
-All are float32 values: a truth is 0 or 1, and a whole number is exact up to 2**24.
+All are float32 values: a boolean is 0 or 1, and a whole number is exact up to 2**24.
 """
 
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _KEEP_WHOLE = ("add", "sub", "mul", "maximum", "minimum", "abs", "sum", "amax", 
 
 
 def whole_values(graph: Graph) -> set[str]:
-    """Those that are whole numbers for any input, and so are never rounded."""
+    """Return the names of the values that are whole numbers for any input, and so are never rounded."""
     found: set[str] = set()
 
     def is_whole(node: Node) -> bool:
@@ -57,7 +57,7 @@ def truth(b: Builder, x: Operand) -> Value:
 
 
 def logical(op: str, b: Builder, x: Operand, y: Operand = 0) -> Value:
-    """`op` is not, and, or or xor."""
+    """Emit the boolean operation `op`, which is not, and, or or xor."""
     if op == "not":
         return b.emit("equal", x, 0)
     return b.emit({"and": "minimum", "or": "maximum", "xor": "not_equal"}[op], truth(b, x), truth(b, y))
@@ -88,14 +88,14 @@ def truncate(b: Builder, x: Value) -> Value:
 
 
 def convert(b: Builder, x: Value, source: torch.dtype, target: torch.dtype) -> Value:
-    """A number must fit its new type: nothing wraps around."""
+    """Convert x to another type, which its numbers must fit: nothing wraps around."""
     if target == torch.bool != source:
         return truth(b, x)
     return truncate(b, x) if source.is_floating_point and not target.is_floating_point else x
 
 
 def typed_input(b: Builder, shape: Sequence[int], dtype: torch.dtype) -> Value:
-    """A program takes floats in place of any type. Bytes are pixels, which a resize may leave unrounded."""
+    """Add a float input in place of one of any type. Bytes are pixels, and are left unrounded."""
     x = b.input(shape)
     if dtype.is_floating_point or dtype == torch.uint8:
         return x
@@ -103,7 +103,7 @@ def typed_input(b: Builder, shape: Sequence[int], dtype: torch.dtype) -> Value:
 
 
 def floor_divide(b: Builder, x: Operand, y: Operand) -> Value:
-    """A quotient that should be whole may be rounded to just under it, so the remainder decides."""
+    """Emit `x // y`. A whole quotient may be rounded to just under itself, so the remainder decides."""
     x, y = b.value(x), b.value(y)
     nearest = b.emit("round", b.emit("div", x, y))
     excess = b.emit("sub", b.emit("mul", nearest, y), x)
@@ -116,7 +116,7 @@ def truncated_divide(b: Builder, x: Operand, y: Operand) -> Value:
 
 
 def remainder(b: Builder, x: Operand, y: Operand, truncated: bool = False) -> Value:
-    """With the sign of y, or if `truncated` that of x."""
+    """Emit the remainder of `x / y`, which has the sign of y, or if `truncated` that of x."""
     return b.emit("sub", x, b.emit("mul", (truncated_divide if truncated else floor_divide)(b, x, y), y))
 
 
@@ -125,13 +125,12 @@ def top_indices(b: Builder, x: Value, axis: int, count: int, largest: bool = Tru
 
 
 def top(b: Builder, x: Value, axis: int, count: int, largest: bool = True) -> list[Value]:
-    """The values and their indices."""
     indices = top_indices(b, x, axis, count, largest)
     return [b.emit("gather", x, indices, axis=x.axis(axis)), indices]
 
 
 def _from_start(b: Builder, index: Value | Tensor, size: int) -> Value | Tensor:
-    """A negative index counts from the end. But the -1 that fills up `suppress` must stay outside."""
+    """Make negative indices count from the end, except the -1 that fills up the rows of `suppress`."""
     if isinstance(index, Tensor):
         require(not index.is_floating_point() and index.dtype != torch.bool, "its indices are not integers")
         require(((-size <= index) & (index < size)).all(), "an index is too large")
@@ -142,7 +141,7 @@ def _from_start(b: Builder, index: Value | Tensor, size: int) -> Value | Tensor:
 
 
 def gather_elements(b: Builder, x: Operand, axis: int, indices: Value | Tensor) -> Value:
-    """As `torch.gather`."""
+    """Emit what `torch.gather` computes."""
     x = b.value(x)
     axis = x.axis(axis)
     require(indices.ndim == x.ndim, "its indices have other axes than its input")
@@ -152,7 +151,7 @@ def gather_elements(b: Builder, x: Operand, axis: int, indices: Value | Tensor) 
 
 
 def index(b: Builder, x: Operand, axis: int, indices: Sequence[Value | Tensor]) -> Value:
-    """`x[:, ..., i, j]`, where `i` is on `axis` and the indices broadcast together."""
+    """Emit `x[:, ..., i, j]`, where `i` is on `axis` and the indices broadcast together."""
     x = b.value(x)
     end = axis + len(indices)
     require(end <= x.ndim, "it has more indices than axes")
@@ -167,7 +166,7 @@ def index(b: Builder, x: Operand, axis: int, indices: Sequence[Value | Tensor]) 
 
 
 def assign(b: Builder, x: Operand, axis: int, indices: Sequence[Value | Tensor], new: Operand) -> Value:
-    """x after `x[:, ..., i, j] = new`, for fixed indices that broadcast together."""
+    """Return x after `x[:, ..., i, j] = new`, for fixed indices that broadcast together."""
     x = b.value(x)
     fixed = [each for each in indices if isinstance(each, Tensor)]
     require(len(fixed) == len(indices), "its indices are computed from the input")
@@ -194,7 +193,7 @@ def assign(b: Builder, x: Operand, axis: int, indices: Sequence[Value | Tensor],
 
 
 def _assign_block(b: Builder, x: Value, axis: int, lines: list[list[int]], new: Value) -> Value:
-    """By slices and concatenations, where the places are every combination of an index from each line."""
+    """Assign by slicing and joining, where the places are every combination of an index from each line."""
     if not lines:
         return new
     line, size = lines[0], x.shape[axis]

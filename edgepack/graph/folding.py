@@ -13,9 +13,9 @@ from edgepack.util.dtype import FLOAT32, INT8
 
 
 def with_norms_before_concatenations(graph: Graph) -> Graph:
-    """A batch norm on layers' joined outputs becomes one on each, which the layer can then take over.
+    """Turn a batch norm on layers' joined outputs into one on each, which the layer can then take over.
 
-    So does an activation after it.
+    An activation after it moves likewise.
     """
     result, replaced = graph.copy(), dict[str, list[Node]]()
     for join in graph.nodes:
@@ -48,7 +48,7 @@ def with_norms_before_concatenations(graph: Graph) -> Graph:
 
 
 def fold_into_layers(graph: Graph) -> Graph:
-    """The same function, with batch norms and the like inside the float32 or int8 layers that they follow."""
+    """Return the graph with batch norms and the like folded into the float32 or int8 layers before them."""
     graph = with_norms_before_concatenations(graph)
     result, keys, replaced = graph.copy(), Names(set(graph.tensors)), dict[str, Node | None]()
     for node in graph.nodes:

@@ -25,25 +25,24 @@ class Factor:
     """One convolution of a form. A matrix product is a 1x1 one down a column of pixels."""
 
     role: str
-    """Of the tensor that holds its filters."""
     window: Window
     in_channels: int
     out_channels: int
     groups: int = 1
     shared: bool = False
-    """The tensor holds the filters of one group, which all groups use."""
+    """If true, the tensor holds the filters of one group, which all groups use."""
     unread: int = 0
-    """Input channels at the end of the filters that only other layers read."""
+    """The filters end in this many input channels that only other layers read."""
 
     @property
     def shape(self) -> Shape:
-        """Of its filters: `[out, in / groups, height, width]`."""
+        """Return the shape of the filters: `[out, in / groups, height, width]`."""
         filters = self.out_channels // self.groups if self.shared else self.out_channels
         return filters, self.in_channels // self.groups + self.unread, *self.window.kernel
 
     @property
     def macs(self) -> int:
-        """For one image. Taps that fall on padding count."""
+        """Count the multiply-adds for one image, with the taps that fall on padding."""
         return (
             prod((*self.window.out, *self.window.kernel, self.in_channels, self.out_channels)) // self.groups
         )
@@ -60,7 +59,6 @@ class Form:
     groups: int = 1
     padding_mode: str = "zeros"
     rank: int = 0
-    """The channels between the factors, in each group or split."""
     splits: int = 1
     unread: int = 0
 
@@ -68,24 +66,24 @@ class Form:
     op: ClassVar[str]
     layer: ClassVar[type[nn.Module]]
     roles: ClassVar[dict[str, int]] = {"weight": 4}
-    """Each factor's tensor, with its number of axes."""
+    """This maps the role of each factor's tensor to its number of axes."""
     others: ClassVar[str] = "bias?"
-    """The roles of its other tensors, one value an output channel. One that ends in `?` may be absent."""
+    """The tensors of these roles have one value an output channel. One that ends in `?` may be absent."""
     options: ClassVar[str] = f"{_WINDOW} groups padding_mode"
-    """The names of its node's attrs."""
+    """The layer's node has attrs of these names."""
     dtype: ClassVar[DType] = FLOAT32
-    """Of its weights, and of its input as it reads it."""
+    """The layer's weights have this type, and it reads its input as this type."""
     on_images: ClassVar[bool] = True
-    """If not, it works along the last axis."""
+    """If false, the layer works along the last axis."""
 
     @property
     def factors(self) -> list[Factor]:
-        """In the order of execution. The bias belongs to the last."""
+        """Return the layer's convolutions in the order of execution. The bias belongs to the last."""
         return [Factor("weight", self.window, self.in_channels, self.out_channels, self.groups)]
 
     @property
     def shapes(self) -> dict[str, Shape]:
-        """Of the factors' tensors as a graph and a module hold them, by role."""
+        """Return the shape of each factor's tensor, by role, as a graph and a module hold it."""
         return {factor.role: factor.shape[: self.roles[factor.role]] for factor in self.factors}
 
     @property
@@ -98,23 +96,23 @@ class Form:
 
     @property
     def attrs(self) -> dict[str, Any]:
-        """Those of its node that are not a dense layer's."""
+        """Return the attrs that this form's node has beyond a dense layer's."""
         return {}
 
     def to(self, name: str, rank: int = 0, splits: int = 1) -> "Form":
-        """The same layer in another form. That of a `Linear` may be called dense too."""
+        """Return the same layer in another form. For a `Linear`, "dense" means "linear"."""
         kind = Linear if name == "dense" and not self.on_images else FORMS[name]
         channels = self.in_channels, self.out_channels, self.groups
         return kind(self.batch, self.window, *channels, self.padding_mode, rank, splits)
 
     def narrowed(self, inputs: int, outputs: int) -> "Form":
-        """With so many channels. Only a depthwise layer among grouped ones can lose any."""
+        """Return the layer with these widths. Of grouped layers, only depthwise ones can lose any."""
         groups = inputs if 1 < self.groups == self.in_channels else self.groups
         return replace(self, in_channels=inputs, out_channels=outputs, groups=groups)
 
     @classmethod
     def read(cls, source: Shape, attrs: Mapping[str, Any], shapes: Mapping[str, Shape]) -> "Form":
-        """From a node's input shape, attrs and tensor shapes. It is valid if `shapes` comes out the same."""
+        """Read the form from a node's input, attrs and tensors. It is valid if its `shapes` agree."""
         first, last = ((*shapes[list(cls.roles)[i]], 1, 1) for i in (0, -1))
         rank, across = (last[1], last[3]) if len(cls.roles) > 1 else (0, 1)
         if not cls.on_images:
@@ -125,7 +123,7 @@ class Form:
         )
 
     def split_padding(self) -> tuple[tuple[int, int] | str, list[int] | None]:
-        """Its module's `padding` argument, and what that cannot express, as `F.pad` takes it."""
+        """Return the module's `padding` argument, and the `F.pad` widths for what that cannot express."""
         window = self.window
         top, left, bottom, right = window.padding
         if (top, left) == (bottom, right):
@@ -136,7 +134,7 @@ class Form:
         return (rows, columns), [left - columns, right - columns, top - rows, bottom - rows]
 
     def module(self, tensors: Mapping[str, Tensor]) -> nn.Module:
-        """The PyTorch layer that holds these parameters, by role. A binary one takes its latent weight."""
+        """Build the PyTorch layer with these parameters, by role. A binary one takes its latent weight."""
         sizes: list[Any] = [self.in_channels, self.out_channels]
         arguments = self._arguments("bias" in tensors)
         if self.on_images:
@@ -151,7 +149,7 @@ class Form:
         return layer
 
     def _arguments(self, bias: bool) -> dict[str, Any]:
-        """What `layer` takes besides its sizes and its window."""
+        """Return the arguments that `layer` takes besides its sizes and its window."""
         grouping = {"groups": self.groups, "padding_mode": self.padding_mode} if self.on_images else {}
         return {"bias": bias, **grouping, **self.attrs, **({"rank": self.rank} if self.rank else {})}
 
@@ -174,7 +172,7 @@ class Binary(Form):
 
 
 class Channel(Form):
-    """`kh x kw`, then 1x1."""
+    """A `kh x kw` convolution is followed by a 1x1 one."""
 
     name, op = "channel", "lowrank_conv2d"
     layer: ClassVar[type[nn.Module]] = LowRankConv2d
@@ -197,7 +195,7 @@ class Channel(Form):
 
 
 class Spatial(Channel):
-    """`kh x 1`, then `1 x kw`. The middle map keeps the input's width, which the paper overlooks."""
+    """`kh x 1` is followed by `1 x kw`. The paper overlooks that the middle keeps its width."""
 
     name = "spatial"
 
@@ -252,13 +250,13 @@ _BY_OP = {kind.op: kind for kind in FORMS.values()}
 
 
 PRUNE = "prune"
-"""A dense layer with fewer channels."""
+"""This names a dense layer with fewer channels."""
 TUCKER = "tucker"
-"""No form of one layer, but two layers: a 1x1 convolution to fewer channels, then the channel form."""
+"""This names two layers, not a form of one: a 1x1 convolution to fewer channels, then the channel form."""
 
 
 def stages(dense: Form, name: str, rank: int = 0, splits: int = 1) -> list[Form]:
-    """The layers that stand for a dense one. Tucker's keep about the same share of its inputs and outputs."""
+    """Return the layers that replace a dense one. Tucker's keep about equal shares of inputs and outputs."""
     if name != TUCKER:
         return [dense.to("dense" if name == PRUNE else name, rank, splits)]
     inputs = min(-(-rank * dense.in_channels // (4 * dense.out_channels)) * 4, dense.in_channels)
@@ -267,12 +265,12 @@ def stages(dense: Form, name: str, rank: int = 0, splits: int = 1) -> list[Form]
 
 
 def kind_of(op: str, attrs: Mapping[str, Any]) -> type[Form] | None:
-    """None if the operator is no weighted layer."""
+    """Return the operator's form, or None if it is no weighted layer."""
     return FORMS[attrs["form"]] if op == Channel.op else _BY_OP.get(op)
 
 
 def tensor_dtype(op: str, role: str) -> DType:
-    """The type that an operator's tensor has, unless it is a factor that is stored in fewer bits."""
+    """Return the type of an operator's tensor, unless it is a factor that is stored in fewer bits."""
     kind = _BY_OP.get(op)
     return kind.dtype if kind and role in kind.roles else FLOAT32
 
@@ -285,7 +283,7 @@ def form_of(graph: Graph, node: Node) -> Form:
 
 
 def form_of_module(dense: nn.Conv2d | nn.Linear, source: Shape = (1, 1, 1, 1)) -> Form:
-    """`source` is its input's shape, on which only the MACs and the windows depend."""
+    """Return a module's form. Only its MACs and windows depend on `source`, the shape of its input."""
     shapes = {"weight": tuple(dense.weight.shape)}
     if isinstance(dense, nn.Linear):
         return Linear.read(source, {}, shapes)
@@ -298,7 +296,7 @@ def _blank(shape: Shape) -> Tensor:
 
 
 def blank_variant(graph: Graph, node: Node, name: str, rank: int = 0, splits: int = 1) -> Node:
-    """The node in another form, with blank weights: all that a time depends on, without any SVD.
+    """Return the node in another form with blank weights, which is enough to time it and needs no SVD.
 
     Its new tensors, which take no memory, are added to the graph.
     """
@@ -321,7 +319,7 @@ def blank_variant(graph: Graph, node: Node, name: str, rank: int = 0, splits: in
 
 
 def dense_baseline(compressed: Graph) -> Graph | None:
-    """The same network with plain layers in place of the compressed ones; None if it has none."""
+    """Return the network with plain layers in place of the compressed ones, or None if it has none."""
     graph = compressed.copy()
     nodes = [
         node if kind_of(node.op, node.attrs) in (None, Dense, Linear) else blank_variant(graph, node, "dense")

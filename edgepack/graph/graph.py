@@ -50,7 +50,7 @@ written out in these operators. A basis is `[m, p, kh, kw]`, of which a layer re
 
 A float layer's factors may be stored as float16, or as int8 with a tensor `ROLE_scale` of one scale a filter.
 A layer of two int8 factors may have the attr `middle`, the scale and zero of the map between them. What such
-a graph computes is its integer form: see `integer_form.py`.
+a graph computes is its integer form: see `integer/form.py`.
 """
 
 from __future__ import annotations
@@ -73,7 +73,7 @@ Shape = tuple[int, ...]
 
 
 def channels_first(shape: Shape) -> Shape:
-    """A channels-last picture's shape as batch, channels, height and width. Any other stays."""
+    """Return a channels-last picture's shape as batch, channels, height and width. Any other stays."""
     is_last = len(shape) == 4 and shape[3] in (1, 3, 4) and shape[1] not in (1, 3, 4)
     return (shape[0], shape[3], *shape[1:3]) if is_last else shape
 
@@ -82,47 +82,44 @@ def channels_first(shape: Shape) -> Shape:
 class Node:
     op: str
     layer: str
-    """The user's name for it: the module's path, or for a function its parent's path and the operator."""
+    """The user knows the node by this: the module's path, or a function's parent's path and its operator."""
     inputs: tuple[str, ...]
     output: str
     attrs: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, str] = field(default_factory=dict)
-    """From a role in the table above to a key of `Graph.tensors`. A shared tensor has one key."""
+    """This maps a role in the table above to a key of `Graph.tensors`. A shared tensor has one key."""
     dtype: DType = FLOAT32
-    """Of its output."""
     # Only a graph's integer form has these, which follow from the rest of the graph.
     qparams: QuantParams | None = field(default=None, repr=False)
-    """Of its output, if that is levels."""
+    """These are the scale and zero point of the output, if it is quantised."""
     integer: Callable[..., torch.Tensor] | None = field(default=None, repr=False, compare=False)
-    """What it computes, in place of its operator: a definition of `edgepack.nn.integer`."""
+    """The node computes this in place of its operator. It is a definition from `edgepack.nn.integer`."""
 
     @property
     def zero(self) -> int:
-        """What stands for zero in its output."""
+        """Return the number that stands for zero in the output."""
         return self.qparams.zero if self.qparams else 0
 
     def renamed(self, old: str, new: str) -> Node:
-        """With another name for a value, if it reads or writes that."""
         output, *inputs = (new if name == old else name for name in (self.output, *self.inputs))
         return replace(self, output=output, inputs=tuple(inputs))
 
 
 @dataclass(frozen=True)
 class Graph:
-    """Its wiring is worked out once, so for other nodes make another graph, with `replace`."""
+    """A graph works out its wiring once, so for other nodes make another graph, with `replace`."""
 
     inputs: list[str]
     outputs: list[str]
     nodes: list[Node]
-    """In the order of execution."""
+    """The nodes are in the order of execution."""
     shapes: dict[str, Shape]
     tensors: dict[str, torch.Tensor]
     input_dtype: DType = FLOAT32
     packed: Mapping[str, Callable[[], Packed]] = field(default_factory=dict, repr=False, compare=False)
-    """The DCT-packed form of tensors, by their content, so that an edited one has none: see `packed_form`."""
+    """`packed.packed_form` finds DCT-packed tensors here by their content, so an edited one has no entry."""
 
     def copy(self) -> Graph:
-        """One to which shapes and tensors can be added."""
         return replace(self, shapes=dict(self.shapes), tensors=dict(self.tensors))
 
     def dtype(self, name: str) -> DType:
@@ -140,7 +137,7 @@ class Graph:
 
     @cached_property
     def consumers(self) -> dict[str, list[Node]]:
-        """A node that reads a value twice is listed twice."""
+        """Return the nodes that read each value. One that reads it twice is listed twice."""
         found: dict[str, list[Node]] = {name: [] for name in (*self.inputs, *self.producers)}
         for node in self.nodes:
             for name in node.inputs:
@@ -148,7 +145,7 @@ class Graph:
         return found
 
     def sole_consumer(self, name: str, *ops: str) -> Node | None:
-        """The one node that reads a value, if nothing else needs it and it is one of any `ops` given."""
+        """Return the only node that needs a value, if there is one and it is among any `ops` given."""
         nodes = self.consumers[name]
         alone = len(nodes) == 1 and name not in self.outputs
         return nodes[0] if alone and (not ops or nodes[0].op in ops) else None
@@ -158,11 +155,11 @@ class Graph:
         return node if node and node.op in ops else None
 
     def last_read_by(self, node: Node) -> set[str]:
-        """The values that nothing needs after this node."""
+        """Return the values that nothing needs after this node."""
         return {name for name in node.inputs if self.consumers[name][-1] is node} - set(self.outputs)
 
     def sources(self, names: Iterable[str]) -> set[str]:
-        """These values, and all that they are computed from."""
+        """Return these values and all that they are computed from."""
         found = set(names)
         for node in reversed(self.nodes):
             if node.output in found:
@@ -170,7 +167,7 @@ class Graph:
         return found
 
     def dependents(self, names: Iterable[str]) -> set[str]:
-        """These values, and all that are computed from them."""
+        """Return these values and all that are computed from them."""
         found = set(names)
         for node in self.nodes:
             if not found.isdisjoint(node.inputs):
@@ -178,7 +175,7 @@ class Graph:
         return found
 
     def live(self) -> Graph:
-        """Without the nodes, shapes and tensors that no output depends on."""
+        """Return the graph without the nodes, shapes and tensors that no output depends on."""
         needed = self.sources([*self.inputs, *self.outputs])
         nodes = [node for node in self.nodes if node.output in needed]
         shapes = {name: shape for name, shape in self.shapes.items() if name in needed}

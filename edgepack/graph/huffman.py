@@ -15,7 +15,7 @@ _CHUNK = 1 << 20
 
 
 def encode(values: np.ndarray) -> bytes:
-    """The header, how many words there are of each length, the symbols in the words' order, and the words."""
+    """Return a block: the header, the count of words of each length, their symbols, and the coded values."""
     if not len(values):
         return b""
     counts = np.bincount(values)
@@ -32,7 +32,7 @@ def encode(values: np.ndarray) -> bytes:
 
 
 def decode(stream: BytesIO, count: int) -> np.ndarray:
-    """The `count` values of the block at the stream's position."""
+    """Read the `count` values of the block at the stream's position."""
     if not count:
         return np.zeros(0, np.int64)
     size, longest, width = _HEADER.unpack(take(stream, _HEADER.size))

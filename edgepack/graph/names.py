@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 class Names:
-    """Hands out `name`, then `name_1`, `name_2` and so on."""
+    """This hands out `name`, then `name_1`, `name_2` and so on."""
 
     def __init__(self, taken: Sequence[str] | set[str] = ()) -> None:
         self.taken = set(taken)
@@ -20,7 +20,7 @@ class Names:
 
 
 class LayerNames(Names):
-    """Given the paths of the modules that ran. One without children lends its path to its operators."""
+    """This names operators by the paths of the modules that ran. One without children lends them its path."""
 
     def __init__(self, paths: set[str]) -> None:
         self.parents = {""} | {path[:i] for path in paths for i, c in enumerate(path) if c == "."}

@@ -48,7 +48,7 @@ def run_graph(graph: Graph, *inputs: Tensor, compute: Callable[..., Tensor] = ru
 
 
 def run_operator(op: str, inputs: Sequence[Tensor], options: Mapping[str, Any], shape: Shape) -> Tensor:
-    """`options` holds a node's attrs and tensors by name; `shape` is that of its output."""
+    """Run one operator, given a node's attrs and tensors by name in `options`, and its output's `shape`."""
     if kind_of(op, options):
         options = real_options(options)
     if op in _SHAPED:
@@ -66,7 +66,7 @@ def _binary_conv2d(x: Tensor, weight: Tensor, scale: Tensor, **window: Any) -> T
 
 
 def _native(kernel: list[int], padding: list[int]) -> bool:
-    """PyTorch's pools pad opposite sides alike, and by at most half a window."""
+    """Return whether PyTorch's pools take this padding: opposite sides alike, and at most half a window."""
     return padding[:2] == padding[2:] and all(2 * p <= k for p, k in zip(padding, kernel, strict=False))
 
 
@@ -113,8 +113,8 @@ def _resize(x: Tensor, shape: Shape, mode: str, align_corners: bool, scales: lis
 
 
 def resize_places(attrs: Mapping[str, Any], axis: int, size: int, resized: int) -> Tensor:
-    """Where each output row (axis 0) or column samples, found by having PyTorch resize a ramp: its rounding
-    rules differ by mode, and by whether a size or a scale was given."""
+    """Return the input position that each output row (axis 0) or column samples. PyTorch resizes a ramp for
+    this, since its rounding rules differ by mode, and by whether a size or a scale was given."""
     ramp = torch.arange(size, dtype=torch.float32).view(1, 1, size, 1)
     scales = attrs["scales"] and [attrs["scales"][axis], 1.0]
     return _resize(ramp, (1, 1, resized, 1), attrs["mode"], attrs["align_corners"], scales).flatten()

@@ -1,6 +1,6 @@
-"""Runs: the sets of a filter's int8 weights whose products the ARM kernels would like to sum in 16 bits.
+"""Overflow groups: the sets of a filter's int8 weights whose products the ARM kernels sum in 16 bits.
 
-Any weights run correctly: where a run's sum could overflow, a build takes shorter and slower ones.
+Any weights run correctly: where a group's sum could overflow, a build takes smaller and slower ones.
 """
 
 from collections.abc import Sequence
@@ -12,13 +12,13 @@ from torch import Tensor
 from edgepack.graph.stored import Stored
 
 RUN_LIMIT = 255
-"""While the magnitudes of a run's weights sum to no more, its products with any int8 inputs fit an int16."""
+"""While the magnitudes in a group sum to no more, its products with any int8 inputs fit an int16."""
 _RUN_AIM = 250
-"""Rounding adds up to a half for each of 9 weights."""
+"""Scales aim this far below the limit, since rounding adds up to a half for each of 9 weights."""
 
 
 def runs_of(shape: Sequence[int]) -> Tensor:
-    """For each weight of a filter in a tensor of this shape, the number of its run.
+    """Return the group number of each weight of a flattened filter, for a tensor of this shape.
 
     Those of the same 16 input channels have neighbouring numbers. Filters of depth 1 count as depthwise.
     """
@@ -31,7 +31,7 @@ def runs_of(shape: Sequence[int]) -> Tensor:
 
 
 def run_sums(weight: Tensor, runs: Tensor) -> Tensor:
-    """Of the magnitudes: `[runs, filters]`."""
+    """Return the sum of the weights' magnitudes in each group, as `[groups, filters]`."""
     sizes = weight.flatten(1).T.float().abs().contiguous()
     return sizes.new_zeros(int(runs.max()) + 1, len(weight)).index_add_(0, runs, sizes)
 
@@ -41,18 +41,18 @@ def keeps_runs(qvalues: Tensor, runs: Tensor) -> bool:
 
 
 def within_runs(qvalues: Tensor, runs: Tensor) -> Tensor:
-    """Whole numbers in float32, with each run that is over the limit shrunk to it."""
+    """Shrink each group that is over the limit to it. The result is whole numbers in float32."""
     shares = RUN_LIMIT / run_sums(qvalues, runs).clamp(min=RUN_LIMIT)
     return (qvalues * shares[runs].T.reshape(qvalues.shape)).trunc()
 
 
 def finest_scales(weight: Tensor, runs: Tensor) -> Tensor:
-    """With which each filter's nearest levels still keep to the limit."""
+    """Return each filter's smallest scale with which its rounded weights keep to the limit."""
     return run_sums(weight, runs).amax(0) / _RUN_AIM
 
 
 def nearest_within_runs(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The levels and the scales."""
+    """Return the nearest int8 weights that keep to the limit, and a scale for each filter."""
     stored = Stored.nearest(weight, finest_scales(weight, runs_of(weight.shape)))
     assert stored.scale is not None
     return stored.qvalues, stored.scale

@@ -22,20 +22,20 @@ from edgepack.nn.integer import HIGH
 MAX_KERNEL_SIDE = 256
 MAX_CENTRES = 256
 MAX_QVALUE = 1 << 15
-"""Huffman coding makes a rare large level cheap, so this is only a bound on the alphabet."""
+"""This only bounds the alphabet, since Huffman coding makes a rare large value cheap."""
 SPARSE_SIDE = 5
-"""The longest that the frequency-domain kernel takes."""
+"""The frequency-domain kernel takes filters up to this long on a side."""
 _SCALES = struct.Struct("<ff")
 
 
 def kernel_of(shape: Shape) -> tuple[int, int]:
-    """Of a weight. Any but a convolution's counts as 1x1 kernels, on which the DCT does nothing."""
+    """Return a weight's kernel size. Any but a convolution's is 1x1, on which the DCT does nothing."""
     planar = len(shape) == 4 and max(shape[2:]) <= MAX_KERNEL_SIDE
     return (shape[2], shape[3]) if planar else (1, 1)
 
 
 def dct_matrix(size: int) -> Tensor:
-    """The orthonormal DCT-II: `T[u, x] = s_u cos(pi (2x + 1) u / 2d)`."""
+    """Return the orthonormal DCT-II matrix: `T[u, x] = s_u cos(pi (2x + 1) u / 2d)`."""
     index = torch.arange(size, dtype=torch.float64)
     matrix = torch.cos(pi * (2 * index + 1) * index[:, None] / (2 * size)) * (2 / size) ** 0.5
     matrix[0] /= 2**0.5
@@ -43,7 +43,7 @@ def dct_matrix(size: int) -> Tensor:
 
 
 def dct(kernels: Tensor) -> Tensor:
-    """`T F T^T` over the last two axes."""
+    """Return `T F T^T` over the last two axes."""
     rows, columns = (dct_matrix(size).to(kernels) for size in kernels.shape[-2:])
     return torch.einsum("uy,...yx,vx->...uv", rows, kernels, columns)
 
@@ -60,7 +60,7 @@ def resized(coefficients: Tensor, size: tuple[int, int]) -> Tensor:
 
 
 def _in_order(coefficients: Tensor, basis: Tensor, start: Tensor | None = None) -> Tensor:
-    """`start + coefficients @ basis`, a term at a time, so that every machine gives the same bits."""
+    """Return `start + coefficients @ basis`, a term at a time, so that every machine gives the same bits."""
     total = torch.zeros_like(coefficients) if start is None else start
     for index, row in enumerate(basis):
         total += coefficients[..., index, None] * row
@@ -68,18 +68,18 @@ def _in_order(coefficients: Tensor, basis: Tensor, start: Tensor | None = None) 
 
 
 def gains_of(scale: Tensor) -> Tensor:
-    """From real weights to int8 levels."""
+    """Return the factors that turn real weights into int8 values: `1 / scale`, or 0 where that is 0."""
     return (1 / scale).nan_to_num(0, 0, 0)
 
 
 @dataclass(frozen=True)
 class Centres:
-    """What a tensor's coefficients are residuals from."""
+    """A tensor's coefficients are residuals from these cluster centres."""
 
     table: Tensor
-    """`[K, h, w]`, one for the whole network."""
+    """The whole network shares this one table, `[centres, height, width]`."""
     indices: Tensor
-    """`[outputs, inputs]`: each kernel's."""
+    """This gives each kernel's centre, as `[outputs, inputs]`."""
     scale: float
 
     def coefficients(self, kernel: tuple[int, int]) -> Tensor:
@@ -89,7 +89,7 @@ class Centres:
 @dataclass(frozen=True)
 class Packed:
     qvalues: Tensor
-    """Integers `[outputs, inputs, kh, kw]`. A coefficient is its centre's plus `qvalue * step`."""
+    """These are integers, `[outputs, inputs, kh, kw]`. A coefficient is its centre's plus `qvalue * step`."""
     step: float
     centres: Centres | None = None
 
@@ -105,19 +105,19 @@ class Packed:
 
     @property
     def basis(self) -> Tensor:
-        """`[coefficients, taps]`: the kernel that each coefficient stands for."""
+        """Return the kernel that each coefficient stands for, as `[coefficients, taps]`."""
         basis = torch.kron(*map(dct_matrix, self.kernel))
         return torch.where(basis.abs() < 1e-12, 0, basis).float()
 
     @property
     def centre_kernels(self) -> Tensor | None:
-        """`[K, taps]`."""
+        """Return the kernel that each centre stands for, as `[centres, taps]`."""
         if not self.centres:
             return None
         return _in_order(resized(self.centres.table, self.kernel).flatten(1) * self.centres.scale, self.basis)
 
     def quantised(self, shape: Shape) -> Stored:
-        """As int8, with the finest scales that keep the runs. `runtime/unpack.c` rounds just as this does."""
+        """Round to int8 at the finest scales that keep the overflow limit, as `runtime/unpack.c` does."""
         kernels = self.centre_kernels
         start = kernels[self.centres.indices] if self.centres and kernels is not None else None
         real = _in_order(self.qvalues.flatten(2).float() * self.step, self.basis, start).flatten(1)
@@ -126,7 +126,7 @@ class Packed:
 
     @classmethod
     def read(cls, streams: Sequence[Tensor], shape: Shape) -> "Packed":
-        """Raises `Unsupported` for streams that make no tensor of this shape."""
+        """Decode the streams of a tensor of this shape, or raise `Unsupported`."""
         kinds = [(stream.dtype, stream.ndim) for stream in streams]
         expected = [(torch.uint8, 1), (torch.float32, 3)]
         require(
@@ -159,7 +159,7 @@ class Packed:
         return cls(qvalues, step, centres)
 
     def streams(self) -> list[Tensor]:
-        """The levels as CSR with a row an output: non-zeros a row, the zeros before each, their values."""
+        """Encode the `qvalues` as CSR by output: non-zeros a row, the zeros before each, their values."""
         matrix = self.qvalues.flatten(1).numpy()
         rows, columns = np.nonzero(matrix)
         values = matrix[rows, columns]
@@ -174,12 +174,12 @@ class Packed:
 
 
 def content_of(array: np.ndarray) -> str:
-    """A digest of its values, whatever its shape."""
+    """Return a digest of the array's values, whatever its shape."""
     return hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()
 
 
 def packed_form(graph: Graph, weight: np.ndarray) -> Packed | None:
-    """If these are the very values of one of the graph's packed tensors."""
+    """Return the packed form of these very weights, or None if the graph has none."""
     found = graph.packed.get(content_of(weight)) if graph.packed else None
     return (
         found()

@@ -10,17 +10,15 @@ from edgepack.graph.vocabulary import require
 from edgepack.graph.writer import Operand, Value
 
 MAX_STEPS = 512
-"""Each step is code of its own."""
+"""The length is limited since each step becomes code of its own."""
 
 
 @dataclass(frozen=True)
 class Cell:
-    """One direction of one layer."""
-
     kind: str
-    """lstm, gru, tanh or relu; or `reset_first` for the GRU that resets its state before the product."""
+    """This is lstm, gru, tanh or relu; or `reset_first` for a GRU that resets before the product."""
     suffix: str
-    """Tells its linear layers from those of the other cells."""
+    """This tells the cell's linear layers from those of the other cells."""
     input_weight: Tensor
     state_weight: Tensor
     input_bias: Tensor | None = None
@@ -28,7 +26,7 @@ class Cell:
 
 
 def _linear(b: Builder, name: str, weight: Tensor, bias: Tensor | None) -> Callable[[Value], Value]:
-    """One layer with one copy of its weights, however often it is applied."""
+    """Return a function that applies one linear layer, which keeps one copy of its weights."""
     layer, tensors = f"{b.layer}.{name}", {"weight": weight, "bias": bias}
     for role, tensor in tensors.items():
         require(tensor is None or isinstance(tensor, Tensor), f"its {role} is computed from the input")
@@ -45,7 +43,7 @@ def _linear(b: Builder, name: str, weight: Tensor, bias: Tensor | None) -> Calla
 
 
 def _stepper(b: Builder, cell: Cell) -> Callable[..., list[Value]]:
-    """From a step's share of the gates, and the state, to the next state."""
+    """Return a function from a step's share of the gates, and the state, to the next state."""
     weight, bias, size = cell.state_weight, cell.state_bias, cell.state_weight.shape[1]
     if cell.kind == "reset_first":
         candidate = _linear(b, f"hn{cell.suffix}", weight[-size:], None if bias is None else bias[-size:])
@@ -75,7 +73,7 @@ def _stepper(b: Builder, cell: Cell) -> Callable[..., list[Value]]:
 def recur(
     b: Builder, cell: Cell, x: Value, state: Sequence[Operand], backwards: bool = False
 ) -> tuple[Value, list[Value]]:
-    """The output of each step, and the last state. x is [steps, batch, n]; a state is [1, batch, m]."""
+    """Return each step's output, and the last state. x is [steps, batch, n]; a state is [1, batch, m]."""
     require(x.ndim == 3, f"its input {list(x.shape)} is not a batch of sequences")
     require(
         x.shape[0] <= MAX_STEPS, f"it has over {MAX_STEPS} steps; feed it in parts, and pass the state on"

@@ -24,7 +24,7 @@ class Refusals:
         self._kinds: dict[str, dict[str, dict[str, None]]] = {}
 
     def add(self, refusal: str, layer: str) -> None:
-        """`refusal` is its kind, and then in brackets any reason."""
+        """Record a `refusal`, which is its kind and then, in brackets, any reason."""
         kind, bracket, reason = refusal.partition(" (")
         self._kinds.setdefault(kind, {}).setdefault(bracket + reason, {})[layer] = None
 

@@ -1,4 +1,4 @@
-"""Weights that a graph holds in fewer bits: int8 levels with a scale for each filter, or halves."""
+"""Weights that a graph holds in fewer bits: int8 with a scale for each filter, or halves."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -21,16 +21,15 @@ def _by_filter(scale: Tensor, weight: Tensor) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Stored:
-    """One factor's tensor, in the shape of the float one."""
+    """This holds one factor's weights in int8 or float16, in the shape of the float32 ones."""
 
     qvalues: Tensor
-    """int8 or float16."""
     scale: Tensor | None = None
-    """For int8: float32, one for each entry of axis 0, and not negative."""
+    """int8 weights have one float32 scale, not negative, for each entry of axis 0."""
 
     @classmethod
     def nearest(cls, weight: Tensor, finest: Tensor | None = None) -> "Stored":
-        """The largest weight of each filter becomes 127, unless that takes a scale below `finest`."""
+        """Round to int8, making each filter's largest weight 127 unless that takes a scale below `finest`."""
         scale = weight.abs().flatten(1).amax(1) / HIGH
         scale = scale if finest is None else scale.maximum(finest)
         qvalues = (weight.double() / _by_filter(scale, weight)).nan_to_num(0, 0, 0)
@@ -38,7 +37,7 @@ class Stored:
 
     @classmethod
     def exactly(cls, weight: Tensor, scale: Tensor) -> "Stored | None":
-        """If the weights are int8 multiples of these scales."""
+        """Return the weights in int8 if they are exact int8 multiples of these scales, or else None."""
         qvalues = (weight / _by_filter(scale.abs(), weight)).nan_to_num(0).round().clamp(LOW, HIGH)
         stored = cls(qvalues.to(torch.int8), scale.abs())
         return stored if torch.equal(stored.real, weight) else None
@@ -49,25 +48,24 @@ class Stored:
         return wide if self.scale is None else wide * _by_filter(self.scale.float(), wide)
 
     def by_role(self, role: str) -> dict[str, Tensor]:
-        """As a node holds it."""
         return {role: self.qvalues} | ({} if self.scale is None else {f"{role}_scale": self.scale})
 
 
 def stored_roles(graph: Graph, node: Node) -> list[str]:
-    """Of the node's factors that are not float32, nor binary."""
+    """Return the roles of the node's factors that are stored as int8 or float16."""
     kind = kind_of(node.op, node.attrs)
     roles = kind.roles if kind and kind.dtype == FLOAT32 else ()
     return [r for r in roles if graph.tensor_dtype(node.tensors[r]) in (INT8, FLOAT16)]
 
 
 def is_halved(graph: Graph, node: Node) -> bool:
-    """Whether it is a layer whose factors are all float16."""
+    """Return whether the node is a layer whose factors are all float16."""
     types = [graph.tensor_dtype(node.tensors[role]) for role in stored_roles(graph, node)]
     return bool(types) and types == [FLOAT16] * len(form_of(graph, node).roles)
 
 
 def check_stored(graph: Graph, node: Node) -> None:
-    """Raises `Unsupported` unless the node's tensors have types that it can take, and int8 ones scales."""
+    """Raise `Unsupported` unless the node's tensors have types that it can take, and int8 ones scales."""
     stored = stored_roles(graph, node)
     for role, key in node.tensors.items():
         dtype = graph.tensor_dtype(key)
@@ -80,7 +78,7 @@ def check_stored(graph: Graph, node: Node) -> None:
 
 
 def real_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """From a layer's attrs and tensors by name: those of the float layer with the same weights."""
+    """Turn a layer's attrs and tensors, by name, into those of the float layer with the same weights."""
     return {
         name: Stored(each, options.get(f"{name}_scale")).real
         if isinstance(each, Tensor) and each.dtype in (torch.int8, torch.float16)
@@ -91,12 +89,11 @@ def real_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def describe(node: Node) -> str:
-    """All that `torch.ops.edgepack.stored_layer` needs beside the tensors."""
     return json.dumps([node.op, node.attrs, list(node.tensors)])
 
 
 def described(description: str, tensors: Sequence[Tensor]) -> tuple[str, dict[str, Any], dict[str, Tensor]]:
-    """The operator, its attrs and its tensors. Halves travel as int16, which no `module.float()` widens."""
+    """Return the operator, attrs and tensors. Halves travel as int16, which `module.float()` leaves alone."""
     op, attrs, roles = json.loads(description)
     if not kind_of(op, attrs):
         raise ValueError(f"{op!r:.40} is not a weighted layer")

@@ -10,7 +10,7 @@ from edgepack.graph.graph import Graph, Node
 
 
 def as_subpixel_convolution(graph: Graph, node: Node) -> list[Node]:
-    """A stride-1 convolution for each phase of the output, then a pixel shuffle and a crop.
+    """Return a stride-1 convolution for each phase of the output, then a pixel shuffle and a crop.
 
     Before the crop, input i reaches output `i * stride + k * dilation` through tap k. So that tap belongs to
     the phase `k * dilation % stride`, in which it looks `k * dilation // stride` inputs back.
@@ -59,7 +59,7 @@ def can_be_ordinary(node: Node) -> bool:
 
 
 def without_transposed(graph: Graph, kept: Collection[str] = ()) -> Graph:
-    """In the vocabulary, and but for the layers named. A batch norm that follows is folded in."""
+    """Make transposed convolutions ordinary, but for the layers `kept`. Fold in a batch norm that follows."""
     result, replaced = graph.copy(), dict[str, list[Node]]()
     for node in graph.nodes:
         if not can_be_ordinary(node) or node.layer in kept:

@@ -16,7 +16,7 @@ from edgepack.graph.vocabulary import Trait, having
 
 
 class Part(NamedTuple):
-    """Some entries along one axis, in this order."""
+    """A part is some entries along one axis, in this order."""
 
     axis: int
     indices: tuple[int, ...]
@@ -26,15 +26,14 @@ class Part(NamedTuple):
 
 
 class _Narrowing(NamedTuple):
-    """What a node needs to give only a part of its output."""
+    """A node needs these parts of its inputs, and of its tensors by role, for a part of its output."""
 
     inputs: Sequence[tuple[str, Part | None]] = ()
     tensors: Sequence[tuple[str, Part]] = ()
-    """By role."""
 
 
 def taken(graph: Graph, output: str, part: Part, renormalise: bool = False) -> Graph:
-    """The graph that gives only this part of one output.
+    """Return the graph that gives only this part of one output.
 
     A softmax across the entries needs them all, and so saves nothing before it, unless it may `renormalise`.
     """
@@ -82,7 +81,7 @@ def taken(graph: Graph, output: str, part: Part, renormalise: bool = False) -> G
 
 
 def _is_replaced(node: Node, narrowing: _Narrowing, held: Part | None) -> bool:
-    """Whether the part that it reads is already all that it gives."""
+    """Return whether the part that the node reads is already all that it gives."""
     if node.op not in ("slice", "concat") or len(narrowing.inputs) > 1:
         return False
     return bool((part := narrowing.inputs[0][1] or held) and part.axis == node.attrs["axis"])
@@ -91,7 +90,7 @@ def _is_replaced(node: Node, narrowing: _Narrowing, held: Part | None) -> bool:
 def _held_parts(
     graph: Graph, output: str, part: Part, renormalise: bool
 ) -> tuple[dict[str, Part], dict[str, _Narrowing]]:
-    """The part of each value that is still computed, if not all is, and how each live node is narrowed."""
+    """Return the part still computed of each value that shrinks, and how each live node is narrowed."""
     wanted: dict[str, list[Part | None]] = {name: [None] for name in graph.outputs}
     wanted[output] = [part]
     whole_slices: dict[str, list[Node]] = {}
@@ -129,7 +128,7 @@ def _union(parts: Sequence[Part | None]) -> Part | None:
 
 
 def _narrowing(graph: Graph, node: Node, part: Part, renormalise: bool) -> _Narrowing | None:
-    """None if the node has to compute all of its output."""
+    """Return what the node needs to compute this part, or None if it has to compute all of its output."""
     op, attrs, shape, (axis, indices) = node.op, node.attrs, graph.shapes[node.output], part
     filters = Part(0, indices)
     if op == "constant":
@@ -172,7 +171,7 @@ def _narrowing(graph: Graph, node: Node, part: Part, renormalise: bool) -> _Narr
 
 
 def _in_input(node: Node, source: Shape, shape: Shape, part: Part) -> Part | None:
-    """The same entries before a node that changes the axes."""
+    """Return the same entries in the input of a node that changes the axes, or None."""
     axis, attrs = part.axis, node.attrs
     if node.op == "permute":
         return part._replace(axis=attrs["axes"][axis])

@@ -15,9 +15,8 @@ from edgepack.util.dtype import FLOAT32
 
 MAX_AXES = 8
 MAX_ELEMENTS = 2**29
-"""Of one tensor, and of a file's weights."""
+"""This limits one tensor, and all of a file's weights."""
 MAX_BYTES = FLOAT32.nbytes(MAX_ELEMENTS)
-"""2 GiB."""
 MAX_WHOLE = 2**24
 """Up to here float32 holds every whole number, and so every index."""
 MAX_TOP = 4096
@@ -25,7 +24,7 @@ MAX_KEPT_BOXES = 2**20
 
 
 class Unsupported(Exception):
-    """An operator, or a use of one, that a graph cannot hold. Whoever catches it adds the layer's name."""
+    """A graph cannot hold this operator, or this use of it. Whoever catches it adds the layer's name."""
 
 
 def require(condition: object, reason: str) -> None:
@@ -35,14 +34,12 @@ def require(condition: object, reason: str) -> None:
 
 @dataclass(frozen=True)
 class Use:
-    """All that decides the shape of a node's output."""
-
     op: str
     inputs: Sequence[Shape]
     attrs: Mapping[str, Any]
     tensors: Mapping[str, Shape]
     stated: Shape
-    """The output's shape, for the operators that take it as given."""
+    """Some operators take their output's shape as given here."""
 
     @property
     def x(self) -> Shape:
@@ -265,9 +262,9 @@ class Trait(Flag):
     POINTWISE = auto()
     """Each element comes from that element, by a function that needs no tensor: an activation."""
     RECTIFIES = auto()
-    """Monotone about zero or nearly so: the sign of its input says which side of zero its output is on."""
+    """It is monotone about zero, or nearly: its input's sign says which side of zero its output is on."""
     BROADCASTS = auto()
-    """Element by element, between its inputs."""
+    """It works element by element, between its inputs."""
     WHOLE = auto()
     """It gives whole numbers: indices, or 0 and 1 for false and true."""
     REDUCES = auto()
@@ -282,9 +279,9 @@ class Operator:
     shape: Callable[[Use], Shape] = lambda use: use.x
     attrs: str = ""
     tensors: str = ""
-    """Roles. In both, one that ends in `?` may be absent."""
+    """`attrs` lists names and `tensors` roles. In both, one that ends in `?` may be absent."""
     inputs: int | None = 1
-    """None for one or more."""
+    """None stands for one or more inputs."""
     traits: Trait = Trait.NONE
 
 
@@ -367,7 +364,7 @@ def having(trait: Trait) -> tuple[str, ...]:
 
 
 UNARY = tuple(op for op in having(Trait.POINTWISE) if not OPERATORS[op].attrs)
-"""The activations without options, which PyTorch and we call by the same names."""
+"""These activations have no options, and PyTorch calls them by the same names."""
 
 
 _Check = Callable[[Any], bool]
@@ -437,7 +434,7 @@ def _require_names(what: str, given: Mapping[str, Any], listed: str) -> None:
 
 
 def output_shape(use: Use) -> Shape:
-    """Raises `Unsupported` unless this is a valid use of an operator of the vocabulary."""
+    """Return the output's shape, or raise `Unsupported` unless this is a valid use of a known operator."""
     require(use.op in OPERATORS, "it is not one of edgepack's operators")
     operator = OPERATORS[use.op]
     count = len(use.inputs)

@@ -18,12 +18,12 @@ from edgepack.util.progress import note
 
 MAX_NODES = 50_000
 FAULTS = (Unsupported, RuntimeError, ArithmeticError, LookupError, TypeError, ValueError, AttributeError)
-"""What a rule raises on arguments that it cannot take, which a file is free to hold."""
+"""A rule raises these on arguments that it cannot take, which a file is free to hold."""
 
 
 @dataclass(frozen=True)
 class Value:
-    """A tensor that is computed when the model runs. One that is known beforehand is a plain `Tensor`."""
+    """A value is computed when the model runs. A tensor that is known beforehand is a plain `Tensor`."""
 
     name: str
     shape: Shape
@@ -42,7 +42,7 @@ Operand = Value | Tensor | float
 
 @dataclass(frozen=True)
 class Unknown:
-    """Stands for what follows from a refused operator, or for a result that a graph cannot give.
+    """This stands for what follows from a refused operator, or for a result that a graph cannot give.
 
     The latter, such as the indices of a pool, has a `refusal`, which counts only if the result is used.
     """
@@ -54,7 +54,6 @@ class Unknown:
 class Writer:
     def __init__(self) -> None:
         self.layer = ""
-        """The name that new nodes get."""
         self.producers: dict[str, Node] = {}
         self._graph = Graph([], [], [], {}, {})
         self._keys = Names()
@@ -77,7 +76,7 @@ class Writer:
         self._refusals = Refusals()
 
     def is_sound(self, content: object) -> bool:
-        """Whether it follows from nothing that was refused."""
+        """Return whether the content follows from nothing that was refused."""
         return (
             content.name not in self._guessed
             if isinstance(content, Value)
@@ -85,7 +84,7 @@ class Writer:
         )
 
     def is_filled_up(self, content: object) -> bool:
-        """Whether it follows from a `suppress`, whose last rows stand for no box."""
+        """Return whether the content follows from a `suppress`, whose last rows stand for no box."""
         return isinstance(content, Value) and content.name in self._filled_up
 
     def use(self, content: Any) -> Any:
@@ -103,11 +102,11 @@ class Writer:
         return value
 
     def withheld(self, operator: str) -> Unknown:
-        """Stands for a result beyond those that the operator's rule gave."""
+        """Return a stand-in for a result beyond those that the operator's rule gave."""
         return Unknown(f"{operator} (only its first result is supported)", self.layer)
 
     def finish(self, outputs: Sequence[Operand], source: str, cut: str = "") -> Graph:
-        """The graph of all that the outputs depend on, or one error that names all that was refused.
+        """Return the graph of all that the outputs depend on, or raise one error that names every refusal.
 
         `cut` is the option that would end the graph before all that.
         """
@@ -130,7 +129,6 @@ class Writer:
         return graph.live()
 
     def placeholder(self, shape: Sequence[int]) -> Value:
-        """A value that no node computes."""
         value = Value(f"v{len(self._graph.shapes)}", check_shape(shape))
         self._graph.shapes[value.name] = value.shape
         return value
@@ -144,7 +142,7 @@ class Writer:
         return [Value(name, self._graph.shapes[name]) for name in node.inputs]
 
     def known(self, value: Value) -> Tensor | None:
-        """The tensor behind a `constant` node."""
+        """Return the tensor behind a `constant` node's value, or None for any other value."""
         node = self.producers.get(value.name)
         if node is None or node.op != "constant":
             return None
@@ -160,7 +158,7 @@ class Writer:
         return self._labels[id(tensor)][1] if id(tensor) in self._labels else None
 
     def derived(self, original: Tensor, rearranged: Tensor) -> Tensor:
-        """A reshaped or transposed parameter is still that parameter."""
+        """Give a reshaped or transposed parameter the name and the scales of the original."""
         if id(original) in self._labels and rearranged.numel() == original.numel():
             self.label(rearranged, *self._labels[id(original)][1:])
         if id(original) in self._steps:
@@ -175,7 +173,7 @@ class Writer:
         return tensor
 
     def _as_stored(self, weight: Any) -> Any:
-        """As int8 levels, if it came in steps and loses nothing by that."""
+        """Return the weight as int8 if it came with scales and loses nothing by that, or else as it is."""
         if id(weight) not in self._steps:
             return weight
         steps = self._steps[id(weight)][1]

@@ -17,12 +17,11 @@ def board_names() -> list[str]:
 
 
 def list_boards() -> list[Profile]:
-    """Every shipped profile, and this machine's where it can run programs."""
+    """Return every shipped profile, and this machine's where it can run programs."""
     return [load_profile(name) for name in board_names() if name != "host" or host_is_supported()]
 
 
 def load_profile(board: StrPath | Profile) -> Profile:
-    """The profile with this name, or in this TOML file."""
     if isinstance(board, Profile):
         return board
     path = Path(board)
@@ -46,7 +45,7 @@ def _named(name: str) -> Profile:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """The file's keys, over those of the shipped profile that it names as its `base`."""
+    """Return the file's keys, over those of the shipped profile that it names as its `base`."""
     data = {"name": path.stem, **read_toml(path, "a board profile")}
     base_name = str(data.pop("base")).lower() if "base" in data else None
     base = _named(base_name).model_dump(exclude={"version"}) if base_name else {}

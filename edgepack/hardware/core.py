@@ -9,7 +9,7 @@ from edgepack.util.dtype import BIT, FLOAT16, FLOAT32, INT8, DType
 TRIPLES = {"armv7": "armv7a-linux-musleabihf", "aarch64": "aarch64-linux-musl", "x86_64": "x86_64-linux-musl"}
 _IN_ORDER = ("cortex-a5", "cortex-a7", "cortex-a8", "cortex-a35", "cortex-a53", "cortex-a55")
 LEVEL_BLOCKS = (8, 16)
-"""The channels of levels are padded to these, on ARM and on x86."""
+"""The channels of int8 images are padded to multiples of these, on ARM and on x86."""
 
 Pair = tuple[int, int]
 
@@ -30,15 +30,15 @@ class Core:
     vector_bytes: int
     # The rest steers the choice of a schedule but not the code of one, so it is no part of a cache key.
     count: int = field(repr=False)
-    """Of the threads that schedules are chosen for."""
+    """Schedules are chosen for this many threads."""
     l1_bytes: int = field(repr=False)
     cache_bytes: int = field(repr=False)
-    """The cache that a strip's working set should fit."""
+    """A strip's working set should fit a cache of this size."""
     costs: CostModel = field(repr=False, hash=False)
 
     @classmethod
     def of(cls, profile: Profile) -> "Core":
-        """On all cores, with no calibration."""
+        """Return the profile's core, for all its threads and with no calibration."""
         return cls.priced_by(CostModel(profile, profile.cores))
 
     @classmethod
@@ -69,24 +69,23 @@ class Core:
 
     @property
     def may_be_a53(self) -> bool:
-        """In 64-bit mode, where a multiply-add just after a load or store can go wrong: erratum 835769."""
+        """Return whether erratum 835769 may apply: a multiply-add after a load or store goes wrong."""
         return self.isa == "aarch64" and self.name in ("cortex-a53", "generic")
 
     def lanes(self, dtype: DType) -> int:
-        """How many of the type's words a vector holds."""
         return self.vector_bytes // dtype.word_bytes
 
     @property
     def channel_block(self) -> int:
-        """Images keep their channels padded to a multiple of this: a vector of sums, which have 32 bits."""
+        """Return the lanes of a vector of 32-bit sums. Images pad their channels to a multiple of this."""
         return self.lanes(FLOAT32)
 
     def block(self, dtype: DType) -> int:
-        """`channel_block` for an image of any type. Levels fill half a NEON register, or one of SSE."""
+        """Return `channel_block` for an image of any type. int8 fills half a NEON register, or one of SSE."""
         return LEVEL_BLOCKS[not self.is_arm] if dtype == INT8 else self.sum_lanes(dtype)
 
     def sum_lanes(self, dtype: DType) -> int:
-        """Of a vector of sums of the type's products. Those of halves and of bits have 16 bits."""
+        """Return the lanes of a vector of sums for the type. Those of halves and bits have 16 bits."""
         return self.lanes(dtype if dtype in (FLOAT16, BIT) else FLOAT32)
 
     def padded(self, channels: int, dtype: DType = FLOAT32) -> int:

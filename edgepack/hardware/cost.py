@@ -19,10 +19,10 @@ from edgepack.hardware.timing import LINE_BYTES, Access, Level, Share, Transfer,
 from edgepack.util.dtype import FLOAT16, INT8
 
 Family = Literal["multiply_add", "tile", "transform", "window", "bits", "pointwise", "copy"]
-"""Vector multiply-adds in register tiles, after padding and Winograd; what the tiles take beyond those;
-Winograd's transforms; depthwise and pooling windows; binary tiles; elementwise work; moving data."""
+"""The families are: vector multiply-adds in register tiles, after padding and Winograd; what the tiles take
+beyond those; Winograd's transforms; windows; binary tiles; elementwise work; and moving data."""
 Cause = Literal[Family, "l2", "l3", "memory", "sync", "call"]
-"""Of time: the pipeline, by family; waits for each level; barriers; and the runtime's part in each call."""
+"""Time goes to the pipeline, by family; to waits for each level; to barriers; and to the runtime's calls."""
 FAMILIES: tuple[Family, ...] = get_args(Family)
 CAUSES: tuple[Cause, ...] = get_args(Cause)
 
@@ -37,48 +37,46 @@ _MIXES: dict[Family, dict[Unit, int]] = {
     "pointwise": {"vector_load": 3, "vector_store": 2, "float": 5, "multiply_add": 4, "integer": 4},
     "copy": {"vector_load": 4, "vector_store": 4, "permute": 2, "integer": 2},
 }
-"""Typical instructions of each family. A register tile's are known, and it states its cycles."""
+"""These are typical instructions of each family. A register tile's are known, and it states its cycles."""
 
 
 class Flow(NamedTuple):
-    """Data that a phase reads or writes. What was touched since its last use tells which cache has it."""
+    """A flow is data that a phase reads or writes. What was touched since its last use tells its cache."""
 
     kind: Literal["own", "passed", "weights", "repeated"]
-    """Who used it last: this thread; any thread; the last inference; or each thread, all in step."""
+    """It was last used by this thread; by any thread; by the last inference; or by each thread, in step."""
     is_written: bool
     size: float
-    """Bytes, of all threads together."""
+    """The size is in bytes, for all threads together."""
     since: float
-    """Bytes that all threads touched since, each the same ones or a part of them."""
+    """All threads touched this many bytes since the last use, each the same ones or a part of them."""
     since_each: float = 0
-    """Further bytes, of which each thread touched its own."""
+    """Each thread touched this many further bytes of its own."""
     during: float = 1
-    """The share of the phase's cycles over which it is spread."""
+    """The flow is spread over this share of the phase's cycles."""
     is_prefetched: bool = False
 
 
 class Phase(NamedTuple):
-    """Work between two barriers."""
+    """A phase is the work between two barriers."""
 
     counts: Mapping[Family, float]
-    """Instructions."""
+    """This counts the instructions of each family."""
     units: float
-    """Tasks to deal to the threads. A last one that is smaller is a fraction."""
+    """This many tasks are dealt to the threads. A last one that is smaller is a fraction."""
     flows: tuple[Flow, ...] = ()
     repeats: int = 1
 
 
 @dataclass(frozen=True)
 class Work:
-    """What a kernel does, on any number of threads."""
-
     phases: tuple[Phase, ...]
 
     @classmethod
     def streaming(
         cls, family: Family, instructions: float, units: int, read: float, written: float
     ) -> "Work":
-        """One pass over the activations."""
+        """Return the work of one pass over the activations, which reads and writes so many bytes."""
         flows = Flow("passed", False, read, read + written), Flow("passed", True, written, read + written)
         return cls((Phase({family: instructions}, units, flows),))
 
@@ -104,14 +102,14 @@ def _mix_cycles(core: str) -> dict[Family, float]:
 
 
 def instruction_cycles(profile: Profile) -> Mapping[Family, float]:
-    """No table describes an x86 core, so there every instruction takes as long as a multiply-add."""
+    """Return the cycles of an instruction by family. No table describes x86, so there all are alike."""
     if profile.isa == "x86_64":
         return dict.fromkeys(FAMILIES, profile.vector_lanes / profile.macs_per_cycle)
     return _mix_cycles(profile.core)
 
 
 def peak_gain(profile: Profile, precision: str) -> float:
-    """The peak rate of multiplying in a type, as a multiple of float32's. Bits count as float32."""
+    """Return the peak rate of multiplying in a type, as a multiple of float32's. Bits count as float32."""
     if precision != INT8.name:
         return 2 if precision == FLOAT16.name else 1
     if profile.isa == "x86_64":
@@ -124,7 +122,7 @@ def peak_gain(profile: Profile, precision: str) -> float:
 
 
 def _losses(size: int, cache: Cache) -> tuple[float, float]:
-    """After how many bytes a cache begins to lose what it held, and after how many more it has lost all."""
+    """Return after how many bytes a cache begins to lose data, and after how many more all is lost."""
     return (0.5 * size, 1.5 * size) if cache.random else (0.7 * size, 0.6 * size)
 
 
@@ -133,19 +131,18 @@ class CostModel:
     profile: Profile
     threads: int
     scales: Mapping[str, float] = field(default_factory=dict, hash=False)
-    """A calibration's, by `Cause`. `pipeline` is the families' mean: counted cycles have no family."""
+    """Calibration gives one a `Cause`. `pipeline` is the families' mean: counted cycles have no family."""
     source: str = ""
     error: float | None = None
-    """The median relative error of the calibration, or else of the profile; None if it is not known."""
+    """This is the median relative error of the calibration, or else of the profile; None if it is unknown."""
 
     @cached_property
     def cycles(self) -> Mapping[Family, float]:
-        """Of one instruction."""
         return instruction_cycles(self.profile)
 
     @cached_property
     def _caches(self) -> list[tuple[float, float]]:
-        """The losses of L1, of a private L2 if there is one, and of the shared level."""
+        """Return the `_losses` of L1, of a private L2 if there is one, and of the shared level."""
         profile, memory = self.profile, core_table(self.profile.core).memory
         caches = [_losses(profile.l1_bytes, memory.l1), _losses(profile.l2_bytes, memory.l2)]
         if profile.llc_bytes > profile.l2_bytes:
@@ -153,7 +150,7 @@ class CostModel:
         return caches
 
     def _misses(self, flow: Flow, threads: float, network_bytes: float) -> list[float]:
-        """The shares of a flow that miss L1, L2 and all caches."""
+        """Return the shares of a flow that miss L1, L2 and all caches."""
         kind, _, _, since, each, _, _ = flow
         if kind == "weights":
             since += network_bytes
@@ -172,12 +169,12 @@ class CostModel:
         return [near[0], min(near[0], near[1]) if near[1:] else far, far]
 
     def _load(self, phase: Phase) -> tuple[float, float]:
-        """How many threads' worth of the busiest's work a phase is, and that one's cycles."""
+        """Return how many threads' worth of the busiest's work a phase is, and the busiest's cycles."""
         threads = max(1, phase.units / math.ceil(math.ceil(phase.units) / self.threads))
         return threads, sum(count * self.cycles[family] for family, count in phase.counts.items()) / threads
 
     def _share(self, phase: Phase, network_bytes: float) -> Share:
-        """The busiest thread's. Cycles stand in for instructions."""
+        """Return the busiest thread's share of a phase, in which cycles stand in for instructions."""
         (threads, cycles), transfers = self._load(phase), []
         misses = [self._misses(flow, threads, network_bytes) for flow in phase.flows]
         for level in Level:
@@ -199,7 +196,7 @@ class CostModel:
         return Share(cycles, cycles, transfers, threads)
 
     def causes(self, works: Sequence[Work], network_bytes: float) -> np.ndarray:
-        """Milliseconds before calibration, as `[works, CAUSES]`. Many at once are much quicker.
+        """Return milliseconds before calibration, as `[works, CAUSES]`. Many at once are much quicker.
 
         `network_bytes` are the weights of all the network's kernels.
         """
@@ -220,12 +217,12 @@ class CostModel:
         return (self.causes(works, network_bytes) @ [self.scales.get(c, 1) for c in CAUSES]).tolist()
 
     def least_ms(self, counts: Mapping[Family, float]) -> float:
-        """That these instructions could take, in even shares and with all data in L1."""
+        """Return the least time that these instructions could take, in even shares with all data in L1."""
         cycles = sum(n * self.cycles[family] * self.scales.get(family, 1) for family, n in counts.items())
         return self.milliseconds(cycles / self.threads)
 
     def counted_ms(self, usage: Usage) -> tuple[float, float]:
-        """The time of what the simulator counted, and how much of it is waiting for memory."""
+        """Return the time of what the simulator counted, and how much of it is waiting for memory."""
         causes = "pipeline", "l2", "l3", "memory", "sync"
         times = stage_times(self.profile, usage).sum(axis=0) * [self.scales.get(c, 1) for c in causes]
         return float(times.sum()), float(times[causes.index("memory")])

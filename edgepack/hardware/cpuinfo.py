@@ -42,7 +42,7 @@ X86_LEVELS = {
 class Cpu:
     number: int
     part: int
-    """0 on x86."""
+    """The part number is 0 on x86."""
     flags: frozenset[str]
 
 
@@ -50,11 +50,9 @@ class Cpu:
 class CpuInfo:
     cpus: tuple[Cpu, ...]
     fields: dict[str, str]
-    """The last value of every key."""
 
     @property
     def flags(self) -> frozenset[str]:
-        """Those that every CPU has."""
         return frozenset.intersection(*(cpu.flags for cpu in self.cpus)) if self.cpus else frozenset()
 
     @property

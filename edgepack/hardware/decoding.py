@@ -56,7 +56,7 @@ def _disassembler(instruction_set: InstructionSet) -> capstone.Cs:
 
 
 def _operands(text: str, is_64_bit: bool) -> list[tuple[tuple[str, ...], int]]:
-    """Each register named: its labels, and its bytes if it is a vector register, or else 0."""
+    """Return each named register's labels, and its bytes if it is a vector register, or else 0."""
     found: list[tuple[tuple[str, ...], int]] = []
     for match in _REGISTER[is_64_bit].finditer(text):
         kind, number, lanes, element = match.groups()
@@ -76,7 +76,6 @@ def _labels(operands: list[tuple[tuple[str, ...], int]]) -> tuple[str, ...]:
 
 
 def _transfer(name: str, text: str, is_64_bit: bool) -> Instruction:
-    """A load or a store."""
     loads = name.lstrip("v").startswith(("ld", "pop"))
     if name.lstrip("v").startswith(("push", "pop")):
         data, address = text, "sp!"
@@ -104,7 +103,7 @@ def _transfer(name: str, text: str, is_64_bit: bool) -> Instruction:
 
 @cache
 def decode(code: bytes, instruction_set: InstructionSet) -> Instruction:
-    """One instruction. One that Capstone does not know counts as the slowest kind of vector multiply."""
+    """Decode one instruction. One that Capstone does not know counts as the slowest vector multiply."""
     for _, _, mnemonic, text in _disassembler(instruction_set).disasm_lite(code, 0):
         return parse(f"{mnemonic} {text}", instruction_set, len(code))
     return Instruction("high_multiply")
@@ -112,7 +111,7 @@ def decode(code: bytes, instruction_set: InstructionSet) -> Instruction:
 
 @cache
 def parse(line: str, instruction_set: InstructionSet, length: int = 4) -> Instruction:
-    """A line of assembly, with its lists of registers written out."""
+    """Decode a line of assembly, whose lists of registers must be written out."""
     mnemonic, _, text = line.partition(" ")
     if re.search(r"\{[^}]*-", text):
         raise ValueError(f"write out the registers of {line!r}")

@@ -72,7 +72,7 @@ def host_profile() -> Profile:
 
 
 def _cache_sizes() -> dict[int, int]:
-    """Bytes of data cache by level. Empty where the firmware does not say."""
+    """Return the bytes of data cache by level, or nothing where the firmware does not say."""
     return {
         int((index / "level").read_text()): int((index / "size").read_text().strip().removesuffix("K")) << 10
         for index in _CPU0.glob("cache/index*")

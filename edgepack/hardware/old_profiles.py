@@ -29,7 +29,7 @@ class OldCost(BaseModel):
     threaded_error: float | None = Field(default=None, ge=0)
 
     def rates(self) -> list[float]:
-        """Cycles, one thread's traffic, what four threads gain in each, and their synchronisation."""
+        """Return the cycles, one thread's traffic, what four threads gain in each, and their sync time."""
         cycles = self.cycles_per_instruction + (self.cycles_per_multiply_add or self.cycles_per_instruction)
         gains = (1 + 3 * gain for gain in (self.thread_efficiency, self.thread_traffic_gain))
         return [cycles, self.traffic_gb_s, *gains, self.sync_us]
@@ -51,7 +51,7 @@ SHIPPED = {
 
 
 def converted(old: OldCost, core: str, base: str | None, load: Callable[[str], Profile]) -> dict[str, Any]:
-    """`base` is the name in `SHIPPED` of the profile that this one builds on, if any."""
+    """Return today's `[cost]` keys. `base` names the profile in `SHIPPED` that this one builds on, if any."""
 
     def ratios(name: str) -> list[float]:
         shipped = OldCost.model_validate(SHIPPED[name])

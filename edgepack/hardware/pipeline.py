@@ -44,8 +44,8 @@ Unit = Literal[
 ]
 
 Source = Literal["insn_bench", "cpufp", "megpeak", "gemmlowp", "gcc", "unverified"]
-"""Measurements published by ocxtal/insn_bench_aarch64, pigirons/cpufp, MegEngine/MegPeak and google/gemmlowp;
-GCC's pipeline descriptions; and a figure, or a part of one, that none of them confirms."""
+"""A figure comes from ocxtal/insn_bench_aarch64, pigirons/cpufp, MegEngine/MegPeak or google/gemmlowp; or
+from GCC's pipeline descriptions; or, in whole or in part, none of them confirms it."""
 
 
 class Instruction(NamedTuple):
@@ -55,9 +55,9 @@ class Instruction(NamedTuple):
     reads: tuple[Hashable, ...] = ()
     writes: tuple[Hashable, ...] = ()
     size: float = 1
-    """Of the operands, in 128-bit vectors: 0.5 for a 64-bit form, 4 for a load of four registers."""
+    """The operands take this many 128-bit vectors: 0.5 for a 64-bit form, 4 for a load of four registers."""
     advances: tuple[Hashable, ...] = ()
-    """An address register that it steps, which is ready a cycle later."""
+    """The instruction steps these address registers, which are ready a cycle later."""
 
 
 class _Frozen(BaseModel):
@@ -66,29 +66,28 @@ class _Frozen(BaseModel):
 
 class UnitTiming(_Frozen):
     pipes: dict[str, float]
-    """The cycles for which an instruction of size 1 occupies each; two pipes alike are one at half the time.
+    """An instruction of size 1 occupies each pipe for these cycles; two pipes alike are one at half the time.
     Every instruction also takes a slot of the pipe `issue`, or more where that is given."""
     latency: int
     accumulate: int | None = None
-    """The latency from one accumulation to the next, if it is shorter."""
+    """This is the latency from one accumulation to the next, if it is shorter."""
     by_size: tuple[tuple[float, int], ...] = ()
-    """For sizes 1, 2 and so on, if they were measured apart: the multiple of `pipes`, and the latency."""
+    """Sizes 1, 2 and so on, if they were measured apart, each have a multiple of `pipes` and a latency."""
     sources: tuple[Source, ...]
 
 
 class Cache(_Frozen):
     ways: int
     random: bool
-    """Whether victims are chosen at random, not by age."""
+    """If true, victims are chosen at random, not by age."""
     latency: float = 0
-    """Cycles."""
     line_cycles: float = 0
-    """Between two lines for one core, and for all cores together."""
+    """Two lines are this many cycles apart for one core, and `shared_line_cycles` for all together."""
     shared_line_cycles: float = 0
 
 
 class Streams(_Frozen):
-    """The hardware's prefetcher: how many streams it follows, and how many lines ahead."""
+    """The hardware's prefetcher follows `count` streams, `distance` lines ahead."""
 
     count: int
     distance: int
@@ -101,9 +100,9 @@ class Memory(_Frozen):
     l2: Cache
     l3: Cache | None = None
     lookahead: float
-    """Instructions that go on past a load that misses."""
+    """This many instructions go on past a load that misses."""
     misses: float
-    """Lines that can be on their way at once for loads and stores, and with prefetches."""
+    """This many lines can be on their way at once for loads and stores, and `prefetches` with prefetches."""
     prefetches: float
     streams: Streams
 
@@ -111,10 +110,10 @@ class Memory(_Frozen):
 class CoreTable(_Frozen):
     name: str
     like: tuple[str, ...]
-    """Cores without a table, for which this one is the nearest."""
+    """These cores have no table, and this one is the nearest."""
     width: int
     window: int
-    """Instructions in flight; 0 for a core that issues in order."""
+    """This many instructions can be in flight. It is 0 for a core that issues in order."""
     mispredict_cycles: float
     narrowest: float
     """Operands smaller than this are no quicker."""
@@ -130,7 +129,7 @@ def core_tables() -> dict[str, CoreTable]:
 
 @cache
 def core_table(core: str) -> CoreTable:
-    """By LLVM's name. A core that no table names is taken for the newest."""
+    """Return the table for LLVM's name of a core. One that no table names is taken for the newest."""
     tables = core_tables()
     return next((t for t in tables.values() if core in (t.name, *t.like)), tables["cortex-a76"])
 
@@ -139,7 +138,7 @@ _FULL = 0.998  # of a cycle, so that thirds add up
 
 
 class Pipeline:
-    """Gives each instruction the first cycle in which its operands are ready and its pipes have room."""
+    """This gives each instruction the first cycle in which its operands are ready and its pipes have room."""
 
     def __init__(self, table: CoreTable) -> None:
         self.table = table
@@ -150,10 +149,10 @@ class Pipeline:
         self.busy: dict[str, float] = defaultdict(float)
         self.retired = [0] * table.window
         self.front = 0.0
-        """When the next instruction can enter: be issued if in order, and otherwise be dispatched."""
+        """In this cycle the next instruction can be issued if in order, and otherwise be dispatched."""
 
     def _demand(self, unit: Unit, size: float) -> tuple[list[tuple[str, float]], int, int]:
-        """Cycles of each pipe, the latency, and how late the accumulator may come."""
+        """Return the cycles of each pipe, the latency, and how late the accumulator may come."""
         table = self.table
         timing = table.units.get(unit) or table.units["long_multiply"]  # only `dot` can be missing
         scale, measured = max(size, table.narrowest), None
@@ -167,7 +166,7 @@ class Pipeline:
         return self.demands.setdefault((unit, size), (list(pipes.items()), latency, late))
 
     def start(self, instruction: Instruction) -> int:
-        """The cycle in which it would start, if it came next."""
+        """Return the cycle in which the instruction would start, if it came next."""
         unit, reads, writes, size, _ = instruction
         pipes, _, late = self.demands.get((unit, size)) or self._demand(unit, size)
         cycle, used = int(self.front), self.used
@@ -219,7 +218,7 @@ class Pipeline:
 
 
 def loop_cycles(table: CoreTable, body: Sequence[Instruction]) -> float:
-    """Of one pass through a loop, once it has settled."""
+    """Return the cycles of one pass through a loop, once it has settled."""
     pipeline = Pipeline(table)
     settling = -(-2 * table.window // len(body)) or 1
     passes = -(-max(table.window, 16) // len(body))
@@ -229,7 +228,7 @@ def loop_cycles(table: CoreTable, body: Sequence[Instruction]) -> float:
 
 
 def cycles(table: CoreTable, code: Sequence[Instruction], after: Sequence[Instruction] = ()) -> float:
-    """What straight code adds to the time of the code around it, of which `after` comes just before.
+    """Return the cycles that straight code adds to the code around it, of which `after` comes just before.
 
     Out of order, the latency of its last instructions is hidden by what follows, and `after` changes nothing.
     """

@@ -12,24 +12,24 @@ STRICT = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=Fals
 
 
 class Cost(BaseModel):
-    """What `hardware.timing` needs of a board beyond its core's table."""
+    """This is what `hardware.timing` needs of a board beyond its core's table."""
 
     model_config = STRICT
 
     memory_gb_s: float = Field(gt=0)
-    """The rate at which lines move between memory and one thread, read or written."""
+    """Lines move between memory and one thread at this rate, read or written."""
     threaded_memory_gain: float = Field(default=1.0, gt=0)
-    """The rate for all threads together, as a multiple of that. Below 1 where their streams interfere."""
+    """All threads together reach this multiple of `memory_gb_s`. It is below 1 where streams interfere."""
     memory_latency_ns: float = Field(ge=0)
     sync_us: float = Field(default=2.0, ge=0)
-    """What it costs to deal a stage to the threads and to learn that they are done."""
+    """It takes this long to deal a stage to the threads and to learn that they are done."""
     cycle_scale: float = Field(default=1.0, gt=0)
-    """Real cycles for each one simulated: the pipeline's model leaves out some stalls."""
+    """Each simulated cycle takes this many real ones: the pipeline's model leaves out some stalls."""
     threaded_cycle_scale: float = Field(default=1.0, gt=0)
-    """A further factor while threads share a stage, as on a board that throttles."""
+    """This further factor applies while threads share a stage, as on a board that throttles."""
     source: str
     error: float | None = Field(default=None, ge=0)
-    """The median relative error of the fit on one thread; absent if it was never validated."""
+    """This is the fit's median relative error on one thread; it is absent if it was never validated."""
     threaded_error: float | None = Field(default=None, ge=0)
 
 
@@ -41,11 +41,11 @@ class Profile(BaseModel):
     description: str = ""
     isa: Isa
     core: str = Field(pattern=_TOOL_NAME)
-    """LLVM's name for it."""
+    """The core goes by LLVM's name for it."""
     features: tuple[str, ...] = Field(default=(), strict=False)
-    """LLVM attributes beyond those that the core implies, such as `+dotprod`."""
+    """These are LLVM attributes beyond those that the core implies, such as `+dotprod`."""
     cpu_part: int = Field(ge=0, le=0xFFF)
-    """The `CPU part` of /proc/cpuinfo that picks the cluster; 0 for any core."""
+    """This `CPU part` of /proc/cpuinfo picks the cluster; 0 stands for any core."""
     only_model: str | None = None
     """`--board auto` picks this profile only for a board whose device-tree model holds this text."""
     cores: int = Field(ge=1, le=1024)
@@ -55,9 +55,9 @@ class Profile(BaseModel):
     l2_bytes: int = Field(ge=1 << 10, le=1 << 30)
     llc_bytes: int = Field(ge=1 << 10, le=1 << 32)
     macs_per_cycle: float = Field(gt=0)
-    """Of one core, in fp32."""
+    """This is the peak of one core, in float32."""
     bandwidth_gb_s: float = Field(gt=0)
-    """Of memcpy: this much is read and as much written."""
+    """This is memcpy's rate: this much is read and as much written."""
     memory_bytes: int = Field(ge=1 << 20)
     qemu_cpu: str | None = Field(default=None, pattern=_TOOL_NAME)
     cost: Cost
@@ -71,7 +71,7 @@ class Profile(BaseModel):
 
     @property
     def is_native(self) -> bool:
-        """Whether its programs run on this machine's own cores when no host is given."""
+        """Return whether the board's programs run on this machine's own cores when no host is given."""
         return self.qemu_cpu is None and self.cpu_part == 0
 
     def peak_macs_per_ms(self, threads: int) -> float:

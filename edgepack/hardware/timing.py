@@ -33,42 +33,38 @@ class Level(IntEnum):
 class Access(IntEnum):
     LOAD = 0
     STORE = 1
-    """A line fetched in order to be written."""
+    """A store fetches the line in order to write it."""
     WRITE_BACK = 2
 
 
 class Transfer(NamedTuple):
-    """Lines that move alike between a core and the level that has them."""
-
     level: Level
     access: Access
     lines: float
     gap: float
-    """The instructions from one of this thread's transfers with the level to the next."""
+    """This many instructions pass between two of this thread's transfers with the level."""
     lead: float = 0
-    """The instructions from a line's prefetch to its first use."""
+    """This many instructions pass from a line's prefetch to its first use."""
 
 
 class Share(NamedTuple):
-    """One thread's part of a stage."""
-
     instructions: float
     cycles: float
-    """With all data in L1."""
+    """The cycles are those with all data in L1."""
     transfers: Sequence[Transfer] = ()
     copies: float = 1
-    """How many threads do as much: a prediction states the busiest thread alone."""
+    """This many threads do as much: a prediction states the busiest thread alone."""
 
 
 @dataclass(frozen=True)
 class Usage:
-    """What a call does: stage after stage, each shared among one or more threads."""
+    """This is what a call does: stage after stage, each shared among one or more threads."""
 
     stages: Sequence[Sequence[Share]]
 
     @cached_property
     def _arrays(self) -> tuple[np.ndarray, np.ndarray]:
-        """Columns of the shares (stage, instructions, cycles, copies) and transfers (share, fields)."""
+        """Return columns of shares (stage, instructions, cycles, copies) and transfers (share, fields)."""
         shares = [(index, share) for index, stage in enumerate(self.stages) for share in stage]
         transfers = [(index, *row) for index, (_, share) in enumerate(shares) for row in share.transfers]
         return (
@@ -82,7 +78,7 @@ class Usage:
 
     @property
     def cycles(self) -> float:
-        """Of all threads, with all data in L1."""
+        """Return the cycles of all threads, with all data in L1."""
         return float(self._arrays[0][2] @ self._arrays[0][3])
 
     def bytes_moved(self, level: Level) -> int:
@@ -96,7 +92,7 @@ class Usage:
 
 
 class Time(NamedTuple):
-    """Of each stage's slowest thread, by cause. A calibration can scale the parts."""
+    """This is the time of each stage's slowest thread, by cause. A calibration can scale the parts."""
 
     pipeline_ms: float
     cache_ms: float
@@ -109,7 +105,7 @@ class Time(NamedTuple):
 
 
 def _levels(profile: Profile, memory: Memory) -> np.ndarray:
-    """For each level, in cycles: the latency, and the time of a line for one thread and for all together."""
+    """Return `[3, levels]` in cycles: the latency, and a line's time for one thread and for all together."""
     cost, l2, l3 = profile.cost, memory.l2, memory.l3 or memory.l2
     line = LINE_BYTES * profile.clock_ghz
     is_private = profile.llc_bytes > profile.l2_bytes
@@ -127,13 +123,13 @@ def _levels(profile: Profile, memory: Memory) -> np.ndarray:
 
 
 def price(profile: Profile, usage: Usage, table: CoreTable | None = None) -> Time:
-    """`table` replaces that of the profile's core."""
+    """Return the estimated time of a call. `table` replaces that of the profile's core."""
     pipeline, l2, l3, memory, sync = stage_times(profile, usage, table).sum(axis=0).tolist()
     return Time(pipeline, l2 + l3, memory, sync)
 
 
 def stage_times(profile: Profile, usage: Usage, table: CoreTable | None = None) -> np.ndarray:
-    """Each stage's milliseconds: in the pipeline, waiting for each level, and at the barrier."""
+    """Return `[stages, 5]` in milliseconds: in the pipeline, waiting for each level, and at the barrier."""
     memory = (table or core_table(profile.core)).memory
     (stage, instructions, cycles, copies), (share, level, access, lines, gap, lead) = usage._arrays
     stage, share, level = stage.astype(int), share.astype(int), level.astype(int)
@@ -177,7 +173,7 @@ def stage_times(profile: Profile, usage: Usage, table: CoreTable | None = None) 
 
 
 def basis(profile: Profile) -> dict[str, float]:
-    """Every number but the counts that an estimate depends on. Two estimates compare only if these agree."""
+    """Return every number but the counts that an estimate depends on. Two compare only if these agree."""
     numbers = profile.cost.model_dump(exclude={"source", "error", "threaded_error"}, exclude_none=True)
     numbers |= profile.model_dump(include={"clock_ghz", "cores", "l1_bytes", "l2_bytes", "llc_bytes"})
     table = core_table(profile.core).model_dump_json(exclude={"like"})

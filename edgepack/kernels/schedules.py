@@ -27,15 +27,15 @@ FAMILIES: dict[str, type[ConvStage]] = {
     "dct": Frequency,
     "binary": BinaryConv,
 }
-"""By their names in tuning records. Of two that cost the same, the earlier is chosen."""
+"""The keys are the names in tuning records. Of two families that cost the same, the earlier is chosen."""
 _MAX_SCRATCH_BYTES = 4 << 20
 _NETWORK_LAYERS = 32
 """A layer's weights are taken to share the caches with those of this many like it."""
 _ONE_THREAD = 0.15
-"""The weight of a schedule's time on one thread beside that on several: a program can run on any number."""
+"""A schedule's time on one thread has this weight beside that on several: a program runs on any number."""
 _NEAR = 1.5
 _BATCH = 12
-"""Kernels that are priced at once."""
+"""This many kernels are priced at once."""
 _COMMON_VECTORS = 4
 _FAR_BEHIND = 2.0
 """An algorithm whose instructions take this many times as long as another's is never the cheapest."""
@@ -43,7 +43,7 @@ _FAR_BEHIND = 2.0
 
 @dataclass(frozen=True)
 class Chain:
-    """One convolution, or two of which the second has a window one row high, or those of a `Bottleneck`."""
+    """A chain is one convolution, two of which the second has a window one row high, or a `Bottleneck`'s."""
 
     batch: int
     convs: tuple[Conv, ...]
@@ -54,7 +54,7 @@ class Chain:
 
     @property
     def key(self) -> str:
-        """Its name in tuning records. The epilogue is left out, as it does not change which schedule wins."""
+        """Return its name in tuning records, without the epilogue, which never changes the winner."""
 
         def describe(conv: Conv) -> str:
             window = conv.window
@@ -71,7 +71,7 @@ class Chain:
 
     @property
     def ordinary(self) -> "Chain":
-        """With nothing known of its weights, as it is tuned."""
+        """Return the chain with nothing known of its weights' sparsity, as it is tuned."""
         return Chain(
             self.batch, tuple(replace(conv, dct_nonzeros=None, dct_centres=()) for conv in self.convs)
         )
@@ -80,19 +80,17 @@ class Chain:
 class Algorithm(NamedTuple):
     family: str
     outputs: Pair = (1, 1)
-    """One of the family's blocks, such as Winograd's output tile."""
+    """This is one of the family's blocks, such as Winograd's output tile."""
 
 
 @dataclass(frozen=True)
 class Schedule:
     algorithms: tuple[Algorithm, ...]
-    """For each convolution."""
     rows: int
-    """In a strip."""
     tiles: tuple[Pair | None, ...]
-    """For each convolution, the register tile's pixels and vectors, or None for the default."""
+    """Each convolution has its register tile's pixels and vectors here, or None for the default."""
     together: bool | None = None
-    """Whether threads go through the strips together, or None for the way that looks quicker."""
+    """If true, threads go through the strips together. None takes the way that looks quicker."""
 
 
 def conv_kernel(core: Core, chain: Chain, schedule: Schedule) -> StripKernel:
@@ -103,7 +101,7 @@ def conv_kernel(core: Core, chain: Chain, schedule: Schedule) -> StripKernel:
 
 
 def _tile(core: Core, conv: Conv, wanted: Pair | None) -> Pair | None:
-    """Filters that several layers read have panels of one width, so that the program holds them once."""
+    """Return the tile's shape. Filters that several layers read get one panel width, to be stored once."""
     if not conv.common:
         return wanted
     width = min(_COMMON_VECTORS, conv.out_channels // conv.groups // core.sum_lanes(conv.dtype))
@@ -140,7 +138,7 @@ def _algorithms(core: Core, chain: Chain) -> list[tuple[Algorithm, ...]]:
 
 
 def is_valid(core: Core, chain: Chain, schedule: Schedule) -> bool:
-    """Whether a schedule from a tuning record can run this chain."""
+    """Return whether a schedule from a tuning record can run this chain."""
     height = chain.convs[-1].window.out[0]
     return (
         schedule.algorithms in _algorithms(core, chain)
@@ -170,7 +168,7 @@ def _network_bytes(kernels: Iterable[StripKernel]) -> float:
 
 
 def blend(threads: int, ms: float, one_thread_ms: float) -> float:
-    """What schedules are compared by."""
+    """Return the cost that schedules are compared by, which also weighs the time on one thread."""
     return ms + _ONE_THREAD * one_thread_ms * (threads > 1)
 
 
@@ -187,7 +185,7 @@ def _costs(kernels: Sequence[StripKernel], network_bytes: float) -> list[float]:
 
 
 def _priced(kernels: Sequence[StripKernel], within: float) -> list[tuple[float, int, StripKernel]]:
-    """Each way of running the kernels that costs at most `within` times the cheapest, with its index.
+    """Return the cost, index and kernel of each way that costs at most `within` times the cheapest.
 
     The cheapest is first. Most kernels are never priced: their instructions alone take too long.
     """
@@ -216,7 +214,7 @@ def schedule_cost(core: Core, chain: Chain, schedule: Schedule) -> float:
 
 
 def _promising(core: Core, chain: Chain, within: float) -> list[tuple[Algorithm, ...]]:
-    """The algorithms that are worth trying with each height of strip."""
+    """Return the algorithms that are worth trying with each height of strip."""
     found, height = _algorithms(core, chain), chain.convs[-1].window.out[0]
     if len(found) < _BATCH or within == math.inf:
         return found
@@ -244,7 +242,7 @@ def _ranked(core: Core, chain: Chain, schedules: list[Schedule], within: float) 
 
 @cache
 def ranked_schedules(core: Core, chain: Chain, within: float = math.inf) -> list[Schedule]:
-    """Of every algorithm with every sensible strip, those that cost at most `within` times the first."""
+    """Rank every algorithm with every sensible strip, as far as `within` times the cost of the first."""
     return _ranked(core, chain, _schedules(core, chain, within), within)
 
 
@@ -255,7 +253,7 @@ def default_schedule(core: Core, chain: Chain) -> Schedule:
 def choose_kernel(
     core: Core, chain: Chain, tuning: Callable[[Chain], Schedule | None] = lambda _: None
 ) -> tuple[StripKernel, bool]:
-    """The kernel that a build runs, and whether a tuning record chose it.
+    """Return the kernel that a build runs, and whether a tuning record chose it.
 
     Records are for ordinary weights, so a family that exploits these very weights may still beat one.
     """
@@ -271,13 +269,13 @@ def choose_kernel(
 
 
 def followed_by(core: Core, chain: Chain, recorded: Schedule | None, stage: Stage) -> StripKernel:
-    """One convolution and a stage on its strips, which may favour other strips than it does alone."""
+    """Return the kernel of one convolution and a stage on its strips, which may favour other strips."""
     schedules = [recorded] if recorded else ranked_schedules(core, chain.ordinary, _NEAR)
     kernels = (_kernel(core, chain, each) for each in schedules)
     return _cheapest([replace(each, stages=(*each.stages, stage)) for each in kernels])[1]
 
 
 def single_kernel(stage: Stage, batch: int) -> StripKernel:
-    """The kernel of a stage that has no choice but its strips."""
+    """Return the kernel of a stage that has no choice but its strips."""
     height, width = stage.window.out
     return _cheapest([StripKernel((stage,), batch, rows) for rows in _strip_heights(height, 1, width)])[1]

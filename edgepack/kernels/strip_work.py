@@ -14,17 +14,17 @@ if TYPE_CHECKING:
     from edgepack.kernels.strips import StripKernel
 
 _BURST = 0.01
-"""The share of a pass's cycles that its bursts of misses are spread over."""
+"""A pass's bursts of misses are spread over this share of its cycles."""
 
 
 class Disorder(NamedTuple):
-    """How much worse a stage's many short streams suit the caches than a few long ones would."""
+    """This says how much worse a stage's many short streams suit the caches than a few long ones would."""
 
     alone: float = 1
-    """How many times its size its data takes beyond L1, if threads take whole strips, or share one."""
+    """Beyond L1 the data takes this many times its size, if threads take whole strips, or share one."""
     together: float = 1
     bursts: float = 0
-    """The share of its misses that come too close together for anything to hide them."""
+    """This share of the misses come too close together for anything to hide them."""
 
     def applied(self, flows: list[Flow], l1_bytes: int, together: bool) -> list[Flow]:
         def crowded(size: float) -> float:
@@ -40,7 +40,7 @@ class Disorder(NamedTuple):
 
 
 def _phases(kernel: "StripKernel", together: bool, rows: int, strips: int) -> list[Phase]:
-    """The passes of that many strips of this height, each with all its strips' work."""
+    """Return a phase for each pass, repeated for this many strips of this height."""
     first, last, rounds = kernel.stages[0], kernel.stages[-1], kernel.rounds_per_strip
     image_in = first.in_bytes(first.window.size[0] * first.in_row)
     image_out = last.out_bytes(kernel.height * last.out_row)

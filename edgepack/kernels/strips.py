@@ -32,47 +32,47 @@ from edgepack.util.dtype import BIT, FLOAT16, FLOAT32, INT8, DType
 
 _LOOKUP_CHUNK = 4096
 SUM_BITS = 26
-"""No kernel gains from fewer."""
+"""No kernel gains from knowing that the sums have fewer bits than this."""
 
 
 @dataclass(frozen=True)
 class Conv:
-    """A convolution on a channels-last image, then its bias, residual and activation."""
+    """This is a convolution on a channels-last image, then its bias, residual and activation."""
 
     window: Window
     in_channels: int
     in_pitch: int
-    """Words from one input pixel to the next."""
+    """There are this many words from one input pixel to the next."""
     out_channels: int
-    """A multiple of the vector; in each group too, unless the convolution is depthwise. Any, if binary."""
+    """These fill whole vectors, in each group too unless it is depthwise. A binary layer may have any."""
     groups: int = 1
     shared: bool = False
-    """All groups use the same filters, as the splits of a basis layer do."""
+    """If true, all groups use the same filters, as the splits of a basis layer do."""
     residual: bool = False
     activation: Activation | None = None
     unread: int = 0
-    """Input channels of the shared filters beyond those that this layer reads."""
+    """The shared filters have this many input channels beyond those that this layer reads."""
     common: bool = False
-    """Other layers read the same filters, so all must pack them alike."""
+    """If true, other layers read the same filters, so all must pack them alike."""
     dtype: DType = FLOAT32
-    """Of the input and the filters."""
+    """This is the type of the input and the filters."""
     out_dtype: DType = FLOAT32
     widens: bool = False
-    """Its filters are stored as halves, which it widens to float32."""
+    """If true, the filters are stored as halves, and widened to float32."""
     rounding: Rounding | None = None
-    """If it gives levels. Then it has no activation but the bounds in this, and its residual is levels."""
+    """With a rounding it gives int8, has no activation but these bounds, and takes an int8 residual."""
     table: bool = False
-    """Its levels go through a table."""
+    """If true, the int8 outputs go through a table."""
     slopes: bool = False
-    """Its activation is a PReLU. Only a binary layer's can be."""
+    """If true, the activation is a PReLU. Only a binary layer's can be."""
     sum_bits: int = field(default=SUM_BITS, repr=False)
-    """That hold every integer sum with its bias and sign, for any input."""
+    """This many bits hold every integer sum with its bias and sign, for any input."""
     narrow_run: int = 1
-    """Products of its int8 weights that 16 bits can hold, as `direct.with_narrow_run` proves."""
+    """16 bits can hold this many products of its int8 weights, as `direct.with_int16_terms` proves."""
     dct_nonzeros: int | None = field(default=None, repr=False)
-    """Of the filters' DCT coefficients, if few. It changes a kernel's cost, and not its code."""
+    """This counts the non-zero DCT coefficients, if they are few. It changes the cost, and not the code."""
     dct_centres: tuple[tuple[float, ...], ...] = ()
-    """The coefficients of each centre that those filters share. A kernel's centre counts as a non-zero."""
+    """These are the coefficients of each centre that the filters share. A centre counts as a non-zero."""
 
     @property
     def weight_dtype(self) -> DType:
@@ -85,46 +85,42 @@ class Conv:
 
 @dataclass(frozen=True)
 class Choice:
-    """One convolution's part of a schedule."""
-
     outputs: Pair
-    """One of its family's `blocks`."""
     rows: int
-    """In a strip."""
     tile: Pair | None
-    """The register tile's pixels and vectors, or None for the default."""
+    """These are the register tile's pixels and vectors, or None for the default."""
 
 
 @dataclass(frozen=True)
 class Strip:
     source: Ptr
-    """Row 0 of the input."""
+    """This points to row 0 of the input."""
     first_row: Expr
-    """Of the output."""
+    """The strip starts at this row of the output."""
     target: Ptr
-    """The strip's first row of the output; so is `residual`."""
+    """This and `residual` point to the strip's first row."""
     residual: Ptr
     weights: Ptr
     bias: Ptr
     zeros: Ptr
-    """A row of padding for the first stage: zeros, or the zero point of its input."""
+    """This is a row of padding for the first stage: zeros, or the zero point of its input."""
     scratch: Ptr
     constants: Ptr
-    """Of an integer stage: see `requantise`."""
+    """An integer stage's constants lie here, as `requantise` describes."""
 
 
 @dataclass(frozen=True)
 class Pass:
     units: int
-    """Independent pieces."""
+    """The pass has this many independent pieces."""
     emit: Callable[[Builder, Strip, Expr], None]
     counts: Mapping[Family, float]
     rereads: Sequence[tuple[float, float]] = ()
-    """Bytes that it reads once more, each with the bytes that a thread touches between two readings."""
+    """Each pair is bytes that it rereads, and the bytes that a thread touches between two readings."""
     flows: Sequence[Flow] = ()
-    """Its other traffic within the scratch."""
+    """This is its other traffic within the scratch."""
     hands: float | None = None
-    """Bytes that it leaves for the stage's next pass, if not its part of the whole scratch."""
+    """It leaves this many bytes for the stage's next pass. None means its part of the whole scratch."""
 
 
 class Stage(ABC):
@@ -137,20 +133,20 @@ class Stage(ABC):
     weight_bytes = 0
     disorder = Disorder()
     tile_shapes: Sequence[Pair] = ()
-    """The register tiles that a tuner may try, cheapest first."""
+    """A tuner may try these register tiles, which come cheapest first."""
 
     @property
     @abstractmethod
     def name(self) -> str:
-        """It shows every choice that changes the code, and so is part of the object cache's key."""
+        """Return a name that shows every choice that changes the code: it is in the object cache's key."""
 
     @abstractmethod
     def passes(self, rows: int, together: bool) -> list[Pass]:
-        """With `together`, the units of a pass may run at the same time on one scratch."""
+        """Return a strip's passes. With `together`, a pass's units may run at once on one scratch."""
 
     @property
     def finish_instructions(self) -> float:
-        """For each vector of the output, after its sum."""
+        """Return the instructions that each vector of the output takes after its sum."""
         return 0
 
     def scratch_bytes(self, rows: int, together: bool) -> int:
@@ -178,7 +174,7 @@ class Stage(ABC):
         return self.window.extent(1, self.window.out[1]) * self.in_pitch
 
     def staging(self, rows: int, flip: int = 0) -> Pass:
-        """Copy the rows that a strip reads to the start of the scratch, with padding around them."""
+        """Return a pass that copies the rows that a strip reads to the scratch, with padding around them."""
         window, pitch, length = self.window, self.in_pitch, self.staged_row()
         left = min(window.padding[1] * pitch, length)
         inside = min(self.in_row, length - left)
@@ -197,7 +193,7 @@ class Stage(ABC):
         return Pass(units, emit, {"copy": units * (25 + 1.8 * (length / self.lanes))})
 
     def looking_up(self, rows: int) -> list[Pass]:
-        """The strip of the output through the stage's table, while it is in cache."""
+        """Return any pass that takes the output's strip through the stage's table, while it is in cache."""
         count = rows * self.out_row
 
         def emit(b: Builder, strip: Strip, unit: Expr) -> None:
@@ -210,12 +206,11 @@ class Stage(ABC):
 
 
 class ConvStage(Stage):
-    """A family of convolution kernels. `schedules.FAMILIES` lists them."""
+    """Each subclass is a family of convolution kernels. `schedules.FAMILIES` lists them."""
 
     dtypes: tuple[DType, ...] = (FLOAT32,)
-    """That it reads."""
     takes_any_rows = False
-    """Whether a strip may end in a part of a block."""
+    """If true, a strip may end in a part of a block."""
 
     def __init__(self, core: Core, conv: Conv, choice: Choice) -> None:
         self.core, self.conv, self.window = core, conv, conv.window
@@ -229,30 +224,29 @@ class ConvStage(Stage):
     @staticmethod
     @abstractmethod
     def blocks(core: Core, conv: Conv) -> list[Pair]:
-        """The blocks of output pixels that it can compute at once; none if it does not apply.
+        """Return the blocks of output pixels that the family can compute at once; none if it does not apply.
 
         Unless it `takes_any_rows`, a strip holds whole blocks, or the whole image.
         """
 
     @abstractmethod
     def pack(self, weight: np.ndarray) -> np.ndarray:
-        """From PyTorch's `[out, in / groups, height, width]`; for shared filters, one group's.
+        """Pack weights from PyTorch's `[out, in / groups, height, width]`; for shared filters, one group's.
 
         Given the weights' `NUMBERS`, from 1, it gives the numbers of the values that `spread` makes of them.
         """
 
     @property
     def spread(self) -> np.ndarray:
-        """`[values, taps]`: what is stored of each kernel."""
+        """Return the matrix `[values, taps]` that turns a kernel's taps into the values stored of it."""
         return np.eye(math.prod(self.window.kernel))
 
     @property
     def packing(self) -> tuple[object, ...]:
-        """Stages that agree on this pack the same weights to the same bytes."""
+        """Return a key on which stages agree if they pack the same weights to the same bytes."""
         return (type(self),)
 
     def finish(self, b: Builder, value: Expr, residual: Expr | None) -> Expr:
-        """Add the residual and apply the activation."""
         if residual is not None:
             value = value + residual
         return self.conv.activation(b, value) if self.conv.activation else value
@@ -267,7 +261,7 @@ class ConvStage(Stage):
 
 @dataclass(frozen=True)
 class StripKernel(Kernel):
-    """Arguments: input, residual, zeros, the weights and bias of each stage, output."""
+    """The arguments are the input, the residual, the zeros, each stage's weights and bias, and the output."""
 
     stages: tuple[Stage, ...]
     batch: int
@@ -275,7 +269,6 @@ class StripKernel(Kernel):
     together: bool = field(default=False, kw_only=True)
 
     ways: ClassVar[tuple[bool, ...]] = (False, True)
-    """What `together` can be."""
 
     def __repr__(self) -> str:
         return f"StripKernel({self.stages}, {self.batch}, {self.rows}, {self.together})"
@@ -309,12 +302,12 @@ class StripKernel(Kernel):
 
     @property
     def cuts(self) -> list[Pair]:
-        """How many strips there are of each height."""
+        """Return the (count, rows) of the whole strips, and of the ragged last ones."""
         whole, ragged = divmod(self.height, self.rows)
         return [(n * self.batch, rows) for n, rows in ((whole, self.rows), (1, ragged)) if n * rows]
 
     def _scratch_layout(self, together: bool) -> tuple[int, int]:
-        """The bytes that the stages' scratch takes, and those of the map between them."""
+        """Return the bytes that the stages' scratch takes, and those of the map between them."""
         own, first = max(stage.scratch_bytes(self.rows, together) for stage in self.stages), self.stages[0]
         return round_up(own, 64), first.out_bytes(self.rows * first.out_row) * (len(self.stages) > 1)
 

@@ -35,12 +35,10 @@ _PULL = 0.03
 
 @dataclass(frozen=True)
 class Timed:
-    """One network."""
-
     amounts: np.ndarray
-    """The model's milliseconds, as `[calls, causes]`."""
+    """These are the model's milliseconds, as `[calls, causes]`."""
     ms: np.ndarray
-    """For each call."""
+    """These are the measured milliseconds of each call."""
 
 
 def calibrate(
@@ -80,7 +78,7 @@ def calibrate(
 
 
 def time_networks(runner: Runner, models: Sequence[Model], threads: Sequence[int]) -> dict[int, list[Timed]]:
-    """On this machine the networks take turns, so that a busy spell cannot spoil any one of them."""
+    """Time the networks, by thread count. On this machine they take turns, so no busy spell spoils one."""
     profile, conditions = runner.profile, runner.conditions()
     networks, jobs = [], []
     turns: dict[tuple[int, int], list[np.ndarray]] = defaultdict(list)
@@ -107,8 +105,8 @@ def time_networks(runner: Runner, models: Sequence[Model], threads: Sequence[int
 
 
 def _scales(networks: Sequence[Timed]) -> np.ndarray:
-    """Least squares on each call's relative error, weighted by its share of its network. A few rounds of
-    reweighting keep one disturbed or odd kernel from bending the rest.
+    """Fit a scale for each cause, by least squares on each call's relative error, weighted by its share of
+    its network. A few rounds of reweighting keep one disturbed or odd kernel from bending the rest.
 
     A weak pull towards 1 settles causes that the times hardly show, lest the chooser take them as free.
     """

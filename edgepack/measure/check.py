@@ -10,7 +10,8 @@ from edgepack.models.model import Model
 
 
 def check_program(model: Model, bundle: Bundle, runner: Runner) -> Agreement:
-    """Run it once on noise, and `verify` it. A model that takes a root or a logarithm gets positive noise."""
+    """Run the program on noise, and `verify` it. A model that takes roots or logarithms gets positive
+    noise."""
 
     def attempt(inputs: list[np.ndarray]) -> Agreement:
         result = runner.run(Job.of(bundle, inputs, runs=0, warmup=0))

@@ -9,7 +9,7 @@ _ATTEMPTS = 3
 
 
 def run_at_full_clock(runner: Runner, job: Job, conditions: Conditions | None) -> Result:
-    """`conditions` are from before any load, since a hot board lowers its own top clock."""
+    """Run the job until the clock holds. `conditions` predate any load, as heat lowers the top clock."""
     for _ in range(_ATTEMPTS):
         result = runner.run(job)
         if not (slow := low_clock(result.clock_mhz, conditions, runner.profile)):

@@ -21,7 +21,6 @@ _TURN_MS = 40
 
 
 def compiled_job(network: Network, profile: Profile, program: Path) -> Job:
-    """Link the network into `program`, and give it noise to run on."""
     link.link(assemble(network, Core.of(profile), quiet=True), profile, program)
     rng = np.random.default_rng(0)
     inputs = [rng.standard_normal(shape, np.float32) for _, shape, _ in network.inputs]
@@ -29,14 +28,14 @@ def compiled_job(network: Network, profile: Profile, program: Path) -> Job:
 
 
 def job_for(model: LatencyModel, graph: Graph, program: Path) -> Job:
-    """For timing alone: the graph's weights may be blank."""
+    """Return a job that is for timing alone, so the graph's weights may be blank."""
     network = model.lower(graph)
     runs = int(np.clip(_TURN_MS / sum(model.network_ms(network)), 3, 50))
     return replace(compiled_job(network, model.profile, program), threads=model.threads, runs=runs, warmup=2)
 
 
 def time_in_turns(profile: Profile, jobs: Sequence[Job], turns: int = 7) -> list[list[float]]:
-    """For each job, its median time in each turn."""
+    """Return each job's median time in each turn, in milliseconds."""
     runner = LocalRunner(profile)
     with benchmark_lock():
         rows = [[statistics.median(runner.run(job).samples_ms) for job in jobs] for _ in range(turns)]
@@ -44,7 +43,7 @@ def time_in_turns(profile: Profile, jobs: Sequence[Job], turns: int = 7) -> list
 
 
 def undisturbed_ms(turns: Sequence[float]) -> float:
-    """Other work only ever adds time, so this is the median of the three quickest turns."""
+    """Return the median of the three quickest turns, since other work only ever adds time."""
     return statistics.median(sorted(turns)[:3])
 
 

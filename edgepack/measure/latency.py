@@ -29,7 +29,7 @@ def weight_bytes(network: Network) -> float:
 class LatencyModel(CostModel):
     @classmethod
     def load(cls, board: StrPath | Profile, threads: int | None = None) -> "LatencyModel":
-        """With the project's calibration for this many threads, if there is one. By default all cores."""
+        """Load the model for this many threads, by default all, with the project's calibration if any."""
         costs = cost_model(load_profile(board), threads)
         return cls(costs.profile, costs.threads, costs.scales, costs.source, costs.error)
 
@@ -38,11 +38,11 @@ class LatencyModel(CostModel):
         return Core.priced_by(CostModel(self.profile, self.threads, self.scales))
 
     def network_ms(self, network: Network) -> list[float]:
-        """For each call."""
+        """Return the time of each kernel call."""
         return self.ms([step.kernel.work for step in network.steps], weight_bytes(network))
 
     def lower(self, graph: Graph, tuned: bool = True) -> Network:
-        """As a build for this many threads does."""
+        """Lower the graph as a build for this many threads does."""
         return lower(graph, self.core, Tuning.load(self.core) if tuned else Tuning(self.core, {}))
 
     def total_ms(self, graph: Graph) -> float:
@@ -50,7 +50,7 @@ class LatencyModel(CostModel):
 
 
 class LayerTimes:
-    """The time of a network's layers, as they are and in each compressed form: the costs of a search.
+    """This prices a network's layers, as they are and in each compressed form, for a search.
 
     With a `dtype`, they are priced as if they were quantised to it.
     """
@@ -82,7 +82,7 @@ class LayerTimes:
     def ms(
         self, node: Node, form: str = "dense", rank: int = 0, splits: int = 1, widths: Pair | None = None
     ) -> float:
-        """`node` is a `conv2d` or `linear` of the graph; `form` is dense, or one that a plan may give it.
+        """Return the time of a `conv2d` or `linear` node, dense or in a form that a plan may give it.
 
         `widths` are the input and output channels that pruning leaves it.
         """

@@ -12,7 +12,7 @@ from edgepack.models.rebuild import model_from_graph
 from edgepack.nn import BasisConv2d, BinaryConv2d, LowRankConv2d
 
 Block = Callable[[random.Random, int, int, int], list[nn.Module]]
-"""Makes layers from a generator, the input and output channels, and the stride."""
+"""A block makes layers from a generator, the input and output channels, and the stride."""
 
 
 class _Shortcut(nn.Sequential):

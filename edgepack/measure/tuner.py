@@ -36,7 +36,7 @@ from edgepack.util.files import StrPath, cache_dir, refuse_overwrite
 _RUNS = 30
 _SETTING = {"features", "vector_lanes", "cores", "l1_bytes", "l2_bytes", "llc_bytes"}
 _PROGRAM_BYTES = 160 << 20
-"""For all candidates of a shape together, so that the smallest board can hold them."""
+"""All candidates of a shape together take at most this much, so that the smallest board can hold them."""
 _NOISE = 1.01
 """A gain below this may be chance, and the default stays."""
 _HOPELESS = 1.3
@@ -46,9 +46,7 @@ _HOPELESS = 1.3
 @dataclass(frozen=True)
 class Tuned:
     path: Path
-    """The file of records."""
     records: dict[str, tuning.Record]
-    """For this model's shapes."""
     new: int
 
 
@@ -114,7 +112,7 @@ def tune_chains(
 
 
 def candidates(core: Core, chain: Chain) -> Iterator[Schedule]:
-    """The default; then, in turn, another algorithm, another strip height and another register tile."""
+    """Yield the default, then in turn another algorithm, another strip height and another register tile."""
     best, *rest = ranked_schedules(core, chain, _HOPELESS)
     firsts = {each.algorithms: each for each in reversed(rest) if each.algorithms != best.algorithms}
     algorithms = [each for each in rest if each in firsts.values()]
@@ -137,7 +135,7 @@ def _bytes_of(core: Core, chain: Chain) -> float:
 
 @contextmanager
 def _job(profile: Profile, core: Core, case: TuningCase, schedules: Sequence[Schedule]) -> Iterator[Job]:
-    """All run as the calls of one program, so that a board is visited once for a shape."""
+    """Build one program that calls all the schedules, so that a board is visited once for a shape."""
     network = case.network([conv_kernel(core, case.chain, schedule) for schedule in schedules])
     with tempfile.TemporaryDirectory(prefix="edgepack-tune-") as folder:
         program = Path(folder) / "run"
@@ -147,7 +145,7 @@ def _job(profile: Profile, core: Core, case: TuningCase, schedules: Sequence[Sch
 
 
 def _counted_scores(core: Core, job: Job) -> list[float]:
-    """As the default was chosen: with the time on one thread too, here that of the shares one by one."""
+    """Score each call as the default was chosen, with its shares one by one as the time on one thread."""
     result = QemuRunner(core.costs.profile, dry=True).run(replace(job, runs=1))
     alone = [
         core.costs.counted_ms(Usage([[share] for stage in counts.usage.stages for share in stage]))[0]
@@ -170,7 +168,7 @@ def _tune_chain(
         scores = (timed.kernel_ms if timed else _counted_scores(core, job))[3::2]
 
     def is_right(index: int) -> bool:
-        """A count skips the arithmetic, which is slow to emulate, so then only a winner does it."""
+        """Check a schedule's output. A count skips the arithmetic, slow to emulate, so only a winner runs."""
         if timed:
             return case.is_right(timed.outputs[index + 1])
         with _job(runner.profile, core, case, [schedules[index]]) as job:

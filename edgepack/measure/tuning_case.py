@@ -20,14 +20,14 @@ from edgepack.util.dtype import FLOAT16, FLOAT32, INT8, DType
 SHARED_BYTES = 64 << 20
 """Kernels that pack weights of this size alike share them."""
 _TOLERANCES = {INT8: 0, FLOAT32: 1e-4, FLOAT16: 3e-2}
-"""Of the largest output, for one chain on noise."""
+"""One chain on noise may be off by this share of its largest output."""
 _LARGEST_WEIGHT = 3
-"""Of int8. It is small, so that every scheme of narrow sums is safe for them."""
+"""int8 weights are kept this small, so that every scheme of 16-bit sums is safe for them."""
 _TABLE = np.arange(HIGH, LOW - 1, -1).astype(np.int8)
 
 
 def _requantisation(conv: Conv, weight: np.ndarray, bias: np.ndarray) -> Requantisation:
-    """It gives results about as large as the inputs."""
+    """Return a requantisation that gives results about as large as the inputs."""
     gain, rounding = np.full(len(bias), 0.4 / weight[0].size ** 0.5), conv.rounding
     steps = (100 * bias).astype(np.int32)
     if rounding is None:
@@ -45,7 +45,7 @@ def _constants(core: Core, conv: Conv, weight: np.ndarray, bias: np.ndarray) -> 
 
 
 class TuningCase:
-    """Its inputs and outputs are channels-last, as the kernels keep them."""
+    """A case's inputs and outputs are channels-last, as the kernels keep them."""
 
     def __init__(self, chain: Chain) -> None:
         self.chain = chain
@@ -74,8 +74,8 @@ class TuningCase:
             self.filters.append((weight, noise(FLOAT32, conv.out_channels)))
 
     def network(self, kernels: list[StripKernel]) -> Network:
-        """Two calls for each kernel: a copy, which leaves the input in cache as the layer before would,
-        then the chain."""
+        """Return a network with two calls for each kernel: a copy, which leaves the input in cache as the
+        layer before would, and then the chain."""
         core = kernels[0].core
         source, residual = ports = [(Buffer(x.nbytes), x.shape, DType.of(x.dtype)) for x in self.inputs]
         lanes = core.channel_block
@@ -107,7 +107,7 @@ class TuningCase:
 
     @cached_property
     def expected(self) -> np.ndarray:
-        """By PyTorch, in float32."""
+        """Return the chain's output as PyTorch computes it, in float32."""
         x, residual = (torch.from_numpy(array).float().permute(0, 3, 1, 2) for array in self.inputs)
         for conv, (weight, bias) in zip(self.chain.convs, self.filters, strict=True):
             window, (top, left, bottom, right) = conv.window, conv.window.padding

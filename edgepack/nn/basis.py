@@ -9,7 +9,7 @@ from edgepack.util.errors import EdgepackError
 
 
 def _draw_basis(filters: Tensor) -> Tensor:
-    """Unit-norm filters on average, so that W has the variance that the coefficients give it."""
+    """Draw filters of unit norm on average, so that W has the variance that the coefficients give it."""
     return nn.init.kaiming_uniform_(filters, nonlinearity="linear")
 
 
@@ -76,7 +76,7 @@ class BasisConv2d(nn.Module):
             nn.init.zeros_(self.bias)
 
     def dense_weight(self) -> Tensor:
-        """W, the weight of the `Conv2d` that computes the same."""
+        """Return w, the weight of the `Conv2d` that computes the same."""
         basis = self.basis[:, : self.in_channels // self.splits]
         return torch.einsum("ogj,jqyx->ogqyx", self.coefficients, basis).flatten(1, 2)
 

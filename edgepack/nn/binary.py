@@ -10,14 +10,14 @@ _FEWEST_TO_CENTRE = 4  # Centring would zero a lone channel's weights, and force
 
 
 class BinaryConv2d(nn.Module):
-    """`conv(sign(x), mean|W[o]| * sign(W))`, with sign(0) = +1, true zero padding and no bias.
+    """This computes `conv(sign(x), mean|W[o]| * sign(W))`, with sign(0) = +1, true zero padding and no bias.
 
     `weight` holds the real latent values that training moves, through straight-through gradients. The layer
     signs its own input, so put a batch norm in front of it: the sign of a ReLU's output is constant.
     """
 
     trains_real_weights = False
-    """For a first stage of training, in which only the inputs are signs."""
+    """If true, only the inputs are signs, for a first stage of training."""
 
     def __init__(
         self,
@@ -49,11 +49,10 @@ class BinaryConv2d(nn.Module):
         self.weight.clamp_(-1, 1)
 
     def effective_weight(self) -> Tensor:
-        """The signs times their filter's scale."""
         return functional.sign(self.weight) * self.weight.abs().mean((1, 2, 3), keepdim=True)
 
     def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
-        """The signs of `x` under any real `weight`, with this layer's stride, padding and dilation."""
+        """Convolve the signs of `x` with any real `weight`, at this layer's stride, padding and dilation."""
         padding = sides(self.padding, self.kernel_size, self.dilation)
         return functional.conv2d(functional.sign(x), weight, None, self.stride, padding, self.dilation)
 

@@ -24,7 +24,7 @@ def conv2d(
     groups: int = 1,
     padding_mode: str = "zeros",
 ) -> Tensor:
-    """`F.conv2d` with a padding for each side, in any mode."""
+    """Compute `F.conv2d` with a padding for each side, in any mode."""
     top, left, bottom, right = padding
     if padding_mode != "zeros" or (top, left) != (bottom, right):
         x = F.pad(x, (left, right, top, bottom), "constant" if padding_mode == "zeros" else padding_mode)
@@ -91,12 +91,12 @@ class _Sign(torch.autograd.Function):
 
 
 def sign(x: Tensor) -> Tensor:
-    """+1 where x >= 0, else -1. The gradient passes straight through where |x| <= 1."""
+    """Return +1 where x >= 0, else -1. The gradient passes straight through where |x| <= 1."""
     return _Sign.apply(x)
 
 
 def binary_scale(weight: Tensor) -> Tensor:
-    """The mean of |W| over each filter.
+    """Return the mean of |W| over each filter.
 
     Summed in double precision, where the mean of equal float32 values is exact: a layer rebuilt from its
     bits and scales then has the very same scales. (Apple's GPUs have no doubles.)
@@ -120,7 +120,7 @@ EXPORTED = {
     "basis_conv2d": f"Tensor basis, Tensor coefficients, Tensor? bias, {_WINDOW}",
     "binary_conv2d": f"Tensor weight, {_WINDOW}",
 }
-"""Each one's arguments after the input."""
+"""These are each exported operator's arguments after the input."""
 
 _LIBRARY = torch.library.Library("edgepack", "DEF")
 for _name, _arguments in EXPORTED.items():

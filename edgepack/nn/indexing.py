@@ -11,26 +11,26 @@ from torch import Tensor
 
 
 def top_indices(x: Tensor, axis: int, count: int) -> Tensor:
-    """Of the largest along an axis, the largest first. Of equals, the earlier comes first."""
+    """Return the indices of the `count` largest along an axis, largest first. Of equals the earlier leads."""
     if count == 1:
         return x.argmax(axis, keepdim=True).to(x.dtype)
     return x.argsort(dim=axis, descending=True, stable=True).narrow(axis, 0, count).to(x.dtype)
 
 
 def gather(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    """Along an axis; the indices broadcast over the others. An index outside the axis gives 0."""
+    """Gather along an axis, with indices that broadcast over the others. One outside the axis gives 0."""
     inside = (indices >= 0) & (indices < x.shape[axis])
     return torch.where(inside, x.take_along_dim(torch.where(inside, indices, 0).long(), axis), 0)
 
 
 def overlaps(box: Tensor, others: Tensor) -> Tensor:
-    """The intersection over union of a box with each of the others."""
+    """Return the intersection over union of a box with each of the others."""
     shared = (others[:, 2:].minimum(box[2:]) - others[:, :2].maximum(box[:2])).clamp(min=0).prod(1)
     return shared / ((others[:, 2:] - others[:, :2]).prod(1) + (box[2:] - box[:2]).prod() - shared)
 
 
 def suppress(boxes: Tensor, scores: Tensor, count: int, overlap: float, threshold: float) -> Tensor:
-    """Greedy non-maximum suppression of `boxes` [batch, n, 4] by `scores` [batch, classes, n].
+    """Apply greedy non-maximum suppression to `boxes` [batch, n, 4] by `scores` [batch, classes, n].
 
     A box is its two low coordinates, then its two high ones. Each class keeps at most `count` that score
     over `threshold`. The rows are batch, class and box; after the last, they are -1.

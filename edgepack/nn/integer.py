@@ -1,6 +1,6 @@
-"""What an integer network computes, bit for bit, on every processor. docs/compiler.md explains it.
+"""What an integer network computes, bit for bit, on every processor.
 
-A value's levels are the integers from -128 to 127. Here they travel in float32 tensors, which hold them
+Quantised values are the integers from -128 to 127. Here they travel in float32 tensors, which hold them
 exactly, and which all of PyTorch's operators take.
 """
 
@@ -19,11 +19,11 @@ from edgepack.nn import functional
 
 LOW, HIGH = -128, 127
 SPAN = HIGH - LOW
-"""No level is further from a zero point."""
+"""No quantised value is further than this from a zero point."""
 MAX_TERM = 2**30 - 1
-"""Of a bias, and of the products' sum for any input. Together they fit 32 bits."""
+"""This bounds a bias, and the products' sum for any input, so that together they fit 32 bits."""
 SCALES = (2.0**-60, 2.0**60)
-"""The range of a grid's scale, in which products of two are normal float32 numbers."""
+"""Within this range, the product of two scales is a normal float32 number."""
 _FLOAT32_INTEGERS = 2**24
 
 Bounds = tuple[int, int]
@@ -31,14 +31,14 @@ FULL: Bounds = (LOW, HIGH)
 
 
 class QuantParams(NamedTuple):
-    """Level q stands for `(q - zero) * scale`."""
+    """The quantised value q stands for `(q - zero) * scale`."""
 
     scale: float
     zero: int = 0
 
     @classmethod
     def covering(cls, low: float, high: float) -> "QuantParams":
-        """The finest one that holds this range, and zero."""
+        """Return the finest parameters that cover this range, and zero."""
         low, high = min(float(low), 0.0), max(float(high), 0.0)
         scale = float(np.float32(np.clip((high - low) / SPAN or 1.0, *SCALES)))
         return cls(scale, min(HIGH, LOW + round(-low / scale)))
@@ -48,7 +48,7 @@ class QuantParams(NamedTuple):
         return float(np.float32(1 / self.scale))
 
     def quantise(self, x: Tensor) -> Tensor:
-        """One float32 product, and ties to even."""
+        """Quantise x by one float32 product, with ties rounded to even."""
         return (x.float() * self.inverse).round_().add_(self.zero).clamp_(LOW, HIGH)
 
     def dequantise(self, qvalues: Tensor) -> Tensor:
@@ -60,17 +60,15 @@ class QuantParams(NamedTuple):
 
 @dataclass(frozen=True)
 class Rounding:
-    """The part of a requantisation that a kernel's code depends on."""
-
     fraction: int = 1
-    """Bits below the point of the 16-bit values, from 1 to 7."""
+    """The 16-bit values have this many bits below the point, from 1 to 7."""
     shift: int = 0
     """If not 0, the sum is first shifted left, saturating, and there is an offset. That is rare."""
     low: int = LOW
     high: int = HIGH
 
     def narrow(self, scaled: Tensor) -> Tensor:
-        """SQRSHRN, and the bounds."""
+        """Round 16-bit values to int8, as SQRSHRN does, and clamp them to the bounds."""
         return ((scaled + (1 << self.fraction - 1)) >> self.fraction).clamp_(self.low, self.high).float()
 
 
@@ -79,12 +77,12 @@ def _saturated(x: Tensor, bits: int) -> Tensor:
 
 
 def _high_half(x: Tensor, multiplier: Tensor | int, bits: int) -> Tensor:
-    """SQRDMULH. No multiplier here is the most negative number, so it never saturates."""
+    """Compute SQRDMULH. No multiplier here is the most negative number, so it never saturates."""
     return (x * multiplier).add_(1 << bits - 2).bitwise_right_shift_(bits - 1)
 
 
 def _term(qvalues: Tensor, multiplier: int) -> Tensor:
-    """SHLL by 8, and SQRDMULH: `qvalues * multiplier / 128`."""
+    """Compute `qvalues * multiplier / 128`, as SHLL by 8 and SQRDMULH do."""
     return _high_half(qvalues.int() << 8, multiplier, 16)
 
 
@@ -94,22 +92,22 @@ def _by_channel(array: np.ndarray) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Requantisation:
-    """From a layer's sums of `weight * (qvalue - zero point)`, channels second, to its result.
+    """This turns a layer's sums of `weight * (qvalue - zero point)`, channels second, into its result.
 
     scaled = saturate16(high_half(saturate32((sum + bias) << shift), multiplier))
     scaled = saturate16(saturate16(scaled + term(residual)) + offset)
-    level  = clamp((scaled + 2 ** (fraction - 1)) >> fraction, low, high)
+    qvalue = clamp((scaled + 2 ** (fraction - 1)) >> fraction, low, high)
 
     Without a `rounding` the result is `float32(sum + bias) * multiplier`.
     """
 
     bias: np.ndarray
-    """int32. It holds the zero points of the result and of the residual too."""
+    """The bias is int32, and holds the zero points of the result and of the residual too."""
     multiplier: np.ndarray
-    """int32 and not negative; or float32."""
+    """The multiplier is int32 and not negative, or float32 without a `rounding`."""
     rounding: Rounding | None = None
     residual: int = 0
-    """The int16 multiplier of its levels."""
+    """The residual's quantised values are multiplied by this int16."""
     offset: int = 0
 
     def __call__(self, sums: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -125,12 +123,12 @@ class Requantisation:
 
 
 def can_add(residual: QuantParams, target: QuantParams) -> bool:
-    """Whether 16 bits hold a residual's term beside a layer's own."""
+    """Return whether 16 bits hold a residual's term beside a layer's own."""
     return residual.scale <= 32 * target.scale
 
 
 def can_requantise(step: np.ndarray, reach: np.ndarray, target: QuantParams) -> bool:
-    """Whether one shift serves all of a layer's channels. The loudest sets it, at the others' cost."""
+    """Return whether one shift serves all of a layer's channels. The largest sets it, at the others' cost."""
     gain = step * (reach > 0) / target.scale
     audible = gain[gain * reach > 0.5]
     return bool(gain.max() < 0.25 or gain.max() < min(2**15, 2**14 * audible.min(initial=np.inf)))
@@ -144,7 +142,7 @@ def requantisation(
     bounds: Bounds = FULL,
     residual: QuantParams | None = None,
 ) -> Requantisation | np.ndarray:
-    """For each channel, `step` is the real value of 1 in its sum, `bias` real, and `reach` the largest sum.
+    """Requantise channels whose sums have the real unit `step`, the real `bias` and the bound `reach`.
 
     If some channels' steps are too fine for 32 bits, it gives instead how many times coarser each must be.
     """
@@ -192,7 +190,7 @@ def requantisation(
 
 
 def reach_of(weight: np.ndarray) -> np.ndarray:
-    """For each filter, a bound on every partial sum of its products, for any input and any zero point.
+    """Return for each filter a bound on every partial sum of its products, for any input and zero point.
 
     It also holds for a kernel that sums `weight * qvalue` onto a bias less `zero * sum(weight)`.
     """
@@ -201,12 +199,9 @@ def reach_of(weight: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class IntegerConv:
-    """One convolution, from levels to levels or to float32."""
-
     weight: np.ndarray
-    """int8, `[out, in / groups, height, width]`."""
+    """The weight is int8, `[out, in / groups, height, width]`."""
     zero: int
-    """The input's zero point, which is what its padding holds."""
     requantisation: Requantisation
     stride: Sequence[int] = (1, 1)
     padding: Sequence[int] = (0, 0, 0, 0)
@@ -225,9 +220,9 @@ class IntegerConv:
         bounds: Bounds = FULL,
         residual: QuantParams | None = None,
     ) -> "IntegerConv":
-        """No sum of it can overflow, given that `reach_of(weight)` is within `MAX_TERM`.
+        """Make a convolution in which no sum can overflow, if `reach_of(weight)` is within `MAX_TERM`.
 
-        A filter so faint that its bias would outgrow 32 bits gets fewer levels, which that bias hides.
+        A filter so faint that its bias would outgrow 32 bits gets coarser weights, which that bias hides.
         """
         step = source.scale * scale.astype(np.float64)
         real_bias = np.zeros(len(weight)) if bias is None else bias.astype(np.float64)
@@ -245,7 +240,7 @@ class IntegerConv:
         return int(reach_of(self.weight).max())
 
     def sums(self, qvalues: Tensor) -> Tensor:
-        """float32 is exact on few enough products, and several times quicker than any wider type."""
+        """Return the exact sums. With few enough products float32 holds them, and is much quicker."""
         weight = torch.from_numpy(self.weight).float()
         x = qvalues - self.zero
         if self._reach >= _FLOAT32_INTEGERS:
@@ -261,8 +256,6 @@ class IntegerConv:
 
 @dataclass(frozen=True, eq=False)
 class IntegerLayer:
-    """A weighted layer in any form: its factors, with levels between them."""
-
     factors: tuple[IntegerConv, ...]
     on_images: bool = True
 
@@ -279,23 +272,22 @@ class IntegerLayer:
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Any function of one level."""
+    """A table holds any function of one quantised value."""
 
     entries: np.ndarray
-    """int8, for the levels from -128 up."""
 
     def __call__(self, qvalues: Tensor) -> Tensor:
         return torch.from_numpy(self.entries).float()[qvalues.long() - LOW]
 
 
 def _fraction(largest: float) -> int:
-    """The most bits, up to 7, below the point of int16 values that reach this far."""
+    """Return the most bits, up to 7, below the point of int16 values that reach this far."""
     return min(7, 15 - math.frexp(largest + 1)[1])
 
 
 @dataclass(frozen=True)
 class Sum:
-    """`scaled = saturate16(term(a) + term(b) + offset)`, of which only the last addition can saturate."""
+    """A sum is `saturate16(term(a) + term(b) + offset)`, in which only the last addition can saturate."""
 
     multipliers: tuple[int, int]
     offset: int
@@ -305,7 +297,7 @@ class Sum:
     def of(
         cls, a: QuantParams, b: QuantParams, sign: int, target: QuantParams, bounds: Bounds
     ) -> "Sum | None":
-        """`a + sign * b`. None if 16 bits are too few."""
+        """Return the integer form of `a + sign * b`, or None if 16 bits cannot hold it finely enough."""
         first, second = a.scale / target.scale, sign * b.scale / target.scale
         zero = target.zero - first * a.zero - second * b.zero
         fraction = _fraction(max((first + abs(second)) * -LOW, abs(zero)))
@@ -321,7 +313,7 @@ class Sum:
 
 @dataclass(frozen=True)
 class Product:
-    """Two 16-bit products. The first is of the second input alone, as a rule a gate for each channel.
+    """This takes two 16-bit products. The first is of the second input alone, as a rule a channel's gate.
 
     gate   = high_half((b - its zero) << 7, multiplier)
     scaled = saturate16(high_half((a - its zero) << 7, gate) + offset)
@@ -334,7 +326,7 @@ class Product:
 
     @classmethod
     def of(cls, a: QuantParams, b: QuantParams, target: QuantParams, bounds: Bounds) -> "Product | None":
-        """None if 16 bits are too few."""
+        """Return the integer form of `a * b`, or None if 16 bits cannot hold it finely enough."""
         ratio = a.scale * b.scale / target.scale
         fraction = _fraction(ratio * 2**16)
         if fraction < 1:
@@ -350,7 +342,7 @@ class Product:
 
 @dataclass(frozen=True)
 class Mean:
-    """An average pool: a depthwise convolution with weights of 1. Without a kernel, of the whole image."""
+    """An average pool is a depthwise convolution with weights of 1. Without a kernel it spans the image."""
 
     source: QuantParams
     target: QuantParams
@@ -378,14 +370,14 @@ class Mean:
 
 @dataclass(frozen=True)
 class Bilinear:
-    """Resizing, in int16: levels shifted left by 7 are blended down the columns and then along the rows.
+    """This resizes in int16: values shifted left by 7 are blended down the columns, then along the rows.
 
     blend  = near + high_half(far - near, weight)
     scaled = saturate16(high_half(blend, multiplier) + offset)
     """
 
     places: Callable[[int, int], Tensor]
-    """From an axis and its length: where each output row or column samples."""
+    """Given an axis and its length, this returns where each output row or column samples."""
     multiplier: int
     offset: int
     rounding: Rounding
@@ -394,7 +386,7 @@ class Bilinear:
     def of(
         cls, places: Callable[[int, int], Tensor], source: QuantParams, target: QuantParams, bounds: Bounds
     ) -> "Bilinear | None":
-        """None if 16 bits are too few."""
+        """Return the integer form of a resize, or None if 16 bits cannot hold it finely enough."""
         ratio = source.scale / target.scale
         zero = target.zero - ratio * source.zero
         fraction = _fraction(max(ratio * 2**8, abs(zero)))
@@ -408,7 +400,7 @@ class Bilinear:
         )
 
     def samples(self, axis: int, size: int) -> Tensor:
-        """For each output row or column: the near input, the far one, and the far one's weight."""
+        """Return `[outputs, 3]` along an axis: the near input, the far one, and its 15-bit weight."""
         place = (self.places(axis, size).double().clamp(0, size - 1) * 2**15).round().long()
         return torch.stack([place >> 15, ((place >> 15) + 1).clamp(max=size - 1), place % 2**15], 1).int()
 

@@ -21,7 +21,7 @@ def _exports_whole(first: nn.Module, second: nn.Module, kind: type[nn.Module]) -
 
 
 class LowRankConv2d(nn.Module):
-    """A `Conv2d` as two, with `rank` channels a group between them and the bias on the second.
+    """This is a `Conv2d` as two, with `rank` channels a group between them and the bias on the second.
 
     The spatial form is a `kh x 1` convolution and then a `1 x kw` one, each with the stride, padding and
     dilation of its own axis. The channel form is a `kh x kw` convolution and then a 1x1 one.
@@ -84,7 +84,7 @@ class LowRankConv2d(nn.Module):
 
 
 class LowRankLinear(nn.Module):
-    """A `Linear` as two, with `rank` features between them and the bias on the second."""
+    """This is a `Linear` as two, with `rank` features between them and the bias on the second."""
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True, *, rank: int) -> None:
         super().__init__()

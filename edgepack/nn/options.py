@@ -15,7 +15,7 @@ def pair(value: Size2) -> tuple[int, int]:
 
 
 def sides(padding: Size2 | str, kernel: Sequence[int], dilation: Sequence[int]) -> list[int]:
-    """Padding as `[top, left, bottom, right]`. As in PyTorch, "same" puts an odd pixel at the end."""
+    """Return padding as `[top, left, bottom, right]`. As in PyTorch, "same" puts an odd pixel at the end."""
     if not isinstance(padding, str):
         return [*pair(padding)] * 2
     if padding == "valid":
@@ -33,7 +33,7 @@ def require_positive(layer: str, **values: int) -> None:
 def convolution_options(
     layer: str, kernel_size: Size2, stride: Size2, padding: Size2 | str, dilation: Size2
 ) -> tuple[tuple[int, int], tuple[int, int], tuple[int, int] | str, tuple[int, int]]:
-    """Kernel size, stride, padding and dilation as `Conv2d` would store them."""
+    """Return the kernel size, stride, padding and dilation as `Conv2d` would store them."""
     kernel, strides, dilations = pair(kernel_size), pair(stride), pair(dilation)
     require_positive(layer, kernel_size=min(kernel), stride=min(strides), dilation=min(dilations))
     if isinstance(padding, str):

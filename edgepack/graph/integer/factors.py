@@ -15,16 +15,15 @@ from edgepack.graph.ops import run_node, run_operator
 from edgepack.util.dtype import FLOAT32
 
 FACTOR = "factor"
-"""The operator of such a node. Its attrs are the layer's `form` and its own `factor`."""
+"""A factor's node has this operator. Its attrs are the layer's `form` and its own `factor`."""
 
 
 def middle_of(node: Node) -> str:
-    """The name of the value that the first of a layer's two factors writes."""
     return f"{node.output}\0middle"
 
 
 def split(graph: Graph) -> Graph:
-    """Values and float32 tensors keep their names."""
+    """Return the graph with a node for each factor. Values and float32 tensors keep their names."""
     middles = {node.output: node.attrs.get("middle") for node in graph.nodes}
     graph, nodes = with_real_weights(graph).copy(), []
 
@@ -54,7 +53,7 @@ def split(graph: Graph) -> Graph:
 
 
 def run_factor(form: Form, factor: Factor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`weight` is as a graph holds it."""
+    """Apply one factor to x, with `weight` in the shape that a graph holds it in."""
     if not form.on_images:
         return run_operator("linear", [x], {"weight": weight, "bias": bias}, ())
     weight, window = weight.reshape(factor.shape), factor.window
@@ -73,17 +72,16 @@ def run_split_node(graph: Graph, node: Node, *inputs: Tensor) -> Tensor:
 
 
 def channel_axis(graph: Graph, node: Node) -> int:
-    """Of a factor's input and output."""
     return 1 if node.attrs["form"].on_images else len(graph.shapes[node.output]) - 1
 
 
 def by_place(node: Node, x: Tensor) -> Tensor:
-    """A view of a factor's input or output as `[images, rows, columns, channels]`."""
+    """View a factor's input or output as `[images, rows, columns, channels]`."""
     return x.movedim(1, 3) if node.attrs["form"].on_images else x.reshape(1, 1, -1, x.shape[-1])
 
 
 def windows(node: Node, x: Tensor) -> Tensor:
-    """As `by_place`, of all that the factor reads for each place of its output."""
+    """View what a factor reads for each output pixel, as `[images, rows, columns, channels, ...]`."""
     form, window = node.attrs["form"], node.attrs["factor"].window
     if form.on_images:
         top, left, bottom, right = window.padding
@@ -95,6 +93,6 @@ def windows(node: Node, x: Tensor) -> Tensor:
 
 
 def at_places(view: Tensor, places: Tensor) -> Tensor:
-    """`[places, features]`, from one of those views."""
+    """Pick pixels by flat index from a view of `by_place` or `windows`, as `[places, features]`."""
     height, width = view.shape[1:3]
     return view[places // (height * width), places // width % height, places % width].flatten(1)

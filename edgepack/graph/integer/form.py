@@ -1,20 +1,20 @@
 """From a graph with `quantise` nodes to the integer network that it stands for.
 
-PyTorch and the board both run this form, so they agree on what is fused. In it a node with a `qparams` gives
-levels, and one with an `integer` computes that, from levels. A node with a grid and no `integer` only moves
-levels. Three operators are its own: `table`, `dequantise`, and a `quantise` that gives levels.
+PyTorch and the board both run this form, so they agree on what is fused. In it a node with `qparams` gives
+int8, and one with an `integer` computes that, from int8. A node with `qparams` and no `integer` only moves
+int8 values. Three operators are its own: `table`, `dequantise`, and a `quantise` that gives int8.
 
 A `quantise` node takes over what leads up to it, as far as nothing else reads the values on the way:
 
-    layer [+ residual] [clamp]      int8 weights on levels; the residual is levels of the same shape
-    add, sub, mul [clamp]           of two values in levels: of one shape, or an image and its channels
-    mean or average pool [clamp]    of an image in levels, with one divisor
-    batch norm and the like [clamp] of an image in levels, which becomes a depthwise 1x1 layer
-    bilinear resize [clamp]         of an image in levels
-    pointwise operators             any number, on one value in levels and on scalars: a table
+    layer [+ residual] [clamp]      int8 weights on int8; the residual is int8 of the same shape
+    add, sub, mul [clamp]           of two values in int8: of one shape, or an image and its channels
+    mean or average pool [clamp]    of an image in int8, with one divisor
+    batch norm and the like [clamp] of an image in int8, which becomes a depthwise 1x1 layer
+    bilinear resize [clamp]         of an image in int8
+    pointwise operators             any number, on one value in int8 and on scalars: a table
     moves of any of these           concatenation, slicing, max pooling and the like
 
-A layer of int8 weights on levels whose result is not quantised gives float32, as does one
+A layer of int8 weights on int8 whose result is not quantised gives float32, as does one
 whose filters' scales are too far apart to share a shift. The rest computes in float32.
 """
 
@@ -61,16 +61,16 @@ _MOVES = (
     *("concat", "pad", "resize", "pixel_shuffle", "pixel_unshuffle", "max_pool2d", "adaptive_max_pool2d"),
 )
 _MAX_NODES = 32
-"""That a table holds, or that a `quantise` looks back through."""
+"""A table holds at most this many nodes, and a `quantise` looks back through as many."""
 
 
 def is_quantised(graph: Graph) -> bool:
-    """Whether it has levels, or weights that are stored in fewer bits."""
+    """Return whether the graph has quantised values, or weights that are stored in fewer bits."""
     return any(node.op == "quantise" or stored_roles(graph, node) for node in graph.nodes)
 
 
 def only_moves(node: Node) -> bool:
-    """Whether each element of its result is an element of an input, or zero, by a rule that scaling keeps."""
+    """Return whether each output element is an input element or zero, by a rule that scaling keeps."""
     return node.op in _MOVES and node.attrs.get("mode") != "bilinear" and not node.attrs.get("value")
 
 
@@ -80,7 +80,6 @@ def scalar(graph: Graph, name: str) -> Tensor | None:
 
 
 def is_elementwise(graph: Graph, node: Node) -> bool:
-    """Whether it can be part of a table."""
     return node.op in having(Trait.POINTWISE) + having(Trait.BROADCASTS) and all(
         graph.shapes[name] == graph.shapes[node.output] or scalar(graph, name) is not None
         for name in node.inputs
@@ -88,7 +87,7 @@ def is_elementwise(graph: Graph, node: Node) -> bool:
 
 
 def pairing(graph: Graph, node: Node) -> int:
-    """For a sum or product that has an integer form, 1, or -1 if its inputs must change places. Else 0.
+    """Return 1 for a sum or product with an integer form, -1 if its inputs must swap for that, else 0.
 
     They have one shape, or the second has one value for each channel of an image.
     """
@@ -104,7 +103,7 @@ def pairing(graph: Graph, node: Node) -> int:
 def mean_of(
     graph: Graph, node: Node, source: QuantParams, target: QuantParams, bounds: Bounds = FULL
 ) -> Mean | None:
-    """If the node is an average that has an integer form."""
+    """Return the integer form of an average, or None if the node is no average that has one."""
     if node.op not in ("mean", "adaptive_avg_pool2d", "avg_pool2d"):
         return None
     shape, out, attrs = graph.shapes[node.inputs[0]], graph.shapes[node.output], node.attrs
@@ -135,7 +134,7 @@ def _places(attrs: dict[str, Any], resized: Shape, axis: int, size: int) -> Tens
 
 
 def _filters(graph: Graph, node: Node) -> list[np.ndarray]:
-    """Each factor's levels as a plain grouped convolution holds them."""
+    """Return each factor's int8 weights, as `[out, in / groups, height, width]`."""
     found = []
     for factor in form_of(graph, node).factors:
         qvalues = graph.tensors[node.tensors[factor.role]].numpy().reshape(factor.shape)
@@ -158,7 +157,7 @@ def _scales(graph: Graph, node: Node, role: str, count: int) -> np.ndarray:
 
 
 def _gives_int8(graph: Graph, node: Node, source: QuantParams, target: QuantParams) -> bool:
-    """Whether its last factor can round straight to the target."""
+    """Return whether the layer's last factor can round straight to the target."""
     role, qvalues = form_of(graph, node).factors[-1].role, _filters(graph, node)[-1]
     step = QuantParams(*node.attrs.get("middle", source)).scale * _scales(
         graph, node, role, len(qvalues)
@@ -188,7 +187,7 @@ def _integer_layer(
 
 
 def _without_repeats(graph: Graph) -> Graph:
-    """Exporters quantise a value once for each of its readers."""
+    """Merge equal `quantise` nodes: exporters quantise a value once for each of its readers."""
     first: dict[object, str] = {}
     same: dict[str, str] = {}
     nodes = []
@@ -206,7 +205,7 @@ class _Converter:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.result = graph, replace(graph.copy(), nodes=[])
         self.qvalues: dict[str, tuple[str, QuantParams]] = {}
-        """For the graph's values that lie on a grid."""
+        """This maps each quantised value of the graph to the name of its int8 form and its parameters."""
         self.layers = {node.output for node in graph.nodes if _has_integer_weights(graph, node)}
 
     def convert(self) -> Graph:
@@ -262,7 +261,7 @@ class _Converter:
     def quantised_as(
         self, name: str, qparams: QuantParams, bounds: Bounds, reader: Node, depth: int = 0
     ) -> str:
-        """The value's levels, within the bounds."""
+        """Return the name of the value's int8 form within the bounds, or "" if nothing can apply them."""
         if self.qparams(name) == qparams and bounds == FULL:
             return self.qvalues[name][0]
         node = self.graph.producers.get(name)
@@ -277,7 +276,7 @@ class _Converter:
         return self.add(quantise, [name], qparams, qparams.quantise)
 
     def taken_over(self, node: Node, qparams: QuantParams, bounds: Bounds, depth: int = 0) -> str | None:
-        """Its result in levels, if it has an integer form."""
+        """Emit the node's integer form and return its output's name, or None if it has none."""
         known = [self.qvalues[name] for name in node.inputs if name in self.qvalues]
         names, all_qparams = [name for name, _ in known], [each for _, each in known]
         if node.op == "clamp":
@@ -318,7 +317,7 @@ class _Converter:
         return self.add(node, names, qparams, integer) if integer else None
 
     def as_depthwise(self, last: Node, qparams: QuantParams, bounds: Bounds) -> str | None:
-        """If the node, and any before it, scale and shift the channels of levels."""
+        """Emit a depthwise layer if the node, and any before it, scale and shift an int8 image's channels."""
         node: Node | None = last
         scale, shift = np.ones(1), np.zeros(1)
         while node and (found := scaled_image(self.graph, node)):
@@ -356,7 +355,7 @@ class _Converter:
         return self.add(node, [source, qvalues], qparams, layer)
 
     def table(self, name: str, qparams: QuantParams, bounds: Bounds, reader: Node) -> str | None:
-        """If the value is a function of one value's levels, element by element."""
+        """Emit a table if the value is an elementwise function of one int8 value, and return its name."""
         graph, values, sources = self.graph, dict[str, Tensor](), list[str]()
         visits = iter(range(_MAX_NODES))
 
@@ -385,20 +384,20 @@ class _Converter:
 
 
 def integer_form(graph: Graph) -> Graph:
-    """The graph itself if it has no `quantise` node, as one in this form has none without a grid."""
+    """Return the integer network. A graph that is one already, or has no `quantise`, stays as it is."""
     if not any(node.op == "quantise" and not node.qparams for node in graph.nodes):
         return graph
     return _Converter(_without_repeats(graph)).convert()
 
 
 def precision(graph: Graph, node: Node) -> str:
-    """What a node of the integer form multiplies in: the name of a `DType`."""
+    """Return the name of the `DType` that a node of the integer form multiplies in."""
     kind = kind_of(node.op, node.attrs)
     return (INT8 if node.qparams or node.integer else kind.dtype if kind else FLOAT32).name
 
 
 def layer_precisions(graph: Graph) -> dict[str, str]:
-    """For each weighted layer of a quantised graph, by its name."""
+    """Return the `precision` of each weighted layer, by its name. A float graph gives none."""
     form = integer_form(graph)
     names = (
         {node.layer for node in graph.nodes if kind_of(node.op, node.attrs)} if is_quantised(graph) else ()
@@ -408,7 +407,7 @@ def layer_precisions(graph: Graph) -> dict[str, str]:
 
 
 def with_real_weights(graph: Graph) -> Graph:
-    """With float32 weights for each layer that does not compute in integers."""
+    """Return the graph with float32 weights for each layer that does not compute in integers."""
     result, nodes = graph.copy(), []
     for node in graph.nodes:
         if not node.integer and (roles := stored_roles(graph, node)):

@@ -1,4 +1,4 @@
-"""Making a quantised graph: where its values need grids, and the graph with grids and weights in place."""
+"""Making a quantised graph: choosing the values to quantise, and putting them and the weights in place."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,18 +22,17 @@ from edgepack.util.dtype import FLOAT32
 
 @dataclass(frozen=True)
 class Weights:
-    """One layer's."""
+    """These are the quantised weights of one layer."""
 
     factors: Mapping[str, Stored] = field(default_factory=dict)
-    """By role. One that is missing stays as it is."""
+    """The factors go by role. One that is missing stays as it is."""
     bias: Tensor | None = None
-    """In float32, if it changes."""
+    """The bias is float32, or None if it does not change."""
     middle: QuantParams | None = None
-    """Of the map between two factors, without which the layer computes in float32."""
+    """This quantises the map between two factors. Without it the layer computes in float32."""
 
 
 def can_quantise(node: Node) -> bool:
-    """Whether it is a layer that can have int8 weights."""
     kind = kind_of(node.op, node.attrs)
     return bool(kind and kind.dtype == FLOAT32)
 
@@ -42,7 +41,7 @@ class _Sites:
     def __init__(self, graph: Graph, layers: Collection[str], floats: Collection[str]) -> None:
         self.graph, self.layers = graph, layers
         self.integer: set[str] = set()
-        """The values that can come from integer layers with no float32 on the way."""
+        """These values can come from integer layers with no float32 on the way."""
         for node in graph.nodes:
             if node.output in layers or (node.output not in floats and self.follows(node)):
                 self.integer.add(node.output)
@@ -73,7 +72,7 @@ class _Sites:
         return any(each.output in self.layers for each in self.graph.consumers[name])
 
     def source(self, name: str) -> str | None:
-        """The one value of which this one is a function that a table can hold, if it is not itself."""
+        """Return the one other value from which a table could compute this one, or None."""
         node = self.graph.producers.get(name)
         if not (node and is_elementwise(self.graph, node)):
             return None
@@ -82,7 +81,7 @@ class _Sites:
         return found.pop() if len(found) == 1 else None
 
     def takes_bounds(self, name: str) -> bool:
-        """Whether what makes the value can clamp it too."""
+        """Return whether the node that makes the value can clamp it too."""
         if name not in self.integer or not self.graph.sole_consumer(name):
             return False
         node = self.graph.producers[name]
@@ -127,10 +126,10 @@ class _Sites:
 def quantisation_sites(
     graph: Graph, layers: Collection[str], floats: Collection[str] = ()
 ) -> dict[str, set[str]]:
-    """The values that need a grid for these layers, and all between them that can, to compute in integers.
+    """Return the values to quantise so that these layers, and all between them that can, compute in int8.
 
-    With each value come the readers of its levels; any other reads float32. Nodes go by their outputs' names.
-    The `floats`, which are no layers, compute in float32.
+    With each value come the readers of its int8 form; any other reads float32. Nodes go by their outputs'
+    names. The `floats`, which are no layers, compute in float32.
     """
     return _Sites(graph, layers, floats).find()
 
@@ -141,9 +140,9 @@ def quantised(
     weights: Mapping[str, Weights],
     readers: Mapping[str, Collection[str]] | None = None,
 ) -> Graph:
-    """The graph with these values on grids, and these layers' weights. Nodes go by their outputs' names.
+    """Return the graph with these values quantised, and these weights. Nodes go by their outputs' names.
 
-    Without `readers`, every node reads the levels. An output of the graph stays as it was computed.
+    Without `readers`, every node reads the int8 form. An output of the graph stays as it was computed.
     Layers that are given one tensor share it.
     """
     result, nodes = graph.copy(), list[Node]()
@@ -187,14 +186,13 @@ def quantised(
 
 
 def middle_map(graph: Graph, node: Node, x: Tensor) -> Tensor:
-    """What the first of a float layer's two factors gives."""
     form = form_of(graph, node)
     return run_factor(form, form.factors[0], x, graph.tensors[node.tensors[form.factors[0].role]])
 
 
 @torch.no_grad()
 def by_extremes(graph: Graph, inputs: Sequence[Tensor], keep_float: Collection[str] = ()) -> Graph:
-    """The plainest quantisation: nearest weights, and grids that hold all that these inputs give.
+    """Quantise in the plainest way: nearest weights, and ranges that hold all that these inputs give.
 
     `keep_float` names layers.
     """

@@ -36,20 +36,20 @@ from edgepack.kernels.strips import Choice, Conv, Pass, Strip, StripKernel
 from edgepack.util.dtype import INT8
 
 _MIDDLE_SHARE = 0.3
-"""Of the cache, for the depthwise layer's outputs of one round."""
+"""The depthwise layer's outputs of one round may take this share of the cache."""
 _BAND_BLOCKS = (1, 2, 3, 4, 5, 6, 8, 9, 10, 12, 16, 18, 24)
 _LARGEST_RING = 1.5
-"""That is tried, in sizes of L1."""
+"""No ring is tried that is larger than this many times L1."""
 _DEEPEST_CHUNK = 1024
-"""Channels. A much longer sum passes through its target, which here holds the chunks before."""
+"""A chunk has at most so many channels: a much longer sum would overwrite the chunks before in its target."""
 _USUAL_ROWS = 4
-"""The strip for which the band of any strip is chosen, but one of the whole height."""
+"""The band is chosen for a strip of this many rows, unless the strip has the whole height."""
 _SHAPES = 4
-"""Of the projection's tile that are tried, since its panels must also share out evenly."""
+"""This many shapes of the projection's tile are tried, since its panels must also share out evenly."""
 
 
 class _OnRing(Depthwise):
-    """A band of a depthwise layer, whose input holds only the last `held` rows."""
+    """This is a band of a depthwise layer, whose input holds only the last `held` rows."""
 
     fetches_inputs = False
 
@@ -72,7 +72,7 @@ def _cheapest(kernels: Sequence["Bottleneck"], phase: int) -> "Bottleneck":
 
 
 def _chunk(core: Core, conv: Conv, band: int, rows: int, together: bool) -> int:
-    """With as many bands for each thread. Levels cannot hold the sums of the chunks before."""
+    """Return a chunk's channels, with equal bands a thread. int8 cannot hold partial sums, so takes all."""
     if conv.dtype == INT8:
         return conv.in_pitch
     step, copies = (band * core.count, 1) if together else (band, core.count)
@@ -123,7 +123,7 @@ class Bottleneck(StripKernel):
         tiles: Sequence[Pair | None],
         together: bool,
     ) -> "Bottleneck":
-        """With the band, and the way to share out the projection, that cost least."""
+        """Return the kernel with the band, and the way to share out the projection, that cost least."""
         height, tile = convs[1].window.out[0], tiles[-1]
         usual = rows if rows == height else min(_USUAL_ROWS, height - 1)
         expansion = _expansion(core, convs, batch, usual, together, tiles[0])
@@ -167,17 +167,17 @@ class Bottleneck(StripKernel):
 
     @property
     def bands(self) -> int:
-        """In a chunk."""
+        """Return the number of bands in a chunk."""
         return ceil_div(self.chunk, self.expansion.size)
 
     @property
     def piece(self) -> int:
-        """The strips of a task, where threads do not go together."""
+        """Return the number of strips in a task, where threads do not go together."""
         return ceil_div(self.strips, self.core.count)
 
     @property
     def carries(self) -> bool:
-        """Whether a band's ring waits for the next strip. If not, a thread's bands take turns in one ring."""
+        """Return whether a band's ring waits for the next strip. If not, a thread's bands share one ring."""
         return self.rows < self.height and (self.together or self.piece > 1)
 
     @property
@@ -186,7 +186,7 @@ class Bottleneck(StripKernel):
 
     @property
     def ring_bytes(self) -> int:
-        """Levels have a row of their padding after the others."""
+        """Return the size of a ring. One of int8 has a row of padding after the others."""
         rows = self._held + self.depthwise.is_integer
         return round_up(self.depthwise.in_bytes(rows * self._ring_row + 16), 64)
 
@@ -243,7 +243,7 @@ class Bottleneck(StripKernel):
 
     @contextmanager
     def _share(self, b: Builder, stage: int, units: Expr, tasks: int) -> Iterator[Expr]:
-        """This thread's units of a step. There may be fewer than tasks, and all threads should share them."""
+        """Loop over this thread's units of a step, which all share even if they are fewer than tasks."""
         start, stop = (b.begin * units // tasks, b.end * units // tasks) if self.together else (0, units)
         with b.when(b.stage == stage if self.together else True):
             with b.loop(stop, start) as unit:
@@ -251,7 +251,7 @@ class Bottleneck(StripKernel):
             b.fence()
 
     def _emit_round(self, b: Builder, number: Expr, chunk: Expr, first: Expr) -> None:
-        """Of the strip `number`. The rings hold nothing before the strip `first`."""
+        """Emit a round of the strip `number`. The rings hold nothing before the strip `first`."""
         per_image, tasks = ceil_div(self.height, self.rows), self.launch.tasks
         image, place = number // per_image, number % per_image
         first_row = place * self.rows
@@ -273,7 +273,7 @@ class Bottleneck(StripKernel):
     def _after_bands(
         self, b: Builder, chunk: Expr, rows: int, slide: Strip, project: Sequence[Strip]
     ) -> Iterator[tuple[int, tuple[Strip, Pass]]]:
-        """Visits the passes, each with its number."""
+        """Visit the passes that follow the bands, each with its number."""
         table = [(slide, each) for each in self.depthwise.looking_up(rows)]
         yield from enumerate(table, 1)
         for strip in project:
@@ -288,7 +288,7 @@ class Bottleneck(StripKernel):
     def _emit_band(
         self, b: Builder, before: Expr, band: Expr, is_carried: Expr, expand: Strip, slide: Strip
     ) -> None:
-        """`band` counts within the chunk, and `before` those of the chunks before it."""
+        """Emit the band numbered `band` in its chunk, which follows `before` bands of earlier chunks."""
         window, size, index = self.depthwise.window, self.expansion.size, before + band
         extent, channel, at = window.extent(0, 1), index * size, band * size
         slot = index if self.carries else b.begin if self.together else 0
@@ -322,7 +322,7 @@ class Bottleneck(StripKernel):
                 b.fence()
 
     def _fill_padding(self, b: Builder, slide: Strip) -> None:
-        """A vector of it for the sides, and the whole row if the strip's windows leave the image."""
+        """Fill a vector of padding for the sides, or a whole row if the strip's windows leave the image."""
         window, fill = self.depthwise.window, zero_point(b, slide.constants)
         top = window.tap(0, slide.first_row, 0)
         b.copy(None, slide.zeros, 16, fill)

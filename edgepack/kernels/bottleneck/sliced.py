@@ -18,7 +18,7 @@ from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Stage, Strip
 
 
 def run(b: Builder, passes: Sequence[Pass], strip: Strip) -> None:
-    """All of them, on this thread."""
+    """Emit all of the passes for one thread to run."""
     for each in passes:
         with b.loop(each.units) as unit:
             each.emit(b, strip, unit)
@@ -26,7 +26,7 @@ def run(b: Builder, passes: Sequence[Pass], strip: Strip) -> None:
 
 
 def total(repeated: Sequence[tuple[float, Sequence[Pass]]]) -> tuple[Mapping[Family, float], list[Pair]]:
-    """The counts and the rereads of passes that each run so many times."""
+    """Add up the counts and the rereads of passes that each run the given number of times."""
     counts: Counter[Family] = Counter()
     rereads = []
     for times, passes in repeated:
@@ -46,17 +46,17 @@ def _direct(core: Core, conv: Conv, rows: int, tile: Pair | None) -> Direct:
 
 
 class _Sliced(ConvStage):
-    """A convolution as several, each of `size` of its wide channels. Their weights lie one after another."""
+    """This cuts a convolution into parts of `size` wide channels, whose weights lie one after another."""
 
     axis: int
-    """Of the wide channels in the weights."""
+    """The wide channels lie along this axis of the weights."""
 
     def __init__(self, core: Core, conv: Conv, size: int, parts: Sequence[Direct]) -> None:
         super().__init__(core, conv, Choice((1, 1), 1, None))
         self.size, self.parts, self.tile_shapes = size, parts, parts[0].tile_shapes
         self.weight_bytes = sum(part.weight_bytes for part in parts)
         self.kinds = [(len(list(same)), part) for part, same in groupby(parts)]
-        """Each run of equal parts, with its length."""
+        """This lists each stretch of equal parts as its length and the part."""
 
     @staticmethod
     def blocks(core: Core, conv: Conv) -> list[Pair]:
@@ -78,7 +78,7 @@ class _Sliced(ConvStage):
         return np.concatenate([part.pack(w).ravel() for part, w in zip(self.parts, pieces, strict=True)])
 
     def part(self, b: Builder, index: Expr, strip: Strip) -> Iterator[tuple[Direct, Strip]]:
-        """The one whose number is known at run time, and the strip with its weights."""
+        """Visit the part whose number is known at run time, with the strip that points to its weights."""
         words, start = self.parts[0].weight_bytes // strip.weights.itemsize, 0
         for count, part in self.kinds:
             with b.when(count == len(self.parts) or tirx.all(index >= start, index < start + count)):
@@ -87,7 +87,7 @@ class _Sliced(ConvStage):
 
 
 class Expansion(_Sliced):
-    """In bands of its outputs, `rows` at a time. If it pads, they all read one padded copy of the strip."""
+    """This runs in bands of outputs, `rows` at a time. If it pads, all read one padded copy of the strip."""
 
     axis = 0
 
@@ -109,7 +109,7 @@ class Expansion(_Sliced):
         return super().name + "_whole" * (self.rows > 1)
 
     def passes(self, rows: int, together: bool) -> list[Pass]:
-        """Those that come before the bands."""
+        """Return the passes that come before the bands."""
         return [self.staging(rows)] if self.reads_zeros else []
 
     def scratch_bytes(self, rows: int, together: bool) -> int:
@@ -117,7 +117,7 @@ class Expansion(_Sliced):
 
 
 class Projection(_Sliced):
-    """In chunks of its inputs. Threads share out the panels of the outputs or, with `pieces`, the pixels."""
+    """This runs in chunks of inputs. Threads share out the outputs' panels or, with `pieces`, the pixels."""
 
     axis = 1
 
@@ -145,7 +145,7 @@ class Projection(_Sliced):
         return super().name + f"_in{self.pieces}" * (self.pieces > 1)
 
     def passes(self, rows: int, together: bool) -> list[Pass]:
-        """Of the last chunk, which alone has an activation."""
+        """Return the passes of the last chunk, which alone has an activation."""
         return self.passes_of(self.parts[-1], rows, together)
 
     def passes_of(self, part: Direct, rows: int, together: bool) -> list[Pass]:

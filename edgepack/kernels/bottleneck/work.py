@@ -30,7 +30,7 @@ class _Accounts:
         self.pieces = kernel.strips / kernel.piece
 
     def from_round(self, is_written: bool, size: float, age: float = 1) -> Flow:
-        """What was last touched this many rounds ago."""
+        """Return the flow of data that was last touched `age` rounds ago."""
         weights = age * self.weights / self.kernel.chunks
         if self.kernel.together:
             return Flow("passed", is_written, size, weights + age * self.strip)
@@ -45,7 +45,7 @@ class _Accounts:
         return [Flow("weights", False, size, self.whole), again]
 
     def evicted(self) -> Flow:
-        """A cache that picks its victims at random loses some of the scratch to whatever streams through."""
+        """Return the flow of scratch that a cache with random eviction loses to whatever streams through."""
         kernel, core = self.kernel, self.kernel.core
         share = min(1, self.scratch * (1 if kernel.together else core.count) / core.cache_bytes)
         streamed = (self.inputs + self.outputs) * (1 - 1 / kernel.strips)

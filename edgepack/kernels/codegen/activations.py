@@ -17,8 +17,6 @@ from edgepack.kernels.codegen.builder import Builder, Expr, element_type, lanes_
 
 @dataclass(frozen=True)
 class Activation:
-    """A pointwise operator of the graph, with its attributes."""
-
     op: str
     attrs: tuple[tuple[str, Any], ...] = ()
 
@@ -28,13 +26,13 @@ class Activation:
 
     @property
     def bounds(self) -> tuple[float | None, float | None] | None:
-        """The lower and upper limit, if it is a clamp."""
+        """Return the lower and upper limit of a clamp, or None for any other operator."""
         attrs = dict(self.attrs)
         return (attrs["min"], attrs["max"]) if self.op == "clamp" else None
 
     @property
     def instructions(self) -> int:
-        """Roughly, for one vector."""
+        """Return roughly how many instructions it takes for one vector."""
         if self.bounds:
             return sum(bound is not None for bound in self.bounds)
         return 5 if self.op in ("leaky_relu", "hardswish", "hardsigmoid", "abs") else 24
@@ -54,7 +52,7 @@ def _like(x: Expr, value: float) -> Expr:
 
 
 def _polynomial(x: Expr, coefficients: tuple[float, ...]) -> Expr:
-    """By Horner's rule, highest power first."""
+    """Evaluate a polynomial by Horner's rule, from its coefficients with the highest power first."""
     result = _like(x, coefficients[0])
     for coefficient in coefficients[1:]:
         result = result * x + coefficient
@@ -63,11 +61,11 @@ def _polynomial(x: Expr, coefficients: tuple[float, ...]) -> Expr:
 
 @dataclass(frozen=True)
 class VectorMath:
-    """One method for each pointwise operator. Each may use its argument many times, so pass a variable."""
+    """Each pointwise operator has a method here. It may use its argument many times, so pass a variable."""
 
     core: Core
     let: Callable[[Expr], Expr] = field(default_factory=lambda: lambda value: value)
-    """Names a value that is used again."""
+    """This binds a value that is used again to a variable."""
 
     def maximum(self, a: Expr, b: Expr) -> Expr:
         # TVM's own max is a compare and a select: one instruction on x86, but two or three in NEON.
@@ -77,7 +75,7 @@ class VectorMath:
         return tirx.call_llvm_pure_intrin(a.ty, "llvm.minimum", a, b) if self.core.is_arm else tirx.min(b, a)
 
     def _over(self, a: Expr, b: Expr) -> Expr:
-        """a / b for 1 <= b < 1e37."""
+        """Return a / b, for 1 <= b < 1e37."""
         if self.core.isa != "armv7":
             return a / b
         # ARMv7 has no vector division. Negating the exponent bits gives 1/b within 13%, and each Newton
@@ -95,7 +93,7 @@ class VectorMath:
         return x if max is None else self.minimum(x, _like(x, max))
 
     def _exp_up_to(self, x: Expr, limit: float) -> Expr:
-        """exp(x) = 2^n exp(r), with n the integer nearest to x / ln 2, and ln 2 in two parts."""
+        """Return exp(x) as 2^n exp(r), with n the integer nearest to x / ln 2, and ln 2 in two parts."""
         # At -88 the biased exponent is 0, which makes the result exactly 0.
         x = self.let(self.clamp(x, -88.0, limit))
         biased = self.let((x * (1 / math.log(2)) + 127.5).astype(typed_like(x, "int32")))

@@ -18,7 +18,7 @@ from tvm.ir import PointerType, PrimType, StringImm
 from edgepack.hardware.core import Core
 
 Expr = Any
-"""A TensorIR expression, or a Python number that stands for one."""
+"""This is a TensorIR expression, or a Python number that stands for one."""
 
 # Empty assembly, which costs no instruction but which LLVM may not look through.
 _HINTS = """
@@ -38,13 +38,13 @@ define internal {word} @opaque({word} %value) alwaysinline {{
 
 @dataclass(frozen=True)
 class Ptr:
-    """A place in a buffer. Adding to it counts elements."""
+    """This is a place in a buffer. Adding to it counts elements."""
 
     buffer: Any
     dtype: str
     index: Expr = 0
     offset: int = 0
-    """The part that is known at build time."""
+    """This part of the index is known at build time."""
 
     def __add__(self, elements: Expr) -> "Ptr":
         if isinstance(elements, int):
@@ -74,7 +74,7 @@ def element_type(value: Expr) -> str:
 
 
 def typed_like(value: Expr, dtype: str) -> str:
-    """`dtype` with as many lanes as `value`."""
+    """Return `dtype` with as many lanes as `value`."""
     return dtype if lanes_of(value) == 1 else f"{dtype}x{lanes_of(value)}"
 
 
@@ -88,8 +88,6 @@ def _handle(word: Expr) -> Expr:
 
 
 class Builder:
-    """Collects the body of an `ep_kernel`."""
-
     def __init__(self, core: Core) -> None:
         self.core = core
         bits = 32 if core.isa == "armv7" else 64
@@ -116,7 +114,7 @@ class Builder:
         self._blocks[-1].append(statement)
 
     def let(self, value: Expr) -> Expr:
-        """Evaluate here, once."""
+        """Evaluate the value here, once, and return a variable that holds it."""
         if isinstance(value, int | float):
             return value
         var = tirx.Var("v", value.ty)
@@ -134,7 +132,7 @@ class Builder:
         return self.pointer(self._scratch, dtype)
 
     def stack(self, floats: int) -> Ptr:
-        """Some kilobytes of this thread's own. Every call gives the same place."""
+        """Return some kilobytes of this thread's stack. Every call gives the same place."""
         self._stack_floats = max(self._stack_floats, floats)
         return self.pointer(self._stack)
 
@@ -144,7 +142,7 @@ class Builder:
         )
 
     def pointer(self, address: Expr, dtype: str = "float32") -> Ptr:
-        """A new buffer at `address`. TVM tells LLVM that buffers never overlap: see `fence`."""
+        """Declare a new buffer at `address`. TVM tells LLVM that buffers never overlap: see `fence`."""
         alignment = np.dtype(dtype).itemsize
         buffer = tirx.decl_buffer((1 << 30,), dtype, "p", data_alignment=alignment, layout=None)
         self.declare(buffer, address)
@@ -155,11 +153,10 @@ class Builder:
         return self.pointer(tirx.reinterpret("handle", tirx.Select(condition, *addresses)), then.dtype)
 
     def word(self, ptr: Ptr) -> Expr:
-        """The address as an integer."""
         return tirx.reinterpret("uint64", ptr.address).astype(self._word_type)
 
     def opaque(self, word: Expr) -> Expr:
-        """The same value, with its origin hidden from LLVM.
+        """Return the same value, with its origin hidden from LLVM.
 
         Otherwise LLVM gives each address an induction variable at every level of a nest, and spills them.
         """
@@ -176,11 +173,10 @@ class Builder:
         self.emit(tirx.Evaluate(tirx.call_extern("int32", "fence")))
 
     def prefetch(self, ptr: Ptr, qvalue: int = 2) -> None:
-        """One line into L1 or L2; ARMv7 cannot say which. No address can fault."""
+        """Prefetch one line into the cache of this level; ARMv7 cannot say which. No address can fault."""
         self.emit(tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", ptr.address, 0, 4 - qvalue, 1)))
 
     def call(self, name: str, definition: str, *pointers: Ptr) -> None:
-        """Call a function that is given as LLVM IR."""
         self._imports[name] = definition
         self.emit(tirx.Evaluate(tirx.call_extern("int32", name, *(ptr.address for ptr in pointers))))
 
@@ -193,7 +189,7 @@ class Builder:
         self.emit(tirx.BufferStore(ptr.buffer, value, ptr.indices(lanes_of(value))))
 
     def store_first(self, ptr: Ptr, value: Expr, count: int) -> None:
-        """The vector's first lanes."""
+        """Store the vector's first `count` lanes."""
         self.store(ptr, value if count == lanes_of(value) else tirx.Shuffle([value], list(range(count))))
 
     def register(self, value: Expr) -> "Register":
@@ -211,7 +207,6 @@ class Builder:
 
     @contextmanager
     def aside(self) -> Iterator[list[Any]]:
-        """Collect what the block emits in a list, instead of in the kernel."""
         self._blocks.append([])
         yield self._blocks[-1]
         self._blocks.pop()
@@ -225,7 +220,7 @@ class Builder:
 
     @contextmanager
     def loop(self, stop: Expr, start: Expr = 0, may_unroll: bool = False) -> Iterator[Expr]:
-        """Left to itself LLVM unrolls whole nests, which floods the registers and the instruction cache."""
+        """Emit a rolled loop: LLVM would unroll whole nests, and flood registers and the code cache."""
         if isinstance(stop - start, int) and stop - start == 1:
             yield start
             return
@@ -247,13 +242,13 @@ class Builder:
     # The generators below yield once for each copy of the caller's code, from inside its loop or branch.
 
     def repeat(self, count: int) -> Iterator[None]:
-        """A body that runs `count` times, unrolled a little."""
+        """Run the caller's body `count` times, unrolled a little."""
         unroll = max(size for size in (1, 2, 3, 4) if count % size == 0)
         with self.loop(count // unroll):
             yield from [None] * unroll
 
     def tiles(self, total: int, size: int, may_unroll: bool = False) -> Iterator[tuple[Expr, int]]:
-        """Cover `total` items: the start and length of the whole tiles, then of the ragged last one."""
+        """Cover `total` items, yielding the start and length of the whole tiles, then of the ragged last."""
         if total >= size:
             with self.loop(total // size, may_unroll=may_unroll) as index:
                 yield index * size, size
@@ -261,7 +256,7 @@ class Builder:
             yield total - total % size, total % size
 
     def tile_at(self, index: Expr, total: int, size: int) -> Iterator[tuple[Expr, int]]:
-        """As `tiles`, for the one tile whose number is known at run time."""
+        """Yield the start and length of the one tile of `tiles` whose number is known at run time."""
         if total <= size or total % size == 0:
             yield index * size, min(total, size)
             return
@@ -281,7 +276,7 @@ class Builder:
 
 
 class Register:
-    """A variable that changes, such as an accumulator. LLVM keeps it in a register."""
+    """This is a variable that changes, such as an accumulator. LLVM keeps it in a register."""
 
     def __init__(self, builder: Builder, value: Expr) -> None:
         self._builder = builder
@@ -297,7 +292,7 @@ class Register:
 
 
 class Walk:
-    """Places that the body of a loop visits in order, and that all move on by `step` in each iteration.
+    """A walk is the places that a loop's body visits in order, which all move on by `step` each time.
 
     Make it just before the loop. Places a fixed distance apart share one pointer. ARMv7's vector loads have
     no offsets, so there the pointer hops from place to place by post-increments.
@@ -323,7 +318,6 @@ class Walk:
                 register.set(_moved(word, self._step * first.itemsize))
 
     def here(self) -> Ptr:
-        """The first place, in this iteration."""
         register, run = self._runs[0]
         return self._builder.at(register.get(), run[0].dtype)
 
@@ -345,7 +339,7 @@ def _moved(word: Expr, distance: int) -> Expr:
 
 
 def within(index: Expr, size: int) -> Expr:
-    """Whether 0 <= index < size."""
+    """Return whether 0 <= index < size."""
     return (
         0 <= index < size if isinstance(index, int) else index.astype("uint32") < tirx.const(size, "uint32")
     )

@@ -16,7 +16,7 @@ from edgepack.hardware.decoding import parse
 from edgepack.hardware.pipeline import Instruction, Pipeline, core_table
 
 _REACH = 48
-"""How many places an instruction may move forward."""
+"""Scheduling moves an instruction forward by at most this many places."""
 _HALVES = ("half_load", "insert")
 _SCALAR = ("integer", "load", "prefetch")
 
@@ -26,7 +26,7 @@ class Loop:
     label: int
     count: int
     body: "Code"
-    """It sets the flags for the branch back."""
+    """The body sets the flags for the branch back."""
 
 
 Code = list[str | Loop]
@@ -41,13 +41,13 @@ def lines(code: Code) -> Iterator[str]:
 
 
 def decoded(core: Core, code: Code) -> tuple[Instruction, ...]:
-    """As they are written, so a loop's body comes once."""
+    """Decode the instructions as they are written, so that a loop's body comes once."""
     instruction_set = "a64" if core.isa == "aarch64" else "a32"
     return tuple(parse(line, instruction_set) for line in lines(code) if not line.endswith(":"))
 
 
 def scheduled(core: Core, code: Code) -> Code:
-    """With each straight part in the order that suits the core. One that runs out of order finds its own.
+    """Reorder each straight part of the code to suit an in-order core. Any other finds its own order.
 
     Only registers order the instructions, so no store may overwrite what an unrelated load reads.
     """
@@ -77,7 +77,7 @@ def _predecessors(block: Sequence[Instruction]) -> Iterator[set[int]]:
 
 @cache
 def _order(core: str, block: tuple[Instruction, ...]) -> list[int]:
-    """Always the instruction that can start soonest: a vector one first, so that a scalar one pairs with it.
+    """Order a block by soonest start, with vector instructions first so that scalar ones pair with them.
 
     A half load and an insert share a cycle, and either takes a whole one alone, so they wait for each other.
     """
@@ -110,11 +110,11 @@ def _order(core: str, block: tuple[Instruction, ...]) -> list[int]:
 
 
 def for_halves(text: str) -> str:
-    """An AArch64 instruction on vectors of float32, as that on float16."""
+    """Turn an AArch64 instruction on vectors of float32 into that on float16."""
     return text.replace(".4s", ".8h") if text.startswith("f") else text
 
 
 def float_bits(value: float, halves: bool) -> int:
-    """Of a 32-bit lane that holds the value, or holds it twice as halves."""
+    """Return the bits of a 32-bit lane that holds the value, or holds it twice as halves."""
     with np.errstate(over="ignore"):
         return int(np.full(1 + halves, value, "float16" if halves else "float32").view("uint32")[0])

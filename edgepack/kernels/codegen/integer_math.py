@@ -54,7 +54,7 @@ class IntegerMath:
         return intrinsic(typed_like(operands[0], result), name, *operands)
 
     def add(self, a: Expr, b: Expr) -> Expr:
-        """SQADD."""
+        """Add with saturation, as SQADD does."""
         return intrinsic(a.ty, "sadd.sat", a, b)
 
     def maximum(self, a: Expr, b: Expr) -> Expr:
@@ -64,11 +64,11 @@ class IntegerMath:
         return intrinsic(a.ty, "smin", a, b)
 
     def clamp(self, x: Expr, low: int, high: int) -> Expr:
-        """A bound that is the type's own costs nothing."""
+        """Clamp x. A bound that is the type's own costs nothing."""
         return self.minimum(self.maximum(x, like(x, low)), like(x, high))
 
     def shift_left(self, x: Expr, bits: int) -> Expr:
-        """SQSHL."""
+        """Shift left with saturation, as SQSHL does."""
         if not self.core.is_arm:
             return intrinsic(x.ty, "sshl.sat", x, like(x, bits))
         return self._by_register(
@@ -76,7 +76,7 @@ class IntegerMath:
         )
 
     def high_half(self, a: Expr, b: Expr) -> Expr:
-        """SQRDMULH, of int16 or int32. No lane may be the most negative number in both."""
+        """Compute SQRDMULH of int16 or int32. No lane may be the most negative number in both."""
         if self.core.is_arm:
             return self._by_register(
                 lambda *v: self._neon(f"int{bits_of(a)}", "sqrdmulh", "vqrdmulh", *v), a, b
@@ -90,7 +90,7 @@ class IntegerMath:
         return ((widened(a) * widened(b) + (1 << 14)) >> 15).astype(a.ty)
 
     def _products_of_words(self, a: Expr, b: Expr, plus: int) -> list[Expr]:
-        """x86 multiplies the even lanes into 64 bits, so the odd ones move down and go second."""
+        """Return the 64-bit products of the even lanes, then of the odd: x86 multiplies only the even."""
         lanes = lanes_of(a)
 
         def products(first: int) -> Expr:
@@ -110,20 +110,20 @@ class IntegerMath:
         return tirx.Shuffle(words, [i + i % 2 * lanes for i in range(lanes)])
 
     def rounded_high_half(self, a: Expr, b: Expr, fraction: int) -> Expr:
-        """SQRDMULH of one register of int32, then a rounding shift. On x86 one addition does for both."""
+        """Compute SQRDMULH of int32, then a rounding shift. On x86 one addition does for both."""
         lanes, products = lanes_of(a), self._products_of_words(a, b, (1 << 30) + (1 << 30 + fraction))
         words = [tirx.reinterpret(a.ty, each) for each in products]
         return tirx.Shuffle(words, [(i | 1) + i % 2 * lanes for i in range(lanes)]) >> like(a, fraction - 1)
 
     def narrow(self, x: Expr) -> Expr:
-        """SQXTN: to half the bits, saturating."""
+        """Narrow to half the bits with saturation, as SQXTN does."""
         half = bits_of(x) // 2
         if self.core.is_arm:
             return self._by_register(lambda v: self._neon(f"int{half}", "sqxtn", "vqmovns", v), x)
         return self.clamp(x, -(1 << half - 1), (1 << half - 1) - 1).astype(typed_like(x, f"int{half}"))
 
     def round_to_bytes(self, x: Expr, fraction: int) -> Expr:
-        """SQRSHRN, of int16."""
+        """Shift int16 right with rounding, and saturate it to int8, as SQRSHRN does."""
         if not self.core.is_arm:
             return self.narrow(self.high_half(x, like(x, 1 << 15 - fraction)))
 
@@ -134,6 +134,6 @@ class IntegerMath:
         return self._by_register(one, x)
 
     def term(self, qvalues: Expr, multiplier: Expr) -> Expr:
-        """SHLL by 8, and SQRDMULH."""
+        """Compute `qvalues * multiplier / 128` in int16, as SHLL by 8 and SQRDMULH do."""
         wide = widened(qvalues)
         return self.high_half(wide << like(wide, 8), multiplier)

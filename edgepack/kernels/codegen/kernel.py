@@ -13,7 +13,7 @@ OVERREAD_BYTES = 256
 @dataclass(frozen=True)
 class Launch:
     tasks: tuple[int, ...]
-    """For each stage."""
+    """Each stage has this many tasks."""
     rounds: int = 1
     shared_scratch: bool = False
     scratch_bytes: int = 0
@@ -21,7 +21,7 @@ class Launch:
 
 
 class Kernel(ABC):
-    """Its arguments are its inputs, then its output. Equal `repr`s mean equal code."""
+    """A kernel's arguments are its inputs, then its output. Equal `repr`s mean equal code."""
 
     @property
     @abstractmethod

@@ -1,4 +1,4 @@
-"""Levels through a table of 256 entries: any activation, or a change of grid."""
+"""Looking int8 values up in a table of 256 entries: any activation, or a change of scale and zero point."""
 
 from collections.abc import Callable
 
@@ -20,7 +20,7 @@ def lookup_instructions(core: Core, count: float) -> float:
 
 
 def _in_registers(b: Builder, table: Ptr) -> Callable[[Expr], Expr] | None:
-    """ARMv7's look-ups reach 32 bytes and AVX2's 16, and there one load for each level is quicker."""
+    """Return a look-up in registers, or None: ARMv7's reach 32 bytes and AVX2's 16, so loads are quicker."""
     if b.core.isa != "aarch64" and not _has_byte_permutes(b.core):
         return None
     size = b.core.vector_bytes
@@ -44,7 +44,7 @@ def _in_registers(b: Builder, table: Ptr) -> Callable[[Expr], Expr] | None:
 
 
 def look_up(b: Builder, table: Ptr, source: Ptr, target: Ptr, count: int) -> None:
-    """`count` neighbouring levels. For a look-up in place, give one pointer twice."""
+    """Look up `count` neighbouring int8 values. For a look-up in place, give one pointer twice."""
     find, size = _in_registers(b, table), b.core.vector_bytes
     if find is None:
         middle = b.at(b.opaque(b.word(table + 128)), table.dtype)

@@ -15,24 +15,24 @@ from edgepack.hardware.core import Core
 from edgepack.hardware.pipeline import core_table
 
 _LEAD = 4
-"""Steps from a load to its use."""
+"""A load comes this many steps before its use."""
 _FEWEST_HELD = 3
 
 
 class Variable:
-    """It has a whole register from its first step to its last."""
+    """A variable has a whole register from its first step to its last."""
 
 
 class Place(NamedTuple):
     pointer: str
     offset: int
     size: int = 16
-    """Bytes: 8, 16, or 2 that fill every lane."""
+    """The size in bytes is 8, 16, or 2 that fill every lane."""
 
 
 class Constant(NamedTuple):
     bits: int
-    """Of each 32-bit lane."""
+    """Each 32-bit lane holds these bits."""
     size: int = 16
 
 
@@ -41,7 +41,7 @@ Operand = Variable | Place | Constant
 
 class Step(NamedTuple):
     text: str
-    """To format with the operands' `Register`s; or `load`, `store` or `prefetch`, whose `Place` is last."""
+    """This is formatted with the `Register`s; or is `load`, `store` or `prefetch`, with its `Place` last."""
     operands: tuple[Operand, ...]
 
     @property
@@ -51,9 +51,9 @@ class Step(NamedTuple):
 
 class Register(NamedTuple):
     v: int
-    """Its number, or on ARMv7 that of the whole one of which it is a half."""
+    """This is the register's number, or on ARMv7 that of the whole one of which it is a half."""
     d: int
-    """The number of its low 64 bits."""
+    """This numbers its low 64 bits."""
 
     @property
     def high(self) -> int:
@@ -78,7 +78,7 @@ class _Assembler:
         self.halves = cycle(("x14", "x15", "x16", "x17"))
 
     def address(self, place: Place, reach: range) -> str:
-        """The pointer moves on if the place is out of the instruction's reach."""
+        """Return the address operand for a place, moving the pointer on if it is out of reach."""
         pointer, offset = place.pointer, place.offset - self.moved[place.pointer]
         if offset in reach:
             return f"[{pointer}, #{offset}]" if offset else f"[{pointer}]"
@@ -91,7 +91,7 @@ class _Assembler:
         return f"[{pointer}]"
 
     def transfer(self, verb: str, register: Register, place: Place) -> None:
-        """`ld` or `st`. Where a whole vector's load stops the core for two cycles, it comes in halves."""
+        """Emit an `ld` or `st`. Where a vector's load stops the core for two cycles, it comes in halves."""
         if place.size == 2:
             lanes = f"{{v{register.v}.8h}}" if self.is_64_bit else f"{{d{register.d}[], d{register.high}[]}}"
             self.code.append(
@@ -141,7 +141,7 @@ class _Assembler:
 
 
 class _Cache:
-    """The registers that variables leave. ARMv7's hold two values of 8 bytes."""
+    """Loaded values live in the registers that variables leave. ARMv7's hold two values of 8 bytes."""
 
     def __init__(self, core: Core, first: int, steps: Sequence[Step]) -> None:
         self.per_register = 1 if core.isa == "aarch64" else 2
@@ -162,7 +162,7 @@ class _Cache:
         return self.register(value)
 
     def admit(self, value: Place | Constant, step: int) -> bool:
-        """Unless every register is needed by then."""
+        """Give the value a register and return True, unless every register is needed by this step."""
         width = 1 if value.size == 8 else self.per_register
 
         def idleness(slots: range) -> tuple[float, int]:
@@ -180,7 +180,7 @@ class _Cache:
 
 
 def assembly(core: Core, steps: Sequence[Step], spare: int) -> list[str] | None:
-    """None if registers are too few. Variables get `spare` more than they need.
+    """Return the lines, or None if registers are too few. Variables get `spare` more than they need.
 
     A step may write the register of a variable that it is the last to read.
     """

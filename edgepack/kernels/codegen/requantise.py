@@ -1,4 +1,4 @@
-"""From 32-bit sums to levels or float32, as `edgepack.nn.integer.Requantisation` defines it.
+"""From 32-bit sums to int8 or float32, as `edgepack.nn.integer.Requantisation` defines it.
 
 An integer layer's constants are one operand, so that layers of one shape share their code:
 
@@ -36,7 +36,7 @@ def pack_constants(
     filter_sums: np.ndarray,
     table: np.ndarray | None = None,
 ) -> np.ndarray:
-    """`filter_sums` is the sum of each channel's weights. The channels fill whole vectors."""
+    """Pack a layer's constants, given the sum of each filter's weights. The channels fill whole vectors."""
     header = np.zeros(TABLE_AT, np.int8)
     header.view(np.int16)[[RESIDUAL_AT // 2, OFFSET_AT // 2]] = requantisation.residual, requantisation.offset
     header[ZERO_AT] = zero
@@ -50,12 +50,12 @@ def pack_constants(
 
 
 def zero_point(b: Builder, constants: Ptr) -> Expr:
-    """The input's, as an int8 scalar."""
+    """Load the input's zero point, as an int8 scalar."""
     return b.load(constants + ZERO_AT, 1)
 
 
 def instructions(core: Core, rounding: Rounding | None, residual: bool) -> float:
-    """For each vector of sums."""
+    """Return how many instructions requantise one vector of sums."""
     if rounding is None:
         return 2 + 2 * residual
     if not core.is_arm and not residual and not rounding.shift:
@@ -66,8 +66,6 @@ def instructions(core: Core, rounding: Rounding | None, residual: bool) -> float
 
 @dataclass(frozen=True)
 class Channels:
-    """The constants of neighbouring channels, a vector for each vector of sums."""
-
     biases: list[Expr]
     multipliers: list[Expr]
 
@@ -82,7 +80,7 @@ class Requantiser:
         self._offset = b.load(halves + OFFSET_AT // 2, 1) if rounding and rounding.shift else None
 
     def channels(self, place: Ptr, vectors: int) -> Channels:
-        """`place` is `strip.bias + channel`."""
+        """Load the constants of this many vectors of sums from `place`, which is `strip.bias + channel`."""
         b, lanes = self._b, self._b.core.channel_block
         biases, multipliers = (
             b.pointer(place.address, t) for t in ("int32", "int32" if self._rounding else "float32")
@@ -93,7 +91,7 @@ class Requantiser:
         )
 
     def __call__(self, sums: Sequence[Expr], channels: Channels, residual: Expr | None = None) -> Expr:
-        """Sums that already hold their biases, as one vector of int8 or float32; so is the residual.
+        """Turn sums that hold their biases into one vector of int8 or float32, the type of the residual too.
 
         For int8 on ARM the sums come in pairs.
         """

@@ -32,9 +32,9 @@ from edgepack.util.dtype import BIT, FLOAT32
 
 WORD = 16
 MAX_PRODUCTS = 32_766
-"""For one output: sums and thresholds are 16-bit."""
+"""One output sums at most this many products, since sums and thresholds have 16 bits."""
 _FEWEST_IN_BYTES = 9
-"""Steps that repay widening the counts after them."""
+"""It takes this many steps to repay widening the counts after them."""
 
 
 def words(channels: int) -> int:
@@ -42,7 +42,7 @@ def words(channels: int) -> int:
 
 
 def pack_bits(bits: np.ndarray) -> np.ndarray:
-    """Booleans along the last axis, as words."""
+    """Pack booleans along the last axis into 16-bit words."""
     spare = [(0, 0)] * (bits.ndim - 1) + [(0, -bits.shape[-1] % WORD)]
     return np.ascontiguousarray(np.packbits(np.pad(bits, spare), axis=-1, bitorder="little")).view("<u2")
 
@@ -52,7 +52,7 @@ def unpack_bits(packed: np.ndarray, channels: int) -> np.ndarray:
 
 
 def _word(b: Builder, flags: Expr) -> Expr:
-    """Sixteen booleans as one word."""
+    """Pack sixteen booleans into one word."""
     places = tirx.Shuffle([tirx.const(1 << i, "uint16") for i in range(WORD)], list(range(WORD)))
     bits = tirx.Select(flags, places, splat(0, WORD, "uint16"))
     return b.let(tirx.call_llvm_pure_intrin("uint16", "llvm.vector.reduce.add", bits))
@@ -88,7 +88,7 @@ class BinaryConv(ConvStage):
 
     @cached_property
     def _borders(self) -> list[list[tuple[bool, ...]]]:
-        """For each axis and each output along it, which taps are inside the image."""
+        """Return, for each axis and each output along it, which taps are inside the image."""
         window = self.window
         return [
             [
@@ -105,14 +105,14 @@ class BinaryConv(ConvStage):
         return sorted(set(self._borders[axis]))
 
     def pack(self, weight: np.ndarray) -> np.ndarray:
-        """From booleans, `[out, in, height, width]`."""
+        """Pack boolean weights, `[out, in, height, width]`, into panels of words."""
         filters = pack_bits(weight.transpose(0, 2, 3, 1)).reshape(self.out_channels, self.depth)
         filters = np.pad(filters, ((0, self.columns - self.out_channels), (0, 0)))
         width = self.tile[1] * self.lanes
         return np.concatenate([filters[i : i + width].T.ravel() for i in range(0, self.columns, width)])
 
     def _table(self, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """n and c of the module's formula, for each kind of pixel."""
+        """Return n and c of the module's formula, with a row for each kind of pixel."""
         inside = np.array([np.outer(down, across) for down in self._kinds(0) for across in self._kinds(1)])
         ones = np.einsum("kyx,oyx->ko", (~inside).astype(np.int64), weight.sum(axis=1))
         return inside.sum(axis=(1, 2))[:, None] * self.conv.in_channels, ones
@@ -129,19 +129,19 @@ class BinaryConv(ConvStage):
         )
 
     def thresholds(self, weight: np.ndarray, least: np.ndarray) -> np.ndarray:
-        """The constants with which a bit is set where the sum is at least `least`."""
+        """Return the constants with which a bit is set where the sum is at least `least`."""
         n, ones = self._table(weight)
         return self._constants(np.clip(ones + (n - least) // 2 + 1, 0, MAX_PRODUCTS + 1))
 
     def scales(
         self, weight: np.ndarray, scale: np.ndarray, shift: np.ndarray, slopes: np.ndarray | None = None
     ) -> np.ndarray:
-        """The constants with which the output is `scale * sum + shift`. The table wraps, as the lanes do."""
+        """Return the constants that give `scale * sum + shift`. The table wraps, as the lanes do."""
         n, ones = self._table(weight)
         return self._constants(n + 2 * ones, scale, shift, *([] if slopes is None else [slopes]))
 
     def _counts_at(self, rows: int) -> int:
-        """Where the counts start in the scratch, in words."""
+        """Return where the counts start in the scratch, in words."""
         return round_up(self.window.extent(0, rows) * self.staged_row(), 32)
 
     def scratch_bytes(self, rows: int, together: bool) -> int:
@@ -151,7 +151,7 @@ class BinaryConv(ConvStage):
         return [self.staging(rows), self._count(rows), self._finish(rows)]
 
     def _pieces(self, whole: Tile) -> list[tuple[Tile, int, int]]:
-        """The tiles that sum to this one, each with its first word of the input and step of the filters.
+        """Return the tiles that sum to this one, each with its first input word and its step of the filters.
 
         An in-order core adds bytes at twice the rate at which it adds pairs of them, so there the sum is cut
         into pieces that bytes can hold. The other cores take as long either way.
@@ -245,7 +245,7 @@ class BinaryConv(ConvStage):
 
 @dataclass(frozen=True)
 class PackSigns(Kernel):
-    """Floats to bits. Arguments: the image, its `constants`, the bits."""
+    """This packs the signs of floats into bits. Its arguments are the image, its `constants` and the bits."""
 
     core: Core
     pixels: int
@@ -254,7 +254,7 @@ class PackSigns(Kernel):
     name = "binary_pack"
 
     def constants(self, scale: np.ndarray, shift: np.ndarray) -> np.ndarray:
-        """With these a bit is set where `scale * x + shift >= 0`: a threshold a channel, and bits to flip."""
+        """Return the thresholds and flips with which a bit is set where `scale * x + shift >= 0`."""
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
             edge = np.where(scale == 0, np.where(shift >= 0, -np.inf, np.nan), -shift / scale).astype(
                 np.float32

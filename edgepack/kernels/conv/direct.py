@@ -21,18 +21,18 @@ _ACTIVATION_CHUNK = 1024
 _WIDENING_CYCLES = 3
 _CROWDED_BYTES = 2048
 _CROWDED_CYCLES = 6
-"""That a load of a crowded input waits on average, over the places that its pages may have in L1."""
+"""A load of a crowded input waits this long, on average over the places that its pages may have in L1."""
 
 
 def is_crowded(core: Core, conv: Conv) -> bool:
-    """Whether the pixels of a register tile fall into too few sets of L1."""
+    """Return whether the pixels of a register tile fall into too few sets of L1."""
     window, memory = conv.window, core_table(core.name).memory
     distance = conv.dtype.word_bytes * window.stride[1] * conv.in_pitch
     return core.is_arm and memory.l1.ways <= 2 < math.prod(window.out) and distance % _CROWDED_BYTES == 0
 
 
 def _reduction(core: Core, conv: Conv, row_pitch: int) -> tuple[int, tuple[Pair, ...]]:
-    """Levels may read a pixel's padding, which meets zero weights, to join a row of taps in one run."""
+    """Return `Window.reduction`. To join a row of taps, int8 may read padding, which meets zero weights."""
     channels, pitch, merge = conv.in_channels // conv.groups, conv.in_pitch, not conv.unread
     if conv.dtype == INT8:
         scheme = scheme_of(core, INT8)
@@ -48,7 +48,7 @@ def _reduction(core: Core, conv: Conv, row_pitch: int) -> tuple[int, tuple[Pair,
 
 
 def _matrices(conv: Conv, weight: np.ndarray, depth: int) -> np.ndarray:
-    """As `[groups, depth, outputs]`, tap by tap."""
+    """Return the weights as `[groups, depth, outputs]`, tap by tap."""
     if conv.dtype == INT8:
         padding = depth // math.prod(conv.window.kernel) - weight.shape[1]
         weight = np.pad(weight, ((0, 0), (0, padding), (0, 0), (0, 0)))
@@ -57,7 +57,7 @@ def _matrices(conv: Conv, weight: np.ndarray, depth: int) -> np.ndarray:
 
 
 def with_narrow_run(core: Core, conv: Conv, weight: np.ndarray) -> Conv:
-    """With what these very weights allow, where the core can gain by it."""
+    """Return the convolution with the `int16_terms` that these weights allow, if the core gains by it."""
     if scheme_of(core, conv.dtype) != WIDENING or conv.depthwise:
         return conv
     run, taps = _reduction(core, conv, 0)
@@ -122,7 +122,7 @@ class Direct(ConvStage):
         return self.in_bytes(self.window.extent(0, rows) * self.row_pitch) * self.staged
 
     def _lines(self, rows: int) -> tuple[int, int]:
-        """How many evenly spaced lines of pixels a strip has, and their length."""
+        """Return how many evenly spaced lines of pixels a strip has, and their length."""
         width = self.window.out[1]
         return (1, rows * width) if self.flat else (rows, width)
 
@@ -164,7 +164,7 @@ class Direct(ConvStage):
         )
 
     def _activation(self, rows: int) -> Pass:
-        """A tile only clamps. Any other activation follows while the strip is in cache."""
+        """Return the pass for an activation that is no clamp, which follows while the strip is in cache."""
         activation, lanes = self.conv.activation, self.gemm.lanes
         assert activation
         vectors = rows * self.out_row // lanes

@@ -27,15 +27,15 @@ from edgepack.kernels.ops.layout import transposed
 from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Strip
 
 _VECTORS = 8
-"""In a tile of pixels."""
+"""A tile of pixels has this many vectors."""
 _CROWDING = 1.5
-"""The room that the responses take in a cache beside the planes and the coefficients, in their own size."""
+"""Beside the planes and the coefficients, the responses take this many times their size in a cache."""
 _MAX_CENTRES = 32
 _MAX_DENSITY = 0.5
 
 
 def _spectra(packed: Packed) -> tuple[np.ndarray, np.ndarray]:
-    """`[out, in, taps + centres]`: what multiplies each response; and the centres that add anything."""
+    """Return each response's factor, `[out, in, taps + centres]`, and the centres that add anything."""
     own = packed.qvalues.flatten(2).numpy() * np.float32(packed.step)
     if not packed.centres:
         return own, np.zeros((0, own.shape[2]))
@@ -48,7 +48,7 @@ def _spectra(packed: Packed) -> tuple[np.ndarray, np.ndarray]:
 
 
 def with_sparsity(conv: Conv, packed: Packed) -> Conv:
-    """With what this kernel needs to know of its packed filters, if it might gain from their zeros."""
+    """Return the convolution with its filters' sparsity, if this kernel might gain from their zeros."""
     if not 1 < max(conv.window.kernel) <= SPARSE_SIDE or packed.qvalues.bool().float().mean() > _MAX_DENSITY:
         return conv
     if packed.centres and len(packed.centres.table) > _MAX_CENTRES:
@@ -60,7 +60,6 @@ def with_sparsity(conv: Conv, packed: Packed) -> Conv:
 
 
 def coefficients(packed: Packed) -> np.ndarray:
-    """What `Frequency.pack` takes in place of weights."""
     return _spectra(packed)[0][..., None]
 
 
@@ -89,7 +88,7 @@ class Frequency(ConvStage):
         return "conv{}x{}_dct_sparse_{}x1".format(*self.window.kernel, self.tile)
 
     def pack(self, weight: np.ndarray) -> np.ndarray:
-        """From `coefficients`, of which it may be given fewer filters than it has outputs."""
+        """Pack the result of `coefficients`, which may have fewer filters than the layer has outputs."""
         spectra = np.pad(weight.reshape(len(weight), -1), ((0, self.out_pitch - len(weight)), (0, 0)))
         outputs, features = np.nonzero(spectra)
         values = spectra[outputs, features].astype(np.float32).view(np.int32)
@@ -100,7 +99,7 @@ class Frequency(ConvStage):
         return ceil_div((rows - 1) * self.line + self.window.out[1], self.tile)
 
     def _layout(self, rows: int) -> tuple[int, int, int, int]:
-        """A plane's length; and where the input planes, output planes and responses start in the scratch."""
+        """Return a plane's length, and where the inputs, outputs and responses start in the scratch."""
         plane = self._tiles(rows) * self.tile + round_up(self.window.kernel[0] * self.line, 16) + 16
         inputs = round_up(self.window.extent(0, rows) * self.line, 16) * self.in_pitch
         outputs = inputs + self.in_pitch * plane

@@ -1,9 +1,9 @@
-"""Depthwise convolution, of floats or levels.
+"""Depthwise convolution, of floats or int8.
 
 On ARM a tile is the assembly of `window_tile`. Elsewhere, and for what that leaves out, it is TensorIR. There
-the rows of a column of levels are interleaved, as many as one instruction multiplies into a lane.
+the rows of a column of int8 are interleaved, as many as one instruction multiplies into a lane.
 
-Tiles that are straight code, and all those of levels, read a row of padding above and below the image.
+Tiles that are straight code, and all those of int8, read a row of padding above and below the image.
 """
 
 import math
@@ -30,7 +30,7 @@ from edgepack.util.dtype import FLOAT16, FLOAT32, INT8
 
 _STRAIGHT_TAPS = 81
 _STRAIGHT_STEPS = 270
-"""Multiplies in a tile of assembly, which must leave most of the instruction cache to its neighbours."""
+"""A tile of assembly has at most so many multiplies, to leave most of the code cache to its neighbours."""
 _RUNS = (1, 2, 3, 5, 7, 9, 13, 25, 49)
 
 
@@ -39,7 +39,7 @@ def _has_dots(core: Core) -> bool:
 
 
 def with_safe_run(conv: Conv, weight: np.ndarray) -> Conv:
-    """With the most taps of these very filters, in their order, whose sum 16 bits hold for any input."""
+    """Return the convolution with the most taps of these filters, in order, whose sum always fits 16 bits."""
     if conv.dtype != INT8 or not conv.depthwise:
         return conv
     sizes = np.abs(weight.reshape(len(weight), -1), dtype=np.int32)
@@ -66,7 +66,7 @@ class Depthwise(ConvStage, Sliding):
         self.reads_zeros = self.is_straight or self.is_integer
         self.sums_rows_apart = tap_rows * taps > LONG_WINDOW and not self.is_integer
         self.depth = 1
-        """Rows that one instruction multiplies."""
+        """One instruction multiplies this many rows."""
         if self.is_integer and (has_vnni(core) or (self.is_straight and _has_dots(core))):
             self.depth = DOT_ROWS
         elif self.is_integer and not core.is_arm:
@@ -89,7 +89,7 @@ class Depthwise(ConvStage, Sliding):
 
     @property
     def widest(self) -> int:
-        """A tile's ends cost most where the core runs in order."""
+        """Return the most outputs in a tile. It is wider on in-order cores, where a tile's ends cost most."""
         if self.is_straight:
             return max(
                 1, min(28 if self.core.in_order else 14, _STRAIGHT_STEPS // math.prod(self.window.kernel))
@@ -123,7 +123,6 @@ class Depthwise(ConvStage, Sliding):
 
     @property
     def vectors(self) -> int:
-        """Of sums, for `lanes` channels."""
         return self.lanes // self.core.channel_block
 
     def _operand(self, b: Builder, value: Expr) -> Expr:
@@ -178,7 +177,7 @@ class Depthwise(ConvStage, Sliding):
 
     @cached_property
     def _is_clamped(self) -> bool:
-        """Whether a tile of assembly does all that follows the sums. If not, they pass through the target."""
+        """Return whether the assembly does all that follows the sums. If not, they go through the target."""
         return not self.has_residual and (not self.conv.activation or self.conv.activation.bounds is not None)
 
     def _tile(self, columns: Columns) -> WindowTile:
@@ -200,12 +199,12 @@ class Depthwise(ConvStage, Sliding):
 
     @cached_property
     def _turns(self) -> int:
-        """Vectors of channels that use a cache line."""
+        """Return how many vectors of channels use one cache line."""
         return min(self.in_pitch, LINE_BYTES // self.in_dtype.word_bytes) // self.lanes
 
     @cached_property
     def _fetches(self) -> list[tuple[int | None, int, int]]:
-        """What a tile prefetches: the window's row or else the output, the pixels, and their step in bytes.
+        """List a tile's prefetches: the window's row or None for the output, the pixels, and their byte step.
 
         The first vector of a line would wait for all the tile's pixels, so those before it share them out.
         """
@@ -218,7 +217,7 @@ class Depthwise(ConvStage, Sliding):
         return streams[: window_tile.spare_pointers(self.core, tap_rows)]
 
     def _ahead(self, site: Site, target: Ptr, rows: list[Ptr]) -> Iterator[Ptr]:
-        """In the next line of channels, or after the last in the first of the next tile."""
+        """Yield the prefetches: in the next line of channels, or after the last in the next tile's first."""
         line = self._turns * self.lanes
         following = site.channel // line * line + line
         is_last, turn = following // self.in_pitch, site.channel % line // self.lanes

@@ -31,18 +31,18 @@ LONG_WINDOW = 128
 _FETCHED_TAPS = 9
 
 Columns = tuple[tuple[int | None, ...], ...]
-"""For each output of a tile, the column that each tap of a row reads, or None outside the image. They count
-from the first output's place in the input, were there no padding."""
+"""This gives, for each output of a tile, the column that each tap of a row reads, or None outside the image.
+They count from the first output's place in the input, were there no padding."""
 
 
 class Site(NamedTuple):
-    """Of a tile's first output."""
+    """A site is the place of a tile's first output."""
 
     y: Expr
     x: Expr
     channel: Expr
     at: Expr
-    """In the strip's target and residual."""
+    """This is its offset in the strip's target and residual."""
 
 
 class Sliding(Stage):
@@ -79,13 +79,13 @@ class Sliding(Stage):
         return row * self.in_row
 
     def row(self, b: Builder, strip: Strip, y: Expr, tap_row: Expr) -> tuple[Expr, Ptr]:
-        """Whether it is in the image, and where it starts."""
+        """Return whether the row that a tap reads is in the image, and where it starts."""
         row = b.let(self.window.tap(0, y, tap_row))
         # Not `within`, which TVM cannot fold where it finds the row to be a negative constant.
         return tirx.all(row >= 0, row < self.window.size[0]), strip.source + self.row_start(row)
 
     def offset(self, site: Site) -> Expr:
-        """Of the tile in a row of the input."""
+        """Return the tile's offset in a row of the input."""
         return site.x * (self.window.stride[1] * self.in_pitch) + site.channel
 
     @abstractmethod
@@ -103,7 +103,7 @@ class Sliding(Stage):
     def inputs(
         self, b: Builder, strip: Strip, site: Site, columns: list[int | None]
     ) -> Iterator[tuple[Expr, Iterator[tuple[int | None, Expr]]]]:
-        """Visits the window's rows: the number of each, and its value in each column that counts."""
+        """Visit the window's rows, yielding the number of each, and its value in each column that counts."""
         with b.loop(self.window.kernel[0], may_unroll=self.window.kernel[0] <= 3) as tap_row:
             inside, source = self.row(b, strip, site.y, tap_row)
             source += self.offset(site)
@@ -133,7 +133,6 @@ class Sliding(Stage):
             b.store(strip.target + site.at + i * self.out_pitch, value)
 
     def sites(self, b: Builder, strip: Strip, unit: Expr) -> Iterator[tuple[Site, Columns]]:
-        """Visits the tiles of one of the strip's rows."""
         for number, columns in b.runs(self.tiles):
             with b.loop(self.in_pitch // self.lanes) as vector:
                 x, channel = number * self.tile, vector * self.lanes
@@ -152,7 +151,7 @@ class Sliding(Stage):
         return each * window.out[1] * self.in_pitch / self.lanes
 
     def _rereads(self) -> list[tuple[float, float]]:
-        """Of a row: the window's rows that it shares with the one before, and each line for each vector.
+        """Return a row's rereads: the window's rows that the row before read, and each line for each vector.
 
         A tile's lines lie a pixel apart. If that is a large power of two, they crowd a few of L1's sets.
         """
@@ -216,7 +215,7 @@ class MaxPool(_Pool):
 @dataclass
 class AveragePool(_Pool):
     counted: tuple[int, int, int, int]
-    """How much of the window's padding counts towards the divisor."""
+    """This much of the window's padding counts towards the divisor."""
     divisor: int | None
 
     @property

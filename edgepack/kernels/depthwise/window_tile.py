@@ -4,7 +4,7 @@ Each output is a list of steps, and neighbouring outputs overlap, so that one's 
 latency. Floats and bytes differ in how taps add up:
 
 - Floats multiply and add, column by column, so that each input serves its outputs in a row and is done with.
-- Bytes multiply into 16 bits, for as long a run of taps as the weights allow, and each run joins the sum.
+- Bytes multiply into 16 bits, for as many taps as the weights allow, and each such group joins the sum.
 - With SDOT, four rows of a column are interleaved once, and take one instruction for each output they reach.
 """
 
@@ -45,16 +45,16 @@ _OPERATIONS = {
     "zip_high": ("zip2 v{0.v}.16b, v{1.v}.16b, v{2.v}.16b",),
     "dot": ("sdot v{0.v}.4s, v{1.v}.16b, v{2.v}.16b",),
 }
-"""For AArch64, and for ARMv7."""
+"""Each operation has its text for AArch64, then for ARMv7."""
 DOT_ROWS = 4
 _ORDERS = ((2, 1), (2, 3), (3, 0), (4, 1), (5, 0), (10, 0), (1, 0))
-"""How many outputs overlap, and how many registers their variables get beyond the fewest."""
+"""Each order says how many outputs overlap, and how many spare registers their variables get."""
 _SAMPLE = 7
-"""Outputs by which those are compared."""
+"""The orders are compared on a tile of this many outputs."""
 
 
 def spare_pointers(core: Core, rows: int) -> int:
-    """That a window of so many rows leaves for prefetches. If negative, it can have no tile."""
+    """Return how many pointers a window of so many rows leaves for prefetches. Below 0 it has no tile."""
     return (13 if core.isa == "aarch64" else 10) - 5 - rows
 
 
@@ -70,16 +70,16 @@ class WindowTile:
     stride: int
     in_step: int
     out_step: int
-    """Bytes from a pixel to the next."""
+    """The steps are the bytes from a pixel to the next."""
     bounds: tuple[float | None, float | None] = (None, None)
     halves: bool = False
     is_integer: bool = False
     rounding: Rounding | None = None
-    """Without one, integers give float32."""
+    """Without a rounding, integers give float32."""
     run: int = 1
     dots: bool = False
     fetch: tuple[tuple[int, int], ...] = ()
-    """For each further pointer, how many lines it prefetches, and the bytes between them."""
+    """Each further pointer prefetches this many lines, with this many bytes between them."""
 
     @property
     def shifts(self) -> bool:
@@ -111,7 +111,7 @@ class _Writer:
         return Place(self.sources[row], column * self.tile.in_step, self.size)
 
     def start(self, total: Variable, offset: int) -> Step:
-        """From the bias. Out of order, a load takes no time from the arithmetic."""
+        """Start a sum from the bias. Out of order that is a load, which takes no time from the arithmetic."""
         bias = Place(self.bias, offset)
         return self.step("copy", total, bias) if self.core.in_order else Step("load", (total, bias))
 
@@ -142,7 +142,7 @@ class _Writer:
             before = low, high
 
     def interleave(self, top: int, column: int) -> Iterator[Step]:
-        """Rows that the window lacks meet zero weights, so any values do."""
+        """Interleave four rows of a column. Missing rows meet zero weights, so any values do."""
         rows = [self.input(row, column) for row in range(top, min(top + DOT_ROWS, self.tile.rows))]
         even, low, high = Variable(), Variable(), Variable()
         odd = Variable() if rows[1:] else even
@@ -184,7 +184,7 @@ class _Writer:
         yield Step("store", (low, Place(self.target, at, 8)))
 
     def output(self, columns: tuple[int | None, ...], at: int) -> Iterator[Step]:
-        """The constants of integers are as `requantise` packs them."""
+        """Yield the steps of one output. The constants of integers are as `requantise` packs them."""
         tile, low, high = self.tile, Variable(), Variable()
         if not tile.is_integer:
             yield from (*self.floats(columns, low), *self.clamped(low, at))
@@ -199,7 +199,7 @@ class _Writer:
             yield from self.clamped(total, at + 16 * half)
 
     def steps(self, overlap: float) -> list[Step]:
-        """With about so many outputs under way at once. One begins once those before have interleaved."""
+        """Merge the outputs' steps, `overlap` at once. One begins once those before have interleaved."""
         tile = self.tile
         outputs = [[*self.output(columns, i * tile.out_step)] for i, columns in enumerate(tile.columns)]
         period, timed, start = len(outputs[len(outputs) // 2]) / overlap, [], 0.0
@@ -238,27 +238,27 @@ def _sample(tile: WindowTile, outputs: int) -> WindowTile:
 
 @cache
 def _orders(core: Core, sample: WindowTile) -> list[tuple[float, tuple[int, int]]]:
-    """With their cycles, the quickest first."""
+    """Return each of `_ORDERS` with its cycles, the quickest first."""
     return sorted((_cycles(core, sample, order), order) for order in _ORDERS)
 
 
 @cache
 def _cycles_by_output(core: Core, sample: WindowTile) -> tuple[float, float]:
-    """Of a tile without outputs, and what each adds."""
+    """Return the cycles of a tile without outputs, and those that each output adds."""
     short, order = _orders(core, sample)[0]
     each = (_cycles(core, _sample(sample, 2 * _SAMPLE), order) - short) / _SAMPLE
     return short - _SAMPLE * each, each if math.isfinite(each) else short / _SAMPLE
 
 
 def tile_cycles(core: Core, tile: WindowTile) -> float:
-    """With its data in L1."""
+    """Return the cycles of a tile whose data is in L1."""
     fixed, each = _cycles_by_output(core, _sample(tile, _SAMPLE))
     return CALL_CYCLES + max(0, fixed) + len(tile.columns) * each
 
 
 @cache
 def microkernel(core: Core, tile: WindowTile) -> tuple[str, str]:
-    """The name and LLVM IR of a function of its pointers."""
+    """Return the name and LLVM IR of a function of the tile's pointers."""
     codes = (_code(core, tile, *order) for _, order in _orders(core, _sample(tile, _SAMPLE)))
     # LLVM's fix for the A53 does not see the store that ends our assembly.
     code = next(filter(None, codes)) + ["nop"] * core.may_be_a53

@@ -15,7 +15,7 @@ from edgepack.kernels.gemm.tile_writer import HEAD, UNROLL, TileWriter
 from edgepack.util.dtype import BIT
 
 CALL_CYCLES = 6
-"""To work out a tile's pointers, and go round the loop that it is in."""
+"""It takes this long to work out a tile's pointers, and to go round the loop that it is in."""
 
 
 class _AArch64(TileWriter):
@@ -236,7 +236,7 @@ def _cycles(core: Core, code: Code) -> float:
 
 
 def _busy_cycles(core: Core, tile: Tile) -> float:
-    """Of the pipe that has most to do."""
+    """Return the cycles of the pipe that has most to do in the tile."""
     table, busy = core_table(core.name), Counter[str]()
     for (unit, size), count in Counter((x.unit, x.size) for x in decoded(core, _written(core, tile))).items():
         pipes = (table.units.get(unit) or table.units["long_multiply"]).pipes
@@ -246,7 +246,7 @@ def _busy_cycles(core: Core, tile: Tile) -> float:
 
 @cache
 def _step_cycles(core: Core, short: Tile) -> tuple[float, float]:
-    """Of one step in the loop, and what a tile without bias or activation takes beyond its steps."""
+    """Return the cycles of one step in the loop, and those that a plain tile takes beyond its steps."""
     loop, steps = _writer(core, replace(short, run=1024, streamed=True)), 2 if short.dtype == BIT else 8
     if short.dtype == BIT:
         loop.binary_steps(steps)
@@ -262,7 +262,7 @@ def _added_cycles(core: Core, short: Tile, plain: Tile) -> float:
 
 
 def tile_cycles(core: Core, tile: Tile) -> float:
-    """With its data in L1. Two short pieces of each shape go through the pipeline, and the rest is added."""
+    """Return a tile's cycles with its data in L1, extended from two short pieces run through the pipeline."""
     table, scheme = core_table(core.name), scheme_of(core, tile.dtype)
     plain = Tile(
         tile.rows,
@@ -288,13 +288,13 @@ def tile_cycles(core: Core, tile: Tile) -> float:
 
 @cache
 def microkernel(core: Core, tile: Tile) -> tuple[str, str]:
-    """The name and LLVM IR of a function of the writer's `pointers`."""
+    """Return the name and LLVM IR of a function of the writer's `pointers`."""
     prefix = f"tile_{tile.rows}x{core.sum_lanes(tile.dtype) * tile.vectors}"
     return inline_assembly(core, prefix, tile_code(core, tile), _writer(core, tile).pointers)
 
 
 def inline_assembly(core: Core, prefix: str, code: Code, given: list[str]) -> tuple[str, str]:
-    """The name and LLVM IR of a function that runs the code, with its arguments in the `given` registers."""
+    """Return the name and LLVM IR of a function that runs the code, with arguments in `given` registers."""
     text = "\\0A".join(lines(code))
     name = f"{prefix}_{hashlib.sha256(f'{given}{text}'.encode()).hexdigest()[:12]}"
     general, vector = ("x", "v") if core.isa == "aarch64" else ("r", "q")

@@ -27,7 +27,7 @@ def _seen_as(value: Expr, bits: int) -> Expr:
 
 
 def _signs(lanes: int) -> Expr:
-    """Of every byte. If LLVM 22 sees their value, it never finishes compiling the broadcast."""
+    """Return a vector of bytes' sign bits. If LLVM 22 sees its value, it never finishes the broadcast."""
     real = tirx.reinterpret(f"float32x{lanes}", splat(-0x7F7F7F80, lanes, "int32"))
     return tirx.reinterpret(
         f"int32x{lanes}", tirx.call_llvm_pure_intrin(real.ty, "llvm.arithmetic.fence", real)
@@ -35,7 +35,7 @@ def _signs(lanes: int) -> Expr:
 
 
 def _operands(b: Builder, scheme: Scheme, value: Expr) -> list[Expr]:
-    """Without VNNI, the even bytes and the odd ones become int16: the multiply of bytes would saturate."""
+    """Split the even and odd bytes into int16 without VNNI: the multiply of bytes would saturate."""
     if scheme != QUADS:
         return [b.let(value)]
     words = b.let(_seen_as(value, 16))
@@ -105,7 +105,7 @@ def portable_tile(b: Builder, tile: Tile, a: Ptr, w: Ptr, c: Ptr, *extra: Ptr) -
 
 
 def portable_cycles(core: Core, tile: Tile) -> float:
-    """No table describes these cores, so it is in instructions."""
+    """Return a tile's cost in instructions, since no table describes these cores."""
     scheme = scheme_of(core, tile.dtype)
     ending = instructions(core, tile.rounding, tile.residual) / 2 if tile.is_scaled else tile.residual
     sums, clamps = tile.rows * tile.vectors, sum(bound is not None for bound in tile.bounds)

@@ -40,34 +40,34 @@ from edgepack.kernels.gemm.tile_writer import UNROLL, pool_size
 from edgepack.util.dtype import FLOAT16, FLOAT32, DType
 
 _LONG_SUM = 2304
-"""Products beyond which a sum is always cut: a 3x3 convolution on 256 channels has this many."""
+"""A sum of more products is always cut. A 3x3 convolution on 256 channels has this many."""
 _BLOCK = 512
 _BLOCK_BYTES = 16_384
-"""Of weights on ARM: half of the smallest L1."""
+"""On ARM a block's weights take at most half of the smallest L1."""
 _PANEL_SHARE = 0.6
-"""Of L1. A sum that is scaled has no place to wait between blocks, so a larger panel comes from L2."""
+"""A panel beyond this share of L1 comes from L2, as a scaled sum has no place to wait between blocks."""
 _FETCHED_BYTES = 1024
-"""The prefetches that run ahead of a smaller block's loads reach the next one."""
+"""A smaller block is not fetched: the prefetches that run ahead of its loads reach the next one."""
 _WIDENED_AHEAD = 256
 _INPUT_LINE_CYCLES, _WEIGHT_LINE_CYCLES = 2.0, 0.5
-"""Charged for each line that a tile reads. Inputs come from the shared L2, and evict some of the weights."""
+"""These are charged for each line that a tile reads. Inputs come from L2, and evict some weights."""
 
 
 @dataclass(frozen=True)
 class Gemm:
     core: Core
     tile: Tile
-    """A whole one; those at the edges have fewer rows or vectors."""
+    """This is a whole tile; those at the edges have fewer rows or vectors."""
     vectors: int
-    """Across the product."""
+    """The product is this many vectors wide."""
     shapes: Sequence[Pair] = field(default=(), repr=False)
-    """Those that the tile could have, cheapest first."""
+    """The tile could have any of these shapes, which come cheapest first."""
 
     @classmethod
     def tiled(
         cls, core: Core, tile: Tile, vectors: int, pixels: int, shape: Pair | None, threads: int = 1
     ) -> "Gemm":
-        """With `tile` given this shape if it fits, or else the one that looks cheapest for `pixels` rows.
+        """Cut a product into tiles of this shape if it fits, or else of the cheapest for `pixels` rows.
 
         The panels are dealt to this many threads.
         """
@@ -78,7 +78,6 @@ class Gemm:
 
     @property
     def lanes(self) -> int:
-        """Of a vector of sums."""
         return self.core.sum_lanes(self.tile.dtype)
 
     @property
@@ -95,7 +94,7 @@ class Gemm:
 
     @property
     def stored_depth(self) -> int:
-        """Of the packed weights."""
+        """Return the depth of the packed weights, padding included."""
         return _stored_depth(self.scheme, self.tile)
 
     @property
@@ -115,7 +114,7 @@ class Gemm:
         return self.weight_dtype.word_bytes * self.weight_words
 
     def pack(self, matrices: np.ndarray) -> np.ndarray:
-        """From `[count, depth, columns]`, with the rows that are skipped. Missing columns become zeros."""
+        """Pack `[count, depth, columns]`, skipped rows included, into panels. Missing columns are 0."""
         (count, _, columns), tile = matrices.shape, self.tile
         if missing := self.vectors * self.lanes - columns:
             matrices = np.pad(matrices, ((0, 0), (0, 0), (0, missing)))
@@ -127,7 +126,6 @@ class Gemm:
         return np.concatenate([panel.reshape(count, -1) for panel in panels], axis=1)
 
     def panel(self, b: Builder, index: Expr) -> Iterator[tuple[Expr, int]]:
-        """The first column of a panel, and its width in vectors."""
         for start, vectors in b.tile_at(index, self.vectors, self.tile.vectors):
             yield start * self.lanes, vectors
 
@@ -143,7 +141,7 @@ class Gemm:
         lines: tuple[int, int, int] = (1, 0, 0),
         streamed: bool = True,
     ) -> None:
-        """One panel for `pixels` rows. `extra` is the bias, the residual and the constants, if it reads them.
+        """Emit one panel for `pixels` rows. `extra` is the bias, the residual and the constants, if read.
 
         `lines` repeats it for more rows: how many times, and the steps in a and in c. Weights that are not
         `streamed` are in cache already.
@@ -176,7 +174,7 @@ class Gemm:
                     emit_tile(b, replace(block, rows=rows), source, weights, c + at, *added, *ahead)
 
     def rereads(self, pixels: int, input_bytes: int, products: int) -> list[tuple[float, float]]:
-        """For `Pass`: each panel reads the inputs again, and each tile its block of the panel."""
+        """Return `Pass.rereads`: each panel reads the inputs again, and each tile its block of the panel."""
         inputs, panel, tiles = (
             input_bytes / products,
             self.weight_bytes / self.panels,
@@ -194,7 +192,7 @@ class Gemm:
         ]
 
     def arithmetic(self, pixels: int) -> float:
-        """The least that it can take, as a count of the vector multiply-adds of floats that take as long."""
+        """Return the least time for the multiplies, in units of one vector multiply-add of floats."""
         table, scheme = core_table(self.core.name), self.scheme
         count = pixels * self.depth * self.vectors / scheme.products
         if len(scheme.multiplies) < 2:
@@ -203,17 +201,17 @@ class Gemm:
         return 2 * count * long / usual
 
     def cycles(self, pixels: int) -> float:
-        """Of all panels, with their data in L1."""
+        """Return the cycles of all panels, with their data in L1."""
         return _cycles(self.core, self.tile, self.vectors, pixels)
 
     def overhead(self, pixels: int) -> float:
-        """Beyond the arithmetic."""
+        """Return the cycles that the tiles take beyond their arithmetic."""
         cycles = self.core.costs.cycles
         return self.cycles(pixels) - self.arithmetic(pixels) * cycles["multiply_add"] / cycles["tile"]
 
 
 def _widened(b: Builder, block: Tile, halves: Ptr, width: int) -> Ptr:
-    """The block's weights in float32, without the rows that it skips."""
+    """Widen the block's weights to float32 on the stack, without the rows that it skips."""
     count, lanes = block.run * width, b.core.channel_block
     floats = b.stack(block.runs * count)
     b.fence()
@@ -234,7 +232,7 @@ def _stored_depth(scheme: Scheme, tile: Tile) -> int:
 
 
 def _cut(core: Core, tile: Tile, tiles: int) -> Pair:
-    """Into blocks, for this many tiles: how many outer loops of taps are taken apart, and the longest run."""
+    """Return how many outer loops of taps are taken apart into blocks, and a block's longest run."""
     scheme = scheme_of(core, tile.dtype)
     run = scheme.steps(tile.run)
     outer, depth = 0, tile.runs * run
@@ -252,7 +250,7 @@ def _blocks(core: Core, tile: Tile, tiles: int) -> int:
 
 
 def _visit(b: Builder, tile: Tile, tiles: int) -> Iterator[tuple[Tile, Expr, Expr, bool]]:
-    """Each kind of block, in a loop over all: its offset in a, its first row of w, and if it leads."""
+    """Loop over the blocks, yielding each kind with its offset in a, its first row of w, and if it leads."""
     outer, run = _cut(b.core, tile, tiles)
     pieces, inner = ceil_div(tile.run, run), replace(tile, taps=tile.taps[outer:])
     count, rest = tile.runs // inner.runs * pieces, tile.run - (pieces - 1) * run
@@ -277,7 +275,7 @@ def _visit(b: Builder, tile: Tile, tiles: int) -> Iterator[tuple[Tile, Expr, Exp
 
 
 def _cuts(total: int, size: int) -> list[Pair]:
-    """How many tiles there are of each length."""
+    """Return the (count, length) of the whole tiles, and of the ragged last one."""
     return [(count, length) for count, length in ((total // size, size), (1, total % size)) if count * length]
 
 
@@ -291,7 +289,7 @@ def _cycles(core: Core, tile: Tile, vectors: int, pixels: int) -> float:
 
 @cache
 def tile_cycles(core: Core, tile: Tile) -> float:
-    """With its data in L1, and its sum cut as for many tiles."""
+    """Return a tile's cycles with its data in L1, and its sum cut as for many tiles."""
     if core.is_arm:
         more = _blocks(core, tile, 2) - 1
         empty = replace(tile, run=0, taps=(), bias=False, residual=True, bounds=(None, None))
@@ -313,14 +311,13 @@ def _fits(core: Core, tile: Tile, shape: Pair) -> bool:
 
 @cache
 def tile_shapes(core: Core, dtype: DType = FLOAT32, narrow: int = 1) -> list[Pair]:
-    """Every (rows, vectors) that fits the registers. Those of floats include all others."""
+    """Return every (rows, vectors) that fits the registers. Those of floats include all others."""
     tile = Tile(1, 1, 1, (), 1, 1, dtype=dtype, narrow=narrow)
     return [shape for shape in itertools.product(range(1, 15), range(1, 9)) if _fits(core, tile, shape)]
 
 
 @cache
 def _ranked_shapes(core: Core, tile: Tile, vectors: int, pixels: int, threads: int) -> list[Pair]:
-    """The shapes that `tile` could take, cheapest first."""
     line = LINE_BYTES // core.vector_bytes
     costs = (_INPUT_LINE_CYCLES / line, _WEIGHT_LINE_CYCLES / line) if core.is_arm else (0.02, 0.02)
 
@@ -340,7 +337,7 @@ def _ranked_shapes(core: Core, tile: Tile, vectors: int, pixels: int, threads: i
 
 
 def emit_tile(b: Builder, tile: Tile, *pointers: Ptr) -> None:
-    """From a, w, c and, as far as the tile has them, its bias, residual, constants and what it fetches."""
+    """Emit a tile on a, w, c and, as far as it has them, its bias, residual, constants and prefetches."""
     if b.core.is_arm:
         b.call(*neon.microkernel(b.core, tile), *pointers)
     else:

@@ -2,6 +2,7 @@
 
 Every scheme goes in steps. A step takes 32 bits of each pixel's input, and one vector of weights for each
 vector of sums. So a step is one product of floats, two of int16 or four of int8. Halves alone take 16 bits.
+x86 has VNNI's multiply of bytes, or else widens them to 16 bits first, as its other one would saturate.
 """
 
 import math
@@ -16,11 +17,11 @@ from edgepack.nn.integer import Rounding
 from edgepack.util.dtype import BIT, FLOAT16, FLOAT32, INT8, INT16, DType
 
 _WITH_DOT = ("cortex-a55", "cortex-a510", "cortex-a520", "cortex-a75")
-"""Beside the A76 and the cores like it."""
+"""These cores have the dot product, as do the A76 and the cores like it."""
 
 BYTE_STEPS = 255 // 8
 NUMBERS = np.dtype(np.int32)
-"""The type of stand-ins for weights: packing them shows where each weight goes."""
+"""Stand-ins for weights have this type. Packing them shows where each weight goes."""
 
 
 def as_words(array: np.ndarray, dtype: DType) -> np.ndarray:
@@ -32,37 +33,37 @@ class Tile:
     """c[i] = clamp(bias + residual[i] + the sum over taps and k < run of a[i * lda + tap + k] * w[tap, k])
 
     The residual is added last, and may be c. Sums of integers have 32 bits, and wrap. Given a bias, which is
-    then the channels' constants of `requantise`, they are scaled: to levels by a `rounding`, or to float32.
+    then the channels' constants of `requantise`, they are scaled: to int8 by a `rounding`, or to float32.
     """
 
     rows: int
     vectors: int
-    """Of sums."""
+    """Each row has this many vectors of sums."""
     run: int
     taps: tuple[tuple[int, int], ...]
-    """Nested loops around the run: the count and the step in `a` of each, outermost first."""
+    """These loops nest around the run, outermost first. Each has a count and a step in `a`."""
     lda: int
     ldc: int
     bias: bool = False
     residual: bool = False
     bounds: tuple[float | None, float | None] = (None, None)
     skip: int = 0
-    """Rows of the weights that follow each run and are not read. Integers have none."""
+    """This many rows of the weights follow each run and are not read. Integers have none."""
     dtype: DType = FLOAT32
-    """Of a and w. Bits come in 16-bit words, and their sum is of those that differ."""
+    """This is the type of a and w. Bits come in 16-bit words, and their sum counts those that differ."""
     narrow: int = 1
-    """Products of int8 that 16 bits can hold, as `narrow_run` proves of the weights."""
+    """16 bits can hold this many int8 products, as `int16_terms` proves of the weights."""
     rounding: Rounding | None = None
     widens: bool = False
-    """Whether w is stored as halves. `Gemm` widens each block of them before its tiles run."""
+    """If true, w is stored as halves. `Gemm` widens each block of them before its tiles run."""
     unsigned: bool = False
-    """Whether `a` already holds the x + 128 of `UNSIGNED_QUADS`."""
+    """If true, `a` already holds the x + 128 of `UNSIGNED_QUADS`."""
     streamed: bool = True
-    """Whether the weights may be outside L1."""
+    """If true, the weights may be outside L1."""
     fetch: int = 0
-    """Bytes that it prefetches into L2 from one more pointer, for each pass of its loop."""
+    """Each pass of the loop prefetches this many bytes into L2, from one more pointer."""
     in_bytes: bool = False
-    """Whether NEON adds counts of bits in bytes, which hold those of `BYTE_STEPS` words."""
+    """If true, NEON adds counts of bits in bytes, which hold those of `BYTE_STEPS` words."""
 
     @property
     def runs(self) -> int:
@@ -82,7 +83,7 @@ class Tile:
 
     @property
     def reads_constants(self) -> bool:
-        """Those of the whole layer."""
+        """Return whether the tile reads the constants of the whole layer."""
         return bool(self.rounding and (self.residual or self.rounding.shift))
 
     @property
@@ -93,13 +94,13 @@ class Tile:
 @dataclass(frozen=True)
 class Scheme:
     products: int
-    """In a step."""
+    """A step takes this many products."""
     multiplies: tuple[tuple[str | None, str], ...] = ()
-    """The NEON operations of a step, each as it starts a sum, if it can, and as it adds to one."""
+    """These are a step's NEON operations, each as it starts a sum, if it can, and as it adds to one."""
     granule: int = 1
     """A run has a multiple of this many steps."""
     lead: int = 0
-    """Steps at the start of a panel that hold the sums' first values."""
+    """This many steps at the start of a panel hold the sums' first values."""
 
     def steps(self, run: int) -> int:
         return round_up(ceil_div(run, self.products), self.granule)
@@ -132,7 +133,7 @@ def _has_dots(core: Core) -> bool:
 
 
 def has_halves(core: Core) -> bool:
-    """Whether it computes in float16, which came to ARM's cores with the dot product."""
+    """Return whether the core computes in float16, which came to ARM's cores with the dot product."""
     return core.isa == "aarch64" and _has_dots(core)
 
 
@@ -148,7 +149,7 @@ def scheme_of(core: Core, dtype: DType) -> Scheme:
 
 
 def _rows_read(scheme: Scheme, lanes: int, steps: int) -> tuple[np.ndarray, np.ndarray]:
-    """The row of each weight in each step's vector, and its column."""
+    """Return the row of each weight in each step's vector, and its column."""
     step, place = np.arange(steps)[:, None], np.arange(lanes * scheme.products)
     if scheme == LONG:
         return 2 * step + place // lanes, place % lanes
@@ -160,7 +161,7 @@ def _rows_read(scheme: Scheme, lanes: int, steps: int) -> tuple[np.ndarray, np.n
 
 
 def weight_vectors(scheme: Scheme, lanes: int, weights: np.ndarray) -> np.ndarray:
-    """From `[count, runs, run, vectors * lanes]` to `[count, steps, vectors, a vector's weights]`."""
+    """Rearrange `[count, runs, run, vectors * lanes]` as `[count, steps, vectors, a vector's weights]`."""
     count, runs, run, width = weights.shape
     vectors = width // lanes
     if scheme.products == 1:
@@ -178,7 +179,7 @@ def weight_vectors(scheme: Scheme, lanes: int, weights: np.ndarray) -> np.ndarra
 
 
 def narrow_run(weights: np.ndarray) -> int:
-    """The `Tile.narrow` of int8 weights `[runs, run, columns]`: no input can overflow 16 bits within it."""
+    """Return how many products of int8 weights `[runs, run, columns]` no input can overflow 16 bits with."""
     runs, _, columns = weights.shape
     sizes = np.pad(np.abs(weights, dtype=np.int16), ((0, 0), (0, 0), (0, -columns % 4)))
     # Each lane's products come step by step, and in each half by half.

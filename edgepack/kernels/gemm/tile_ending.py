@@ -27,7 +27,7 @@ def write_ending(w: TileWriter) -> None:
 
 
 def _multipliers(w: TileWriter) -> Iterator[tuple[int, int]]:
-    """Each vector of a pixel's sums, and the register that now holds its multipliers."""
+    """Yield the number of each vector of a pixel's sums, and the register that now holds its multipliers."""
     for j, spare in zip(range(w.tile.vectors), cycle(range(w.sums[0][0]))):
         w.load_constant(spare, j, 1)
         yield j, spare
@@ -89,7 +89,7 @@ def _requantise(w: TileWriter, rounding: Rounding) -> None:
 
 
 def _step(w: TileWriter, register: str, moved: int, last: int) -> str | None:
-    """What follows the `last` bytes of a pixel, which come after `moved` others, to reach the next pixel."""
+    """Return the step to the next pixel after its `last` bytes, which follow `moved` others; None if none."""
     if w.tile.rows == 1 or moved + last == w.tile.ldc:
         return None
     w.constant(register, w.tile.ldc - moved)
@@ -97,7 +97,7 @@ def _step(w: TileWriter, register: str, moved: int, last: int) -> str | None:
 
 
 def _add_qvalues(w: TileWriter) -> None:
-    """Register 0 holds the residual's multiplier."""
+    """Add the int8 residual, whose multiplier is in register 0."""
     spares, step = cycle(range(1, w.sums[0][0])), _step(w, w.back, (w.tile.vectors - 1) // 2 * 8, 8)
     for row in w.sums:
         for target, spare in zip(row[::2], spares, strict=False):

@@ -29,19 +29,19 @@ from edgepack.kernels.gemm.tile import WIDENING, Tile, scheme_of
 from edgepack.util.dtype import BIT, FLOAT16
 
 UNROLL = 16
-"""Steps of the reduction in a loop's body: a cache line of each pixel."""
+"""A loop's body has this many steps of the reduction: a cache line of each pixel."""
 HEAD = 2
-"""Steps before the loop, so that its ends fall between the loads of the inputs."""
+"""This many steps come before the loop, so that its ends fall between the loads of the inputs."""
 _TAIL = 8
-"""The fewest after it: the loop loads weights up to this many steps ahead."""
+"""At least this many steps follow the loop, which loads weights up to as far ahead."""
 _WEIGHTS_AHEAD = 448
 _SMALL_PANEL = 2048
 _NEAR_TILE = 4095
-"""Bytes within which the next tile's inputs are fetched a whole tile early. More crowd a few sets."""
+"""Within this many bytes the next tile's inputs are fetched a whole tile early. More crowd a few sets."""
 
 
 def _narrow_vectors(core: Core, tile: Tile) -> int:
-    """Of each pixel's 16-bit sums. Those that last for one step take turns."""
+    """Return how many vectors of 16-bit sums a pixel has. Those that last for one step take turns."""
     if scheme_of(core, tile.dtype) != WIDENING:
         return 0
     return tile.vectors if tile.narrow > 2 else min(tile.vectors, 1 if core_table(core.name).window else 2)
@@ -52,19 +52,19 @@ def pool_size(core: Core, tile: Tile) -> int:
 
 
 class TileWriter(ABC):
-    """What the two instruction sets share. Vector registers are numbers, and general ones are names."""
+    """The two instruction sets share this writer. Vector registers are numbers, and general ones names."""
 
     OPERATIONS: ClassVar[dict[str, str]]
-    """The text of each vector operation, from its target and its sources."""
+    """Each vector operation has a text here, to format with its target and its sources."""
     POINTERS: tuple[str, ...]
-    """For a, w, c, the bias, the residual, the layer's constants and what is fetched."""
+    """These registers point to a, w, c, the bias, the residual, the layer's constants and what is fetched."""
     SCALARS: tuple[str, ...]
-    """Two for strides, then the loops' counters."""
+    """The first two of these registers hold strides, and the rest the loops' counters."""
     SPARES: tuple[str, ...]
     HALF: int
-    """General registers that hold half a vector."""
+    """It takes this many general registers to hold half a vector."""
     CHUNK: int
-    """Vectors that one load or store with a post-increment by a register moves."""
+    """One load or store with a post-increment by a register moves this many vectors."""
 
     def __init__(self, core: Core, tile: Tile) -> None:
         table = core_table(core.name)
@@ -75,7 +75,7 @@ class TileWriter(ABC):
         self.scheme = scheme_of(core, tile.dtype)
         self.steps, self.step_bytes = self.scheme.steps(tile.run), self.scheme.products * self.itemsize
         self.held = 16 // self.step_bytes
-        """Steps of a pixel's input in a register."""
+        """A register holds this many steps of a pixel's input."""
         self.loops = max(1, (self.steps - HEAD - _TAIL) // UNROLL)
         self.inputs, self.pool = range(tile.rows), range(tile.rows, tile.rows + pool_size(core, tile))
         first = core.registers - tile.rows * tile.vectors
@@ -98,11 +98,10 @@ class TileWriter(ABC):
         self.code: Code = []
         self.depth = 0
         self.a_moved = self.w_moved = 0
-        """Bytes since the run began."""
+        """The pointers have moved by this many bytes since the run began."""
 
     @property
     def pointers(self) -> list[str]:
-        """Those that the tile is given."""
         given = (
             True,
             True,
@@ -115,7 +114,6 @@ class TileWriter(ABC):
         return [pointer for pointer, is_given in zip(self.POINTERS, given, strict=True) if is_given]
 
     def write(self) -> None:
-        """All but the ending."""
         tile, sums = self.tile, [each for row in self.sums for each in row]
         if self.walks:
             if tile.rows > 1:
@@ -129,13 +127,13 @@ class TileWriter(ABC):
         self.reduce(tile.taps, fresh)
 
     def can_start(self) -> bool:
-        """Whether an instruction before the loop can give each sum its first value."""
+        """Return whether an instruction before the loop can give each sum its first value."""
         if self.narrow:
             return self.loops == 1 or self.tile.narrow <= 2 * HEAD
         return not self.binary and self.scheme.multiplies[0][0] is not None
 
     def vector(self, operation: str, target: int, *sources: int | str, **named: int | str) -> None:
-        """ARMv7 names the halves of a register, so each operand's are given too."""
+        """Write an operation. ARMv7 names the halves of a register, so each operand's are given too."""
         numbers = [each if isinstance(each, int) else 0 for each in (target, *sources)]
         low, high = [2 * each for each in numbers], [2 * each + 1 for each in numbers]
         text = self.OPERATIONS[operation].format(target, *sources, low=low, high=high, **named)
@@ -153,11 +151,11 @@ class TileWriter(ABC):
             size -= part
 
     def chunks(self, size: int) -> list[slice]:
-        """Of a pixel's accumulators."""
+        """Cut a pixel's accumulators into slices of this size."""
         return [slice(first, first + size) for first in range(0, self.tile.vectors, size)]
 
     def load_bias(self) -> None:
-        """Where loads are dear, the other pixels copy the first one's."""
+        """Start the sums from the bias. Where loads are dear, the other pixels copy the first one's."""
         loaded = self.sums[:1] if self.splits or (self.tile.is_scaled and self.HALF > 1) else self.sums
         for chunk in self.chunks(1 if self.tile.is_scaled else 4):
             for row in loaded:
@@ -169,7 +167,7 @@ class TileWriter(ABC):
             self.each("copy", row, self.sums[0])
 
     def load_constant(self, target: int, vector: int, word: int) -> None:
-        """The biases or the multipliers of one vector of sums."""
+        """Load the biases (word 0) or the multipliers (word 1) of one vector of sums."""
         offset = 16 * (2 * vector + word)
         if self.splits:
             self.load_halves(target, self.bias, offset, None)
@@ -200,11 +198,11 @@ class TileWriter(ABC):
             self.add(self.a, self.itemsize * step - moved)
 
     def walk(self, pixel: int) -> str:
-        """The register that moves `a` on from this pixel's input to the next one needed."""
+        """Return the register that moves `a` on from this pixel's input to the next one needed."""
         return self.back if pixel == self.inputs[-1] else self.stride
 
     def binary_run(self) -> int:
-        """Returns the bytes that `a` moved on by."""
+        """Write one run of binary steps, and return the bytes that `a` moved on by."""
         loops, rest = divmod(self.tile.run, 4) if self.tile.run > 8 else (0, self.tile.run)
         if loops:
             self.repeat(loops, lambda: self.binary_steps(4))
@@ -213,7 +211,7 @@ class TileWriter(ABC):
         return self.itemsize * self.tile.run
 
     def binary_steps(self, count: int) -> None:
-        """The pool holds one step's weights, then a temporary for each pixel."""
+        """Write steps on bits. The pool holds one step's weights, then a temporary for each pixel."""
         weights, spare = self.pool[: self.tile.vectors], self.pool[self.tile.vectors :][: self.tile.rows]
         for _ in range(count):
             self.load_many(weights, self.w, advance=True)
@@ -229,7 +227,7 @@ class TileWriter(ABC):
                     self.each("add_pairs", sums, spare)
 
     def multiply_run(self, fresh: bool) -> int:
-        """As `binary_run`. It is written as if the loop made one pass, and so for a run of `length`."""
+        """Write one run, as if its loop made one pass and it had `length` steps. Return `a`'s move."""
         tile = self.tile
         looped = (self.loops - 1) * UNROLL
         length, self.a_moved, self.w_moved = self.steps - looped, 0, 0
@@ -253,7 +251,7 @@ class TileWriter(ABC):
         return self.a_moved + self.step_bytes * looped
 
     def multiply_steps(self, steps: range, length: int, fresh: bool = False) -> None:
-        """Each multiply, and after it the load of whichever register it frees."""
+        """Write each multiply, and after it the load of whichever register it frees."""
         tile = self.tile
         late = self.late_prefetches() if steps.stop == length else []
         for position in range(steps.start * tile.vectors, steps.stop * tile.vectors):
@@ -280,7 +278,7 @@ class TileWriter(ABC):
                 self.end_step(k, length)
 
     def multiply(self, k: int, j: int, length: int, weights: int, fresh: bool) -> Iterator[int]:
-        """Step k of one vector of each pixel's sums. It yields each pixel once it has used its input."""
+        """Write step k of one vector of each pixel's sums, yielding each pixel once it has used its input."""
         sums, multiplies = [row[j] for row in self.sums], self.scheme.multiplies
         targets, made, total, run = sums, 2 * k, 2 * length, self.tile.narrow
         if self.narrow:
@@ -310,7 +308,7 @@ class TileWriter(ABC):
             self.add(self.w, distance)
 
     def late_prefetches(self) -> list[tuple[str, int]]:
-        """For the last steps: the residual, the outputs, and the next tile's first inputs if they are far.
+        """List the last steps' prefetches: the residual, the outputs, and the next tile's inputs if far.
 
         Outputs that follow each other are left out, as a core writes whole lines without reading them.
         """
@@ -330,7 +328,7 @@ class TileWriter(ABC):
         ]
 
     def load_input(self, pixel: int, k: int, length: int) -> None:
-        """Four steps of it. Once in a line's steps, prefetch the next tile's line, or the pixel's next."""
+        """Load four steps of a pixel. Once in a line, prefetch the next tile's line, or the pixel's next."""
         pitch, to_next = self.pitch, self.tile.rows * self.pitch
         offset = 0 if self.walks else pixel * pitch + self.step_bytes * k - self.a_moved
         if k % UNROLL == self.held * (pixel % 2) and pixel * pitch % LINE_BYTES < pitch:
@@ -348,7 +346,7 @@ class TileWriter(ABC):
             self.vector("double_words", pixel)
 
     def load_weights(self, position: int, length: int) -> None:
-        """One group of them, as far as the run goes."""
+        """Load one group of weights, as far as the run goes."""
         targets = self.pool[position % self.ring :][: self.group]
         if not (targets := targets[: max(0, length * self.tile.vectors - position)]):
             return
@@ -359,7 +357,7 @@ class TileWriter(ABC):
             self.w_moved += 16 * len(targets)
 
     def can_index(self) -> bool:
-        """Whether every input of an unrolled body is within an immediate offset of `a`."""
+        """Return whether every input of an unrolled body is within an immediate offset of `a`."""
         return False
 
     @abstractmethod
@@ -367,34 +365,34 @@ class TileWriter(ABC):
 
     @abstractmethod
     def move_bytes(self, verb: str, data: int, start: int, size: int, pointer: str, step: str | None) -> None:
-        """As `transfer`, for 16 bytes of a register, its first 8, or 4."""
+        """Do as `transfer` does, for 16 bytes of a register, its first 8, or 4."""
 
     @abstractmethod
     def constant(self, target: str, value: int) -> None: ...
 
     @abstractmethod
     def immediate(self, size: int) -> int:
-        """A part of `size` that one instruction can add."""
+        """Return a part of `size` that one instruction can add."""
 
     @abstractmethod
     def element(self, register: int, lane: int, size: int) -> str:
-        """A lane of `size` bytes."""
+        """Return the operand for a lane of `size` bytes."""
 
     @abstractmethod
     def prefetch(self, pointer: str, offset: int, qvalue: int = 1) -> None:
-        """Or do nothing, if the offset is too large for the instruction."""
+        """Prefetch a line, or do nothing if the offset is too large for the instruction."""
 
     @abstractmethod
     def load_many(self, targets: range, pointer: str, advance: bool) -> None: ...
 
     @abstractmethod
     def load_halves(self, target: int, pointer: str, offset: int, step: str | None) -> None:
-        """From an offset, or else moving the pointer by the register `step`."""
+        """Load a vector in two halves, from an offset, or else moving the pointer by the register `step`."""
 
     @abstractmethod
     def transfer(self, verb: str, data: range, pointer: str, step: str | None) -> None:
-        """`ld` or `st`, then move the pointer by the register `step`, or else past the data."""
+        """Write an `ld` or `st`, then move the pointer by the register `step`, or else past the data."""
 
     @abstractmethod
     def load_word(self, target: int, step: str) -> None:
-        """Into every 16-bit lane."""
+        """Load one word of `a` into every 16-bit lane."""

@@ -19,7 +19,6 @@ Index = tuple[Expr, ...]
 
 
 def vector_width(extent: int, lanes: int) -> int:
-    """The widest vector that divides an axis."""
     return max(size for size in range(1, lanes + 1) if extent % size == 0)
 
 
@@ -38,7 +37,7 @@ def _compute(shape: Shape, body: Callable[[Index], Expr], name: str) -> Tensor:
 def pointwise(
     shape: Shape, function: Callable[..., Expr], operands: Sequence[Tensor], one_channel: Sequence[bool]
 ) -> Tensor:
-    """With NumPy's broadcasting. An image flagged in `one_channel` also broadcasts its first lane."""
+    """Map with NumPy's broadcasting. An image flagged in `one_channel` broadcasts its first lane."""
 
     def read(x: Tensor, index: Index, first_lane: bool) -> Expr:
         sizes = [*_sizes(x)[:-1], 1] if first_lane else _sizes(x)
@@ -70,7 +69,7 @@ def concat(parts: Sequence[Tensor], shape: Shape, axis: int) -> Tensor:
 
 
 def pad(x: Tensor, shape: Shape, before: Shape, mode: str, value: float) -> Tensor:
-    """Negative amounts crop."""
+    """Pad x to `shape`. Negative amounts crop."""
 
     def body(index: Index) -> Expr:
         places, inside = [], []
@@ -93,7 +92,7 @@ def pad(x: Tensor, shape: Shape, before: Shape, mode: str, value: float) -> Tens
 
 
 def _constant(value: float, dtype: object) -> Expr:
-    """For levels, infinity is the last one."""
+    """Return a constant of this type. For int8, infinity becomes the last value in range."""
     return tirx.const(int(min(max(value, LOW), HIGH)) if str(dtype) == "int8" else value, str(dtype))
 
 
@@ -111,7 +110,7 @@ def _axis(size: int) -> Any:
 def _fold(
     shape: Shape, op: str, counts: Shape, term: Callable[[Index, Index], Expr], block: int = 16
 ) -> Tensor:
-    """At each index i, `op` over `term(i, k)` for all k below `counts`.
+    """Reduce by `op`, at each index i, over `term(i, k)` for all k below `counts`.
 
     A running float32 sum loses a digit for each tenfold of its length. So a long one is taken in blocks,
     whose sums are summed in the same way.
@@ -135,7 +134,7 @@ def _fold(
 
 
 def reduce(x: Tensor, op: str, axes: Sequence[int], lanes: int) -> Tensor:
-    """The axes stay, with length 1. The last axis is first reduced to one vector, in vectors."""
+    """Reduce the axes to length 1. The last axis is first reduced to one vector, in vectors."""
     sizes, last, axes = _sizes(x), x.ndim - 1, sorted(axes)
     shape = _put(sizes, dict.fromkeys(axes, 1))
     width = vector_width(sizes[last], lanes) if last in axes and sizes[last] > lanes else 1
@@ -165,7 +164,7 @@ def softmax(x: Tensor, axis: int, logarithm: bool, lanes: int, exp: Callable[[Ex
 
 
 def matmul(a: Tensor, b: Tensor, shape: Shape) -> Tensor:
-    """Of matrices, or of stacks of them that broadcast."""
+    """Multiply matrices, or stacks of them that broadcast."""
     depth = _sizes(a)[-1]
 
     def stack(x: Tensor, index: Index) -> list[Expr]:
@@ -179,7 +178,7 @@ def matmul(a: Tensor, b: Tensor, shape: Shape) -> Tensor:
 
 
 def adaptive_pool(image: Tensor, shape: Shape, op: str) -> Tensor:
-    """Output i of n covers the inputs from floor(i * size / n) to ceil((i + 1) * size / n)."""
+    """Pool so that output i of n covers the inputs from floor(i * size / n) to ceil((i + 1) * size / n)."""
     sizes = _sizes(image)
 
     def span(axis: int, place: Expr) -> tuple[Expr, Expr]:
@@ -207,7 +206,7 @@ def adaptive_pool(image: Tensor, shape: Shape, op: str) -> Tensor:
 
 
 def resize(image: Tensor, shape: Shape, tables: Sequence[Tensor], bilinear: bool) -> Tensor:
-    """Each table gives, for an output row or column, its input's index and the weight of the one after."""
+    """Resize by tables that give, for an output row or column, its input and the weight of the next."""
     sizes = _sizes(image)
 
     def sample(i: Index, axis: int, chosen: dict[int, Expr]) -> Expr:
@@ -225,7 +224,7 @@ def resize(image: Tensor, shape: Shape, tables: Sequence[Tensor], bilinear: bool
 
 
 def depth_to_space(image: Tensor, shape: Shape, factor: Sequence[int]) -> Tensor:
-    """From an image whose channels are ordered by row phase, column phase, then padded channel."""
+    """Shuffle pixels out of an image whose channels go by row phase, column phase, then padded channel."""
     down, across = factor
 
     def body(i: Index) -> Expr:
@@ -248,7 +247,7 @@ def gather(shape: Shape, x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 
 def index_of_largest(x: Tensor, axis: int, lanes: int) -> Tensor:
-    """Two reductions in vectors: the largest, then the first index that has it."""
+    """Find the argmax by two reductions in vectors: the largest, then the first index that has it."""
     top, last = reduce(x, "amax", [axis], lanes), tirx.const(_sizes(x)[axis] - 1, "float32")
 
     def candidate(i: Index) -> Expr:

@@ -4,8 +4,8 @@ A frame's size and format are known only on the board, so `runtime/frames.c` wor
 these kernels of them in the records of `runtime/frames.h`. Both passes filter across whole vectors. For that
 the first turns a band of rows on its side: any byte of a row is then a vector, whatever the format.
 
-Pillow rounds to whole levels after each pass, and so do these. Where colours are still to be converted there
-is nothing of Pillow's to repeat, and the fine form of each keeps six more bits until that is done.
+Pillow rounds to whole pixel values after each pass, and so do these. Where colours are still to be converted
+there is nothing of Pillow's to repeat, and the fine form of each keeps six more bits until that is done.
 """
 
 from collections.abc import Iterator, Sequence
@@ -34,7 +34,7 @@ _AT_PLACE, _AT_TABLE, _AT_TARGET, _AT_PLANES, _AT_CHANNELS = 0, 1, 2, 3, 6
 
 
 def band_of(core: Core) -> int:
-    """How many bytes are filtered at once."""
+    """Return how many bytes are filtered at once."""
     return min(core.vector_bytes, 2 * _SIDE)
 
 
@@ -49,7 +49,7 @@ def _record(b: Builder, position: Expr, fields: str) -> SimpleNamespace:
 
 
 def _turned(b: Builder, vectors: list[Expr]) -> list[Expr]:
-    """Each square of as many lanes as there are vectors, transposed."""
+    """Transpose each square of as many lanes as there are vectors."""
     lanes, side, half = lanes_of(vectors[0]), len(vectors), len(vectors) // 2
     zips = [
         [i // side * side + start + i % side // 2 + i % 2 * lanes for i in range(lanes)]
@@ -76,7 +76,7 @@ class _Pass(Kernel):
 
     @property
     def work(self) -> Work:
-        """None can be stated before the frame's size is known."""
+        """Return no work, since none can be stated before the frame's size is known."""
         return Work(())
 
     @property
@@ -87,7 +87,7 @@ class _Pass(Kernel):
         return _record(b, index + _AT_CHANNELS, _CHANNEL.format(self._qvalue))
 
     def _qvalues(self, b: Builder, total: Expr, bits: int, kept: int) -> Expr:
-        """Of a sum with `bits` of fraction. Its upper half alone decides, in half the instructions."""
+        """Turn a sum with `bits` of fraction into pixels by its upper half, in half the instructions."""
         lanes = lanes_of(total)
         halves = (total >> splat(16, lanes, "int32")).astype(typed_like(total, "int16"))
         halves = halves >> splat(bits - 16 - kept, lanes, "int16")
@@ -104,7 +104,7 @@ class _Pass(Kernel):
 
 @dataclass(frozen=True)
 class Across(_Pass):
-    """Narrows each channel of a plane to the input's width. A stage is a plane, and a task a band of rows."""
+    """This narrows a plane's channels to the input's width. A stage is a plane, and a task a band of rows."""
 
     name = "frame_across"
 
@@ -139,14 +139,14 @@ class Across(_Pass):
                         b.store(target + y * place.pitch, tirx.Shuffle([rows[y % side]], list(part)))
 
     def _fetch(self, b: Builder, plane: SimpleNamespace, top: Expr, done: Expr) -> None:
-        """A line of the next band for each pixel made: its rows are more streams than a core follows."""
+        """Prefetch a line of the next band for each pixel: its rows are more streams than a core follows."""
         band = band_of(self.core)
         row, column = top + (done & band - 1), (done >> band.bit_length() - 1) * LINE_BYTES
         with b.when(column < plane.bytes + LINE_BYTES // 2):
             b.prefetch(plane.pixels + (row * plane.stride + column))
 
     def _turn(self, b: Builder, plane: SimpleNamespace, top: Expr, columns: Ptr) -> None:
-        """The last row and the last 16 bytes are read again, in place of whatever lies beyond them."""
+        """Transpose a band. The last row and 16 bytes are read again, in place of what lies beyond."""
         band = band_of(self.core)
         rows = [plane.pixels + b.let(tirx.min(top + y, plane.rows - 1) * plane.stride) for y in range(band)]
         for start in _blocks(b, plane.bytes, _SIDE):
@@ -159,7 +159,7 @@ class Across(_Pass):
 
 @dataclass(frozen=True)
 class Down(_Pass):
-    """Makes a row of the input a task: filters, mixes colours, and looks each level up in a table.
+    """Each task makes a row of the input: it filters, mixes colours, and looks each pixel up in a table.
 
     The table holds what the first layer is to read, so no normalisation or precision changes this code.
     """
@@ -171,7 +171,7 @@ class Down(_Pass):
     pixel_pitch: int
     channel_pitch: int
     margin: int
-    """The level around a picture that does not fill the input."""
+    """This pixel value surrounds a picture that does not fill the input."""
 
     name = "frame_down"
 
@@ -216,7 +216,7 @@ class Down(_Pass):
             b.store(line + left, self._filtered(b, first + left, place.pitch, weights, channel.down_taps))
 
     def _mix(self, b: Builder, place: SimpleNamespace, lines: Sequence[Ptr]) -> None:
-        """A row of the matrix has three weights, then a constant."""
+        """Convert colours by a matrix whose rows have three weights, then a constant."""
         band = band_of(self.core)
         for left in _blocks(b, place.width, band):
             qvalues = [b.load(line + left, band) for line in lines]

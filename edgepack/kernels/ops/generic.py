@@ -85,7 +85,7 @@ def _schedule_block(schedule: Any, block: Any, lanes: int) -> None:
 
 
 class Activations:
-    """Stands in for activations in compute definitions, so that TVM's passes need not read their formulas.
+    """This stands in for activations in compute definitions, so that TVM need not read their formulas.
 
     The stand-in is `pow(x, -number)`, which TVM vectorises; of a positive exponent it would warn. A real
     power is itself an activation.
@@ -105,7 +105,7 @@ class Activations:
         )
 
     def instructions(self, op: str) -> int:
-        """For one vector, if `op` is an activation or holds one."""
+        """Return the instructions for one vector if `op` is an activation or holds one, or else 0."""
         op = "exp" if op.endswith("softmax") else op
         return next((each.instructions for each in self._table if each.op == op), 0)
 
@@ -145,7 +145,7 @@ class Generic(Kernel):
 
     @cached_property
     def _statements(self) -> tuple[list[Any], list[Any]]:
-        """The parameters of the lowered function, and the top level of its body."""
+        """Return the parameters of the lowered function, and the top level of its body."""
         passes = [
             s_tir.transform.ConvertBlocksToOpaque(),
             s_tir.transform.LowerOpaqueBlock(),

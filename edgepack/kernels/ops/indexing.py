@@ -17,7 +17,7 @@ def _float(number: Expr) -> Expr:
 
 @dataclass(frozen=True)
 class TopIndices(Kernel):
-    """Of `[outer, size, inner]`, along the middle. The best so far are kept in order; few others enter."""
+    """This takes the top of `[outer, size, inner]` along the middle, keeping the best so far in order."""
 
     core: Core
     outer: int
@@ -67,7 +67,7 @@ class TopIndices(Kernel):
 
 @dataclass(frozen=True)
 class Suppress(Kernel):
-    """The runtime's `ep_suppress` for each class of each picture, then their rows one after another."""
+    """This calls the runtime's `ep_suppress` for each class of each picture, then joins their rows."""
 
     core: Core
     batch: int
@@ -85,7 +85,7 @@ class Suppress(Kernel):
 
     @property
     def _pitch(self) -> int:
-        """A list's scratch: how many boxes it keeps, which ones, and a copy of its scores."""
+        """Return the words of a list's scratch: its count of kept boxes, their indices, and its scores."""
         return 1 + self.count + self.boxes
 
     @property
@@ -94,7 +94,7 @@ class Suppress(Kernel):
 
     @property
     def work(self) -> Work:
-        """For a scene in which each class keeps a box or none."""
+        """Return the work for a scene in which each class keeps a box or none."""
         scores, rows = self._lists * self.boxes, self._lists * self.count
         return Work.streaming("pointwise", 12 * scores + 4 * rows, self._lists, 4 * scores, 12 * rows)
 

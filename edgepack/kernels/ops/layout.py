@@ -13,13 +13,13 @@ from edgepack.nn.integer import QuantParams
 from edgepack.util.dtype import FLOAT32, INT8, DType
 
 Origin = tuple[int, int] | None
-"""An input's number and one of its channels, or None for zero."""
+"""An origin is an input's number and one of its channels, or None for zero."""
 _AHEAD = 96
-"""Floats. A photograph is larger than most caches, and no layer has just written it."""
+"""A photograph is prefetched this many floats ahead: it outgrows most caches, and no layer just wrote it."""
 
 
 def transposed(b: Builder, vectors: list[Expr]) -> list[Expr]:
-    """A square of vectors, by as many rounds of zipping its halves as its side has bits."""
+    """Transpose a square of vectors, by as many rounds of zipping its halves as its side has bits."""
     side = len(vectors)
     half = side // 2
     zips = [[start + i // 2 + i % 2 * side for i in range(side)] for start in (0, half)]
@@ -30,7 +30,7 @@ def transposed(b: Builder, vectors: list[Expr]) -> list[Expr]:
 
 @dataclass(frozen=True)
 class Transpose(Kernel):
-    """Planes `[batch, channels, pixels]` to an image `[batch, pixels, pitch]`, or back.
+    """This turns planes `[batch, channels, pixels]` into an image `[batch, pixels, pitch]`, or back.
 
     The pitch is the padded channel count; or, for a photograph on its way into a stem, the count itself.
     """
@@ -42,9 +42,9 @@ class Transpose(Kernel):
     pitch: int
     to_image: bool
     dtype: DType = FLOAT32
-    """Of the image."""
+    """This is the image's type."""
     qparams: QuantParams | None = None
-    """If the image is levels on this, and the planes are float32."""
+    """If these are given, the image is quantised by them, and the planes are float32."""
 
     @property
     def name(self) -> str:
@@ -53,7 +53,7 @@ class Transpose(Kernel):
 
     @property
     def _block(self) -> int:
-        """Pixels in a task: a cache line of each plane, and of a photograph's levels."""
+        """Return the pixels in a task: a cache line of each plane, and of an int8 photograph."""
         return min(16 if self.dtype == FLOAT32 else 64, self.pixels)
 
     @property
@@ -124,10 +124,10 @@ class GatherChannels(Kernel):
     pixels: int
     pitches: tuple[int, ...]
     origins: tuple[Origin, ...]
-    """For each output channel, padding included."""
+    """Each output channel has an origin, padding included."""
     dtype: DType = FLOAT32
     zero: int = 0
-    """The level that stands for zero."""
+    """This quantised value stands for zero."""
 
     name = "gather_channels"
 
@@ -143,11 +143,11 @@ class GatherChannels(Kernel):
 
     @property
     def _lanes(self) -> int:
-        """Of levels, the last vector may be half full."""
+        """Return the channels in a vector. In int8 the last vector may be half full."""
         return 16 if self.dtype == INT8 else self.core.channel_block
 
     def _vectors(self) -> list[tuple[list[tuple[int, int]], tuple[int | None, ...]]]:
-        """For each output vector, where its loads start, and each lane's place among the loaded lanes."""
+        """Return where each output vector's loads start, and each lane's place among the loaded ones."""
         lanes, result = self._lanes, []
         for first in range(0, len(self.origins), lanes):
             wanted = self.origins[first : first + lanes]

@@ -1,4 +1,4 @@
-"""Kernels on levels that are no convolutions: conversions, tables, sums, products, means, resizing."""
+"""Kernels on int8 that are no convolutions: conversions, tables, sums, products, means, resizing."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,15 +18,15 @@ from edgepack.nn.integer import HIGH, LOW, Bilinear, Product, QuantParams, Round
 from edgepack.util.dtype import FLOAT16, FLOAT32, INT8, INT16, INT32, DType
 
 _TASK = 4096
-"""Levels. Fewer are not worth handing to another thread."""
+"""A task has this many values, since fewer are not worth handing to another thread."""
 _TO_INTEGER = 1.5 * 2**23
 """Adding it rounds a small float32 to an integer, ties to even, which is then in the low bits."""
 _INT16_PIXELS = 256
-"""So many levels sum to an int16."""
+"""The sum of this many int8 values fits an int16."""
 
 
 def quantise(b: Builder, x: Expr, qparams: QuantParams) -> Expr:
-    """`QuantParams.quantise`, of whole vectors in pairs."""
+    """Compute `QuantParams.quantise` on whole vectors, in pairs."""
     scaled, math = b.let(x * qparams.inverse), IntegerMath(b.core)
     if b.core.isa == "aarch64":
         nearest = joined([intrinsic("int32x4", "aarch64.neon.fcvtns", each) for each in pieces(scaled, 4)])
@@ -46,13 +46,13 @@ def dequantise(qvalues: Expr, qparams: QuantParams) -> Expr:
 
 
 def conversion_instructions(core: Core) -> float:
-    """For each vector of floats."""
+    """Return how many instructions quantise or dequantise one vector of floats."""
     return 6 if core.isa == "armv7" else 4
 
 
 @dataclass(frozen=True)
 class _ByPixels(Kernel):
-    """It treats `pixels` pixels of `channels` values alike. Any tensor is pixels of one channel."""
+    """This treats `pixels` pixels of `channels` values alike. Any tensor is pixels of one channel."""
 
     core: Core
     pixels: int
@@ -60,7 +60,6 @@ class _ByPixels(Kernel):
 
     @property
     def _task(self) -> int:
-        """In pixels."""
         return ceil_div(_TASK, self.channels)
 
     @property
@@ -68,7 +67,7 @@ class _ByPixels(Kernel):
         return Launch((ceil_div(self.pixels, self._task),))
 
     def _work(self, instructions: float, read: float, written: float) -> Work:
-        """Each for one value."""
+        """Return the kernel's work, from one value's instructions, bytes read and bytes written."""
         count = self.pixels * self.channels
         return Work.streaming(
             "pointwise", instructions * count, self.launch.tasks[0], read * count, written * count
@@ -79,7 +78,7 @@ class _ByPixels(Kernel):
             yield from b.tile_at(task, self.pixels, self._task)
 
     def _vectors(self, b: Builder, lanes: int, flat: bool) -> Iterator[tuple[Expr, Expr, int]]:
-        """The pixel, channel and length of each piece."""
+        """Yield the pixel, channel and length of each vector of this thread's tasks."""
         for first, count in self._pieces(b):
             if flat:
                 yield from ((first + start, 0, length) for start, length in b.tiles(count, lanes))
@@ -90,12 +89,12 @@ class _ByPixels(Kernel):
 
 @dataclass(frozen=True)
 class Convert(_ByPixels):
-    """From float32 to levels on a grid, or without one to halves; or back."""
+    """This converts float32 to int8 by `qparams`, or without them to halves; or back."""
 
     qparams: QuantParams | None
     narrows: bool
     in_pitch: int = 1
-    """`channels` is the output's."""
+    """This is the input's pitch, and `channels` is the output's."""
 
     @property
     def name(self) -> str:
@@ -125,7 +124,7 @@ class Convert(_ByPixels):
 
 @dataclass(frozen=True)
 class LookUp(_ByPixels):
-    """Arguments: the input, the table and the output."""
+    """The arguments are the input, the table and the output."""
 
     name = "table"
 
@@ -142,7 +141,7 @@ class LookUp(_ByPixels):
 
 @dataclass(frozen=True)
 class Pairwise(_ByPixels):
-    """A `Sum` or a `Product`. Arguments: the two inputs, the `constants` and the output."""
+    """This computes a `Sum` or a `Product`. Its arguments are two inputs, the `constants` and the output."""
 
     multiplies: bool
     rounding: Rounding
@@ -214,7 +213,7 @@ class Pairwise(_ByPixels):
 
 @dataclass(frozen=True)
 class ImageMean(Kernel):
-    """Arguments: the input, the constants of `requantise` for one vector of channels, and the output."""
+    """The arguments are the input, the constants of `requantise` for a vector of channels, and the output."""
 
     core: Core
     batch: int
@@ -226,7 +225,7 @@ class ImageMean(Kernel):
 
     @property
     def _band(self) -> int:
-        """The channels of a task: a cache line."""
+        """Return the channels of a task, which fill a cache line."""
         return min(64 if self.core.isa != "armv7" else 32, self.pitch)
 
     @property
@@ -267,9 +266,9 @@ class ImageMean(Kernel):
 
 @dataclass(frozen=True)
 class Resize(Kernel):
-    """A `Bilinear`. A task blends two input rows into the scratch, and makes an output row of that.
+    """This computes a `Bilinear`. A task blends two input rows into the scratch, then makes an output row.
 
-    Arguments: the input, the `constants` and the output.
+    The arguments are the input, the `constants` and the output.
     """
 
     core: Core
@@ -294,7 +293,7 @@ class Resize(Kernel):
         )
 
     def constants(self, definition: Bilinear) -> np.ndarray:
-        """Threes of int32: the multiplier and the offset, then the samples of the rows and the columns."""
+        """Return rows of three int32: the multiplier and the offset, then row and column samples."""
         samples = (definition.samples(axis, self.size[axis]).numpy() for axis in (0, 1))
         return np.concatenate([[[definition.multiplier, definition.offset, 0]], *samples]).astype(np.int32)
 

@@ -1,4 +1,4 @@
-"""From a float32 image back to levels in one pass: an activation, factors for each channel, and rounding.
+"""From a float32 image back to int8 in one pass: an activation, factors for each channel, and rounding.
 
 After a convolution it is one more stage of the strip, so that the float32 map never leaves the cache.
 """
@@ -15,13 +15,13 @@ from edgepack.nn.integer import QuantParams
 from edgepack.util.dtype import FLOAT32, INT8
 
 _UNIT = 2048
-"""Values."""
+"""A unit of the pass has this many values."""
 _LANES = 16
 
 
 @dataclass
 class Scaling(Stage):
-    """Its `weights` are a gain for each channel, and its `bias` a gate that the network computed."""
+    """The stage's `weights` are a gain for each channel, and its `bias` a gate that the network computed."""
 
     core: Core
     window: Window
@@ -31,7 +31,7 @@ class Scaling(Stage):
     has_gains: bool
     has_gate: bool
     qparams: QuantParams | None
-    """None if it gives float32."""
+    """Without these it gives float32."""
 
     def __post_init__(self) -> None:
         self.out_dtype = INT8 if self.qparams else FLOAT32

@@ -47,19 +47,19 @@ from edgepack.kernels.winograd.transforms import (
 from edgepack.util.dtype import FLOAT16, FLOAT32, INT8, DType
 
 _SHARES = 4
-"""The fewest threads that can share out one strip, each with its own place in the scratch."""
+"""At least this many threads can share out one strip, each with its own place in the scratch."""
 _LEAD_BYTES = 20_000
 """Weights are prefetched a block ahead, or this far."""
 _FEW_PRODUCTS, _SMALL_L1 = 6, 32_768
-"""With more along an axis, halves lose too much, and in such an L1 a 3x3 misses more than it saves."""
+"""With more products along an axis, halves lose too much, and in so small an L1 a 3x3 misses too often."""
 _STORED_BYTES = 4_500_000
-"""The most that a layer's transformed filters may take, so that a program stays near its weights' size."""
+"""A layer's transformed filters may take this much, so that a program stays near its weights' size."""
 _ARM_DISORDER = Disorder(alone=1.5, together=1.15, bursts=0.8)
-"""Fitted to what the simulator counts for the layers of ResNet-18 and ResNet-56."""
+"""These are fitted to what the simulator counts for the layers of ResNet-18 and ResNet-56."""
 
 
 def _lookup(index: Expr, table: Sequence[int]) -> Expr:
-    """`table[index]`, for a table with few runs of equal entries."""
+    """Return `table[index]` as an expression, for a table whose entries seldom change."""
     if isinstance(index, int):
         return table[index]
     starts = [i for i in range(1, len(table)) if table[i] != table[i - 1]]
@@ -67,7 +67,7 @@ def _lookup(index: Expr, table: Sequence[int]) -> Expr:
 
 
 def _first_or_later(b: Builder, start: Expr) -> Iterator[bool]:
-    """Whether a block adds to the products of those before it."""
+    """Branch on whether a block adds to the products of those before it, and yield that."""
     if isinstance(start, int):
         yield start > 0
         return
@@ -134,7 +134,7 @@ class Winograd(ConvStage):
         return as_words(whole.pack(matrices), self.weight_dtype)
 
     def _filters(self, weight: np.ndarray) -> np.ndarray:
-        """For each group, in the order of use, with the output channels last."""
+        """Return each group's filters in the order of use, with the output channels last."""
         plan = self.plan
         grouped = weight.reshape(plan.groups, -1, plan.depth, plan.taps).transpose(0, 3, 2, 1)
         by_tap = grouped.reshape(plan.groups, plan.taps, -1)
@@ -223,7 +223,7 @@ class Winograd(ConvStage):
         return Pass(shares, emit, counts, flows=flows)
 
     def _coming(self, rows: int, strip: Strip) -> list[tuple[Ptr, int]]:
-        """What the strip has yet to read or write, and the next one's input."""
+        """Return the ranges of what the strip has yet to read or write, and of the next one's input."""
         window, written = self.window, rows * self.out_row
         following = strip.first_row + rows + window.kernel[0] - 1 - window.padding[0]
         ranges = [(strip.source + following * self.in_row, rows * self.in_row)] * (rows < window.out[0])
@@ -252,7 +252,7 @@ class Winograd(ConvStage):
 
 
 class _Panel:
-    """The multiplies of one panel. Beside them it prefetches weights and `images`, at an even pace."""
+    """This emits one panel's multiplies. Beside them it prefetches weights and `images`, at an even pace."""
 
     def __init__(
         self,
@@ -267,7 +267,7 @@ class _Panel:
         self._vectors, self._width = vectors, vectors * plan.lanes
         stored = plan.stored * self._width
         self._pace = stored / (layout.tiling.products + work.filter_instructions(plan))
-        """Weights for each instruction on a vector of the panel."""
+        """This many weights are prefetched for each instruction on a vector of the panel."""
         self._coming = Walk(b, [weights + min(plan.block * stored, _LEAD_BYTES // weights.itemsize)], 1)
 
     def multiply(self, inputs: Ptr, products: Ptr) -> None:
@@ -329,7 +329,7 @@ class CompactWinograd(Winograd):
 
     @staticmethod
     def _can_take(conv: Conv, down: CookToom, across: CookToom) -> bool:
-        """The proof that integers are exact. Neither a level nor a weight exceeds 128."""
+        """Prove that integers stay exact: transformed values fit 16 bits, and multiplied sums 32."""
         if conv.dtype != INT8:
             return True
         largest = 128 * max(first * second for first, second in zip(down.gains, across.gains, strict=True))

@@ -23,14 +23,14 @@ from numpy.polynomial import polynomial
 from edgepack.kernels.codegen.builder import Expr, element_type, lanes_of, splat
 
 PAIRS = {1: (), 4: (1,), 6: (1, 2), 8: (1, 2, Fraction(1, 2))}
-"""By the number of products. Beyond eight, float32 loses too much, and the inputs outgrow 16 bits."""
+"""The keys count products. Beyond eight, float32 loses too much, and the inputs outgrow 16 bits."""
 
 Let = Callable[[Expr], Expr]
 Number = int | Fraction
 
 
 class Operations(NamedTuple):
-    """Roughly, the instructions of each transform."""
+    """Each transform takes roughly this many instructions."""
 
     input: float
     filter: float
@@ -38,7 +38,7 @@ class Operations(NamedTuple):
 
 
 def twos(multiple: Number) -> int:
-    """How many times 2 divides an integer."""
+    """Return how many times 2 divides an integer."""
     return (int(multiple) & -int(multiple)).bit_length() - 1
 
 
@@ -57,7 +57,7 @@ def _times(value: Expr, factor: float) -> Expr:
 
 
 def _combine(let: Let, coefficients: Sequence[Number], values: Sequence[Expr | None]) -> Expr | None:
-    """The weighted sum, in which None stands for zero. A term with weight 1 starts it, to save a multiply."""
+    """Return the weighted sum, with None for zero. A term with weight 1 starts it, to save a multiply."""
     terms = [(_plain(c), v) for c, v in zip(coefficients, values, strict=True) if v is not None]
     total = None
     for c, v in sorted(terms, key=lambda term: (term[0] != 1, term[0] < 0)):
@@ -71,14 +71,14 @@ def _combine(let: Let, coefficients: Sequence[Number], values: Sequence[Expr | N
 
 @dataclass(frozen=True, eq=False)
 class CookToom:
-    """Along one axis. Products are in the order 0, +p1, -p1, +p2, ..., infinity."""
+    """These are the transforms along one axis. Products are in the order 0, +p1, -p1, +p2, ..., infinity."""
 
     outputs: int
     taps: int
     divided: bool
-    """Whether the filters take the divisors."""
+    """If true, the filters take the divisors."""
     whole: bool
-    """Whether every coefficient must be an integer."""
+    """If true, every coefficient must be an integer."""
 
     @property
     def products(self) -> int:
@@ -86,34 +86,34 @@ class CookToom:
 
     @cached_property
     def _points(self) -> list[tuple[Number, Number]]:
-        """Each p as a / b."""
+        """Return each point p as (a, b), where p = a / b."""
         return [(p.numerator, p.denominator) if self.whole else (p, 1) for p in PAIRS[self.products]]
 
     @cached_property
     def _q(self) -> list[list[Number]]:
-        """The coefficients of Q, lowest first; then those of Q without each pair."""
+        """Return the coefficients of Q, lowest first, and then those of Q without each pair."""
         factors = [np.array([-a * a, b * b], object) for a, b in self._points]
         choices = [factors, *(factors[:i] + factors[i + 1 :] for i in range(len(factors)))]
         return [[*reduce(polynomial.polymul, each, np.array([1], object))] for each in choices]
 
     @property
     def batches(self) -> list[tuple[int, ...]]:
-        """The products that share work: those at 0 and infinity, then each pair's."""
+        """Return the products that share work: those at 0 and infinity, then each pair's."""
         return [(0, self.products - 1), *((i, i + 1) for i in range(1, self.products - 1, 2))]
 
     def inputs_of(self, points: Iterable[int]) -> list[int]:
-        """That these products are made from."""
+        """Return the indices of the inputs that these products are made from."""
         return np.flatnonzero(self._matrices[0][[*points]].any(axis=0)).tolist()
 
     def taps_of(self, points: Iterable[int]) -> list[int]:
         return np.flatnonzero(self._matrices[1][[*points]].any(axis=0)).tolist()
 
     def points_of(self, outputs: Sequence[int]) -> range:
-        """The products that these outputs are made from."""
+        """Return the products that these outputs are made from."""
         return range(0 not in outputs, self.products - (self.outputs - 1 not in outputs))
 
     def filter(self, let: Let, g: Sequence[Expr | None]) -> list[Expr | None]:
-        """G g."""
+        """Return G g, the transform of a filter."""
         return self._filter(let, g, self._divisors if self.divided else [Fraction(1)] * self.products)
 
     def _filter(self, let: Let, g: Sequence[Expr | None], divisors: list[Fraction]) -> list[Expr | None]:
@@ -125,7 +125,7 @@ class CookToom:
         return [*result, _combine(let, [1 / divisors[-1]], g[-1:])][: self.products]
 
     def input(self, let: Let, d: Sequence[Expr | None]) -> list[Expr | None]:
-        """B^T d."""
+        """Return B^T d, the transform of a tile's inputs."""
         if self.products == 1:
             return list(d)
         q, *others = self._q
@@ -137,7 +137,7 @@ class CookToom:
 
     @cached_property
     def _matrices(self) -> tuple[np.ndarray, np.ndarray]:
-        """B^T and G."""
+        """Return the matrices B^T and G."""
         inputs, taps = ([*np.eye(size)] for size in (self.products, self.taps))
         return np.array(self.input(_same, inputs)), np.array(
             self._filter(_same, taps, [Fraction(1)] * self.products)
@@ -145,7 +145,7 @@ class CookToom:
 
     @cached_property
     def gains(self) -> tuple[int, ...]:
-        """By how much at most `input` and `filter` magnify."""
+        """Return the most by which `input` and `filter` magnify their values."""
         return tuple(math.ceil(np.abs(matrix).sum(axis=1).max()) for matrix in self._matrices)
 
     @cached_property
@@ -157,12 +157,12 @@ class CookToom:
 
     @property
     def filter_matrix(self) -> np.ndarray:
-        """G, divided."""
+        """Return G with each row divided by its product's divisor."""
         return self._matrices[1] / np.array(self._divisors, float)[:, None]
 
     @cached_property
     def _rows(self) -> list[tuple[Fraction, list[Fraction]]]:
-        """For each output, its multiple, and its coefficients for each pair, for 0 and for infinity."""
+        """Return each output's multiple, and its coefficients for each pair, for 0 and for infinity."""
         divisors = [Fraction(1)] * self.products if self.divided else self._divisors
         rows = []
         for i in range(self.outputs):
@@ -174,13 +174,13 @@ class CookToom:
 
     @cached_property
     def multiples(self) -> list[Fraction]:
-        """How many times too large each result of `output` is."""
+        """Return how many times too large each result of `output` is."""
         return [multiple for multiple, _ in self._rows]
 
     def output(
         self, let: Let, m: Sequence[Expr | None], bias: Expr | None = None, times: Number = 1
     ) -> list[Expr | None]:
-        """A^T m, plus `times` the bias, which every output takes with the product at the point 1."""
+        """Return A^T m, plus `times` the bias, which every output takes with the product at the point 1."""
         one = min(1, self.products - 1)
         weight = times * (1 if self.divided else self._divisors[one])
         m = [*m[:one], _combine(let, (1, weight), (m[one], bias)), *m[one + 1 :]]
@@ -202,4 +202,4 @@ class CookToom:
 
 
 cook_toom = cache(CookToom)
-"""One object for each, which so works out its coefficients once."""
+"""There is one object for each transform, which so works out its coefficients once."""

@@ -15,36 +15,36 @@ from edgepack.kernels.winograd.tiling import Axis, Tiling
 from edgepack.util.dtype import FLOAT16, INT8, INT16
 
 _NARROW, _WIDE = 2, 4
-"""Vectors in a panel."""
+"""A panel is this many vectors wide."""
 _IN_L1 = 0.75
-"""The share of L1 that a scratch can keep."""
+"""A scratch can keep this share of L1."""
 _FEWEST_TILES = 7
-"""In a part. With fewer, getting the filters costs more than staying in L1 saves."""
+"""A part has at least this many tiles: with fewer, getting the filters costs more than L1 saves."""
 
 
 def transforms(conv: Conv, outputs: Pair, compact: bool) -> list[CookToom]:
-    """Down and across."""
+    """Return the transforms down the columns and along the rows."""
     divided = not compact or conv.dtype == FLOAT16
     return [cook_toom(outputs[i], conv.window.kernel[i], divided, conv.dtype == INT8) for i in (0, 1)]
 
 
 def _spaced(count: int, itemsize: int) -> int:
-    """A distance between streams, in whole lines, at which they do not crowd into a few sets of L1."""
+    """Return a distance between streams, in whole lines, at which they do not crowd a few sets of L1."""
     lines = ceil_div(count * itemsize, LINE_BYTES)
     return (lines + (lines % 16 == 0)) * LINE_BYTES // itemsize
 
 
 @dataclass(frozen=True)
 class ScratchLayout:
-    """The scratch of some tiles: their transformed inputs, then each thread's products and filters."""
+    """The scratch of some tiles holds their transformed inputs, then each thread's products and filters."""
 
     tiling: Tiling
     present: tuple[tuple[bool, ...], ...]
-    """For each column of tiles, which of its input columns are inside the image."""
+    """This says, for each column of tiles, which of its input columns are inside the image."""
     in_plane: int
-    """Elements from one position's transformed inputs, `[tile, channel of a block]`, to the next one's."""
+    """This many elements part two positions' transformed inputs, each `[tile, channel of a block]`."""
     out_plane: int
-    """The same for products, `[tile, channel of a panel]`."""
+    """This many elements part two positions' products, each `[tile, channel of a panel]`."""
     input_bytes: int
     product_bytes: int
     share_bytes: int
@@ -56,27 +56,27 @@ class Plan:
         self.down, self.across = transforms(conv, choice.outputs, compact)
         self.positions, self.taps = self.down.products * self.across.products, math.prod(conv.window.kernel)
         self.groups = 1 if conv.shared else conv.groups
-        """That have filters of their own."""
+        """This counts the groups that have filters of their own."""
         self.depth = conv.in_channels // conv.groups
         self.is_integer = conv.dtype == INT8
         self.factor = INT16 if self.is_integer else conv.dtype
-        """The type of transformed inputs and filters."""
+        """Transformed inputs and filters have this type."""
         self.lanes = core.sum_lanes(self.factor)
         self.sum_bytes = core.vector_bytes // self.lanes
         self.step = scheme_of(core, self.factor).products
-        """Input channels in a vector of filters."""
+        """A vector of filters holds this many input channels."""
         self.line, lanes = LINE_BYTES // self.factor.word_bytes, core.lanes(self.factor)
         self.in_lanes = min(lanes, core.block(conv.dtype)) if self.depth % lanes else lanes
         self.padded_depth = round_up(self.depth, self.in_lanes)
         self.block = min(self.padded_depth, self.line) if compact else self.padded_depth
-        """Input channels that are multiplied at once."""
+        """This many input channels are multiplied at once."""
         self.blocks = ceil_div(self.depth, self.block)
         self.stored = self.taps if compact else self.positions
         self.column_words = self.stored * round_up(self.depth + conv.unread, self.step)
-        """Of the packed weights, for one output channel."""
+        """The packed weights of one output channel take this many words."""
 
         self.parts = self._parts(choice.rows)
-        """Of a row of tiles."""
+        """A row of tiles is cut into these parts."""
         self.starts = [0, *accumulate(part.size for part in self.parts)]
         self.gemm = self._gemm(choice)
         self.width = self.gemm.tile.ldc
@@ -87,13 +87,13 @@ class Plan:
 
     @cached_property
     def _tiles_in_l1(self) -> int:
-        """With the products of a narrow panel."""
+        """Return how many tiles fit L1, with the products of a narrow panel."""
         each = self.factor.nbytes(self.groups * self.padded_depth) + _NARROW * self.core.vector_bytes
         return int((_IN_L1 * self.core.l1_bytes - self._resident_bytes) / (self.positions * each))
 
     @property
     def _resident_bytes(self) -> int:
-        """Of transformed filters that are few enough to stay in L1."""
+        """Return the size of the transformed filters if they are few enough to stay in L1, or else 0."""
         size = self.factor.nbytes(self.column_words * self.conv.out_channels)
         return size if not self.compact and 2 * size <= self.core.l1_bytes else 0
 
@@ -105,7 +105,7 @@ class Plan:
         return whole.cut(most) if is_cut else [whole]
 
     def _gemm(self, choice: Choice) -> Gemm:
-        """A narrow panel keeps more in L1 and leaves more to share out, but reads the inputs more often."""
+        """Choose the tiles. A narrow panel keeps more in L1 and shares out better, but rereads inputs."""
         core, tiling = self.core, self._tiling(choice.rows, self.parts[0])
         vectors = self.conv.out_channels // self.conv.groups // self.lanes
         if core.is_arm:
@@ -121,12 +121,12 @@ class Plan:
         return Gemm(core, replace(gemm.tile, ldc=gemm.tile.vectors * self.lanes), vectors, shapes)
 
     def tile(self, height: int) -> Tile:
-        """The register tile that divides this many rows evenly."""
+        """Return the register tile that divides this many rows evenly."""
         return replace(self.gemm.tile, rows=ceil_div(height, ceil_div(height, self.gemm.tile.rows)))
 
     @cached_property
     def batches(self) -> list[tuple[int, ...]]:
-        """The rows of positions whose filters are at hand together.
+        """Return the rows of positions whose filters are at hand together.
 
         The two rows of a pair of points share work, but take twice the room, which a two-way L1 lacks.
         """
@@ -139,7 +139,7 @@ class Plan:
 
     @cached_property
     def order(self) -> list[int]:
-        """The rows of positions, as they lie in the scratch."""
+        """Return the rows of positions, as they lie in the scratch."""
         return [row for batch in self.batches for row in batch]
 
     @property
@@ -148,11 +148,11 @@ class Plan:
 
     @cached_property
     def readings(self) -> float:
-        """How often the batches read each weight."""
+        """Return how often the batches read each weight."""
         return sum(len(self.down.taps_of(batch)) for batch in self.batches) / self.down.taps
 
     def _has_room(self, columns: int) -> bool:
-        """For so many columns of a tile in the registers, with few spills."""
+        """Return whether the registers hold this many columns of a tile, with few spills."""
         return (
             min(self.down.products, self.across.products) == 1
             or columns * self.down.products <= 1.15 * self.core.registers
@@ -160,7 +160,7 @@ class Plan:
 
     @cached_property
     def rounds_in(self) -> list[tuple[int, ...]]:
-        """The columns of positions that an input tile's transform makes at once."""
+        """Return the columns of positions that an input tile's transform makes at once."""
         return (
             [tuple(range(self.across.products))]
             if self._has_room(self.across.products)
@@ -169,13 +169,13 @@ class Plan:
 
     @cached_property
     def rounds_out(self) -> list[range]:
-        """The same for the output's columns. The even and the odd ones share no work."""
+        """Return the output columns that are made at once. The even and the odd ones share no work."""
         columns = range(self.across.outputs)
         return [columns] if self._has_room(len(columns) + 1) else [columns[::2], columns[1::2]]
 
     @property
     def lies_as_direct(self) -> bool:
-        """Whether the taps are outermost in a panel, so that one copy of a basis serves both families."""
+        """Return whether a panel's taps are outermost, so that one copy of a basis serves `Direct` too."""
         return self.compact and self.conv.common and not self.is_integer
 
     def layout(self, rows: int, part: int = 0) -> ScratchLayout:

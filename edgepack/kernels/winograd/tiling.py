@@ -16,13 +16,11 @@ from edgepack.kernels.winograd.cook_toom import CookToom
 
 @dataclass(frozen=True)
 class Axis:
-    """Tiles in a line."""
-
     toom: CookToom
     lead: int
-    """The first tile's outputs that come before the edge."""
+    """This many of the first tile's outputs come before the edge."""
     size: int
-    """The outputs after those."""
+    """This many outputs follow the lead."""
 
     @classmethod
     def over(cls, toom: CookToom, size: int) -> "Axis":
@@ -33,19 +31,19 @@ class Axis:
         return ceil_div(self.lead + self.size, self.toom.outputs)
 
     def cut(self, most: int) -> list["Axis"]:
-        """Into parts of at most this many tiles."""
+        """Cut the line into parts of at most this many tiles."""
         step = ceil_div(self.tiles, ceil_div(self.tiles, most)) * self.toom.outputs
         starts = range(-self.lead, self.size, step)
         return [Axis(self.toom, max(0, -x), min(self.size, x + step) - max(0, x)) for x in starts]
 
     def kept(self, tile: int) -> range:
-        """Those of a tile's outputs that exist."""
+        """Return those of a tile's outputs that lie in the image."""
         start = tile * self.toom.outputs - self.lead
         return range(max(0, -start), min(self.toom.outputs, self.size - start))
 
     @cached_property
     def users(self) -> list[range]:
-        """For each point, the tiles that need its product."""
+        """Return, for each point, the tiles that need its product."""
         if self.toom.products == 1:
             return [range(self.tiles)]
         whole = (self.lead + self.size) // self.toom.outputs
@@ -65,24 +63,24 @@ class Tiling:
     down: Axis
     across: Axis
     copies: int
-    """Of each tile, side by side: the groups that share their filters."""
+    """Each tile has this many copies side by side, for the groups that share their filters."""
 
     @property
     def tiles(self) -> int:
         return self.down.tiles * self.across.tiles * self.copies
 
     def row(self, users: range, y: Expr, x: Expr, copy: Expr) -> Expr:
-        """Of a tile, in the matrix of a position that these columns of tiles need."""
+        """Return a tile's row in the matrix of a position that the columns of tiles `users` need."""
         return (y * len(users) + x - users.start) * self.copies + copy
 
     @property
     def heights(self) -> Counter[int]:
-        """How many positions multiply each number of rows."""
+        """Count the positions by the number of rows that they multiply."""
         return _heights(self)
 
     @property
     def products(self) -> int:
-        """For one pair of channels."""
+        """Return the number of products for one pair of channels."""
         return sum(height * count for height, count in self.heights.items())
 
 

@@ -25,13 +25,13 @@ from edgepack.kernels.winograd.tiling import Tiling
 from edgepack.nn.integer import HIGH, LOW, IntegerConv
 
 Tile = tuple[Expr, Expr, Expr]
-"""Its row, its column and its copy."""
+"""A tile is given by its row, its column and its copy."""
 _GATHERED = 4
-"""On ARM a vector of sums makes four levels. So many pixels' levels fill a register."""
+"""On ARM a vector of sums makes four int8 values, so this many pixels fill a register."""
 
 
 def sum_bits(conv: IntegerConv) -> int:
-    """That hold each sum with its bias and sign. It is largest where each level suits its weight."""
+    """Return the bits that hold any sum with its bias and sign. It peaks where inputs suit their weights."""
     rising, falling = (conv.weight.clip(*each).sum((1, 2, 3), np.int64) for each in ((0, HIGH), (LOW, 0)))
     high, low, bias = HIGH - conv.zero, LOW - conv.zero, conv.requantisation.bias
     largest = np.abs([bias + rising * high + falling * low, bias + rising * low + falling * high]).max()
@@ -39,7 +39,6 @@ def sum_bits(conv: IntegerConv) -> int:
 
 
 def fetch(b: Builder, coming: Walk, count: int) -> None:
-    """Prefetch the next elements into L2."""
     here = coming.here()
     for offset in range(0, count, LINE_BYTES // here.itemsize):
         b.prefetch(here + offset)
@@ -55,14 +54,14 @@ def _widened(b: Builder, plan: Plan, vectors: list[Expr]) -> list[Expr]:
 
 
 def _columns(tiling: Tiling, first: Ptr, pitch: int, plane: int, tile: Tile) -> list[Ptr]:
-    """A tile's place in the scratch for each column of positions."""
+    """Return a tile's place in the scratch for each column of positions."""
     users = tiling.across.users
     starts = {each: first + tiling.row(each, *tile) * pitch for each in users}
     return [starts[each] + j * plane for j, each in enumerate(users)]
 
 
 def _fetch_line(b: Builder, first: Ptr, step: int, count: int, vector: Expr, vectors: int) -> None:
-    """Of lines that lie `step` apart, too many streams for a core to follow, one vector's share."""
+    """Prefetch one vector's share of lines that lie `step` apart, too many streams for a core to follow."""
     for i in range(0, count * b.core.is_arm, vectors):
         b.prefetch(first + (i + vector) * step, qvalue=1)
 
@@ -72,7 +71,7 @@ def input_units(plan: Plan, layout: ScratchLayout) -> int:
 
 
 def transform_inputs(b: Builder, plan: Plan, layout: ScratchLayout, strip: Strip, unit: Expr) -> None:
-    """A line of channels, of one row of tiles."""
+    """Transform one cache line of channels, for one row of tiles."""
     conv, tiling, lanes, pitch = plan.conv, layout.tiling, plan.in_lanes, plan.conv.in_pitch
     (height, width), lines, padded = plan.window.size, ceil_div(plan.depth, plan.line), plan.padded_depth
     y, group = unit // (lines * conv.groups), unit // lines % conv.groups
@@ -136,7 +135,7 @@ def transform_filters(
     coming: Walk,
     pace: int,
 ) -> None:
-    """A batch of positions, for a block's start and length. It prefetches `pace` weights for each channel."""
+    """Transform a batch of positions for a block (start, length), prefetching `pace` weights a channel."""
     (start, run), lanes, (height, across) = block, plan.core.lanes(plan.factor), plan.window.kernel
     tap, step = width * plan.step, plan.taps * width
     if plan.lies_as_direct:
@@ -163,8 +162,6 @@ def _divided(plan: Plan, value: Expr, multiple: Fraction) -> Expr:
 
 
 class Outputs:
-    """From a panel's products to the layer's result."""
-
     def __init__(self, b: Builder, stage: ConvStage, plan: Plan, layout: ScratchLayout, strip: Strip) -> None:
         self._b, self._stage, self._plan, self._layout, self._strip = b, stage, plan, layout, strip
         conv = plan.conv
@@ -205,7 +202,7 @@ class Outputs:
     def _sums(
         self, places: list[Ptr], rows: range, columns: list[int], fetches: tuple[Expr, int] | None, bias: Expr
     ) -> Iterator[Expr]:
-        """Column by column."""
+        """Yield a tile's sums with their bias, column by column."""
         b, plan, plane = self._b, self._plan, self._layout.out_plane
         down, across, half = plan.down, plan.across, {}
         early, late = (None, bias) if down.products > 1 else (bias, None)
@@ -232,7 +229,6 @@ class Outputs:
         targets: Iterator[Ptr],
         residuals: Iterator[Ptr],
     ) -> None:
-        """`sums_with` takes the bias."""
         b, stage, requantiser, lanes = self._b, self._stage, self._requantiser, self._plan.lanes
 
         def residual() -> Expr | None:

@@ -8,11 +8,11 @@ from edgepack.hardware.timing import LINE_BYTES
 from edgepack.kernels.winograd.plan import Plan, ScratchLayout
 
 _LOOP = 20
-"""Instructions that find a tile's places, or a position's."""
+"""It takes this many instructions to find a tile's places, or a position's."""
 
 
 def _needed(plan: Plan, layout: ScratchLayout) -> float:
-    """The share of the positions that are multiplied."""
+    """Return the share of the positions that are multiplied."""
     return layout.tiling.products / (plan.positions * layout.tiling.tiles)
 
 
@@ -29,7 +29,7 @@ def input_counts(plan: Plan, layout: ScratchLayout) -> dict[Family, float]:
 
 
 def input_flows(plan: Plan, layout: ScratchLayout) -> list[Flow]:
-    """Neighbouring rows of tiles overlap."""
+    """Return the flow of the input rows that are read again, as neighbouring rows of tiles overlap."""
     rows, pixels = plan.down.products * layout.tiling.down.tiles, layout.tiling.across.size
     row = plan.conv.dtype.nbytes(pixels * plan.conv.in_pitch)
     return [
@@ -38,7 +38,7 @@ def input_flows(plan: Plan, layout: ScratchLayout) -> list[Flow]:
 
 
 def filter_instructions(plan: Plan) -> float:
-    """For one input channel of a vector of output channels."""
+    """Return the instructions that transform the filters of one input channel and a vector of outputs."""
     loads = plan.taps * plan.readings
     operations = plan.across.taps * plan.down.operations.filter
     operations += plan.down.products * plan.across.operations.filter
@@ -50,7 +50,7 @@ def filter_instructions(plan: Plan) -> float:
 
 
 def panel_counts(plan: Plan, layout: ScratchLayout, finish: float, shares: int) -> dict[Family, float]:
-    """`finish` is for each vector of the output. Threads wait for the one with the most panels."""
+    """Count the panels' instructions, with `finish` for each output vector. The busiest thread counts."""
     gemm, tiling, down, across = plan.gemm, layout.tiling, plan.down, plan.across
     each: float = len(plan.rounds_out) * (plan.positions + _LOOP)
     each += across.outputs * down.operations.output + down.products * across.operations.output
@@ -70,7 +70,7 @@ def panel_counts(plan: Plan, layout: ScratchLayout, finish: float, shares: int) 
 
 
 def panel_flows(plan: Plan, layout: ScratchLayout, shares: int) -> list[Flow]:
-    """What the panels read or write more than once."""
+    """Return the flows of what the panels read or write more than once."""
     conv, panels, needed = plan.conv, plan.gemm.panels, _needed(plan, layout)
     inputs, products = input_bytes(plan, layout) / plan.groups, layout.product_bytes * needed
     filters = layout.share_bytes - layout.product_bytes
