@@ -21,7 +21,7 @@ from edgepack.graph.window import Window
 from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.core import Core
 from edgepack.kernels.schedules import Chain, choose_kernel, conv_kernel, ranked_schedules
-from edgepack.kernels.strips import Conv
+from edgepack.kernels.stages import Conv
 from edgepack.measure.tuning_case import TuningCase
 
 LAYERS = [(16, 32), (64, 8), (64, 28), (256, 14)]

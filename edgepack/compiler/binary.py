@@ -18,7 +18,7 @@ from edgepack.graph.ops import run_node
 from edgepack.graph.vocabulary import Trait, having
 from edgepack.kernels.conv.binary import MAX_PRODUCTS, BinaryConv, PackSigns, words
 from edgepack.kernels.schedules import Chain, choose_kernel
-from edgepack.kernels.strips import Conv
+from edgepack.kernels.stages import Conv
 from edgepack.util.dtype import BIT, FLOAT32
 from edgepack.util.errors import EdgepackError
 

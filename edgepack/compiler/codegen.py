@@ -86,7 +86,7 @@ def _check_target(core: Core) -> None:
             os.close(stderr)
         log.seek(0)
         said = log.read().decode(errors="replace")
-    names = [f"the core {core.name}"] * (f"-mcpu={core.name}` is not valid" in said)
+    names = [f"the core {core.name}"] if f"-mcpu={core.name}` is not valid" in said else []
     names += [f"the feature {each}" for each in core.features if f"'{each}' is not a recognized" in said]
     if names:
         raise EdgepackError(f"LLVM does not know {names[0]} on {core.isa}; correct the board's profile")

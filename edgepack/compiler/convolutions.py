@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Set
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from edgepack.compiler.epilogue import Epilogue, find_epilogue
+from edgepack.compiler.epilogue import find_epilogue
+from edgepack.compiler.filters import Filters
 from edgepack.compiler.joining import Layers, joined
 from edgepack.compiler.scaling import Tail, find_tail
 from edgepack.compiler.steps import Constant, Step
@@ -16,89 +17,25 @@ from edgepack.compiler.unpacking import Recipe, recipe_for
 from edgepack.compiler.values import Values
 from edgepack.graph.forms import Factor, Form, form_of
 from edgepack.graph.graph import Graph, Node
-from edgepack.graph.packed import Packed, gains_of, packed_form
+from edgepack.graph.packed import gains_of, packed_form
 from edgepack.graph.window import Window
 from edgepack.hardware.core import Core
 from edgepack.kernels.codegen.activations import Activation
 from edgepack.kernels.codegen.kernel import OVERREAD_BYTES
 from edgepack.kernels.codegen.requantise import pack_constants
-from edgepack.kernels.conv.direct import with_narrow_run
+from edgepack.kernels.conv.direct import with_int16_terms
 from edgepack.kernels.conv.frequency import Frequency, coefficients, with_sparsity
-from edgepack.kernels.depthwise.conv import with_safe_run
+from edgepack.kernels.depthwise.conv import with_int16_taps
 from edgepack.kernels.gemm.tile import NUMBERS, has_halves
 from edgepack.kernels.schedules import Chain, choose_kernel, followed_by
-from edgepack.kernels.strips import SUM_BITS, Conv, ConvStage
+from edgepack.kernels.stages import SUM_BITS, Conv, ConvStage
 from edgepack.kernels.winograd.transforms import sum_bits
 from edgepack.nn.integer import IntegerConv, IntegerLayer, Requantisation, Rounding
 from edgepack.util.digests import array_digest
 from edgepack.util.dtype import FLOAT16, FLOAT32, INT8, DType
 
-_TYPICAL_LEVEL = 24
+_TYPICAL_WEIGHT = 24
 """Weights of this size allow the overflow groups that `--method int8` keeps, and no larger ones."""
-
-
-@dataclass(frozen=True)
-class Filters:
-    """This is one convolution with its weights, `[out, in / groups, height, width]`."""
-
-    window: Window
-    weight: np.ndarray
-    bias: np.ndarray | None = None
-    groups: int = 1
-    shared: str | None = None
-    """This names the tensor, if `weight` holds the filters of one group, which all groups use."""
-    scale: np.ndarray | None = None
-    """This factor for each output channel is still to be multiplied into the weights."""
-    activation: Activation | None = None
-    unread: int = 0
-    """`weight` ends in this many input channels that only other layers read."""
-    common: bool = False
-    """If true, other layers read `weight` too."""
-    integer: IntegerConv | None = None
-    """int8 weights have this. Then `bias` and `scale` are its requantisation's, and stay as they are."""
-    table: np.ndarray | None = None
-    rectifies: bool = False
-    """If true, the int8 outputs stand for no negative number."""
-    halved: bool = False
-    """If true, halves hold the weights exactly."""
-    real: DType = FLOAT32
-    """It computes in this type, unless in integers."""
-    packed: Packed | None = None
-    """This is the DCT-packed form of `weight` as the graph has it, before any padding."""
-
-    @property
-    def dtype(self) -> DType:
-        return INT8 if self.integer else self.real
-
-    @property
-    def rounding(self) -> Rounding | None:
-        return self.integer.requantisation.rounding if self.integer else None
-
-    @property
-    def out_dtype(self) -> DType:
-        return INT8 if self.rounding else self.real
-
-    @property
-    def is_linear(self) -> bool:
-        return self.activation is None and self.table is None and not self.rectifies
-
-    @property
-    def in_channels(self) -> int:
-        return (self.weight.shape[1] - self.unread) * self.groups
-
-    @property
-    def out_channels(self) -> int:
-        return len(self.weight) * (self.groups if self.shared else 1)
-
-    @property
-    def depthwise(self) -> bool:
-        return not self.shared and 1 < self.groups == self.in_channels == self.out_channels
-
-    def folding(self, epilogue: Epilogue) -> "Filters":
-        if self.integer:
-            return replace(self, activation=epilogue.activation, table=epilogue.table)
-        bias = epilogue.shift + (0 if self.bias is None else self.bias * epilogue.scale)
-        return replace(self, bias=bias, scale=epilogue.scale, activation=epilogue.activation)
 
 
 def _is_common(graph: Graph, node: Node, factor: Factor) -> bool:
@@ -212,7 +149,7 @@ def _chain(core: Core, batch: int, factors: list[Filters], pitch: int, residual:
         elif factor.halved:
             widens = factor.real != FLOAT16 and not factor.depthwise
             conv = replace(conv, dtype=factor.real, out_dtype=factor.real, widens=widens)
-        convs.append(with_narrow_run(core, with_safe_run(conv, factor.weight), factor.weight))
+        convs.append(with_int16_terms(core, with_int16_taps(conv, factor.weight), factor.weight))
         pitch = factor.out_channels
     if len(convs) == 1 and convs[0].groups == 1 and factors[0].packed and not factors[0].integer:
         convs = [with_sparsity(convs[0], factors[0].packed)]
@@ -225,7 +162,7 @@ def _blank(factor: Factor, dtype: DType) -> Filters:
         return Filters(
             factor.window, np.broadcast_to(np.float32(0), factor.shape), None, factor.groups, shared
         )
-    weight = np.broadcast_to(np.int8(_TYPICAL_LEVEL), factor.shape)
+    weight = np.broadcast_to(np.int8(_TYPICAL_WEIGHT), factor.shape)
     zeros = np.zeros(factor.out_channels, np.int32)
     integer = IntegerConv(weight, 0, Requantisation(zeros[:1], zeros[:1], Rounding()), groups=factor.groups)
     return Filters(factor.window, weight, zeros, factor.groups, shared, zeros, integer=integer)
@@ -256,7 +193,7 @@ def _recipe(
     if factor.integer:
         stored = factor.packed.quantised(weight.shape)
         assert stored.scale is not None
-        if not np.array_equal(stored.qvalues.numpy(), weight):  # Its runs are those of another shape.
+        if not np.array_equal(stored.qvalues.numpy(), weight):  # Its overflow groups differ.
             return None
         gains = gains_of(stored.scale).numpy()
     else:

@@ -49,7 +49,7 @@ def find_epilogue(values: Values, node: Node, lower: Callable[[Node], None], axi
         nodes, affine = following_affine(values.graph, node, axis)
         found = Epilogue(nodes, [node, *nodes][-1].output, *affine)
     after = values.graph.sole_consumer(found.output)
-    # Depthwise sums come in the levels' vectors, which a residual in float32 may not fill.
+    # Depthwise sums come in vectors of int8, which a residual in float32 may not fill.
     fits = not node.integer or shape[axis] % values.core.block(INT8) == 0
     if after and after.op == "add" and axis == 1 and fits:
         other = after.inputs[after.inputs[0] == found.output]

@@ -1,16 +1,14 @@
 """Which layers run as one kernel: factorised and separable pairs, and inverted residuals."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from edgepack.compiler.epilogue import Epilogue
+from edgepack.compiler.filters import Filters
 from edgepack.compiler.values import Values
 from edgepack.graph.graph import Node
 from edgepack.hardware.core import Core
 from edgepack.kernels.schedules import Chain, default_schedule, schedule_cost
-
-if TYPE_CHECKING:
-    from edgepack.compiler.convolutions import Filters
 
 _FUSING_MARGIN = 1.05
 """Where the times are this near, the kernel that keeps the wide maps out of memory wins."""
@@ -18,14 +16,14 @@ _FUSING_MARGIN = 1.05
 
 class Layers(NamedTuple):
     nodes: list[Node]
-    factors: list["Filters"]
+    factors: list[Filters]
     epilogue: Epilogue
 
     def then(self, other: "Layers") -> "Layers":
         return Layers(self.nodes + other.nodes, self.factors + other.factors, other.epilogue)
 
 
-def _joins(first: "Filters", second: "Filters") -> bool:
+def _joins(first: Filters, second: Filters) -> bool:
     """Return whether two layers are best run strip by strip, as halves of a factorised or separable one."""
     if not second.window.is_pointwise(0) or second.depthwise:
         return False
@@ -34,12 +32,12 @@ def _joins(first: "Filters", second: "Filters") -> bool:
     return first.is_linear and second.groups in (1, first.groups)
 
 
-def _expands(first: "Filters", second: "Filters") -> bool:
+def _expands(first: Filters, second: Filters) -> bool:
     """Return whether two layers can begin a `Bottleneck`."""
     return first.groups == 1 and not first.shared and second.depthwise
 
 
-def _projects(factor: "Filters") -> bool:
+def _projects(factor: Filters) -> bool:
     return factor.groups == 1 and factor.window.is_pointwise(0) and factor.window.is_pointwise(1)
 
 

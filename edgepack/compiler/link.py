@@ -45,14 +45,14 @@ def link_objects(
         folder = Path(name)
         write_model_source(program, profile, folder)
         # Zig's bare clang, since `zig cc` would keep a copy of every model's weights in its cache.
-        target = ["-target", zig.triple(profile.isa)] + ["-march=armv7-a"] * (profile.isa == "armv7")
+        target = ["-target", zig.triple(profile.isa)] + (["-march=armv7-a"] if profile.isa == "armv7" else [])
         headers: list[str | Path] = ["-nostdinc", "-I", zig.HOME / "lib" / "include", "-I", zig.RUNTIME]
         zig.run("clang", *target, *headers, "-ffreestanding", "-fPIC", "-c", "model.c", folder=folder)
         (folder / "weights.bin").unlink()
         kernels = [path.absolute() for path in dict.fromkeys(program.objects)]
         # 64 KiB segments load under any ARM kernel's page size; the Pi 5's is 16 KiB.
-        options = options + ["-z", "max-page-size=65536"] * (profile.isa != "x86_64")
-        options += ["--fix-cortex-a53-843419"] * (profile.isa == "aarch64")
+        options = options + (["-z", "max-page-size=65536"] if profile.isa != "x86_64" else [])
+        options += ["--fix-cortex-a53-843419"] if profile.isa == "aarch64" else []
         objects = [*runtime, *kernels, Path("model.o")]
         zig.link(profile.isa, flags, options, objects, temporary.absolute(), folder)
 
@@ -67,7 +67,7 @@ def warm_up(profile: Profile, library: bool = True) -> None:
     write_atomic(source, zig.EMPTY_PROGRAM)
     for glibc in (False, True) if library else (False,):
         flags = [*zig.target_flags(profile.isa, glibc=glibc), "-shared" if glibc else "-static"]
-        process = zig.start("cc", *flags, source, "-lm", "-o", f"empty-{profile.isa}{'.so' * glibc}")
+        process = zig.start("cc", *flags, source, "-lm", "-o", f"empty-{profile.isa}{'.so' if glibc else ''}")
         # The thread only reaps the process. If anything is wrong, the real link will say so.
         threading.Thread(target=process.communicate, daemon=True).start()
 

@@ -210,7 +210,7 @@ def _stem_by_phases(graph: Graph, node: Node) -> list[Node]:
     fit = {"before": [0] * 4, "after": growth, "mode": "constant", "value": 0.0}
     attrs = node.attrs | {"stride": [1, 1], "padding": before + after}
     return [
-        *[Node("pad", node.layer, node.inputs, fitted, fit)] * any(growth),
+        *([Node("pad", node.layer, node.inputs, fitted, fit)] if any(growth) else []),
         Node(
             "pixel_unshuffle", node.layer, (fitted,) if any(growth) else node.inputs, phases, {"factor": step}
         ),

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from edgepack.compiler.choices import Choice, is_choice
 from edgepack.graph.graph import Graph, Node, Shape
-from edgepack.hardware.core import LEVEL_BLOCKS, round_up
+from edgepack.hardware.core import INT8_BLOCKS, round_up
 from edgepack.kernels.conv.binary import unpack_bits, words
 from edgepack.nn.integer import HIGH, LOW
 from edgepack.util.dtype import BIT
@@ -51,12 +51,12 @@ class Trace:
         """Read the trace of a program for `graph`, which is in its integer form."""
         traced = [node for node in graph.live().nodes if is_traced(graph, node)]
         roundings = [node for node in traced if not is_choice(graph, node)]
-        # The length tells the padding of levels, which differs between processors, and whether the program is
+        # The length tells the padding of int8, which differs between processors, and whether the program is
         # of a release that traced no choices.
         layouts = [
             (nodes, [_stored_shape(graph, node, block) for node in nodes])
             for nodes in (traced, roundings)
-            for block in LEVEL_BLOCKS
+            for block in INT8_BLOCKS
         ]
         nodes, shapes = next(
             (each for each in layouts if sum(map(math.prod, each[1])) == len(data)), layouts[0]
@@ -101,7 +101,9 @@ class Trace:
             qvalues = qvalues.movedim(-1, 1)[:, : x.shape[1]]
         wanted = x / node.qparams.scale
         slack = _ROUNDING * wanted.nan_to_num(0, 0, 0).abs().max()
-        _require_none((qvalues - (wanted + node.zero).clamp(LOW, HIGH)).abs() > 0.5 + slack, node, "levels")
+        _require_none(
+            (qvalues - (wanted + node.zero).clamp(LOW, HIGH)).abs() > 0.5 + slack, node, "int8 values"
+        )
         return qvalues
 
 

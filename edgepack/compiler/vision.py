@@ -22,7 +22,7 @@ from edgepack.models.model import Model
 from edgepack.models.pictures import normalise
 from edgepack.util.errors import EdgepackError
 
-_LEVELS = np.arange(256, dtype=np.uint8)
+_PIXEL_VALUES = np.arange(256, dtype=np.uint8)
 
 
 def with_vision(program: Program, network: Network, model: Model, core: Core, head: Head | None) -> Program:
@@ -36,8 +36,8 @@ def with_vision(program: Program, network: Network, model: Model, core: Core, he
         return replace(program, no_picture=reason)
     _, channels, height, width = shape
     try:
-        # The table is in the model's order of channels, and so are the levels that are looked up in it.
-        table = normalise(np.repeat(_LEVELS[None, :, None], channels, 2), steps).reshape(channels, -1)
+        # The table is in the model's order of channels, and so are the pixels that are looked up in it.
+        table = normalise(np.repeat(_PIXEL_VALUES[None, :, None], channels, 2), steps).reshape(channels, -1)
         if model.input_shapes[0] == shape:
             refuse_stored_guess(model, np.zeros(shape[1:], np.float32))
     except EdgepackError as doubt:

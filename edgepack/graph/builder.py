@@ -38,7 +38,7 @@ class Builder(Writer):
     def planar(self, x: Value, axes: int, apply: Callable[[Value], Value]) -> Value:
         """Apply a 2-D operator to an input with 1 or 2 spatial axes, with or without a batch axis."""
         require(axes in (1, 2), "only 1-D and 2-D forms are supported")
-        added = [0] * (x.ndim == axes + 1) + [2] * (axes == 1)
+        added = ([0] if x.ndim == axes + 1 else []) + ([2] if axes == 1 else [])
         for axis in added:
             x = self.unsqueeze(x, axis)
         return self.squeeze(apply(x), added)
@@ -163,7 +163,7 @@ class Builder(Writer):
             x, y = self.value(x), self.value(y)
             rows = self.unsqueeze(x, 0) if x.ndim == 1 else x
             product = self.emit("matmul", rows, self.unsqueeze(y, 1) if y.ndim == 1 else y)
-            product = self.squeeze(product, [-2] * (x.ndim == 1) + [-1] * (y.ndim == 1))
+            product = self.squeeze(product, ([-2] if x.ndim == 1 else []) + ([-1] if y.ndim == 1 else []))
         return product if bias is None else self.emit("add", product, bias)
 
     def norm(self, x: Value, order: float, axes: Sequence[int] | None, keepdim: bool) -> Value:

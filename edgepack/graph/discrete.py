@@ -51,7 +51,7 @@ def _made_by(b: Builder, x: Value, ops: Sequence[str]) -> bool:
     return node is not None and node.op in ops
 
 
-def truth(b: Builder, x: Operand) -> Value:
+def as_boolean(b: Builder, x: Operand) -> Value:
     x = b.value(x)
     return x if _made_by(b, x, COMPARISONS) else b.emit("not_equal", x, 0)
 
@@ -60,7 +60,9 @@ def logical(op: str, b: Builder, x: Operand, y: Operand = 0) -> Value:
     """Emit the boolean operation `op`, which is not, and, or or xor."""
     if op == "not":
         return b.emit("equal", x, 0)
-    return b.emit({"and": "minimum", "or": "maximum", "xor": "not_equal"}[op], truth(b, x), truth(b, y))
+    return b.emit(
+        {"and": "minimum", "or": "maximum", "xor": "not_equal"}[op], as_boolean(b, x), as_boolean(b, y)
+    )
 
 
 def where(b: Builder, condition: Operand, chosen: Operand, other: Operand) -> Value:
@@ -90,7 +92,7 @@ def truncate(b: Builder, x: Value) -> Value:
 def convert(b: Builder, x: Value, source: torch.dtype, target: torch.dtype) -> Value:
     """Convert x to another type, which its numbers must fit: nothing wraps around."""
     if target == torch.bool != source:
-        return truth(b, x)
+        return as_boolean(b, x)
     return truncate(b, x) if source.is_floating_point and not target.is_floating_point else x
 
 
@@ -99,7 +101,7 @@ def typed_input(b: Builder, shape: Sequence[int], dtype: torch.dtype) -> Value:
     x = b.input(shape)
     if dtype.is_floating_point or dtype == torch.uint8:
         return x
-    return truth(b, x) if dtype == torch.bool else b.emit("round", x)
+    return as_boolean(b, x) if dtype == torch.bool else b.emit("round", x)
 
 
 def floor_divide(b: Builder, x: Operand, y: Operand) -> Value:
@@ -172,11 +174,11 @@ def assign(b: Builder, x: Operand, axis: int, indices: Sequence[Value | Tensor],
     require(len(fixed) == len(indices), "its indices are computed from the input")
     end = axis + len(fixed)
     require(end <= x.ndim, "it has more indices than axes")
-    all_qparams = torch.broadcast_tensors(
+    spread = torch.broadcast_tensors(
         *(_from_start(b, i, n) for i, n in zip(fixed, x.shape[axis:], strict=False))
     )
-    new = b.expand(new, (*x.shape[:axis], *all_qparams[0].shape, *x.shape[end:]))
-    points = torch.stack([qparams.flatten() for qparams in all_qparams], 1)
+    new = b.expand(new, (*x.shape[:axis], *spread[0].shape, *x.shape[end:]))
+    points = torch.stack([each.flatten() for each in spread], 1)
     lines = [list(dict.fromkeys(column.tolist())) for column in points.t()]
     if prod(map(len, lines)) == len(points) and torch.equal(
         torch.cartesian_prod(*map(torch.tensor, lines)).view(points.shape), points

@@ -66,7 +66,6 @@ from edgepack.util.dtype import FLOAT32, DType
 if TYPE_CHECKING:
     import torch
 
-    from edgepack.graph.packed import Packed
     from edgepack.nn.integer import QuantParams
 
 Shape = tuple[int, ...]
@@ -116,8 +115,8 @@ class Graph:
     shapes: dict[str, Shape]
     tensors: dict[str, torch.Tensor]
     input_dtype: DType = FLOAT32
-    packed: Mapping[str, Callable[[], Packed]] = field(default_factory=dict, repr=False, compare=False)
-    """`packed.packed_form` finds DCT-packed tensors here by their content, so an edited one has no entry."""
+    packed: Mapping[str, Callable[[], Any]] = field(default_factory=dict, repr=False, compare=False)
+    """`packed.packed_form` finds a tensor's `Packed` here by its content, so an edited one has none."""
 
     def copy(self) -> Graph:
         return replace(self, shapes=dict(self.shapes), tensors=dict(self.tensors))

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from edgepack.graph.stored import Stored
 
-RUN_LIMIT = 255
+GROUP_LIMIT = 255
 """While the magnitudes in a group sum to no more, its products with any int8 inputs fit an int16."""
-_RUN_AIM = 250
+_GROUP_AIM = 250
 """Scales aim this far below the limit, since rounding adds up to a half for each of 9 weights."""
 
 
-def runs_of(shape: Sequence[int]) -> Tensor:
+def overflow_groups(shape: Sequence[int]) -> Tensor:
     """Return the group number of each weight of a flattened filter, for a tensor of this shape.
 
     Those of the same 16 input channels have neighbouring numbers. Filters of depth 1 count as depthwise.
@@ -30,29 +30,29 @@ def runs_of(shape: Sequence[int]) -> Tensor:
     return ((place // 16 * 2 + place % 2) * height * width + line).flatten()
 
 
-def run_sums(weight: Tensor, runs: Tensor) -> Tensor:
+def group_sums(weight: Tensor, groups: Tensor) -> Tensor:
     """Return the sum of the weights' magnitudes in each group, as `[groups, filters]`."""
     sizes = weight.flatten(1).T.float().abs().contiguous()
-    return sizes.new_zeros(int(runs.max()) + 1, len(weight)).index_add_(0, runs, sizes)
+    return sizes.new_zeros(int(groups.max()) + 1, len(weight)).index_add_(0, groups, sizes)
 
 
-def keeps_runs(qvalues: Tensor, runs: Tensor) -> bool:
-    return bool(run_sums(qvalues, runs).max() <= RUN_LIMIT)
+def is_within_limit(qvalues: Tensor, groups: Tensor) -> bool:
+    return bool(group_sums(qvalues, groups).max() <= GROUP_LIMIT)
 
 
-def within_runs(qvalues: Tensor, runs: Tensor) -> Tensor:
+def within_limit(qvalues: Tensor, groups: Tensor) -> Tensor:
     """Shrink each group that is over the limit to it. The result is whole numbers in float32."""
-    shares = RUN_LIMIT / run_sums(qvalues, runs).clamp(min=RUN_LIMIT)
-    return (qvalues * shares[runs].T.reshape(qvalues.shape)).trunc()
+    shares = GROUP_LIMIT / group_sums(qvalues, groups).clamp(min=GROUP_LIMIT)
+    return (qvalues * shares[groups].T.reshape(qvalues.shape)).trunc()
 
 
-def finest_scales(weight: Tensor, runs: Tensor) -> Tensor:
+def finest_scales(weight: Tensor, groups: Tensor) -> Tensor:
     """Return each filter's smallest scale with which its rounded weights keep to the limit."""
-    return run_sums(weight, runs).amax(0) / _RUN_AIM
+    return group_sums(weight, groups).amax(0) / _GROUP_AIM
 
 
-def nearest_within_runs(weight: Tensor) -> tuple[Tensor, Tensor]:
+def nearest_within_limit(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Return the nearest int8 weights that keep to the limit, and a scale for each filter."""
-    stored = Stored.nearest(weight, finest_scales(weight, runs_of(weight.shape)))
+    stored = Stored.nearest(weight, finest_scales(weight, overflow_groups(weight.shape)))
     assert stored.scale is not None
     return stored.qvalues, stored.scale

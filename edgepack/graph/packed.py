@@ -14,7 +14,7 @@ from torch import Tensor
 
 from edgepack.graph import huffman
 from edgepack.graph.graph import Graph, Shape
-from edgepack.graph.overflow import finest_scales, runs_of
+from edgepack.graph.overflow import finest_scales, overflow_groups
 from edgepack.graph.stored import Stored
 from edgepack.graph.vocabulary import require
 from edgepack.nn.integer import HIGH
@@ -121,7 +121,7 @@ class Packed:
         kernels = self.centre_kernels
         start = kernels[self.centres.indices] if self.centres and kernels is not None else None
         real = _in_order(self.qvalues.flatten(2).float() * self.step, self.basis, start).flatten(1)
-        scale = (real.abs().amax(1) / HIGH).maximum(finest_scales(real, runs_of(shape)))
+        scale = (real.abs().amax(1) / HIGH).maximum(finest_scales(real, overflow_groups(shape)))
         return Stored((real * gains_of(scale)[:, None]).round().to(torch.int8).view(shape), scale)
 
     @classmethod

@@ -14,7 +14,7 @@ _OTHER_QUANTISATION = (
 
 def _reasons(reasons: dict[str, dict[str, None]]) -> str:
     def some(parts: Sequence[str], separator: str) -> str:
-        return separator.join(parts[:3]) + f" and {len(parts) - 3} more" * (len(parts) > 3)
+        return separator.join(parts[:3]) + (f" and {len(parts) - 3} more" if len(parts) > 3 else "")
 
     return some([f"{reason}: in {some(list(layers), ', ')}" for reason, layers in reasons.items()], ";")
 
@@ -38,5 +38,5 @@ class Refusals:
             lines.append(
                 "Change these layers, or leave them to your application. docs/models.md lists what works."
             )
-            lines += [f"To end the model before them, add {cut}"] * bool(cut)
+            lines += [f"To end the model before them, add {cut}"] if cut else []
             raise EdgepackError("\n".join([f"{source} holds what edgepack cannot compile:", *lines]))

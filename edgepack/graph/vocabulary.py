@@ -289,7 +289,7 @@ def _weighted(kind: type[Form]) -> Operator:
     scales = [f"{role}_scale?" for role in kind.roles if kind.dtype == FLOAT32]
     tensors, attrs = (
         " ".join([*kind.roles, kind.others, *scales]),
-        kind.options + " middle?" * (len(scales) > 1),
+        kind.options + (" middle?" if len(scales) > 1 else ""),
     )
     return Operator(_conv if kind.on_images else _linear, attrs, tensors, traits=Trait.MODULE)
 

@@ -124,7 +124,7 @@ class Writer:
         if self._too_wide:
             note(
                 f"The weights of {len(self._too_wide)} layer(s), such as {next(iter(self._too_wide))}, are "
-                "not symmetric 8-bit levels with a scale for each filter. They are kept exactly, in float32."
+                "not symmetric 8-bit values with a scale for each filter. They are kept exactly, in float32."
             )
         return graph.live()
 

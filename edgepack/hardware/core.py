@@ -8,7 +8,7 @@ from edgepack.util.dtype import BIT, FLOAT16, FLOAT32, INT8, DType
 
 TRIPLES = {"armv7": "armv7a-linux-musleabihf", "aarch64": "aarch64-linux-musl", "x86_64": "x86_64-linux-musl"}
 _IN_ORDER = ("cortex-a5", "cortex-a7", "cortex-a8", "cortex-a35", "cortex-a53", "cortex-a55")
-LEVEL_BLOCKS = (8, 16)
+INT8_BLOCKS = (8, 16)
 """The channels of int8 images are padded to multiples of these, on ARM and on x86."""
 
 Pair = tuple[int, int]
@@ -82,7 +82,7 @@ class Core:
 
     def block(self, dtype: DType) -> int:
         """Return `channel_block` for an image of any type. int8 fills half a NEON register, or one of SSE."""
-        return LEVEL_BLOCKS[not self.is_arm] if dtype == INT8 else self.sum_lanes(dtype)
+        return INT8_BLOCKS[not self.is_arm] if dtype == INT8 else self.sum_lanes(dtype)
 
     def sum_lanes(self, dtype: DType) -> int:
         """Return the lanes of a vector of sums for the type. Those of halves and bits have 16 bits."""
@@ -92,7 +92,11 @@ class Core:
         return round_up(channels, self.block(dtype))
 
     def llvm_target(self) -> dict[str, object]:
-        features = [*["+neon"] * self.is_arm, *["+fix-cortex-a53-835769"] * self.may_be_a53, *self.features]
+        features = [
+            *(["+neon"] if self.is_arm else []),
+            *(["+fix-cortex-a53-835769"] if self.may_be_a53 else []),
+            *self.features,
+        ]
         target: dict[str, object] = {"kind": "llvm", "mtriple": TRIPLES[self.isa], "mcpu": self.name}
         if self.isa == "armv7":
             target["mfloat-abi"] = "hard"

@@ -183,8 +183,8 @@ class CostModel:
                 lines = flow.size / threads / LINE_BYTES
                 fetched = lines * (first - second, second - last, last)[level]
                 written = lines * flow.is_written * (first, 0, last)[level]
-                rows += [(flow, Access(flow.is_written), fetched)] * (fetched > 0)
-                rows += [(flow, Access.WRITE_BACK, written)] * (written > 0)
+                rows += [(flow, Access(flow.is_written), fetched)] if fetched > 0 else []
+                rows += [(flow, Access.WRITE_BACK, written)] if written > 0 else []
             # Flows of one pass come between each other.
             crowds: dict[float, float] = {}
             for flow, _, lines in rows:

@@ -123,22 +123,22 @@ def parse(line: str, instruction_set: InstructionSet, length: int = 4) -> Instru
         return Instruction("prefetch", _labels(operands))
     if _BRANCHES.match(name):
         is_conditional = re.search(_CONDITION + "$", mnemonic.removesuffix(".w"))
-        return Instruction("branch", _labels(operands) + ("flags",) * bool(is_conditional))
+        return Instruction("branch", _labels(operands) + (("flags",) if is_conditional else ()))
     size = max((size for _, size in operands), default=0) / 16
     if size and not is_64_bit:
-        name = "f" * suffix.startswith("f") + name[1:]
+        name = ("f" if suffix.startswith("f") else "") + name[1:]
     first = text.partition(",")[0]
     results = 0 if _COMPARES.match(name) or first.endswith("zr") else 1
     if not is_64_bit and re.match("f?(zip|uzp|trn|swp)" if size else "[su]m(ul|la)l$", name):
         results = 2
     writes, reads = _labels(operands[:results]), _labels(operands[results:])
     if _ACCUMULATES.match(name) or "[" in first or (len(operands) == results and "mov" not in name):
-        reads += writes * ("mvn" not in name and "adr" not in name)
+        reads += writes if "mvn" not in name and "adr" not in name else ()
     elif instruction_set == "thumb" and length == 2 and text.count(",") == 1 and "mov" not in name:
         reads += writes
     if not size:
-        writes += ("flags",) * bool(_COMPARES.match(name) or _SETS_FLAGS.match(name))
-        reads += ("flags",) * bool(_READS_FLAGS.match(name))
+        writes += ("flags",) if _COMPARES.match(name) or _SETS_FLAGS.match(name) else ()
+        reads += ("flags",) if _READS_FLAGS.match(name) else ()
         if re.match("[su]?(mul|ml[as]|madd|msub|mneg)", name):
             return Instruction("integer_multiply", reads, writes)
         return Instruction("divide" if "div" in name else "integer", reads, writes)

@@ -70,7 +70,7 @@ def _sort(b: Builder, x: Value, *options: Any) -> list[Value]:
 def _any(
     op: str, b: Builder, x: Value, axes: Sequence[int] | int | None = None, keepdim: bool = False
 ) -> Value:
-    return b.reduce(op, discrete.truth(b, x), axes, keepdim)
+    return b.reduce(op, discrete.as_boolean(b, x), axes, keepdim)
 
 
 def _adjacent(indices: Indices) -> tuple[int, list[Value | Tensor]]:

@@ -15,7 +15,8 @@ from edgepack.kernels.conv.frequency import Frequency
 from edgepack.kernels.conv.gathered import Gathered
 from edgepack.kernels.depthwise.conv import Depthwise
 from edgepack.kernels.gemm.product import tile_shapes
-from edgepack.kernels.strips import Choice, Conv, ConvStage, Stage, StripKernel
+from edgepack.kernels.stages import Choice, Conv, ConvStage, Stage
+from edgepack.kernels.strips import StripKernel
 from edgepack.kernels.winograd.conv import CompactWinograd, Winograd
 
 FAMILIES: dict[str, type[ConvStage]] = {
@@ -60,8 +61,8 @@ class Chain:
             window = conv.window
             options = {"k": window.kernel, "s": window.stride, "p": window.padding, "d": window.dilation}
             geometry = " ".join(name + ",".join(map(str, value)) for name, value in options.items())
-            groups = f" g{conv.groups}{'shared' * conv.shared}" if conv.groups > 1 else ""
-            stored = " halves" * conv.widens
+            groups = f" g{conv.groups}{'shared' if conv.shared else ''}" if conv.groups > 1 else ""
+            stored = " halves" if conv.widens else ""
             return f"{conv.in_channels}/{conv.in_pitch}>{conv.out_channels} {geometry}{groups}{stored}"
 
         height, width = self.convs[0].window.size

@@ -8,255 +8,22 @@ Threads either take whole strips, each with its own scratch, or, when the strips
 go through them together, pass by pass.
 """
 
-import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import ClassVar
 
-import numpy as np
 from tvm import tirx
 
-from edgepack.graph.window import Window
 from edgepack.hardware.core import Core, Pair, ceil_div, round_up
 from edgepack.hardware.cost import Family, Flow, Phase, Work
 from edgepack.kernels.codegen import requantise
-from edgepack.kernels.codegen.activations import Activation
-from edgepack.kernels.codegen.builder import Builder, Expr, Ptr, within
+from edgepack.kernels.codegen.builder import Builder, Expr
 from edgepack.kernels.codegen.kernel import Kernel, Launch
-from edgepack.kernels.codegen.lookup import look_up, lookup_instructions
-from edgepack.kernels.strip_work import Disorder, strip_work
-from edgepack.nn.integer import Rounding
-from edgepack.util.dtype import BIT, FLOAT16, FLOAT32, INT8, DType
-
-_LOOKUP_CHUNK = 4096
-SUM_BITS = 26
-"""No kernel gains from knowing that the sums have fewer bits than this."""
-
-
-@dataclass(frozen=True)
-class Conv:
-    """This is a convolution on a channels-last image, then its bias, residual and activation."""
-
-    window: Window
-    in_channels: int
-    in_pitch: int
-    """There are this many words from one input pixel to the next."""
-    out_channels: int
-    """These fill whole vectors, in each group too unless it is depthwise. A binary layer may have any."""
-    groups: int = 1
-    shared: bool = False
-    """If true, all groups use the same filters, as the splits of a basis layer do."""
-    residual: bool = False
-    activation: Activation | None = None
-    unread: int = 0
-    """The shared filters have this many input channels beyond those that this layer reads."""
-    common: bool = False
-    """If true, other layers read the same filters, so all must pack them alike."""
-    dtype: DType = FLOAT32
-    """This is the type of the input and the filters."""
-    out_dtype: DType = FLOAT32
-    widens: bool = False
-    """If true, the filters are stored as halves, and widened to float32."""
-    rounding: Rounding | None = None
-    """With a rounding it gives int8, has no activation but these bounds, and takes an int8 residual."""
-    table: bool = False
-    """If true, the int8 outputs go through a table."""
-    slopes: bool = False
-    """If true, the activation is a PReLU. Only a binary layer's can be."""
-    sum_bits: int = field(default=SUM_BITS, repr=False)
-    """This many bits hold every integer sum with its bias and sign, for any input."""
-    narrow_run: int = 1
-    """16 bits can hold this many products of its int8 weights, as `direct.with_int16_terms` proves."""
-    dct_nonzeros: int | None = field(default=None, repr=False)
-    """This counts the non-zero DCT coefficients, if they are few. It changes the cost, and not the code."""
-    dct_centres: tuple[tuple[float, ...], ...] = ()
-    """These are the coefficients of each centre that the filters share. A centre counts as a non-zero."""
-
-    @property
-    def weight_dtype(self) -> DType:
-        return FLOAT16 if self.widens else self.dtype
-
-    @property
-    def depthwise(self) -> bool:
-        return not self.shared and self.groups == self.in_channels == self.out_channels
-
-
-@dataclass(frozen=True)
-class Choice:
-    outputs: Pair
-    rows: int
-    tile: Pair | None
-    """These are the register tile's pixels and vectors, or None for the default."""
-
-
-@dataclass(frozen=True)
-class Strip:
-    source: Ptr
-    """This points to row 0 of the input."""
-    first_row: Expr
-    """The strip starts at this row of the output."""
-    target: Ptr
-    """This and `residual` point to the strip's first row."""
-    residual: Ptr
-    weights: Ptr
-    bias: Ptr
-    zeros: Ptr
-    """This is a row of padding for the first stage: zeros, or the zero point of its input."""
-    scratch: Ptr
-    constants: Ptr
-    """An integer stage's constants lie here, as `requantise` describes."""
-
-
-@dataclass(frozen=True)
-class Pass:
-    units: int
-    """The pass has this many independent pieces."""
-    emit: Callable[[Builder, Strip, Expr], None]
-    counts: Mapping[Family, float]
-    rereads: Sequence[tuple[float, float]] = ()
-    """Each pair is bytes that it rereads, and the bytes that a thread touches between two readings."""
-    flows: Sequence[Flow] = ()
-    """This is its other traffic within the scratch."""
-    hands: float | None = None
-    """It leaves this many bytes for the stage's next pass. None means its part of the whole scratch."""
-
-
-class Stage(ABC):
-    core: Core
-    window: Window
-    in_pitch: int
-    out_pitch: int
-    in_dtype = out_dtype = weight_dtype = FLOAT32
-    has_residual = has_table = reads_zeros = False
-    weight_bytes = 0
-    disorder = Disorder()
-    tile_shapes: Sequence[Pair] = ()
-    """A tuner may try these register tiles, which come cheapest first."""
-
-    @property
-    @abstractmethod
-    def name(self) -> str:
-        """Return a name that shows every choice that changes the code: it is in the object cache's key."""
-
-    @abstractmethod
-    def passes(self, rows: int, together: bool) -> list[Pass]:
-        """Return a strip's passes. With `together`, a pass's units may run at once on one scratch."""
-
-    @property
-    def finish_instructions(self) -> float:
-        """Return the instructions that each vector of the output takes after its sum."""
-        return 0
-
-    def scratch_bytes(self, rows: int, together: bool) -> int:
-        return 0
-
-    @property
-    def lanes(self) -> int:
-        return self.core.lanes(self.in_dtype)
-
-    @property
-    def in_row(self) -> int:
-        return self.window.size[1] * self.in_pitch
-
-    @property
-    def out_row(self) -> int:
-        return self.window.out[1] * self.out_pitch
-
-    def in_bytes(self, words: int) -> int:
-        return words * self.in_dtype.word_bytes
-
-    def out_bytes(self, words: int) -> int:
-        return words * self.out_dtype.word_bytes
-
-    def staged_row(self) -> int:
-        return self.window.extent(1, self.window.out[1]) * self.in_pitch
-
-    def staging(self, rows: int, flip: int = 0) -> Pass:
-        """Return a pass that copies the rows that a strip reads to the scratch, with padding around them."""
-        window, pitch, length = self.window, self.in_pitch, self.staged_row()
-        left = min(window.padding[1] * pitch, length)
-        inside = min(self.in_row, length - left)
-
-        def emit(b: Builder, strip: Strip, unit: Expr) -> None:
-            row = b.let(window.tap(0, strip.first_row, 0) + unit)
-            target = b.pointer(strip.scratch.address, self.in_dtype.word) + unit * length
-            zeros = b.pointer(strip.zeros.address, self.in_dtype.word)
-            source = b.either(within(row, window.size[0]), strip.source + row * self.in_row, zeros)
-            fill = requantise.zero_point(b, strip.constants) if self.in_dtype == INT8 else 0
-            b.copy(None, target, left, fill, flip)
-            b.copy(source, target + left, inside, flip=flip)
-            b.copy(None, target + (left + inside), length - left - inside, fill, flip)
-
-        units = window.extent(0, rows)
-        return Pass(units, emit, {"copy": units * (25 + 1.8 * (length / self.lanes))})
-
-    def looking_up(self, rows: int) -> list[Pass]:
-        """Return any pass that takes the output's strip through the stage's table, while it is in cache."""
-        count = rows * self.out_row
-
-        def emit(b: Builder, strip: Strip, unit: Expr) -> None:
-            for start, length in b.tile_at(unit, count, _LOOKUP_CHUNK):
-                place = strip.target + start
-                look_up(b, strip.constants + requantise.TABLE_AT, place, place, length)
-
-        counts: dict[Family, float] = {"pointwise": lookup_instructions(self.core, count) + 20}
-        return [Pass(ceil_div(count, _LOOKUP_CHUNK), emit, counts)] if self.has_table else []
-
-
-class ConvStage(Stage):
-    """Each subclass is a family of convolution kernels. `schedules.FAMILIES` lists them."""
-
-    dtypes: tuple[DType, ...] = (FLOAT32,)
-    takes_any_rows = False
-    """If true, a strip may end in a part of a block."""
-
-    def __init__(self, core: Core, conv: Conv, choice: Choice) -> None:
-        self.core, self.conv, self.window = core, conv, conv.window
-        self.in_pitch, self.out_pitch = conv.in_pitch, conv.out_channels
-        self.in_dtype, self.out_dtype, self.has_residual = conv.dtype, conv.out_dtype, conv.residual
-        self.has_table, self.weight_dtype = conv.table, conv.weight_dtype
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.conv}, {self.name})"
-
-    @staticmethod
-    @abstractmethod
-    def blocks(core: Core, conv: Conv) -> list[Pair]:
-        """Return the blocks of output pixels that the family can compute at once; none if it does not apply.
-
-        Unless it `takes_any_rows`, a strip holds whole blocks, or the whole image.
-        """
-
-    @abstractmethod
-    def pack(self, weight: np.ndarray) -> np.ndarray:
-        """Pack weights from PyTorch's `[out, in / groups, height, width]`; for shared filters, one group's.
-
-        Given the weights' `NUMBERS`, from 1, it gives the numbers of the values that `spread` makes of them.
-        """
-
-    @property
-    def spread(self) -> np.ndarray:
-        """Return the matrix `[values, taps]` that turns a kernel's taps into the values stored of it."""
-        return np.eye(math.prod(self.window.kernel))
-
-    @property
-    def packing(self) -> tuple[object, ...]:
-        """Return a key on which stages agree if they pack the same weights to the same bytes."""
-        return (type(self),)
-
-    def finish(self, b: Builder, value: Expr, residual: Expr | None) -> Expr:
-        if residual is not None:
-            value = value + residual
-        return self.conv.activation(b, value) if self.conv.activation else value
-
-    @property
-    def finish_instructions(self) -> float:
-        conv = self.conv
-        integer = requantise.instructions(self.core, conv.rounding, conv.residual)
-        own = integer if conv.dtype == INT8 else 2 * conv.residual
-        return own + (conv.activation.instructions if conv.activation else 0)
+from edgepack.kernels.stages import Pass, Stage, Strip
+from edgepack.util.dtype import BIT, FLOAT16, FLOAT32, INT8
 
 
 @dataclass(frozen=True)
@@ -322,7 +89,7 @@ class StripKernel(Kernel):
 
     @cached_property
     def work(self) -> Work:
-        return strip_work(self, self.together)
+        return _work(self, self.together)
 
     @cached_property
     def launch(self) -> Launch:
@@ -376,3 +143,87 @@ class StripKernel(Kernel):
         if position == len(self.stages) - 1:
             return strip
         return replace(strip, target=middle if word == out_word else b.pointer(middle.address, out_word))
+
+
+def _phases(kernel: StripKernel, together: bool, rows: int, strips: int) -> list[Phase]:
+    """Return a phase for each pass, repeated for this many strips of this height.
+
+    The first pass reads the input and the last writes the output. Each hands its results to the next through
+    the scratch, and the weights go to the passes that multiply.
+    """
+    first, last, rounds = kernel.stages[0], kernel.stages[-1], kernel.rounds_per_strip
+    image_in = first.in_bytes(first.window.size[0] * first.in_row)
+    image_out = last.out_bytes(kernel.height * last.out_row)
+    weights, all_strips = sum(stage.weight_bytes for stage in kernel.stages), kernel.strips
+    whole = kernel.batch * (image_in + image_out * (1 + last.has_residual))
+    read, written = (image * rows / kernel.height for image in (image_in, image_out))
+    own, middle = kernel._scratch_layout(together)
+    scratch, streamed = own + middle, read + written * (1 + last.has_residual)
+
+    passes = kernel._passes(rows, together)
+    places = Counter(position for position, _ in passes)
+    handed = [
+        middle * rows / kernel.rows
+        if a != b
+        else each.hands or kernel.stages[a].scratch_bytes(rows, together) / (places[a] - 1)
+        for (a, each), (b, _) in pairwise(passes)
+    ]
+    multiplies = [each.counts.get("multiply_add", 0) + each.counts.get("bits", 0) for _, each in passes]
+    if not any(multiplies):
+        multiplies = [sum(each.counts.values()) for _, each in passes]
+
+    def in_scratch(is_written: bool, size: float, common: float, each: float) -> Flow:
+        if together:
+            return Flow("passed", is_written, size, common + each)
+        return Flow("own", is_written, size, common, each)
+
+    def reread(size: float, since: float) -> Flow:
+        return Flow("repeated", False, size, since) if together else Flow("own", False, size, 0, since)
+
+    phases, times = [], strips * rounds
+    for index, (position, each) in enumerate(passes):
+        part = weights * multiplies[index] / sum(multiplies)
+        before, after = [0, *handed, 0][index : index + 2]
+        # Once a call: from the layer before, the last inference, or whatever used the scratch last.
+        once = strips / all_strips
+        flows = [
+            Flow("weights", False, part * once, whole + scratch, is_prefetched=True),
+            in_scratch(True, after * once, whole + weights, scratch),
+            in_scratch(True, after * (times - once), weights / rounds, scratch + streamed),
+            in_scratch(False, before * times, part / rounds / 2, before + after),
+            *(reread(size * times, since) for size, since in each.rereads),
+            *(flow._replace(size=flow.size * times) for flow in each.flows),
+        ]
+        between = (weights + scratch + streamed, 0) if together else (weights, scratch + streamed)
+        again = Flow("own" if together else "repeated", False, part * (strips - once), *between)
+        flows.append(again._replace(is_prefetched=True))
+        if index == 0:
+            flows.append(Flow("passed", False, read * strips, image_in + whole / 2 + scratch + weights / 2))
+            flows.append(in_scratch(False, read * (times - strips), weights / rounds, scratch + streamed))
+        if index == len(passes) - 1:
+            older = whole + scratch + weights
+            flows.append(Flow("passed", True, written * strips, older))
+            flows.append(Flow("passed", False, written * strips * last.has_residual, older))
+            flows.append(in_scratch(True, written * (times - strips), weights / rounds, scratch + streamed))
+        if "multiply_add" in each.counts:
+            flows = [flow._replace(is_prefetched=True) for flow in flows]
+        flows = [flow._replace(size=flow.size / times) for flow in flows if flow.size > 0]
+        kept = tuple(kernel.stages[position].disorder.applied(flows, kernel.core.l1_bytes, together))
+        phases.append(Phase(each.counts, each.units, kept, times))
+    return phases
+
+
+def _work(kernel: StripKernel, together: bool) -> Work:
+    phases = [phase for strips, rows in kernel.cuts for phase in _phases(kernel, together, rows, strips)]
+    if together:
+        return Work(tuple(phases))
+    # Each thread goes through whole strips, with no barrier.
+    counts: dict[Family, float] = dict(Work(tuple(phases)).counts)
+    cycles = kernel.core.costs.cycles
+    lengths = [p.repeats * sum(n * cycles[family] for family, n in p.counts.items()) for p in phases]
+    flows = tuple(
+        flow._replace(size=flow.size * phase.repeats, during=flow.during * length / sum(lengths))
+        for phase, length in zip(phases, lengths, strict=True)
+        for flow in phase.flows
+    )
+    return Work((Phase(counts, kernel.strips - 1 + kernel.cuts[-1][1] / kernel.rows, flows),))

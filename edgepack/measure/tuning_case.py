@@ -13,7 +13,8 @@ from edgepack.hardware.core import Core, ceil_div
 from edgepack.kernels.codegen.requantise import pack_constants
 from edgepack.kernels.ops.layout import GatherChannels
 from edgepack.kernels.schedules import Chain
-from edgepack.kernels.strips import Conv, ConvStage, StripKernel
+from edgepack.kernels.stages import Conv, ConvStage
+from edgepack.kernels.strips import StripKernel
 from edgepack.nn.integer import HIGH, LOW, IntegerConv, Requantisation, Table
 from edgepack.util.dtype import FLOAT16, FLOAT32, INT8, DType
 

@@ -153,7 +153,7 @@ def requantisation(
         return excess if excess.max() > 1 else Requantisation(steps.astype(np.int32), step)
 
     ratio = residual.scale / target.scale if residual else 0.0
-    # Beyond 2 ** 15 levels for a 1 in the sum, all but a sum of 0 saturates anyway.
+    # Beyond 2 ** 15 steps for a 1 in the sum, all but a sum of 0 saturates anyway.
     gain = (step * (reach > 0) / target.scale).clip(2.0**-31, 2.0**15)
     # Past this the result saturates for every input, so more changes nothing.
     limit = reach * gain + (ratio + 2) * (SPAN + 1)
@@ -161,7 +161,7 @@ def requantisation(
     zero = target.zero - (ratio * residual.zero if residual else 0.0)
 
     # One bit of fraction is exact where nothing is added to it. Else a saturated product must stay beyond the
-    # levels, whatever is added.
+    # range of int8, whatever is added.
     exponent = math.frexp(gain.max() * (1 + 2**-20))[1]
     if exponent >= 0:
         fraction = min(4, 8 - math.ceil(math.log2(2 * ratio + 2.01)))

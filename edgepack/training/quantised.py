@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from edgepack.graph.forms import form_of
 from edgepack.graph.graph import Graph, Node, Shape
 from edgepack.graph.integer.factors import run_factor
-from edgepack.graph.overflow import keeps_runs, runs_of, within_runs
+from edgepack.graph.overflow import is_within_limit, overflow_groups, within_limit
 from edgepack.graph.stored import Stored, stored_roles
 from edgepack.models.model import Model
 from edgepack.models.rebuild import RebuiltModule, StoredLayer
@@ -50,12 +50,12 @@ class _QuantisedWeights(nn.Module):
     def __init__(self, qvalues: Tensor) -> None:
         super().__init__()
         self.latent, self.low = nn.Parameter(qvalues / HIGH), min(int(qvalues.min()), -HIGH)
-        runs = runs_of(qvalues.shape)
-        self.register_buffer("runs", runs if keeps_runs(qvalues, runs) else None, persistent=False)
+        runs = overflow_groups(qvalues.shape)
+        self.register_buffer("runs", runs if is_within_limit(qvalues, runs) else None, persistent=False)
 
     def rounded(self) -> Tensor:
         qvalues = (self.latent.detach() * HIGH).round().clamp(self.low, HIGH)
-        return qvalues if self.runs is None else within_runs(qvalues, self.runs)
+        return qvalues if self.runs is None else within_limit(qvalues, self.runs)
 
     def forward(self) -> Tensor:
         self.latent.data.clamp_(self.low / HIGH, 1)  # Else a weight could drift where no step brings it back.

@@ -114,7 +114,7 @@ def test_a_network_stays_in_integers_and_gives_the_very_bits(board, seed):
 
 
 def traps():
-    """Each is a filter for each channel, its scales, its biases, the input's grid and the result's."""
+    """Each is a filter for each channel, its scales, its biases, the input's QuantParams and the result's."""
     least = torch.full((8, 32, 3, 3), -128, dtype=torch.int8)
     mixed = torch.where(torch.arange(8)[:, None, None, None] % 2 == 0, least, 127)
     ones, ramp = torch.ones(8), torch.linspace(-1, 1, 8)
@@ -221,7 +221,7 @@ def test_the_check_of_a_mixed_network_allows_a_tipped_rounding_and_nothing_more(
     assert verify(built.model, [x.numpy()], result.outputs, result.trace).max_abs_error == 0
 
     off_by_one = bytes([result.trace[0] ^ 2]) + result.trace[1:]
-    with pytest.raises(EdgepackError, match="1 of its 4800 levels differ"):
+    with pytest.raises(EdgepackError, match="1 of its 4800 int8 values differ"):
         verify(built.model, [x.numpy()], result.outputs, off_by_one)
     with pytest.raises(EdgepackError, match="differs from PyTorch's"):
         verify(built.model, [x.numpy()], [np.nextafter(result.outputs[0], np.inf)], result.trace)
@@ -249,7 +249,7 @@ def test_a_float_activation_and_its_gains_are_rounded_inside_the_layer(board):
         assert verify(built.model, [x.numpy()], result.outputs, result.trace).max_abs_error == 0
 
 
-def test_a_level_on_the_edge_may_tip_either_way():
+def test_an_int8_value_on_the_edge_may_tip_either_way():
     model = Model(Lambda(lambda x: torch.ops.edgepack.quantise(x.abs(), 1.0, 0)), [(4,)])
     x = np.array([2.5, 2.4, 100, 300], np.float32)
 
@@ -258,5 +258,5 @@ def test_a_level_on_the_edge_may_tip_either_way():
 
     check(2, 2, 100, 127)
     check(3, 2, 100, 127)
-    with pytest.raises(EdgepackError, match="1 of its 4 levels differ"):
+    with pytest.raises(EdgepackError, match="1 of its 4 int8 values differ"):
         check(2, 3, 100, 127)

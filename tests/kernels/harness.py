@@ -115,7 +115,7 @@ def in_int8(module, inputs, keep_float=()):
 
 
 def extreme_inputs(shape):
-    """Noise, and then inputs that are at one end of any grid, at the other, and at both."""
+    """Noise, and then inputs that are at one end of any range, at the other, and at both."""
     noise = torch.randn(shape)
     return noise, torch.full(shape, -1e4), torch.full(shape, 1e4), 1e4 * noise.sign()
 

@@ -56,7 +56,7 @@ def test_any_geometry(board, seed, always_fused):
 
 
 @pytest.mark.parametrize(("board", "seed"), WITH_DOTS)
-def test_levels(board, seed, always_fused):
+def test_int8(board, seed, always_fused):
     rng, cases = random.Random(seed), []
     for wide, outputs in [(18, 5), (75, None), (40, 24)]:
         (options, size), channels = geometry(rng), rng.choice(CHANNELS[:9])

@@ -16,7 +16,7 @@ from edgepack.hardware.core import Core
 from edgepack.kernels import schedules
 from edgepack.kernels.codegen.builder import splat
 from edgepack.kernels.schedules import Algorithm, Schedule
-from edgepack.kernels.strips import ConvStage, Pass
+from edgepack.kernels.stages import ConvStage, Pass
 from edgepack.measure.latency import LatencyModel, LayerTimes
 from tests.kernels.harness import check
 

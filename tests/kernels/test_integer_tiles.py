@@ -13,7 +13,7 @@ from edgepack.boards.runner import Job
 from edgepack.compiler.assemble import assemble
 from edgepack.compiler.link import link
 from edgepack.compiler.steps import Buffer, Constant, Network, Step
-from edgepack.graph.overflow import nearest_within_runs
+from edgepack.graph.overflow import nearest_within_limit
 from edgepack.graph.stored import Stored
 from edgepack.graph.window import Window
 from edgepack.hardware.catalogue import load_profile
@@ -21,10 +21,11 @@ from edgepack.hardware.core import Core, ceil_div
 from edgepack.kernels.codegen.activations import Activation
 from edgepack.kernels.codegen.kernel import Kernel, Launch
 from edgepack.kernels.codegen.requantise import pack_constants
-from edgepack.kernels.conv.direct import Direct, with_narrow_run
+from edgepack.kernels.conv.direct import Direct, with_int16_terms
 from edgepack.kernels.gemm.product import Gemm, tile_shapes
-from edgepack.kernels.gemm.tile import Tile, narrow_run
-from edgepack.kernels.strips import Choice, Conv, StripKernel
+from edgepack.kernels.gemm.tile import Tile, int16_terms
+from edgepack.kernels.stages import Choice, Conv
+from edgepack.kernels.strips import StripKernel
 from edgepack.nn.integer import FULL, IntegerConv, QuantParams, Rounding
 from edgepack.util.dtype import FLOAT32, INT8, INT16
 
@@ -108,7 +109,7 @@ def test_sums_are_exact_and_wrap(board, tmp_path):
         w = rng.integers(limits.min, limits.max, (taps, length, columns), dtype.word)
         if dtype == INT8:
             w = weights_for(narrow, w.shape, rng)
-            assert narrow_run(w) >= narrow
+            assert int16_terms(w) >= narrow
         tile = Tile(
             rows, width, length, ((taps, lda),) * (taps > 1), lda, columns, dtype=dtype, narrow=narrow
         )
@@ -127,7 +128,7 @@ def layer(core, geometry, narrow, ending, rng, pick):
     inputs, pitch, outputs, groups, window = geometry
     outputs *= core.block(INT8) * groups
     weight = weights_for(narrow, (*window.kernel, inputs // groups, outputs), rng).transpose(3, 2, 0, 1)
-    # Sums spread well beyond the levels; or, with a shift, the inputs keep so near zero that they do not.
+    # Sums spread well beyond int8; or, with a shift, the inputs keep so near zero that they do not.
     spread = 70 * weight.std() * np.sqrt(weight[0].size)
     gain = rng.uniform(0.5, 1, outputs) * (1.5 if "shift" in ending else 100 / spread)
     source, target, residual = (
@@ -137,9 +138,9 @@ def layer(core, geometry, narrow, ending, rng, pick):
     )
     bounds = pick.choice([FULL, (-20, 127), (-20, 90)])
     adds, gives_int8 = "residual" in ending, "float" not in ending
-    all_qparams = (target, bounds, residual if adds else None) if gives_int8 else (None,)
+    ending = (target, bounds, residual if adds else None) if gives_int8 else (None,)
     bias = rng.normal(0, 30, outputs) + gain * source.zero * weight.sum((1, 2, 3)) * ("shift" not in ending)
-    integer = IntegerConv.of(weight, gain, bias, source, *all_qparams)
+    integer = IntegerConv.of(weight, gain, bias, source, *ending)
     integer = replace(
         integer, stride=window.stride, padding=window.padding, dilation=window.dilation, groups=groups
     )
@@ -157,10 +158,10 @@ def layer(core, geometry, narrow, ending, rng, pick):
     assert not rounding or bool(rounding.shift) == ("shift" in ending)
     relu = None if gives_int8 else Activation.of("clamp", {"min": 0.0, "max": None})
     conv = Conv(window, inputs, pitch, outputs, groups, False, adds, relu, dtype=INT8, rounding=rounding)
-    conv = with_narrow_run(core, replace(conv, out_dtype=INT8 if gives_int8 else FLOAT32), integer.weight)
+    conv = with_int16_terms(core, replace(conv, out_dtype=INT8 if gives_int8 else FLOAT32), integer.weight)
     rows, shape = (
         pick.randint(1, window.out[0]),
-        pick.choice([None, *[pick.choice(tile_shapes(core, INT8, conv.narrow_run))] * 3]),
+        pick.choice([None, *[pick.choice(tile_shapes(core, INT8, conv.int16_terms))] * 3]),
     )
     stage = Direct(core, conv, Choice((1, 1), rows, shape))
     constants = pack_constants(core, integer.requantisation, source.zero, integer.weight.sum((1, 2, 3)))
@@ -199,7 +200,7 @@ def test_direct_layers_match_the_definition(board, seed, tmp_path):
 def test_a_product_nears_the_peak_and_takes_the_cycles_that_were_predicted(board, least, tmp_path):
     profile, geometry = load_profile(board), (192, 192, 6, 1, Window((144, 1)))
     _, arrays, expected = layer(Core.of(profile), geometry, 8, "", np.random.default_rng(0), random.Random(0))
-    conv = Conv(geometry[-1], 192, 192, 48, dtype=INT8, out_dtype=INT8, rounding=Rounding(), narrow_run=8)
+    conv = Conv(geometry[-1], 192, 192, 48, dtype=INT8, out_dtype=INT8, rounding=Rounding(), int16_terms=8)
     stage = Direct(Core.of(profile), conv, Choice((1, 1), 36, None))
     build(profile, [(StripKernel((stage,), 1, 36), arrays, expected)], tmp_path / "run")
     job = Job(tmp_path / "run", [np.zeros((1, 1), np.float32)], threads=1)
@@ -208,25 +209,25 @@ def test_a_product_nears_the_peak_and_takes_the_cycles_that_were_predicted(board
     assert 4 * stage.gemm.cycles(36) == pytest.approx(cycles, rel=0.06)
 
 
-def test_a_narrow_run_is_the_longest_that_cannot_overflow():
+def test_int16_terms_are_the_most_that_cannot_overflow():
     for narrow in (1, 2, 4, 8):
-        assert narrow_run(weights_for(narrow, (3, 40, 6), np.random.default_rng(0))) == narrow
+        assert int16_terms(weights_for(narrow, (3, 40, 6), np.random.default_rng(0))) == narrow
     weights = np.zeros((1, 32, 4), np.int8)
     weights[0, :16, 2] = [127, -127, 127, -127, 1, -1, *[0] * 10]
-    assert narrow_run(weights) == 16
+    assert int16_terms(weights) == 16
     weights[0, 30, 2] = 1
-    assert narrow_run(weights) == 8
+    assert int16_terms(weights) == 8
     weights[0, 14, 2] = 1
-    assert narrow_run(weights) == 4
+    assert int16_terms(weights) == 4
 
 
 @pytest.mark.parametrize(
     ("channels", "pitch", "size"),
     [(3, 3, 7), (3, 3, 3), (1, 1, 5), (8, 8, 3), (21, 24, 3), (40, 40, 1), (48, 48, 3)],
 )
-def test_the_quantiser_limits_the_runs_that_the_tiles_sum(channels, pitch, size):
+def test_the_quantiser_limits_the_overflow_groups_that_the_tiles_sum(channels, pitch, size):
     weight = torch.from_numpy(np.random.default_rng(0).normal(size=(32, channels, size, size))).float()
     conv = Conv(Window((9, 9), (size, size)), channels, pitch, 32, dtype=INT8)
     core = Core.of(load_profile("pi3"))
-    assert with_narrow_run(core, conv, nearest_within_runs(weight)[0].numpy()).narrow_run >= 8
-    assert with_narrow_run(core, conv, Stored.nearest(weight).qvalues.numpy()).narrow_run < 8
+    assert with_int16_terms(core, conv, nearest_within_limit(weight)[0].numpy()).int16_terms >= 8
+    assert with_int16_terms(core, conv, Stored.nearest(weight).qvalues.numpy()).int16_terms < 8

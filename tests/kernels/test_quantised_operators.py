@@ -1,4 +1,4 @@
-"""Everything on levels but convolutions, bit for bit."""
+"""Everything on int8 but convolutions, bit for bit."""
 
 import random
 
@@ -19,7 +19,7 @@ def operators(rng):
         )
 
     def image(x):
-        """Levels in the layout that a convolution leaves."""
+        """Return int8 in the layout that a convolution leaves."""
         return F.interpolate(q(x), scale_factor=(1, 2))
 
     return [
@@ -51,7 +51,7 @@ def operators(rng):
 
 
 @pytest.mark.parametrize(("board", "seed"), BOARDS_AND_SEEDS)
-def test_operators_on_levels(board, seed):
+def test_operators_on_int8(board, seed):
     rng = random.Random(seed)
 
     def shape():

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from edgepack.graph.window import Window
-from edgepack.kernels.depthwise.conv import with_safe_run
-from edgepack.kernels.strips import Conv
+from edgepack.kernels.depthwise.conv import with_int16_taps
+from edgepack.kernels.stages import Conv
 from edgepack.util.dtype import INT8
 from tests.kernels.harness import BOARDS_AND_SEEDS, Lambda, check_int8
 from tests.kernels.test_convolutions import ACTIVATIONS, CHANNELS, geometry
@@ -48,7 +48,7 @@ def test_depthwise(board, seed):
     for kernel, others in [(3, 127), (3, 32), (3, 16), (5, 32)]:
         layer = nn.Sequential(peaked(25, kernel, rng.choice([1, 2]), others), rng.choice(ACTIVATIONS)())
         cases.append(in_int8((layer, (1, 25, rng.randrange(1, 7), rng.randrange(1, 70)))))
-    # On a grid this fine the sums are shifted left. The filters are faint, so that few outputs saturate.
+    # At a scale this fine the sums are shifted left. The filters are faint, so that few outputs saturate.
     layer = peaked(8, rng.choice([3, 5]), 1, 0)
     layer.weight.data[1:] /= 200
     layer.bias.data /= 1000
@@ -62,7 +62,7 @@ def test_depthwise(board, seed):
         cases.append(in_int8((layers, (1, channels, 7, 19))))
     steps = check_int8(board, cases, seed).network.steps
     convs = [step.kernel.stages[0].conv for step in steps if step.chain]
-    assert {2, 5, 9} <= {conv.narrow_run for conv in convs}
+    assert {2, 5, 9} <= {conv.int16_terms for conv in convs}
     assert any(conv.dtype == INT8 and conv.activation for conv in convs)
     assert any(conv.rounding and conv.rounding.shift for conv in convs)
     assert any(step.kernel.name == "max_pool3x3" and step.dtype == INT8 for step in steps)
@@ -71,8 +71,8 @@ def test_depthwise(board, seed):
 @pytest.mark.parametrize(
     ("weight", "run"), [(-128, 1), (127, 2), (85, 3), (52, 3), (51, 5), (29, 7), (28, 9)]
 )
-def test_runs_fit_16_bits_for_any_input(weight, run):
+def test_overflow_groups_fit_16_bits_for_any_input(weight, run):
     conv = Conv(Window((5, 5), (3, 3)), 8, 8, 8, 8, dtype=INT8)
     filters = np.zeros((8, 1, 3, 3), np.int8)
     filters[5] = weight
-    assert with_safe_run(conv, filters).narrow_run == run
+    assert with_int16_taps(conv, filters).int16_terms == run

@@ -60,7 +60,7 @@ def qvalues(x, scale=0.03, zero=-9):
 
 @pytest.mark.parametrize(("board", "seed"), BOARDS_AND_SEEDS)
 def test_integers_are_exact(board, seed, only):
-    """As levels, with a residual, and as float32."""
+    """As int8, with a residual, and as float32."""
     only("winograd_compact")
     rng, cases = random.Random(seed), []
     for layer, size in layers(rng, [(3, 3), (4, 4)]):
@@ -78,7 +78,7 @@ def test_integers_are_exact(board, seed, only):
 
 @pytest.mark.parametrize("board", ONE_QUICK)
 def test_the_largest_sums_are_exact_or_take_a_smaller_tile(board, only):
-    """Every weight is 127 or -127, and every level 255 from the zero point: 115 channels stay below 2^25."""
+    """Every weight is 127 or -127, and every input 255 from the zero point: 115 channels stay below 2^25."""
     only("winograd_compact")
     cases = []
     for channels in (115, 116):

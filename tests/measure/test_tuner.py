@@ -89,7 +89,7 @@ def test_under_qemu_it_finds_the_better_schedule_and_drops_a_wrong_one(model, mo
 
 
 @pytest.mark.parametrize("board", ["host", pytest.param("odroid", marks=pytest.mark.slow)])
-def test_int8_layers_are_tuned_and_held_to_their_exact_levels(model, board):
+def test_int8_layers_are_tuned_and_held_to_their_exact_values(model, board):
     layers = [*model.module, nn.Conv2d(12, 12, 3, groups=12), nn.ReLU(), nn.Conv2d(12, 10, 1)]
     graph = Model(nn.Sequential(*layers), model.input_shapes).graph
     model = model_from_graph(by_extremes(graph, [torch.randn(model.input_shapes[0])]), "int8")

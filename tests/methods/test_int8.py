@@ -9,7 +9,7 @@ from torch import nn
 import edgepack
 from edgepack import EdgepackError
 from edgepack.graph.integer.form import integer_form, precision
-from edgepack.graph.overflow import keeps_runs, runs_of
+from edgepack.graph.overflow import is_within_limit, overflow_groups
 from edgepack.methods.api import compress_with_plan
 from edgepack.methods.core.plan import Plan
 from edgepack.models.model import Model
@@ -61,7 +61,9 @@ def test_every_layer_computes_in_int8_and_the_answers_stay(quantised):
     assert 0 < found < 0.01 and quantised.agreement.inputs == "held-out" and quantised.agreement.top1 > 0.98
     assert 0.5 < quantised.agreement.relative_error / found < 2
     assert 0.3 < sum(row.error**2 for row in quantised.plan.layers) ** 0.5 / found < 3
-    assert all(keeps_runs(each, runs_of(each.shape)) for each in qvalues(quantised.model).values())
+    assert all(
+        is_within_limit(each, overflow_groups(each.shape)) for each in qvalues(quantised.model).values()
+    )
 
 
 def test_the_recipe_beats_the_plain_one(quantised, npz):
@@ -204,7 +206,7 @@ def test_training_keeps_it_int8_and_repairs_it(npz, tmp_path):
     assert toys.accuracy(model.module) < 0.8 and toys.accuracy(trained) > 0.9
     after = open_model(trained)
     assert set(precisions(after).values()) == {"int8"}
-    assert all(keeps_runs(each, runs_of(each.shape)) for each in qvalues(after).values())
+    assert all(is_within_limit(each, overflow_groups(each.shape)) for each in qvalues(after).values())
     assert not any(map(torch.equal, qvalues(model).values(), qvalues(after).values()))
     with pytest.raises(EdgepackError, match="train the float model from scratch"):
         edgepack.train(model, npz, from_scratch=True)
@@ -221,7 +223,7 @@ def test_packing_can_follow(quantised, npz, tmp_path, epochs):
     assert (
         torch.equal(loaded.module(X), result.model.module(X)) and error(loaded.module, toys.trained()) < 0.05
     )
-    assert all(keeps_runs(each, runs_of(each.shape)) for each in qvalues(loaded).values())
+    assert all(is_within_limit(each, overflow_groups(each.shape)) for each in qvalues(loaded).values())
     edgepack.save(loaded, tmp_path / "again.epk")
     assert (tmp_path / "again.epk").stat().st_size == path.stat().st_size
 

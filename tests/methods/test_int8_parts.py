@@ -7,9 +7,9 @@ from torch import nn
 
 from edgepack.graph.integer.factors import run_split_node
 from edgepack.graph.ops import run_graph
-from edgepack.graph.overflow import keeps_runs, runs_of, within_runs
+from edgepack.graph.overflow import is_within_limit, overflow_groups, within_limit
 from edgepack.importers.capture import capture
-from edgepack.kernels.gemm.tile import narrow_run
+from edgepack.kernels.gemm.tile import int16_terms
 from edgepack.methods.int8 import weights
 from edgepack.methods.int8.quantiser import Choice, Quantiser
 from edgepack.methods.int8.statistics import Covariance
@@ -130,7 +130,7 @@ def test_the_estimate_of_a_values_error_is_that_of_rounding_it():
 @pytest.mark.parametrize("shape", [(8, 40, 1, 1), (8, 32, 3, 3), (8, 3, 7, 7), (8, 1, 5, 5), (8, 1, 3, 3)])
 def test_compensated_rounding_beats_the_nearest_levels_and_keeps_the_runs(shape):
     torch.manual_seed(0)
-    weight, runs = torch.randn(shape), runs_of(shape)
+    weight, runs = torch.randn(shape), overflow_groups(shape)
     size = weight[0].numel()
     x = torch.randn(4000, 4) @ torch.randn(4, size) + 0.2 * torch.randn(4000, size)
     blocks = x.view(4000, 2 if shape[1] == 32 else 1, -1).transpose(0, 1)
@@ -142,16 +142,16 @@ def test_compensated_rounding_beats_the_nearest_levels_and_keeps_the_runs(shape)
 
     qvalues = weights.rounded(weight, scales, covariance, runs)
     assert error(qvalues) < 0.5 * error(weights.rounded(weight, scales, None, None))
-    assert keeps_runs(qvalues, runs) and not keeps_runs(
+    assert is_within_limit(qvalues, runs) and not is_within_limit(
         weights.rounded(weight, scales / 1.3, covariance, None), runs
     )
-    assert keeps_runs(weights.rounded(weight, scales / 1.3, covariance, runs), runs)
+    assert is_within_limit(weights.rounded(weight, scales / 1.3, covariance, runs), runs)
 
 
 def test_the_runs_are_those_that_the_arm_tile_sums():
     qvalues = torch.randint(-127, 128, (16, 48, 3, 3), generator=torch.Generator().manual_seed(0)).float()
 
     def narrow(qvalues):
-        return narrow_run(qvalues.permute(2, 3, 1, 0).flatten(0, 1).to(torch.int8).numpy())
+        return int16_terms(qvalues.permute(2, 3, 1, 0).flatten(0, 1).to(torch.int8).numpy())
 
-    assert narrow(qvalues) == 2 and narrow(within_runs(qvalues, runs_of(qvalues.shape))) >= 8
+    assert narrow(qvalues) == 2 and narrow(within_limit(qvalues, overflow_groups(qvalues.shape))) >= 8

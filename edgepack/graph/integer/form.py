@@ -210,12 +210,12 @@ class _Converter:
 
     def convert(self) -> Graph:
         for node in self.graph.nodes:
-            all_qparams = {self.qparams(name) for name in node.inputs}
+            sources = {self.qparams(name) for name in node.inputs}
             relu = node.op == "clamp" and node.attrs == {"min": 0.0, "max": None}
             if node.op == "quantise":
                 qparams = QuantParams(**node.attrs)
                 self.define(node, self.quantised_as(node.inputs[0], qparams, FULL, node), qparams)
-            elif (relu or only_moves(node)) and len(all_qparams) == 1 and (shared := all_qparams.pop()):
+            elif (relu or only_moves(node)) and len(sources) == 1 and (shared := sources.pop()):
                 self.define(node, self.taken_over(node, shared, FULL) or "", shared)
             else:
                 self.result.nodes.append(node)
@@ -251,7 +251,7 @@ class _Converter:
         qparams: QuantParams,
         integer: Callable[..., Tensor] | None = None,
     ) -> str:
-        name = f"{node.output}\0levels {len(self.result.nodes)}"
+        name = f"{node.output}\0int8 {len(self.result.nodes)}"
         self.result.shapes[name] = self.graph.shapes[node.output]
         self.result.nodes.append(
             replace(node, inputs=tuple(inputs), output=name, dtype=INT8, qparams=qparams, integer=integer)
@@ -278,7 +278,7 @@ class _Converter:
     def taken_over(self, node: Node, qparams: QuantParams, bounds: Bounds, depth: int = 0) -> str | None:
         """Emit the node's integer form and return its output's name, or None if it has none."""
         known = [self.qvalues[name] for name in node.inputs if name in self.qvalues]
-        names, all_qparams = [name for name, _ in known], [each for _, each in known]
+        names, sources = [name for name, _ in known], [each for _, each in known]
         if node.op == "clamp":
             low, high = (
                 default if limit is None else qparams.qvalue(limit)
@@ -293,21 +293,21 @@ class _Converter:
             attrs = node.attrs | ({"value": float(qparams.zero)} if node.op == "pad" else {})
             return self.add(replace(node, attrs=attrs), inputs, qparams) if all(inputs) else None
         if self.is_integer(node):
-            if not _gives_int8(self.graph, node, all_qparams[0], qparams):
+            if not _gives_int8(self.graph, node, sources[0], qparams):
                 return None
             return self.add(
-                node, names, qparams, _integer_layer(self.graph, node, all_qparams[0], qparams, bounds, None)
+                node, names, qparams, _integer_layer(self.graph, node, sources[0], qparams, bounds, None)
             )
         if found := self.as_depthwise(node, qparams, bounds):
             return found
         integer: Callable[..., Tensor] | None = None
         if known and node.op == "resize":
             places = partial(_places, node.attrs, self.graph.shapes[node.output][2:])
-            integer = Bilinear.of(places, all_qparams[0], qparams, bounds)
+            integer = Bilinear.of(places, sources[0], qparams, bounds)
         elif len(known) == len(node.inputs) == 1:
-            integer = mean_of(self.graph, node, all_qparams[0], qparams, bounds)
+            integer = mean_of(self.graph, node, sources[0], qparams, bounds)
         elif len(known) == 2 and (order := pairing(self.graph, node)):
-            names, (first, second) = names[::order], all_qparams[::order]
+            names, (first, second) = names[::order], sources[::order]
             if node.op == "mul":
                 integer = Product.of(first, second, qparams, bounds)
             else:

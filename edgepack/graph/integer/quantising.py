@@ -90,7 +90,7 @@ class _Sites:
     def find(self) -> dict[str, set[str]]:
         graph = self.graph
         readers: dict[str, set[str]] = {}
-        passing: set[str] = set()  # Values that get the grid of what they lead to.
+        passing: set[str] = set()  # Values that are quantised like what they lead to.
         for node in reversed(graph.nodes):
             name, inputs = node.output, self.variables(node)
             if name not in self.layers and not (
@@ -104,7 +104,7 @@ class _Sites:
                 fused = private
             elif only_moves(node):
                 fused = private if name in passing else []
-                if name not in passing:  # It has its input's grid.
+                if name not in passing:  # It is quantised like its input.
                     del readers[name]
             elif node.op == "clamp":
                 fused = [each for each in private if self.takes_bounds(each)]
@@ -136,7 +136,7 @@ def quantisation_sites(
 
 def quantised(
     graph: Graph,
-    all_qparams: Mapping[str, QuantParams],
+    params: Mapping[str, QuantParams],
     weights: Mapping[str, Weights],
     readers: Mapping[str, Collection[str]] | None = None,
 ) -> Graph:
@@ -150,10 +150,10 @@ def quantised(
     qvalues: dict[str, str] = {}
 
     def quantise(name: str, layer: str) -> None:
-        if name in all_qparams:
+        if name in params:
             qvalues[name] = values.new(f"{name}q")
             result.shapes[qvalues[name]] = graph.shapes[name]
-            attrs = {"scale": float(all_qparams[name].scale), "zero": int(all_qparams[name].zero)}
+            attrs = {"scale": float(params[name].scale), "zero": int(params[name].zero)}
             nodes.append(Node("quantise", layer, (name,), qvalues[name], attrs))
 
     def with_weights(node: Node, new: Weights) -> Node:
@@ -198,7 +198,7 @@ def by_extremes(graph: Graph, inputs: Sequence[Tensor], keep_float: Collection[s
     """
     graph = fold_into_layers(without_transposed(graph, keep_float))
     layers = {node.output for node in graph.nodes if can_quantise(node) and node.layer not in keep_float}
-    readers, all_qparams, weights, stored = quantisation_sites(graph, layers), {}, {}, dict[str, Stored]()
+    readers, params, weights, stored = quantisation_sites(graph, layers), {}, {}, dict[str, Stored]()
 
     def qparams(x: Tensor) -> QuantParams:
         return QuantParams.covering(float(x.min()), float(x.max()))
@@ -210,9 +210,9 @@ def by_extremes(graph: Graph, inputs: Sequence[Tensor], keep_float: Collection[s
             middle = qparams(middle_map(graph, node, *operands)) if len(keys) > 1 else None
             weights[node.output] = Weights({role: stored[key] for role, key in keys.items()}, None, middle)
         result = run_node(graph, node, *operands)
-        all_qparams[node.output] = qparams(result)
+        params[node.output] = qparams(result)
         return result
 
     run_graph(graph, *inputs, compute=compute)
-    all_qparams |= dict(zip(graph.inputs, map(qparams, inputs), strict=True))
-    return quantised(graph, {name: all_qparams[name] for name in readers}, weights, readers)
+    params |= dict(zip(graph.inputs, map(qparams, inputs), strict=True))
+    return quantised(graph, {name: params[name] for name in readers}, weights, readers)

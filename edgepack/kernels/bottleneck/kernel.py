@@ -25,14 +25,14 @@ from tvm import tirx
 
 from edgepack.hardware.core import Core, Pair, ceil_div, round_up
 from edgepack.hardware.cost import Family, Work
+from edgepack.kernels.bottleneck.layout import BottleneckLayout
 from edgepack.kernels.bottleneck.sliced import Expansion, Projection, run, with_table
 from edgepack.kernels.bottleneck.work import bottleneck_work
 from edgepack.kernels.codegen.builder import Builder, Expr
 from edgepack.kernels.codegen.kernel import Launch
 from edgepack.kernels.codegen.requantise import zero_point
-from edgepack.kernels.conv.direct import Direct
 from edgepack.kernels.depthwise.conv import Depthwise
-from edgepack.kernels.strips import Choice, Conv, Pass, Strip, StripKernel
+from edgepack.kernels.stages import Choice, Conv, Pass, Strip
 from edgepack.util.dtype import INT8
 
 _MIDDLE_SHARE = 0.3
@@ -46,23 +46,6 @@ _USUAL_ROWS = 4
 """The band is chosen for a strip of this many rows, unless the strip has the whole height."""
 _SHAPES = 4
 """This many shapes of the projection's tile are tried, since its panels must also share out evenly."""
-
-
-class _OnRing(Depthwise):
-    """This is a band of a depthwise layer, whose input holds only the last `held` rows."""
-
-    fetches_inputs = False
-
-    def __init__(self, core: Core, conv: Conv, band: int, held: int, out_pitch: int) -> None:
-        narrow = replace(conv, in_channels=band, in_pitch=band, out_channels=band, groups=band)
-        super().__init__(core, narrow, Choice((1, 1), 1, None))
-        self.held, self.out_pitch = held, out_pitch
-
-    def row_start(self, row: Expr) -> Expr:
-        return (row if self.held >= self.window.size[0] else tirx.truncmod(row, self.held)) * self.in_row
-
-
-_on_ring = cache(_OnRing)
 
 
 def _cheapest(kernels: Sequence["Bottleneck"], phase: int) -> "Bottleneck":
@@ -100,7 +83,7 @@ def _expansion(
 ) -> Expansion:
     first, window = convs[0], convs[1].window
     bands = {min(blocks * core.block(first.out_dtype), first.out_channels) for blocks in _BAND_BLOCKS}
-    ways = [(window.extent(0, 1), 1), *[(window.size[0],) * 2] * (rows == window.out[0])]
+    ways = [(window.extent(0, 1), 1), *([(window.size[0],) * 2] if rows == window.out[0] else [])]
     options = [
         Expansion(core, first, band, at_once, tile)
         for held, at_once in ways
@@ -112,7 +95,7 @@ def _expansion(
 
 
 @dataclass(frozen=True, repr=False)
-class Bottleneck(StripKernel):
+class Bottleneck(BottleneckLayout):
     @classmethod
     def of(
         cls,
@@ -134,81 +117,6 @@ class Bottleneck(StripKernel):
         shapes = [tile] if tile else Projection(*layer, None).tile_shapes[:_SHAPES]
         by_panels = (replace(kernel, stages=(*kernel.stages[:2], Projection(*layer, s))) for s in shapes)
         return _cheapest([kernel, *by_panels], 1)
-
-    @property
-    def ways(self) -> tuple[bool, ...]:  # type: ignore[override]
-        return (self.together,)
-
-    @property
-    def expansion(self) -> Expansion:
-        assert isinstance(self.stages[0], Expansion)
-        return self.stages[0]
-
-    @property
-    def depthwise(self) -> Depthwise:
-        assert isinstance(self.stages[1], Depthwise)
-        return self.stages[1]
-
-    @property
-    def projection(self) -> Projection | None:
-        return self.stages[-1] if isinstance(self.stages[-1], Projection) else None
-
-    @property
-    def height(self) -> int:
-        return self.depthwise.window.out[0]
-
-    @property
-    def chunk(self) -> int:
-        return self.projection.size if self.projection else self.depthwise.out_pitch
-
-    @property
-    def chunks(self) -> int:
-        return ceil_div(self.depthwise.out_pitch, self.chunk)
-
-    @property
-    def bands(self) -> int:
-        """Return the number of bands in a chunk."""
-        return ceil_div(self.chunk, self.expansion.size)
-
-    @property
-    def piece(self) -> int:
-        """Return the number of strips in a task, where threads do not go together."""
-        return ceil_div(self.strips, self.core.count)
-
-    @property
-    def carries(self) -> bool:
-        """Return whether a band's ring waits for the next strip. If not, a thread's bands share one ring."""
-        return self.rows < self.height and (self.together or self.piece > 1)
-
-    @property
-    def _held(self) -> int:
-        return self.expansion.rows if self.expansion.rows > 1 else self.depthwise.window.extent(0, 1)
-
-    @property
-    def ring_bytes(self) -> int:
-        """Return the size of a ring. One of int8 has a row of padding after the others."""
-        rows = self._held + self.depthwise.is_integer
-        return round_up(self.depthwise.in_bytes(rows * self._ring_row + 16), 64)
-
-    @property
-    def _ring_row(self) -> int:
-        return self.depthwise.window.size[1] * self.expansion.size
-
-    @property
-    def staged_bytes(self) -> int:
-        return round_up(self.expansion.scratch_bytes(self.depthwise.window.extent(0, self.rows), True), 64)
-
-    def _scratch_layout(self, together: bool) -> tuple[int, int]:
-        rings = len(self.expansion.parts) if self.carries else self.bands if together else 1
-        middle = self.rows * self.depthwise.window.out[1] * self.chunk * bool(self.projection)
-        return self.staged_bytes + rings * self.ring_bytes, self.depthwise.out_bytes(middle)
-
-    def on_ring(self, band: Direct) -> Depthwise:
-        return _on_ring(self.core, self.depthwise.conv, band.out_pitch, self._held, self.chunk)
-
-    @property
-    def staging(self) -> list[Pass]:
-        return self.expansion.passes(self.depthwise.window.extent(0, self.rows), True)
 
     @property
     def counts(self) -> Mapping[Family, float]:

@@ -14,7 +14,7 @@ from edgepack.hardware.core import Core, Pair, ceil_div
 from edgepack.hardware.cost import Family
 from edgepack.kernels.codegen.builder import Builder, Expr
 from edgepack.kernels.conv.direct import Direct
-from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Stage, Strip
+from edgepack.kernels.stages import Choice, Conv, ConvStage, Pass, Stage, Strip
 
 
 def run(b: Builder, passes: Sequence[Pass], strip: Strip) -> None:
@@ -64,7 +64,7 @@ class _Sliced(ConvStage):
 
     @property
     def name(self) -> str:
-        return self.parts[0].name + f"_by{self.size}" * (len(self.parts) > 1)
+        return self.parts[0].name + (f"_by{self.size}" if len(self.parts) > 1 else "")
 
     def __repr__(self) -> str:
         return f"{super().__repr__()}{self.kinds}"
@@ -106,7 +106,7 @@ class Expansion(_Sliced):
 
     @property
     def name(self) -> str:
-        return super().name + "_whole" * (self.rows > 1)
+        return super().name + ("_whole" if self.rows > 1 else "")
 
     def passes(self, rows: int, together: bool) -> list[Pass]:
         """Return the passes that come before the bands."""
@@ -142,7 +142,7 @@ class Projection(_Sliced):
 
     @property
     def name(self) -> str:
-        return super().name + f"_in{self.pieces}" * (self.pieces > 1)
+        return super().name + (f"_in{self.pieces}" if self.pieces > 1 else "")
 
     def passes(self, rows: int, together: bool) -> list[Pass]:
         """Return the passes of the last chunk, which alone has an activation."""

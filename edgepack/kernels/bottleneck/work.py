@@ -2,22 +2,19 @@
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from edgepack.hardware.core import ceil_div
 from edgepack.hardware.cost import Family, Flow, Phase, Work
 from edgepack.hardware.pipeline import core_table
 from edgepack.hardware.timing import LINE_BYTES
+from edgepack.kernels.bottleneck.layout import BottleneckLayout
 from edgepack.kernels.bottleneck.sliced import total, with_table
-
-if TYPE_CHECKING:
-    from edgepack.kernels.bottleneck.kernel import Bottleneck
 
 
 class _Accounts:
     """Sizes are in bytes, and those of flows are of the whole call."""
 
-    def __init__(self, kernel: "Bottleneck") -> None:
+    def __init__(self, kernel: BottleneckLayout) -> None:
         self.kernel = kernel
         first, last = kernel.stages[0], kernel.stages[-1]
         self.inputs = kernel.batch * first.in_bytes(first.window.size[0] * first.in_row)
@@ -139,6 +136,6 @@ class _Accounts:
         return [self.phase(counts, units, flows)]
 
 
-def bottleneck_work(kernel: "Bottleneck") -> Work:
+def bottleneck_work(kernel: BottleneckLayout) -> Work:
     accounts = _Accounts(kernel)
     return Work((accounts.bands(), *accounts.projection()))

@@ -172,9 +172,9 @@ class Builder:
         """
         self.emit(tirx.Evaluate(tirx.call_extern("int32", "fence")))
 
-    def prefetch(self, ptr: Ptr, qvalue: int = 2) -> None:
+    def prefetch(self, ptr: Ptr, level: int = 2) -> None:
         """Prefetch one line into the cache of this level; ARMv7 cannot say which. No address can fault."""
-        self.emit(tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", ptr.address, 0, 4 - qvalue, 1)))
+        self.emit(tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", ptr.address, 0, 4 - level, 1)))
 
     def call(self, name: str, definition: str, *pointers: Ptr) -> None:
         self._imports[name] = definition

@@ -27,7 +27,7 @@ from edgepack.kernels.codegen.builder import Builder, Expr, Ptr, splat, within
 from edgepack.kernels.codegen.kernel import Kernel, Launch
 from edgepack.kernels.gemm.product import emit_tile
 from edgepack.kernels.gemm.tile import BYTE_STEPS, Tile
-from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Strip
+from edgepack.kernels.stages import Choice, Conv, ConvStage, Pass, Strip
 from edgepack.util.dtype import BIT, FLOAT32
 
 WORD = 16

@@ -13,8 +13,8 @@ from edgepack.hardware.core import Core, Pair, ceil_div
 from edgepack.hardware.pipeline import core_table
 from edgepack.kernels.codegen.builder import Builder, Expr
 from edgepack.kernels.gemm.product import Gemm
-from edgepack.kernels.gemm.tile import UNSIGNED_QUADS, WIDENING, Tile, narrow_run, scheme_of
-from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Strip
+from edgepack.kernels.gemm.tile import UNSIGNED_QUADS, WIDENING, Tile, int16_terms, scheme_of
+from edgepack.kernels.stages import Choice, Conv, ConvStage, Pass, Strip
 from edgepack.util.dtype import FLOAT16, FLOAT32, INT8
 
 _ACTIVATION_CHUNK = 1024
@@ -42,7 +42,7 @@ def _reduction(core: Core, conv: Conv, row_pitch: int) -> tuple[int, tuple[Pair,
             and conv.window.kernel[1] > 1
         ):
             channels = pitch
-        # The quantiser limits the weights of each 16 channels, so runs of 16 products begin at those.
+        # The quantiser limits the weights of each 16 channels, so overflow groups begin at those.
         merge = scheme != WIDENING or channels % 16 == 0 or channels < 8
     return conv.window.reduction(row_pitch, pitch, channels, merge)
 
@@ -56,14 +56,14 @@ def _matrices(conv: Conv, weight: np.ndarray, depth: int) -> np.ndarray:
     return grouped.transpose(0, 3, 4, 2, 1).reshape(len(grouped), -1, grouped.shape[1])
 
 
-def with_narrow_run(core: Core, conv: Conv, weight: np.ndarray) -> Conv:
+def with_int16_terms(core: Core, conv: Conv, weight: np.ndarray) -> Conv:
     """Return the convolution with the `int16_terms` that these weights allow, if the core gains by it."""
     if scheme_of(core, conv.dtype) != WIDENING or conv.depthwise:
         return conv
     run, taps = _reduction(core, conv, 0)
     runs = math.prod(count for count, _ in taps)
     matrices = _matrices(conv, weight, runs * run)
-    return replace(conv, narrow_run=min(narrow_run(each.reshape(runs, run, -1)) for each in matrices))
+    return replace(conv, int16_terms=min(int16_terms(each.reshape(runs, run, -1)) for each in matrices))
 
 
 class Direct(ConvStage):
@@ -89,7 +89,7 @@ class Direct(ConvStage):
             residual=conv.residual,
             bounds=bounds or (None, None),
             dtype=conv.dtype,
-            narrow=conv.narrow_run,
+            narrow=conv.int16_terms,
             rounding=conv.rounding,
             widens=conv.widens,
             unsigned=self.staged and scheme_of(core, conv.dtype) == UNSIGNED_QUADS,
@@ -113,7 +113,7 @@ class Direct(ConvStage):
     @property
     def packing(self) -> tuple[object, ...]:
         tile = self.gemm.tile
-        return (Direct, tile.vectors, *[tile.run, tile.runs] * tile.is_integer)
+        return (Direct, tile.vectors, *([tile.run, tile.runs] if tile.is_integer else []))
 
     def pack(self, weight: np.ndarray) -> np.ndarray:
         return self.gemm.pack(_matrices(self.conv, weight, self.gemm.depth))
@@ -144,8 +144,8 @@ class Direct(ConvStage):
             weights = strip.weights + (0 if conv.shared else group * gemm.weight_words)
             for column, vectors in gemm.panel(b, panel):
                 channel = group * (conv.out_channels // conv.groups) + column
-                extra = [strip.bias + channel] + [strip.residual + channel] * conv.residual
-                extra += [strip.constants] * gemm.tile.reads_constants
+                extra = [strip.bias + channel] + ([strip.residual + channel] if conv.residual else [])
+                extra += [strip.constants] if gemm.tile.reads_constants else []
                 w, c = weights + column * gemm.stored_depth, strip.target + channel
                 gemm.emit(b, pixels, vectors, source, w, c, *extra, lines=(lines, step, self.out_row))
 

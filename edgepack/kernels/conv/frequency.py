@@ -24,7 +24,7 @@ from edgepack.hardware.core import Core, Pair, ceil_div, round_up
 from edgepack.hardware.cost import Family, Flow
 from edgepack.kernels.codegen.builder import Builder, Expr, Ptr, Walk, splat
 from edgepack.kernels.ops.layout import transposed
-from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Strip
+from edgepack.kernels.stages import Choice, Conv, ConvStage, Pass, Strip
 
 _VECTORS = 8
 """A tile of pixels has this many vectors."""
@@ -192,7 +192,7 @@ class Frequency(ConvStage):
         held = self.in_bytes(self.responses)
         moves = (True, tiles * held), (False, self.in_bytes(tiles * self.nonzeros * self.tile))
         flows = [Flow("own", is_written, size, 0, _CROWDING * held) for is_written, size in moves]
-        return Pass(tiles, emit, counts, flows=flows * self.core.is_arm)
+        return Pass(tiles, emit, counts, flows=flows if self.core.is_arm else [])
 
     def _to_image(self, rows: int) -> Pass:
         lanes, pitch, (plane, _, outputs, _) = self.lanes, self.out_pitch, self._layout(rows)

@@ -14,7 +14,7 @@ from edgepack.hardware.core import Core, Pair
 from edgepack.hardware.timing import LINE_BYTES
 from edgepack.kernels.codegen.builder import Builder, Expr
 from edgepack.kernels.conv.direct import Direct, is_crowded
-from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Strip
+from edgepack.kernels.stages import Choice, Conv, ConvStage, Pass, Strip
 
 
 class Gathered(ConvStage):

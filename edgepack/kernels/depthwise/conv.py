@@ -24,29 +24,29 @@ from edgepack.kernels.depthwise.window import LONG_WINDOW, Columns, Site, Slidin
 from edgepack.kernels.depthwise.window_tile import DOT_ROWS, WindowTile
 from edgepack.kernels.gemm.portable_tile import multiply_add
 from edgepack.kernels.gemm.tile import DOT, PAIRS, UNSIGNED_QUADS, as_words, has_vnni, scheme_of
-from edgepack.kernels.strips import Choice, Conv, ConvStage, Strip
+from edgepack.kernels.stages import Choice, Conv, ConvStage, Strip
 from edgepack.nn.integer import LOW
 from edgepack.util.dtype import FLOAT16, FLOAT32, INT8
 
 _STRAIGHT_TAPS = 81
 _STRAIGHT_STEPS = 270
 """A tile of assembly has at most so many multiplies, to leave most of the code cache to its neighbours."""
-_RUNS = (1, 2, 3, 5, 7, 9, 13, 25, 49)
+_GROUP_SIZES = (1, 2, 3, 5, 7, 9, 13, 25, 49)
 
 
 def _has_dots(core: Core) -> bool:
     return core.isa == "aarch64" and scheme_of(core, INT8) == DOT
 
 
-def with_safe_run(conv: Conv, weight: np.ndarray) -> Conv:
+def with_int16_taps(conv: Conv, weight: np.ndarray) -> Conv:
     """Return the convolution with the most taps of these filters, in order, whose sum always fits 16 bits."""
     if conv.dtype != INT8 or not conv.depthwise:
         return conv
     sizes = np.abs(weight.reshape(len(weight), -1), dtype=np.int32)
     taps = sizes.shape[1]
-    largest = {run: np.add.reduceat(sizes, range(0, taps, run), axis=1).max() for run in _RUNS}
-    safe = max(run for run in _RUNS if -LOW * largest[run] < 1 << 15)
-    return replace(conv, narrow_run=min(safe, taps))
+    largest = {n: np.add.reduceat(sizes, range(0, taps, n), axis=1).max() for n in _GROUP_SIZES}
+    safe = max(n for n in _GROUP_SIZES if -LOW * largest[n] < 1 << 15)
+    return replace(conv, int16_terms=min(safe, taps))
 
 
 class Depthwise(ConvStage, Sliding):
@@ -192,7 +192,7 @@ class Depthwise(ConvStage, Sliding):
             halves=conv.dtype == FLOAT16,
             is_integer=self.is_integer,
             rounding=conv.rounding,
-            run=conv.narrow_run,
+            int16_terms=conv.int16_terms,
             dots=self.depth > 1,
             fetch=tuple((pixels, step) for _, pixels, step in self._fetches),
         )
@@ -236,8 +236,16 @@ class Depthwise(ConvStage, Sliding):
             tile, target = self._tile(columns), strip.target + site.at
             pointers = [target, strip.weights + site.channel * self.filter_words, strip.bias + site.channel]
             sources = [row + self.offset(site) + -self.window.padding[1] * self.in_pitch for row in rows]
-            pointers += [*sources, *[strip.zeros] * tile.reads_padding, *self._ahead(site, target, sources)]
-            b.call(*window_tile.microkernel(self.core, tile), *pointers, *[strip.constants] * tile.shifts)
+            pointers += [
+                *sources,
+                *([strip.zeros] if tile.reads_padding else []),
+                *self._ahead(site, target, sources),
+            ]
+            b.call(
+                *window_tile.microkernel(self.core, tile),
+                *pointers,
+                *([strip.constants] if tile.shifts else []),
+            )
             for at in () if self._is_clamped else range(0, len(columns) * self.out_pitch, self.out_pitch):
                 total = b.load(target + at, self.lanes)
                 b.store(target + at, self.finish(b, total, self._residual(b, strip, site.at + at)))

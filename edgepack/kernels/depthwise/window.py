@@ -22,7 +22,7 @@ from edgepack.hardware.timing import LINE_BYTES
 from edgepack.kernels.codegen.activations import VectorMath
 from edgepack.kernels.codegen.builder import Builder, Expr, Ptr, splat, within
 from edgepack.kernels.codegen.integer_math import IntegerMath
-from edgepack.kernels.strips import Pass, Stage, Strip
+from edgepack.kernels.stages import Pass, Stage, Strip
 from edgepack.nn.integer import LOW
 from edgepack.util.dtype import FLOAT32, INT8, DType
 
@@ -192,7 +192,7 @@ class _Pool(Sliding):
         for start, step in streams if self.core.is_arm and len(rows) * across <= _FETCHED_TAPS else ():
             ahead = start + (self.in_pitch + site.channel) * (self.tile * step)
             for at in range(0, self.lanes * self.tile * step, line):
-                b.prefetch(ahead + at, qvalue=1)
+                b.prefetch(ahead + at, level=1)
         super().emit_tile(b, strip, site, columns)
 
 

@@ -76,7 +76,7 @@ class WindowTile:
     is_integer: bool = False
     rounding: Rounding | None = None
     """Without a rounding, integers give float32."""
-    run: int = 1
+    int16_terms: int = 1
     dots: bool = False
     fetch: tuple[tuple[int, int], ...] = ()
     """Each further pointer prefetches this many lines, with this many bytes between them."""
@@ -128,12 +128,12 @@ class _Writer:
                 yield self.step(operation, total, Constant(float_bits(bound, self.tile.halves)))
         yield Step("store", (total, Place(self.target, at)))
 
-    def runs(self, columns: tuple[int | None, ...], low: Variable, high: Variable) -> Iterator[Step]:
+    def groups(self, columns: tuple[int | None, ...], low: Variable, high: Variable) -> Iterator[Step]:
         inputs = [self.input(row, column) for row in range(self.tile.rows) for column in columns]
         before: tuple[Operand, Operand] = Place(self.bias, 0), Place(self.bias, 32)
-        for first in range(0, len(inputs), self.tile.run):
+        for first in range(0, len(inputs), self.tile.int16_terms):
             part = Variable()
-            for tap, value in enumerate(inputs[first : first + self.tile.run], first):
+            for tap, value in enumerate(inputs[first : first + self.tile.int16_terms], first):
                 yield self.step(
                     "bytes_add" if tap > first else "bytes", part, value, Place(self.weights, 8 * tap, 8)
                 )
@@ -168,7 +168,7 @@ class _Writer:
                 for half, (total, value) in enumerate(zip((low, high), values, strict=True)):
                     yield self.step("dot", total, value, Place(self.weights, at + 16 * half))
 
-    def qvalues(self, rounding: Rounding, low: Variable, high: Variable, at: int) -> Iterator[Step]:
+    def requantised(self, rounding: Rounding, low: Variable, high: Variable, at: int) -> Iterator[Step]:
         for each in (low, high) if rounding.shift else ():
             yield self.step("shift", each, suffix=rounding.shift)
         yield self.step("scale", low, Place(self.bias, 16))
@@ -189,9 +189,9 @@ class _Writer:
         if not tile.is_integer:
             yield from (*self.floats(columns, low), *self.clamped(low, at))
             return
-        yield from (self.dots if tile.dots else self.runs)(columns, low, high)
+        yield from (self.dots if tile.dots else self.groups)(columns, low, high)
         if tile.rounding:
-            yield from self.qvalues(tile.rounding, low, high, at)
+            yield from self.requantised(tile.rounding, low, high, at)
             return
         for half, total in enumerate((low, high)):
             yield self.step("convert", total)
@@ -261,5 +261,5 @@ def microkernel(core: Core, tile: WindowTile) -> tuple[str, str]:
     """Return the name and LLVM IR of a function of the tile's pointers."""
     codes = (_code(core, tile, *order) for _, order in _orders(core, _sample(tile, _SAMPLE)))
     # LLVM's fix for the A53 does not see the store that ends our assembly.
-    code = next(filter(None, codes)) + ["nop"] * core.may_be_a53
+    code = next(filter(None, codes)) + (["nop"] if core.may_be_a53 else [])
     return inline_assembly(core, "window", code, _Writer(core, tile).pointers)

@@ -47,7 +47,7 @@ class _AArch64(TileWriter):
         "high_half_by_lane": "sqrdmulh v{}.8h, v{}.8h, {element}",
         "narrow": "sqxtn v{}.4h, v{}.4s",
         "narrow_high": "sqxtn2 v{}.8h, v{}.4s",
-        "widen_levels": "shll v{}.8h, v{}.8b, #8",
+        "widen_bytes": "shll v{}.8h, v{}.8b, #8",
         "add_saturating": "sqadd v{}.8h, v{}.8h, v{}.8h",
         "spread": "dup v{}.8h, {element}",
         "round": "sqrshrn v{}.8b, v{}.8h, #{bits}",
@@ -91,13 +91,15 @@ class _AArch64(TileWriter):
     def element(self, register: int, lane: int, size: int) -> str:
         return f"v{register}.{'s' if size == 4 else 'h'}[{lane}]"
 
-    def prefetch(self, pointer: str, offset: int, qvalue: int = 1) -> None:
+    def prefetch(self, pointer: str, offset: int, level: int = 1) -> None:
         if 0 <= offset < 1 << 15:
             kind = "st" if pointer == self.c else "ld"
-            self.code.append(f"prfm p{kind}l{qvalue}keep, [{pointer}, #{offset & -8}]")
+            self.code.append(f"prfm p{kind}l{level}keep, [{pointer}, #{offset & -8}]")
 
     def load_many(self, targets: range, pointer: str, advance: bool) -> None:
-        self.code.append(f"ld1 {_vectors(targets)}, [{pointer}]" + f", #{16 * len(targets)}" * advance)
+        self.code.append(
+            f"ld1 {_vectors(targets)}, [{pointer}]" + (f", #{16 * len(targets)}" if advance else "")
+        )
 
     def load_halves(self, target: int, pointer: str, offset: int, step: str | None) -> None:
         (half,) = next(self.halves)
@@ -153,7 +155,7 @@ class _ARMv7(TileWriter):
         "high_half_by_lane": "vqrdmulh.s16 q{}, q{}, {element}",
         "narrow": "vqmovn.s32 d{low[0]}, q{1}",
         "narrow_high": "vqmovn.s32 d{high[0]}, q{1}",
-        "widen_levels": "vshll.i8 q{0}, d{low[1]}, #8",
+        "widen_bytes": "vshll.i8 q{0}, d{low[1]}, #8",
         "add_saturating": "vqadd.s16 q{}, q{}, q{}",
         "spread": "vdup.16 q{}, {element}",
         "round": "vqrshrn.s16 d{low[0]}, q{1}, #{bits}",
@@ -193,12 +195,12 @@ class _ARMv7(TileWriter):
     def element(self, register: int, lane: int, size: int) -> str:
         return f"d{2 * register + lane * size // 8}[{lane % (8 // size)}]"
 
-    def prefetch(self, pointer: str, offset: int, qvalue: int = 1) -> None:
+    def prefetch(self, pointer: str, offset: int, level: int = 1) -> None:
         if 0 <= offset < 1 << 12:
             self.code.append(f"pld [{pointer}, #{offset}]")
 
     def load_many(self, targets: range, pointer: str, advance: bool) -> None:
-        self.code.append(f"vldmia {pointer}{'!' * advance}, {_halves(targets)}")
+        self.code.append(f"vldmia {pointer}{'!' if advance else ''}, {_halves(targets)}")
 
     def load_halves(self, target: int, pointer: str, offset: int, step: str | None) -> None:
         words, low = next(self.halves), f"d{2 * target}"
@@ -228,7 +230,7 @@ def _written(core: Core, tile: Tile) -> Code:
 
 def tile_code(core: Core, tile: Tile) -> Code:
     # LLVM's fix for the A53 does not see the store that ends our assembly.
-    return scheduled(core, _written(core, tile)) + ["nop"] * core.may_be_a53
+    return scheduled(core, _written(core, tile)) + (["nop"] if core.may_be_a53 else [])
 
 
 def _cycles(core: Core, code: Code) -> float:

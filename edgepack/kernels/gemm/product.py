@@ -32,7 +32,7 @@ from edgepack.kernels.gemm.tile import (
     Scheme,
     Tile,
     as_words,
-    narrow_run,
+    int16_terms,
     scheme_of,
     weight_vectors,
 )
@@ -119,7 +119,7 @@ class Gemm:
         if missing := self.vectors * self.lanes - columns:
             matrices = np.pad(matrices, ((0, 0), (0, 0), (0, missing)))
         by_run = as_words(matrices, self.weight_dtype).reshape(count, tile.runs, -1, columns + missing)
-        is_safe = tile.narrow == 1 or by_run.dtype == NUMBERS or min(map(narrow_run, by_run)) >= tile.narrow
+        is_safe = tile.narrow == 1 or by_run.dtype == NUMBERS or min(map(int16_terms, by_run)) >= tile.narrow
         assert is_safe, "a 16-bit sum could overflow"
         steps = weight_vectors(self.scheme, self.lanes, by_run)
         panels = np.split(steps, range(tile.vectors, self.vectors, tile.vectors), axis=2)
@@ -169,7 +169,7 @@ class Gemm:
                         else [c + at]
                     )
                     share = (line * across + start // block.rows) * (words // (count * across))
-                    ahead = [stored + words + share] * bool(block.fetch)
+                    ahead = [stored + words + share] if block.fetch else []
                     source = a + (offset + line * a_step + start * block.lda)
                     emit_tile(b, replace(block, rows=rows), source, weights, c + at, *added, *ahead)
 
@@ -218,7 +218,7 @@ def _widened(b: Builder, block: Tile, halves: Ptr, width: int) -> Ptr:
     with b.loop(block.runs) as run:
         for start, size in b.tiles(count, max(2 * lanes, LINE_BYTES // halves.itemsize)):
             source = halves + (run * (count + block.skip * width) + start)
-            b.prefetch(source + _WIDENED_AHEAD, qvalue=1)
+            b.prefetch(source + _WIDENED_AHEAD, level=1)
             for at in range(0, size, lanes):
                 b.store(
                     floats + (run * count + start + at), b.load(source + at, lanes).astype(f"float32x{lanes}")
@@ -269,7 +269,7 @@ def _visit(b: Builder, tile: Tile, tiles: int) -> Iterator[tuple[Tile, Expr, Exp
         if rest != run and outer:
             kinds.append((tirx.all(between, piece >= pieces - 1), replace(later, run=rest)))
             between = tirx.all(between, piece < pieces - 1)
-        for condition, block in kinds + [(between, later)] * (count > 2):
+        for condition, block in kinds + ([(between, later)] if count > 2 else []):
             with b.when(condition):
                 yield block, offset, step, block is first
 

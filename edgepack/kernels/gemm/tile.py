@@ -178,7 +178,7 @@ def weight_vectors(scheme: Scheme, lanes: int, weights: np.ndarray) -> np.ndarra
     return np.concatenate([starts.view(weights.dtype).reshape(count, 1, vectors, -1), steps], axis=1)
 
 
-def narrow_run(weights: np.ndarray) -> int:
+def int16_terms(weights: np.ndarray) -> int:
     """Return how many products of int8 weights `[runs, run, columns]` no input can overflow 16 bits with."""
     runs, _, columns = weights.shape
     sizes = np.pad(np.abs(weights, dtype=np.int16), ((0, 0), (0, 0), (0, -columns % 4)))

@@ -80,12 +80,12 @@ def _requantise(w: TileWriter, rounding: Rounding) -> None:
     if w.tile.reads_constants:
         w.move_bytes("ld", 0, 0, 8, w.constants, None)
     if w.tile.residual:
-        _add_qvalues(w)
+        _add_int8_residual(w)
     if rounding.shift:
         w.vector("spread", 0, element=w.element(0, OFFSET_AT // 2, 2))
         halves = [each for row in w.sums for each in row[::2]]
         w.each("add_saturating", halves, halves, [0] * len(halves))
-    _store_qvalues(w, rounding)
+    _store_int8(w, rounding)
 
 
 def _step(w: TileWriter, register: str, moved: int, last: int) -> str | None:
@@ -96,18 +96,18 @@ def _step(w: TileWriter, register: str, moved: int, last: int) -> str | None:
     return register
 
 
-def _add_qvalues(w: TileWriter) -> None:
+def _add_int8_residual(w: TileWriter) -> None:
     """Add the int8 residual, whose multiplier is in register 0."""
     spares, step = cycle(range(1, w.sums[0][0])), _step(w, w.back, (w.tile.vectors - 1) // 2 * 8, 8)
     for row in w.sums:
         for target, spare in zip(row[::2], spares, strict=False):
             w.move_bytes("ld", spare, 0, 8, w.residual, step if target + 2 >= row.stop else None)
-            w.vector("widen_levels", spare, spare)
+            w.vector("widen_bytes", spare, spare)
             w.vector("high_half_by_lane", spare, spare, element=w.element(0, RESIDUAL_AT // 2, 2))
             w.vector("add_saturating", target, target, spare)
 
 
-def _store_qvalues(w: TileWriter, rounding: Rounding) -> None:
+def _store_int8(w: TileWriter, rounding: Rounding) -> None:
     width = 4 * w.tile.vectors
     pieces = [(start, 16) for start in range(0, width - 15, 16)]
     pieces += [(width - width % (2 * size), size) for size in (8, 4) if width & size]

@@ -83,7 +83,8 @@ class TileWriter(ABC):
         self.sums = [range(i, i + tile.vectors) for i in range(first, core.registers, tile.vectors)]
         self.splits = table.units["vector_load"].pipes.get("issue", 0) > 1 and tile.rows > 1
         done = [pointer for pointer in self.POINTERS if pointer not in self.pointers]
-        done += [self.bias] * (tile.bias and not tile.is_scaled) + self.counters[len(tile.taps) + 1 :]
+        done += [self.bias] if tile.bias and not tile.is_scaled else []
+        done += self.counters[len(tile.taps) + 1 :]
         halves = list(zip(*[iter([*self.SPARES, *done])] * self.HALF, strict=False))
         self.halves, self.splits = cycle(halves), self.splits and bool(halves)
         # The weights' registers come round again every four steps. In order, two loads' worth are in use.
@@ -299,7 +300,7 @@ class TileWriter(ABC):
     def end_step(self, k: int, length: int) -> None:
         lines = ceil_div(self.tile.fetch, LINE_BYTES)
         for _ in range(ceil_div((k + 1) * lines, UNROLL) - ceil_div(k * lines, UNROLL)):
-            self.prefetch(self.fetched, 0, qvalue=2)
+            self.prefetch(self.fetched, 0, level=2)
             self.add(self.fetched, ceil_div(self.tile.fetch, lines))
         if self.splits and k % 4 == HEAD - 1 and k + 1 < length:
             # Split loads reach their weights by offsets, which must stay small.
@@ -316,12 +317,12 @@ class TileWriter(ABC):
         width, pitch = (4 if tile.rounding else 16) * tile.vectors, tile.out_bytes * tile.ldc
         offsets = [
             *range(0, width, LINE_BYTES),
-            *[width - 4] * bool(LINE_BYTES % width and width % LINE_BYTES and width != pitch),
+            *([width - 4] if LINE_BYTES % width and width % LINE_BYTES and width != pitch else []),
         ]
         places = [
             i * pitch + offset for i in self.inputs[:: max(1, LINE_BYTES // pitch)] for offset in offsets
         ]
-        pointers = [self.residual] * tile.residual + [self.c] * (width != pitch)
+        pointers = ([self.residual] if tile.residual else []) + ([self.c] if width != pitch else [])
         far = self.inputs if tile.rows * self.pitch > _NEAR_TILE and not self.walks else ()
         return [(pointer, place) for pointer in pointers for place in places] + [
             (self.a, (tile.rows + i) * self.pitch) for i in far
@@ -379,7 +380,7 @@ class TileWriter(ABC):
         """Return the operand for a lane of `size` bytes."""
 
     @abstractmethod
-    def prefetch(self, pointer: str, offset: int, qvalue: int = 1) -> None:
+    def prefetch(self, pointer: str, offset: int, level: int = 1) -> None:
         """Prefetch a line, or do nothing if the offset is too large for the instruction."""
 
     @abstractmethod

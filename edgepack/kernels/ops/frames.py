@@ -60,8 +60,8 @@ def _turned(b: Builder, vectors: list[Expr]) -> list[Expr]:
     return vectors
 
 
-def _product(qvalues: Expr, weight: Expr) -> Expr:
-    return qvalues.astype(typed_like(qvalues, "int32")) * splat(weight, lanes_of(qvalues))
+def _product(pixels: Expr, weight: Expr) -> Expr:
+    return pixels.astype(typed_like(pixels, "int32")) * splat(weight, lanes_of(pixels))
 
 
 def _blocks(b: Builder, count: Expr, size: int) -> Iterator[Expr]:
@@ -80,26 +80,26 @@ class _Pass(Kernel):
         return Work(())
 
     @property
-    def _qvalue(self) -> str:
+    def _pixel_type(self) -> str:
         return "uint16" if self.is_fine else "uint8"
 
     def _channel(self, b: Builder, index: Expr) -> SimpleNamespace:
-        return _record(b, index + _AT_CHANNELS, _CHANNEL.format(self._qvalue))
+        return _record(b, index + _AT_CHANNELS, _CHANNEL.format(self._pixel_type))
 
-    def _qvalues(self, b: Builder, total: Expr, bits: int, kept: int) -> Expr:
+    def _pixels(self, b: Builder, total: Expr, bits: int, kept: int) -> Expr:
         """Turn a sum with `bits` of fraction into pixels by its upper half, in half the instructions."""
         lanes = lanes_of(total)
         halves = (total >> splat(16, lanes, "int32")).astype(typed_like(total, "int16"))
         halves = halves >> splat(bits - 16 - kept, lanes, "int16")
         clipped = tirx.min(tirx.max(halves, splat(0, lanes, "int16")), splat(255 << kept, lanes, "int16"))
-        return b.let(clipped.astype(typed_like(total, self._qvalue)))
+        return b.let(clipped.astype(typed_like(total, self._pixel_type)))
 
     def _filtered(self, b: Builder, first: Ptr, distance: Expr, weights: Ptr, taps: Expr) -> Expr:
         lanes, kept = band_of(self.core), _FINE_BITS * self.is_fine
         total = b.register(splat(1 << _TAP_BITS - kept - 1, lanes, "int32"))
         with b.loop(taps) as tap:
             total.set(total.get() + _product(b.load(first + tap * distance, lanes), b.load(weights + tap, 1)))
-        return self._qvalues(b, total.get(), _TAP_BITS, kept)
+        return self._pixels(b, total.get(), _TAP_BITS, kept)
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Across(_Pass):
     def emit(self, b: Builder) -> None:
         band = band_of(self.core)
         place, plane = _record(b, _AT_PLACE, _PLACE), _record(b, b.stage + _AT_PLANES, _PLANE)
-        square = b.pointer(b.scratch().address, self._qvalue)
+        square = b.pointer(b.scratch().address, self._pixel_type)
         side = _SIDE // square.itemsize
         columns = b.pointer((square + side * band).address, "uint8")
         with b.loop(b.end, b.begin) as task:
@@ -185,9 +185,9 @@ class Down(_Pass):
 
     def emit(self, b: Builder) -> None:
         band = band_of(self.core)
-        place, grey = _record(b, _AT_PLACE, _PLACE), splat(self.margin, band, self._qvalue)
+        place, grey = _record(b, _AT_PLACE, _PLACE), splat(self.margin, band, self._pixel_type)
         table, target = b.argument(_AT_TABLE, self.word), b.argument(_AT_TARGET, self.word)
-        scratch = b.pointer(b.scratch().address, self._qvalue)
+        scratch = b.pointer(b.scratch().address, self._pixel_type)
         lines = [scratch + index * self._line_length for index in range(3)]
         with b.loop(b.end, b.begin) as y:
             with b.loop(3 * self._line_length // band) as block:
@@ -203,8 +203,8 @@ class Down(_Pass):
             for left, count in b.tiles(self.width, 4):
                 pixel = target + (y * self.width + left) * self.pixel_pitch
                 places = [(x, c) for x in range(count) for c in range(self.channels)]
-                qvalues = [b.load(lines[c] + left + x, 1).astype(b.begin.ty.dtype) for x, c in places]
-                values = [b.load(table + at + 256 * c, 1) for at, (_, c) in zip(qvalues, places, strict=True)]
+                pixels = [b.load(lines[c] + left + x, 1).astype(b.begin.ty.dtype) for x, c in places]
+                values = [b.load(table + at + 256 * c, 1) for at, (_, c) in zip(pixels, places, strict=True)]
                 for value, (x, c) in zip(values, places, strict=True):
                     b.store(pixel + (x * self.pixel_pitch + c * self.channel_pitch), value)
 
@@ -219,8 +219,8 @@ class Down(_Pass):
         """Convert colours by a matrix whose rows have three weights, then a constant."""
         band = band_of(self.core)
         for left in _blocks(b, place.width, band):
-            qvalues = [b.load(line + left, band) for line in lines]
+            pixels = [b.load(line + left, band) for line in lines]
             for c in range(self.channels):
                 *weights, constant = (b.load(place.colours + (4 * c + i), 1) for i in range(4))
-                total = sum(map(_product, qvalues, weights), splat(constant, band))
-                b.store(lines[c] + left, self._qvalues(b, total, _COLOUR_BITS, 0))
+                total = sum(map(_product, pixels, weights), splat(constant, band))
+                b.store(lines[c] + left, self._pixels(b, total, _COLOUR_BITS, 0))

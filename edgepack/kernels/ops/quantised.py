@@ -150,7 +150,7 @@ class Pairwise(_ByPixels):
 
     @property
     def name(self) -> str:
-        return ("mul" if self.multiplies else "add") + "_by_channel" * bool(self.images)
+        return ("mul" if self.multiplies else "add") + ("_by_channel" if self.images else "")
 
     @property
     def launch(self) -> Launch:

@@ -10,7 +10,7 @@ from edgepack.hardware.core import Core, ceil_div, round_up
 from edgepack.kernels.codegen.activations import Activation
 from edgepack.kernels.codegen.builder import Builder, Expr
 from edgepack.kernels.ops.quantised import conversion_instructions, quantise
-from edgepack.kernels.strips import Pass, Stage, Strip
+from edgepack.kernels.stages import Pass, Stage, Strip
 from edgepack.nn.integer import QuantParams
 from edgepack.util.dtype import FLOAT32, INT8
 
@@ -48,7 +48,7 @@ class Scaling(Stage):
 
         def emit(b: Builder, strip: Strip, unit: Expr) -> None:
             source = strip.source + strip.first_row * self.in_row
-            factors = [strip.weights] * self.has_gains + [strip.bias] * self.has_gate
+            factors = ([strip.weights] if self.has_gains else []) + ([strip.bias] if self.has_gate else [])
             for first, count in b.tile_at(unit, pixels, size):
                 with b.loop(count) as pixel:
                     for channel, length in b.tiles(self.out_pitch, lanes):

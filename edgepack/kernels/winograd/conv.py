@@ -32,8 +32,7 @@ from edgepack.kernels.conv.direct import Direct
 from edgepack.kernels.gemm.product import emit_tile
 from edgepack.kernels.gemm.tile import NUMBERS, Tile, as_words
 from edgepack.kernels.gemm.tile_writer import UNROLL
-from edgepack.kernels.strip_work import Disorder
-from edgepack.kernels.strips import Choice, Conv, ConvStage, Pass, Strip
+from edgepack.kernels.stages import Choice, Conv, ConvStage, Disorder, Pass, Strip
 from edgepack.kernels.winograd import work
 from edgepack.kernels.winograd.cook_toom import PAIRS, CookToom, twos
 from edgepack.kernels.winograd.plan import Plan, ScratchLayout, transforms
@@ -119,7 +118,7 @@ class Winograd(ConvStage):
 
     @property
     def name(self) -> str:
-        algorithm = "winograd{}x{}".format(*self.outputs) + "_compact" * self.compact
+        algorithm = "winograd{}x{}".format(*self.outputs) + ("_compact" if self.compact else "")
         return "conv{}x{}_{}_{}".format(*self.window.kernel, algorithm, self.plan.gemm.name)
 
     @property
@@ -226,8 +225,10 @@ class Winograd(ConvStage):
         """Return the ranges of what the strip has yet to read or write, and of the next one's input."""
         window, written = self.window, rows * self.out_row
         following = strip.first_row + rows + window.kernel[0] - 1 - window.padding[0]
-        ranges = [(strip.source + following * self.in_row, rows * self.in_row)] * (rows < window.out[0])
-        ranges += [(strip.residual, written)] * self.has_residual + [(strip.target, written)]
+        ranges = (
+            [(strip.source + following * self.in_row, rows * self.in_row)] if rows < window.out[0] else []
+        )
+        ranges += ([(strip.residual, written)] if self.has_residual else []) + [(strip.target, written)]
         return ranges if self.core.is_arm and not self.plan.parts[1:] else []
 
     def _panels(self, b: Builder, layout: ScratchLayout, strip: Strip, share: Expr, shares: int) -> None:

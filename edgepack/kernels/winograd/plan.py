@@ -9,7 +9,7 @@ from edgepack.hardware.core import Core, Pair, ceil_div, round_up
 from edgepack.hardware.timing import LINE_BYTES
 from edgepack.kernels.gemm.product import Gemm
 from edgepack.kernels.gemm.tile import Tile, scheme_of
-from edgepack.kernels.strips import Choice, Conv
+from edgepack.kernels.stages import Choice, Conv
 from edgepack.kernels.winograd.cook_toom import CookToom, cook_toom
 from edgepack.kernels.winograd.tiling import Axis, Tiling
 from edgepack.util.dtype import FLOAT16, INT8, INT16

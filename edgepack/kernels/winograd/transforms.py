@@ -18,7 +18,7 @@ from edgepack.hardware.timing import LINE_BYTES
 from edgepack.kernels.codegen.builder import Builder, Expr, Ptr, Walk, splat, typed_like
 from edgepack.kernels.codegen.integer_math import intrinsic, like
 from edgepack.kernels.codegen.requantise import Channels, Requantiser, zero_point
-from edgepack.kernels.strips import ConvStage, Strip
+from edgepack.kernels.stages import ConvStage, Strip
 from edgepack.kernels.winograd.cook_toom import twos
 from edgepack.kernels.winograd.plan import Plan, ScratchLayout
 from edgepack.kernels.winograd.tiling import Tiling
@@ -63,7 +63,7 @@ def _columns(tiling: Tiling, first: Ptr, pitch: int, plane: int, tile: Tile) -> 
 def _fetch_line(b: Builder, first: Ptr, step: int, count: int, vector: Expr, vectors: int) -> None:
     """Prefetch one vector's share of lines that lie `step` apart, too many streams for a core to follow."""
     for i in range(0, count * b.core.is_arm, vectors):
-        b.prefetch(first + (i + vector) * step, qvalue=1)
+        b.prefetch(first + (i + vector) * step, level=1)
 
 
 def input_units(plan: Plan, layout: ScratchLayout) -> int:

@@ -7,7 +7,7 @@ from torch import nn
 
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.integer.form import is_quantised, with_real_weights
-from edgepack.graph.overflow import nearest_within_runs
+from edgepack.graph.overflow import nearest_within_limit
 from edgepack.graph.packed import Packed
 from edgepack.graph.stored import Stored, stored_roles
 from edgepack.methods.core.context import Context
@@ -126,7 +126,7 @@ class _Quantised(Storage):
             if path in by_path:
                 stored = by_path[path].quantised(real.shape)
             elif not torch.equal(real, stored.real):
-                stored = Stored(*nearest_within_runs(real))
+                stored = Stored(*nearest_within_limit(real))
             graph.tensors[key], graph.tensors[scale] = stored.by_role("").values()
         return graph
 

@@ -13,7 +13,7 @@ from edgepack.graph.forms import form_of
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.integer.factors import FACTOR, middle_of
 from edgepack.graph.integer.quantising import Weights, can_quantise, quantisation_sites, quantised
-from edgepack.graph.overflow import runs_of
+from edgepack.graph.overflow import overflow_groups
 from edgepack.graph.stored import Stored
 from edgepack.methods.fitting.batches import Calibration, Calls
 from edgepack.methods.fitting.biases import with_corrected_biases
@@ -171,7 +171,7 @@ class Quantiser:
         wanted = {choice.runs.get(node.layer) for node in nodes}
         if self.plain or False in wanted:
             return tried(None)
-        bounded = tried(runs_of(weight.shape))
+        bounded = tried(overflow_groups(weight.shape))
         if True in wanted or sum(bounded[1]) <= run_error:
             return bounded
         free = tried(None)

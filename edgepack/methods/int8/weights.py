@@ -5,7 +5,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from edgepack.graph.overflow import RUN_LIMIT, finest_scales
+from edgepack.graph.overflow import GROUP_LIMIT, finest_scales
 from edgepack.methods.fitting.rounding import Feedback, Runs, round_qvalues
 from edgepack.methods.int8.statistics import Covariance
 from edgepack.nn.integer import HIGH
@@ -65,7 +65,7 @@ def rounded(weight: Tensor, scales: Tensor, covariance: Covariance | None, runs:
     blocks, within = _by_block(wanted, covariance), None
     if runs is not None:
         members = runs.view(blocks.shape[1], -1)
-        within = Runs((members - members.amin(1, True)).repeat(len(blocks), 1), RUN_LIMIT)
+        within = Runs((members - members.amin(1, True)).repeat(len(blocks), 1), GROUP_LIMIT)
     feedback = Feedback.of(covariance.matrix, covariance.count)
     qvalues = [
         round_qvalues(each, 1.0, 0.0, None, feedback, HIGH, within).to(torch.int8) for each in _pieces(blocks)
