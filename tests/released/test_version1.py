@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from edgepack.methods.plan import Plan
 
 import edgepack
 from edgepack.compression import compress_with_plan
@@ -18,6 +17,7 @@ from edgepack.formats.record import read_records
 from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.cost import Work
 from edgepack.measure.latency import LatencyModel
+from edgepack.methods.core.plan import Plan
 from edgepack.models.sources import open_model
 
 STORED = Path(__file__).with_name("version1")

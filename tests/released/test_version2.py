@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from edgepack.methods.plan import Plan
 
 import edgepack
 from edgepack.compiler.tuning import Tuning
@@ -18,6 +17,7 @@ from edgepack.formats.frontier import Frontier
 from edgepack.formats.record import read_records
 from edgepack.hardware.catalogue import load_profile
 from edgepack.measure.latency import LatencyModel
+from edgepack.methods.core.plan import Plan
 from edgepack.models.sources import open_model
 from edgepack.report.frontier import summary, write_page
 from tests.boards import servers

@@ -24,6 +24,8 @@ from edgepack.util.errors import EdgepackError
 
 Packing = dict[Weight, Packed]
 
+_LOSS_BYTES = 160
+"""The record of what the packing lost is added to the file later, and takes at most this."""
 _NAME_BYTES = 32  # The result's name, which the file holds, is longer than the original's.
 
 
@@ -48,6 +50,7 @@ class Storage:
         return (
             sum(map(len, epk.serialise(model, self.saved.graph, "the packed model", self._coded(packing))))
             + _NAME_BYTES
+            + (_LOSS_BYTES if data else 0)
         )
 
     def _coded(self, packing: Packing) -> dict[str, Coded]:
