@@ -1,4 +1,8 @@
-"""Budgets of time and traffic for the benchmark workloads, by the simulator, on four threads."""
+"""Budgets of time and traffic for the benchmark workloads, by the simulator, on four threads.
+
+This is a regression guard only. The budgets record what our own simulator gave, so they show that a change
+moved it, and are no evidence of speed on a board.
+"""
 
 import pytest
 

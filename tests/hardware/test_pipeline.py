@@ -13,14 +13,24 @@ def fmas(count, size=1):
 
 
 @pytest.mark.parametrize(
-    ("core", "macs_per_cycle"),
-    [("cortex-a7", 1), ("cortex-a15", 4), ("cortex-a53", 4), ("cortex-a72", 4), ("cortex-a76", 8)],
+    ("core", "each", "through_accumulator"),
+    [
+        ("cortex-a7", 4, 4),
+        ("cortex-a15", 1, 4),
+        ("cortex-a53", 1, 4),
+        ("cortex-a72", 1, 3),
+        ("cortex-a76", 0.5, 2),
+    ],
 )
-def test_independent_multiply_adds_reach_the_peak_and_a_chain_does_not(core, macs_per_cycle):
+def test_independent_multiply_adds_reach_the_peak_and_a_chain_does_not(core, each, through_accumulator):
+    """The cycles are insn_bench's for the 64-bit cores, and MegPeak's and GCC's for the others.
+
+    No source confirms the A15's latency through the accumulator, so that one figure is only held steady.
+    """
     table = core_table(core)
     assert set(get_args(Unit)) - set(table.units) <= {"dot"}
-    assert 4 * 16 / loop_cycles(table, fmas(16)) == pytest.approx(macs_per_cycle, rel=0.02)
-    assert loop_cycles(table, fmas(1)) == pytest.approx(table.units["multiply_add"].accumulate, rel=0.05)
+    assert loop_cycles(table, fmas(16)) / 16 == pytest.approx(each, rel=0.02)
+    assert loop_cycles(table, fmas(1)) == pytest.approx(through_accumulator, rel=0.05)
 
 
 def test_the_a53_loads_in_halves_at_half_the_cost():

@@ -28,6 +28,26 @@ def test_without_compiling_it_is_within_its_stated_range_of_the_estimate(board, 
     assert modelled == pytest.approx(counted.latency_ms, rel=0.1)
 
 
+def inverted_residual():
+    """Its wide maps outgrow the caches of a Pi 3, as a MobileNet's first ones do."""
+    depthwise = nn.Conv2d(96, 96, 3, 2, 1, groups=96)
+    layers = nn.Sequential(nn.Conv2d(16, 96, 1), nn.ReLU6(), depthwise, nn.ReLU6(), nn.Conv2d(96, 24, 1))
+    return Model(layers, [(1, 16, 112, 112)])
+
+
+def large_weights():
+    """Its weights come from memory, as those of ResNet-18's last layers do."""
+    return Model(nn.Sequential(nn.Conv2d(256, 512, 3, 2, 1), nn.ReLU()), [(1, 256, 14, 14)])
+
+
+@pytest.mark.parametrize(("make", "board"), [(inverted_residual, "pi3"), (large_weights, "pi4")])
+def test_on_four_threads_and_beyond_the_caches_it_is_within_30_percent(make, board):
+    model = make()
+    counted = edgepack.deploy(model, board, threads=4)
+    modelled = LatencyModel.load(board, threads=4).total_ms(model.graph)
+    assert modelled == pytest.approx(counted.latency_ms, rel=0.3)
+
+
 def test_a_layers_price_in_another_form_is_that_of_the_layer_once_built():
     def graph_of(layer):
         return Model(nn.Sequential(layer, nn.ReLU()), [(1, 32, 14, 14)]).graph
