@@ -52,6 +52,7 @@ def link_objects(
         kernels = [path.absolute() for path in dict.fromkeys(program.objects)]
         # 64 KiB segments load under any ARM kernel's page size; the Pi 5's is 16 KiB.
         options = options + (["-z", "max-page-size=65536"] if profile.isa != "x86_64" else [])
+        # On an A53, a load or store after an `adrp` at the end of a page may use a wrong address.
         options += ["--fix-cortex-a53-843419"] if profile.isa == "aarch64" else []
         objects = [*runtime, *kernels, Path("model.o")]
         zig.link(profile.isa, flags, options, objects, temporary.absolute(), folder)

@@ -1,6 +1,7 @@
 """Overflow groups: the sets of a filter's int8 weights whose products the ARM kernels sum in 16 bits.
 
 Any weights run correctly: where a group's sum could overflow, a build takes smaller and slower ones.
+Weights within 127 of zero always allow groups of 2, and `--method int8` rounds so that most layers allow 8.
 """
 
 from collections.abc import Sequence

@@ -2,6 +2,9 @@
 
 Quantised values are the integers from -128 to 127. Here they travel in float32 tensors, which hold them
 exactly, and which all of PyTorch's operators take.
+
+No sum can overflow, for any input: 255 times the sum of a filter's absolute weights, and its bias, are each
+below 2^30. A layer that fails the first, which takes over 33,000 products an output, computes in float32.
 """
 
 import math

@@ -10,7 +10,8 @@ place again for its next panel. While it multiplies, it prefetches what will com
 channels, a long row of tiles is cut into parts, each of which goes through both passes in L1.
 
 `Winograd` stores transformed filters, which for 4x4 outputs are four times as large. `CompactWinograd` stores
-the plain ones, and transforms a batch of positions into L1 just before it multiplies by them.
+the plain ones, and transforms a batch of positions into L1 just before it multiplies by them: a board
+may take longer to read transformed filters than to use them. int8 layers are always compact.
 
 A 3x1 or 1x3 layer has nothing to transform along its other axis. Nothing is copied for padding: a row outside
 the image is read from the zeros, and tiles at the sides are compiled without their missing columns.

@@ -3,6 +3,7 @@
 Integers are exact. Inputs and filters are transformed in 16 bits, which hold them. Their products are summed
 modulo 2^32, and come out as a known multiple of the layer's sums. The multiple's odd part has an inverse
 modulo 2^32, and its power of two is shifted out, which is right if the sum leaves that many bits free.
+The build proves that from each layer's weights and bias. One that fails takes a smaller tile, or `Direct`.
 """
 
 from collections.abc import Callable, Iterator
