@@ -159,7 +159,7 @@ def _dial(destination: Destination) -> socket.socket:
                 return direct
         except OSError as error:
             # An address of the wrong family to bind to is no fault of the host's name.
-            bound = f" from the BindAddress {destination.bind_address}" * bool(destination.bind_address)
+            bound = f" from the BindAddress {destination.bind_address}" if destination.bind_address else ""
             failure = OSError(f"{error.strerror or error}{bound}")
     raise failure
 
@@ -219,7 +219,7 @@ class Connection:
         except socket.gaierror as error:
             raise EdgepackError(
                 f"the name {destination.hostname} is not known ({error.strerror}); check its spelling"
-                f"{' and AddressFamily' * bool(destination.family)}, or use the board's IP address"
+                f"{' and AddressFamily' if destination.family else ''}, or use the board's IP address"
             ) from error
         except (*_FAILURES, UnicodeError) as error:
             raise EdgepackError(

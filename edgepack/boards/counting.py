@@ -64,7 +64,8 @@ def counted(
     """
     with TemporaryDirectory(prefix="edgepack-count-") as name:
         out = Path(name, "counts")
-        arguments = [*memory_arguments(profile) * cache, f"dry={dry:d}", f"cold={cold:d}", f"turns={turns:d}"]
+        caches = memory_arguments(profile) if cache else []
+        arguments = [*caches, f"dry={dry:d}", f"cold={cold:d}", f"turns={turns:d}"]
         tally = Tally(profile, plugin_options(profile, out, arguments))
         yield tally
         tally.text = out.read_text()

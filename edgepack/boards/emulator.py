@@ -25,7 +25,7 @@ _INTERFACES = (1, 2)  # of QEMU's plugins: before release 9, and since
 _REMEDY = "run `edgepack doctor`, which fetches one that serves, or run on a board with --host"
 
 
-class UnfitQemuError(EdgepackError):
+class UnsuitableQemuError(EdgepackError):
     """No QEMU here serves, but the one that edgepack can fetch would."""
 
 
@@ -58,7 +58,7 @@ def find_qemu(profile: Profile) -> list[str]:
             f"put a newer {name} on the PATH"
         )
     cause = f"{path} has no {profile.qemu_cpu}" if path else "none is on the PATH"
-    raise UnfitQemuError(f"emulating {profile.name} needs {name}, and {cause}; {_REMEDY}")
+    raise UnsuitableQemuError(f"emulating {profile.name} needs {name}, and {cause}; {_REMEDY}")
 
 
 def _plugin_option(interface: int, out: Path, more: Sequence[str] = ()) -> list[str]:
@@ -78,7 +78,7 @@ def _interface(qemu: tuple[str, ...]) -> int:
             subprocess.run([*qemu, *_plugin_option(interface, out), empty], capture_output=True)
             if out.exists():
                 return interface
-    raise UnfitQemuError(
+    raise UnsuitableQemuError(
         f"an estimate needs a QEMU that takes our plugin, and {qemu[-3]} does not; {_REMEDY}"
     )
 
@@ -98,7 +98,7 @@ def provide(board: str) -> str:
     profile = load_profile(board)
     try:
         require_counting(profile)
-    except UnfitQemuError:
+    except UnsuitableQemuError:
         debian_qemu.fetch()
         require_counting(profile)
     return find_qemu(profile)[-3]

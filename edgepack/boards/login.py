@@ -262,7 +262,8 @@ def _keys(destination: Destination, stack: ExitStack, hints: list[str]) -> Itera
         named = [key for key in held if key.fingerprint in own]
         held = [key for key in held if key.fingerprint not in own]
         yield from named
-        files += [path] * all(key.name.endswith(_CERTIFIED) for key in named)
+        if all(key.name.endswith(_CERTIFIED) for key in named):
+            files.append(path)
     certified = [own for path in destination.certificates for own in _fingerprints(path)]
     yield from (key for key in held if not destination.identities_only or key.fingerprint in certified)
     for path in files:
@@ -306,7 +307,8 @@ def _try_keys(transport: paramiko.Transport, destination: Destination, hints: li
         for key in _offers(destination, stack, hints):
             kind = key.public_blob.key_type if key.public_blob else key.get_name()
             signatures = _RSA_SIGNATURES if kind.startswith("ssh-rsa") else [kind.removesuffix(_CERTIFIED)]
-            banned = [name for name in signatures if name + _CERTIFIED * (_CERTIFIED in kind) not in allowed]
+            suffix = _CERTIFIED if _CERTIFIED in kind else ""
+            banned = [name for name in signatures if name + suffix not in allowed]
             if len(banned) == len(signatures):
                 hints.append(f"PubkeyAcceptedAlgorithms rules out a key of the kind {kind}")
                 continue

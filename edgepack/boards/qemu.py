@@ -62,7 +62,7 @@ class QemuRunner(Runner):
         once = replace(job, runs=0, warmup=int(self.cache and job.warmup > 0 and stays), threads=cores)
         in_turn = cores > 1 and self._runs_in_turn(job)
         with counting.counted(self.profile, self.cache, self.dry, turns=cores > 1 and not in_turn) as tally:
-            result = self._emulate(once, tally.options, ["--marks", *["--in-turn"] * in_turn])
+            result = self._emulate(once, tally.options, ["--marks", "--in-turn"] if in_turn else ["--marks"])
         return result, tally.text
 
     def _runs_in_turn(self, job: Job) -> bool:

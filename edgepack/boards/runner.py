@@ -158,7 +158,7 @@ def input_files(job: Job) -> list[str]:
 
 def output_files(job: Job) -> list[str]:
     """Return the files that the program leaves in its working folder: the outputs, then any trace."""
-    return [f"output{index}.npy" for index in range(job.output_count)] + [TRACE_FILE] * job.trace
+    return [f"output{index}.npy" for index in range(job.output_count)] + ([TRACE_FILE] if job.trace else [])
 
 
 def write_inputs(job: Job, folder: Path) -> None:

@@ -17,7 +17,7 @@ _ANSWERS = {
 
 
 def build(
-    model: o.ClassifierGroup,
+    model: o.ModelGroup,
     board: o.BoardOption,
     out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The folder for the program.")],
     threads: Annotated[

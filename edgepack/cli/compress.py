@@ -9,10 +9,10 @@ from typer import Option
 
 from edgepack.cli import training_options as shared
 from edgepack.cli.method_options import SettingsGroup, parsed
-from edgepack.cli.options import ClassifierGroup, JsonOption, OptionalBoardOption, ThreadsOption
+from edgepack.cli.options import JsonOption, ModelGroup, OptionalBoardOption, ThreadsOption
 from edgepack.methods.registry import METHODS, either
 from edgepack.util.files import refuse_overwrite, require_writable
-from edgepack.util.formatting import number, plural, printable, weights_label
+from edgepack.util.formatting import number, setting_label, weights_label
 
 if TYPE_CHECKING:
     from edgepack.methods.api import Compression
@@ -33,7 +33,7 @@ def compress(
         Path | None, Option(metavar="FILE", help="Replay a saved plan.", rich_help_panel="How far")
     ] = None,
     data: shared.OptionalDataOption = None,
-    model: ClassifierGroup,
+    model: ModelGroup,
     trust_data: shared.TrustDataOption = False,
     epochs: shared.EpochsOption = 0,
     latents: shared.LatentsOption = False,
@@ -102,7 +102,7 @@ def _gains(result: "Compression", file_bytes: int) -> list[str]:
     shares = {"MACs": result.plan.share("macs"), "weights": result.plan.share("weights")}
     gains += [f"{share:.1%} of the {name}" for name, share in shares.items() if share != 1]
     if times := result.plan.times:
-        setting = f"{printable(times.board)}, {plural(times.threads, 'thread')}, {times.timing}"
+        setting = setting_label(times.board, times.threads, times.timing)
         gains.append(
             f"{number(times.after_ms)} ms or {number(1000 / times.after_ms)} frames a second ({setting})"
         )

@@ -12,7 +12,7 @@ from edgepack.util.formatting import weights_label
 
 def evaluate(
     data: shared.DataOption,
-    model: options.ClassifierGroup,
+    model: options.ModelGroup,
     ssh: options.OneHostGroup,
     held_out: Annotated[
         bool, Option("--held-out", help="Of data with no test part, only what train and compress set aside.")

@@ -60,7 +60,7 @@ def _text(summary: dict[str, Any], everything: bool) -> str:
         resize = f", shorter side to {steps['resize']} and centre crop" if steps["resize"] else ""
         classes = f", {len(steps['classes'])} named classes" if steps["classes"] else ""
         scale = f"mean {steps['mean']}, std {steps['std']}" if steps["mean"] else "mean and std unknown"
-        lines.append(f"Preprocessing: {'BGR, ' * ('bgr' in steps)}{scale}{resize}{classes}")
+        lines.append(f"Preprocessing: {'BGR, ' if 'bgr' in steps else ''}{scale}{resize}{classes}")
 
     rows = [["layer", "operator", "output", "share", "MACs", "parameters", "bytes"]]
     for layer in summary["layers"]:

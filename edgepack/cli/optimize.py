@@ -7,9 +7,9 @@ from typer import Option
 
 from edgepack.cli import training_options as shared
 from edgepack.cli.options import (
-    ClassifierGroup,
     EmulateOption,
     JsonOption,
+    ModelGroup,
     OneHostGroup,
     OptionalBoardOption,
     ThreadsOption,
@@ -47,7 +47,7 @@ def optimize(
         _goal("file.py:name", "Your own score of a batch's outputs and targets; higher is better."),
     ] = None,
     data: shared.DataOption,
-    model: ClassifierGroup,
+    model: ModelGroup,
     trust_data: shared.TrustDataOption = False,
     epochs: shared.EpochsOption = 0,
     recipe: shared.RecipeGroup,

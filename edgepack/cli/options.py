@@ -120,15 +120,10 @@ class ModelGroup:
         )
 
     def open(self) -> "Model":
-        keywords = self.keywords()
-        from edgepack.models.preprocessing import with_preprocessing
+        keywords = self.keywords()  # A mistake in them shows before the slow import.
         from edgepack.models.sources import open_model
 
-        preprocessing = keywords.pop("preprocessing")
-        return with_preprocessing(open_model(self.spec, **keywords), preprocessing)
-
-
-ClassifierGroup = ModelGroup
+        return open_model(self.spec, **keywords)
 
 
 @dataclass

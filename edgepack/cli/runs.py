@@ -1,19 +1,14 @@
 """Print the run records that a command makes."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from edgepack.formats.record import RunRecord
+from edgepack.formats.record import RunRecord, SomeRunsFailed, read_records, records_json
 
 
 def show_runs(run: Callable[[], RunRecord | list[RunRecord]], as_json: bool) -> None:
     """Call `run` and print its records. If only some runs fail, the others are shown before the error."""
-    from edgepack.formats.record import SomeRunsFailed, read_records, records_json
     from edgepack.report.terminal import print_runs
 
     def show(result: RunRecord | list[RunRecord]) -> None:

@@ -42,7 +42,7 @@ def sweep(
     device: shared.DeviceOption = None,
     as_json: o.JsonOption = False,
     data: shared.OptionalDataOption = None,
-    model: o.ClassifierGroup,
+    model: o.ModelGroup,
     trust_data: shared.TrustDataOption = False,
     plain: PlainOption = False,
     epochs: shared.EpochsOption = 0,

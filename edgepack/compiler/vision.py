@@ -10,7 +10,7 @@ from edgepack.compiler import codegen
 from edgepack.compiler.program import Picture, Program
 from edgepack.compiler.steps import Network
 from edgepack.formats.head import Head
-from edgepack.formats.preprocessing import LETTERBOX_LEVEL
+from edgepack.formats.preprocessing import LETTERBOX_GREY
 from edgepack.graph.graph import Shape
 from edgepack.hardware.core import Core, round_up
 from edgepack.kernels.codegen.kernel import Kernel
@@ -48,7 +48,7 @@ def with_vision(program: Program, network: Network, model: Model, core: Core, he
         offset, first_call, pitches = program.calls[0].args[-1].offset, 1, (entry.pitch, 1)
         if entry.qparams:
             table = entry.qparams.quantise(torch.from_numpy(table)).numpy().astype(np.int8)
-    target = (channels, height, width, table.dtype.name, *pitches, LETTERBOX_LEVEL)
+    target = (channels, height, width, table.dtype.name, *pitches, LETTERBOX_GREY)
     across = [_compiled(core, Across(core, is_fine)) for is_fine in (False, True)]
     down = [_compiled(core, Down(core, is_fine, *target)) for is_fine in (False, True)]
     table_offset = round_up(program.weight_bytes, 64)

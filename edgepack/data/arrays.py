@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from edgepack.data.parts import assign_parts, part_named
-from edgepack.data.samples import Batch, Reader
+from edgepack.data.samples import Batch, Reader, class_count
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph.graph import Shape
 from edgepack.models.pictures import fit_pixels, normalise
@@ -170,8 +170,8 @@ def _targets(where: str, y: np.ndarray, count: int, output: Shape) -> np.ndarray
         raise EdgepackError(
             f"{where}: y is {y.dtype} of shape {y.shape}; give finite numbers for all {count} examples"
         )
-    classes = output[0] if output and np.prod(output) == output[0] else 0
-    if classes > 1 and y.size == count and (y == y.astype(np.int64)).all():
+    classes = class_count(output)
+    if classes and y.size == count and (y == y.astype(np.int64)).all():
         y = y.reshape(count).astype(np.int64)
         if not 0 <= y.min() <= y.max() < classes:
             raise EdgepackError(
@@ -179,7 +179,7 @@ def _targets(where: str, y: np.ndarray, count: int, output: Shape) -> np.ndarray
                 f"number the classes from 0 to {classes - 1}"
             )
         return y
-    if classes > 1 and y.shape == (count, classes) and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all():
+    if classes and y.shape == (count, classes) and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all():
         return y.argmax(1)
     if y.dtype == np.uint8 and len(output) == 3 and y.size == count * np.prod(output) and y.max() > 1:
         raise EdgepackError(

@@ -21,6 +21,7 @@ from edgepack.graph.graph import Shape
 from edgepack.models.pictures import normalise, read_pixels
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import nameless_file
+from edgepack.util.formatting import abridged
 from edgepack.util.progress import track
 
 # Pillow reads HEIC only with a plugin. Such pictures are then an error, rather than passed over.
@@ -90,9 +91,8 @@ def faults(
 
 def refuse_faults(found: list[str], what: str = "picture(s)") -> None:
     if found := list(dict.fromkeys(found)):
-        lines = [f"{len(found)} {what} are unusable; mend or remove them:", *found[:_MOST_FAULTS]]
-        rest = [f"and {len(found) - _MOST_FAULTS} more"] * (len(found) > _MOST_FAULTS)
-        raise EdgepackError("\n  ".join(lines + rest))
+        heading = f"{len(found)} {what} are unusable; mend or remove them:"
+        raise EdgepackError("\n  ".join([heading, *abridged(found, _MOST_FAULTS)]))
 
 
 class FileReader(Reader):

@@ -1,16 +1,16 @@
 """Work out the parts, classes and labels of an image folder. No subfolder is passed over in silence."""
 
 import re
-import unicodedata
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from edgepack.data.folders import image_names, picture_folders
-from edgepack.data.parts import assign_parts, part_named
+from edgepack.data.parts import assign_parts, caseless, part_named
 from edgepack.models.hub import imagenet_classes
 from edgepack.util.errors import EdgepackError
+from edgepack.util.formatting import abridged
 from edgepack.util.progress import note
 
 _IMAGENET_CLASSES = 1000
@@ -19,15 +19,10 @@ Listing = dict[str, np.ndarray]
 """A listing maps each class to its pictures, and "" to those that have no class."""
 
 
-def _key(name: str) -> str:
-    """Return a name in one case and Unicode form, since macOS spells accents otherwise than a keyboard."""
-    return unicodedata.normalize("NFC", name).casefold()
-
-
 def _unwrapped(folder: Path, classes: Collection[str]) -> Path:
     """Descend past folders that hold only one other folder, as unpacked archives do."""
     while len(inside := picture_folders(folder)) == 1 and not len(image_names(folder, folder, False)):
-        if _key(inside[0].name) in classes or part_named(inside[0].name) not in (
+        if caseless(inside[0].name) in classes or part_named(inside[0].name) not in (
             None,
             part_named(folder.name),
         ):
@@ -38,12 +33,12 @@ def _unwrapped(folder: Path, classes: Collection[str]) -> Path:
 
 def find_parts(root: Path, known: Sequence[str] | None) -> dict[str, Path]:
     """Return the folder of each part. Unsplit data is the part "whole"."""
-    classes = set(map(_key, known or ()))
+    classes = set(map(caseless, known or ()))
     root = _unwrapped(root, classes)
     inside = picture_folders(root)
     if not inside and not len(image_names(root, root, False)):
         raise EdgepackError(f"{root} holds no pictures; give a folder of CLASS/*.jpg or *.png")
-    if all(_key(folder.name) in classes for folder in inside):
+    if all(caseless(folder.name) in classes for folder in inside):
         return {"whole": root}
     named = {folder.name: part for folder in inside if (part := part_named(folder.name))}
     nested = any(len(picture_folders(_unwrapped(root / name, classes))) > 1 for name in named)
@@ -70,14 +65,14 @@ def _refuse_loose(folder: Path, kind: str) -> None:
 
 def list_classes(folder: Path, root: Path, known: Collection[str]) -> Listing:
     """List pictures by class. A lone subfolder must be `known`, as PyTorch users keep unlabelled data so."""
-    classes = set(map(_key, known))
+    classes = set(map(caseless, known))
     folder = _unwrapped(folder, classes)
     inside = picture_folders(folder)
-    if not inside or (len(inside) == 1 and _key(inside[0].name) not in classes):
+    if not inside or (len(inside) == 1 and caseless(inside[0].name) not in classes):
         return {"": image_names(folder, root, True)}
     _refuse_loose(folder, "class")
     shared, *others = {tuple(sub.name for sub in picture_folders(each)) for each in inside}
-    are_known = all(_key(each.name) in classes for each in inside)
+    are_known = all(caseless(each.name) in classes for each in inside)
     if not others and len(shared) > 1 and (any(map(part_named, shared)) or not are_known):
         raise EdgepackError(
             f"every folder in {folder} holds {shared[0]}/ and {shared[1]}/, so its classes are unclear; "
@@ -111,8 +106,9 @@ def labellings(
             note(f"{root} has {len(names)} classes, of which only the model's {len(kept)} are used.")
             return [(kept, known)]
         raise EdgepackError(
-            f"{root} has the class {strangers[0]!r}, which the model lacks (it has {', '.join(known[:10])}"
-            f"{', ...' * (len(known) > 10)}); rename the folder, or name the model's outputs with --classes"
+            f"{root} has the class {strangers[0]!r}, which the model lacks (it has "
+            f"{', '.join(abridged(known, 10))}); rename the folder, or name the model's outputs with "
+            "--classes"
         )
     if len(names) != outputs and not new_classes:
         raise EdgepackError(
@@ -125,9 +121,9 @@ def labellings(
 
 def _matched(names: Sequence[str], known: Sequence[str]) -> dict[str, int]:
     """Map each of the `names` that is in `known`, whatever its case, to its index there."""
-    index = {_key(name): number for number, name in enumerate(known)}
+    index = {caseless(name): number for number, name in enumerate(known)}
     index |= {name: number for number, name in enumerate(known)}  # `a` and `A` may be two classes.
-    return {name: index.get(name, index[_key(name)]) for name in names if _key(name) in index}
+    return {name: index.get(name, index[caseless(name)]) for name in names if caseless(name) in index}
 
 
 def _are_wordnets(names: Sequence[str]) -> bool:

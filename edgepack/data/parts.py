@@ -1,6 +1,7 @@
 """Recognise the names that people give to the training, validation and test parts of their data."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 
 from edgepack.util.errors import EdgepackError
@@ -11,6 +12,11 @@ _SPELLINGS = {
     "test": "test|testing|tst|te|holdout|heldout",
     "either": "eval|evaluation",
 }
+
+
+def caseless(name: str) -> str:
+    """Return a name in one case and Unicode form, since macOS spells accents otherwise than a keyboard."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def part_named(name: str) -> str | None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -34,10 +35,6 @@ class OwnTargets(list):
     def __getitem__(self, index: Any) -> Any:
         found = super().__getitem__(index)
         return OwnTargets(found) if isinstance(index, slice) else found
-
-    @classmethod
-    def joined(cls, batches: Sequence[OwnTargets]) -> OwnTargets:
-        return cls(target for batch in batches for target in batch)
 
 
 Batch = tuple[Tensor, Any]
@@ -171,6 +168,11 @@ def seeded_generators() -> Iterator[None]:
 
 def is_class_index(targets: Tensor) -> bool:
     return isinstance(targets, Tensor) and targets.ndim == 1 and not targets.is_floating_point()
+
+
+def class_count(output: Shape) -> int:
+    """Return how many class scores an example's output of this shape holds, or 0 if it is no such row."""
+    return output[0] if output and prod(output) == output[0] > 1 else 0
 
 
 def batch_size_for(samples: Samples) -> int:

@@ -42,15 +42,15 @@ class TileReader(FileReader):
         for number in track(range(len(names)), "Measuring the pictures", len(names)):
             self._measure(number)
         self.tile = np.array(shape[1:]) * scale
-        self.grids = self.sizes // self.tile
-        self.ends = self.grids.prod(1).cumsum()
+        self.tile_counts = self.sizes // self.tile
+        self.ends = self.tile_counts.prod(1).cumsum()
         size = f"{self.tile[1]}x{self.tile[0]}"
         if not self.ends[-1]:
             raise EdgepackError(
                 f"{self.path(0)} and the pictures with it are smaller than the model's output of {size}; "
                 "give larger ones, or a smaller --shape"
             )
-        if small := int((self.grids.prod(1) == 0).sum()):
+        if small := int((self.tile_counts.prod(1) == 0).sum()):
             note(f"Skipping {small} picture(s) smaller than the model's output of {size}.")
         kept = max(1, int(_CACHE_BYTES // (self.sizes.prod(1).mean() * shape[0] * (1 + scale**-2))))
         self._pair = lru_cache(kept)(self._decode)
@@ -72,20 +72,14 @@ class TileReader(FileReader):
 
     def augment(self, inputs: Tensor, targets: Tensor | None, flip: bool) -> Batch:
         """Mirror and transpose input and target alike. Tiles are crops already, so none is shifted."""
-        turns = [
-            lambda x: x.flip(2),
-            lambda x: x.flip(3),
-            *[lambda x: x.mT] * (self.shape[1] == self.shape[2]),
-        ]
+        turns = [lambda x: x.flip(2), lambda x: x.flip(3)]
+        if self.shape[1] == self.shape[2]:
+            turns.append(lambda x: x.mT)
         for turn in turns if flip else ():
             chosen = torch.rand(len(inputs), 1, 1, 1) < 0.5
             inputs = torch.where(chosen, turn(inputs), inputs)
             targets = None if targets is None else torch.where(chosen, turn(targets), targets)
         return inputs, targets
-
-    def as_pixels(self, values: Tensor) -> Tensor:
-        mean, std = (values.new_tensor(part).view(-1, 1, 1) for part in (self.steps.mean, self.steps.std))
-        return (values * std + mean).clamp(0, 1)
 
     def bicubic(self, indices: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield each input's bicubic enlargement, made from its whole picture, with the target."""
@@ -101,7 +95,8 @@ class TileReader(FileReader):
 
     def _place(self, index: int, scale: int) -> tuple[int, tuple[slice, slice]]:
         number = int(np.searchsorted(self.ends, index, side="right"))
-        row, column = divmod(index - self.ends[number] + self.grids[number].prod(), self.grids[number, 1])
+        rows, columns = self.tile_counts[number]
+        row, column = divmod(index - self.ends[number] + rows * columns, columns)
         height, width = scale * self.shape[1], scale * self.shape[2]
         return number, (slice(row * height, (row + 1) * height), slice(column * width, (column + 1) * width))
 

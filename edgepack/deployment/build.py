@@ -63,13 +63,10 @@ def build(
             link.warm_up(profile, library)
             # Only now, since torch and TVM take longer to import than a kept build takes to copy.
             from edgepack.deployment.bundling import write_bundle
-            from edgepack.models.preprocessing import with_preprocessing
             from edgepack.models.sources import open_model
 
-            opened = open_model(
-                model, weights=weights, shape=shape, example_input=example_input, outputs=outputs
-            )
-            opened = with_preprocessing(opened, preprocessing)
+            options: dict[str, Any] = {"shape": shape, "outputs": outputs, "preprocessing": preprocessing}
+            opened = open_model(model, weights=weights, example_input=example_input, **options)
             bundle = write_bundle(
                 opened, profile, threads, staging, library=name if library else None, tuned=tuned, check=check
             )

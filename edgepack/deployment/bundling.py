@@ -78,8 +78,8 @@ def _head(model: Model) -> Head | None:
     """Return the model's head, or None with a notice if its file's task does not suit a cut graph."""
     try:
         return find_head(model)
-    except EdgepackError as misfit:
-        progress.note(f"The program gives outputs, but no answer: {misfit}")
+    except EdgepackError as error:
+        progress.note(f"The program gives outputs, but no answer: {error}")
         return None
 
 

@@ -15,14 +15,12 @@ from edgepack.boards.runner import Runner
 from edgepack.boards.select import Hosts, SshKeywords, Target, find_target
 from edgepack.boards.ssh import SshRunner, naming
 from edgepack.deployment import HostsFailed
-from edgepack.deployment.claim import Claim
-from edgepack.deployment.outputs import encode_output, output_paths, predictions
+from edgepack.deployment.policy import ReplacePolicy
 from edgepack.formats.bundle import MANIFEST, Bundle, open_bundle
 from edgepack.formats.preprocessing import PreprocessingSource
 from edgepack.formats.project import RUNS_FOLDER, load_project, new_folder
 from edgepack.formats.record import RunRecord, Runs, read_records, record_files, records_json
 from edgepack.hardware.profile import Profile
-from edgepack.models.preprocessing import with_preprocessing
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath, refuse_overwrite, require_writable, write_atomic
 from edgepack.util.progress import note, step
@@ -108,6 +106,7 @@ def deploy(
         runners: Sequence[Runner] = remotes or [stack.enter_context(target.open())]
         opened = _open(model, example_input=example_input, **known)
         from edgepack.deployment.frames import frame_pixels
+        from edgepack.deployment.outputs import encode_output, output_paths, predictions
         from edgepack.deployment.trial import Trial
 
         trial = Trial(
@@ -118,10 +117,10 @@ def deploy(
         refuse_overwrite([*saved, *reports], sources)
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="edgepack-")))
         bundles = _build(opened, [runner.profile for runner in runners], trial.threads, prebuilt, folder)
-        claim = Claim.of(model, known["weights"], opened, project, replace)
+        policy = ReplacePolicy.of(model, known["weights"], opened, project, replace)
         with step("Running, and checking against PyTorch"):
             if remotes:
-                outcomes = _run_on_hosts(trial, remotes, bundles, claim, failures if several else None)
+                outcomes = _run_on_hosts(trial, remotes, bundles, policy, failures if several else None)
             else:
                 outcomes = [trial.run(runner, bundles[runner.profile]) for runner in runners]
     if not outcomes:
@@ -176,13 +175,12 @@ def _connect(target: Target, stack: ExitStack) -> tuple[list[SshRunner], list[st
     return runners, failures
 
 
-def _open(model: Any, preprocessing: PreprocessingSource, **keywords: Any) -> Model:
+def _open(model: Any, **keywords: Any) -> Model:
     with step("Opening the model"):
         from edgepack.models.sources import open_model
         from edgepack.models.zoo import DEFAULT
 
-        model = DEFAULT if model is None else model
-        return with_preprocessing(open_model(model, **keywords), preprocessing)
+        return open_model(DEFAULT if model is None else model, **keywords)
 
 
 def _read_inputs(model: Model, inputs: Any) -> list[np.ndarray]:
@@ -229,17 +227,17 @@ def _run_on_hosts(
     trial: Trial,
     runners: list[SshRunner],
     bundles: dict[Profile, Bundle],
-    claim: Claim,
+    policy: ReplacePolicy,
     failures: list[str] | None,
 ) -> list[tuple[RunRecord, list[np.ndarray]]]:
-    """Run side by side, and settle the claim on each host. Errors go to `failures`, if that is a list."""
+    """Run side by side, and apply the policy on each host. Errors go to `failures`, if that is a list."""
 
     def run_one(runner: SshRunner) -> tuple[RunRecord, list[np.ndarray]]:
         bundle = bundles[runner.profile]
         # Closed at once, since another of the hosts may be the same board, waiting for its lock.
         with runner, naming(runner.host):
             record, outputs = trial.run(runner, bundle)
-            return record.model_copy(update=claim.settle(runner, bundle)), outputs
+            return record.model_copy(update=policy.settle(runner, bundle)), outputs
 
     if failures is None:
         return [run_one(runners[0])]

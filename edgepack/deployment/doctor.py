@@ -74,9 +74,9 @@ def _small_convolution(runner: Runner) -> str:
     from edgepack.deployment.trial import Trial
     from edgepack.models.inputs import read_inputs
     from edgepack.models.model import Model
+    from edgepack.models.sources import seeded
 
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+    with seeded(0):
         model = Model(torch.nn.Conv2d(16, 16, 3, padding=1), [(1, 16, 16, 16)], "doctor")
     with tempfile.TemporaryDirectory(prefix="edgepack-") as folder:
         bundle = build(model, runner.profile, Path(folder, "bundle"), library=False, check=False)

@@ -1,22 +1,17 @@
 """Turn a deployment's outputs into files, and into a classifier's top predictions."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
 
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.formats.record import Frame, Prediction
+from edgepack.models.model import Model
 from edgepack.models.preprocessing import for_pixels
 from edgepack.util.errors import EdgepackError
-
-if TYPE_CHECKING:
-    from edgepack.models.model import Model
 
 _IMAGE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".bmp": "BMP", ".webp": "WEBP"}
 
@@ -66,8 +61,8 @@ def encode_output(
         if max(len(steps.mean), len(steps.std)) in (1, pixels.shape[2]):
             pixels = pixels * np.array(steps.std) + np.array(steps.mean)
         pixels = pixels[..., ::-1] if steps.bgr else pixels
-    levels = np.rint(np.clip(pixels, 0, 1) * 255).astype(np.uint8)
-    image = Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)
+    values = np.rint(np.clip(pixels, 0, 1) * 255).astype(np.uint8)
+    image = Image.fromarray(values[..., 0] if values.shape[2] == 1 else values)
     image.save(buffer, _IMAGE_FORMATS[path.suffix.lower()], quality=95)
     return buffer.getvalue()
 

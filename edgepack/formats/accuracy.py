@@ -26,7 +26,7 @@ MEASURES: dict[MeasureName, Measure] = {
     "error": Measure("precision, as a share of the values' spread"),
     "cosine": Measure("cosine similarity"),
     "metric": Measure("your metric"),
-    # No task that was tried shows an error of 0.3%: in a picture it is under one level of 255.
+    # No task that was tried shows an error of 0.3%: in a picture it is under one pixel value in 255.
     "closeness": Measure("closeness to the original's outputs", default_drop=0.3),
 }
 

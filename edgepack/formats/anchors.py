@@ -54,11 +54,11 @@ def _unpacked(data: str) -> np.ndarray:
 
 def read_anchors(source: Any) -> Anchors:
     """Read anchors from a file, an array or a tensor that has one in each row or in each column."""
-    where, stated = "anchors", None
+    where, layout = "anchors", None
     if isinstance(source, str | os.PathLike):
         path = Path(os.path.expanduser(source))
         where = str(path)
-        source, stated = (_mapped(path), None) if path.suffix.lower() == ".npy" else _table(path)
+        source, layout = (_mapped(path), None) if path.suffix.lower() == ".npy" else _table(path)
     try:
         array = np.asarray(source.numpy(force=True) if hasattr(source, "detach") else source)
     except (TypeError, ValueError) as error:
@@ -72,7 +72,7 @@ def read_anchors(source: Any) -> Anchors:
         )
     if not (is_finite := (np.abs(rows) <= np.finfo(np.float32).max).all(1)).all():
         raise EdgepackError(f"in {where}, anchor {is_finite.argmin() + 1} is not finite; save them again")
-    return Anchors(data=base64.b64encode(rows.astype("<f4").tobytes()).decode(), format=stated)
+    return Anchors(data=base64.b64encode(rows.astype("<f4").tobytes()).decode(), format=layout)
 
 
 def _mapped(path: Path) -> np.ndarray:
@@ -88,12 +88,12 @@ def _mapped(path: Path) -> np.ndarray:
 def _table(path: Path) -> tuple[np.ndarray, AnchorFormat | None]:
     headings, rows = _lines(path)
     table = np.array(rows)
-    for line, (stated, patterns) in product(reversed(headings), _HEADINGS.items()):
+    for line, (layout, patterns) in product(reversed(headings), _HEADINGS.items()):
         names = [re.sub(r"[\W_]", "", heading.lower()) for heading in line]
         columns = [[at for at, name in enumerate(names) if re.fullmatch(each, name)] for each in patterns]
         if all(len(found) == 1 for found in columns) and 0 <= table.shape[1] - len(names) <= 1:
             # A first column of row numbers may have no heading.
-            return table[:, [at - len(names) for (at,) in columns]], stated
+            return table[:, [at - len(names) for (at,) in columns]], layout
     is_numbered = table.shape[1] == 5 and (np.diff(table[:, 0]) == 1).all()
     return table[:, 1:] if is_numbered else table, None
 

@@ -11,15 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from edgepack.formats.anchors import AnchorFormat
 from edgepack.formats.classes import listed_classes
-from edgepack.formats.preprocessing import (
-    Fit,
-    Offsets,
-    Preprocessing,
-    PreprocessingSource,
-    Scores,
-    TaskName,
-    given_parts,
-)
+from edgepack.formats.outputs import Offsets, Scores, TaskName
+from edgepack.formats.preprocessing import Fit, Preprocessing, PreprocessingSource, given_parts
 from edgepack.hardware.catalogue import board_names
 from edgepack.hardware.profile import Profile
 from edgepack.util.errors import EdgepackError
@@ -139,7 +132,8 @@ class Project:
 def model_key(spec: StrPath, folder: Path = Path()) -> str:
     """Return one spelling for a model: its file's full path with any `:NAME`, or else the spec as it is."""
     source, name = re.findall(r"(?s)(.*?)(:[\w.]+)?$", os.fspath(spec))[0]
-    for file in (os.path.expanduser(source), *[source.replace(".", "/") + ".py"] * bool(name)):
+    as_module = [source.replace(".", "/") + ".py"] if name else []
+    for file in (os.path.expanduser(source), *as_module):
         if (path := folder / file).suffix and os.path.isfile(path):
             # The file itself may be a link that is moved from one version to the next.
             return f"{path.parent.resolve() / path.name}{name}"

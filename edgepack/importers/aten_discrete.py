@@ -52,7 +52,7 @@ def _number(b: Builder, x: Value) -> float | None:
 def _extreme_index(largest: bool, b: Builder, x: Value, axis: int | None, keepdim: bool) -> Value:
     if axis is None:
         found = discrete.top_indices(b, b.reshape(x, [-1]), 0, 1, largest)
-        return b.reshape(found, [1] * (x.ndim * keepdim))
+        return b.reshape(found, [1] * x.ndim if keepdim else [])
     found = discrete.top_indices(b, x, axis, 1, largest)
     return found if keepdim else b.squeeze(found, [axis])
 

@@ -25,7 +25,8 @@ def _layers(kind: str, b: Builder, x: Value, state: Any, weights: list[Tensor], 
         sequences = []
         for backwards in range(directions):
             number = layer * directions + backwards
-            cell = Cell(kind, f"_l{layer}{'_reverse' * backwards}", *weights[number * each :][:each])
+            suffix = f"_l{layer}_reverse" if backwards else f"_l{layer}"
+            cell = Cell(kind, suffix, *weights[number * each :][:each])
             first = [b.slice(part, 0, number, number + 1) for part in parts]
             sequence, final = recur(b, cell, x, first, bool(backwards))
             sequences.append(sequence)

@@ -101,7 +101,7 @@ def _stored_layer(b: Builder, x: Value, arrays: list[Tensor], description: str) 
 
 def _fake_quantise(b: Builder, x: Value, scale: Any, zero: Any, least: int, most: int) -> Value:
     require(not isinstance(scale, Value) and not isinstance(zero, Value), "its scale is computed as it runs")
-    offset = 128 * (most > HIGH)
+    offset = 128 if most > HIGH else 0
     require(least - offset >= LOW and most - offset <= HIGH, "only weights may have over 8 bits")
     qparams = QuantParams(float(np.float32(float(scale))), int(zero) - offset)
     low, high = (

@@ -81,7 +81,7 @@ class Ends:
         if self.wanted:
             read = [name for name in graph.inputs if graph.consumers[name]]
             graph = replace(graph, inputs=read or graph.inputs[:1]).live()
-        # Only a layer that holds its batch norm and bias can give levels.
+        # Only a layer that holds its batch norm and bias can give quantised values.
         quantised = any(node.op == "quantise" for node in graph.nodes)
         return _renamed(fold_into_layers(graph) if quantised else graph, names)
 

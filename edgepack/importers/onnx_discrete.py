@@ -21,7 +21,7 @@ _LOWEST = float(np.finfo(np.float32).min)
 def _extreme_index(largest: bool, b: Builder, a: Attrs, x: Value) -> Value:
     axis = x.axis(a.get("axis", 0))
     if a.get("select_last_index"):
-        places = torch.arange(x.shape[axis]).flip(0).view(-1, *[1] * (x.ndim - axis - 1))
+        places = _positions(x.shape, axis).flip(0)
         mirrored = b.emit("gather", x, places[(None,) * axis], axis=axis)
         found = b.emit("sub", x.shape[axis] - 1, discrete.top_indices(b, mirrored, axis, 1, largest))
     else:
@@ -66,7 +66,7 @@ def _suppress(b: Builder, a: Attrs, boxes: Operand, scores: Value | Tensor, *lim
         option({}, "limits", given, [default])[0]
         for given, default in zip((*limits, None, None, None), (0, 0, _LOWEST), strict=False)
     )
-    require(most > 0, "it states no max_output_boxes_per_class")
+    require(most > 0, "it has no max_output_boxes_per_class")
     first, second = b.split(b.value(boxes), -1, 2)
     if a.get("center_point_box"):
         half = b.scale(second, 0.5)

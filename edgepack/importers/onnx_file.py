@@ -28,7 +28,7 @@ from edgepack.importers.ends import Ends
 from edgepack.importers.onnx_check import Checker
 from edgepack.importers.onnx_quantised import (
     MOVES,
-    Steps,
+    Quantisation,
     as_qdq,
     dequantise_fixed,
     quantise_fixed,
@@ -149,8 +149,8 @@ class _Importer:
         self.values: dict[str, Any] = {"": None}
         self.types: dict[str, torch.dtype] = {}
         """It holds the types of the values that are computed when the model runs."""
-        self.steps: dict[str, Steps] = {}
-        """It holds the quantisation of the integers that are kept as the real values that they stand for."""
+        self.qparams: dict[str, Quantisation] = {}
+        """It holds the parameters of the integers that are kept as the real values that they stand for."""
         self.varying: set[str] = set()
         """These values depend on the values of an input."""
         self.dequantised: set[str] = set()
@@ -241,14 +241,15 @@ class _Importer:
         results = self.walk(taken)
         for name, inner in zip(node.output, taken.output, strict=True):
             self.types[name] = self.dtype(inner.name)
-            self.varying.update([name] * (inner.name in self.varying))
+            if inner.name in self.varying:
+                self.varying.add(name)
         return results
 
     def read(self, name: str) -> Any:
         content = self.builder.use(self.values[name])
-        return self.steps[name].integers(self.builder, content) if name in self.steps else content
+        return self.qparams[name].integers(self.builder, content) if name in self.qparams else content
 
-    def change_steps(self, node: Any, attrs: Attrs) -> Any:
+    def quantise_or_dequantise(self, node: Any, attrs: Attrs) -> Any:
         """Translate a QuantizeLinear or a DequantizeLinear."""
         builder, source, target = self.builder, node.input[0], node.output[0]
         x, scale, zero = (builder.use(self.values[name]) for name in [*node.input, ""][:3])
@@ -259,17 +260,17 @@ class _Importer:
             dtype = target_type(attrs, zero, self.dtype(attrs["like"]) if "like" in attrs else torch.uint8)
             if fixed:
                 return builder.derived(x, quantise_fixed(attrs, x, scale, zero, dtype))
-            steps = Steps.of(scale, zero, dtype)
+            qparams = Quantisation.of(scale, zero, dtype)
             builder.layer = builder.producers[x.name].layer if x.name in builder.producers else "input"
-            result = steps.onto(builder, x)
-            self.steps[target], self.types[target] = steps, dtype
+            result = qparams.onto(builder, x)
+            self.qparams[target], self.types[target] = qparams, dtype
             return result
         if fixed:
             real = builder.in_steps(dequantise_fixed(attrs, x, scale, zero), scale)
             self.dequantised.add(target)
             return self.stored((builder.name_of(x) or target).removesuffix("_quantized"), real)
-        steps = Steps.of(scale, zero, self.dtype(source))
-        return x if self.steps.get(source) == steps else steps.real(builder, self.read(source))
+        qparams = Quantisation.of(scale, zero, self.dtype(source))
+        return x if self.qparams.get(source) == qparams else qparams.real(builder, self.read(source))
 
     def dtype(self, name: str) -> torch.dtype:
         content = self.values[name]
@@ -301,17 +302,17 @@ class _Importer:
         if varies:
             self.varying.update(filter(None, node.output))
         if op in ("QuantizeLinear", "DequantizeLinear") and (standard or node.domain == "com.microsoft"):
-            return [self.change_steps(node, attrs)]
-        steps = self.steps.get(node.input[0]) if standard and node.input else None
+            return [self.quantise_or_dequantise(node, attrs)]
+        qparams = self.qparams.get(node.input[0]) if standard and node.input else None
         inputs = [self.read(name) for name in node.input[1:]]
-        if steps and op == "Clip" and not any(isinstance(each, Value | Unknown) for each in inputs):
-            self.steps[node.output[0]], self.types[node.output[0]] = steps, steps.dtype
-            return [steps.clipped(builder, self.values[node.input[0]], inputs)]
-        same_type = steps and op == "Cast" and TYPES.get(attrs.get("to", 0)) == steps.dtype
-        keeps_steps = (
-            steps and (op in MOVES or same_type) and not any(isinstance(x, Value | Unknown) for x in inputs)
+        if qparams and op == "Clip" and not any(isinstance(each, Value | Unknown) for each in inputs):
+            self.qparams[node.output[0]], self.types[node.output[0]] = qparams, qparams.dtype
+            return [qparams.clipped(builder, self.values[node.input[0]], inputs)]
+        same_type = qparams and op == "Cast" and TYPES.get(attrs.get("to", 0)) == qparams.dtype
+        stays_quantised = (
+            qparams and (op in MOVES or same_type) and not any(isinstance(x, Value | Unknown) for x in inputs)
         )
-        inputs[:0] = [self.values[name] if keeps_steps else self.read(name) for name in node.input[:1]]
+        inputs[:0] = [self.values[name] if stays_quantised else self.read(name) for name in node.input[:1]]
         foldable = standard and (op in RULES or (not varies and _FOLDABLE.fullmatch(op)))
         if foldable and any(isinstance(x, Unknown) for x in inputs):
             return [Unknown() for _ in node.output]
@@ -339,8 +340,8 @@ class _Importer:
         )
         made = {name: result_type(op, attrs, types, index) for index, name in enumerate(node.output) if name}
         self.types.update(made)
-        if steps and keeps_steps and isinstance(results[0], Value):
-            self.steps.update(dict.fromkeys(list(made)[: len(results)], steps))
+        if qparams and stays_quantised and isinstance(results[0], Value):
+            self.qparams.update(dict.fromkeys(list(made)[: len(results)], qparams))
         varied = [dtype for dtype, x in zip(types, inputs, strict=True) if isinstance(x, Value)]
         floats = all(dtype.is_floating_point for dtype in (*varied, *made.values()))
         if isinstance(results[0], Value) and floats and op not in _UNCHECKED:

@@ -14,13 +14,10 @@ from edgepack.graph.builder import Builder
 from edgepack.graph.vocabulary import require
 from edgepack.graph.writer import Value
 from edgepack.importers.onnx_rule import Attrs
-from edgepack.importers.onnx_types import TYPES
+from edgepack.importers.onnx_types import PICKING, RESHAPING, TYPES
 from edgepack.nn.integer import QuantParams
 
-MOVES = (
-    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Gather", "Identity"),
-    *("MaxPool", "DepthToSpace", "SpaceToDepth", "Resize", "Shape", "Size"),
-)
+MOVES = (*RESHAPING, *PICKING, "Resize")
 """These operators do to their first input's real values what they do to its integers."""
 _PLAIN = {
     **{f"QLinear{op}": op for op in ("Conv", "MatMul", "Add", "Mul", "Sigmoid", "LeakyRelu", "Softmax")},
@@ -68,7 +65,7 @@ def as_qdq(node: Any, opset: int) -> list[Any]:
     return nodes
 
 
-class Steps(NamedTuple):
+class Quantisation(NamedTuple):
     """Integer q, of this type, stands for `(q - zero) * scale`."""
 
     scale: float
@@ -76,7 +73,7 @@ class Steps(NamedTuple):
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, scale: object, zero: object, dtype: torch.dtype) -> "Steps":
+    def of(cls, scale: object, zero: object, dtype: torch.dtype) -> "Quantisation":
         require(dtype in (torch.int8, torch.uint8), "only weights may have other than 8 bits")
         require(
             isinstance(scale, Tensor) and not isinstance(zero, Value),
@@ -87,7 +84,8 @@ class Steps(NamedTuple):
         return cls(float(scales), int(zeros), dtype)
 
     def onto(self, b: Builder, x: Value) -> Value:
-        return b.quantise(x, QuantParams(self.scale, self.zero - 128 * (self.dtype == torch.uint8)))
+        zero = self.zero - 128 if self.dtype == torch.uint8 else self.zero
+        return b.quantise(x, QuantParams(self.scale, zero))
 
     def integers(self, b: Builder, real: Value) -> Value:
         return b.emit("add", b.emit("round", b.emit("div", real, self.scale)), self.zero)

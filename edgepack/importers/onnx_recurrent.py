@@ -49,9 +49,8 @@ def _recurrent(
         ]
         first = [b.slice(s, 0, number, number + 1) if isinstance(s, Value) else s for s in states]
         backwards = direction == "reverse" or number == 1
-        sequence, final = recur(
-            b, Cell(kind, "_reverse" * number, *map(reordered, tensors)), x, first, backwards
-        )
+        cell = Cell(kind, "_reverse" if number else "", *map(reordered, tensors))
+        sequence, final = recur(b, cell, x, first, backwards)
         sequences.append(b.unsqueeze(sequence, 1))
         last.append(final)
     whole = b.permute(b.concat(sequences, 1), [2, 0, 1, 3] if layout else range(4))

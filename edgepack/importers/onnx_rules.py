@@ -113,7 +113,7 @@ def _conv_transpose(b: Builder, a: Attrs, x: Value, weight: Tensor, bias: Tensor
         if "output_shape" in a:
             wanted = [1, *a["output_shape"][2 - x.ndim :]][-2:]
         pads = _halves([n - m for n, m in zip(whole, wanted, strict=True)], a.get("auto_pad") == "SAME_UPPER")
-        for axis in range(2 * ("output_shape" in a)):  # A larger output is output padding.
+        for axis in range(2 if "output_shape" in a else 0):  # A larger output is output padding.
             extra[axis], pads[axis + 2] = extra[axis] - min(pads[axis + 2], 0), max(pads[axis + 2], 0)
         require(min(pads) >= 0, "its output is larger than its kernel reaches")
     # PyTorch crops opposite sides alike. What one side loses beyond that is sliced off.
@@ -225,8 +225,8 @@ def _intended(scale: float) -> Fraction:
 
 def _resize(b: Builder, a: Attrs, x: Value, *inputs: Any) -> Value:
     """Work out which pixels ONNX's convention reads, and find PyTorch's mode for that."""
-    # The region is for tf_crop_and_resize alone.
-    _region, given_scales, given_sizes = (*[None] * (a["opset"] < 11), *inputs, None, None, None)[:3]
+    # From opset 11 a region comes first, which is for tf_crop_and_resize alone.
+    given_scales, given_sizes = (*(inputs if a["opset"] < 11 else inputs[1:]), None, None)[:2]
     sizes, factors = option(a, "sizes", given_sizes), option(a, "scales", given_scales)
     require(x.ndim == 4, "only the 2-D form is supported")
     require(bool(sizes) != bool(factors), "it needs either scales or sizes")
@@ -249,10 +249,10 @@ def _resize(b: Builder, a: Attrs, x: Value, *inputs: Any) -> Value:
         if nearest
         else [("bilinear", False), ("bilinear", True)]
     )
-    stated = [float(scale) for scale in scales[2:]]
-    scalable = factors and [floor(n * s) for n, s in zip(x.shape[2:], stated, strict=True)] == shape[2:]
+    floats = [float(scale) for scale in scales[2:]]
+    scalable = factors and [floor(n * s) for n, s in zip(x.shape[2:], floats, strict=True)] == shape[2:]
     for wanted, (kind, corners), by in product(
-        (rounded, exact), kinds, [stated, None] if scalable else [None]
+        (rounded, exact), kinds, [floats, None] if scalable else [None]
     ):
         attrs: Attrs = {"mode": kind, "align_corners": corners, "scales": by}
         if all(_reads(attrs, x.shape[2 + i], i, wanted[i]) for i in range(2)):

@@ -16,41 +16,21 @@ TYPES = {
     **{_P.INT32: torch.int32, _P.INT64: torch.int64},
 }
 
-_TRUTHS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "IsNaN")
-_MOVING = (
-    *(
-        "Reshape",
-        "Flatten",
-        "Squeeze",
-        "Unsqueeze",
-        "Transpose",
-        "Expand",
-        "Tile",
-        "Slice",
-        "Split",
-        "Gather",
-    ),
-    *("GatherElements", "GatherND", "Concat", "Identity", "Pad", "Shape", "Size", "Cast", "CastLike"),
+_TESTS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "IsNaN")
+RESHAPING = (
+    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Gather", "Identity"),
+    *("Shape", "Size"),
 )
+PICKING = ("MaxPool", "DepthToSpace", "SpaceToDepth")
+_MOVING = (*RESHAPING, "Expand", "Tile", "GatherElements", "GatherND", "Concat", "Pad", "Cast", "CastLike")
 _WRAPPING = ("Add", "Sub", "Mul", "Neg", "Abs", "ReduceSum")
-_EXACT = (
-    "Div",
-    "Max",
-    "Min",
-    "Clip",
-    "Relu",
-    "ReduceMax",
-    "ReduceMin",
-    "MaxPool",
-    "DepthToSpace",
-    "SpaceToDepth",
-)
-ROW_BY_ROW = (*_MOVING, *_TRUTHS, "Add", "Sub", "Mul", "Div", "Mod", "Max", "Min", "Clip", "Where", "Sigmoid")
+_EXACT = (*PICKING, "Div", "Max", "Min", "Clip", "Relu", "ReduceMax", "ReduceMin")
+ROW_BY_ROW = (*_MOVING, *_TESTS, "Add", "Sub", "Mul", "Div", "Mod", "Max", "Min", "Clip", "Where", "Sigmoid")
 """These operators may follow a non-maximum suppression, as its padding rows stay out of the real ones."""
 
 
 def operand_type(op: str, types: Sequence[torch.dtype]) -> torch.dtype:
-    return types[op == "Where"]
+    return types[1] if op == "Where" else types[0]
 
 
 def require_exact(op: str, a: Attrs, types: Sequence[torch.dtype]) -> None:
@@ -67,4 +47,4 @@ def result_type(op: str, a: Attrs, types: Sequence[torch.dtype], index: int) -> 
         return torch.int64
     if op in ("Cast", "CastLike"):
         return TYPES[a["to"]] if op == "Cast" else types[1]
-    return torch.bool if op in _TRUTHS else operand_type(op, types)
+    return torch.bool if op in _TESTS else operand_type(op, types)

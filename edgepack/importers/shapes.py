@@ -57,17 +57,17 @@ def fix_input_shapes(
 
     Fixed axes stay as the file has them. An input that remains dynamic is added to `refusals`.
     """
-    stated = _matched(declared, given) if given else {}
+    named = _matched(declared, given) if given else {}
     shapes: dict[str, Shape | None] = {}
     for name, sizes in declared.items():
-        if name not in stated and None in sizes[1:]:
+        if name not in named and None in sizes[1:]:
             refusals.append(
                 (f"a dynamic shape, {_pattern(sizes)} (fix it with --shape)", f"the input {name}")
             )
             shapes[name] = None
             continue
-        if name not in stated and None in sizes:
+        if name not in named and None in sizes:
             note(f"The input {name} has a dynamic batch size; using 1. --shape sets another.")
-        wanted = stated.get(name, (1,) * len(sizes))
+        wanted = named.get(name, (1,) * len(sizes))
         shapes[name] = tuple(new if size is None else size for size, new in zip(sizes, wanted, strict=True))
     return shapes

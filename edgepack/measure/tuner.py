@@ -27,7 +27,7 @@ from edgepack.kernels.schedules import Chain, Schedule, blend, conv_kernel, defa
 from edgepack.measure.full_clock import run_at_full_clock
 from edgepack.measure.latency import LatencyModel
 from edgepack.measure.tuning_case import TuningCase
-from edgepack.models.preprocessing import with_preprocessing
+from edgepack.models.options import with_preprocessing
 from edgepack.models.sources import open_model
 from edgepack.util import progress
 from edgepack.util.errors import EdgepackError

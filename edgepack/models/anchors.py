@@ -17,26 +17,27 @@ _CHOICES = """The usual ones are:
 def centred_anchors(steps: Preprocessing) -> np.ndarray:
     """Return the anchors as `[count, 4]`: the centre and then the size, with x first."""
     assert steps.anchors
-    stated, rows = steps.anchors.format or steps.anchor_format, steps.anchors.rows.astype(float)
-    if not stated or not steps.offsets:
-        missing = ["--anchor-format"] * (not stated) + ["--offsets"] * (not steps.offsets)
+    layout, rows = steps.anchors.format or steps.anchor_format, steps.anchors.rows.astype(float)
+    if not layout or not steps.offsets:
+        options = {"--anchor-format": layout, "--offsets": steps.offsets}
+        missing = [option for option, value in options.items() if not value]
         raise EdgepackError(
             f"anchors do not show whether x or y comes first, and a wrong guess gives wrong boxes; "
             f"give {' and '.join(missing)}. {_CHOICES}"
         )
-    if stated in ("cycxhw", "yxyx"):
+    if layout in ("cycxhw", "yxyx"):
         rows = rows[:, [1, 0, 3, 2]]
     first, second = rows[:, :2], rows[:, 2:]
-    if stated in ("xyxy", "yxyx"):
+    if layout in ("xyxy", "yxyx"):
         rows = np.hstack([(first + second) / 2, second - first])
     elif len(rows) >= _ENOUGH_TO_TELL and (first < second).all():
         raise EdgepackError(
-            f"every anchor ends further on than it starts, as corners do, and they are said to be {stated}; "
+            f"every anchor ends further on than it starts, as corners do, and they are said to be {layout}; "
             "give --anchor-format xyxy or yxyx"
         )
     if not (has_size := (rows[:, 2:] > 0).all(1)).all():
         raise EdgepackError(
-            f"as {stated}, anchor {has_size.argmin() + 1} has no width or no height; "
+            f"as {layout}, anchor {has_size.argmin() + 1} has no width or no height; "
             f"correct it, or --anchor-format. {_CHOICES}"
         )
     return rows

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from edgepack.importers.reparametrised import baked, baked_state
 from edgepack.models import foreign
 from edgepack.util.errors import EdgepackError
+from edgepack.util.formatting import abridged
 from edgepack.util.progress import note
 
 State = dict[str, Tensor]
@@ -157,4 +158,4 @@ def _faults(state: State, expected: State) -> list[str]:
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
+    return ", ".join(abridged(names, 5))

@@ -19,6 +19,7 @@ from edgepack.models.heads import find_head
 from edgepack.models.model import Model
 from edgepack.models.rebuild import with_graph
 from edgepack.util.errors import EdgepackError
+from edgepack.util.formatting import abridged
 
 
 def with_kept_classes(model: Model, wanted: Sequence[str | int]) -> Model:
@@ -81,8 +82,8 @@ def _number_of(wanted: str, names: Sequence[str], model: str) -> int:
     are_numbers = all(map(str.isdecimal, names))
     if wanted.isdecimal() and int(wanted) < len(names) and not are_numbers:
         return int(wanted)
-    near = get_close_matches(wanted, names) or [*names[:10], *["..."] * (len(names) > 10)]
-    remedy = ", or name its classes with --classes" * are_numbers
+    near = get_close_matches(wanted, names) or abridged(names, 10)
+    remedy = ", or name its classes with --classes" if are_numbers else ""
     raise EdgepackError(
         f"--keep-classes has {wanted!r}, which is no class of {model}; choose among {', '.join(near)}{remedy}"
     )

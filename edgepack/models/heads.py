@@ -53,7 +53,7 @@ def find_head(model: Model) -> Head | None:
         return None
     if head := getattr(outputs, task)():
         return head
-    named = f" for {len(outputs.names)} named classes" * bool(outputs.names)
+    named = f" for {len(outputs.names)} named classes" if outputs.names else ""
     raise EdgepackError(
         f"{model.name} gives {', '.join(str(list(shape)) for shape in outputs.shapes)}{named}, and the task "
         f"{task} takes {_WANTED[task]}; correct --task or --classes"
@@ -133,8 +133,10 @@ class _Outputs:
         shape, count = self.shapes[0], prod(self.shapes[0])
         if count == 1 and self._steps.task and len(self.names) <= 2:
             names, scores = self.names[-1:], Field(0, 0, 1, 1)
-            is_chance = last_operator(self._graph) == "sigmoid"
-            return Head("classify", 1, 1, names, scores, activation="as_given" if is_chance else "sigmoid")
+            is_probability = last_operator(self._graph) == "sigmoid"
+            return Head(
+                "classify", 1, 1, names, scores, activation="as_given" if is_probability else "sigmoid"
+            )
         if count < 2 or count not in shape or not self._fits(count):
             return None
         is_final = last_operator(self._graph) in ("softmax", "sigmoid")
@@ -161,8 +163,8 @@ class _Outputs:
                 if self._fits(classes)
                 else None
             )
-        is_chance = last_operator(self._graph) == "sigmoid"
-        if not is_chance and _are_whole(self._sample[0]):
+        is_probability = last_operator(self._graph) == "sigmoid"
+        if not is_probability and _are_whole(self._sample[0]):
             return Head("segment", cells, len(self.names) or 256, self.names, index=plain, map_width=width)
         if len(self.names) > 2:
             return None
@@ -174,7 +176,7 @@ class _Outputs:
             names,
             plain,
             activation="threshold",
-            threshold=is_chance / 2,
+            threshold=0.5 if is_probability else 0.0,
             map_width=width,
         )
 
@@ -225,7 +227,7 @@ class _Outputs:
         )
         if _follows(self._sample[0][:, 0], grid[:, 0]):
             return self.yolov5()
-        self._require(_are_chances(self._sample[0][:, 4:]), "scores are not between 0 and 1")
+        self._require(_are_probabilities(self._sample[0][:, 4:]), "scores are not between 0 and 1")
         boxes, presence, scores = (Field(0, start, parts, 1) for start in (0, 4, 5))
         return Head(
             *("detect", cells, parts - 5, self.names, scores, None, boxes, presence),
@@ -259,7 +261,7 @@ class _Outputs:
         boxes, scores, index = (Field(0, start, parts, 1) for start in (0, 4, 5))
         return Head(
             *("detect", len(rows), 1, self.names, scores, index, boxes),
-            centred=_are_chances(rows[:, :4]) and _in_order(rows[:, :4]) < 0.9,
+            centred=_are_probabilities(rows[:, :4]) and _in_order(rows[:, :4]) < 0.9,
             units=self._units(rows[:, :4]),
             end_to_end=True,
         )
@@ -301,7 +303,7 @@ class _Outputs:
         return Head(
             *("detect", cells, classes, names, Field(1 - at, 0, classes, 1), None, Field(at, 0, 4, 1)),
             first_class=1,
-            activation="as_given" if _are_chances(scores) else "softmax",
+            activation="as_given" if _are_probabilities(scores) else "softmax",
             units=self._units(boxes),
         )
 
@@ -333,7 +335,7 @@ class _Outputs:
             return None
         if any(_follows(column, anchors[:, 0]) for column in rows[at].T[:2]):
             raise EdgepackError(f"{name}'s boxes are decoded already; drop --anchors")
-        is_final = _are_chances(rows[1 - at])
+        is_final = _are_probabilities(rows[1 - at])
         if not is_final and not steps.scores:
             raise EdgepackError(
                 f"{name} gives logits, which do not show how it was trained; give --scores softmax (the "
@@ -356,7 +358,7 @@ class _Outputs:
         if len(placed) < 2:
             return placed[0] if placed else None
         for are_scores in (
-            [_are_chances(each) for each in rows],
+            [_are_probabilities(each) for each in rows],
             [bool(re.search("score|conf|logit|cls|class", name.lower())) for name in self._graph.outputs],
         ):
             if sum(are_scores) == 1:
@@ -388,7 +390,7 @@ class _Outputs:
 
     def _yolo_units(self, rows: np.ndarray) -> tuple[float, float]:
         self._require(np.mean(rows[:, 2:4] >= 0) >= 0.9, "boxes are not centres and sizes")
-        self._require(_are_chances(rows[:, 4:]), "scores are not between 0 and 1")
+        self._require(_are_probabilities(rows[:, 4:]), "scores are not between 0 and 1")
         return self._units(rows[:, :4])
 
     def _units(self, boxes: np.ndarray) -> tuple[float, float]:
@@ -406,13 +408,13 @@ def _are_whole(values: np.ndarray) -> bool:
     return bool(np.all(values == np.rint(values)) and values.min() >= 0)
 
 
-def _are_chances(values: np.ndarray) -> bool:
+def _are_probabilities(values: np.ndarray) -> bool:
     """Return whether all values lie from 0 to 1, allowing for a quantised model's last step."""
     return bool(values.min() >= -0.01 and values.max() <= 1.01)
 
 
 def _are_shares(rows: np.ndarray) -> bool:
-    return _are_chances(rows) and np.allclose(rows.sum(1), 1, atol=0.02)
+    return _are_probabilities(rows) and np.allclose(rows.sum(1), 1, atol=0.02)
 
 
 def _follows(values: np.ndarray, places: np.ndarray) -> bool:

@@ -28,7 +28,7 @@ class _Reached(Exception):
 
 
 @torch.no_grad()
-def misfit(module: nn.Module, inputs: Tensor) -> float | None:
+def drift(module: nn.Module, inputs: Tensor) -> float | None:
     """Return the doublings by which the spread is off, plus the standard deviations by which the mean is.
 
     None if no batch norm knows. The module runs only as far as that layer.
@@ -65,7 +65,7 @@ def _remembers(part: nn.Module) -> bool:
     return bool(start < 0.2 * part.get_buffer("running_var").median())
 
 
-def as_far_as_confirmed(model: Model) -> Model:
+def with_confirmed_normalisation(model: Model) -> Model:
     """Return the model without its mean and std, which are merely usual, unless its weights bear them out."""
     steps = model.preprocessing
     if steps is None or not steps.normalises or _on_scenes(model, steps) < NEAR:
@@ -78,7 +78,7 @@ def refuse_stored_guess(model: Model, picture: np.ndarray) -> None:
     steps = model.preprocessing
     if not steps or (steps.mean, steps.std) != ((0,), (1,)) or model.random_weights:
         return
-    if (misfit(model.module, torch.from_numpy(picture[None])) or 0) < NEAR or _on_scenes(model, steps) < NEAR:
+    if (drift(model.module, torch.from_numpy(picture[None])) or 0) < NEAR or _on_scenes(model, steps) < NEAR:
         return
     for mean, std in CONVENTIONS.values():
         if len(mean) in (1, len(picture)) and _on_scenes(model, Preprocessing(mean=mean, std=std)) < NEAR / 2:
@@ -90,7 +90,7 @@ def refuse_stored_guess(model: Model, picture: np.ndarray) -> None:
 
 def _on_scenes(model: Model, steps: Preprocessing) -> float:
     inputs = torch.from_numpy(normalise(_scenes(model.input_shapes[0]).numpy(), steps))
-    distance = misfit(model.module, inputs)
+    distance = drift(model.module, inputs)
     return inf if distance is None else distance
 
 

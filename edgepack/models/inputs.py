@@ -22,7 +22,7 @@ from edgepack.util.files import StrPath
 _MAX_HEADER_BYTES = 1 << 14
 
 
-LEVELS = Preprocessing(mean=(0,), std=(1 / 255,))
+RAW_PIXELS = Preprocessing(mean=(0,), std=(1 / 255,))
 """This leaves pixel values as they are, from 0 to 255, for a model whose input is bytes."""
 
 
@@ -41,7 +41,7 @@ def picture_input(model: Model, pixels: np.ndarray, number: int = 0) -> np.ndarr
 def takes_pixels(model: Model) -> bool:
     steps = model.preprocessing
     return bool(
-        steps and steps.mean and set(steps.mean) == {0} and set(steps.std or ()) == set(LEVELS.std or ())
+        steps and steps.mean and set(steps.mean) == {0} and set(steps.std or ()) == set(RAW_PIXELS.std or ())
     )
 
 
@@ -90,7 +90,7 @@ def refuse_raw_pixels(inputs: np.ndarray, model: Model, where: object) -> None:
             )
 
 
-def read_array(path: Path, shape: Shape, levels: bool = False) -> np.ndarray:
+def read_array(path: Path, shape: Shape, allow_bytes: bool = False) -> np.ndarray:
     """Read an .npy of this shape, or of one sample, as float32. Bytes are refused unless `allow_bytes`."""
     try:
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
@@ -98,7 +98,7 @@ def read_array(path: Path, shape: Shape, levels: bool = False) -> np.ndarray:
             head = io.BytesIO(file.read(_MAX_HEADER_BYTES))
             old = npy.read_magic(head) == (1, 0)
             stored, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(head)
-            _check_header(path, stored, dtype, shape, levels)
+            _check_header(path, stored, dtype, shape, allow_bytes)
             file.seek(0)
             array = npy.read_array(file, allow_pickle=False).astype(np.float32)
             if file.read(1):
@@ -114,13 +114,13 @@ def read_array(path: Path, shape: Shape, levels: bool = False) -> np.ndarray:
     return array
 
 
-def _check_header(path: Path, stored: Shape, dtype: np.dtype, shape: Shape, levels: bool) -> None:
+def _check_header(path: Path, stored: Shape, dtype: np.dtype, shape: Shape, allow_bytes: bool) -> None:
     if stored not in (shape, shape[1:], (1, *shape[1:])):
         channels_last = len(shape) == 4 and stored[-3:] == (*shape[2:], shape[1])
         remedy = "move the channels in front of the height" if channels_last else "resize it, or set --shape"
         raise EdgepackError(f"{path} has shape {list(stored)}, but the model takes {list(shape)}; {remedy}")
     # Unsigned bytes are nearly always raw pixels, which the model would take for normalised values.
-    if dtype.kind not in "fib" and not (levels and dtype == np.uint8):
+    if dtype.kind not in "fib" and not (allow_bytes and dtype == np.uint8):
         raise EdgepackError(
             f"{path} holds {dtype} values; save the input as floats, normalised as the model expects, "
             "or give the picture itself"

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 from PIL.ImageFile import ImageFile
 
-from edgepack.formats.preprocessing import LETTERBOX_LEVEL, Preprocessing
+from edgepack.formats.preprocessing import LETTERBOX_GREY, Preprocessing
 from edgepack.graph.graph import Shape
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath
@@ -37,10 +37,10 @@ def upright_pixels(path: StrPath, wanted: int) -> np.ndarray:
                 f"{path} has no fourth channel, and the model takes four; give RGBA or an .npy"
             )
         if image.mode.startswith("I"):
-            levels = np.asarray(ImageOps.exif_transpose(image))[..., None]
-            if not 0 <= levels.min() <= levels.max() < 1 << 16:
+            values = np.asarray(ImageOps.exif_transpose(image))[..., None]
+            if not 0 <= values.min() <= values.max() < 1 << 16:
                 raise EdgepackError(f"{path} has signed or 32-bit pixels of unknown range; give an .npy")
-            pixels = levels / np.float32(257)
+            pixels = values / np.float32(257)
         elif _has_deep_colour(image):
             pixels = (np.asarray(ImageOps.exif_transpose(image)) * np.float32(256) + _low_bytes(path)) / 257
         else:
@@ -163,7 +163,7 @@ def fit_pixels(pixels: np.ndarray, shape: Shape, preprocessing: Preprocessing | 
     if preprocessing.fitting == "crop" or place.inner != place.size:
         pixels = resized(pixels[..., :channels], *place.inner, preprocessing.interpolation, place.shown)
     if place.inner != (height, width):
-        pixels = np.pad(pixels, [*place.margins, (0, 0)], constant_values=LETTERBOX_LEVEL)
+        pixels = np.pad(pixels, [*place.margins, (0, 0)], constant_values=LETTERBOX_GREY)
     return pixels.repeat(channels, 2) if pixels.shape[2] < channels else pixels[..., :channels]
 
 

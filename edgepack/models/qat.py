@@ -22,7 +22,7 @@ _TOLERANCE = 1e-4
 """Values may differ by this share of their largest entry: room for float32, and a fortieth of a step."""
 
 
-class FixedSteps(nn.Module):
+class FixedQuantiser(nn.Module):
     """This is a fake quantiser as it stands, without the observer that moves its range."""
 
     def __init__(self, source: Any) -> None:
@@ -60,7 +60,7 @@ def _is_observer(module: nn.Module) -> bool:
     return isinstance(module, torch.ao.quantization.ObserverBase)
 
 
-def with_fixed_steps(module: nn.Module) -> nn.Module:
+def with_fixed_quantisers(module: nn.Module) -> nn.Module:
     """Return the module itself if it has no fake quantisers, and else a copy in which they are fixed."""
     if not any(map(_is_observer, module.modules())):
         return module
@@ -74,7 +74,7 @@ def with_fixed_steps(module: nn.Module) -> nn.Module:
                     f"{name} has a scale that is not a positive, finite number, as after a training that "
                     "diverged; give an earlier checkpoint with --weights"
                 )
-            fixed = _Unobserved(name) if unset else FixedSteps(part)
+            fixed = _Unobserved(name) if unset else FixedQuantiser(part)
             module.set_submodule(name, fixed if part.fake_quant_enabled[0] else nn.Identity())
     if observers := [
         name for name, part in module.named_modules(remove_duplicate=False) if _is_observer(part)
@@ -88,7 +88,7 @@ def with_fixed_steps(module: nn.Module) -> nn.Module:
 def as_integer_model(model: Model) -> Model:
     """Return a model with fixed quantisers as the integer network that a board runs, and any other as is."""
     if not model.input_shapes or not any(
-        isinstance(part, FixedSteps | _Unobserved) for part in model.module.modules()
+        isinstance(part, FixedQuantiser | _Unobserved) for part in model.module.modules()
     ):
         return model
     check_capture(model.module, model.graph)
@@ -104,7 +104,7 @@ def check_capture(module: nn.Module, graph: Graph) -> None:
     generator, seen = torch.Generator().manual_seed(0), defaultdict(list)
     inputs = [torch.randn(graph.shapes[name], generator=generator) for name in graph.inputs]
 
-    def record(name: str, part: FixedSteps, operands: tuple[Tensor], result: Tensor) -> None:
+    def record(name: str, part: FixedQuantiser, operands: tuple[Tensor], result: Tensor) -> None:
         limits = [(limit - part.zero[0]) * part.scale[0] for limit in part.limits]
         seen[name].append((operands[0].clone(), result.clone(), limits))
 
@@ -122,7 +122,7 @@ def check_capture(module: nn.Module, graph: Graph) -> None:
 
     with evaluating(module), ExitStack() as hooks:
         for name, part in module.named_modules():
-            if isinstance(part, FixedSteps):
+            if isinstance(part, FixedQuantiser):
                 hooks.enter_context(part.register_forward_hook(partial(record, name)))
         results = [y for y in tree_leaves(module(*(x.clone() for x in inputs))) if isinstance(y, Tensor)]
     for ours, theirs in zip(run_graph(graph, *inputs, compute=compute), results, strict=True):

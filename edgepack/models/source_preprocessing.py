@@ -83,28 +83,28 @@ def _names(names: Any) -> tuple[str, ...]:
 
 def from_onnx_metadata(metadata: Mapping[str, str], shape: Shape) -> Preprocessing | None:
     """Return the preprocessing that the metadata settles. Anyone may use its keys, so the rest is skipped."""
-    stated = {key.lower(): value.strip() for key, value in metadata.items()}
+    entries = {key.lower(): value.strip() for key, value in metadata.items()}
     options: dict[str, Any] = {}
     with suppress(*_MALFORMED):
-        if stated.get("image.colorspacegamma", "srgb").lower() == "srgb":
-            options = Preprocessing(**_onnx_scale(stated, shape)).model_dump(exclude_unset=True)
+        if entries.get("image.colorspacegamma", "srgb").lower() == "srgb":
+            options = Preprocessing(**_onnx_scale(entries, shape)).model_dump(exclude_unset=True)
     with suppress(*_MALFORMED):
-        names = _literal(stated, "names", "class_names", "classes", "labels", "label_names", "id2label")
+        names = _literal(entries, "names", "class_names", "classes", "labels", "label_names", "id2label")
         if names and isinstance(names, list | tuple | dict):
             options["classes"] = _names(names)
-    if stated.get("image.bitmappixelformat", "").lower().startswith("bgr"):
+    if entries.get("image.bitmappixelformat", "").lower().startswith("bgr"):
         options["bgr"] = True
     return Preprocessing(**options) if options else None
 
 
-def _literal(stated: Mapping[str, str], *keys: str) -> Any:
-    texts = [stated[key] for key in keys if key in stated]
+def _literal(entries: Mapping[str, str], *keys: str) -> Any:
+    texts = [entries[key] for key in keys if key in entries]
     return ast.literal_eval(texts[0]) if texts else None
 
 
-def _onnx_scale(stated: Mapping[str, str], shape: Shape) -> dict[str, Any]:
-    mean, std = (_literal(stated, key, f"image_{key}") for key in ("mean", "std"))
-    span = stated.get("image.nominalpixelrange")
+def _onnx_scale(entries: Mapping[str, str], shape: Shape) -> dict[str, Any]:
+    mean, std = (_literal(entries, key, f"image_{key}") for key in ("mean", "std"))
+    span = entries.get("image.nominalpixelrange")
     if len(shape) != 4 or (mean is None) != (std is None) or (span and mean is not None):
         return {}
     if span:
@@ -113,18 +113,18 @@ def _onnx_scale(stated: Mapping[str, str], shape: Shape) -> dict[str, Any]:
     if mean is not None:
         mean, std = (list(each) if isinstance(each, list | tuple) else [each] for each in (mean, std))
         unit = 255 if min(std) > 1 else 1
-        # A mean in levels with a std of 1 is Caffe's convention, whose channel order is left unsaid.
+        # A mean of 0 to 255 with a std of 1 is Caffe's convention, whose channel order is left unsaid.
         if max(mean + std) > unit or not {len(mean), len(std)} <= {1, shape[1]}:
             return {}
         return {"mean": [each / unit for each in mean], "std": [each / unit for each in std]}
-    return _ultralytics(stated, shape) if stated.get("author") == "Ultralytics" else {}
+    return _ultralytics(entries, shape) if entries.get("author") == "Ultralytics" else {}
 
 
-def _ultralytics(stated: Mapping[str, str], shape: Shape) -> dict[str, Any]:
+def _ultralytics(entries: Mapping[str, str], shape: Shape) -> dict[str, Any]:
     """Return Ultralytics' options: RGB in [0, 1], letterboxed except for classes, depth and RT-DETR."""
-    task, options = stated.get("task", ""), dict[str, Any](mean=[0], std=[1])
+    task, options = entries.get("task", ""), dict[str, Any](mean=[0], std=[1])
     if task == "classify":
         return options | {"resize": min(shape[2:])}
-    if task in ("detect", "segment", "semantic", "pose", "obb") and stated.get("head") != "RTDETRDecoder":
+    if task in ("detect", "segment", "semantic", "pose", "obb") and entries.get("head") != "RTDETRDecoder":
         options["fit"] = "letterbox"
     return options | {"task": _ULTRALYTICS_TASKS.get(task)}

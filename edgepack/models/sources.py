@@ -22,11 +22,12 @@ from edgepack.importers.reparametrised import baked, copy_module
 from edgepack.importers.shapes import parse_shapes
 from edgepack.models import epk, foreign, hub, timm_models
 from edgepack.models.checkpoints import load_weights
-from edgepack.models.input_drift import as_far_as_confirmed
-from edgepack.models.inputs import LEVELS
+from edgepack.models.input_drift import with_confirmed_normalisation
+from edgepack.models.inputs import RAW_PIXELS
 from edgepack.models.model import Model, fingerprint
-from edgepack.models.preprocessing import norms_never_saw_data, with_preprocessing
-from edgepack.models.qat import as_integer_model, with_fixed_steps
+from edgepack.models.options import with_preprocessing
+from edgepack.models.preprocessing import norms_never_saw_data
+from edgepack.models.qat import as_integer_model, with_fixed_quantisers
 from edgepack.models.rebuild import model_from_graph, with_graph
 from edgepack.models.source_preprocessing import from_onnx_metadata, with_timm_config
 from edgepack.models.usercode import import_object, names_code, running
@@ -63,6 +64,7 @@ def open_model(
     shape: ShapeSource | None = None,
     example_input: Any = None,
     outputs: OutputNames = None,
+    preprocessing: PreprocessingSource = None,
 ) -> Model:
     """Open a model with known input shapes. `example_input` is a tensor or array, or one for each input."""
     shapes, takes_bytes = None if shape is None else parse_shapes(shape), False
@@ -76,7 +78,9 @@ def open_model(
         shapes, takes_bytes = seen, str(getattr(examples[0], "dtype", "")).endswith("uint8")
     opened = _open(model, weights, shapes, parse_outputs(outputs))
     _require_shapes(opened)
-    return replace(opened, preprocessing=LEVELS) if takes_bytes and not opened.preprocessing else opened
+    if takes_bytes and not opened.preprocessing:
+        opened = replace(opened, preprocessing=RAW_PIXELS)
+    return with_preprocessing(opened, preprocessing)
 
 
 def _require_shapes(model: Model) -> None:
@@ -107,11 +111,11 @@ def _open(
     if checkpoint:
         model = replace(model, module=load_weights(model.module, checkpoint), random_weights=False, losses=())
     zoo_name = source if isinstance(source, str) and source in ZOO else None
-    if stated := with_timm_config(model, checkpoint, zoo_name):
-        model = stated
+    if configured := with_timm_config(model, checkpoint, zoo_name):
+        model = configured
     elif zoo_name and checkpoint:
-        model = as_far_as_confirmed(model)
-    if (module := as_float32(baked(with_fixed_steps(model.module)))) is not model.module:
+        model = with_confirmed_normalisation(model)
+    if (module := as_float32(baked(with_fixed_quantisers(model.module)))) is not model.module:
         model = replace(model, module=module)
     # A file's reader has placed the shapes among its inputs, and may have left out some of those.
     if shapes and shapes != model.input_shapes and (not exported or len(shapes) == len(model.input_shapes)):
@@ -149,7 +153,7 @@ def _reshaped(model: Model, shapes: list[Shape]) -> Model:
     """Return the model for other input shapes. A centre crop keeps its share of the picture."""
     preprocessing, sizes = model.preprocessing, [*model.input_shapes[:1], shapes[0]]
     sizes = list(map(channels_first, sizes))
-    if len(sizes) == 2 and sizes[0][1:2] != sizes[1][1:2]:  # It was stated for other channels.
+    if len(sizes) == 2 and sizes[0][1:2] != sizes[1][1:2]:  # It was meant for other channels.
         preprocessing = None
     if preprocessing and preprocessing.resize and list(map(len, sizes)) == [4, 4]:
         resize = round(preprocessing.resize * min(sizes[1][2:]) / min(sizes[0][2:]))
@@ -161,7 +165,7 @@ def _named(spec: str, shapes: list[Shape] | None, outputs: list[str], pretrained
     if spec in ZOO:
         return _from_zoo(spec, pretrained)
     if spec.startswith(timm_models.PREFIX):
-        with _seeded(0):
+        with seeded(0):
             return timm_models.from_timm(spec.removeprefix(timm_models.PREFIX), pretrained)
     path = Path(os.path.expanduser(spec))
     suffix = path.suffix.lower()
@@ -198,7 +202,8 @@ def _from_file(path: Path, shapes: list[Shape] | None, outputs: list[str]) -> Mo
         graph, takes_bytes, metadata = _onnx_reader().read_graph(path, shapes, outputs)
     preprocessing = from_onnx_metadata(metadata, channels_first(graph.shapes[graph.inputs[0]]))
     if takes_bytes:  # Whatever else it does to them is in its graph.
-        preprocessing = (preprocessing or LEVELS).model_copy(update={"mean": LEVELS.mean, "std": LEVELS.std})
+        scale = RAW_PIXELS.model_dump(include={"mean", "std"})
+        preprocessing = (preprocessing or RAW_PIXELS).model_copy(update=scale)
     return model_from_graph(graph, path.stem, preprocessing=preprocessing)
 
 
@@ -209,7 +214,7 @@ def _onnx_reader() -> ModuleType:
 
 
 @contextmanager
-def _seeded(seed: int) -> Iterator[None]:
+def seeded(seed: int) -> Iterator[None]:
     """Seed PyTorch in the block, so that random weights repeat and builds are cached. Restore it after."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
@@ -218,7 +223,7 @@ def _seeded(seed: int) -> Iterator[None]:
 
 def _from_zoo(name: str, pretrained: bool) -> Model:
     entry = ZOO[name]
-    with _seeded(0):
+    with seeded(0):
         module = entry.create()
     if pretrained and entry.pretrained:
         module.load_state_dict(entry.pretrained())
@@ -229,7 +234,7 @@ def _from_zoo(name: str, pretrained: bool) -> Model:
 
 
 def _from_code(spec: str, check_weights: bool) -> Model:
-    with running(spec), _seeded(0):
+    with running(spec), seeded(0):
         target = import_object(spec)
         made = callable(target) and not isinstance(target, nn.Module)
         module = target() if made else target
@@ -246,7 +251,7 @@ def _untrained(module: nn.Module, create: Callable[[], nn.Module] | None) -> boo
     """Return whether the batch norms never saw data, or the weights differ under another seed."""
     if norms_never_saw_data(module):
         return True
-    with _seeded(1):
+    with seeded(1):
         return create is not None and fingerprint(create()) != fingerprint(module)
 
 

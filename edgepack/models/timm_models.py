@@ -49,7 +49,8 @@ def from_timm(name: str, pretrained: bool) -> Model:
     if is_timms and name.partition(".")[0] not in DEFINED:
         model = _by_package(name, name, pretrained)
     else:
-        repository = f"timm/{name}.{DEFINED[name][1]}" if name in DEFINED else "timm/" * is_timms + name
+        tagged = f"{name}.{DEFINED[name][1]}" if name in DEFINED else name
+        repository = f"timm/{tagged}" if is_timms else name
         remedy = "Check the name and the connection, or download the repository and give timm:./FOLDER."
         file = folder.joinpath if is_local else partial(hub.fetch, repository, remedy=remedy)
         path = file("config.json")
@@ -101,5 +102,5 @@ def _by_package(source: str, name: str, pretrained: bool) -> Model:
         ) from error
     model = with_timm_config(Model(module, [], Path(name).absolute().name), None, None)
     if model is None:
-        raise EdgepackError(f"timm states no input size and mean for {name}; name it as FILE.py:NAME instead")
+        raise EdgepackError(f"timm gives no input size and mean for {name}; name it as FILE.py:NAME instead")
     return model

@@ -72,7 +72,7 @@ def _labels(records: Sequence[RunRecord]) -> list[str]:
     for detail in details:
         variants = Counter(label for label, _ in set(zip(labels, map(detail, records), strict=True)))
         labels = [
-            label + printable(detail(record)) * (variants[label] > 1)
+            label + printable(detail(record)) if variants[label] > 1 else label
             for label, record in zip(labels, records, strict=True)
         ]
     return [
@@ -112,7 +112,7 @@ def relate(records: Sequence[RunRecord]) -> list[Run]:
 
 
 @dataclass(frozen=True)
-class Loss:
+class SlowLayers:
     """This groups layers that run one kernel at one size, and take longer than their FLOPs predict."""
 
     layers: list[Layer]
@@ -123,7 +123,7 @@ class Loss:
     @property
     def names(self) -> str:
         more = len(self.layers) - 1
-        return printable(self.layers[0].name) + f" and {more} more like it" * bool(more)
+        return printable(self.layers[0].name) + (f" and {more} more like it" if more else "")
 
     @property
     def sentence(self) -> str:
@@ -174,7 +174,7 @@ def _reason(layer: Layer, record: RunRecord) -> str:
     return f"{reached}, which assumes a core that issues multiply-adds and nothing else."
 
 
-def losses(record: RunRecord, most: int = 5) -> list[Loss]:
+def slow_layers(record: RunRecord, most: int = 5) -> list[SlowLayers]:
     """Return the groups of layers that lose most time against their FLOPs, the worst first."""
     groups: dict[tuple[str, int, int], list[Layer]] = {}
     for layer in record.layers:
@@ -191,5 +191,5 @@ def losses(record: RunRecord, most: int = 5) -> list[Loss]:
         if lost_ms(*layers) > 0.005 * total_ms:
             layers.sort(key=lambda layer: -lost_ms(layer))
             share = sum(layer.latency_ms for layer in layers) / total_ms
-            found.append(Loss(layers, share, _reason(layers[0], record)))
+            found.append(SlowLayers(layers, share, _reason(layers[0], record)))
     return found

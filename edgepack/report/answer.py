@@ -4,7 +4,7 @@ import colorsys
 from typing import NamedTuple
 
 from edgepack.formats.record import Found, Frame
-from edgepack.util.formatting import number, printable
+from edgepack.util.formatting import abridged, number, printable
 
 _GOLDEN = 0.618
 _MOST_LISTED = 10
@@ -33,11 +33,10 @@ def answer_facts(frame: Frame) -> dict[str, str]:
     """Return the row that lists a frame's boxes or map. A classifier's is in the record's predictions."""
     listed = [
         caption(found) + (" at ({:.0f}, {:.0f}) to ({:.0f}, {:.0f})".format(*found.box) if found.box else "")
-        for found in frame.found[:_MOST_LISTED]
+        for found in frame.found
     ]
-    listed += [f"and {len(frame.found) - _MOST_LISTED} more"] * (len(frame.found) > _MOST_LISTED)
     heading = {"detect": "Boxes", "segment": "Class map"}.get(frame.task or "")
-    return {heading: "; ".join(listed) or "none"} if heading else {}
+    return {heading: "; ".join(abridged(listed, _MOST_LISTED)) or "none"} if heading else {}
 
 
 class Mark(NamedTuple):

@@ -93,7 +93,8 @@ def _normalised(runs: Sequence[Run], ratios: Ratios, axes: Axes) -> Legend:
             if run.record.method:
                 name = printable(f"{run.original.model}, {run.record.method}")
                 name = weights_label(name, run.record.random_weights)
-            name += ", against a modelled dense baseline" * run.original.modelled
+            if run.original.modelled:
+                name += ", against a modelled dense baseline"
             series.setdefault((f"{name}; {formatting.setting(run.record)}", run.group), []).append(point)
     right, top = np.max([(1, 1), *itertools.chain(*series.values())], axis=0) * 1.08
     axes.axhspan(1, top, color="#D55E00", alpha=0.07, linewidth=0)

@@ -4,7 +4,7 @@ from collections import Counter
 
 from edgepack.formats.record import Conditions, Layer, RunRecord
 from edgepack.report.answer import answer_facts, whole_frame
-from edgepack.util.formatting import count, number, plural, printable, size, weights_label
+from edgepack.util.formatting import count, number, plural, printable, setting_label, size, weights_label
 
 
 def model_name(record: RunRecord) -> str:
@@ -12,7 +12,7 @@ def model_name(record: RunRecord) -> str:
 
 
 def setting(record: RunRecord) -> str:
-    return f"{printable(record.board)}, {plural(record.threads, 'thread')}, {record.timing}"
+    return setting_label(record.board, record.threads, record.timing)
 
 
 def timing_note(record: RunRecord) -> str:

@@ -13,11 +13,11 @@ from edgepack.report.figures import IDEAL, Legend, chart, look, pareto_front
 from edgepack.report.write import render
 from edgepack.util.columns import align
 from edgepack.util.files import write_atomic
-from edgepack.util.formatting import count, number, plural, printable, size, weights_label
+from edgepack.util.formatting import count, number, printable, setting_label, size, weights_label
 
 
 def _setting(frontier: Frontier) -> str:
-    return f"{printable(frontier.board)}, {plural(frontier.threads, 'thread')}, {frontier.timing}"
+    return setting_label(frontier.board, frontier.threads, frontier.timing)
 
 
 def _drop(point: Point) -> str:
@@ -33,7 +33,7 @@ def points_table(frontier: Frontier) -> list[list[str]]:
     rows = [["Point", "Stages", "ms", "Program", "MACs", f"Drop, {frontier.unit} (90% interval)"]]
     rows.append(["", "the original", *_costs(frontier.original), ""])
     for point in sorted(frontier.points, key=lambda point: -point.ms):
-        name = f"{point.number}{' (chosen)' * (point.number == frontier.chosen)}"
+        name = f"{point.number} (chosen)" if point.number == frontier.chosen else str(point.number)
         rows.append([name, ", ".join(point.stages), *_costs(point), _drop(point)])
     return rows
 
@@ -56,7 +56,9 @@ def stages_table(frontier: Frontier, point: Point) -> list[list[str]]:
         rows.append(
             [" and ".join(shaped).capitalize(), *_costs(unpacked), "" if "packed" in stages else _drop(point)]
         )
-    return rows + [["Packed", *_costs(point), _drop(point)]] * ("packed" in stages)
+    if "packed" in stages:
+        rows.append(["Packed", *_costs(point), _drop(point)])
+    return rows
 
 
 def verdict(frontier: Frontier) -> str:
@@ -76,7 +78,7 @@ def _why_precise(frontier: Frontier, point: Point) -> str:
     if not point.base:
         return ""
     if frontier.measure == "closeness":
-        return " With no task stated, only what is safe for any was applied; --task or --metric allows more."
+        return " With no task given, only what is safe for any was applied; --task or --metric allows more."
     drop = frontier.points[0].drop
     return (
         f" Plain int8, point 0, loses {drop.value:.2f} {frontier.unit}, or up to {drop.high:.2f} as far as "

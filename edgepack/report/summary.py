@@ -31,7 +31,7 @@ def overview(runs: Sequence[Run]) -> TextTable:
                 "Run": run.label,
                 "Board": printable(run.record.board) if several_boards else None,
                 "ms": number(run.record.latency_ms),
-                "Timing": run.record.timing + ", suspect" * bool(run.record.suspect),
+                "Timing": run.record.timing + (", suspect" if run.record.suspect else ""),
                 "MACs": count(run.record.macs),
                 "MAC share": run.ratios and f"{run.ratios[0]:.0%}",
                 "Time share": run.ratios and f"{run.ratios[1]:.0%}",
@@ -53,7 +53,7 @@ def predictions(runs: Sequence[Run]) -> TextTable:
         [
             {
                 "Run": run.label,
-                "FLOP-only ms": number(run.flop_only_ms) + " †" * (run.original is None),
+                "FLOP-only ms": number(run.flop_only_ms) + ("" if run.original else " †"),
                 "Its error": f"{_error(run.flop_only_ms, run):+.0%}",
                 "Modelled ms": number(modelled) if (modelled := run.record.modelled_ms) else None,
                 "Model's error": f"{_error(modelled, run):+.0%}" if modelled else None,

@@ -1,6 +1,7 @@
 """Print runs as tables in the terminal."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 
 from rich import box
 from rich.console import Console
@@ -23,12 +24,12 @@ def stdout_console() -> Console:
     return console
 
 
-def rich_table(grid: TextTable, text_columns: int = 1) -> Table:
+def rich_table(cells: TextTable, text_columns: int = 1) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for index, column in enumerate(grid.columns):
+    for index, column in enumerate(cells.columns):
         is_text = index < text_columns
         table.add_column(column, justify="left" if is_text else "right", overflow="fold", no_wrap=not is_text)
-    for row in grid.rows:
+    for row in cells.rows:
         table.add_row(*row)
     return table
 
@@ -48,11 +49,11 @@ def _layers_table(record: RunRecord, with_kernels: bool) -> Table:
     slowest = set(sorted(range(len(layers)), key=lambda index: -layers[index].latency_ms)[:_MAX_ROWS])
     rest = [layer for index, layer in enumerate(layers) if index not in slowest]
 
-    is_mixed = formatting.precisions(record) is not None
+    shown = True, with_kernels, formatting.precisions(record) is not None
 
     def row(name: str, kernel: str, precision: str, macs: int, ms: float, predicted_ms: float) -> list[str]:
         ratio = f"{ms / predicted_ms:.1f}x" if predicted_ms else ""
-        names = [printable(name), printable(kernel)][: 1 + with_kernels] + [precision] * is_mixed
+        names = compress([printable(name), printable(kernel), precision], shown)
         return [*names, count(macs), number(ms), number(predicted_ms), ratio]
 
     rows = [
@@ -73,9 +74,9 @@ def _layers_table(record: RunRecord, with_kernels: bool) -> Table:
         )
         rows.append(row(f"{len(rest)} quicker ones", "", "", *sums))
     rows.append(row("Total", "", "", record.macs, record.latency_ms, record.flop_predicted_ms))
-    kernels = ["Kernel"] * with_kernels + ["Precision"] * is_mixed
-    columns = ["Layer", *kernels, "MACs", f"ms,\n{record.timing}", "ms by\nFLOPs", "Ratio"]
-    table = rich_table(TextTable(columns, rows), 1 + len(kernels))
+    headings = list(compress(["Layer", "Kernel", "Precision"], shown))
+    columns = [*headings, "MACs", f"ms,\n{record.timing}", "ms by\nFLOPs", "Ratio"]
+    table = rich_table(TextTable(columns, rows), len(headings))
     table.rows[-1].style = "bold"
     return table
 

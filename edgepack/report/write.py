@@ -10,7 +10,7 @@ import jinja2
 
 from edgepack.formats.record import RunRecord, Runs, read_records, record_files
 from edgepack.report import formatting, summary, tables
-from edgepack.report.analysis import losses, relate
+from edgepack.report.analysis import relate, slow_layers
 from edgepack.report.answer import marks
 from edgepack.report.figures import charts
 from edgepack.util.errors import EdgepackError
@@ -35,7 +35,7 @@ def render(template: str, **context: object) -> bytes:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals.update(formatting=formatting, summary=summary, losses=losses, marks=marks)
+    environment.globals.update(formatting=formatting, summary=summary, slow_layers=slow_layers, marks=marks)
     environment.globals.update(printable=printable, number=number, count=count, plural=plural)
     return environment.get_template(template).render(context).encode()
 

@@ -144,7 +144,7 @@ static float cell_score(const ep_answers *a, int32_t cell) {
     if (head->presence.cell_stride) return score * *place_of(a, &head->presence, cell, 0);
     if (head->activation == EP_SIGMOID) return 1 / (1 + expf(-score));
     if (head->activation != EP_SOFTMAX) return score;
-    /* Against the background alone a class has its greatest chance, and most cells are background. */
+    /* Against the background alone a class has its top probability, and most cells are background. */
     float bound = 1 / (1 + expf(*place_of(a, &head->scores, cell, 0) - score));
     return bound < a->limits.min_score ? bound : probability(softmax_of(a, cell), score);
 }

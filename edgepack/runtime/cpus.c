@@ -54,13 +54,13 @@ static unsigned long feature_word(int word) {
 #endif
 }
 
-const char *ep_cpu_misfit(const ep_model *model) {
+const char *ep_cpu_error(const ep_model *model) {
     for (int32_t i = 0; i < model->feature_count; i++) {
         const ep_feature *feature = &model->features[i];
         if (feature_word(feature->word) >> feature->bit & 1) continue;
         /* The very core that it was built for may have features that an old kernel does not know. */
         cpu_set_t cluster;
-        return ep_find_cluster(model->cpu_part, &cluster) ? NULL : feature->misfit;
+        return ep_find_cluster(model->cpu_part, &cluster) ? NULL : feature->error;
     }
     return NULL;
 }

@@ -12,6 +12,6 @@
 bool ep_find_cluster(int part, cpu_set_t *cluster);
 
 /* Why this CPU cannot run the model, and what to do; NULL if it can. */
-const char *ep_cpu_misfit(const ep_model *model);
+const char *ep_cpu_error(const ep_model *model);
 
 #endif

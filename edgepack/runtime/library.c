@@ -28,10 +28,10 @@ static ep_engine *engine_of(edgepack_model *model) {
     return model->engine;
 }
 
-const char *edgepack_cpu_error(void) { return ep_cpu_misfit(&ep_the_model); }
+const char *edgepack_cpu_error(void) { return ep_cpu_error(&ep_the_model); }
 
 edgepack_model *edgepack_load(int threads) {
-    if (ep_cpu_misfit(&ep_the_model)) {
+    if (ep_cpu_error(&ep_the_model)) {
         errno = ENOEXEC;
         return NULL;
     }

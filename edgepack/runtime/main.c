@@ -235,8 +235,8 @@ static ep_output **open_outputs(const ep_model *model, const ep_options *options
 int main(int argc, char **argv) {
     const ep_model *model = &ep_the_model;
     ep_options options = ep_parse_options(argc, argv, model);
-    const char *misfit = ep_cpu_misfit(model);
-    if (misfit) ep_fail(EP_FAILED, "%s", misfit);
+    const char *error = ep_cpu_error(model);
+    if (error) ep_fail(EP_FAILED, "%s", error);
     ep_guard_outputs(options.deadline_s);
     if (options.streams) ep_stream(start_vision(start_engine(model, &options)), &options);
 

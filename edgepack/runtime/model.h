@@ -54,11 +54,11 @@ typedef struct {
 
 /* How a frame becomes what the first layer reads. */
 typedef struct {
-    ep_kernel across[2], down[2]; /* of whole levels, and of fine ones */
+    ep_kernel across[2], down[2]; /* of whole pixel values, and of finer ones */
     int32_t band, scratch_bytes;  /* of those kernels */
     int32_t channels, height, width, bgr, bicubic, resize;
     enum { EP_CROP, EP_STRETCH, EP_LETTERBOX } fit;
-    size_t table_offset; /* in the weights: what each level of each channel becomes */
+    size_t table_offset; /* in the weights: what each pixel value of each channel becomes */
     size_t offset;       /* in the arena */
     int32_t first_call;  /* those before it only bring the input there */
 } ep_picture;
@@ -92,7 +92,7 @@ typedef struct {
 typedef struct {
     enum { EP_HWCAP, EP_HWCAP2, EP_LEAF1_ECX, EP_LEAF7_EBX, EP_LEAF7_ECX, EP_EXTENDED_ECX, EP_XCR0 } word;
     int32_t bit;
-    const char *misfit; /* what to say if it is not set */
+    const char *error; /* what to say if it is not set */
 } ep_feature;
 
 /* Kernels expect the arena, the zeros and each scratch to be aligned to 64 bytes. */

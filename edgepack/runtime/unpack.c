@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-/* int8 levels must be those of Packed.quantised to the last bit, so each product and each sum rounds. */
+/* int8 values must be those of Packed.quantised to the last bit, so each product and each sum rounds. */
 #ifdef __clang__
 #pragma STDC FP_CONTRACT OFF
 #endif
@@ -11,10 +11,10 @@
 
 typedef float floats __attribute__((vector_size(16), aligned(4)));
 
-/* The fields of compiler/unpacking.py's _Header. From `levels` on, they are offsets in the block. */
+/* The fields of compiler/unpacking.py's _Header. From `qvalues` on, they are offsets in the block. */
 typedef struct {
     int32_t target, is_int8, filters, kernels, taps, values, pattern_count, patch_count;
-    int32_t levels, basis, centres, gains, places, patches;
+    int32_t qvalues, basis, centres, gains, places, patches;
 } tensor;
 
 /* A block of graph/huffman.py. Up to 8 bytes after it are read. */
@@ -66,7 +66,7 @@ static inline int32_t next_signed(block *b) {
 
 static void unpack(const unsigned char *base, const tensor *t, unsigned char *target, void *scratch) {
     const int32_t taps = t->taps, values = t->values, row = t->kernels * values, vectors = (values + 3) / 4;
-    block counts, gaps, levels, indices, kinds, starts;
+    block counts, gaps, qvalues, indices, kinds, starts;
     floats *sums = scratch;
     int32_t *patterns = (int32_t *)(sums + t->kernels * vectors);
 
@@ -75,12 +75,12 @@ static void unpack(const unsigned char *base, const tensor *t, unsigned char *ta
     for (int32_t i = 0, place = 0; i < t->pattern_count * row; i++) patterns[i] = place += next_signed(&gaps);
 
     float step;
-    memcpy(&step, base + t->levels, sizeof step);
-    const unsigned char *after = open_block(&counts, base + t->levels + 8);
+    memcpy(&step, base + t->qvalues, sizeof step);
+    const unsigned char *after = open_block(&counts, base + t->qvalues + 8);
     uint32_t any = 0;
     for (int32_t filter = 0; filter < t->filters && !any; filter++) any = next(&counts);
     counts.at = 0;
-    if (any) after = open_block(&levels, open_block(&gaps, after));
+    if (any) after = open_block(&qvalues, open_block(&gaps, after));
     if (t->centres) open_block(&indices, after);
 
     const floats *basis = (const floats *)(base + t->basis), *centres = (const floats *)(base + t->centres);
@@ -92,7 +92,7 @@ static void unpack(const unsigned char *base, const tensor *t, unsigned char *ta
         floats *kernel = sums;
         for (int32_t n = next(&counts), tap = -1; n > 0; n--) {
             for (tap += next(&gaps) + 1; tap >= taps; tap -= taps) kernel += vectors;
-            uint32_t folded = next(&levels);
+            uint32_t folded = next(&qvalues);
             float coefficient = (float)(int32_t)(folded / 2 + 1) * (folded % 2 ? -step : step);
             for (int32_t v = 0; v < vectors; v++) kernel[v] += basis[tap * vectors + v] * coefficient;
         }

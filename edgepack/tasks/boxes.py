@@ -64,7 +64,7 @@ class Candidates:
 
         Which of an object's boxes wins, which class it gets and whether a second box survives can all turn on
         a last bit, and one outcome is as good as the other. So here all its boxes vote for its edges, each
-        class has its own chance, and near duplicates are one object.
+        class has its own probability, and near duplicates are one object.
         """
         kept, (corners, scores, classes) = self._kept(np.ones_like(self.are_best), _SAME_OBJECT), self.boxes
         if self.end_to_end or not len(scores):
@@ -105,7 +105,7 @@ class Detection(Task):
         first, second = (boxes * boxes.new_tensor(head.units * 2)).split(2, 2)
         return torch.cat([first - second / 2, first + second / 2] if head.centred else [first, second], 2)
 
-    def _chances(self, outputs: Sequence[Tensor]) -> Tensor:
+    def _probabilities(self, outputs: Sequence[Tensor]) -> Tensor:
         """Return the class probabilities as `[N, cells, classes]`, without the background."""
         head = self.head
         assert head.scores
@@ -120,23 +120,27 @@ class Detection(Task):
 
     def answers(self, outputs: Any) -> Sequence[Candidates]:
         head, outputs = self.head, [each.detach().cpu() for each in tensors_of(outputs)]
-        stated = head.index and self._field(outputs, head.index, 1)[..., 0].round().long()
+        chosen = head.index and self._field(outputs, head.index, 1)[..., 0].round().long()
         found = []
-        for number, (corners, chances) in enumerate(
-            zip(self._corners(outputs), self._chances(outputs), strict=True)
+        for number, (corners, probabilities) in enumerate(
+            zip(self._corners(outputs), self._probabilities(outputs), strict=True)
         ):
             are_boxes = (corners[:, 2:] > corners[:, :2]).all(1, keepdim=True)
-            cells, columns = ((chances >= LEAST_SCORE) & are_boxes).nonzero().T
+            cells, columns = ((probabilities >= LEAST_SCORE) & are_boxes).nonzero().T
             if len(cells) > _MOST_CANDIDATES:
-                best = chances[cells, columns].topk(_MOST_CANDIDATES).indices.sort().values
+                best = probabilities[cells, columns].topk(_MOST_CANDIDATES).indices.sort().values
                 cells, columns = cells[best], columns[best]
-            classes = columns + head.first_class if stated is None else stated[number, cells]
-            boxes = Boxes(corners[cells].double().numpy(), chances[cells, columns].numpy(), classes.numpy())
-            found.append(Candidates(boxes, (chances[cells].argmax(1) == columns).numpy(), head.end_to_end))
+            classes = columns + head.first_class if chosen is None else chosen[number, cells]
+            boxes = Boxes(
+                corners[cells].double().numpy(), probabilities[cells, columns].numpy(), classes.numpy()
+            )
+            found.append(
+                Candidates(boxes, (probabilities[cells].argmax(1) == columns).numpy(), head.end_to_end)
+            )
         return found
 
     def score(self, answered: Iterable[tuple[Candidates, Mapping[str, Any]]], count: int) -> Score:
-        pictures = [precision.match(answer.found, truth) for answer, truth in answered]
+        pictures = [precision.match(answer.found, target) for answer, target in answered]
         objects = np.concatenate([picture.objects for picture in pictures])
         if not len(objects):
             raise EdgepackError("the data's labels have no box to score against; check the label files")
@@ -164,7 +168,11 @@ class Detection(Task):
 
         def described(side: Sequence[Tensor]) -> Tensor:
             assert head.index
-            parts = [self._corners(side), 100 * self._chances(side), 1000 * self._field(side, head.index, 1)]
+            parts = [
+                self._corners(side),
+                100 * self._probabilities(side),
+                1000 * self._field(side, head.index, 1),
+            ]
             return torch.cat(parts, 2).detach()
 
         nearest = torch.cdist(described(like), described(outputs), p=1).argmin(2)
@@ -174,10 +182,13 @@ class Detection(Task):
 
     def parts(self, outputs: Sequence[Tensor], like: Sequence[Tensor]) -> list[Pair]:
         """Return the pairs of boxes, weighted by the original's scores, and of class probabilities."""
-        outputs, weights = self._aligned(outputs, like), self._chances(like).amax(2, keepdim=True).detach()
+        outputs, weights = (
+            self._aligned(outputs, like),
+            self._probabilities(like).amax(2, keepdim=True).detach(),
+        )
         return [
             (self._corners(outputs) * weights, self._corners(like) * weights),
-            (self._chances(outputs), self._chances(like)),
+            (self._probabilities(outputs), self._probabilities(like)),
         ]
 
     def _weighted(self, outputs: Sequence[Tensor], like: Sequence[Tensor]) -> list[Tensor]:
@@ -188,12 +199,12 @@ class Detection(Task):
         """
         head, like = self.head, [each.detach().float() for each in like]
         assert head.boxes and head.scores
-        best, corners = self._chances(like).amax(2, keepdim=True).clamp(0, 1), self._corners(like)
+        best, corners = self._probabilities(like).amax(2, keepdim=True).clamp(0, 1), self._corners(like)
         best = best * (best >= LEAST_SCORE)
         sizes, mass = (corners[..., 2:] - corners[..., :2]).clamp(min=2), best.sum().clamp(min=1)
         edges = (best / precision.edge_error(best) / mass).sqrt()
         found = [
-            ((self._chances(outputs).clamp(min=0) + _BACKGROUND) / mass).sqrt(),
+            ((self._probabilities(outputs).clamp(min=0) + _BACKGROUND) / mass).sqrt(),
             self._corners(outputs) * edges / sizes.repeat(1, 1, 2),
         ]
         own = {field.output for field in (head.boxes, head.scores, head.index, head.presence) if field}
@@ -205,10 +216,12 @@ class Detection(Task):
         ):
             ours, theirs = (self._field(side, last._replace(start=start), count) for side in (outputs, like))
             if self.has_keypoints:  # All of them together weigh as much as the four edges.
-                are_chances = ((theirs >= 0) & (theirs <= 1)).all(1, keepdim=True) & (theirs.amax() > 2)
+                are_probabilities = ((theirs >= 0) & (theirs <= 1)).all(1, keepdim=True) & (theirs.amax() > 2)
                 scale = max(head.units) / sizes.mean(2, keepdim=True) * edges
                 found.append(
-                    ours * torch.where(are_chances, (best / mass).sqrt() / 4, scale) * (4 / count) ** 0.5
+                    ours
+                    * torch.where(are_probabilities, (best / mass).sqrt() / 4, scale)
+                    * (4 / count) ** 0.5
                 )
             else:
                 others.append((ours * best.sqrt(), theirs * best.sqrt()))

@@ -10,7 +10,7 @@ from scipy.optimize import brentq
 from torch import Tensor
 
 from edgepack.tasks.scores import Score, terms_of_sums
-from edgepack.tasks.task import IGNORED, Pair, Task, misfit, tensors_of
+from edgepack.tasks.task import IGNORED, Pair, Task, mismatch_error, tensors_of
 from edgepack.util.errors import EdgepackError
 
 _LEADING = 10
@@ -37,9 +37,9 @@ def as_logits(scores: Tensor) -> Tensor:
     return scores
 
 
-def against_zero(scores: Tensor, is_chance: bool) -> Tensor:
+def against_zero(scores: Tensor, is_probability: bool) -> Tensor:
     """Return the logits of no and yes along a new axis 1, from the logit or the probability of yes."""
-    logits = scores.logit(1e-7) if is_chance else scores
+    logits = scores.logit(1e-7) if is_probability else scores
     return torch.stack([torch.zeros_like(logits), logits], 1)
 
 
@@ -88,7 +88,7 @@ class Classification(Task):
         if targets.shape == scores.shape and is_one_hot(targets):
             return targets.argmax(1)
         if targets.is_floating_point() or targets.ndim != 1:
-            raise misfit(targets, scores)
+            raise mismatch_error(targets, scores)
         check_labels(targets, scores.shape[1])
         return targets
 
@@ -112,10 +112,10 @@ class Classification(Task):
         ours, theirs = (as_logits(torch.stack(list(side)).double()) for side in (answers, originals))
         factor = sharpness(theirs)
         beliefs = (theirs * factor).softmax(1)
-        chances = beliefs.gather(1, ours.argmax(1, keepdim=True)).reshape(len(ours), -1).mean(1).numpy()
-        # No answer can change unless two chances move by as much as lies between them.
+        probabilities = beliefs.gather(1, ours.argmax(1, keepdim=True)).reshape(len(ours), -1).mean(1).numpy()
+        # No answer can change unless two probabilities move by as much as lies between them.
         moved = float(((ours * factor).softmax(1) - beliefs).abs().max())
-        return Score("top1", len(ours), chances, min(2 * moved, 0.5) / ours[:, 0].numel())
+        return Score("top1", len(ours), probabilities, min(2 * moved, 0.5) / ours[:, 0].numel())
 
     def distance(self, answers: Sequence[Tensor], originals: Sequence[Tensor]) -> float:
         """Return the squared relative error of the leading scores. Few answers change, so top-1 is noisy."""
@@ -128,8 +128,8 @@ class Classification(Task):
         """Return the top-1 that noise costs, from how far each close call moved, even if it kept its side.
 
         Where margins have a density f near 0, noise of variance v costs f v / 4. At a temperature t, the mean
-        divergence of the two models' chances is f v / 2t. Real margins grow denser away from 0, which on
-        ImageNet adds half as much again.
+        divergence of the two models' probabilities is f v / 2t. Real margins grow denser away from 0, which
+        on ImageNet adds half as much again.
         """
         ours, theirs = (as_logits(torch.stack(list(side)).double()) for side in (answers, originals))
         factor = sharpness(theirs)
@@ -167,16 +167,16 @@ class Classification(Task):
 class YesOrNo(Classification):
     """Each output is a class of its own, as in a model of one logit. Each of them counts as one answer."""
 
-    is_chance: bool
+    is_probability: bool
     """It is true if the model ends in its own sigmoid."""
 
     def _scores(self, outputs: Any) -> Tensor:
         output = tensors_of(outputs)[0].float()
-        return against_zero(output.reshape(len(output), -1), self.is_chance)
+        return against_zero(output.reshape(len(output), -1), self.is_probability)
 
     def _labels(self, targets: Tensor, scores: Tensor) -> Tensor:
         if targets.numel() != scores[:, 0].numel() or not (targets == targets.long()).all():
-            raise misfit(targets, scores[:, 0])
+            raise mismatch_error(targets, scores[:, 0])
         check_labels(targets, 2)
         return targets.reshape(scores[:, 0].shape).long()
 

@@ -24,7 +24,7 @@ def find_task(model: Model, inputs: Tensor, output: Tensor, targets: Any) -> Tas
 
     Where nothing settles it, the task is the unknown one.
     """
-    task = _stated_or_shown(model, inputs, output, targets)
+    task = _given_or_shown(model, inputs, output, targets)
     if targets is not None and has_boxes(targets) != isinstance(task, Detection):
         found, wanted = ("boxes", "no detector") if has_boxes(targets) else ("no boxes", "a detector")
         raise EdgepackError(
@@ -33,7 +33,7 @@ def find_task(model: Model, inputs: Tensor, output: Tensor, targets: Any) -> Tas
     return task
 
 
-def _stated_or_shown(model: Model, inputs: Tensor, output: Tensor, targets: Any) -> Task:
+def _given_or_shown(model: Model, inputs: Tensor, output: Tensor, targets: Any) -> Task:
     steps = model.preprocessing or Preprocessing()
     if steps.task == "regress":
         return Regression()
@@ -78,7 +78,7 @@ def _segmentation(head: Head) -> Segmentation:
     if not head.scores:
         return Segmentation(head.classes, "numbers")
     if head.activation == "threshold":
-        return Segmentation(2, "chance" if head.threshold else "logit")
+        return Segmentation(2, "probability" if head.threshold else "logit")
     return Segmentation(head.classes, "scores" if head.scores.cell_stride == 1 else "scores last")
 
 
@@ -103,7 +103,7 @@ def _shown_by(targets: Tensor, output: Tensor, model: Model) -> Task:
         if is_vector:
             return _yes_or_no(model)
         if output.ndim == 3 or output.shape[1] == 1:
-            return Segmentation(2, "chance" if _ends_in_sigmoid(model) else "logit")
+            return Segmentation(2, "probability" if _ends_in_sigmoid(model) else "logit")
     if (targets.is_floating_point() and not is_one_hot(targets)) or output[0].numel() == 1:
         return Picture()
     return Classification() if is_vector else Segmentation(output.shape[1])

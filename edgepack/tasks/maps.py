@@ -19,7 +19,7 @@ from edgepack.tasks.classes import (
     softened_divergence,
 )
 from edgepack.tasks.scores import Score, terms_of_sums
-from edgepack.tasks.task import IGNORED, Pair, Task, misfit, tensors_of
+from edgepack.tasks.task import IGNORED, Pair, Task, mismatch_error, tensors_of
 from edgepack.util.errors import EdgepackError
 
 _KEPT_LOGITS = 1 << 16
@@ -42,7 +42,7 @@ class Segmentation(Task):
     layer_error = 0.025
 
     classes: int
-    output: Literal["scores", "scores last", "logit", "chance", "numbers"] = "scores"
+    output: Literal["scores", "scores last", "logit", "probability", "numbers"] = "scores"
     """For a pixel, the model gives a score for each class, one value for two classes, or its class."""
 
     def _logits(self, outputs: Any) -> Tensor:
@@ -53,12 +53,12 @@ class Segmentation(Task):
         output = output.squeeze(1) if output.ndim > 3 else output
         if self.output == "numbers":
             return _CERTAIN * F.one_hot(output.long().clamp(0, self.classes - 1), self.classes).movedim(-1, 1)
-        return against_zero(output, self.output == "chance")
+        return against_zero(output, self.output == "probability")
 
     def _labels(self, targets: Tensor, logits: Tensor) -> Tensor:
         labels = targets.squeeze(1) if targets.ndim == logits.ndim else targets
         if labels.ndim != logits.ndim - 1 or not (labels == labels.long()).all():
-            raise misfit(targets, logits)
+            raise mismatch_error(targets, logits)
         check_labels(labels, self.classes)
         return labels.long()
 

@@ -44,7 +44,7 @@ class Matches(NamedTuple):
     """It is shaped like `hits`, and is false for a box on a crowd, which is neither right nor wrong."""
     objects: np.ndarray
     """This holds the class of each object."""
-    chances: np.ndarray
+    probabilities: np.ndarray
     """This holds the probability that each object is there."""
 
 
@@ -57,17 +57,17 @@ def overlaps(some: np.ndarray, others: np.ndarray) -> np.ndarray:
     return coco_mask.iou(_sized(some), _sized(others), [0] * len(others))
 
 
-def match(found: Boxes, truth: Mapping[str, Any]) -> Matches:
+def match(found: Boxes, labelled: Mapping[str, Any]) -> Matches:
     """Match boxes to a target's `boxes` and `labels`, heeding any `iscrowd` and the picture's `window`."""
-    labels = np.asarray(truth["labels"]).astype(int).reshape(-1)
-    crowds = np.asarray(truth.get("iscrowd", np.zeros_like(labels))).astype(bool)
-    if "window" in truth:
-        window = np.asarray(truth["window"])
+    labels = np.asarray(labelled["labels"]).astype(int).reshape(-1)
+    crowds = np.asarray(labelled.get("iscrowd", np.zeros_like(labels))).astype(bool)
+    if "window" in labelled:
+        window = np.asarray(labelled["window"])
         corners = found.corners.clip(np.tile(window[:2], 2), np.tile(window[2:], 2))
         are_seen = (corners[:, 2:] > corners[:, :2]).all(1)
         found = Boxes(corners[are_seen], found.scores[are_seen], found.classes[are_seen])
     coco = COCOeval(iouType="bbox")
-    true_boxes = _sized(np.asarray(truth["boxes"], float).reshape(-1, 4)).tolist()
+    true_boxes = _sized(np.asarray(labelled["boxes"], float).reshape(-1, 4)).tolist()
     for number, (box, label, crowd) in enumerate(zip(true_boxes, labels, crowds, strict=True), 1):
         coco._gts[0, label].append({"id": number, "bbox": box, "area": 1, "iscrowd": crowd, "ignore": crowd})
     for number, (box, score, label) in enumerate(
@@ -103,20 +103,22 @@ def _edge_draws() -> np.ndarray:
 
 def expected_match(found: Boxes, original: Boxes) -> Matches:
     """Match boxes to the objects that `original` may show. The best box that overlaps one enough finds it."""
-    chances = original.scores.clip(0, 1).astype(float)
+    probabilities = original.scores.clip(0, 1).astype(float)
     missed = np.ones((len(found.scores), len(OVERLAPS)))
     sizes = np.tile(original.corners[:, 2:] - original.corners[:, :2], 2)
-    outlines = original.corners[:, None] + (edge_error(chances)[:, None] * sizes)[:, None] * _edge_draws()
+    outlines = (
+        original.corners[:, None] + (edge_error(probabilities)[:, None] * sizes)[:, None] * _edge_draws()
+    )
     for label in set(original.classes) & set(found.classes):
         rows, own = np.flatnonzero(found.classes == label), original.classes == label
         shares = overlaps(found.corners[rows], outlines[own].reshape(-1, 4)).reshape(len(rows), -1, _DRAWS)
         taken = np.maximum.accumulate(np.concatenate([np.zeros_like(shares[:1]), shares[:-1]]))
         box, target = np.nonzero(shares.max(2) >= OVERLAPS[0])
         finds = (shares[box, target, :, None] >= OVERLAPS) & (taken[box, target, :, None] < OVERLAPS)
-        np.multiply.at(missed, rows[box], 1 - chances[own][target, None] * finds.mean(1))
+        np.multiply.at(missed, rows[box], 1 - probabilities[own][target, None] * finds.mean(1))
     # A detector misses at least as many objects as it barely sees. On COCO it is twice as many.
-    chances = chances * (1 + (chances < _FAINT))
-    return Matches(*found[1:], 1 - missed, np.ones_like(missed, bool), original.classes, chances)
+    probabilities = np.where(probabilities < _FAINT, 2 * probabilities, probabilities)
+    return Matches(*found[1:], 1 - missed, np.ones_like(missed, bool), original.classes, probabilities)
 
 
 def _sampled_precision(recall: np.ndarray, precision: np.ndarray) -> np.ndarray:
@@ -132,7 +134,7 @@ def _area(recall: np.ndarray, precision: np.ndarray) -> np.ndarray:
 def mean_precision(pictures: Sequence[Matches], classes: np.ndarray, expected: bool) -> np.ndarray:
     """Return the jackknife terms of the mAP over these classes, as `[groups, overlaps]`."""
     count, integral = min(len(pictures), _GROUPS), _area if expected else _sampled_precision
-    scores, found, hits, counted, objects, chances = map(np.concatenate, zip(*pictures, strict=True))
+    scores, found, hits, counted, objects, probabilities = map(np.concatenate, zip(*pictures, strict=True))
     groups = np.arange(len(pictures)) % count
     box_groups = groups.repeat([len(each.scores) for each in pictures])
     object_groups = groups.repeat([len(each.objects) for each in pictures])
@@ -145,7 +147,7 @@ def mean_precision(pictures: Sequence[Matches], classes: np.ndarray, expected: b
         for group in (count, *np.union1d(box_groups[own], object_groups[objects == label])):
             rows, present = (
                 own[box_groups[own] != group],
-                chances[(objects == label) & (object_groups != group)],
+                probabilities[(objects == label) & (object_groups != group)],
             )
             right, tried = hits[rows].cumsum(0), counted[rows].cumsum(0)
             best_ahead = np.maximum.accumulate((right / tried.clip(1))[::-1])[::-1]

@@ -132,7 +132,7 @@ class Task:
         return torch.stack([F.mse_loss(a, b) / b.square().mean().clamp(min=1e-20) for a, b in pairs]).sum()
 
 
-def misfit(targets: Tensor, output: Tensor) -> EdgepackError:
+def mismatch_error(targets: Tensor, output: Tensor) -> EdgepackError:
     """Return the error for a batch of targets that the model's output cannot be compared with."""
     return EdgepackError(
         f"targets of shape {list(targets.shape[1:])} and type {targets.dtype} do not fit the model's "
@@ -157,8 +157,12 @@ def _kinds(output: Tensor) -> tuple[int, list[int]]:
         ]:
             features = output.movedim(axis, 0).flatten(1).float()
             sizes = features.square().mean(1).sqrt()
-            are_chances = (features.amin(1) >= -0.01) & (features.amax(1) <= 1.01)
-            for are_small in (are_chances, sizes <= sizes[:4].min() / _GAP, sizes <= sizes[-4:].min() / _GAP):
+            are_probabilities = (features.amin(1) >= -0.01) & (features.amax(1) <= 1.01)
+            for are_small in (
+                are_probabilities,
+                sizes <= sizes[:4].min() / _GAP,
+                sizes <= sizes[-4:].min() / _GAP,
+            ):
                 if 0 < are_small.sum() < len(sizes) and sizes[~are_small].min() > 2 * sizes[are_small].max():
                     return axis, [len(list(run)) for _, run in groupby(are_small.tolist())]
     return 0, [len(output)]

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from edgepack.tasks.scores import Score, terms_of_sums
-from edgepack.tasks.task import Pair, Task, misfit, tensors_of
+from edgepack.tasks.task import Pair, Task, mismatch_error, tensors_of
 
 _MOST_GAIN = 10**1.6
 """A model is taken to leave an error 16 dB under the change that it makes, as the best denoisers do."""
@@ -114,5 +114,5 @@ class Embedding(_Values):
 
 def _shaped_like(targets: Tensor, output: Tensor) -> Tensor:
     if output.squeeze().shape != targets.squeeze().shape:
-        raise misfit(targets, output)
+        raise mismatch_error(targets, output)
     return targets.reshape(output.shape).to(output.dtype)

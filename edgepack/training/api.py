@@ -15,8 +15,9 @@ from edgepack.formats.preprocessing import Preprocessing, PreprocessingSource, g
 from edgepack.graph.graph import Shape
 from edgepack.models.classes import with_kept_classes
 from edgepack.models.model import Model
-from edgepack.models.preprocessing import for_pixels, is_untrained, with_preprocessing
-from edgepack.models.sources import ModelSource, ShapeSource, open_model
+from edgepack.models.options import with_preprocessing
+from edgepack.models.preprocessing import for_pixels, is_untrained
+from edgepack.models.sources import ModelSource, ShapeSource, open_model, seeded
 from edgepack.tasks.metric import Metric
 from edgepack.tasks.task import Loss
 from edgepack.training.data import open_data
@@ -161,8 +162,7 @@ def _start_afresh(model: Model, seed: int) -> None:
 
 
 def draw_weights(module: nn.Module, seed: int) -> None:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         for part in module.modules():
             if callable(reset := getattr(part, "reset_parameters", None)):
                 reset()
@@ -189,4 +189,4 @@ def _open_teacher(source: ModelSource, student: Model, given: PreprocessingSourc
 
 
 def _scale(steps: Preprocessing) -> str:
-    return f"mean {steps.mean} and std {steps.std}{', blue first' * steps.bgr}"
+    return f"mean {steps.mean} and std {steps.std}{', blue first' if steps.bgr else ''}"

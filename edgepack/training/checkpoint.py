@@ -82,7 +82,7 @@ def _digests_of_version_1(origin: nn.Module, samples: Samples) -> dict[str, str]
     """Return the digests that version 1 stored: one of the parameters, and one of 16 examples."""
     inputs, targets = samples.shuffled(0).first(16).seeded()
     is_ours = samples.reader.augmentable
-    data = [torch.from_numpy(samples.indices), *[inputs] * is_ours]
+    data = [torch.from_numpy(samples.indices), inputs] if is_ours else [torch.from_numpy(samples.indices)]
     if isinstance(targets, torch.Tensor) and (is_ours or not targets.is_floating_point()):
         data.append(targets)
     return {

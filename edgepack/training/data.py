@@ -13,10 +13,10 @@ from edgepack.data.datasets import dataset_samples, is_dataset
 from edgepack.data.folders import FolderReader, image_names, refuse_faults
 from edgepack.data.joined import ChannelsLast, SeveralInputs, example_shapes_of, inputs_of, joined
 from edgepack.data.labels.discovery import find_sources, is_label_file, without_masks
-from edgepack.data.labels.opening import Purpose, is_vector, open_sources, pictures_of
+from edgepack.data.labels.opening import LabelUse, is_vector, open_sources, pictures_of
 from edgepack.data.labels.source import Source
 from edgepack.data.layout import Listing, find_parts, labellings, list_classes
-from edgepack.data.samples import OwnTargets, Reader, Samples
+from edgepack.data.samples import OwnTargets, Reader, Samples, class_count
 from edgepack.data.upscaling import hold_out_pictures, scale_of, tile_readers
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph.graph import Shape, channels_first
@@ -25,7 +25,7 @@ from edgepack.models.preprocessing import for_pixels, is_untrained
 from edgepack.models.usercode import import_object, names_code, running
 from edgepack.tasks.finding import has_boxes
 from edgepack.tasks.task import IGNORED, tensors_of
-from edgepack.training.data_checks import check_recognised, hits
+from edgepack.training.data_checks import check_recognised, count_correct
 from edgepack.util.digests import digest
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import note
@@ -124,8 +124,8 @@ def read_data(source: Any, model: Model, new_classes: bool = False, own_task: bo
                     f"the model's input of shape {shape} is not a picture; give an .npz or a Dataset"
                 )
             if sources := find_sources(path.absolute(), only_masks=is_vector(output)):
-                purpose = Purpose(model, _planar(shape), output, own_task, new_classes)
-                return _from_labels(path.absolute(), sources, shape, purpose)
+                use = LabelUse(model, _planar(shape), output, own_task, new_classes)
+                return _from_labels(path.absolute(), sources, shape, use)
             return _from_folder(path.absolute(), shape, output, model, new_classes)
         if os.path.isfile(path) and path.suffix.lower() == ".npz":
             return _from_npz(path, output, model)
@@ -244,11 +244,11 @@ def _only(root: Path, data: Data, wanted: dict[Reader, np.ndarray]) -> Data:
     )
 
 
-def _from_labels(where: Path, sources: list[Source], shape: Shape, purpose: Purpose) -> Data:
-    steps = for_pixels(purpose.model)
-    if scale := scale_of(shape, purpose.output):
+def _from_labels(where: Path, sources: list[Source], shape: Shape, use: LabelUse) -> Data:
+    steps = for_pixels(use.model)
+    if scale := scale_of(shape, use.output):
         return _from_tiles(where, pictures_of(where, sources), shape, scale, steps)
-    readers, steps = open_sources(where, sources, purpose, steps)
+    readers, steps = open_sources(where, sources, use, steps)
     return _assemble(str(where), {part: _pictures(each, shape) for part, each in readers.items()}, steps)
 
 
@@ -281,7 +281,7 @@ def _from_folder(root: Path, shape: Shape, output: Shape, model: Model, new_clas
         )
 
     # Pictures for a model that is no classifier are unlabelled, however they are filed.
-    outputs = output[0] if output and np.prod(output) == output[0] > 1 else 0
+    outputs = class_count(output)
     if steps.task in ("regress", "embed", "image"):
         outputs = 0
     elif np.prod(output) == 1 and (steps.task == "classify" or len(steps.classes or ()) == 2):
@@ -325,5 +325,6 @@ def _from_folder(root: Path, shape: Shape, output: Shape, model: Model, new_clas
         return labelled(*ways[0])
     # PyTorch's ImageFolder puts 10 before 2, and an index puts it after 9. The model knows which it learnt.
     return max(
-        (labelled(*way) for way in ways), key=lambda data: hits(model, data.whole or data.test or data.train)
+        (labelled(*way) for way in ways),
+        key=lambda data: count_correct(model, data.whole or data.test or data.train),
     )

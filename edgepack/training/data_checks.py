@@ -11,7 +11,7 @@ from torch import Tensor
 
 from edgepack.data.samples import Samples, batch_size_for, is_class_index
 from edgepack.graph.graph import channels_first
-from edgepack.models.input_drift import NEAR, misfit
+from edgepack.models.input_drift import NEAR, drift
 from edgepack.models.inputs import refuse_raw_pixels
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import CONVENTIONS, as_options, is_untrained
@@ -22,7 +22,7 @@ from edgepack.training.class_order import check_order, check_places
 from edgepack.training.evaluation import predictions, task_of
 from edgepack.util.errors import EdgepackError
 
-# Misfits that need no explanation to be refused. Pictures at half their brightness reach 1.6.
+# Drifts beyond these are refused with no other evidence. Pictures at half their brightness reach 1.6.
 _FAR, _FAR_TO_TRAIN = 2.0, 5.0
 _PROBE_VALUES = 10_000_000
 _GOOD = 0.6
@@ -58,7 +58,7 @@ def _are_places(targets: object) -> bool:
     )
 
 
-def hits(model: Model, samples: Samples) -> int:
+def count_correct(model: Model, samples: Samples) -> int:
     """Return how many of a fixed few of the examples the classifier gets right."""
     scores, labels = _answers(model, _some(samples))
     return int((scores.argmax(1) == labels).sum())
@@ -100,14 +100,14 @@ class _Probe:
         parts = inputs.split(max(2, 100_000 // inputs[0].numel()))
         return torch.cat([tensors_of(self.model.module(part.clone()))[0].flatten(1) for part in parts])
 
-    def may_prefer(self, rival: Tensor) -> bool:
+    def may_prefer(self, other: Tensor) -> bool:
         """Return False only if the labels show that the model does better on the inputs as they are."""
         if self.labels is None:
             return True
-        ours, theirs = (F.cross_entropy(self.scores(x), self.labels) for x in (self.inputs, rival))
+        ours, theirs = (F.cross_entropy(self.scores(x), self.labels) for x in (self.inputs, other))
         return not ours <= theirs
 
-    def rivals(self) -> Iterator[tuple[str, Tensor]]:
+    def alternatives(self) -> Iterator[tuple[str, Tensor]]:
         """Yield the inputs in each other usual normalisation, each after the advice that leads to it."""
         x, steps = self.inputs, self.model.preprocessing
         if x.ndim != 4:
@@ -117,7 +117,7 @@ class _Probe:
         usual = [pair for pair in (*own, *CONVENTIONS.values()) if len(pair[0]) in (1, planar[1])]
 
         def spread(values: tuple[float, ...]) -> Tensor:
-            return torch.tensor(values).view(-1, *[1, 1] * (planar == x.shape))
+            return torch.tensor(values).view((-1, 1, 1) if planar == x.shape else (-1,))
 
         # Floats are taken to be in the narrowest convention that holds them.
         for mean, std in own if self.from_pixels else sorted(usual, key=lambda pair: -pair[1][0]):
@@ -142,11 +142,11 @@ class _Probe:
 
 def _check_scale(probe: _Probe, far: float) -> None:
     model, x, labels = probe.model, probe.inputs, probe.labels
-    distance = misfit(model.module, x)
+    distance = drift(model.module, x)
     if distance is None:
-        is_stated = model.preprocessing and model.preprocessing.normalises
-        are_raw = not is_stated and x.ndim == 4 and x.min() >= 0 and 200 < x.max() <= 255
-        if are_raw and any(probe.may_prefer(rival) for _, rival in probe.rivals()):
+        is_given = model.preprocessing and model.preprocessing.normalises
+        are_raw = not is_given and x.ndim == 4 and x.min() >= 0 and 200 < x.max() <= 255
+        if are_raw and any(probe.may_prefer(other) for _, other in probe.alternatives()):
             raise EdgepackError(
                 f"the data are floats from 0 to 255, and {model.name} does not say that it takes those; "
                 "normalise them as it was trained, or confirm them with --mean 0 --std 1/255"
@@ -156,10 +156,10 @@ def _check_scale(probe: _Probe, far: float) -> None:
     if distance < NEAR + slack:
         return
     finding = f"the data are far from those that the batch norms of {model.name} were trained on"
-    rivals = [(misfit(model.module, rival) or 0.0, advice, rival) for advice, rival in probe.rivals()]
-    nearest, advice, rival = min(rivals, key=lambda each: each[0], default=(distance, "", x))
+    others = [(drift(model.module, other) or 0.0, advice, other) for advice, other in probe.alternatives()]
+    nearest, advice, other = min(others, key=lambda each: each[0], default=(distance, "", x))
     if nearest < min(NEAR, distance - 0.5):
-        if probe.may_prefer(rival):
+        if probe.may_prefer(other):
             raise EdgepackError(f"{finding}: {advice}")
     elif distance > far + slack and (
         labels is None or (probe.scores(x).argmax(1) == labels).float().mean() < _GOOD
@@ -178,8 +178,8 @@ def _check_answers(probe: _Probe, samples: Samples) -> None:
     check_order(model, scores.argmax(1), labels)
     if right.float().mean() >= _GOOD:
         return
-    for advice, rival in probe.rivals():
-        theirs = probe.scores(rival).argmax(1) == labels
+    for advice, other in probe.alternatives():
+        theirs = probe.scores(other).argmax(1) == labels
         won, lost = int((theirs & ~right).sum()), int((right & ~theirs).sum())
         if bdtr(lost, won + lost, 0.5) < 0.002 and won > 0.15 * len(right):  # The sign test.
             raise EdgepackError(
@@ -187,11 +187,11 @@ def _check_answers(probe: _Probe, samples: Samples) -> None:
                 f"{theirs.float().mean():.0%} if they are normalised otherwise: {advice}"
             )
     chance = 1 / scores.shape[1]
-    level = min(2 * chance, chance + 0.1) + 0.005
-    if right.float().mean() <= level and len(right) * level < 3:  # Too few to tell weak from blind.
+    floor = min(2 * chance, chance + 0.1) + 0.005
+    if right.float().mean() <= floor and len(right) * floor < 3:  # Too few to tell weak from blind.
         scores, labels = _answers(model, samples.shuffled(0).first(256))
         right = scores.argmax(1) == labels
-    if right.float().mean() <= level and bdtr(int(right.sum()), len(right), (1 + chance) / 2) < 0.001:
+    if right.float().mean() <= floor and bdtr(int(right.sum()), len(right), (1 + chance) / 2) < 0.001:
         raise EdgepackError(
             f"{model.name} scores {right.float().mean():.1%} on {len(right)} of these examples, where chance "
             f"is {chance:.1%}; check that the labels are in the order of its outputs (--classes), the "

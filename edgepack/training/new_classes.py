@@ -1,7 +1,7 @@
 """Teach a classifier other classes: fit a new head to its frozen features, then fine-tune if that gains."""
 
 from dataclasses import dataclass, replace
-from math import ceil, log2, prod, sqrt
+from math import ceil, log2, sqrt
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from edgepack.data.folders import FolderReader
-from edgepack.data.samples import Samples, is_class_index
+from edgepack.data.samples import Samples, class_count, is_class_index
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.graph.counts import total_macs
 from edgepack.models.classes import with_kept_classes, with_new_head
@@ -33,10 +33,10 @@ _STEPS, _MACS, _FEWEST_EPOCHS, _MOST_EPOCHS = 400, 2e11, 2, 30
 
 def _probe(model: Model, data: Data) -> tuple[Samples, Tensor, int] | None:
     """Return some training examples, their labels and the number of outputs, or None for no classifier."""
-    samples, output = data.train.shuffled(0).first(_PROBED), example_shapes(model)[1]
-    if not is_class_index(samples.example()[1]) or not output or not prod(output) == output[0] > 1:
+    samples, outputs = data.train.shuffled(0).first(_PROBED), class_count(example_shapes(model)[1])
+    if not is_class_index(samples.example()[1]) or not outputs:
         return None
-    return samples, labels_of(samples), output[0]
+    return samples, labels_of(samples), outputs
 
 
 def _few_labels(data: Data, probed: Tensor, outputs: int) -> list[int]:
@@ -86,11 +86,8 @@ def with_other_classes(
     """Return the model trained with a new head. `given` names the settings that the user chose."""
     steps = model.preprocessing or Preprocessing()
     names = steps.classes if len(steps.classes or ()) == count else None
-    origin, model = (
-        model,
-        replace(model, preprocessing=steps.model_copy(update={"classes": names, "task": "classify"})),
-    )
-    model = with_new_head(model, count, recipe.seed)
+    steps = steps.model_copy(update={"classes": names, "task": "classify"})
+    origin, model = model, with_new_head(replace(model, preprocessing=steps), count, recipe.seed)
     frozen = {name for name, each in origin.module.named_parameters() if not each.requires_grad}
 
     def tuned(start: Model, samples: Samples) -> Model:
@@ -110,11 +107,11 @@ def with_other_classes(
 
 def without_spare_outputs(model: Model, cut: bool) -> Model:
     """Make the outputs match the named classes: keep the first ones if `cut`, or else drop the names."""
-    names, output = _names(model), example_shapes(model)[1]
-    if not (model.preprocessing and names and output and len(names) != output[0] == prod(output) > 1):
+    names, outputs = _names(model), class_count(example_shapes(model)[1])
+    if not (model.preprocessing and names and outputs and len(names) != outputs):
         return model
     unnamed = replace(model, preprocessing=model.preprocessing.model_copy(update={"classes": None}))
-    if not cut or len(names) > output[0]:
+    if not cut or len(names) > outputs:
         return unnamed
     return replace(with_kept_classes(unnamed, range(len(names))), preprocessing=model.preprocessing)
 

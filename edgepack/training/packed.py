@@ -76,17 +76,19 @@ class KeptPacked(Extension):
         self.parts = nn.ModuleList(parts.values())
 
     @classmethod
-    def of(cls, model: Model, twin: FakeQuantised | None, inner: Extension | None) -> "KeptPacked | None":
+    def of(
+        cls, model: Model, fake_quantised: FakeQuantised | None, inner: Extension | None
+    ) -> "KeptPacked | None":
         """Return None for a model that is not packed. A quantised model trains as `fake_quantised`."""
         if not remembered_count(model.module):
             return None
         graph, parameters, parts = model.graph, dict[str, Tensor](), {}
-        own = dict((twin or model.module).named_parameters(remove_duplicate=False))
+        own = dict((fake_quantised or model.module).named_parameters(remove_duplicate=False))
         for key, tensor in graph.tensors.items():
             if not (packed := packed_form(graph, tensor.numpy())):
                 continue
-            if twin and tensor.dtype == torch.int8:
-                parameters[key], unit = twin.pinned(key)
+            if fake_quantised and tensor.dtype == torch.int8:
+                parameters[key], unit = fake_quantised.pinned(key)
                 parts[key] = _Rounded(packed, unit)
             elif key in own:
                 parameters[key], parts[key] = own[key], _Rounded(packed, torch.ones(1))
@@ -104,7 +106,7 @@ class KeptPacked(Extension):
             part.follow(self.tensors[key])
 
     @torch.no_grad()
-    def finished(self, model: Model, twin: FakeQuantised | None) -> nn.Module:
+    def finished(self, model: Model, fake_quantised: FakeQuantised | None) -> nn.Module:
         """Return the trained module, whose weights are exactly those of the streams that it carries."""
         coded, exact = [], {}
         for key, part in self.by_key.items():
@@ -116,6 +118,6 @@ class KeptPacked(Extension):
                 weight = packed.weight(old.shape)
                 self.tensors[key].copy_(weight.view(self.tensors[key].shape))
                 coded.append((weight, Coded(DCT, packed.streams())))
-        module = twin.fixed(exact) if twin else model.module
+        module = fake_quantised.fixed(exact) if fake_quantised else model.module
         remember_coding(module, coded)
         return module

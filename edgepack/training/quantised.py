@@ -75,7 +75,8 @@ class _Real(nn.Module):
         super().__init__()
         self.dtype, self.least = start.dtype, least
         # Muon moves a matrix by a share of what it holds, so that starts in the parameter.
-        self.register_buffer("start", start.float() * (unit is not None), persistent=False)
+        fixed = torch.zeros(start.shape) if unit is None else start.float().clone()
+        self.register_buffer("start", fixed, persistent=False)
         self.register_buffer("unit", torch.ones(()) if unit is None else unit.clone(), persistent=False)
         self.latent = nn.Parameter(start.float() - self.start)
 

@@ -63,8 +63,8 @@ class Run:
     ) -> Model:
         """Return the trained model. Its module may change in place. `origin` is that before a new head."""
         task = task_of(model, samples, loss=self.loss)
-        twin = FakeQuantised(model) if is_quantised_module(model.module) else None
-        trained, packed = twin or model.module, KeptPacked.of(model, twin, self.extension)
+        fake_quantised = FakeQuantised(model) if is_quantised_module(model.module) else None
+        trained, packed = fake_quantised or model.module, KeptPacked.of(model, fake_quantised, self.extension)
         context: dict[str, Any] = {}
         if origin is not None:
             context[_NEW_HEAD] = weights_digest(self.teacher.module) if self.teacher else True
@@ -73,7 +73,7 @@ class Run:
         fit(
             trained,
             samples,
-            gentler(recipe) if twin else recipe,
+            gentler(recipe) if fake_quantised else recipe,
             task,
             teacher=self.teacher.module if self.teacher else None,
             loss=self.loss,
@@ -84,7 +84,10 @@ class Run:
             context=context,
             origin=origin,
         )
-        module = packed.finished(model, twin) if packed else twin.fixed() if twin else model.module
+        if packed:
+            module = packed.finished(model, fake_quantised)
+        else:
+            module = fake_quantised.fixed() if fake_quantised else model.module
         return model.with_module(module, random_weights=model.random_weights and not recipe.epochs)
 
     def refuse_chance(

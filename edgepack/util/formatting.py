@@ -1,6 +1,7 @@
 """Format numbers, sizes and users' text for display."""
 
 import math
+from collections.abc import Sequence
 
 
 def printable(text: str) -> str:
@@ -10,7 +11,7 @@ def printable(text: str) -> str:
 
 def weights_label(name: object, random_weights: bool) -> str:
     """Return the name, marked if the weights are random, so that nobody takes them for trained ones."""
-    return f"{name}{' (random weights)' * random_weights}"
+    return f"{name} (random weights)" if random_weights else str(name)
 
 
 def number(value: float) -> str:
@@ -34,4 +35,13 @@ def size(value: float) -> str:
 
 
 def plural(amount: int, noun: str) -> str:
-    return f"{amount} {noun}{'s' * (amount != 1)}"
+    return f"{amount} {noun}" if amount == 1 else f"{amount} {noun}s"
+
+
+def setting_label(board: str, threads: int, timing: str) -> str:
+    return f"{printable(board)}, {plural(threads, 'thread')}, {timing}"
+
+
+def abridged(items: Sequence[str], most: int) -> list[str]:
+    """Return the first `most` items, and then one that counts any others."""
+    return [*items[:most], f"and {len(items) - most} more"] if len(items) > most else list(items)

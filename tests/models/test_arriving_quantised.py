@@ -17,7 +17,7 @@ from edgepack import EdgepackError
 from edgepack.graph.forms import kind_of
 from edgepack.graph.integer.form import integer_form, precision
 from edgepack.models.model import Model
-from edgepack.models.qat import check_capture, with_fixed_steps
+from edgepack.models.qat import check_capture, with_fixed_quantisers
 from edgepack.models.sources import open_model
 from tests.models.onnx_files import expected, node, noise, write
 
@@ -185,7 +185,7 @@ def test_a_qat_module_keeps_its_scales_and_is_left_alone(engine, version, tmp_pa
 
 @pytest.mark.parametrize("fault", ["bias", "scale", "zero"])
 def test_the_check_of_a_qat_module_sees_less_than_a_step(fault):
-    module = with_fixed_steps(trained("qnnpack"))
+    module = with_fixed_quantisers(trained("qnnpack"))
     graph = Model(module, [X.shape]).graph
     check_capture(module, graph)
     (layer,) = (each for each in graph.nodes if each.layer == "depthwise" and each.tensors)

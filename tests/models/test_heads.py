@@ -259,7 +259,7 @@ KEEP = graph_of([node("Identity", ["boxes"], ["same"])], {}, ["same"])
 @pytest.mark.parametrize(
     ("nodes", "reason"),
     [
-        ([node("NonMaxSuppression", ["boxes", "scores"], ["y"])], "states no max_output_boxes_per_class"),
+        ([node("NonMaxSuppression", ["boxes", "scores"], ["y"])], "has no max_output_boxes_per_class"),
         ([BOXES, node("ReduceMax", ["kept"], ["y"])], "follows a non-maximum suppression"),
         ([node("ArgMax", ["boxes"], ["a"]), node("ReduceMean", ["a"], ["y"])], "computes in int64"),
         (

@@ -11,7 +11,7 @@ from edgepack import EdgepackError
 from edgepack.graph.counts import total_macs
 from edgepack.models.heads import find_head
 from edgepack.models.model import Model
-from edgepack.models.preprocessing import with_preprocessing
+from edgepack.models.options import with_preprocessing
 from edgepack.models.sources import open_model
 from tests.training import toys
 

@@ -14,7 +14,7 @@ import edgepack
 from edgepack import EdgepackError
 from edgepack.cli import main
 from edgepack.models.inputs import read_inputs
-from edgepack.models.preprocessing import with_preprocessing
+from edgepack.models.options import with_preprocessing
 from edgepack.models.sources import open_model
 from tests.kernels.harness import Lambda, check
 from tests.models.networks import Net, assert_same

@@ -13,7 +13,7 @@ from PIL import Image
 import edgepack
 from edgepack.formats.record import Estimate, Layer, RunRecord, read_records, records_json
 from edgepack.report import formatting, summary
-from edgepack.report.analysis import losses, relate
+from edgepack.report.analysis import relate, slow_layers
 from edgepack.report.figures import charts, pareto_front
 from edgepack.report.terminal import print_runs
 from edgepack.util.errors import EdgepackError
@@ -139,7 +139,7 @@ def test_precisions_are_shown_where_not_all_is_float32(tmp_path, capsys):
 
 
 def test_the_worst_layers_are_named_with_their_cause():
-    found = losses(
+    found = slow_layers(
         record(
             "net",
             layer("fine", 10_000_000, 1.0),

@@ -15,7 +15,7 @@ from edgepack.cli import main
 from edgepack.formats.anchors import read_anchors
 from edgepack.formats.classes import read_classes
 from edgepack.models.heads import find_head
-from edgepack.models.preprocessing import with_preprocessing
+from edgepack.models.options import with_preprocessing
 from edgepack.util.errors import EdgepackError
 from tests.runtime.test_answers import NAMES, SIDE, Fixed, answers, model_of, suppressed
 

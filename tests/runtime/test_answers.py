@@ -13,7 +13,7 @@ import edgepack
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.models.heads import find_head
 from edgepack.models.model import Model
-from edgepack.models.preprocessing import with_preprocessing
+from edgepack.models.options import with_preprocessing
 from edgepack.util.errors import EdgepackError
 
 SIDE, CELLS, NAMES = 96, 12 * 12 + 6 * 6 + 3 * 3, ("ant", 'b"e\\e\n??/', "çat")

@@ -1,15 +1,15 @@
 """Match the classes of labelled data to those of a model."""
 
 import re
-import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from edgepack.data.labels.source import Labelled, Names
+from edgepack.data.parts import caseless
 from edgepack.formats.head import Head
 from edgepack.util.errors import EdgepackError
-from edgepack.util.formatting import printable
+from edgepack.util.formatting import abridged, printable
 from edgepack.util.progress import note
 
 # Darknet's list of COCO's classes keeps Pascal VOC's words for these.
@@ -33,7 +33,7 @@ class Matching:
 
 
 def _key(name: str) -> str:
-    key = re.sub(r"[\s_/]|(?<=\w)-(?=\w)", "", unicodedata.normalize("NFC", name).casefold())
+    key = re.sub(r"[\s_/]|(?<=\w)-(?=\w)", "", caseless(name))
     return _SYNONYMS.get(key, key)
 
 
@@ -42,7 +42,7 @@ def _are_placeholders(names: Iterable[str]) -> bool:
 
 
 def _some(names: Sequence[str]) -> str:
-    return printable(", ".join(names[:8])) + f" and {len(names) - 8} more" * (len(names) > 8)
+    return printable(", ".join(abridged(names, 8)))
 
 
 def background_of(names: Iterable[tuple[int, str]]) -> int | None:

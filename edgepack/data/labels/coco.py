@@ -92,7 +92,8 @@ def _is_coco(path: Path) -> bool:
 
 def _picture_folders(path: Path, files: Files) -> list[Path]:
     """Return the folders in which a JSON file's pictures may lie, those of its own part first."""
-    homes = [path.parent, *[path.parent.parent] * path.parent.name.lower().startswith(("ann", "label"))]
+    is_apart = path.parent.name.lower().startswith(("ann", "label"))
+    homes = [path.parent, path.parent.parent] if is_apart else [path.parent]
     general = [*filter(None, (files.child(home, *PICTURE_FOLDERS, "data") for home in homes)), *homes]
     part, stem = part_named(path.stem), path.stem.lower()
     inside = [folder for each in general for folder in files.folders(each)]

@@ -127,10 +127,10 @@ class Descriptor:
                 parts[_PARTS[key]] = sorted({picture for each in listed for picture in each})
         for key, text in missing.items():
             if _PARTS[key] == "validation" or not parts:
+                fetch = ", or fetch the data first, since edgepack runs no `download:`"
                 raise EdgepackError(
                     f"{self.path} has `{key}: {text}`, which is not in {bases[0]}; correct that or `path:`"
-                    + ", or fetch the data first, since edgepack runs no `download:`"
-                    * ("download" in self.keys)
+                    + (fetch if "download" in self.keys else "")
                 )
         for key, text in missing.items():
             note(f"{self.path} has `{key}: {text}`, which is not there, so that part is left out.")

@@ -49,11 +49,11 @@ def find_sources(path: Path, only_masks: bool = False) -> list[Source]:
     root = files.unwrapped(path)
     if only_masks:
         return list(filter(None, [_Search(root, files, None).masks()]))
-    if (stated := Descriptor.find(root, files)) and stated.has_parts:
-        return _Search(root, files, stated).described()
-    if not stated and part_named(root.name):  # One part of a data set still has the names of the whole.
-        stated = Descriptor.find(root.parent, files)
-    search = _Search(root, files, stated)
+    if (data_yaml := Descriptor.find(root, files)) and data_yaml.has_parts:
+        return _Search(root, files, data_yaml).described()
+    if not data_yaml and part_named(root.name):  # One part of a data set still has the names of the whole.
+        data_yaml = Descriptor.find(root.parent, files)
+    search = _Search(root, files, data_yaml)
     found = list(filter(None, [search.masks(), find_coco(root, files), search.yolo()]))
     return found or list(filter(None, [search.darknet()]))
 
@@ -71,12 +71,12 @@ def without_masks(root: Path, names: np.ndarray) -> np.ndarray:
 
 
 class _Search:
-    def __init__(self, root: Path, files: Files, stated: Descriptor | None) -> None:
-        self.root, self.files, self.stated = root, files, stated
+    def __init__(self, root: Path, files: Files, data_yaml: Descriptor | None) -> None:
+        self.root, self.files, self.data_yaml = root, files, data_yaml
 
     def described(self) -> list[Source]:
-        assert self.stated
-        parts, names = self.stated.pictures(self.files), [self.stated.text("masks_dir") or "masks"]
+        assert self.data_yaml
+        parts, names = self.data_yaml.pictures(self.files), [self.data_yaml.text("masks_dir") or "masks"]
         masks = self._masks(parts, cache(lambda folder: self.files.mirrored(folder, names)), _ENDS)
         return [masks, self._yolo(parts)] if any(masks.masks.values()) else [self._yolo(parts)]
 
@@ -205,19 +205,19 @@ class _Search:
         labels = {
             p: self.files.child(folder_of(p.parent), f"{p.stem}.txt") for ps in parts.values() for p in ps
         }
-        return YoloLabels(parts, labels, self._legend(labels, masks=False), self.stated)
+        return YoloLabels(parts, labels, self._legend(labels, masks=False), self.data_yaml)
 
     def _masks(
         self, parts: Parts, folder_of: Callable[[Path], Path | None], ends: Sequence[str]
     ) -> MaskFiles:
         def mask_of(picture: Path) -> Path | None:
-            stems = [picture.stem + end for end in ends] + [picture.name] * ("" in ends)
+            stems = [picture.stem + end for end in ends] + ([picture.name] if "" in ends else [])
             return (folder := folder_of(picture.parent)) and self.files.picture(folder, *stems)
 
         masks = {picture: mask_of(picture) for each in parts.values() for picture in each}
-        renumbered = self.stated.label_mapping() if self.stated else {}
+        renumbered = self.data_yaml.label_mapping() if self.data_yaml else {}
         return MaskFiles(parts, masks, self._legend(masks, masks=True), renumbered)
 
     def _legend(self, labels: dict[Path, Path | None], masks: bool) -> Callable[[], Legend]:
         """Return a function that reads the legend, so a faulty one stops no work that needs only pictures."""
-        return partial(find_legend, self.stated, self._places(labels), self.files, masks)
+        return partial(find_legend, self.data_yaml, self._places(labels), self.files, masks)

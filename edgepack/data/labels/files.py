@@ -2,28 +2,23 @@
 
 import os
 import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from edgepack.data.folders import PICTURE_SUFFIXES, entries, image_names
-from edgepack.data.parts import assign_parts, part_named
+from edgepack.data.parts import assign_parts, caseless, part_named
 
 PICTURE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages", "img_dir")
-
-
-def _key(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
 
 
 class _Listing:
     def __init__(self, folder: Path) -> None:
         found = entries(folder) if os.path.isdir(folder) else ()
         self.is_folder = dict(sorted((entry.name, entry.is_dir()) for entry in found))
-        self.by_key = {_key(name): name for name in self.is_folder}
+        self.by_key = {caseless(name): name for name in self.is_folder}
         # Of two pictures with one stem, the PNG is the exact one.
         pictures = sorted(self.ending(PICTURE_SUFFIXES), key=lambda name: name.lower().endswith(".png"))
-        self.by_stem = {key(name.rpartition(".")[0]): name for key in (_key, str) for name in pictures}
+        self.by_stem = {key(name.rpartition(".")[0]): name for key in (caseless, str) for name in pictures}
 
     def ending(self, suffixes: tuple[str, ...]) -> list[str]:
         return [
@@ -45,13 +40,13 @@ class Files:
     def child(self, folder: Path, *names: str) -> Path | None:
         """Return the path of the first of these names that the folder has."""
         listing = self._listing(folder)
-        found = (name if name in listing.is_folder else listing.by_key.get(_key(name)) for name in names)
+        found = (name if name in listing.is_folder else listing.by_key.get(caseless(name)) for name in names)
         return next((folder / name for name in found if name), None)
 
     def picture(self, folder: Path, *stems: str) -> Path | None:
         """Return the first picture, of any suffix, that has one of these stems."""
         known = self._listing(folder).by_stem
-        found = (known.get(stem) or known.get(_key(stem)) for stem in stems)
+        found = (known.get(stem) or known.get(caseless(stem)) for stem in stems)
         return next((folder / name for name in found if name), None)
 
     def folders(self, folder: Path) -> list[Path]:

@@ -38,13 +38,13 @@ class Legend(NamedTuple):
 
 
 def find_legend(
-    stated: Descriptor | None, places: Iterable[Path | None], files: Files, masks: bool
+    descriptor: Descriptor | None, places: Iterable[Path | None], files: Files, masks: bool
 ) -> Legend:
     """Return the names and colours. A data.yaml's names win, unless a file has colours for the `masks`."""
     folders = list(filter(None, places))
     tables = (files.child(folder, *_TABLES) for folder in folders if masks)
     legend = _read_table(table) if (table := next(filter(None, tables), None)) else Legend({}, {})
-    if stated and not legend.colours and (names := stated.names()):
+    if descriptor and not legend.colours and (names := descriptor.names()):
         return Legend(names, {})
     listed = next(filter(None, (files.child(folder, *_LISTS) for folder in folders)), None)
     return _read_list(listed) if listed and not legend.names else legend
@@ -60,11 +60,11 @@ def _read_table(path: Path) -> Legend:
     legend, faults = Legend({}, {}), []
     for number, row in _csv_rows(path, lines) if is_csv else _text_rows(lines):
         value = row.get("value", str(len(legend.names)))
-        levels = [row[part] for part in "rgb" if part in row]
-        if row.get("name") and len(levels) in (0, 3) and all(map(is_class_number, (value, *levels))):
+        colour = [row[part] for part in "rgb" if part in row]
+        if row.get("name") and len(colour) in (0, 3) and all(map(is_class_number, (value, *colour))):
             legend.names[int(value)] = row["name"]
-            if levels:
-                legend.colours[int(levels[0]), int(levels[1]), int(levels[2])] = int(value)
+            if colour:
+                legend.colours[int(colour[0]), int(colour[1]), int(colour[2])] = int(value)
         else:
             text = lines[number - 1].strip()[:60]
             faults.append(f"{path}, line {number}: {text!r} is not a class with its colour or its value")

@@ -19,7 +19,7 @@ from edgepack.util.progress import note
 
 
 @dataclass(frozen=True)
-class Purpose:
+class LabelUse:
     """This describes the model that labels are read for."""
 
     model: Model
@@ -43,30 +43,30 @@ def pictures_of(where: Path, sources: list[Source]) -> dict[str, np.ndarray]:
 
 
 def open_sources(
-    where: Path, sources: list[Source], purpose: Purpose, steps: Preprocessing
+    where: Path, sources: list[Source], use: LabelUse, steps: Preprocessing
 ) -> tuple[dict[str, FolderReader], Preprocessing]:
     """Return a reader for each part, and the preprocessing with the task and names that the labels give."""
-    head, kinds = _wanted(purpose, steps)
+    head, kinds = _wanted(use, steps)
     kind, labelled = _read(sources, kinds)
     parts = _apart(where, labelled.parts)
     matching = None
     if kind:
         if not head and not steps.task:
-            head, steps = _implied(where, kind, purpose, steps)
+            head, steps = _implied(where, kind, use, steps)
         elif head and not steps.task:
             steps = steps.model_copy(update={"task": head.task})
-        matching = _matching(where, labelled, kind, head, purpose, steps)
+        matching = _matching(where, labelled, kind, head, use, steps)
         steps = steps.model_copy(update={"classes": matching.names or steps.classes})
     elif head and kinds:
-        note(f"{where} has no {kinds[0]}, so its pictures are unlabelled for {purpose.model.name}.")
+        note(f"{where} has no {kinds[0]}, so its pictures are unlabelled for {use.model.name}.")
     readers: dict[str, FolderReader] = {}
     for part, examples in parts.items():
         if not matching or not any(example.is_marked for example in examples):
-            readers[part] = FolderReader(Path(), names_of(examples), None, purpose.shape, steps)
+            readers[part] = FolderReader(Path(), names_of(examples), None, use.shape, steps)
         elif kind == "masks":
-            readers[part] = MaskReader(examples, labelled, matching, purpose.shape, steps)
+            readers[part] = MaskReader(examples, labelled, matching, use.shape, steps)
         else:
-            readers[part] = BoxReader(examples, matching, purpose.shape, steps)
+            readers[part] = BoxReader(examples, matching, use.shape, steps)
     return readers, steps
 
 
@@ -75,22 +75,22 @@ def _head(model: Model, steps: Preprocessing) -> Head | None:
     return head_of_one(model if is_alike else replace(model, preprocessing=steps))
 
 
-def _wanted(purpose: Purpose, steps: Preprocessing) -> tuple[Head | None, list[Kind]]:
+def _wanted(use: LabelUse, steps: Preprocessing) -> tuple[Head | None, list[Kind]]:
     """Return the model's head, if that is known, and the kinds of label that could fit, the best first."""
-    if is_vector(purpose.output):
+    if is_vector(use.output):
         return None, []
     try:
-        head = _head(purpose.model, steps)
+        head = _head(use.model, steps)
     except EdgepackError:
-        if steps.task or not purpose.own_task:
+        if steps.task or not use.own_task:
             raise
         head = None
     if head:
         boxes: Kind = "poses" if steps.task == "pose" else "boxes"
         return head, [] if head.task == "classify" else ["masks" if head.task == "segment" else boxes]
-    if steps.task and not purpose.own_task:
+    if steps.task and not use.own_task:
         return None, []
-    is_map = len(purpose.output) == 3 or purpose.output == purpose.shape[1:]
+    is_map = len(use.output) == 3 or use.output == use.shape[1:]
     return None, ["masks", "boxes"] if is_map else ["boxes", "masks"]
 
 
@@ -104,30 +104,30 @@ def _read(sources: list[Source], kinds: list[Kind]) -> tuple[Kind | None, Labell
 
 
 def _implied(
-    where: Path, kind: Kind, purpose: Purpose, steps: Preprocessing
+    where: Path, kind: Kind, use: LabelUse, steps: Preprocessing
 ) -> tuple[Head | None, Preprocessing]:
     """Return the head and task that labels imply: boxes mean a detector, and masks a segmenter."""
     implied = steps.model_copy(update={"task": "segment" if kind == "masks" else "detect"})
     try:
-        head = _head(purpose.model, implied)
+        head = _head(use.model, implied)
     except EdgepackError as error:
-        if purpose.own_task:
+        if use.own_task:
             return None, steps
         raise EdgepackError(
             f"{where} has {kind} for labels, and no --task says otherwise; but {error}"
         ) from error
     if head and (head.task == "segment") != (kind == "masks"):
         raise EdgepackError(
-            f"{purpose.model.name} finds objects, and {where} has only masks; give YOLO's or COCO's labels"
+            f"{use.model.name} finds objects, and {where} has only masks; give YOLO's or COCO's labels"
         )
     return head, implied
 
 
 def _matching(
-    where: Path, labelled: Labelled, kind: Kind, head: Head | None, purpose: Purpose, steps: Preprocessing
+    where: Path, labelled: Labelled, kind: Kind, head: Head | None, use: LabelUse, steps: Preprocessing
 ) -> Matching:
     if head:
-        return match_classes(where, labelled, head, renames=purpose.new_classes)
+        return match_classes(where, labelled, head, renames=use.new_classes)
     # Only the user's code knows this model's outputs, so it is given the data's own numbers.
     shift = int(kind == "masks" and not labelled.mask_classes and 0 in labelled.used)
     return Matching({number: number + shift for number in labelled.used}, None, 0)

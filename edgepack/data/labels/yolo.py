@@ -59,7 +59,8 @@ class YoloLabels(Source):
                 except ValueError as error:
                     faults.append(f"{path}, line {line}: {error}")
             boxes, classes, outlines = zip(*found, strict=True) if found else ((), (), ())
-            objects[path] = Objects.of(boxes, classes, [False] * len(found), outlines * (kind == "masks"))
+            outlines = outlines if kind == "masks" else ()
+            objects[path] = Objects.of(boxes, classes, [False] * len(found), outlines)
         refuse_faults(faults, "label(s)")
         for pictures in self.parts.values():
             bare = [picture for picture in pictures if not self.label_files[picture]]
@@ -115,9 +116,8 @@ def _keypoint_columns(rows: list[np.ndarray], kind: Kind) -> int:
     """Return how many numbers follow the box, if all rows are as long and are poses or have visibilities."""
     if len({len(row) for row in rows}) != 1 or (columns := len(rows[0]) - 5) < 2:
         return 0
-    return columns * bool(
-        kind == "poses" or (columns % 3 == 0 and np.isin(np.stack(rows)[:, 7::3], (0, 1, 2)).all())
-    )
+    has_visibilities = columns % 3 == 0 and np.isin(np.stack(rows)[:, 7::3], (0, 1, 2)).all()
+    return columns if kind == "poses" or has_visibilities else 0
 
 
 def _object(row: np.ndarray, keypoint_columns: int, names: Names) -> tuple[list[float], int, Outline]:
@@ -132,7 +132,7 @@ def _object(row: np.ndarray, keypoint_columns: int, names: Names) -> tuple[list[
     elif len(row) < 7 or len(row) % 2 == 0:
         raise ValueError(
             f"it has {len(row)} numbers; give a class and a box's centre and size, or a polygon's points"
-            + " (a sixth is a prediction's score)" * (len(row) == 6)
+            + (" (a sixth is a prediction's score)" if len(row) == 6 else "")
         )
     else:
         outline = [row[1:].reshape(-1, 2)]

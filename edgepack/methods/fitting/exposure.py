@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from edgepack.data.samples import Batch, Reader, Samples
-from edgepack.formats.preprocessing import LETTERBOX_LEVEL, Preprocessing
+from edgepack.formats.preprocessing import LETTERBOX_GREY, Preprocessing
 from edgepack.graph.graph import channels_first
 from edgepack.util.progress import note
 
@@ -49,7 +49,7 @@ class _Reexposed(Reader):
 
 def _shown(pixels: Tensor) -> Tensor:
     """Which pixels are not a letterbox's margin."""
-    is_grey = ((pixels - LETTERBOX_LEVEL / 255).abs() < 1e-3).all(0)
+    is_grey = ((pixels - LETTERBOX_GREY / 255).abs() < 1e-3).all(0)
     return ~(is_grey.all(0, keepdim=True) | is_grey.all(1, keepdim=True))
 
 

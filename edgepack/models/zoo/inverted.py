@@ -89,7 +89,7 @@ MOBILENET_V3_LARGE = Family(
 def _rounded(channels: float) -> int:
     """Round to the nearest multiple of 8 that loses no more than a tenth."""
     nearest = max(8, int(channels + 4) // 8 * 8)
-    return nearest + 8 * (nearest < 0.9 * channels)
+    return nearest + 8 if nearest < 0.9 * channels else nearest
 
 
 def _conv(inputs: int, outputs: int, kernel: int = 1, stride: int = 1, groups: int = 1) -> nn.Conv2d:

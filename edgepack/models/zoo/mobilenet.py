@@ -3,16 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# Expansion, output channels, blocks and first stride of each stage.
-_STAGES = (
-    (1, 16, 1, 1),
-    (6, 24, 2, 2),
-    (6, 32, 3, 2),
-    (6, 64, 4, 2),
-    (6, 96, 3, 1),
-    (6, 160, 3, 2),
-    (6, 320, 1, 1),
-)
+from edgepack.models.zoo.inverted import MOBILENET_V2
 
 
 def _unit(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Module:
@@ -41,10 +32,11 @@ class MobileNetV2(nn.Module):
         super().__init__()
         channels = 32
         self.features = nn.Sequential(_unit(3, channels, 3, 2))
-        for expansion, width, count, stride in _STAGES:
-            for index in range(count):
-                self.features.append(InvertedResidual(channels, width, 1 if index else stride, expansion))
-                channels = width
+        for (row,) in MOBILENET_V2.stages:
+            for index in range(row.count):
+                stride = 1 if index else row.stride
+                self.features.append(InvertedResidual(channels, row.channels, stride, int(row.expansion)))
+                channels = row.channels
         self.features.append(_unit(channels, 1280, 1))
         self.classifier = nn.Sequential(nn.Dropout(0.2), nn.Linear(1280, classes))
 

@@ -39,7 +39,7 @@ def vgg16_features(batch_norm: bool) -> nn.Sequential:
     for width, count in ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3)):
         for _ in range(count):
             conv = nn.Conv2d(channels, width, 3, padding=1, bias=not batch_norm)
-            features.extend([conv, *[nn.BatchNorm2d(width)] * batch_norm, nn.ReLU()])
+            features.extend([conv, nn.BatchNorm2d(width), nn.ReLU()] if batch_norm else [conv, nn.ReLU()])
             channels = width
         features.append(nn.MaxPool2d(2))
     return features

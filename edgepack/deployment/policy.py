@@ -19,14 +19,16 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Claim:
+class ReplacePolicy:
     origin: str
     """The versions of one model share it. It is a digest, so that no local path reaches the board."""
     trial_reason: str | None
     replace: bool | None
 
     @classmethod
-    def of(cls, spec: Any, weights: Any, model: Model, project: Project, replace: bool | None) -> Claim:
+    def of(
+        cls, spec: Any, weights: Any, model: Model, project: Project, replace: bool | None
+    ) -> ReplacePolicy:
         from edgepack.models.zoo import ZOO
 
         # Names such as `Net` or `model` say little, so the place that the model came from decides.
