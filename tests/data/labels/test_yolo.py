@@ -5,9 +5,9 @@ from torch.utils.data import Dataset
 from edgepack import EdgepackError
 from edgepack.models.model import Model
 from edgepack.training.data import read_data
+from tests.data.labels import scenes
+from tests.data.labels.scenes import NAMES, assert_boxes, detector, picture, rows, scored, write
 from tests.training import toys
-from tests.training.labels import scenes
-from tests.training.labels.scenes import NAMES, assert_boxes, detector, picture, rows, scored, write
 
 LISTED = "names: [red fox, green frog, blue jay]\n"
 

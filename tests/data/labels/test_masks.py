@@ -7,9 +7,8 @@ from torch import nn
 from edgepack import EdgepackError
 from edgepack.models.model import Model
 from edgepack.training.data import open_data, read_data
-from tests.training import toys
-from tests.training.labels import scenes
-from tests.training.labels.scenes import (
+from tests.data.labels import scenes
+from tests.data.labels.scenes import (
     NAMES,
     assert_masks_match,
     class_map,
@@ -18,6 +17,7 @@ from tests.training.labels.scenes import (
     segmenter,
     write,
 )
+from tests.training import toys
 
 COLOURS = np.array([[0, 0, 0], [128, 0, 0], [0, 128, 0], [128, 128, 0]], np.uint8)
 ALL = ("background", *NAMES)

@@ -7,8 +7,8 @@ from edgepack.data.labels.classes import match_classes
 from edgepack.data.labels.source import Labelled
 from edgepack.formats.head import Field, Head
 from edgepack.training.data import read_data
-from tests.training.labels import scenes
-from tests.training.labels.scenes import NAMES, Ssd, assert_boxes, detector, model_of, picture, scored, write
+from tests.data.labels import scenes
+from tests.data.labels.scenes import NAMES, Ssd, assert_boxes, detector, model_of, picture, scored, write
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ from torch import nn
 
 import edgepack
 from edgepack import EdgepackError
-from tests.training.labels import scenes
-from tests.training.labels.scenes import FITTED, NAMES, OBJECTS, picture, write
+from tests.data.labels import scenes
+from tests.data.labels.scenes import FITTED, NAMES, OBJECTS, picture, write
 
 
 class Finder(nn.Module):

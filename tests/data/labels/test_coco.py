@@ -5,8 +5,8 @@ from pycocotools import mask as coco_mask
 
 from edgepack import EdgepackError
 from edgepack.training.data import open_data, read_data
-from tests.training.labels import scenes
-from tests.training.labels.scenes import (
+from tests.data.labels import scenes
+from tests.data.labels.scenes import (
     NAMES,
     assert_boxes,
     assert_masks_match,
