@@ -64,9 +64,40 @@ def test_no_node_case_of_our_operators_is_wrong(tmp_path):
     assert len(passed) >= LEAST_PASSES
 
 
+def with_random_weights(model):
+    """Give a network random weights in place of its constant ones, and end it before any softmax."""
+    graph, generator = model.graph, np.random.default_rng(0)
+    stored = {each.name: as_array(each) for each in graph.initializer}
+    norms = [node for node in graph.node if node.op_type == "BatchNormalization"]
+    gains = {node.input[at] for node in norms for at in (1, 4)}
+    gains |= {node.input[0] for node in graph.node if node.op_type == "Unsqueeze" and "_w_" in node.input[0]}
+    for node in [node for node in graph.node if node.op_type == "ConstantOfShape"]:
+        shape = stored[node.input[0]]
+        values = 2 * generator.random(shape, np.float32) - 1
+        if len(shape) > 1:  # He's variance keeps the signal's size through a ReLU.
+            values *= np.float32(np.sqrt(6 / shape[1:].prod()))
+        else:
+            values = 1 + values / 2 if node.output[0] in gains else values / 10
+        graph.initializer.append(onnx.numpy_helper.from_array(values, node.output[0]))
+        graph.node.remove(node)
+    if graph.node[-1].op_type == "Softmax":
+        graph.output[0].name = graph.node.pop().input[0]
+    model.ir_version = max(model.ir_version, 4)  # Before that, every weight had to be an input too.
+    return model, next(each.name for each in graph.input if each.name not in stored)
+
+
 @pytest.mark.parametrize("name", ["bvlc_alexnet", "densenet121", "inception_v2", "resnet50", "shufflenet"])
-def test_the_packages_networks_open_and_match(name):
-    folder = Path(onnx.__file__).parent / "backend/test/data/light"
-    x = torch.arange(3 * 224 * 224).view(1, 3, 224, 224) / (3 * 224 * 224)
-    expected = as_array(onnx.load_tensor(folder / f"light_{name}_output_0.pb"))
-    np.testing.assert_allclose(edgepack.load(folder / f"light_{name}.onnx")(x).detach(), expected, rtol=2e-3)
+def test_the_packages_networks_match_onnx_runtime(name, tmp_path):
+    from tests.models.onnx_files import expected, noise
+
+    folder, path = Path(onnx.__file__).parent / "backend/test/data/light", tmp_path / "m.onnx"
+    model, source = with_random_weights(onnx.load(folder / f"light_{name}.onnx"))
+    onnx.save(model, path)
+    # The second picture is bright and smooth, so that it still differs after pooling.
+    pictures = noise(1, 3, 224, 224), 20 * noise(1, 3, 7, 7, seed=1).repeat(32, 2).repeat(32, 3)
+    wanted = np.concatenate([expected(path, {source: x})[0] for x in pictures])
+    with torch.no_grad():
+        got = edgepack.load(path)(torch.from_numpy(np.concatenate(pictures))).numpy()
+    tolerance = 1e-4 * np.abs(wanted).max()
+    assert np.abs(wanted[0] - wanted[1]).mean() > 100 * tolerance, "the logits must depend on the picture"
+    np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance)

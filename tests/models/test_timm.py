@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -15,33 +16,31 @@ from edgepack.models import hub
 from edgepack.models.inputs import read_inputs
 from edgepack.models.sources import open_model
 from edgepack.models.timm_models import DEFINED
+from tests.models import timm_outputs
 
-STATED = {"input_size": [3, 64, 64], "mean": [0.5] * 3, "std": [0.25] * 3, "crop_pct": 0.8}
+PRETRAINED_CFG = {"input_size": [3, 64, 64], "mean": [0.5] * 3, "std": [0.25] * 3, "crop_pct": 0.8}
 
 
 def repository(folder, **config):
     module = DEFINED["mobilenetv3_small_050"][0](classes=3).eval()
     save_file(module.state_dict(), folder / "model.safetensors")
-    config = {"architecture": "mobilenetv3_small_050", "num_classes": 3, "pretrained_cfg": STATED} | config
+    config = {
+        "architecture": "mobilenetv3_small_050",
+        "num_classes": 3,
+        "pretrained_cfg": PRETRAINED_CFG,
+    } | config
     (folder / "config.json").write_text(json.dumps(config))
     return module
 
 
-@pytest.mark.parametrize(
-    ("name", "published"),
-    [
-        ("resnet34", 21_797_672),
-        ("mobilenetv2_050", 1_968_680),
-        ("mobilenetv2_140", 6_108_776),
-        ("mobilenetv3_small_100", 2_542_856),
-        ("mobilenetv3_large_100", 5_483_032),
-        ("efficientnet_lite0", 4_652_008),
-        ("efficientnet_b0", 5_288_548),
-    ],
-)
-def test_our_definitions_have_timms_parameter_counts(name, published):
+@pytest.mark.parametrize("name", DEFINED)
+def test_our_definitions_compute_what_timms_do(name):
     with torch.device("meta"):
-        assert sum(parameter.numel() for parameter in DEFINED[name][0]().parameters()) == published
+        module = DEFINED[name][0](classes=timm_outputs.CLASSES)
+    ours, theirs = timm_outputs.described(module), json.loads(timm_outputs.FILE.read_text())[name]
+    assert ours["parameters"] == theirs["parameters"]
+    assert np.ptp(theirs["logits"], axis=0).min() > 1e-3, "the logits must depend on the picture"
+    np.testing.assert_allclose(ours["logits"], theirs["logits"], rtol=0, atol=1e-6)
 
 
 def test_a_folder_brings_weights_preprocessing_and_names_into_an_epk(tmp_path):
@@ -75,7 +74,7 @@ def test_other_architectures_come_from_the_package(monkeypatch):
     def create_model(name, pretrained):
         assert (name, pretrained) == ("regnety_002.pycls_in1k", True)
         module = nn.Sequential(nn.Flatten(), nn.Linear(3 * 64 * 64, 2))
-        module.pretrained_cfg = STATED
+        module.pretrained_cfg = PRETRAINED_CFG
         return module
 
     monkeypatch.setitem(sys.modules, "timm", SimpleNamespace(create_model=create_model))

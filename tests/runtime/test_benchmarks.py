@@ -130,14 +130,35 @@ def test_a_count_is_kept_until_what_it_depends_on_changes(tmp_path):
     ]
 
 
+def printed_table(text, title):
+    """Return the figures in the first row of the table with this title, by column."""
+    header, _, row, *_ = text.partition(f"### {title}")[2].split("\n\n")[1].splitlines()
+    cells = zip(header.strip("| ").split(" | ")[1:], row.strip("| ").split(" | ")[1:], strict=True)
+    return {column: np.array(cell.split(" / "), float) for column, cell in cells}
+
+
 @pytest.mark.slow
 def test_the_comparison_with_the_real_peers_and_prebuilt_bundles(tmp_path, capsys):
     boards = ["odroid", "host"]
     bundles.main(Path(compare.__file__).parents[1], tmp_path, boards, ["conv64"])
     compare.main(boards, ["conv64"], bundles=tmp_path, rounds=1, ssh=OneHostGroup())
     text = capsys.readouterr().out
-    rows = [line.split(" | ") for line in text.splitlines() if line.startswith("| conv64")]
-    assert [len(row) for row in rows] == [10, 5, 5, 10, 4, 10, 5, 5, 4]
-    assert rows[1][1] == "1.00 / 1.00"
-    assert "odroid: estimated ms" in text and "measured median ms" in text
+    release, odroid = f"`{tmp_path.name}` fp32", load_profile("odroid")
+    estimated = printed_table(text, "odroid: estimated ms")
+    measured = printed_table(text, f"host ({load_profile('host').core}): measured median ms")
+    for board, times in zip(boards, (estimated, measured), strict=True):
+        others = {str(Entrant(*each)) for each in peers.entrants(load_profile(board))}
+        assert times.keys() == {"edgepack fp32", "edgepack int8", release, *others}
+        size = (tmp_path / board / "conv64" / "run").stat().st_size / 1e6
+        assert printed_table(text, f"{board}: MB of")[release] == pytest.approx(size, abs=0.006)
+    # Winograd saves at most five sixths of the MACs, and no engine is four times slower than the peak.
+    peak_ms = 64 * 64 * 9 * 56 * 56 / odroid.peak_macs_per_ms(1)
+    for column, (alone, together) in estimated.items():
+        assert peak_ms / 6 < alone < 4 * peak_ms and alone / 4.5 < together < alone, column
+    assert estimated[release] == pytest.approx(estimated["edgepack fp32"], rel=0.01)
+    shares = printed_table(text, "odroid: edgepack's time as a share of")
+    fastest = np.min(
+        [ms for column, ms in estimated.items() if "edgepack" not in column and column != release], 0
+    )
+    assert shares["Fastest peer"] == pytest.approx(estimated["edgepack fp32"] / fastest, abs=0.02)
     assert "without XNNPACK: conv64" in text

@@ -26,9 +26,11 @@ def test_it_ends_as_an_unbroken_run_does(release, run, tmp_path, capsys):
     resumed = interrupted.train(run, data, checkpoint)
     assert f"after step {interrupted.STOP} of" in capsys.readouterr().err
     unbroken = interrupted.train(run, data, None)
-    x = torch.rand(4, 3, 8, 8) - 0.5
-    assert (unbroken(x) - interrupted.network()(x)).abs().max() > 0.05
-    torch.testing.assert_close(resumed(x), unbroken(x), atol=0.01, rtol=0.01)
+    assert (unbroken[0].weight - interrupted.network()[0].weight).abs().max() > 0.005
+    # A bias before a batch norm has only rounding errors for a gradient, which Adam turns into whole steps.
+    # So it differs from one CPU to the next, and the norm's mean with it.
+    for name in unbroken.state_dict().keys() - {"0.bias", "1.running_mean"}:
+        torch.testing.assert_close(resumed.state_dict()[name], unbroken.state_dict()[name], atol=1e-4, rtol=0)
 
 
 @each_release
