@@ -1,17 +1,24 @@
-"""The manual's links, Python names and source paths lead somewhere."""
+"""The manual's links, options, Python names and source paths lead somewhere."""
 
 import pkgutil
 import re
 from pathlib import Path
 
 import pytest
+import typer.main
+
+from edgepack import cli
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("reports/**/*.md"))]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*MANUAL, *sorted(ROOT.glob("reports/**/*.md"))]
 PACKAGES = [folder.parent.name for folder in ROOT.glob("edgepack/*/__init__.py")]
 FOLDERS = "|".join(["edgepack", "benchmarks", "docs", "examples", "scripts", "targets", "tests", *PACKAGES])
-# A sweep's folder and the fit's data have a `models/` of their own.
-NOT_SOURCES = {"models/superseded/", "models/NETWORK.param"}
+# The fit's data has a `models/` of its own.
+NOT_SOURCES = {"models/NETWORK.param"}
+OPTION = r"--[a-z][a-z-]*"
+# Of rpicam-vid, systemctl and benchmarks.compare.
+OTHER_TOOLS_OPTIONS = {"--flush", "--mode", "--user", "--engine", "--rounds", "--workload"}
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
@@ -40,7 +47,9 @@ def is_defined(name):
     return True
 
 
-@each_page
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: str(page.relative_to(ROOT))
+)
 def test_relative_links_and_anchors_resolve(page):
     links = re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page))
     assert [link for link in links if not leads_somewhere(link, page)] == []
@@ -71,3 +80,13 @@ def test_pages_that_the_code_names_exist():
     sources = "".join(path.read_text() for path in ROOT.glob("edgepack/**/*.py"))
     named = re.findall(r"docs/\w+\.md(?:#[\w-]+)?", sources)
     assert named and [link for link in named if not leads_somewhere(link, ROOT / "README.md")] == []
+
+
+def test_options_that_the_manual_names_exist():
+    commands = typer.main.get_command(cli.app).commands.values()
+    known = {
+        name for command in commands for each in command.params for name in each.opts + each.secondary_opts
+    }
+    known |= set(re.findall(OPTION, (ROOT / "edgepack/runtime/options.c").read_text()))
+    named = {name for page in MANUAL for name in re.findall(rf"`(?:\w+ )?({OPTION})", prose(page))}
+    assert len(named) > 50 and named - known - OTHER_TOOLS_OPTIONS == set()
