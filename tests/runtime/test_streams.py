@@ -71,12 +71,15 @@ def test_each_frame_gets_a_line(folder, name, stride, rows):
 
 
 @pytest.mark.parametrize(
-    "page", ["camera-classifier.sh", "edgepack-camera.service", "../docs/frames.md", "../docs/boards.md"]
+    "page", ["camera-classifier.sh", "edgepack-camera.service", "../docs/tutorial.md", "../docs/boards.md"]
 )
 def test_the_pi_camera_commands_read_what_rpicam_vid_sends(folder, page):
     """By its source, raw YUV has JPEG's colours, and goes through stdio's buffer unless it is flushed."""
     text = (EXAMPLES / page).read_text()
-    camera, options = re.search("rpicam-vid -t.*", text)[0], re.search(r"/run (--frames[^'\"]*)", text)[1]
+    camera, options = (
+        re.search("rpicam-vid -t.*", text)[0],
+        re.search(r"edgepack/run (--frames[^'\"]*)", text)[1],
+    )
     stream = cameras.frame(flat(0, 640, 480), "yuv420", "bt601-full")
     _, (line,), _ = run(folder, *options.split(), "--raw", stream=stream)
     assert line["outputs"][0]["values"] == scores(0) and "--flush" in camera.split()
