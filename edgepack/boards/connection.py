@@ -45,8 +45,6 @@ class Finished:
 
 
 class Script:
-    """This is a script that is under way on the board."""
-
     def __init__(self, channel: paramiko.Channel) -> None:
         self._channel = channel
         self._stdout, self._stderr = bytearray(), bytearray()

@@ -31,7 +31,6 @@ _CONTEXT = 12  # instructions before a run that can still hold it up
 class Tally:
     profile: Profile
     options: list[str]
-    """These options are to be passed to QEMU."""
     text: str = ""
     """After the run, this holds the plugin's output. It depends on caches and prefetcher, but no timing."""
 

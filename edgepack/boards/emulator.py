@@ -89,7 +89,6 @@ def plugin_options(profile: Profile, out: Path, arguments: Sequence[str]) -> lis
 
 
 def require_counting(profile: Profile) -> None:
-    """Raise unless there is a QEMU that can count for this board."""
     _interface(tuple(find_qemu(profile)))
 
 

@@ -116,7 +116,6 @@ class Runner(Protocol):
 
     @property
     def cores(self) -> int:
-        """Return how many cores a program may use."""
         return self.profile.cores
 
     def run(self, job: Job) -> Result: ...
@@ -139,8 +138,6 @@ class Runner(Protocol):
 
 
 class _Printed(BaseModel):
-    """The program prints this as JSON."""
-
     version: Literal[1]
     threads: int
     cpus: list[int]
@@ -206,7 +203,7 @@ def read_result(job: Job, stdout: str | bytes, folder: Path, timing: Timing) -> 
     )
 
 
-def check_status(status: int, stderr: str, where: str, command: Sequence[str] | str = "") -> None:
+def check_status(status: int, stderr: str, where: str, command: str = "") -> None:
     """Raise an error that explains a `status` other than 0, be it a shell's 128 + signal or -signal."""
     if status == 0:
         return
@@ -217,5 +214,5 @@ def check_status(status: int, stderr: str, where: str, command: Sequence[str] | 
     if stderr.strip():
         lines.append(stderr.strip()[-2000:])
     if command:
-        lines.append(f"command: {command if isinstance(command, str) else ' '.join(command)}")
+        lines.append(f"command: {command}")
     raise EdgepackError("\n".join(lines))

@@ -34,8 +34,6 @@ class InvalidHost(EdgepackError):
 
 @dataclass(frozen=True)
 class SshOptions:
-    """These options say how to reach a board, beyond its name."""
-
     identity: Path | None = None
     known_hosts: Path | None = None
     ssh_config: Path | None = None
@@ -50,12 +48,10 @@ class SshOptions:
 @dataclass(frozen=True)
 class Destination:
     label: str
-    """This is the host as the user wrote it."""
     hostname: str
     port: int
     user: str
     key_name: str
-    """The host has this name in known_hosts."""
     has_key_alias: bool
     known_hosts: tuple[Path, ...]
     """A newly confirmed key goes into the first of these files."""

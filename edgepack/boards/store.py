@@ -76,7 +76,6 @@ class Version:
 
 
 def deployed_versions(connection: Connection, options: SshOptions) -> dict[str, Version]:
-    """Return the versions that `run` and `previous` point to, where they exist."""
     script = f"""cd {shell_path(options.remote_dir)} || exit 0
     for link in run previous; do
         target=$(readlink $link) || continue

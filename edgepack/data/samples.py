@@ -104,8 +104,6 @@ class _Unlabelled(Reader):
 
 @dataclass(frozen=True)
 class Samples:
-    """Samples are some of a reader's examples, in some order."""
-
     reader: Reader
     indices: np.ndarray
 
@@ -148,7 +146,6 @@ class Samples:
         return hashlib.sha256(self.indices.tobytes() + self.reader.digest(self.indices)).hexdigest()
 
     def fingerprint(self) -> str:
-        """Return a digest of all that the batches depend on."""
         return digest(self.content(), str(self.reader.settings))
 
 

@@ -40,7 +40,7 @@ class TileReader(FileReader):
         self.root, self.names, self.sizes = root, names, np.zeros((len(names), 2), int)
         self.preprocesses((*shape, scale), steps)
         for number in track(range(len(names)), "Measuring the pictures", len(names)):
-            self._measure(number)
+            self.sizes[number] = picture_size(self.path(number))
         self.tile = np.array(shape[1:]) * scale
         self.tile_counts = self.sizes // self.tile
         self.ends = self.tile_counts.prod(1).cumsum()
@@ -104,9 +104,6 @@ class TileReader(FileReader):
         (number, inner), (_, outer) = self._place(index, 1), self._place(index, self.scale)
         small, large = self._pair(number)
         return small[inner], large[outer]
-
-    def _measure(self, number: int) -> None:
-        self.sizes[number] = picture_size(self.path(number))
 
     def _size(self, number: int, scale: int) -> tuple[int, int]:
         height, width = (self.sizes[number] // self.scale * scale).tolist()

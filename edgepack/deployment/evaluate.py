@@ -33,7 +33,6 @@ _BYTES_A_RUN = 4 << 20  # The program holds a whole run's inputs, and a board ma
 def program_predictions(
     bundle: Bundle, runner: Runner, samples: Samples
 ) -> Iterator[tuple[Tensor | list[Tensor], Tensor | None]]:
-    """Yield batches of the program's outputs, and their targets."""
     built_for = bundle.manifest.input_shapes[0][0]
     room = _BYTES_A_RUN * (1 if runner.host else 8)
     size = max(room // samples.example()[0].nbytes, built_for)

@@ -30,7 +30,6 @@ class Trial:
     warmup: int = 3
     timeout_s: int = 600
     pixels: np.ndarray | None = None
-    """The input was made from this picture."""
     _reference: threading.Lock = field(default_factory=threading.Lock)
 
     def run(self, runner: Runner, bundle: Bundle) -> tuple[RunRecord, list[np.ndarray]]:

@@ -30,7 +30,6 @@ class KernelInfo(BaseModel):
     layer: str
     """This is the user's name for the main layer that the call computes."""
     fused: list[str]
-    """The call also computes these layers."""
     kind: Literal["conv", "linear", "pool", "layout", "other"]
     kernel: str
     """A name is like `conv3x3_winograd4_4x16`. Those of the generic rule begin with `generic_`."""
@@ -96,7 +95,6 @@ class Manifest(BaseModel):
     traced: bool
     """It is true if checking the program needs its `--trace`, as for a binary network."""
     sha256: str
-    """This is the checksum of `run`."""
     library: Annotated[str, Field(pattern=r"^libedgepack_\w+\.so$")] | None = None
     companions: dict[str, str] = {}
     """It maps the library's header and wrapper to their checksums."""

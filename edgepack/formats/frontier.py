@@ -19,7 +19,6 @@ class _Part(BaseModel):
 class Cost(_Part):
     ms: float
     bytes: int
-    """This is the size of the built program."""
     macs: int
 
 
@@ -46,7 +45,6 @@ class Point(Cost):
     unpacked_bytes: int | None = None
     epochs: int = 0
     goal: str = ""
-    """The point was made for this goal."""
 
     @property
     def file(self) -> str:
@@ -85,7 +83,6 @@ class Frontier(_Part):
     labelled: bool
     """Without labels, each drop is estimated from the original's own answers."""
     unit: str
-    """Drops are in this unit."""
     score: float | None
     """This is the original's score, in `unit`. Only labels can show it."""
     examples: int

@@ -168,5 +168,4 @@ def new_folder(name: str) -> Path:
 
 
 def tuning_folder() -> Path:
-    """Return the folder in which the project keeps its tuning records and calibrations."""
     return load_project().folder / "edgepack-tuning"

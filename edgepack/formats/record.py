@@ -72,8 +72,6 @@ class Conditions(_Part):
 
 
 class Estimate(_Part):
-    """This says where the coefficients of an estimated or modelled time come from."""
-
     source: str
     error: float | None
     """This is the median relative error of their fit, or None if it was never validated."""
@@ -99,8 +97,6 @@ class Prediction(_Part):
 
 
 class Found(_Part):
-    """This is one class, or one box, of an answer."""
-
     index: Count
     label: str | None = None
     score: float
@@ -171,7 +167,6 @@ class RunRecord(_Part):
     before: Conditions | None = None
     after: Conditions | None = None
     suspect: list[str] = []
-    """These are reasons to doubt the time."""
 
     macs: Count
     parameters: Count = 0
@@ -197,9 +192,7 @@ class RunRecord(_Part):
     """This is the same network with plain layers for its compressed ones. It stands in for `original`."""
     program_sha256: str = ""
     deployed_to: str | None = None
-    """This is the program's path on the board."""
     not_deployed: str | None = None
-    """This says why a run on a board was only a trial."""
     layers: Annotated[list[Layer], Field(min_length=1)]
 
     @property

@@ -128,7 +128,6 @@ _OWNS_TENSORS = re.compile(r"conv|linear|addmm|batch_norm|prelu")
 
 
 def _overload(target: str) -> Any:
-    """Return the registered operator, if it is PyTorch's or ours."""
     if re.fullmatch(r"(aten|edgepack)\.(?!__)\w+\.(?!__)\w+", target):
         namespace, name, overload = target.split(".")
         found = getattr(getattr(getattr(torch.ops, namespace), name, None), overload, None)
@@ -285,7 +284,6 @@ class _Interpreter:
             self.bind(call, result)
 
     def complete(self, call: Call, schema: list[Any]) -> list[Any]:
-        """Return the arguments in the order of the operator's schema, with the defaults filled in."""
         named = {a.name: call.kwargs.get(a.name, a.default_value) for a in schema}
         named.update(zip(list(named), call.args, strict=False))
         require(len(call.args) <= len(schema), f"it has {len(call.args)} arguments")

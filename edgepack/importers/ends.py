@@ -19,7 +19,6 @@ _MOST_SUGGESTED = 24
 
 
 def parse_outputs(outputs: OutputNames) -> list[str]:
-    """Return the names in `a,b`, or in a sequence."""
     if outputs is None:
         return []
     names = [name.strip() for name in outputs.split(",")] if isinstance(outputs, str) else outputs

@@ -46,7 +46,6 @@ def _columns(b: Builder, indices: Indices) -> list[Indices]:
 
 
 def _positions(shape: tuple[int, ...], axis: int) -> Tensor:
-    """Return each index along an axis, shaped to broadcast against `shape`."""
     return torch.arange(shape[axis]).view(-1, *[1] * (len(shape) - axis - 1))
 
 

@@ -250,7 +250,6 @@ class _Importer:
         return self.qparams[name].integers(self.builder, content) if name in self.qparams else content
 
     def quantise_or_dequantise(self, node: Any, attrs: Attrs) -> Any:
-        """Translate a QuantizeLinear or a DequantizeLinear."""
         builder, source, target = self.builder, node.input[0], node.output[0]
         x, scale, zero = (builder.use(self.values[name]) for name in [*node.input, ""][:3])
         if any(isinstance(each, Unknown) for each in (x, scale, zero)):

@@ -17,7 +17,6 @@ _CONVENTION = "coordinate_transformation_mode"
 
 
 def evaluate(op: str, attrs: Attrs, inputs: Sequence[np.ndarray | None], opset: int, count: int) -> Arrays:
-    """Return the node's first `count` results."""
     with np.errstate(all="ignore"):
         if op in _RESTATED:
             return [_RESTATED[op](op, dict(attrs), opset, *inputs)]

@@ -74,7 +74,6 @@ def _timm(config: Mapping[str, Any], shape: Shape, count: int | None) -> Preproc
 
 
 def _names(names: Any) -> tuple[str, ...]:
-    """Return class names from a list, or from a mapping of each index to its name."""
     if isinstance(names, Mapping):
         indexed = {int(index): name for index, name in names.items()}
         names = [indexed[index] for index in range(len(indexed))]

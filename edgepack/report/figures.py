@@ -250,7 +250,6 @@ _RATIO_CHARTS: dict[str, tuple[str, str, Ratios]] = {
 
 
 def charts(runs: Sequence[Run]) -> list[Chart]:
-    """Return every figure that these runs have data for."""
     found = [
         chart(name, title, caption, partial(_normalised, runs, ratios))
         for name, (title, caption, ratios) in _RATIO_CHARTS.items()

@@ -18,7 +18,6 @@ class TextTable:
 
 
 def _table(rows: Sequence[dict[str, str | None]]) -> TextTable:
-    """Return the rows as a table, without the columns that no row fills."""
     columns = [column for column in rows[0] if any(row[column] for row in rows)]
     return TextTable(columns, [[row[column] or "" for column in columns] for row in rows])
 

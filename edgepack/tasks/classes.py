@@ -24,7 +24,6 @@ def is_class_scores(output: Tensor) -> bool:
 
 
 def is_one_hot(targets: Tensor) -> bool:
-    """Return whether each example's targets are a row of zeros with a single 1."""
     if targets.ndim != 2 or targets.shape[1] < 2:
         return False
     return bool(((targets == 0) | (targets == 1)).all() and (targets.sum(1) == 1).all())

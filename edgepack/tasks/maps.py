@@ -31,7 +31,6 @@ _RARE = 1e-4
 
 class ClassMap(NamedTuple):
     classes: Tensor
-    """This holds the class of each pixel of the output."""
     logits: Tensor
     """The logits are `[classes, pixels]`, taken at evenly spaced pixels."""
 

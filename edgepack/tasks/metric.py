@@ -30,7 +30,6 @@ class OwnMetric(Task):
     structure: Any
     """These are outputs as the model returns them, and a program's flat list is arranged like them."""
     join: Callable[[list[Any]], Any]
-    """This function makes a batch of some examples' targets."""
 
     def __post_init__(self) -> None:
         vars(self).update(

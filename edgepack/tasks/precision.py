@@ -34,8 +34,6 @@ class Boxes(NamedTuple):
 
 
 class Matches(NamedTuple):
-    """This records how one picture's boxes match its objects."""
-
     scores: np.ndarray
     classes: np.ndarray
     hits: np.ndarray
@@ -43,7 +41,6 @@ class Matches(NamedTuple):
     counted: np.ndarray
     """It is shaped like `hits`, and is false for a box on a crowd, which is neither right nor wrong."""
     objects: np.ndarray
-    """This holds the class of each object."""
     probabilities: np.ndarray
     """This holds the probability that each object is there."""
 

@@ -63,7 +63,6 @@ class Task:
             )
 
     def score(self, answered: Iterable[tuple[Any, Any]], count: int) -> Score:
-        """Return the score of `count` answers against their targets."""
         raise EdgepackError(
             "the data's targets do not show what the model's outputs mean; state that with --task, "
             "or score them with your own metric"

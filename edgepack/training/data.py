@@ -40,7 +40,6 @@ class Data:
     test: Samples | None
     """These examples are labelled, and are only ever used to report accuracy."""
     preprocessing: Preprocessing | None
-    """This preprocessing is to be stored with the model."""
     validation: Samples | None = None
     whole: Samples | None = None
     """If the source has no test part, this holds all its examples, and `test` was taken out of them."""

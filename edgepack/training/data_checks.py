@@ -52,7 +52,6 @@ def check_recognised(model: Model, samples: Samples, *, labels: bool, adapts: bo
 
 
 def _are_places(targets: object) -> bool:
-    """Return whether a batch's targets are boxes or class masks."""
     return has_boxes(targets) or (
         isinstance(targets, Tensor) and targets.ndim == 3 and not targets.is_floating_point()
     )

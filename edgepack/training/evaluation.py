@@ -112,7 +112,6 @@ def score(
     device: Device = None,
     title: str | None = None,
 ) -> Scores:
-    """Return the model's scores on labelled examples, as PyTorch computes them."""
     task = task_of(model, samples, metric)
     return score_of(task, predictions(model.module, samples, device, title), samples).as_scores()
 
@@ -146,8 +145,6 @@ class Evaluator:
 
 @dataclass(frozen=True)
 class Comparison:
-    """A comparison holds a model's answers to the same examples as the original's."""
-
     evaluator: Evaluator
     answers: Sequence[Any]
 

@@ -20,7 +20,6 @@ def seal(*paths: Path) -> None:
 
 
 def is_sealed(*paths: Path) -> bool:
-    """Return whether these files hold what they did when they were sealed."""
     try:
         return seal_of(paths[0]).read_bytes() == _checksums(paths)
     except OSError:

@@ -22,7 +22,6 @@ class DType:
 
     @classmethod
     def of(cls, array_type: object) -> "DType":
-        """Return the type that matches a NumPy or PyTorch dtype."""
         name = str(array_type).removeprefix("torch.")
         for dtype in DTYPES.values():
             if dtype.array == name:

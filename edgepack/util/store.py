@@ -98,7 +98,6 @@ class Store(ExitStack):
         return name in self._files and not self._entry(name)
 
     def has(self, key: str, *names: str) -> bool:
-        """Return whether all these files are as they were made under this key."""
         return all((entry := self._entry(name)) and entry.key == key for name in names)
 
     @contextmanager

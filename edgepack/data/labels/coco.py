@@ -35,7 +35,6 @@ _MALFORMED = (TypeError, ValueError, KeyError, AttributeError, OverflowError)
 @dataclass
 class CocoLabels(Source):
     paths: dict[str, Path]
-    """It maps each part to its JSON file."""
     files: Files
 
     def read(self, kind: Kind | None) -> Labelled:

@@ -53,7 +53,6 @@ class Files:
         return [folder / name for name, is_folder in self._listing(folder).is_folder.items() if is_folder]
 
     def ending(self, folder: Path, *suffixes: str) -> list[Path]:
-        """Return the files directly in the folder whose names end in one of these suffixes."""
         return [folder / name for name in self._listing(folder).ending(suffixes)]
 
     def at(self, folder: Path, steps: Iterable[str]) -> Path | None:

@@ -24,7 +24,6 @@ class MaskFiles(Source):
 
     parts: dict[str, list[Path]]
     masks: dict[Path, Path | None]
-    """It maps each picture to its mask's file."""
     legend: Callable[[], Legend]
     renumbered: dict[int, int] = field(default_factory=dict)
     """It maps the mask values that are not their own class number to their class."""

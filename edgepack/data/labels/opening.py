@@ -20,8 +20,6 @@ from edgepack.util.progress import note
 
 @dataclass(frozen=True)
 class LabelUse:
-    """This describes the model that labels are read for."""
-
     model: Model
     shape: Shape
     """This is the shape of one example's input, with its channels first."""
@@ -38,7 +36,6 @@ def is_vector(output: Shape) -> bool:
 
 
 def pictures_of(where: Path, sources: list[Source]) -> dict[str, np.ndarray]:
-    """Return the paths of each part's pictures."""
     return {part: names_of(each) for part, each in _apart(where, sources[0].read(None).parts).items()}
 
 

@@ -21,8 +21,6 @@ Outline = list[np.ndarray] | dict[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class Objects:
-    """This holds the labelled objects of one picture."""
-
     boxes: np.ndarray
     """The boxes are corners `[n, 4]`, as shares of the picture's width and height."""
     classes: np.ndarray
@@ -58,7 +56,6 @@ class Example(NamedTuple):
 
     @property
     def is_marked(self) -> bool:
-        """Return whether the picture has a mask or at least one object."""
         return len(self.label.boxes) > 0 if isinstance(self.label, Objects) else self.label is not None
 
 
@@ -93,7 +90,6 @@ class Source(ABC):
     """A source is labelled pictures that were found, and are not yet read."""
 
     kinds: tuple[Kind, ...] = ("boxes", "poses", "masks")
-    """Its format can hold these kinds of label."""
 
     @abstractmethod
     def read(self, kind: Kind | None) -> Labelled:

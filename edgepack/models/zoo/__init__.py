@@ -27,7 +27,6 @@ DEFAULT = "resnet20"
 @dataclass(frozen=True)
 class ZooEntry:
     create: Callable[[], nn.Module]
-    """This creates the network, with random weights."""
     input_shape: Shape
     preprocessing: Preprocessing
     """The pretrained weights expect this preprocessing."""
@@ -40,16 +39,15 @@ class ZooEntry:
         return self.pretrained is not None and self.input_shape == _LARGE
 
 
-def _from_hub(repository: str, revision: str) -> dict[str, Tensor]:
-    remedy = f"Check the connection, or download its {hub.WEIGHTS} and pass it with --weights."
+def _from_hub(repository: str, revision: str, other: str = f"its {hub.WEIGHTS}") -> dict[str, Tensor]:
+    remedy = f"Check the connection, or download {other} and pass it with --weights."
     return load_file(hub.fetch(repository, hub.WEIGHTS, revision, remedy=remedy))
 
 
 def _mobilenet_v2() -> dict[str, Tensor]:
     """Return timm's weights under torchvision's names. Both list the same layers in the same order."""
-    remedy = "Check the connection, or pass one of torchvision's checkpoints with --weights."
     repository, revision = "timm/mobilenetv2_100.ra_in1k", "5afa12513b048c79b9147a5d210e9bdc50035481"
-    state = load_file(hub.fetch(repository, hub.WEIGHTS, revision, remedy=remedy))
+    state = _from_hub(repository, revision, "a checkpoint of torchvision's")
     with torch.device("meta"):
         names = zip(MobileNetV2().state_dict(), InvertedNet(MOBILENET_V2).state_dict(), strict=True)
     return {ours: state[timms] for ours, timms in names}
