@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Set
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -48,7 +49,9 @@ def _integer_factors(graph: Graph, node: Node, layer: IntegerLayer) -> list[Filt
     for each, conv in zip(form_of(graph, node).factors, layer.factors, strict=True):
         weight, own = conv.weight[: each.shape[0]], conv.requantisation
         shared = array_digest(weight) if each.shared else None
-        filters = Filters(each.window, weight, own.bias, each.groups, shared, own.multiplier, integer=conv)
+        filters = Filters(
+            each.window, weight, own.bias, each.groups, shared, own.multiplier, integer=conv, gains=own.gains
+        )
         found.append(
             replace(filters, common=_is_common(graph, node, each), packed=packed_form(graph, weight))
         )
@@ -84,14 +87,10 @@ def _widened(array: np.ndarray, axis: int, groups: int, lanes: int) -> np.ndarra
 
 
 def _widen_outputs(factor: Filters, groups: int, lanes: int) -> Filters:
-    bias, scale = (
-        None if each is None else _widened(each, 0, groups, lanes) for each in (factor.bias, factor.scale)
-    )
+    columns = {name: getattr(factor, name) for name in ("bias", "scale", "gains")}
+    widened: dict[str, Any] = {k: _widened(x, 0, groups, lanes) for k, x in columns.items() if x is not None}
     return replace(
-        factor,
-        weight=_widened(factor.weight, 0, 1 if factor.shared else groups, lanes),
-        bias=bias,
-        scale=scale,
+        factor, weight=_widened(factor.weight, 0, 1 if factor.shared else groups, lanes), **widened
     )
 
 
@@ -138,7 +137,15 @@ def _chain(core: Core, batch: int, factors: list[Filters], pitch: int, residual:
         adds = residual and factor is factors[-1]
         channels = factor.in_channels, pitch, factor.out_channels
         conv = Conv(
-            window, *channels, factor.groups, shared, adds, factor.activation, factor.unread, factor.common
+            window,
+            *channels,
+            factor.groups,
+            shared,
+            adds,
+            factor.activation,
+            factor.unread,
+            factor.common,
+            adds_last=factor.adds_last,
         )
         if factor.integer:
             has_table = factor.table is not None
@@ -206,7 +213,9 @@ def _recipe(
 def _packed_bias(core: Core, factor: Filters) -> np.ndarray:
     if factor.integer:
         assert factor.bias is not None and factor.scale is not None
-        widened = replace(factor.integer.requantisation, bias=factor.bias, multiplier=factor.scale)
+        widened = replace(
+            factor.integer.requantisation, bias=factor.bias, multiplier=factor.scale, gains=factor.gains
+        )
         sums = np.resize(factor.weight.sum((1, 2, 3), np.int64), factor.out_channels)
         return pack_constants(core, widened, factor.integer.zero, sums, factor.table)
     return (np.zeros(factor.out_channels) if factor.bias is None else factor.bias).astype(factor.real.word)
@@ -243,7 +252,8 @@ class Convolutions:
         tail = None if on_rows else self._tail(chain, epilogue.output)
         if tail:
             (conv,), activation = chain.convs, epilogue.activation
-            later = None if activation and activation.bounds else activation  # A tile clamps for nothing.
+            # A tile clamps for nothing.
+            later = None if (activation and activation.bounds) or conv.adds_last else activation
             chain = Chain(chain.batch, (replace(conv, activation=None if later else activation),))
             recorded, scaling = (
                 self._tuning(chain.ordinary),

@@ -10,7 +10,7 @@ from edgepack.graph.affine import following_affine
 from edgepack.graph.graph import Node
 from edgepack.graph.vocabulary import Trait, having
 from edgepack.kernels.codegen.activations import Activation
-from edgepack.nn.integer import LOW, Table
+from edgepack.nn.integer import LOW, IntegerLayer, Table
 from edgepack.util.dtype import INT8
 
 _SHORTCUT_OPS = ("slice", "pad", "avg_pool2d")
@@ -18,7 +18,7 @@ _SHORTCUT_OPS = ("slice", "pad", "avg_pool2d")
 
 @dataclass
 class Epilogue:
-    """output = activation(scale * x + shift + residual)"""
+    """output = activation(scale * x + shift + residual), or with `adds_last` the residual comes after."""
 
     nodes: list[Node]
     output: str
@@ -26,6 +26,7 @@ class Epilogue:
     shift: np.ndarray
     residual: str | None = None
     activation: Activation | None = None
+    adds_last: bool = False
     table: np.ndarray | None = None
     """int8 outputs have this in place of the activation. An integer layer has taken over the rest already."""
 
@@ -41,6 +42,11 @@ def find_epilogue(values: Values, node: Node, lower: Callable[[Node], None], axi
     if node.qparams:
         found.residual = node.inputs[1] if len(node.inputs) > 1 else None
         while (after := values.graph.sole_consumer(found.output)) and isinstance(after.integer, Table):
+            if (
+                isinstance(node.integer, IntegerLayer)
+                and node.integer.factors[-1].requantisation.gains is not None
+            ):
+                break  # The constants of its curve lie where a table would.
             entries = after.integer.entries
             found.table = entries if found.table is None else entries[found.table.astype(int) - LOW]
             found.take(after)
@@ -48,18 +54,25 @@ def find_epilogue(values: Values, node: Node, lower: Callable[[Node], None], axi
     if not node.integer:  # Whose bias is an integer, which cannot take a shift.
         nodes, affine = following_affine(values.graph, node, axis)
         found = Epilogue(nodes, [node, *nodes][-1].output, *affine)
-    after = values.graph.sole_consumer(found.output)
     # Depthwise sums come in vectors of int8, which a residual in float32 may not fill.
-    fits = not node.integer or shape[axis] % values.core.block(INT8) == 0
-    if after and after.op == "add" and axis == 1 and fits:
-        other = after.inputs[after.inputs[0] == found.output]
-        if values.graph.shapes[other] == shape and _bring_forward(values, other, lower):
-            found.residual = other
-            found.take(after)
+    can_add = axis == 1 and (not node.integer or shape[axis] % values.core.block(INT8) == 0)
+    if can_add:
+        _take_residual(values, found, lower)
     if after := values.graph.sole_consumer(found.output, *having(Trait.POINTWISE)):
         found.activation = Activation.of(after.op, after.attrs)
         found.take(after)
+        if can_add and not (found.residual or found.activation.bounds):
+            found.adds_last = _take_residual(values, found, lower)
     return found
+
+
+def _take_residual(values: Values, found: Epilogue, lower: Callable[[Node], None]) -> bool:
+    shapes, add = values.graph.shapes, values.graph.sole_consumer(found.output, "add")
+    other = add and add.inputs[add.inputs[0] == found.output]
+    if add and other and shapes[other] == shapes[found.output] and _bring_forward(values, other, lower):
+        found.residual = other
+        found.take(add)
+    return bool(found.residual)
 
 
 def _bring_forward(values: Values, name: str, lower: Callable[[Node], None]) -> bool:

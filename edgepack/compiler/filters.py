@@ -1,6 +1,6 @@
 """One convolution with its weights, before a kernel is chosen for it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -24,6 +24,7 @@ class Filters:
     scale: np.ndarray | None = None
     """This factor for each output channel is still to be multiplied into the weights."""
     activation: Activation | None = None
+    adds_last: bool = field(default=False, kw_only=True)
     unread: int = 0
     """`weight` ends in this many input channels that only other layers read."""
     common: bool = False
@@ -31,6 +32,8 @@ class Filters:
     integer: IntegerConv | None = None
     """int8 weights have this. Then `bias` and `scale` are its requantisation's, and stay as they are."""
     table: np.ndarray | None = None
+    gains: np.ndarray | None = None
+    """These are the requantisation's too, if it has a curve."""
     rectifies: bool = False
     """If true, the int8 outputs stand for no negative number."""
     halved: bool = False
@@ -54,7 +57,7 @@ class Filters:
 
     @property
     def is_linear(self) -> bool:
-        return self.activation is None and self.table is None and not self.rectifies
+        return self.activation is None and self.table is None and self.gains is None and not self.rectifies
 
     @property
     def in_channels(self) -> int:
@@ -69,7 +72,10 @@ class Filters:
         return not self.shared and 1 < self.groups == self.in_channels == self.out_channels
 
     def folding(self, epilogue: Epilogue) -> "Filters":
+        ended = replace(
+            self, activation=epilogue.activation, adds_last=epilogue.adds_last, table=epilogue.table
+        )
         if self.integer:
-            return replace(self, activation=epilogue.activation, table=epilogue.table)
+            return ended
         bias = epilogue.shift + (0 if self.bias is None else self.bias * epilogue.scale)
-        return replace(self, bias=bias, scale=epilogue.scale, activation=epilogue.activation)
+        return replace(ended, bias=bias, scale=epilogue.scale)

@@ -38,7 +38,9 @@ def _expands(first: Filters, second: Filters) -> bool:
 
 
 def _projects(factor: Filters) -> bool:
-    return factor.groups == 1 and factor.window.is_pointwise(0) and factor.window.is_pointwise(1)
+    """Return whether a layer can end a `Bottleneck`, whose chunks pass their sums on as its residual."""
+    is_pointwise = factor.window.is_pointwise(0) and factor.window.is_pointwise(1)
+    return factor.groups == 1 and is_pointwise and not factor.adds_last
 
 
 def fusing_pays(core: Core, fused: Chain, apart: list[Chain]) -> bool:

@@ -16,7 +16,7 @@ from edgepack.compiler.trace import Trace, is_traced
 from edgepack.graph.discrete import whole_values
 from edgepack.graph.forms import form_of, kind_of
 from edgepack.graph.graph import Graph, Node
-from edgepack.graph.integer.form import only_moves
+from edgepack.graph.integer.rules import only_moves
 from edgepack.graph.ops import run_graph, run_node
 from edgepack.util.dtype import FLOAT32
 

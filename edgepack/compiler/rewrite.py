@@ -12,6 +12,7 @@ from edgepack.graph.counts import node_macs
 from edgepack.graph.folding import with_norms_before_concatenations
 from edgepack.graph.forms import kind_of
 from edgepack.graph.graph import Graph, Node, Shape
+from edgepack.graph.patterns import with_whole_operators
 from edgepack.graph.subpixel import as_subpixel_convolution
 from edgepack.graph.vocabulary import Trait, having
 from edgepack.hardware.core import ceil_div
@@ -61,7 +62,7 @@ def simplify(graph: Graph) -> Graph:
     Nodes with multiply-adds get the attribute `macs`, counted before the rewrite. `pixel_shuffle` gets a
     factor for each axis.
     """
-    graph = with_norms_before_concatenations(with_stable_logarithms(graph))
+    graph = with_norms_before_concatenations(with_whole_operators(with_stable_logarithms(graph)))
 
     def undropped(name: str) -> str:
         while dropout := graph.made_by(name, "dropout"):

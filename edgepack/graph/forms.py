@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from edgepack.graph.graph import Graph, Node, Shape
+from edgepack.graph.graph import INTEGER_ATTRS, Graph, Node, Shape
 from edgepack.graph.window import Window
 from edgepack.nn import BasisConv2d, BinaryConv2d, LowRankConv2d, LowRankLinear
 from edgepack.nn.options import sides
@@ -307,7 +307,7 @@ def blank_variant(graph: Graph, node: Node, name: str, rank: int = 0, splits: in
     if "bias" in node.tensors:
         keys["bias"] = node.tensors["bias"]
     known = {"groups": form.groups, "padding_mode": form.padding_mode} | node.attrs | form.attrs
-    attrs = {name: known[name] for name in (*form.options.split(), "middle", "macs") if name in known}
+    attrs = {name: known[name] for name in (*form.options.split(), *INTEGER_ATTRS, "macs") if name in known}
     was_int8 = graph.tensor_dtype(own) == INT8
     if was_int8 and form.dtype == FLOAT32:
         for role, shape in form.shapes.items():

@@ -49,8 +49,9 @@ written out in these operators. A basis is `[m, p, kh, kw]`, of which a layer re
 `in_channels / splits` of p; its coefficients are `[out_channels, splits, m]`.
 
 A float layer's factors may be stored as float16, or as int8 with a tensor `ROLE_scale` of one scale a filter.
-A layer of two int8 factors may have the attr `middle`, the scale and zero of the map between them. What such
-a graph computes is its integer form: see `integer/form.py`.
+A layer of two int8 factors may have the attr `middle`, the scale and zero of the map between them. With the
+attr `sum_fraction`, an int8 layer gives the activation after it 16-bit values with that many bits below the
+point. What such a graph computes is its integer form: see `integer/form.py`.
 """
 
 from __future__ import annotations
@@ -69,6 +70,8 @@ if TYPE_CHECKING:
     from edgepack.nn.integer import QuantParams
 
 Shape = tuple[int, ...]
+INTEGER_ATTRS = ("middle", "sum_fraction")
+"""A layer has these attrs only for its integer form."""
 
 
 def channels_first(shape: Shape) -> Shape:

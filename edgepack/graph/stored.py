@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from edgepack.graph.forms import form_of, kind_of, tensor_dtype
-from edgepack.graph.graph import Graph, Node
+from edgepack.graph.graph import INTEGER_ATTRS, Graph, Node
 from edgepack.graph.vocabulary import require
 from edgepack.nn.integer import HIGH, LOW
 from edgepack.util.dtype import FLOAT16, FLOAT32, INT8
@@ -84,7 +84,7 @@ def real_options(options: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(each, Tensor) and each.dtype in (torch.int8, torch.float16)
         else each
         for name, each in options.items()
-        if name != "middle" and not name.endswith("_scale")
+        if name not in INTEGER_ATTRS and not name.endswith("_scale")
     }
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from edgepack.graph.forms import FORMS, Form, kind_of
 from edgepack.graph.graph import Shape
 from edgepack.graph.window import Window
+from edgepack.nn.curves import FRACTIONS
 from edgepack.nn.integer import HIGH, LOW, SCALES
 from edgepack.util.dtype import FLOAT32
 
@@ -289,7 +290,7 @@ def _weighted(kind: type[Form]) -> Operator:
     scales = [f"{role}_scale?" for role in kind.roles if kind.dtype == FLOAT32]
     tensors, attrs = (
         " ".join([*kind.roles, kind.others, *scales]),
-        kind.options + (" middle?" if len(scales) > 1 else ""),
+        " ".join([kind.options, *("sum_fraction?", "middle?")[: len(scales)]]),
     )
     return Operator(_conv if kind.on_images else _linear, attrs, tensors, traits=Trait.MODULE)
 
@@ -408,6 +409,7 @@ _OPTIONS: dict[str, _Check] = {
     "scale": _real(*SCALES),
     "zero": lambda value: type(value) is int and LOW <= value <= HIGH,
     "middle": _are_qparams,
+    "sum_fraction": lambda value: type(value) is int and value in FRACTIONS,
     "padding": _list(_integer(0), 4),
     "output_padding": _list(_integer(0), 2),
     "divisor": _optional(_integer(1)),

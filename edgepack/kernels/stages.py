@@ -62,6 +62,8 @@ class Conv:
     """If true, all groups use the same filters, as the splits of a basis layer do."""
     residual: bool = False
     activation: Activation | None = None
+    adds_last: bool = field(default=False, kw_only=True)
+    """If true, a float residual is added after the activation, which is then no clamp."""
     unread: int = 0
     """The shared filters have this many input channels beyond those that this layer reads."""
     common: bool = False
@@ -143,6 +145,7 @@ class Stage(ABC):
     in_dtype = out_dtype = weight_dtype = FLOAT32
     has_residual = has_table = reads_zeros = False
     weight_bytes = 0
+    rounding: Rounding | None = None
     disorder = Disorder()
     tile_shapes: Sequence[Pair] = ()
     """A tuner may try these register tiles, which come cheapest first."""
@@ -228,7 +231,7 @@ class ConvStage(Stage):
         self.core, self.conv, self.window = core, conv, conv.window
         self.in_pitch, self.out_pitch = conv.in_pitch, conv.out_channels
         self.in_dtype, self.out_dtype, self.has_residual = conv.dtype, conv.out_dtype, conv.residual
-        self.has_table, self.weight_dtype = conv.table, conv.weight_dtype
+        self.has_table, self.weight_dtype, self.rounding = conv.table, conv.weight_dtype, conv.rounding
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.conv}, {self.name})"
@@ -259,9 +262,10 @@ class ConvStage(Stage):
         return (type(self),)
 
     def finish(self, b: Builder, value: Expr, residual: Expr | None) -> Expr:
-        if residual is not None:
-            value = value + residual
-        return self.conv.activation(b, value) if self.conv.activation else value
+        activation = self.conv.activation or (lambda _, x: x)
+        if residual is None:
+            return activation(b, value)
+        return activation(b, value) + residual if self.conv.adds_last else activation(b, value + residual)
 
     @property
     def finish_instructions(self) -> float:

@@ -124,7 +124,6 @@ class StripKernel(Kernel):
         is_integer, out_word = stage.in_dtype == INT8, stage.out_dtype.word
         word = (FLOAT32 if stage.in_dtype == BIT else stage.in_dtype).word
         scratch, constants = b.scratch(word), b.argument(4 + 2 * position, word)
-        bias = constants + requantise.channels_at(stage.has_table)
         middle = scratch + self._scratch_layout(self.together)[0] // scratch.itemsize
         offset = (image * self.height + first_row) * stage.out_row
         strip = Strip(
@@ -134,7 +133,9 @@ class StripKernel(Kernel):
             residual=b.argument(1, out_word if is_integer else word) + offset,
             zeros=b.argument(2, word),
             weights=b.argument(3 + 2 * position, FLOAT16.word if stage.weight_dtype == FLOAT16 else word),
-            bias=b.pointer(bias.address, requantise.CHANNEL_WORD) if is_integer else constants,
+            bias=requantise.channels_of(b, constants, stage.rounding, stage.has_table)
+            if is_integer
+            else constants,
             scratch=scratch,
             constants=constants,
         )

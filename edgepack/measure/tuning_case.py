@@ -34,7 +34,8 @@ def _requantisation(conv: Conv, weight: np.ndarray, bias: np.ndarray) -> Requant
     if rounding is None:
         return Requantisation(steps, (gain / HIGH).astype(np.float32))
     multiplier = (gain * 2.0 ** (31 + rounding.fraction - rounding.shift)).clip(1, 2**31 - 1)
-    return Requantisation(steps, multiplier.astype(np.int32), rounding, 64 << rounding.fraction)
+    gains = np.full(len(bias), 2**15 - 1, np.int16) if rounding.curve else None
+    return Requantisation(steps, multiplier.astype(np.int32), rounding, 64 << rounding.fraction, 0, gains)
 
 
 def _constants(core: Core, conv: Conv, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
@@ -124,10 +125,12 @@ class TuningCase:
             else:
                 tensors = torch.from_numpy(filters), torch.from_numpy(bias)
                 x = F.conv2d(x, *tensors, window.stride, 0, window.dilation, conv.groups)
-            if conv.residual and not conv.rounding:
+            if conv.residual and not (conv.rounding or conv.adds_last):
                 x = x + residual
             if conv.activation:
                 x = run_operator(conv.activation.op, [x], dict(conv.activation.attrs), x.shape)
+            if conv.adds_last:
+                x = x + residual
             if conv.table:
                 x = Table(_TABLE)(x)
         return x.permute(0, 2, 3, 1).numpy()

@@ -55,8 +55,8 @@ from edgepack.util.progress import note
 from edgepack.util.validation import validate
 
 VERSION = 3
-"""Version 2 added `quantise` and weights in fewer bits, and 3 `losses` and the tasks of `_NEW_TASKS`. A model
-is written as the earliest version that holds it."""
+"""Version 2 added `quantise` and weights in fewer bits, and 3 `losses`, `sum_fraction` and the tasks of
+`_NEW_TASKS`. A model is written as the earliest version that holds it."""
 _NEW_TASKS = ("pose", "regress", "embed", "image", "yolox")
 MAGIC = b"\x89EPK\r\n\x1a\n"
 HEADER = struct.Struct("<8sIIQ32s")
@@ -213,6 +213,7 @@ def serialise(model: Model, graph: Graph, path: StrPath, coded: Mapping[str, Cod
     digest = hashlib.sha256(packed)
     digest.update(payload)
     is_new = model.losses or (model.preprocessing and model.preprocessing.task in _NEW_TASKS)
+    is_new = is_new or any("sum_fraction" in node.attrs for node in graph.nodes)
     version = VERSION if is_new else 2 if is_quantised(graph) else 1
     return [HEADER.pack(MAGIC, version, len(packed), len(payload), digest.digest()), packed, payload]
 

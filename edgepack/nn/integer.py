@@ -19,6 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from edgepack.nn import functional
+from edgepack.nn.curves import Curve
 
 LOW, HIGH = -128, 127
 SPAN = HIGH - LOW
@@ -66,9 +67,16 @@ class Rounding:
     fraction: int = 1
     """The 16-bit values have this many bits below the point, from 1 to 7."""
     shift: int = 0
-    """If not 0, the sum is first shifted left, saturating, and there is an offset. That is rare."""
+    """If not 0, the sum is first shifted left, saturating. That is rare."""
     low: int = LOW
     high: int = HIGH
+    curve: Curve | None = None
+    """If there is one, the 16-bit values go through it and then through a gain for each channel."""
+
+    @property
+    def has_offset(self) -> bool:
+        """Return whether the zero point is added in 16 bits, since the bias cannot hold it."""
+        return bool(self.shift or self.curve)
 
     def narrow(self, scaled: Tensor) -> Tensor:
         """Round 16-bit values to int8, as SQRSHRN does, and clamp them to the bounds."""
@@ -93,11 +101,23 @@ def _by_channel(array: np.ndarray) -> Tensor:
     return torch.from_numpy(array)[:, None, None]
 
 
+def _activated(x: Tensor, curve: Curve) -> Tensor:
+    if not curve.degree:
+        return x.maximum(_high_half(x, curve.constants[0], 16))
+    reach, highest, *others = curve.constants
+    u = (reach - x.abs()).clamp_(min=0) << curve.left
+    bump = _high_half(u, highest, 16)
+    for coefficient in others:
+        bump = _high_half(bump.add_(coefficient), u, 16)
+    return x.clamp_(min=0).add_(bump.add_(1 << curve.right >> 1).bitwise_right_shift_(curve.right))
+
+
 @dataclass(frozen=True, eq=False)
 class Requantisation:
     """This turns a layer's sums of `weight * (qvalue - zero point)`, channels second, into its result.
 
     scaled = saturate16(high_half(saturate32((sum + bias) << shift), multiplier))
+    scaled = (curve(scaled) * gain) >> 15, if there is a curve
     scaled = saturate16(saturate16(scaled + term(residual)) + offset)
     qvalue = clamp((scaled + 2 ** (fraction - 1)) >> fraction, low, high)
 
@@ -112,6 +132,8 @@ class Requantisation:
     residual: int = 0
     """The residual's quantised values are multiplied by this int16."""
     offset: int = 0
+    gains: np.ndarray | None = None
+    """These are int16, and come with a curve."""
 
     def __call__(self, sums: Tensor, residual: Tensor | None = None) -> Tensor:
         sums = sums.long() + _by_channel(self.bias)
@@ -120,76 +142,110 @@ class Requantisation:
         if self.rounding.shift:
             sums = _saturated(sums << self.rounding.shift, 32)
         scaled = _saturated(_high_half(sums, _by_channel(self.multiplier), 32), 16).int()
+        if self.rounding.curve and self.gains is not None:
+            scaled = _activated(scaled, self.rounding.curve).mul_(_by_channel(self.gains)) >> 15
         if residual is not None:
             scaled = _saturated(scaled + _term(residual, self.residual), 16)
         return self.rounding.narrow(_saturated(scaled + self.offset, 16) if self.offset else scaled)
 
 
-def can_add(residual: QuantParams, target: QuantParams) -> bool:
-    """Return whether 16 bits hold a residual's term beside a layer's own."""
-    return residual.scale <= 32 * target.scale
+@dataclass(frozen=True, eq=False)
+class Ending:
+    """This is all that an int8 layer does to its sums, in real numbers."""
+
+    target: QuantParams
+    bounds: Bounds = FULL
+    residual: QuantParams | None = None
+    curve: Curve | None = None
+    gains: np.ndarray | float = 1.0
+    """These multiply each channel after the curve, and before the residual is added."""
+
+    @property
+    def _ratio(self) -> float:
+        return self.residual.scale / self.target.scale if self.residual else 0.0
+
+    @property
+    def _zero(self) -> float:
+        return self.target.zero - (self._ratio * self.residual.zero if self.residual else 0.0)
+
+    @property
+    def _unit(self) -> float:
+        """Return the real value that the sums are scaled to."""
+        return 2.0**-self.curve.fraction if self.curve else self.target.scale
+
+    @property
+    def _fraction_after_curve(self) -> int:
+        """Return the most bits below the point at which the gains fit 16 bits, and the residual half that."""
+        gain = np.abs(self.gains).max() * self._unit / self.target.scale * (1 + 2**-15)
+        return min(4, -math.frexp(gain)[1], -math.frexp((self._ratio + 1) / 120)[1])
+
+    def suits(self, step: np.ndarray, reach: np.ndarray) -> bool:
+        """Return whether 16 bits can do it for sums that have the real unit `step` and the bound `reach`.
+
+        One shift must serve all of a layer's channels. The largest sets it, at the others' cost.
+        """
+        if self._ratio > 32 or (self.curve and self._fraction_after_curve < 1):
+            return False
+        gain = step * (reach > 0) / self._unit
+        audible = gain[gain * reach > 0.5]
+        return bool(gain.max() < 0.25 or gain.max() < min(2**15, 2**14 * audible.min(initial=np.inf)))
+
+    def requantisation(
+        self, step: np.ndarray, bias: np.ndarray, reach: np.ndarray
+    ) -> Requantisation | np.ndarray:
+        """Return the integers for such sums and a real `bias`.
+
+        If some channels' steps are too fine for 32 bits, it gives instead how much coarser each must be.
+        """
+        ratio = self._ratio
+        # Beyond 2 ** 15 steps for a 1 in the sum, all but a sum of 0 saturates anyway.
+        gain = (step * (reach > 0) / self._unit).clip(2.0**-31, 2.0**15)
+        # Past this the result saturates for every input, so more changes nothing.
+        limit = reach * gain + (2**16 if self.curve else (ratio + 2) * (SPAN + 1))
+        start, gains = (bias / self._unit).clip(-limit, limit), None
+        exponent = math.frexp(gain.max() * (1 + 2**-20))[1]
+        if self.curve:
+            fraction, early, shift = self._fraction_after_curve, 0, max(0, exponent)
+            offset = round(self._zero * 2**fraction)
+            gains = np.rint(
+                np.ones(len(step)) * self.gains * self._unit / self.target.scale * 2 ** (15 + fraction)
+            )
+        else:
+            # One bit of fraction is exact where nothing is added to it. Else a saturated product must stay
+            # beyond the range of int8, whatever is added.
+            if exponent >= 0:
+                fraction = min(4, 8 - math.ceil(math.log2(2 * ratio + 2.01)))
+            else:
+                fraction = min(4, 8 - math.ceil(math.log2(ratio + 1.01)), -exponent) if self.residual else 1
+            early, shift = fraction, max(0, exponent + fraction)
+            offset = round(self._zero * 2**fraction) if shift else 0
+            # Rounding twice would add half of the fraction's last bit.
+            start += self._zero - (offset + 0.5) / 2**fraction
+
+        unit = 2.0 ** (31 + early - shift)
+        multiplier = np.where(reach > 0, np.rint(gain * unit).clip(1), 2**20)
+        steps = np.rint(start * unit / multiplier)
+        # A shifted sum that saturates is harmless only if its product saturates too.
+        shifted = (np.abs(steps) + reach) * (multiplier < 2**16) * 2.0 ** (shift - 31)
+        excess = np.maximum(np.abs(steps) / MAX_TERM, shifted)
+        if excess.max() > 1:
+            return excess
+        return Requantisation(
+            steps.astype(np.int32),
+            multiplier.astype(np.int32),
+            Rounding(fraction, shift, *self.bounds, self.curve),
+            round(ratio * 2 ** (fraction + 7)),
+            offset,
+            None if gains is None else gains.astype(np.int16),
+        )
 
 
-def can_requantise(step: np.ndarray, reach: np.ndarray, target: QuantParams) -> bool:
-    """Return whether one shift serves all of a layer's channels. The largest sets it, at the others' cost."""
-    gain = step * (reach > 0) / target.scale
-    audible = gain[gain * reach > 0.5]
-    return bool(gain.max() < 0.25 or gain.max() < min(2**15, 2**14 * audible.min(initial=np.inf)))
-
-
-def requantisation(
-    step: np.ndarray,
-    bias: np.ndarray,
-    reach: np.ndarray,
-    target: QuantParams | None,
-    bounds: Bounds = FULL,
-    residual: QuantParams | None = None,
-) -> Requantisation | np.ndarray:
-    """Requantise channels whose sums have the real unit `step`, the real `bias` and the bound `reach`.
-
-    If some channels' steps are too fine for 32 bits, it gives instead how many times coarser each must be.
-    """
-    if target is None:
-        step = np.where(reach > 0, step, np.abs(bias) / _FLOAT32_INTEGERS).clip(2.0**-126).astype(np.float32)
-        steps = np.rint(bias / step)
-        excess = np.abs(steps) / MAX_TERM
-        return excess if excess.max() > 1 else Requantisation(steps.astype(np.int32), step)
-
-    ratio = residual.scale / target.scale if residual else 0.0
-    # Beyond 2 ** 15 steps for a 1 in the sum, all but a sum of 0 saturates anyway.
-    gain = (step * (reach > 0) / target.scale).clip(2.0**-31, 2.0**15)
-    # Past this the result saturates for every input, so more changes nothing.
-    limit = reach * gain + (ratio + 2) * (SPAN + 1)
-    qvalues = (bias / target.scale).clip(-limit, limit)
-    zero = target.zero - (ratio * residual.zero if residual else 0.0)
-
-    # One bit of fraction is exact where nothing is added to it. Else a saturated product must stay beyond the
-    # range of int8, whatever is added.
-    exponent = math.frexp(gain.max() * (1 + 2**-20))[1]
-    if exponent >= 0:
-        fraction = min(4, 8 - math.ceil(math.log2(2 * ratio + 2.01)))
-    else:
-        fraction = min(4, 8 - math.ceil(math.log2(ratio + 1.01)), -exponent) if residual else 1
-    shift = max(0, exponent + fraction)
-    offset = round(zero * 2**fraction) if shift else 0
-    # Rounding twice would add half of the fraction's last bit.
-    qvalues += zero - (offset + 0.5) / 2**fraction
-
-    unit = 2.0 ** (31 + fraction - shift)
-    multiplier = np.where(reach > 0, np.rint(gain * unit).clip(1), 2**20)
-    steps = np.rint(qvalues * unit / multiplier)
-    # A shifted sum that saturates is harmless only if its product saturates too.
-    shifted = (np.abs(steps) + reach) * (multiplier < 2**16) * 2.0 ** (shift - 31)
-    excess = np.maximum(np.abs(steps) / MAX_TERM, shifted)
-    if excess.max() > 1:
-        return excess
-    return Requantisation(
-        steps.astype(np.int32),
-        multiplier.astype(np.int32),
-        Rounding(fraction, shift, *bounds),
-        round(ratio * 2 ** (fraction + 7)),
-        offset,
-    )
+def _to_float32(step: np.ndarray, bias: np.ndarray, reach: np.ndarray) -> Requantisation | np.ndarray:
+    """Do what `Ending.requantisation` does, for a layer that gives float32."""
+    step = np.where(reach > 0, step, np.abs(bias) / _FLOAT32_INTEGERS).clip(2.0**-126).astype(np.float32)
+    steps = np.rint(bias / step)
+    excess = np.abs(steps) / MAX_TERM
+    return excess if excess.max() > 1 else Requantisation(steps.astype(np.int32), step)
 
 
 def reach_of(weight: np.ndarray) -> np.ndarray:
@@ -219,9 +275,7 @@ class IntegerConv:
         scale: np.ndarray,
         bias: np.ndarray | None,
         source: QuantParams,
-        target: QuantParams | None,
-        bounds: Bounds = FULL,
-        residual: QuantParams | None = None,
+        ending: Ending | None,
     ) -> "IntegerConv":
         """Make a convolution in which no sum can overflow, if `reach_of(weight)` is within `MAX_TERM`.
 
@@ -231,7 +285,7 @@ class IntegerConv:
         real_bias = np.zeros(len(weight)) if bias is None else bias.astype(np.float64)
         while True:
             reach = reach_of(weight)
-            found = requantisation(step, real_bias, reach, target, bounds, residual)
+            found = (ending.requantisation if ending else _to_float32)(step, real_bias, reach)
             if isinstance(found, Requantisation):
                 assert (np.abs(found.bias.astype(np.int64)) + reach).max() < 2**31, "a sum could overflow"
                 return cls(weight, source.zero, found)
@@ -360,7 +414,7 @@ class Mean:
         kernel = self.kernel or tuple(size)
         scale = np.full(channels, 1 / (self.divisor or math.prod(kernel)))
         ones = np.ones((channels, 1, *kernel), np.int8)
-        conv = IntegerConv.of(ones, scale, None, self.source, self.target, self.bounds)
+        conv = IntegerConv.of(ones, scale, None, self.source, Ending(self.target, self.bounds))
         return replace(conv, stride=self.stride, padding=self.padding, groups=channels)
 
     def __call__(self, qvalues: Tensor) -> Tensor:

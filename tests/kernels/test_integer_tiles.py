@@ -26,7 +26,7 @@ from edgepack.kernels.gemm.product import Gemm, tile_shapes
 from edgepack.kernels.gemm.tile import Tile, int16_terms
 from edgepack.kernels.stages import Choice, Conv
 from edgepack.kernels.strips import StripKernel
-from edgepack.nn.integer import FULL, IntegerConv, QuantParams, Rounding
+from edgepack.nn.integer import FULL, Ending, IntegerConv, QuantParams, Rounding
 from edgepack.util.dtype import FLOAT32, INT8, INT16
 
 QUICK = ["pi5", "pi3", "odroid", "host"]
@@ -138,9 +138,10 @@ def layer(core, geometry, narrow, ending, rng, pick):
     )
     bounds = pick.choice([FULL, (-20, 127), (-20, 90)])
     adds, gives_int8 = "residual" in ending, "float" not in ending
-    ending = (target, bounds, residual if adds else None) if gives_int8 else (None,)
     bias = rng.normal(0, 30, outputs) + gain * source.zero * weight.sum((1, 2, 3)) * ("shift" not in ending)
-    integer = IntegerConv.of(weight, gain, bias, source, *ending)
+    integer = IntegerConv.of(
+        weight, gain, bias, source, Ending(target, bounds, residual if adds else None) if gives_int8 else None
+    )
     integer = replace(
         integer, stride=window.stride, padding=window.padding, dilation=window.dilation, groups=groups
     )

@@ -105,12 +105,14 @@ def lopsided(activation):
     return module
 
 
-@pytest.mark.parametrize("activation", [nn.ReLU(), nn.ReLU6(), nn.Hardswish()], ids=str)
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.ReLU6(), nn.Hardswish(), nn.Mish()], ids=str)
 def test_channels_of_very_different_ranges_survive(activation):
     module = lopsided(activation)
     result = of_module(module, layer_error=0.02)
     assert set(precisions(result.model).values()) == {"int8"}
-    assert result.plan.layers[0].activation == ("float32" if isinstance(activation, nn.Hardswish) else None)
+    assert result.plan.layers[0].activation == {nn.Hardswish: "int16", nn.Mish: "float32"}.get(
+        type(activation)
+    )
     assert not any(node.op == "table" for node in integer_form(result.model.graph).nodes)
     assert 4 * error(result.model.module, module) < error(of_module(module, plain=True).model.module, module)
 
@@ -258,7 +260,7 @@ def test_bad_requests_are_explained():
 
 
 def test_a_float_activation_is_replayed_from_the_plan():
-    module = lopsided(nn.Hardswish())
+    module = lopsided(nn.Mish())
     first = of_module(module, layer_error=0.02, exclude="0")
     assert (first.plan.layers[0].form, first.plan.layers[0].activation) == ("dense", "float32")
     assert torch.equal(of_module(module, plan=first.plan).model.module(X), first.model.module(X))

@@ -23,7 +23,7 @@ from edgepack.importers.capture import capture
 from edgepack.models import epk
 from edgepack.models.rebuild import model_from_graph
 from edgepack.nn import BasisConv2d, LowRankConv2d, LowRankLinear
-from edgepack.nn.integer import Bilinear, IntegerConv, Mean, Product, QuantParams, Sum, reach_of
+from edgepack.nn.integer import Bilinear, Ending, IntegerConv, Mean, Product, QuantParams, Sum, reach_of
 from edgepack.util.errors import EdgepackError
 
 SHAPE = (1, 3, 16, 16)
@@ -58,7 +58,7 @@ def test_a_layer_rounds_the_real_answer(seed):
         gain = 2 ** rng.uniform(-12, 1) * 2 ** rng.uniform(-rng.choice([1, 40]), 0, 8)
         scale, bias, bounds = gain * 2, rng.normal(0, 5, 8), (int(rng.integers(-128, 0)), 127)
         x, other = any_qvalues(rng, 1, 4, 16, 16), any_qvalues(rng, 1, 8, 16, 16)
-        conv = IntegerConv.of(weight, scale, bias, source, target, bounds, residual)
+        conv = IntegerConv.of(weight, scale, bias, source, Ending(target, bounds, residual))
         value = F.conv2d(
             real(source, x), torch.tensor(weight * scale[:, None, None, None]), torch.tensor(bias)
         )
@@ -77,7 +77,7 @@ def test_no_sum_overflows_beside_a_bias_that_would_outgrow_32_bits():
     weight = np.full((3, 30000, 1, 1), -128, np.int8)
     scale, bias = np.array([1e-15, 1e-9, 0.0]), np.array([3.0, -7.0, 1.0])
     for target in (QuantParams(0.1, -3), None):
-        conv = IntegerConv.of(weight, scale, bias, QuantParams(0.02, 127), target)
+        conv = IntegerConv.of(weight, scale, bias, QuantParams(0.02, 127), target and Ending(target))
         assert (np.abs(conv.requantisation.bias.astype(np.int64)) + reach_of(conv.weight)).max() < 2**31
         got = conv(torch.full((1, 30000, 1, 1), -128.0))
         expected = bias + scale * 0.02 * 255 * 128 * 30000
@@ -162,7 +162,7 @@ def test_it_is_the_same_model_after_saving_copying_and_capturing(everything, tmp
     expected = torch.cat([model.module(each[None]) for each in x])
     edgepack.save(model, tmp_path / "m.epk")
     loaded = edgepack.load(tmp_path / "m.epk")
-    assert epk.HEADER.unpack((tmp_path / "m.epk").read_bytes()[: epk.HEADER.size])[1] == 2
+    assert epk.HEADER.unpack((tmp_path / "m.epk").read_bytes()[: epk.HEADER.size])[1] == 3
     assert torch.equal(loaded(x), expected) and torch.equal(copy.deepcopy(loaded)(x), expected)
     again = capture(nn.Sequential(loaded, nn.Softmax(1)), [SHAPE])
     assert torch.equal(model_from_graph(again, "m").module(x), expected.softmax(1))

@@ -45,8 +45,11 @@ class Ptr:
     index: Expr = 0
     offset: int = 0
     """This part of the index is known at build time."""
+    step: int = 1
+    """Adding 1 moves it by this many elements."""
 
-    def __add__(self, elements: Expr) -> "Ptr":
+    def __add__(self, count: Expr) -> "Ptr":
+        elements = count if self.step == 1 else count * self.step
         if isinstance(elements, int):
             return replace(self, offset=self.offset + elements)
         return replace(self, index=self.index + elements)

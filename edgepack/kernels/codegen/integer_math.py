@@ -63,6 +63,33 @@ class IntegerMath:
     def minimum(self, a: Expr, b: Expr) -> Expr:
         return intrinsic(a.ty, "smin", a, b)
 
+    def absolute(self, x: Expr) -> Expr:
+        """Compute ABS, which leaves the most negative number as it is."""
+        return intrinsic(x.ty, "abs", x, tirx.const(False, "bool"))
+
+    def unsigned_excess(self, a: Expr, b: Expr) -> Expr:
+        """Compute UQSUB."""
+        return intrinsic(a.ty, "usub.sat", a, b)
+
+    def doubled(self, x: Expr, bits: int) -> Expr:
+        return x << like(x, bits)
+
+    def wrapping_sum(self, a: Expr, b: Expr) -> Expr:
+        return a + b
+
+    def shifted_sum(self, a: Expr, b: Expr, bits: int) -> Expr:
+        """Compute SRSRA, of int16."""
+        if not self.core.is_arm:
+            return a + self.high_half(b, like(b, 1 << 15 - bits))
+        return a + self._by_register(lambda v: self._neon("int16", "srshl", "vrshifts", v, like(v, -bits)), b)
+
+    def floored_half(self, a: Expr, b: Expr) -> Expr:
+        """Compute SQDMULH, of int16. No lane may be the most negative number in both."""
+        if self.core.is_arm:
+            return self._by_register(lambda *v: self._neon("int16", "sqdmulh", "vqdmulh", *v), a, b)
+        high = (widened(a) * widened(b) >> like(widened(a), 16)).astype(a.ty)
+        return high + high - (a * b >> like(a, 15))
+
     def clamp(self, x: Expr, low: int, high: int) -> Expr:
         """Clamp x. A bound that is the type's own costs nothing."""
         return self.minimum(self.maximum(x, like(x, low)), like(x, high))

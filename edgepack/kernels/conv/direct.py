@@ -86,7 +86,7 @@ class Direct(ConvStage):
             ldc=conv.out_channels,
             bias=True,
             skip=conv.unread,
-            residual=conv.residual,
+            residual=conv.residual and not conv.adds_last,
             bounds=bounds or (None, None),
             dtype=conv.dtype,
             narrow=conv.int16_terms,
@@ -144,7 +144,7 @@ class Direct(ConvStage):
             weights = strip.weights + (0 if conv.shared else group * gemm.weight_words)
             for column, vectors in gemm.panel(b, panel):
                 channel = group * (conv.out_channels // conv.groups) + column
-                extra = [strip.bias + channel] + ([strip.residual + channel] if conv.residual else [])
+                extra = [strip.bias + channel] + ([strip.residual + channel] if gemm.tile.residual else [])
                 extra += [strip.constants] if gemm.tile.reads_constants else []
                 w, c = weights + column * gemm.stored_depth, strip.target + channel
                 gemm.emit(b, pixels, vectors, source, w, c, *extra, lines=(lines, step, self.out_row))
@@ -165,15 +165,16 @@ class Direct(ConvStage):
 
     def _activation(self, rows: int) -> Pass:
         """Return the pass for an activation that is no clamp, which follows while the strip is in cache."""
-        activation, lanes = self.conv.activation, self.gemm.lanes
+        activation, lanes, adds = self.conv.activation, self.gemm.lanes, self.conv.adds_last
         assert activation
         vectors = rows * self.out_row // lanes
 
         def emit(b: Builder, strip: Strip, unit: Expr) -> None:
             for start, count in b.tile_at(unit, vectors, _ACTIVATION_CHUNK):
                 with b.loop(count) as index:
-                    place = strip.target + (start + index) * lanes
-                    b.store(place, activation(b, b.load(place)))
+                    at = (start + index) * lanes
+                    residual = b.load(strip.residual + at) if adds else None
+                    b.store(strip.target + at, self.finish(b, b.load(strip.target + at), residual))
 
         return Pass(
             ceil_div(vectors, _ACTIVATION_CHUNK), emit, {"pointwise": vectors * (activation.instructions + 4)}

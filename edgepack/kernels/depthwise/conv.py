@@ -244,7 +244,7 @@ class Depthwise(ConvStage, Sliding):
             b.call(
                 *window_tile.microkernel(self.core, tile),
                 *pointers,
-                *([strip.constants] if tile.shifts else []),
+                *([strip.constants] if tile.reads_constants else []),
             )
             for at in () if self._is_clamped else range(0, len(columns) * self.out_pitch, self.out_pitch):
                 total = b.load(target + at, self.lanes)

@@ -15,9 +15,10 @@ from functools import cache
 
 from edgepack.hardware.core import Core
 from edgepack.hardware.pipeline import core_table, loop_cycles
+from edgepack.kernels.codegen import curve
 from edgepack.kernels.codegen.instruction import Code, decoded, float_bits, for_halves, scheduled
 from edgepack.kernels.codegen.registers import Constant, Operand, Place, Step, Variable, assembly
-from edgepack.kernels.codegen.requantise import OFFSET_AT
+from edgepack.kernels.codegen.requantise import OFFSET_AT, TABLE_AT, channel_words
 from edgepack.kernels.depthwise.window import Columns
 from edgepack.kernels.gemm.neon import CALL_CYCLES, inline_assembly
 from edgepack.nn.integer import HIGH, LOW, Rounding
@@ -82,8 +83,8 @@ class WindowTile:
     """Each further pointer prefetches this many lines, with this many bytes between them."""
 
     @property
-    def shifts(self) -> bool:
-        return bool(self.rounding and self.rounding.shift)
+    def reads_constants(self) -> bool:
+        return bool(self.rounding and self.rounding.has_offset)
 
     @property
     def reads_padding(self) -> bool:
@@ -95,10 +96,13 @@ class _Writer:
         self.core, self.tile, self.taps = core, tile, len(tile.columns[0])
         bank = "x" if core.isa == "aarch64" else "r"
         self.pointers = [
-            f"{bank}{i}" for i in range(3 + tile.rows + tile.reads_padding + len(tile.fetch) + tile.shifts)
+            f"{bank}{i}"
+            for i in range(3 + tile.rows + tile.reads_padding + len(tile.fetch) + tile.reads_constants)
         ]
         self.target, self.weights, self.bias, *self.sources = self.pointers
         self.size = 8 if tile.is_integer else 16
+        self.high_at = 16 * channel_words(tile.rounding)
+        """The constants of the high four channels start here."""
         self.zipped: dict[tuple[int, int], tuple[Operand, Operand]] = {}
 
     def step(self, operation: str, *operands: Operand, suffix: object = "") -> Step:
@@ -130,7 +134,7 @@ class _Writer:
 
     def groups(self, columns: tuple[int | None, ...], low: Variable, high: Variable) -> Iterator[Step]:
         inputs = [self.input(row, column) for row in range(self.tile.rows) for column in columns]
-        before: tuple[Operand, Operand] = Place(self.bias, 0), Place(self.bias, 32)
+        before: tuple[Operand, Operand] = Place(self.bias, 0), Place(self.bias, self.high_at)
         for first in range(0, len(inputs), self.tile.int16_terms):
             part = Variable()
             for tap, value in enumerate(inputs[first : first + self.tile.int16_terms], first):
@@ -154,7 +158,7 @@ class _Writer:
         self.zipped[top, column] = low, high
 
     def dots(self, columns: tuple[int | None, ...], low: Variable, high: Variable) -> Iterator[Step]:
-        yield from (self.start(low, 0), self.start(high, 32))
+        yield from (self.start(low, 0), self.start(high, self.high_at))
         for top in range(0, self.tile.rows, DOT_ROWS):
             for tap, column in enumerate(columns):
                 if column is not None and (top, column) not in self.zipped:
@@ -172,10 +176,19 @@ class _Writer:
         for each in (low, high) if rounding.shift else ():
             yield self.step("shift", each, suffix=rounding.shift)
         yield self.step("scale", low, Place(self.bias, 16))
-        yield self.step("scale", high, Place(self.bias, 48))
+        yield self.step("scale", high, Place(self.bias, self.high_at + 16))
         yield self.step("narrow_low", low)
         yield self.step("narrow_high", low, high)
-        if rounding.shift:
+        named: dict[str | int, Operand] = {
+            "x": low,
+            "u": Variable(),
+            "p": Variable(),
+            curve.GAINS: Place(self.bias, 32),
+        }
+        for step in curve.steps(rounding.curve) if rounding.curve else ():
+            operands = (named.get(x) or Place(self.pointers[-1], TABLE_AT + int(x)) for x in step.operands)
+            yield Step(step.text(self.core.isa), tuple(operands))
+        if rounding.has_offset:
             yield self.step("offset", low, Place(self.pointers[-1], OFFSET_AT, 2))
         yield self.step("round", low, suffix=rounding.fraction)
         for operation, bound, limit in (("max_bytes", rounding.low, LOW), ("min_bytes", rounding.high, HIGH)):

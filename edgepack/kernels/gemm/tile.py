@@ -84,7 +84,7 @@ class Tile:
     @property
     def reads_constants(self) -> bool:
         """Return whether the tile reads the constants of the whole layer."""
-        return bool(self.rounding and (self.residual or self.rounding.shift))
+        return bool(self.rounding and (self.residual or self.rounding.has_offset))
 
     @property
     def out_bytes(self) -> int:

@@ -6,9 +6,13 @@ The registers below the sums are free by then. There are at least four.
 from collections.abc import Callable, Iterator
 from itertools import cycle
 
+from edgepack.hardware.core import ceil_div
+from edgepack.kernels.codegen import curve
 from edgepack.kernels.codegen.instruction import float_bits
-from edgepack.kernels.codegen.requantise import OFFSET_AT, RESIDUAL_AT
+from edgepack.kernels.codegen.registers import Register
+from edgepack.kernels.codegen.requantise import OFFSET_AT, RESIDUAL_AT, TABLE_AT
 from edgepack.kernels.gemm.tile_writer import TileWriter
+from edgepack.nn.curves import Curve
 from edgepack.nn.integer import HIGH, LOW, Rounding
 from edgepack.util.dtype import FLOAT16
 
@@ -77,15 +81,37 @@ def _requantise(w: TileWriter, rounding: Rounding) -> None:
             w.vector("high_half", row[j], row[j], multiplier)
         for row in w.sums:
             w.vector("narrow_high" if j % 2 else "narrow", row[j - j % 2], row[j])
+    if rounding.curve:
+        _activate(w, rounding.curve)
     if w.tile.reads_constants:
         w.move_bytes("ld", 0, 0, 8, w.constants, None)
     if w.tile.residual:
         _add_int8_residual(w)
-    if rounding.shift:
+    if rounding.has_offset:
         w.vector("spread", 0, element=w.element(0, OFFSET_AT // 2, 2))
         halves = [each for row in w.sums for each in row[::2]]
         w.each("add_saturating", halves, halves, [0] * len(halves))
     _store_int8(w, rounding)
+
+
+def _activate(w: TileWriter, own: Curve) -> None:
+    """Take the 16-bit vectors through the curve, as many side by side as there are registers for."""
+    halves = [(j, row[j]) for j in range(0, w.tile.vectors, 2) for row in w.sums]
+    first, second, *free = sorted({*range(w.core.registers)} - {x for _, x in halves})
+    size = ceil_div(len(halves), ceil_div(len(halves), len(free) // 2))
+    constants = cycle((first, second))
+    for start in range(0, len(halves), size):
+        for step in curve.steps(own):
+            loaded: dict[object, int] = {}
+            for (j, x), u, p in zip(halves[start : start + size], free[::2], free[1::2], strict=False):
+                if curve.GAINS in step.operands and j not in loaded:
+                    w.load_constant(loaded.setdefault(j, next(constants)), j, 2)
+                for at in (each for each in step.operands if isinstance(each, int) and not loaded):
+                    w.load_vector(loaded.setdefault(None, next(constants)), w.constants, TABLE_AT + at)
+                named: dict[str | int, int] = {"x": x, "u": u, "p": p}
+                constant = loaded.get(j if curve.GAINS in step.operands else None, 0)
+                numbers = (named.get(each, constant) for each in step.operands)
+                w.code.append(step.text(w.core.isa).format(*(Register(v, 2 * v) for v in numbers)))
 
 
 def _step(w: TileWriter, register: str, moved: int, last: int) -> str | None:

@@ -25,6 +25,7 @@ from edgepack.hardware.core import Core, ceil_div
 from edgepack.hardware.pipeline import core_table
 from edgepack.hardware.timing import LINE_BYTES
 from edgepack.kernels.codegen.instruction import Code, Loop, for_halves
+from edgepack.kernels.codegen.requantise import channel_words
 from edgepack.kernels.gemm.tile import WIDENING, Tile, scheme_of
 from edgepack.util.dtype import BIT, FLOAT16
 
@@ -68,7 +69,12 @@ class TileWriter(ABC):
 
     def __init__(self, core: Core, tile: Tile) -> None:
         table = core_table(core.name)
-        self.tile, self.binary, self.itemsize = tile, tile.dtype == BIT, tile.dtype.word_bytes
+        self.core, self.tile, self.binary, self.itemsize = (
+            core,
+            tile,
+            tile.dtype == BIT,
+            tile.dtype.word_bytes,
+        )
         self.a, self.w, self.c, self.bias, self.residual, self.constants, self.fetched = self.POINTERS
         self.stride, self.back, *self.counters = self.SCALARS
         self.pitch = self.itemsize * tile.lda
@@ -169,11 +175,13 @@ class TileWriter(ABC):
 
     def load_constant(self, target: int, vector: int, word: int) -> None:
         """Load the biases (word 0) or the multipliers (word 1) of one vector of sums."""
-        offset = 16 * (2 * vector + word)
+        self.load_vector(target, self.bias, 16 * (channel_words(self.tile.rounding) * vector + word))
+
+    def load_vector(self, target: int, pointer: str, offset: int) -> None:
         if self.splits:
-            self.load_halves(target, self.bias, offset, None)
+            self.load_halves(target, pointer, offset, None)
         else:
-            self.load_at(target, self.bias, offset)
+            self.load_at(target, pointer, offset)
 
     def repeat(self, count: int, body: Callable[[], None]) -> None:
         if count == 1:

@@ -246,7 +246,7 @@ class ImageMean(Kernel):
         source, constants, target = (b.argument(i, INT8.word) for i in range(3))
         bands, lanes, block = self._tasks // self.batch, self.core.channel_block, self.core.block(INT8)
         finish = requantise.Requantiser(b, self.rounding, constants)
-        place = b.pointer((constants + requantise.channels_at(False)).address, requantise.CHANNEL_WORD)
+        place = requantise.channels_of(b, constants, self.rounding)
         with b.loop(b.end, b.begin) as task:
             image, band = (task // bands, task % bands) if self.batch > 1 else (0, task)
             for channel, width in b.tile_at(band, self.pitch, self._band):

@@ -18,7 +18,7 @@ from edgepack.hardware.core import ceil_div
 from edgepack.hardware.timing import LINE_BYTES
 from edgepack.kernels.codegen.builder import Builder, Expr, Ptr, Walk, splat, typed_like
 from edgepack.kernels.codegen.integer_math import intrinsic, like
-from edgepack.kernels.codegen.requantise import Channels, Requantiser, zero_point
+from edgepack.kernels.codegen.requantise import Requantiser, zero_point
 from edgepack.kernels.stages import ConvStage, Strip
 from edgepack.kernels.winograd.cook_toom import twos
 from edgepack.kernels.winograd.plan import Plan, ScratchLayout
@@ -251,7 +251,7 @@ class Outputs:
                 words = [b.load(b.pointer(next(residuals).address, "int32"), 1) for _ in some]
                 joined = tirx.Shuffle((words * 2)[:count], [*range(count)])
                 added = b.let(tirx.reinterpret(f"int8x{lanes * count}", joined))
-            qvalues = requantiser((some * 2)[:count], Channels([], channels.multipliers * count), added)
+            qvalues = requantiser((some * 2)[:count], channels.repeated(count), added)
             packed = b.let(tirx.reinterpret(f"int32x{count}", qvalues))
             for i in range(len(some)):
                 b.store(b.pointer(next(targets).address, "int32"), tirx.Shuffle([packed], [i]))

@@ -51,7 +51,7 @@ class LayerPlan(BaseModel):
     density: float | None = None
     """The share of those that are not zero."""
     bytes: int | None = None
-    activation: Literal["table", "float32"] | None = None
+    activation: Literal["int16", "table", "float32"] | None = None
     """How the one after an int8 layer is computed, unless it is a clamp."""
     runs: bool | None = Field(default=None, strict=True)
     """Whether int8 weights are small enough for the ARM kernels' long 16-bit sums."""

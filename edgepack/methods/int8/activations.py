@@ -1,7 +1,8 @@
 """Activations that are not homogeneous, such as hardswish, across which no gain can be moved.
 
-In integers such an activation is a table, which needs one grid for all channels on either side. Where that
-loses too much, its layer gives float32, and the channels get their gains after the activation, by a product.
+A layer computes such an activation from its sums, in 16 bits if it has a `Curve` or else in float32, and the
+channels get their gains after it, by a product. Or it is a table, with one range for all channels on either
+side, where that loses little.
 """
 
 from collections.abc import Collection
@@ -10,10 +11,14 @@ from dataclasses import replace
 import torch
 
 from edgepack.graph.graph import Graph, Node
-from edgepack.graph.integer.form import is_elementwise, scalar
 from edgepack.graph.integer.quantising import can_quantise
+from edgepack.graph.integer.rules import is_elementwise, scalar
 from edgepack.graph.names import Names
 from edgepack.methods.int8.equalising import GAINS
+from edgepack.methods.int8.statistics import ChannelRanges
+from edgepack.nn.curves import finest_fraction
+
+_HEADROOM = 1.25
 
 
 def activation_of(graph: Graph, layer: Node) -> list[str]:
@@ -43,6 +48,13 @@ def tabled_by(graph: Graph) -> dict[str, str]:
     return found
 
 
+def sum_fraction(graph: Graph, layer: Node, spread: ChannelRanges) -> int | None:
+    """Return the finest format that holds a layer's outputs in 16 bits, if its activation has a curve."""
+    node = graph.sole_consumer(layer.output)
+    low, high = (_HEADROOM * float(spread.reach(peaks).max()) for peaks in (spread.lows, spread.highs))
+    return finest_fraction(node.op, node.attrs, -low, high) if node else None
+
+
 def with_gains(graph: Graph, layers: Collection[str]) -> tuple[Graph, dict[str, str]]:
     """With a product by ones after the activations of these layers; and what each new value equals."""
     chosen = (node for node in graph.nodes if node.layer in layers and can_quantise(node))
@@ -58,3 +70,9 @@ def with_gains(graph: Graph, layers: Collection[str]) -> tuple[Graph, dict[str, 
             nodes.append(Node("constant", node.layer, (), gains, {"trainable": False}, {"value": key}))
             nodes.append(Node("mul", node.layer, (name, gains), renamed[name]))
     return replace(result, nodes=nodes), {new: old for old, new in renamed.items()}
+
+
+def largest_gain(graph: Graph, activation: str) -> float:
+    """Return the largest of the gains that `with_gains` put after this value, or 1 if it has none."""
+    gains = graph.producers.get(activation + GAINS)
+    return float(graph.tensors[gains.tensors["value"]].max()) if gains else 1.0

@@ -6,7 +6,7 @@ so the gains go by the ranges of the activations, which have one scale for all c
 """
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import log
 
@@ -58,6 +58,8 @@ class _Scalable(Tracer):
             return made
         if node.op == "clamp":
             return labels if (attrs["min"] or 0) <= 0 <= (attrs["max"] or 0) else None
+        if node.op == "slice" and attrs["axis"] == 1:
+            return labels[attrs["start"] :: attrs["step"]][: shapes[node.output][1]]
         if node.op in _HOMOGENEOUS:
             return labels
         if node.op in having(Trait.BROADCASTS):
@@ -95,27 +97,47 @@ class _Scalable(Tracer):
 
 @torch.enable_grad()
 def _largest_gains(
-    graph: Graph, spreads: Mapping[str, ChannelRanges], labels: Mapping[str, Tensor], count: int
+    graph: Graph,
+    spreads: Mapping[str, ChannelRanges],
+    ranges: Sequence[int],
+    labels: Mapping[str, Tensor],
+    count: int,
 ) -> Tensor:
-    """Those that fill the values' ranges. An end of a range moves out where that lowers the rounding error,
-    as when one value's small channels are another's large ones."""
-    names, sizes = list(spreads), torch.tensor([len(spread.exposure) for spread in spreads.values()])
-    owners, channels = (
-        torch.arange(len(names)).repeat_interleave(sizes),
-        torch.cat([labels[n] for n in names]),
+    """Return the gains that fill the values' ranges. Values with one number in `ranges` share theirs.
+
+    An end of a range moves out where that lowers the rounding error, as when one value's small channels are
+    another's large ones.
+    """
+    sizes = torch.tensor([len(spread.exposure) for spread in spreads.values()])
+    owners = torch.tensor(ranges).unique(return_inverse=True)[1].repeat_interleave(sizes)
+    channels = torch.cat([labels[name] for name in spreads])
+    limits = (
+        torch.tensor([bounds_of(graph, name) for name in spreads])
+        .abs()
+        .double()
+        .T.repeat_interleave(sizes, 1)
     )
-    limits = torch.tensor([bounds_of(graph, name) for name in names]).abs().double().T
     reaches = torch.cat([torch.stack([s.reach(s.lows), s.reach(s.highs)]) for s in spreads.values()], 1)
-    reaches = reaches.double().minimum(limits[:, owners])
+    reaches = reaches.double().minimum(limits)
     exposures = torch.cat([spread.exposure for spread in spreads.values()]).double()
-    least = torch.zeros_like(limits).scatter_reduce(1, owners.expand(2, -1), reaches, "amax").clamp(min=1e-30)
+    least, widest = (
+        x.new_zeros(2, int(owners.max()) + 1)
+        .scatter_reduce(1, owners.expand(2, -1), x, "amax")
+        .clamp(min=1e-30)
+        for x in (reaches, limits)
+    )
     most = torch.full((count,), _MAX_GAIN, dtype=torch.float64).index_fill(0, torch.tensor(FIXED), 1)
 
     def gains(ends: Tensor) -> Tensor:
-        return most.scatter_reduce(0, channels, (ends[:, owners] / reaches.clamp(min=1e-40)).amin(0), "amin")
+        return most.scatter_reduce(
+            0,
+            channels,
+            (ends[:, owners].minimum(limits.clamp(min=1e-30)) / reaches.clamp(min=1e-40)).amin(0),
+            "amin",
+        )
 
     growth = torch.zeros_like(least, requires_grad=True)
-    room = (limits / least).log().clamp(0, log(_MAX_GAIN))
+    room = (widest / least).log().clamp(0, log(_MAX_GAIN))
     average, square = torch.zeros(2, *growth.shape, dtype=torch.float64)
     for step in range(_STEPS):  # Adam, whose steps do not depend on how much a value matters.
         ends = least * growth.exp()
@@ -128,8 +150,13 @@ def _largest_gains(
     return gains(least * growth.detach().exp()).float()
 
 
-def equalised(graph: Graph, statistics: Statistics, rounded: Collection[str]) -> tuple[Graph, Statistics]:
-    """`rounded` are the values that get a grid. Gains are at least 1, and take no value past its clamp.
+def equalised(
+    graph: Graph, statistics: Statistics, groups: Sequence[Sequence[str]], narrowest: Mapping[str, float]
+) -> tuple[Graph, Statistics]:
+    """Return the graph and its statistics with gains that are at least 1, and take no value past its clamp.
+
+    Each of the `groups` lists values that are rounded to one range. A value in `narrowest` is so coarse that
+    its channels count as reaching at least that high.
 
     A channel grows only while its rounding matters, since its readers' weights shrink and it loses headroom.
     One behind a ReLU6 only grows while it stayed below 6 in calibration, and is then clamped no
@@ -140,15 +167,20 @@ def equalised(graph: Graph, statistics: Statistics, rounded: Collection[str]) ->
     labels = {name: torch.from_numpy(numbers[found]) for name, found in tracer.values.items()}
     clamped = {n.output for n in graph.nodes if n.op == "clamp" and (n.attrs["min"] or n.attrs["max"])}
 
+    rounded = {name: number for number, group in enumerate(groups) for name in group}
     ranged = {name: statistics.spreads[name] for name in labels if name in rounded or name in clamped}
     ranged = {n: s if n in rounded else replace(s, exposure=0 * s.exposure) for n, s in ranged.items()}
     if not ranged:
         return graph, statistics
-    allowed = _largest_gains(graph, ranged, labels, int(numbers.max()) + 1)
+    ranged |= {
+        n: replace(s, highs=s.highs.clamp(min=narrowest[n])) for n, s in ranged.items() if n in narrowest
+    }
+    ranges = [rounded.get(name, -1 - index) for index, name in enumerate(ranged)]
+    allowed = _largest_gains(graph, ranged, ranges, labels, int(numbers.max()) + 1)
     wanted = torch.ones_like(allowed)
     for name, spread in ranged.items():
-        qvalue = _SLACK * (spread.exposure / allowed[labels[name]] ** 2).mean()
-        wanted.scatter_reduce_(0, labels[name], (spread.exposure / qvalue).sqrt().nan_to_num(1), "amax")
+        tolerated = _SLACK * (spread.exposure / allowed[labels[name]] ** 2).mean()
+        wanted.scatter_reduce_(0, labels[name], (spread.exposure / tolerated).sqrt().nan_to_num(1), "amax")
     gains = allowed.minimum(wanted)
 
     tensors, covariances = dict(graph.tensors), dict(statistics.covariances)

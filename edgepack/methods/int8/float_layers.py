@@ -7,6 +7,8 @@ from dataclasses import replace
 from edgepack.methods.int8.activations import tabled_by
 from edgepack.methods.int8.quantiser import Choice, Draft, Quantiser
 
+_WORTHWHILE = 0.6
+"""An activation goes to float32 only if that leaves less than this share of its error."""
 _SMALL_SHARE = 0.01
 """Of the MACs. A layer may leave the largest error once, and once more for each such share that it holds."""
 
@@ -19,14 +21,28 @@ def within(
     An activation goes to float32 before any layer does, since that leaves the multiplications in int8.
     """
     choice, owners, total = Choice(frozenset(macs)), tabled_by(quantiser.graph), sum(macs.values())
-    spared: dict[str, float] = {}
-    while True:
-        draft, by_table = quantiser.draft(choice, run_error), Counter[str]()
+    spared, tried = dict[str, float](), set[str]()
+
+    def activation_errors(draft: Draft) -> Counter[str]:
+        found = Counter[str]()
         for name in draft.value_errors.keys() & owners.keys():
-            by_table.update({owners[name]: draft.value_errors[name]})
-        if tables := {name for name, own in by_table.items() if own > error} - choice.float_activations:
-            choice = replace(choice, float_activations=choice.float_activations | tables)
-            continue
+            found.update({owners[name]: draft.value_errors[name]})
+        return found
+
+    draft = quantiser.draft(choice, run_error)
+    while True:
+        before = activation_errors(draft)
+        if coarse := {name for name, own in before.items() if own > error} - tried:
+            tried |= coarse
+            trial = quantiser.draft(
+                replace(choice, float_activations=choice.float_activations | coarse), run_error
+            )
+            after = activation_errors(trial)
+            helped = {name for name in coarse if after[name] < _WORTHWHILE * before[name]}
+            choice = replace(choice, float_activations=choice.float_activations | helped)
+            if helped:
+                draft = trial if helped == coarse else quantiser.draft(choice, run_error)
+                continue
         worst = {
             name: own
             for name, own in draft.layer_errors.items()
@@ -36,3 +52,4 @@ def within(
             return draft, spared
         spared |= worst
         choice = replace(choice, integer=choice.integer - worst.keys())
+        draft = quantiser.draft(choice, run_error)

@@ -48,12 +48,14 @@ def _choice_of(plan: Plan, macs: Mapping[str, int], reasons: Mapping[str, str]) 
     if not rows:
         raise EdgepackError("the plan has no layer in int8; give some layer the form int8")
     floated = {row.name for row in plan.layers if row.activation == "float32"}
+    tables = frozenset(row.name for row in rows if row.activation == "table")
     runs = {row.name: row.runs for row in rows if row.runs is not None}
-    return Choice(frozenset(row.name for row in rows), frozenset(floated), runs)
+    return Choice(frozenset(row.name for row in rows), frozenset(floated), runs, tables=tables)
 
 
 def _describe(context: Context, draft: Draft, reasons: Mapping[str, str]) -> Plan:
     tabled, choice, rows = set(tabled_by(draft.graph).values()), draft.choice, []
+    curved = {node.layer for node in draft.layers if "sum_fraction" in node.attrs}
     for layer in context.layers:
         name, columns = layer.name, dict[str, Any]()
         if name in choice.integer:
@@ -62,7 +64,7 @@ def _describe(context: Context, draft: Draft, reasons: Mapping[str, str]) -> Pla
                 "error": sqrt(draft.layer_errors[name]),
                 "runs": draft.keeps_runs(name),
             }
-            columns["activation"] = "table" if name in tabled else None
+            columns["activation"] = "int16" if name in curved else "table" if name in tabled else None
         if name in choice.float_activations and name in tabled:
             columns["activation"] = "float32"
         rows.append(LayerPlan.of(layer, None, None if name in choice.integer else reasons[name], **columns))

@@ -12,17 +12,19 @@ from edgepack.graph.folding import fold_into_layers
 from edgepack.graph.forms import form_of
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.integer.factors import FACTOR, middle_of
-from edgepack.graph.integer.quantising import Weights, can_quantise, quantisation_sites, quantised
+from edgepack.graph.integer.quantising import Weights, can_quantise, quantised, with_curves
+from edgepack.graph.integer.sites import Group, quantisation_sites
 from edgepack.graph.overflow import overflow_groups
+from edgepack.graph.patterns import with_whole_operators
 from edgepack.graph.stored import Stored
 from edgepack.methods.fitting.batches import Calibration, Calls
 from edgepack.methods.fitting.biases import with_corrected_biases
 from edgepack.methods.int8 import weights
-from edgepack.methods.int8.activations import with_gains
+from edgepack.methods.int8.activations import largest_gain, sum_fraction, with_gains
 from edgepack.methods.int8.equalising import GAINS, equalised
 from edgepack.methods.int8.ranges import best_qparams
 from edgepack.methods.int8.statistics import Statistics, observe
-from edgepack.nn.integer import MAX_TERM, QuantParams
+from edgepack.nn.integer import MAX_TERM, SPAN, QuantParams
 from edgepack.tasks.task import Task
 from edgepack.util.progress import track
 
@@ -33,7 +35,9 @@ class Choice:
 
     integer: frozenset[str]
     float_activations: frozenset[str] = frozenset()
-    """Those whose activation is computed in float32, and not by a table."""
+    """These layers' activations are computed in float32."""
+    tables: frozenset[str] = field(default=frozenset(), kw_only=True)
+    """These layers' activations are tables, even if they have a curve."""
     runs: Mapping[str, bool] = field(default_factory=dict)
     """Whether a layer's weights keep to `graph.runs`. One that is missing does if that is cheap."""
 
@@ -106,29 +110,53 @@ class Quantiser:
         plain: bool = False,
         margin: float = 1.0,
     ) -> None:
-        self.task, self.graph, self.plain = task, fold_into_layers(_without_idle_nodes(graph)), plain
+        self.task, self.graph, self.plain = (
+            task,
+            fold_into_layers(with_whole_operators(_without_idle_nodes(graph))),
+            plain,
+        )
         self.inputs = Calibration.of(self.graph, inputs)
         self.statistics = observe(self.inputs.prepared(self.graph), task, self.inputs, seed, margin)
 
     @torch.no_grad()
     def draft(self, choice: Choice, run_error: float = 0.0) -> Draft:
         """`run_error` is the most that a tensor's runs may add to the error."""
-        graph, copies = with_gains(self.graph, choice.float_activations)
-        spreads = self.statistics.spreads
-        statistics = replace(
-            self.statistics, spreads=spreads | {new: spreads[old] for new, old in copies.items()}
-        )
-        layers, flat = _layers(graph, choice), self.inputs.prepared(graph)
-        readers = quantisation_sites(graph, {node.output for node in layers}, set(copies.values()))
-        rounded = [*readers, *(middle_of(node) for node in layers if middle_of(node) in flat.shapes)]
-        if not self.plain:
-            flat, statistics = equalised(flat, statistics, rounded)
-        found = {
-            name: best_qparams(flat, name, statistics.spreads[name], self.plain, self.task.peak_weight)
-            for name in rounded
+        measured = self.statistics.spreads
+        curves = {
+            node.output: fraction
+            for node in self.graph.nodes
+            if can_quantise(node)
+            and node.layer not in choice.tables
+            and (fraction := sum_fraction(self.graph, node, measured[node.output]))
         }
-        all_qparams = {name: qparams for name, (qparams, _) in found.items()}
-        value_errors = {name: error for name, (_, error) in found.items()}
+        gained = {self.graph.producers[name].layer for name in curves}
+        graph, copies = with_gains(self.graph, choice.float_activations | gained)
+        statistics = replace(
+            self.statistics, spreads=measured | {new: measured[old] for new, old in copies.items()}
+        )
+        fused = {n.output for n in _layers(graph, choice) if n.layer not in choice.float_activations}
+        curves = {name: fraction for name, fraction in curves.items() if name in fused}
+        graph = with_curves(graph, curves)
+        layers, flat = _layers(graph, choice), self.inputs.prepared(graph)
+        activations = {name: graph.consumers[name][0].output for name in curves}
+        sites = quantisation_sites(
+            graph, {n.output for n in layers}, {*copies.values()} - {*activations.values()}
+        )
+        middles = ([middle_of(node)] for node in layers if middle_of(node) in flat.shapes)
+        groups = [*sites.groups, *(Group(each, each) for each in middles)]
+        # A curve's last bit may stand for no more than half a step of what it is rounded to.
+        curves = {name: 2.0 ** (1 - fraction) for name, fraction in curves.items() if name in sites.targets}
+        if not self.plain:
+            narrowest = {sites.targets[name]: 2 * SPAN * step for name, step in curves.items()}
+            flat, statistics = equalised(flat, statistics, [group.sources for group in groups], narrowest)
+        all_qparams, value_errors = dict[str, QuantParams](), dict[str, float]()
+        for group in groups:
+            own = (name for name in curves if sites.targets[name] in group.sources)
+            finest = max((1.001 * curves[x] * largest_gain(flat, activations[x]) for x in own), default=0.0)
+            spreads = {name: statistics.spreads[name] for name in group.sources}
+            qparams, own_errors = best_qparams(flat, spreads, finest, self.plain, self.task.peak_weight)
+            all_qparams |= dict.fromkeys(group.sites, qparams)
+            value_errors |= own_errors
 
         uses: dict[str, list[Node]] = defaultdict(list)
         first_reader: dict[str, str] = {}
@@ -147,7 +175,9 @@ class Quantiser:
             for node, error in zip(nodes, own, strict=True):
                 errors.update({node.layer: error})
         graph = replace(graph, tensors=flat.tensors)
-        return Draft(choice, graph, statistics, readers, all_qparams, filters, value_errors, dict(errors))
+        return Draft(
+            choice, graph, statistics, sites.readers, all_qparams, filters, value_errors, dict(errors)
+        )
 
     def _filters(
         self, flat: Graph, statistics: Statistics, nodes: list[Node], choice: Choice, run_error: float

@@ -1,5 +1,6 @@
 """The range of an activation's levels: a wider one rounds more coarsely, and a narrower one clips."""
 
+from collections.abc import Mapping
 from math import inf
 
 import torch
@@ -37,34 +38,50 @@ def _live_range(graph: Graph, name: str, spread: ChannelRanges) -> tuple[float, 
     return min(float(x[left.nonzero()[0] - 1]), 0), max(float(x[right.nonzero()[-1] + 1]), 0)
 
 
-def _ends(spread: ChannelRanges, peaks: Tensor, limit: float, plain: bool) -> tuple[Tensor, Tensor]:
-    """The candidates for one end of the range, falling, and the error of clipping at each.
+def _ends(spread: ChannelRanges, peaks: Tensor, limit: float, plain: bool) -> Tensor:
+    """Return the candidates for one end of a value's range, falling."""
+    if plain:
+        return peaks.max()[None]
+    # A peak that many examples reach exactly, such as white in a picture, is that of many elements too.
+    saturated = (peaks[0] * (peaks[0] == peaks[min(3, len(peaks) - 1)]) * (spread.sensitivity > 0)).max()
+    return (spread.reach(peaks).max().clamp(max=limit) * _SHARES).clamp(min=saturated.clamp(max=limit))
+
+
+def _clipping(spread: ChannelRanges, peaks: Tensor, limit: float, ends: Tensor) -> Tensor:
+    """Return the error of clipping at each of these falling ends.
 
     With an exponential tail, a map that loses a share s of its peak has `elements ** s` elements beyond.
     """
-    if plain:
-        return peaks.max()[None], torch.zeros(1)
-    # A peak that many examples reach exactly, such as white in a picture, is that of many elements too.
-    saturated = (peaks[0] * (peaks[0] == peaks[min(3, len(peaks) - 1)]) * (spread.sensitivity > 0)).max()
     peaks = torch.cat([spread.reach(peaks)[None], peaks]).clamp(max=limit)
-    ends = (peaks.max() * _SHARES).clamp(min=saturated.clamp(max=limit))
     errors, weights = torch.zeros(len(ends)), (spread.sensitivity / spread.elements).expand_as(peaks)
     for index in reversed(range(len(ends))):
         beyond = peaks > ends[index]
         peaks, weights = peaks[beyond], weights[beyond]
         excess = peaks - ends[index]
         errors[index] = (weights * excess**2 * spread.elements ** (excess / peaks)).sum()
-    return ends, errors / spread.examples
+    return errors / spread.examples
 
 
 def best_qparams(
-    graph: Graph, name: str, spread: ChannelRanges, plain: bool = False, peak_weight: float = 1.0
-) -> tuple[QuantParams, float]:
-    """The grid and the error that it leaves. `plain` takes the extremes that were seen."""
-    (low, high), (first, last) = bounds_of(graph, name), _live_range(graph, name, spread)
-    lows, below = _ends(spread, spread.lows, -max(low, first), plain)
-    highs, above = _ends(spread, spread.highs, min(high, last), plain)
-    rounding = ((lows[:, None] + highs) / SPAN) ** 2 / 12 * spread.exposure.sum()
-    errors = (rounding + _CLIPPING * peak_weight * (below[:, None] + above)).nan_to_num(inf)
-    i, j = divmod(int(errors.argmin()), len(highs))
-    return QuantParams.covering(-float(lows[i]), float(highs[j])), float(errors[i, j])
+    graph: Graph, spreads: Mapping[str, ChannelRanges], finest: float, plain: bool, peak_weight: float
+) -> tuple[QuantParams, dict[str, float]]:
+    """Return the one range for all these values, with a scale of at least `finest`, and each value's error.
+
+    `plain` takes the extremes that were seen.
+    """
+    sides: list[list[tuple[ChannelRanges, Tensor, float]]] = [[], []]
+    for name, spread in spreads.items():
+        (low, high), (first, last) = bounds_of(graph, name), _live_range(graph, name, spread)
+        sides[0].append((spread, spread.lows, -max(low, first)))
+        sides[1].append((spread, spread.highs, min(high, last)))
+    lows, highs = (torch.stack([_ends(*each, plain) for each in side]).amax(0) for side in sides)
+    below, above = (
+        torch.stack([_clipping(*each, ends) for each in side]) * (0 if plain else _CLIPPING * peak_weight)
+        for side, ends in zip(sides, (lows, highs), strict=True)
+    )
+    scales = ((lows[:, None] + highs) / SPAN).clamp(min=finest)
+    exposures = torch.stack([spread.exposure.sum() for spread in spreads.values()])
+    errors = (scales**2 / 12 * exposures[:, None, None] + below[:, :, None] + above[:, None]).nan_to_num(inf)
+    i, j = divmod(int(errors.sum(0).argmin()), len(highs))
+    qparams = QuantParams.covering(-float(lows[i]), max(float(highs[j]), SPAN * finest - float(lows[i])))
+    return qparams, dict(zip(spreads, errors[:, i, j].tolist(), strict=True))
