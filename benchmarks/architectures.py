@@ -22,6 +22,7 @@ from edgepack.boards.qemu import QemuRunner
 from edgepack.boards.runner import Job
 from edgepack.graph.counts import total_macs
 from edgepack.hardware.catalogue import load_profile
+from edgepack.hardware.timing import price
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model
 from edgepack.util.errors import EdgepackError
@@ -36,6 +37,8 @@ class Outcome:
     instructions: int
     error: float
     costliest: str
+    generic: float
+    """The share of the estimated time that goes to kernels with no schedule."""
 
 
 def relative_error(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
@@ -57,7 +60,7 @@ def on_board(model: Model, board: str, x: np.ndarray, expected: list[np.ndarray]
     with tempfile.TemporaryDirectory() as folder:
         bundle = edgepack.build(model, board, Path(folder, "bundle"), library=False)
         job = Job(bundle.program, [x], len(expected), threads=1)
-        result = QemuRunner(load_profile(board), cache=False).run(job)
+        result = QemuRunner(profile := load_profile(board)).run(job)
     assert result.kernel_counts is not None
     shares: dict[str, int] = {}
     for kernel, counts in zip(bundle.manifest.kernels, result.kernel_counts, strict=True):
@@ -66,7 +69,9 @@ def on_board(model: Model, board: str, x: np.ndarray, expected: list[np.ndarray]
     total = sum(counts.instructions for counts in result.kernel_counts)
     largest = sorted(shares, key=shares.__getitem__, reverse=True)[:4]
     costliest = ", ".join(f"{name} {shares[name] / total:.0%}" for name in largest)
-    return Outcome(total, relative_error(result.outputs, expected), costliest)
+    times = np.array([price(profile, counts.usage).ms for counts in result.kernel_counts])
+    generic = times[[kernel.kernel.startswith("generic_") for kernel in bundle.manifest.kernels]].sum()
+    return Outcome(total, relative_error(result.outputs, expected), costliest, generic / times.sum())
 
 
 def row(path: Path, boards: Sequence[str], flops: float) -> list[str]:
@@ -80,6 +85,7 @@ def row(path: Path, boards: Sequence[str], flops: float) -> list[str]:
         edgepack.save(edgepack.compress(dense, flops=flops, plain=True), Path(folder, "lowrank.epk"))
         lowrank = open_model(Path(folder, "lowrank.epk"))
     cells = [f"`{path.name}`", str(reference["library"]).split()[0], "x".join(map(str, x.shape[2:]))]
+    generic = []
     for form, model, outputs in (("dense", dense, expected), ("low-rank", lowrank, in_pytorch(lowrank, x))):
         macs = total_macs(model.graph)
         cells.append(f"{macs / 1e6:.0f}")
@@ -92,8 +98,9 @@ def row(path: Path, boards: Sequence[str], flops: float) -> list[str]:
                 continue
             note(f"{path.stem}, {form}, {board}: costliest kernels without MACs: {outcome.costliest}")
             errors.append(outcome.error)
+            generic += [f"{outcome.generic:.0%}"] * (model is dense)
             cells.append(f"{outcome.instructions / macs:.2f}")
-    return [*cells, f"{max(errors):.0e}"]
+    return [*cells, " / ".join(generic), f"{max(errors):.0e}"]
 
 
 def main() -> None:
@@ -109,7 +116,8 @@ def main() -> None:
         parser.error(f"{arguments.directory} lacks those models; run architectures_export.py first")
 
     per_mac = [f"`{board}`" for board in arguments.boards]
-    header = ["Model", "From", "Input", "Dense MMACs", *per_mac, "Low-rank MMACs", *per_mac, "Largest error"]
+    header = ["Model", "From", "Input", "Dense MMACs", *per_mac, "Low-rank MMACs", *per_mac]
+    header += ["Dense time with no schedule", "Largest error"]
     print("| " + " | ".join(header) + " |\n|" + "---|" * 3 + "---:|" * (len(header) - 3), flush=True)
     failed = False
     for path in paths:

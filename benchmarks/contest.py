@@ -1,18 +1,19 @@
-"""One workload in every engine of a comparison, with the checks of what each makes of it."""
+"""One network in every engine of a comparison, with the checks of what each makes of it."""
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from pathlib import Path
 
-import torch
+import numpy as np
 
 from benchmarks import peers
 from benchmarks.convert import Converted, convert
 from benchmarks.ours import model_of
 from benchmarks.sysroot import remembered
-from benchmarks.tables import Entrant
+from benchmarks.tables import PEER_NAMES, Entrant
 from benchmarks.workloads import COMPARED
 from edgepack.boards.qemu import QemuRunner
 from edgepack.boards.runner import Job, Result, Runner
@@ -20,6 +21,7 @@ from edgepack.compiler.verify import verify
 from edgepack.deployment.build import build
 from edgepack.formats.bundle import Bundle, open_bundle
 from edgepack.hardware.profile import Profile
+from edgepack.models.model import Model
 from edgepack.util.digests import digest
 
 
@@ -43,37 +45,54 @@ class Choice:
         return sorted({min(count, cores) for count in self.threads})
 
 
-class Contest:
-    """One workload, built and converted as it is needed."""
+class Contest(ABC):
+    """One network, built and converted as it is needed."""
+
+    inputs: list[np.ndarray]
+    converted: Converted
+    has_peers = True
 
     def __init__(self, name: str, choice: Choice, folder: Path) -> None:
-        self.name, self.workload, self.choice, self.folder = name, COMPARED[name], choice, folder
-        self.inputs = [self.workload.example_input()]
-        self._model = cache(partial(model_of, self.workload))
+        self.name, self.choice, self.folder = name, choice, folder
+        self._model = cache(self.make_model)
 
-    @cached_property
-    def converted(self) -> Converted:
-        return convert(self.workload)
+    @abstractmethod
+    def make_model(self, precision: str) -> Model: ...
+
+    def peer_entrants(self, profile: Profile) -> list[Entrant]:
+        """Those of the chosen precisions, whether or not their engines are chosen."""
+        return [
+            Entrant(peer, precision, form)
+            for peer, precision in peers.entrants(profile)
+            if self.has_peers and precision in self.choice.precisions
+            for form in self.converted.forms(peer, precision)
+        ]
+
+    def own_entrants(self, profile: Profile) -> list[Entrant]:
+        """edgepack runs in each precision that a peer does, and a binary network only as it is."""
+        raced = {precision for _, precision in peers.entrants(profile)} if self.has_peers else {"fp32"}
+        chosen = self.choice.precisions if "edgepack" in self.choice.engines else ()
+        return [Entrant("edgepack", precision) for precision in chosen if precision in raced]
+
+    def task(self, entrant: Entrant, profile: Profile) -> peers.Task:
+        return self.converted.task(entrant.engine, entrant.precision, form=entrant.form, on=profile)
 
     def tasks(self, profile: Profile) -> dict[Entrant, peers.Task]:
-        return {
-            Entrant(peer, precision): self.converted.task(peer, precision)
-            for peer, precision in peers.entrants(profile)
-            if self.workload.peers and peer in self.choice.engines and precision in self.choice.precisions
-        }
+        if not set(self.choice.engines) & set(PEER_NAMES):
+            return {}
+        chosen = [each for each in self.peer_entrants(profile) if each.engine in self.choice.engines]
+        return {entrant: self.task(entrant, profile) for entrant in chosen}
+
+    def bundle(self, precision: str, profile: Profile, threads: int) -> Bundle:
+        out = self.folder / profile.name / self.name / precision / str(threads)
+        return build(self._model(precision), profile, out, threads=threads, library=False, check=False)
 
     def bundles(self, profile: Profile, threads: Sequence[int]) -> dict[Entrant, dict[int, Bundle]]:
-        """By the threads that each is built for. edgepack runs in each precision that a peer does, and a
-        binary network only as it is."""
-        found = {}
-        raced = {precision for _, precision in peers.entrants(profile)} if self.workload.peers else {"fp32"}
-        for precision in self.choice.precisions if "edgepack" in self.choice.engines else ():
-            if precision in raced:
-                out, model = self.folder / profile.name / self.name / precision, self._model(precision)
-                found[Entrant("edgepack", precision)] = {
-                    count: build(model, profile, out / str(count), threads=count, library=False, check=False)
-                    for count in threads
-                }
+        """By the threads that each is built for."""
+        found = {
+            entrant: {count: self.bundle(entrant.precision, profile, count) for count in threads}
+            for entrant in self.own_entrants(profile)
+        }
         if (folder := self.choice.bundles) and (folder / profile.name / self.name).exists():
             found[Entrant(f"`{folder.name}`")] = dict.fromkeys(
                 threads, open_bundle(folder / profile.name / self.name)
@@ -106,12 +125,29 @@ class Contest:
         )
         remembered(f"checked-{key}", lambda: json.dumps(self.run(entrant, bundles, runner, threads)))
 
-    def check_peer(self, task: peers.Task, profile: Profile) -> tuple[float, bool]:
-        """The peer's error under QEMU, and whether it left XNNPACK. A count skips the arithmetic."""
+    def error(self, task: peers.Task, outputs: np.ndarray) -> float:
+        return self.converted.error(task, outputs)
+
+    def peer_error(self, task: peers.Task, profile: Profile | None) -> tuple[float, bool]:
+        """The peer's relative error, under QEMU or else on this machine, and whether it left XNNPACK."""
 
         def compute() -> str:
-            report = peers.emulate(replace(task, warmup=0), profile)
-            return json.dumps([report.outputs.tolist(), report.outside_xnnpack])
+            once = replace(task, warmup=0)
+            report = peers.emulate(once, profile) if profile else peers.time_on_host(once, 0, 1)
+            return json.dumps([self.error(task, report.outputs), report.outside_xnnpack])
 
-        outputs, outside_xnnpack = json.loads(remembered(f"outputs-{peers.run_key(task, profile)}", compute))
-        return self.converted.check(task, torch.tensor(outputs).numpy()), outside_xnnpack
+        return tuple(json.loads(remembered(f"error-{peers.run_key(task, profile)}", compute)))
+
+
+class WorkloadContest(Contest):
+    def __init__(self, name: str, choice: Choice, folder: Path) -> None:
+        super().__init__(name, choice, folder)
+        self.workload = COMPARED[name]
+        self.inputs, self.has_peers = [self.workload.example_input()], self.workload.peers
+
+    @cached_property
+    def converted(self) -> Converted:
+        return convert(self.workload)
+
+    def make_model(self, precision: str) -> Model:
+        return model_of(self.workload, precision)

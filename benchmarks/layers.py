@@ -1,19 +1,19 @@
-"""A workload as LiteRT's converter would leave it: batch norms folded, activations fused, channels last."""
+"""A network as LiteRT's converter would leave it, with activations fused and channels last, and in int8."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.nn.modules.utils import _pair
-from torch.nn.utils.fusion import fuse_conv_bn_weights
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
-from edgepack.util.errors import EdgepackError
+WEIGHTED = ("conv", "depthwise", "linear")
+UNIT_SPAN = (0.0, 255 / 256)
+"""LiteRT prescribes it for the output of a sigmoid or a softmax."""
+
+_KEEP_SCALE = ("max_pool", "avg_pool", "reshape", "transpose", "slice", "concat", "space_to_depth")
+_KEEP_SCALE += ("nearest", "bilinear")
+_LEAST_STEP = 1e-8
 
 
 @dataclass(eq=False)
@@ -22,7 +22,7 @@ class Value:
     data: np.ndarray | None = None
     """Of a constant."""
     span: tuple[float, float] = (0, 0)
-    """Of an activation: what the calibration saw, and zero."""
+    """What the calibration saw, and zero."""
     scales: np.ndarray | None = None
     """Of integers: one, or one for each index along `axis`."""
     zero_point: int = 0
@@ -31,14 +31,21 @@ class Value:
 
 @dataclass
 class Layer:
-    kind: Literal["conv", "depthwise", "linear", "add", "max_pool", "mean", "convert"]
+    kind: str
+    """A key of `write_tflite.OPERATORS`, or `convert`."""
     inputs: list[Value]
-    """With the weights and the bias, for the first three kinds."""
+    """With the weights and the bias, for the kinds in `WEIGHTED`."""
     output: Value
-    kernel: tuple[int, int] = (1, 1)
-    stride: tuple[int, int] = (1, 1)
-    padding: tuple[int, int] = (0, 0)
+    kernel: tuple[int, ...] = (1, 1)
+    stride: tuple[int, ...] = (1, 1)
+    padding: tuple[int, ...] = (0, 0, 0, 0)
+    """Top, left, bottom and right."""
+    dilation: tuple[int, ...] = (1, 1)
     clamp: tuple[float, float] = (-math.inf, math.inf)
+    indices: list[Any] = field(default_factory=list)
+    """Its operands that are lists of integers, such as axes or a shape."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """By the names in LiteRT's schema."""
 
 
 @dataclass
@@ -48,106 +55,64 @@ class Network:
     outputs: list[Value] = field(default_factory=list)
 
 
+def span_of(*arrays: Any) -> tuple[float, float]:
+    """The least and the greatest of zero and their values."""
+    return float(min(0, *map(np.min, arrays))), float(max(0, *map(np.max, arrays)))
+
+
 def constant(data: np.ndarray, **quantisation: Any) -> Value:
-    return Value(data.shape, np.ascontiguousarray(data), **quantisation)
+    return Value(data.shape, np.ascontiguousarray(data), span_of(data), **quantisation)
 
 
 def channels_last(array: np.ndarray) -> np.ndarray:
-    return np.moveaxis(array, 1, -1)
-
-
-def _activation(x: Tensor) -> Value:
-    span = min(float(x.min()), 0), max(float(x.max()), 0)
-    return Value((1, *channels_last(x.numpy()).shape[1:]), span=span)
-
-
-class _Recorder(TorchFunctionMode):
-    """Follows a forward pass. Each method takes the result and the arguments of the function of its name."""
-
-    def __init__(self, x: Tensor) -> None:
-        super().__init__()
-        self.values = {x: _activation(x)}
-        self.network = Network(self.values[x])
-        self.filters: tuple[Tensor, Tensor | None]
-
-    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        y = func(*args, **kwargs or {})
-        if isinstance(y, Tensor) and args[0] in self.values:
-            rule = getattr(self, f"_{func.__name__}", None)
-            if rule is None:
-                raise EdgepackError(f"the peers' converter has no rule for {func.__name__}; add one")
-            rule(y, *args, **kwargs or {})
-        return y
-
-    def _append(self, kind: Any, y: Tensor, inputs: list[Tensor], *window: Any) -> Layer:
-        self.values[y] = _activation(y)
-        layer = Layer(kind, [self.values[x] for x in inputs], self.values[y], *map(_pair, window))
-        self.network.layers.append(layer)
-        return layer
-
-    def _fuse(self, y: Tensor, x: Tensor) -> Layer:
-        """The last layer now gives `y`. Its `x` is forgotten, so that a second use of it fails."""
-        layer = self.network.layers[-1]
-        assert self.values.pop(x) is layer.output and layer.clamp == Layer.clamp
-        layer.output = self.values[y] = _activation(y)
-        return layer
-
-    def _weigh(self, layer: Layer, weight: Tensor, bias: Tensor | None) -> None:
-        self.filters = weight, bias
-        array = weight.detach().numpy()
-        array = np.moveaxis(array, 0, -1) if layer.kind == "depthwise" else channels_last(array)
-        biases = torch.zeros(len(weight)) if bias is None else bias.detach()
-        layer.inputs[1:] = [constant(array), constant(biases.numpy())]
-
-    def _conv2d(self, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> None:
-        stride, padding, dilation, groups = options
-        assert dilation == (1, 1)
-        kind = "depthwise" if groups == x.shape[1] == y.shape[1] else "conv"
-        self._weigh(self._append(kind, y, [x], weight.shape[2:], stride, padding), weight, bias)
-
-    def _linear(self, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        self._weigh(self._append("linear", y, [x]), weight, bias)
-
-    def _batch_norm(self, y: Tensor, x: Tensor, mean: Tensor, variance: Tensor, **options: Any) -> None:
-        layer = self._fuse(y, x)
-        assert layer.kind in ("conv", "depthwise")
-        norm = mean, variance, options["eps"], options["weight"], options["bias"]
-        self._weigh(layer, *fuse_conv_bn_weights(*self.filters, *norm))
-
-    def _relu(self, y: Tensor, x: Tensor, **_: Any) -> None:
-        self._fuse(y, x).clamp = 0, math.inf
-
-    def _hardtanh(self, y: Tensor, x: Tensor, min_val: float, max_val: float, **_: Any) -> None:
-        self._fuse(y, x).clamp = min_val, max_val
-
-    def _add(self, y: Tensor, a: Tensor, b: Tensor) -> None:
-        self._append("add", y, [a, b])
-
-    def _max_pool2d(self, y: Tensor, x: Tensor, kernel: Any, stride: Any, padding: Any, **_: Any) -> None:
-        self._append("max_pool", y, [x], kernel, stride, padding).output.span = self.values[x].span
-
-    def _adaptive_avg_pool2d(self, y: Tensor, x: Tensor, size: int) -> None:
-        assert size == 1
-        self._append("mean", y, [x]).output.shape = 1, y.shape[1]
-
-    def _flatten(self, y: Tensor, x: Tensor, *_: Any, **__: Any) -> None:
-        assert len(self.values[x].shape) == 2
-        self.values[y] = self.values[x]
-
-    _dropout = _flatten
-
-
-def record(module: nn.Module, calibration: Tensor) -> Network:
-    with torch.no_grad(), _Recorder(calibration) as recorder:
-        outputs = module(calibration)
-    recorder.network.outputs = [recorder.values[y] for y in tree_leaves(outputs)]
-    return recorder.network
+    """An array of four axes with its channels moved last. Any other stays."""
+    return np.moveaxis(array, 1, -1) if array.ndim == 4 else array
 
 
 def weight_steps(weight: np.ndarray, axis: int | None) -> np.ndarray:
     """What one step of a symmetric int8 weight is worth, for each index along `axis` or for them all."""
     rows = weight.reshape(1, -1) if axis is None else np.moveaxis(weight, axis, 0)
-    return np.abs(rows.reshape(len(rows), -1)).max(1) / np.float32(127)
+    return np.maximum(np.abs(rows.reshape(len(rows), -1)).max(1) / np.float32(127), np.float32(_LEAST_STEP))
+
+
+def _in_steps(weight: np.ndarray, steps: np.ndarray, axis: int) -> Value:
+    rounded = np.rint(weight / steps.reshape(-1, *[1] * (weight.ndim - 1 - axis)))
+    return constant(rounded.astype("i1"), scales=steps, axis=axis)
+
+
+def _integers(value: Value, span: tuple[float, float]) -> Value:
+    low, high = span
+    scale = max((high - low) / 255, _LEAST_STEP)
+    zero_point = round(-128 - low / scale)
+    data = None if value.data is None else (np.rint(value.data / scale) + zero_point).clip(-128, 127)
+    data = None if data is None else data.astype("i1")
+    return replace(value, data=data, span=span, scales=np.float32([scale]), zero_point=zero_point)
+
+
+def _shared_spans(network: Network) -> dict[Value, tuple[float, float]]:
+    """Each value's span, widened to that of all the values with which it must share a scale."""
+    groups = {network.input: {network.input}}
+    for layer in network.layers:
+        operands = layer.inputs[:1] if layer.kind in WEIGHTED else layer.inputs
+        joined = [groups.setdefault(each, {each}) for each in operands]
+        group = {layer.output}.union(*joined if layer.kind in _KEEP_SCALE else [])
+        groups |= dict.fromkeys(group, group)
+    return {value: span_of([each.span for each in group]) for value, group in groups.items()}
+
+
+def hard_sigmoid(x: Value) -> list[Layer]:
+    shifted, gate = Value(x.shape, span=(0, 6)), Value(x.shape, span=(0, 1))
+    add = Layer("add", [x, constant(np.float32([3]))], shifted, clamp=(0, 6))
+    return [add, Layer("mul", [shifted, constant(np.float32([1 / 6]))], gate)]
+
+
+def _without_hardswish(layers: list[Layer]) -> Iterator[Layer]:
+    """XNNPACK has none in int8, and runs its three steps more quickly than LiteRT's own kernel runs it."""
+    for layer in layers:
+        if layer.kind == "hardswish":
+            yield from (steps := hard_sigmoid(layer.inputs[0]))
+            layer = Layer("mul", [layer.inputs[0], steps[-1].output], layer.output)
+        yield layer
 
 
 def quantised(network: Network) -> Network:
@@ -155,24 +120,36 @@ def quantised(network: Network) -> Network:
 
     Convolutions have a scale for each channel. A linear layer has one, since older runtimes take no more.
     """
-
-    def integers(value: Value) -> Value:
-        low, high = value.span
-        scale = (high - low) / 255
-        return replace(value, scales=np.float32([scale]), zero_point=round(-128 - low / scale))
-
-    values = {each: integers(each) for each in [network.input, *(layer.output for layer in network.layers)]}
+    network = replace(network, layers=list(_without_hardswish(network.layers)))
+    values = {value: _integers(value, span) for value, span in _shared_spans(network).items()}
     layers = [Layer("convert", [network.input], values[network.input])]
     for layer in network.layers:
-        inputs = [values[each] for each in layer.inputs if each.data is None]
-        if constants := [each.data for each in layer.inputs if each.data is not None]:
-            weight, bias = constants
+        inputs, output = [values[each] for each in layer.inputs if each in values], values[layer.output]
+        if layer.kind in WEIGHTED:
+            weight, bias = (each.data for each in layer.inputs[1:])
             axis = {"conv": 0, "depthwise": 3}.get(layer.kind)
-            steps = weight_steps(weight, axis)
-            rounded = np.rint(weight / (steps.reshape(-1, 1, 1, 1) if axis == 0 else steps))
-            inputs.append(constant(rounded.astype("i1"), scales=steps, axis=axis or 0))
+            # A filter that is nearly zero gets coarser steps, so that its bias fits in 32 bits.
+            least = weight_steps(bias, None if axis is None else 0) / inputs[0].scales / 2**23
+            steps = np.maximum(weight_steps(weight, axis), least)
+            inputs.append(_in_steps(weight, steps, axis or 0))
             steps = steps * inputs[0].scales
             inputs.append(constant(np.rint(bias / steps).astype("i4"), scales=steps))
-        layers.append(replace(layer, inputs=inputs, output=values[layer.output]))
+        if layer.kind in ("sigmoid", "softmax") and output.span != UNIT_SPAN:
+            own = _integers(layer.output, UNIT_SPAN)
+            layers += [replace(layer, inputs=inputs, output=own), Layer("convert", [own], output)]
+        else:
+            layers.append(replace(layer, inputs=inputs, output=output))
     layers += [Layer("convert", [values[output]], output) for output in network.outputs]
+    return replace(network, layers=layers)
+
+
+def dynamically_quantised(network: Network) -> Network:
+    """With int8 weights in its linear layers, which then quantise their float inputs as they run."""
+
+    def with_integers(layer: Layer) -> Layer:
+        x, weight, bias = layer.inputs
+        inputs = [x, _in_steps(weight.data, weight_steps(weight.data, 0), 0), bias]
+        return replace(layer, inputs=inputs, options=layer.options | {"asymmetricQuantizeInputs": True})
+
+    layers = [with_integers(layer) if layer.kind == "linear" else layer for layer in network.layers]
     return replace(network, layers=layers)

@@ -1,7 +1,6 @@
 """The peers on a real board, which is lent Debian's Python and their wheels while the session lasts."""
 
 import io
-import json
 import shlex
 import tarfile
 from collections.abc import Iterable, Iterator
@@ -119,4 +118,4 @@ class BoardBench(SshRunner):
         with failing_alone():
             check_status(finished.status, "".join(finished.stderr.splitlines()[-1:]), "on the board")
         outputs = np.frombuffer(self.session().get("output"), "f4")
-        return peers.Report(outputs, **json.loads(finished.stdout))
+        return peers.Report(outputs, **peers.report_in(finished.stdout.decode()))

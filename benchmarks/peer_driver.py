@@ -68,17 +68,48 @@ def load_litert(task: Task, data: bytearray) -> Infer:
     )
     interpreter.allocate_tensors()
     (source,) = interpreter.get_input_details()
-    interpreter.set_tensor(source["index"], numpy.frombuffer(data, "f4").reshape(source["shape"]))
-    outputs = [output["index"] for output in interpreter.get_output_details()]
+    values, (scale, zero) = numpy.frombuffer(data, "f4").reshape(source["shape"]), source["quantization"]
+    if scale:
+        limits = numpy.iinfo(source["dtype"])
+        values = (values / scale + zero).round().clip(limits.min, limits.max)
+    interpreter.set_tensor(source["index"], values.astype(source["dtype"]))
+    outputs = {output["index"]: output["quantization"] for output in interpreter.get_output_details()}
     report["outside_xnnpack"] = not any(
         source["index"] in node["inputs"] and set(outputs) == set(node["outputs"])
         for node in interpreter._get_ops_details()
         if node["op_name"] == "DELEGATE"
     )
 
+    def as_floats(index: int) -> Any:
+        scale, zero = outputs[index]
+        return (interpreter.get_tensor(index).astype("f4") - zero) * (scale or 1)
+
     def infer() -> Iterable[Any]:
         interpreter.invoke()
-        return map(interpreter.get_tensor, outputs)  # lazily, so that the copies are not counted
+        return map(as_floats, outputs)  # lazily, so that the copies are not counted
+
+    return infer
+
+
+def load_mnn(task: Task, data: bytearray) -> Infer:
+    numpy, mnn = import_module("numpy"), import_module("MNN")
+
+    # Low precision is fp16 where the core has it. Low memory keeps int8 weights as they are.
+    settings = {"backend": 0, "numThread": task["threads"], "memory": 2 * (task["precision"] == "int8")}
+    settings["precision"] = "high" if task["precision"] == "fp32" else "low"
+    manager = mnn.nn.create_runtime_manager((settings,))
+    module = mnn.nn.load_module_from_file(task["model"], [], [], runtime_manager=manager, shape_mutable=False)
+    source = mnn.expr.const(numpy.frombuffer(data, "f4"), task["shape"], mnn.expr.NCHW)
+
+    names = module.get_info()["outputNames"]
+    order = sorted(range(len(names)), key=names.__getitem__)
+
+    def infer(manager: Any = manager) -> Iterable[Any]:  # The module does not keep its manager alive.
+        outputs = module.forward([source])
+        return (floats(mnn.expr.convert(outputs[index], mnn.expr.NCHW)) for index in order)
+
+    def floats(output: Any) -> Any:
+        return output.read().copy()
 
     return infer
 
@@ -160,6 +191,7 @@ def main() -> None:
         "onnxruntime": load_onnxruntime,
         "litert": load_litert,
         "xnnpack": load_xnnpack,
+        "mnn": load_mnn,
     }
     infer = loaders[task["peer"]](task, bytearray(Path(task["input"]).read_bytes()))
     gc.disable()

@@ -28,10 +28,17 @@ def call(*command: StrPath, env: dict[str, str] | None = None, cwd: Path | None 
     return done.stdout
 
 
+def kept_at(key: str) -> Path:
+    return cache_dir("peers") / "results" / f"{key}.txt"
+
+
+def kept(key: str) -> str | None:
+    return path.read_text() if (path := kept_at(key)).exists() else None
+
+
 def remembered(key: str, compute: Callable[[], str]) -> str:
     """Text from the cache, where it is put once it is computed, so that a run resumes."""
-    path = cache_dir("peers") / "results" / f"{key}.txt"
-    if not path.exists():
+    if not (path := kept_at(key)).exists():
         write_atomic(path, compute())
     return path.read_text()
 

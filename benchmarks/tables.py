@@ -5,7 +5,13 @@ from typing import NamedTuple
 
 from benchmarks.workloads import COMPARED
 
-PEER_NAMES = {"ncnn": "ncnn", "litert": "LiteRT", "xnnpack": "XNNPACK", "onnxruntime": "ONNX Runtime"}
+PEER_NAMES = {
+    "ncnn": "ncnn",
+    "litert": "LiteRT",
+    "xnnpack": "XNNPACK",
+    "onnxruntime": "ONNX Runtime",
+    "mnn": "MNN",
+}
 
 PRECISIONS = ["fp32", "fp16", "int8"]
 
@@ -14,9 +20,12 @@ class Entrant(NamedTuple):
     engine: str
     """A peer, `edgepack`, or the name of a folder of its bundles."""
     precision: str = "fp32"
+    form: str = ""
+    """What sets it apart, where a peer has this precision in several ways."""
 
     def __str__(self) -> str:
-        return f"{PEER_NAMES.get(self.engine, self.engine)} {self.precision}"
+        name = f"{PEER_NAMES.get(self.engine, self.engine)} {self.precision}"
+        return f"{name} with {self.form}" if self.form else name
 
 
 Row = dict[Entrant, Sequence[float]]
@@ -34,8 +43,12 @@ def _entrants(figures: Figures) -> list[Entrant]:
     return list(dict.fromkeys(entrant for row in figures.values() for entrant in row))
 
 
+def figure(x: float) -> str:
+    return f"{x:.{1 if x >= 10 else 2}f}"
+
+
 def _cells(row: Row, entrants: list[Entrant]) -> list[str]:
-    return [" / ".join(f"{x:.{1 if x >= 10 else 2}f}" for x in row.get(entrant, [])) for entrant in entrants]
+    return [" / ".join(map(figure, row.get(entrant, []))) for entrant in entrants]
 
 
 def _shares(ours: Sequence[float], others: Iterable[Sequence[float]]) -> str:

@@ -2,27 +2,48 @@
 
 import math
 from dataclasses import replace
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from benchmarks.layers import Layer, Network, Value, constant
+from benchmarks.peers import import_peer
+from edgepack.util.errors import EdgepackError
 
 _ACTIVATIONS = {Layer.clamp: "NONE", (0, math.inf): "RELU", (0, 6): "RELU6"}
-_OPERATORS = {
+OPERATORS = {
     "conv": ("CONV_2D", "Conv2DOptions"),
     "depthwise": ("DEPTHWISE_CONV_2D", "DepthwiseConv2DOptions"),
     "linear": ("FULLY_CONNECTED", "FullyConnectedOptions"),
     "add": ("ADD", "AddOptions"),
+    "sub": ("SUB", "SubOptions"),
+    "mul": ("MUL", "MulOptions"),
+    "matmul": ("BATCH_MATMUL", "BatchMatMulOptions"),
     "max_pool": ("MAX_POOL_2D", "Pool2DOptions"),
+    "avg_pool": ("AVERAGE_POOL_2D", "Pool2DOptions"),
     "mean": ("MEAN", "ReducerOptions"),
+    "relu": ("RELU", None),
+    "relu6": ("RELU6", None),
+    "sigmoid": ("LOGISTIC", None),
+    "hardswish": ("HARD_SWISH", None),
+    "rsqrt": ("RSQRT", None),
+    "gelu": ("GELU", "GeluOptions"),
+    "softmax": ("SOFTMAX", "SoftmaxOptions"),
+    "concat": ("CONCATENATION", "ConcatenationOptions"),
+    "slice": ("SLICE", None),
+    "reshape": ("RESHAPE", None),
+    "transpose": ("TRANSPOSE", None),
+    "space_to_depth": ("SPACE_TO_DEPTH", "SpaceToDepthOptions"),
+    "nearest": ("RESIZE_NEAREST_NEIGHBOR", "ResizeNearestNeighborOptions"),
+    "bilinear": ("RESIZE_BILINEAR", "ResizeBilinearOptions"),
 }
+"""For each kind of layer, LiteRT's operator and the table of its options."""
+_LAST_BYTE_CODE = 127
 
 
 class _Writer:
     def __init__(self) -> None:
-        self.schema = import_module("ai_edge_litert.schema_py_generated")
+        self.schema = import_peer("ai_edge_litert.schema_py_generated")
         self.graph = self.make("SubGraph", tensors=[], operators=[])
         self.buffers = [self.make("Buffer")]
         self.codes: list[int] = []
@@ -68,13 +89,15 @@ class _Writer:
     def padded(self, layer: Layer) -> tuple[Value, int]:
         """The input and the padding mode. Other padding is an operator, which XNNPACK folds into a conv."""
         x, modes = layer.inputs[0], self.schema.Padding
-        if layer.padding == (0, 0):
+        if not any(layer.padding):
             return x, modes.VALID
-        axes = zip(x.shape[1:3], layer.kernel, layer.stride, layer.padding, strict=True)
-        if all(kernel - 1 - (size - 1) % stride == 2 * pad for size, kernel, stride, pad in axes):
+        pads = np.int32([[0, 0], layer.padding[::2], layer.padding[1::2], [0, 0]])
+        reach = (np.int32(layer.kernel) - 1) * layer.dilation
+        same = (reach - (np.int32(x.shape[1:3]) - 1) % layer.stride).clip(0)
+        if [*same // 2, *same - same // 2] == list(layer.padding):
             return x, modes.SAME
-        assert layer.kind != "max_pool" or x.span[0] == 0, "zeros would change the maximum"
-        pads = np.int32([[pad, pad] for pad in (0, *layer.padding, 0)])
+        if layer.kind == "max_pool" and x.span[0] < 0:
+            raise EdgepackError("the converter to LiteRT pads with zeros, which would change a maximum")
         wide = replace(x, shape=tuple((x.shape + pads.sum(1)).tolist()))
         self.operator("PAD", [x, constant(pads)], wide)
         return wide, modes.VALID
@@ -84,10 +107,12 @@ class _Writer:
             name = "DEQUANTIZE" if layer.output.scales is None else "QUANTIZE"
             self.operator(name, layer.inputs, layer.output)
             return
-        name, options = _OPERATORS[layer.kind]
+        name, options = OPERATORS[layer.kind]
         x, padding = self.padded(layer)
-        others = [constant(np.int32([1, 2]))] if layer.kind == "mean" else layer.inputs[1:]
-        operator = self.operator(name, [x, *others], layer.output)
+        indices = [constant(np.int32(each)) for each in layer.indices]
+        operator = self.operator(name, [x, *layer.inputs[1:], *indices], layer.output)
+        if options is None:
+            return
         operator.builtinOptionsType = getattr(self.schema.BuiltinOptions, options)
         operator.builtinOptions = self.make(
             options,
@@ -96,7 +121,10 @@ class _Writer:
             strideW=layer.stride[1],
             filterHeight=layer.kernel[0],
             filterWidth=layer.kernel[1],
+            dilationHFactor=layer.dilation[0],
+            dilationWFactor=layer.dilation[1],
             depthMultiplier=1,
+            **layer.options,
             fusedActivationFunction=getattr(self.schema.ActivationFunctionType, _ACTIVATIONS[layer.clamp]),
         )
 
@@ -110,11 +138,12 @@ def tflite(network: Network, fp16: bool = False) -> bytes:
     writer.graph.outputs = list(map(writer.tensor, network.outputs))
     model = writer.make("Model", version=3, subgraphs=[writer.graph], buffers=writer.buffers)
     model.operatorCodes = [
-        writer.make("OperatorCode", builtinCode=code, deprecatedBuiltinCode=code) for code in writer.codes
+        writer.make("OperatorCode", builtinCode=code, deprecatedBuiltinCode=min(code, _LAST_BYTE_CODE))
+        for code in writer.codes
     ]
     if fp16:
         allowed = writer.buffer(b"fp16accfp16")
         model.metadata = [writer.make("Metadata", name="reduced_precision_support", buffer=allowed)]
-    builder = import_module("flatbuffers").Builder()
+    builder = import_peer("flatbuffers").Builder()
     builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
     return bytes(builder.Output())

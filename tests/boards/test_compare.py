@@ -87,6 +87,7 @@ def test_every_peer_runs_on_a_board_that_has_no_python(site):
     subprocess.run(command, cwd=Path(compare.__file__).parents[1], check=True)
     text = Path("page.md").read_text()
     rows = [line.split(" | ") for line in text.splitlines() if line.startswith("| resnet56")]
-    assert len(rows) == 4 and all(float(row[3]) > 0 < float(row[5].strip(" |")) for row in rows)
+    assert len(rows) == (5 if "MNN fp32" in text else 4) and ("MNN fp32" in text) != ("XNNPACK fp32" in text)
+    assert all(float(row[3]) > 0 < float(row[5].strip(" |")) for row in rows)
     assert "measured" not in text.lower() and "127.0.0.1" not in text
     assert site.server.shell(f"[ -e {site.directory} ] || echo gone").strip() == "gone"

@@ -4,9 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 
-from benchmarks import bundles, compare, layers, ncnn_int8, peers, tables
+from benchmarks import bundles, compare, ncnn_int8, peers, tables
 from benchmarks.convert import convert
 from benchmarks.tables import Entrant
 from benchmarks.workloads import COMPARED, WORKLOADS
@@ -55,23 +54,6 @@ def test_edgepack_is_set_against_the_fastest_peers_and_the_dense_model():
     assert tables.ratios("pi4", {"resnet18": {fp32: [40, 24]}}) == ""
 
 
-def test_a_recorded_layer_holds_its_batch_norm_and_activation_in_float_and_int8():
-    workload = COMPARED["odd-widths"]
-    unit, x = workload.create()[0], torch.from_numpy(workload.example_input())
-    network, expected = layers.record(unit, x), unit(x).detach()
-    (floats,), (_, integers, _) = network.layers, layers.quantised(network).layers
-    assert floats.clamp == (0, np.inf) and floats.output.shape == (1, 73, 89, 19)
-    assert integers.output.zero_point == -128
-    assert integers.output.scales * 255 == pytest.approx(float(expected.max()))
-    _, weight, bias = integers.inputs
-    assert set(np.abs(weight.data).max((1, 2, 3))) == {127}
-    scaled = weight.data * weight.scales.reshape(-1, 1, 1, 1), bias.data * bias.scales
-    for arrays, tolerance in [([each.data for each in floats.inputs[1:]], 1e-5), (scaled, 0.03)]:
-        filters, biases = (torch.tensor(array, dtype=torch.float32) for array in arrays)
-        y = F.conv2d(x, filters.permute(0, 3, 1, 2), biases, floats.stride, floats.padding).relu()
-        torch.testing.assert_close(y, expected, atol=tolerance, rtol=0)
-
-
 def test_ncnn_keeps_integers_only_from_one_convolution_straight_to_another():
     param = """7767517
 6 7
@@ -95,9 +77,10 @@ def test_every_peer_agrees_with_pytorch_and_wrong_outputs_do_not(name):
     for entrant in peers.entrants(load_profile("host")):
         task = converted.task(*entrant)
         report = peers.time_on_host(task, 0, 1)
-        assert (converted.check(task, report.outputs) > 1e-3) == (task.precision == "int8")
+        converted.check(task, report.outputs)
+        assert (converted.error(task, report.outputs) > 1e-3) == (task.precision == "int8")
         assert not report.outside_xnnpack
-        with pytest.raises(EdgepackError, match="differs from PyTorch"):
+        with pytest.raises(EdgepackError, match="differs from the original"):
             converted.check(task, np.roll(report.outputs, 1))
 
 
@@ -141,7 +124,7 @@ def printed_table(text, title):
 def test_the_comparison_with_the_real_peers_and_prebuilt_bundles(tmp_path, capsys):
     boards = ["odroid", "host"]
     bundles.main(Path(compare.__file__).parents[1], tmp_path, boards, ["conv64"])
-    compare.main(boards, ["conv64"], bundles=tmp_path, rounds=1, ssh=OneHostGroup())
+    compare.main(None, boards, ["conv64"], bundles=tmp_path, rounds=1, ssh=OneHostGroup())
     text = capsys.readouterr().out
     release, odroid = f"`{tmp_path.name}` fp32", load_profile("odroid")
     estimated = printed_table(text, "odroid: estimated ms")
