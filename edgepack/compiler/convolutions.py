@@ -11,6 +11,7 @@ import numpy as np
 from edgepack.compiler.epilogue import find_epilogue
 from edgepack.compiler.filters import Filters
 from edgepack.compiler.joining import Layers, joined
+from edgepack.compiler.relax import Var
 from edgepack.compiler.scaling import Tail, find_tail
 from edgepack.compiler.steps import Constant, Step
 from edgepack.compiler.tuning import Tuning
@@ -28,13 +29,15 @@ from edgepack.kernels.conv.direct import with_int16_terms
 from edgepack.kernels.conv.frequency import Frequency, coefficients, with_sparsity
 from edgepack.kernels.depthwise.conv import with_int16_taps
 from edgepack.kernels.gemm.tile import NUMBERS, has_halves
-from edgepack.kernels.schedules import Chain, choose_kernel, followed_by
+from edgepack.kernels.ops.gather import Gather
+from edgepack.kernels.schedules import Chain, between, choose_kernel
 from edgepack.kernels.stages import SUM_BITS, Conv, ConvStage
 from edgepack.kernels.winograd.transforms import sum_bits
 from edgepack.nn.integer import IntegerConv, IntegerLayer, Requantisation, Rounding
 from edgepack.util.digests import array_digest
 from edgepack.util.dtype import FLOAT16, FLOAT32, INT8, DType
 
+_MAX_PLANES = 4
 _TYPICAL_WEIGHT = 24
 """Weights of this size allow the overflow groups that `--method int8` keeps, and no larger ones."""
 
@@ -240,38 +243,35 @@ class Convolutions:
         factors = _aligned(given, self._core)
 
         in_halves = factors[0].dtype == FLOAT16
-        if on_rows:
-            source, pitch = values.plain(node.inputs[0]), shape[-1]
-        elif in_halves:
-            source, pitch = values.halves(node.inputs[0], may_be_tight=factors[0].groups == 1)
-        elif factors[0].groups == 1:
-            source, pitch = values.pixels(node.inputs[0])
-        else:
-            source, pitch = values.image(node.inputs[0]), self._core.padded(shape[1], factors[0].dtype)
+        gather, sources, pitch = self._input(node.inputs[0], factors, on_rows)
         chain = _chain(self._core, form.batch, factors, pitch, epilogue.residual is not None)
         tail = None if on_rows else self._tail(chain, epilogue.output)
+        planes = 1 if tail or on_rows else self._planes(chain, epilogue.output)
+        chain, scaling = (
+            Chain(chain.batch, (*chain.convs[:-1], replace(chain.convs[-1], planes=planes))),
+            None,
+        )
         if tail:
             (conv,), activation = chain.convs, epilogue.activation
             # A tile clamps for nothing.
             later = None if (activation and activation.bounds) or conv.adds_last else activation
             chain = Chain(chain.batch, (replace(conv, activation=None if later else activation),))
-            recorded, scaling = (
-                self._tuning(chain.ordinary),
-                tail.stage(values, Window(conv.window.out), conv.out_channels, later),
-            )
-            kernel, tuned = followed_by(self._core, chain, recorded, scaling), recorded is not None
+            scaling = tail.stage(values, Window(conv.window.out), conv.out_channels, later)
+        if gather or scaling:
+            recorded = self._tuning(chain.ordinary)
+            kernel, tuned = between(self._core, chain, recorded, gather, scaling), recorded is not None
         else:
             kernel, tuned = choose_kernel(self._core, chain, self._tuning)
 
-        operands = [source, "zeros", "zeros"]
+        operands = [sources[0], *["zeros"] * (4 if gather else 2)]
         if epilogue.residual:
             operands[1] = (
                 values.halves(epilogue.residual)[0] if in_halves else values.image(epilogue.residual)
             )
         if (first := factors[0].integer) and first.zero and kernel.launch.zeros_bytes:
             operands[2] = self._border(first.zero, kernel.launch.zeros_bytes)
-        for index, (stage, factor) in enumerate(zip(kernel.stages[: len(factors)], factors, strict=True)):
-            assert isinstance(stage, ConvStage)
+        stages = [stage for stage in kernel.stages if isinstance(stage, ConvStage)]
+        for index, (stage, factor) in enumerate(zip(stages, factors, strict=True)):
             weights = Constant(
                 partial(_packed_weights, stage, factor), partial(_recipe, stage, self._core, given, index)
             )
@@ -282,7 +282,7 @@ class Convolutions:
             kernel,
             "conv" if form.on_images else "linear",
             nodes,
-            chain=chain.ordinary,
+            chain=Chain(chain.batch, tuple(replace(conv, planes=1) for conv in chain.ordinary.convs)),
             tuned=tuned,
             dtype=factors[0].dtype,
         )
@@ -290,8 +290,9 @@ class Convolutions:
         if tail:
             values.fuse(tail.nodes)
             step = replace(step, nodes=nodes + tail.nodes, trace=tail.trace)
-            values.call(step, [*operands, *tail.operands(values)], tail.output)
+            values.call(step, [*operands, *tail.operands(values), *sources[1:]], tail.output)
             return
+        operands += sources[1:]
         inner, out_shape, last = (
             f"{epilogue.output}\0inner",
             values.graph.shapes[epilogue.output],
@@ -301,12 +302,58 @@ class Convolutions:
             values.declare(inner, (math.prod(out_shape[:-1]), out_shape[-1]), nodes[-1])
             values.call(step, operands, inner)
             values.define(epilogue.output, "plain", values.function.view(values.plain(inner), out_shape))
+        elif planes > 1:
+            values.call_by_planes(step, operands, epilogue.output, planes, in_halves)
         elif last.out_channels > self._core.padded(out_shape[1], last.out_dtype):
             values.declare(inner, (out_shape[0], last.out_channels, *out_shape[2:]), nodes[-1])
             values.call(step, operands, inner)
             values.rearrange(epilogue.output, values.origins(inner)[: out_shape[1]])
         else:
             values.call(step, operands, epilogue.output, in_halves)
+
+    def _input(
+        self, name: str, factors: list[Filters], on_rows: bool
+    ) -> tuple[Gather | None, list[Var], int]:
+        """Return any stage that gathers the input, with all that is read and the pixels' pitch."""
+        values, first = self._values, factors[0]
+        if on_rows:
+            return None, [values.plain(name)], values.graph.shapes[name][-1]
+        is_flat = all(each.window.is_pointwise(0) and each.window.is_pointwise(1) for each in factors)
+        if (
+            is_flat
+            and not any(each.depthwise for each in factors)
+            and (found := values.gathering(name, first.dtype))
+        ):
+            return *found, found[0].out_pitch
+        if first.dtype == FLOAT16:
+            source, pitch = values.halves(name, may_be_tight=first.groups == 1)
+        elif first.groups == 1:
+            source, pitch = values.pixels(name)
+        else:
+            source, pitch = values.image(name), self._core.padded(values.graph.shapes[name][1], first.dtype)
+        return None, [source], pitch
+
+    def _planes(self, chain: Chain, name: str) -> int:
+        """Return into how many equal runs of channels a 1x1 layer's readers split its output, or else 1."""
+        graph, conv = self._values.graph, chain.convs[-1]
+        is_plain = conv.window.kernel == (1, 1) and conv.groups == 1 and not (conv.residual or conv.table)
+        if (
+            chain.is_bottleneck
+            or not is_plain
+            or conv.common
+            or conv.dct_nonzeros is not None
+            or name in graph.outputs
+        ):
+            return 1
+        readers = graph.consumers[name]
+        if any(node.op != "slice" or (node.attrs["axis"], node.attrs["step"]) != (1, 1) for node in readers):
+            return 1
+        size = math.gcd(
+            graph.shapes[name][1],
+            *(x for n in readers for x in (n.attrs["start"], graph.shapes[n.output][1])),
+        )
+        count = graph.shapes[name][1] // size
+        return count if size % self._core.block(conv.out_dtype) == 0 and count <= _MAX_PLANES else 1
 
     def _tail(self, chain: Chain, name: str) -> Tail | None:
         """Return what a layer's float32 result can take over on its way to int8. A float network has none."""

@@ -245,8 +245,18 @@ class Operators:
         )
 
     def resize(self, node: Node) -> None:
-        tables = [self.values.function.constant(self._resize_table(node, axis)) for axis in (0, 1)]
+        places = [self._resize_table(node, axis) for axis in (0, 1)]
         bilinear = node.attrs["mode"] == "bilinear"
+        down, across = (
+            len(each) / size for each, size in zip(places, self.shapes[node.inputs[0]][2:], strict=True)
+        )
+        if not bilinear and all(
+            zoom.is_integer() and np.array_equal(each[:, 0], np.arange(len(each)) // zoom)
+            for each, zoom in zip(places, (down, across), strict=True)
+        ):
+            self.values.zoom(node.output, node.inputs[0], (int(down), int(across)))
+            return
+        tables = list(map(self.values.function.constant, places))
         image = self.values.image(node.inputs[0])
         self._define(
             node, "image", lambda shape, x, *at: computes.resize(x, shape, at, bilinear), image, *tables

@@ -18,7 +18,7 @@ from edgepack.util.dtype import FLOAT32, DType
 Var = Any
 Operands = Sequence[Var | Constant | Literal["zeros"]]
 
-_VIEW = "view"
+_VIEW, _PLACE = "view", "place"
 
 
 def shape_of(var: Var) -> Shape:
@@ -90,6 +90,14 @@ class RelaxFunction:
         variables = [operand for operand in operands if isinstance(operand, relax.Var)]
         return self._opaque(f"step{len(self._steps) - 1}", variables, shape, dtype.word)
 
+    def call_for_several(
+        self, step: Step, operands: Operands, shape: Shape, dtype: DType, count: int
+    ) -> list[Var]:
+        """Add a call that writes `count` outputs of one shape. To Relax, all but the last are operands."""
+        places = [self._opaque(_PLACE, [], shape, dtype.word) for _ in range(count - 1)]
+        last = self.call(step, [*operands, *places], shape, dtype)
+        return [*(self._opaque(_VIEW, [place, last], shape, dtype.word) for place in places), last]
+
     def compute(self, node: Node, definition: Callable[..., Any], *operands: Var) -> Var:
         """Add a generic operator, whose `definition` maps `te` tensors to one."""
         self._nodes.append(node)
@@ -135,7 +143,7 @@ class RelaxFunction:
                 steps.append(
                     Step(kernel, "pool" if pools else "other", unique, [*given, places[binding.var]])
                 )
-            elif symbol != _VIEW:
+            elif symbol not in (_VIEW, _PLACE):
                 step, operands = self._steps[int(symbol.removeprefix("step"))]
                 filled = [given.pop(0) if isinstance(each, relax.Var) else each for each in operands]
                 steps.append(replace(step, operands=[*filled, places[binding.var]]))

@@ -7,9 +7,9 @@
     half    an image in float16, on a core that computes in it; `tight half` is a photograph's
     bits    `[N, H, W, words]`, the signs alone
 
-A value that only rearranges the channels of others waits as a list of origins, so that a concatenation, a
-shuffle and a split in a row cost one pass. A conversion between float32 and int8 waits too, to be part of
-any change of layout.
+A value that only rearranges the channels of others, or repeats their pixels, waits as a list of origins. So a
+concatenation, a shuffle and a split in a row cost one pass, and none if a 1x1 layer gathers them as it reads.
+A conversion between float32 and int8 waits too, to be part of any change of layout.
 """
 
 from collections import defaultdict
@@ -23,10 +23,12 @@ from edgepack.compiler.relax import Operands, RelaxFunction, Var, shape_of
 from edgepack.compiler.steps import Step
 from edgepack.compiler.trace import is_traced, traced_layout
 from edgepack.graph.graph import Graph, Node, Shape
-from edgepack.hardware.core import Core, ceil_div
+from edgepack.hardware.core import Core, Pair, ceil_div
 from edgepack.kernels.codegen.kernel import Kernel
-from edgepack.kernels.ops.layout import GatherChannels, Transpose
+from edgepack.kernels.ops.gather import Gather, Source
+from edgepack.kernels.ops.layout import Transpose
 from edgepack.kernels.ops.quantised import Convert
+from edgepack.kernels.schedules import single_kernel
 from edgepack.nn.integer import QuantParams
 from edgepack.util.dtype import FLOAT16, FLOAT32, INT8, DType
 
@@ -46,6 +48,7 @@ class Values:
         }
         self._layouts: dict[str, dict[str, Var]] = defaultdict(dict)
         self._origins: dict[str, list[Origin]] = {}
+        self._zoomed: dict[str, tuple[str, Pair]] = {}
         self._conversions: set[str] = set()
         self._done = set(self.constants)
 
@@ -73,6 +76,19 @@ class Values:
         var = self.function.call(step, operands, self._shape(name, layout), self._dtype(name, layout))
         self.define(name, layout, var)
 
+    def call_by_planes(self, step: Step, operands: Operands, name: str, count: int, in_halves: bool) -> None:
+        """Define a value as the `count` images that a kernel writes, each with a run of its channels."""
+        (batch, channels, *size), layout = self.graph.shapes[name], "half" if in_halves else "image"
+        names = [f"{name}\0plane {index}" for index in range(count)]
+        for each in names:
+            self.declare(each, (batch, channels // count, *size), self.graph.producers[name])
+        shape, dtype = self._shape(names[0], layout), self._dtype(name, layout)
+        for each, var in zip(
+            names, self.function.call_for_several(step, operands, shape, dtype, count), strict=True
+        ):
+            self.define(each, layout, var)
+        self.rearrange(name, [origin for each in names for origin in self.origins(each)])
+
     def get(self, name: str, layout: str) -> Var | None:
         return self._layouts[name].get(layout)
 
@@ -94,8 +110,18 @@ class Values:
         return [(name, channel) for channel in range(self.graph.shapes[name][1])]
 
     def rearrange(self, name: str, origins: list[Origin]) -> None:
-        self._origins[name] = origins
+        first = origins[0][0] if origins[0] else name
+        is_whole = self.graph.shapes[first] == self.graph.shapes[name] and origins == self.origins(first)
+        if is_whole and not self._layouts[first].keys().isdisjoint(("image", "half")):
+            self._layouts[name] = self._layouts[first]
+        else:
+            self._origins[name] = origins
         self._done.add(name)
+
+    def zoom(self, name: str, source: str, factors: Pair) -> None:
+        """Define a value as the image `source` with each pixel repeated so often down and across."""
+        self._zoomed[name] = source, factors
+        self.rearrange(name, self.origins(name))
 
     def image_shape(self, shape: Shape, dtype: DType = FLOAT32) -> Shape:
         (batch, channels, height, width), block = nchw(shape), self.core.block(dtype)
@@ -138,7 +164,7 @@ class Values:
         if self._waits(name):
             self._converted(name, "image")
         if "image" not in self._layouts[name]:
-            if name in self._origins:
+            if name in self._origins and "half" not in self._layouts[name]:
                 size = self._shape(name, "image")[:3]
                 var = self.gather(self.graph.producers[name], self._origins[name], size)
             elif "half" in self._layouts[name]:
@@ -153,6 +179,12 @@ class Values:
         channels = self.graph.shapes[name][1]
         is_tight = may_be_tight and channels <= 3 and not self.is_image(name)
         layout = "tight half" if is_tight else "half"
+        if gathering := self.gathering(name, FLOAT16):
+            self.define(
+                name,
+                layout,
+                self._gathered(self.graph.producers[name], *gathering, self._shape(name, layout)),
+            )
         if layout not in self._layouts[name]:
             self.define(name, layout, self._cast(name, self.pixels(name)[0], layout))
         return self._layouts[name][layout], channels if is_tight else self.core.padded(channels, FLOAT16)
@@ -235,14 +267,34 @@ class Values:
 
     def gather(self, node: Node, origins: list[Origin], size: Shape) -> Var:
         """Gather these channels into an image of `size`: batch, height and width."""
-        lanes = self.core.block(node.dtype)
+        shape = self.image_shape((size[0], len(origins), *size[1:]), node.dtype)
+        return self._gathered(node, *self._gathering(node, origins, size, node.dtype), shape)
+
+    def gathering(self, name: str, dtype: DType) -> tuple[Gather, list[Var]] | None:
+        """Return the stage that makes a waiting value, and its inputs. It makes halves only of halves."""
+        if name not in self._origins or self._layouts[name]:
+            return None
+        origins = self._origins[name]
+        names = {self._source(origin[0])[0] for origin in origins if origin}
+        if dtype == FLOAT16 and not all(self.get(each, "half") is not None for each in names):
+            return None
+        return self._gathering(self.graph.producers[name], origins, self._shape(name, "image")[:3], dtype)
+
+    def _source(self, name: str) -> tuple[str, Pair]:
+        return (name, (1, 1)) if self._layouts[name] else self._zoomed.get(name, (name, (1, 1)))
+
+    def _gathering(
+        self, node: Node, origins: list[Origin], size: Shape, dtype: DType
+    ) -> tuple[Gather, list[Var]]:
         names = list(dict.fromkeys(origin[0] for origin in origins if origin))
-        sources = [self.pixels(name) for name in names]
+        read = self.halves if dtype == FLOAT16 else self.pixels
+        found = [(*read(source), zoom) for source, zoom in map(self._source, names)]
         numbered = [origin and (names.index(origin[0]), origin[1]) for origin in origins]
-        pitches = tuple(pitch for _, pitch in sources)
-        padded = (*numbered, *[None] * (-len(origins) % lanes))
-        kernel = GatherChannels(
-            self.core, prod(size), pitches, padded, node.dtype, node.zero * (None in origins)
-        )
-        shape = (*size, len(padded) // lanes, lanes)
-        return self.function.call(Step(kernel, "layout", [node]), [v for v, _ in sources], shape, node.dtype)
+        padded = (*numbered, *[None] * (-len(origins) % self.core.block(dtype)))
+        sources = tuple(Source(pitch, zoom) for _, pitch, zoom in found)
+        stage = Gather(self.core, prod(size), size[2], sources, padded, dtype, node.zero * (None in origins))
+        return stage, [var for var, *_ in found]
+
+    def _gathered(self, node: Node, stage: Gather, inputs: list[Var], shape: Shape) -> Var:
+        step = Step(single_kernel(stage, 1), "layout", [node])
+        return self.function.call(step, [inputs[0], *["zeros"] * 4, *inputs[1:]], shape, stage.dtype)

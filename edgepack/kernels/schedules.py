@@ -269,11 +269,15 @@ def choose_kernel(
     return conv_kernel(core, chain, best), best is recorded
 
 
-def followed_by(core: Core, chain: Chain, recorded: Schedule | None, stage: Stage) -> StripKernel:
-    """Return the kernel of one convolution and a stage on its strips, which may favour other strips."""
+def between(
+    core: Core, chain: Chain, recorded: Schedule | None, before: Stage | None, after: Stage | None
+) -> StripKernel:
+    """Return the kernel of a chain with other stages on its strips, which may favour other strips."""
     schedules = [recorded] if recorded else ranked_schedules(core, chain.ordinary, _NEAR)
     kernels = (_kernel(core, chain, each) for each in schedules)
-    return _cheapest([replace(each, stages=(*each.stages, stage)) for each in kernels])[1]
+    return _cheapest(
+        [replace(each, stages=tuple(filter(None, (before, *each.stages, after)))) for each in kernels]
+    )[1]
 
 
 def single_kernel(stage: Stage, batch: int) -> StripKernel:

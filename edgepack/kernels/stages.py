@@ -77,6 +77,8 @@ class Conv:
     """With a rounding it gives int8, has no activation but these bounds, and takes an int8 residual."""
     table: bool = False
     """If true, the int8 outputs go through a table."""
+    planes: int = 1
+    """The output is this many images, which each hold a run of its channels. Only a 1x1 layer has several."""
     slopes: bool = False
     """If true, the activation is a PReLU. Only a binary layer's can be."""
     sum_bits: int = field(default=SUM_BITS, repr=False)
@@ -121,6 +123,10 @@ class Strip:
     scratch: Ptr
     constants: Ptr
     """An integer stage's constants lie here, as `requantise` describes."""
+    more: tuple[Ptr, ...] = ()
+    """These are the first stage's other inputs."""
+    plane: Callable[[Expr], Ptr] | None = None
+    """If the stage writes several images, this gives the `target` in each."""
 
 
 @dataclass(frozen=True)
@@ -144,7 +150,8 @@ class Stage(ABC):
     out_pitch: int
     in_dtype = out_dtype = weight_dtype = FLOAT32
     has_residual = has_table = reads_zeros = False
-    weight_bytes = 0
+    weight_bytes = more_inputs = 0
+    planes = 1
     rounding: Rounding | None = None
     disorder = Disorder()
     tile_shapes: Sequence[Pair] = ()
@@ -229,7 +236,8 @@ class ConvStage(Stage):
 
     def __init__(self, core: Core, conv: Conv, choice: Choice) -> None:
         self.core, self.conv, self.window = core, conv, conv.window
-        self.in_pitch, self.out_pitch = conv.in_pitch, conv.out_channels
+        self.in_pitch, self.out_pitch = conv.in_pitch, conv.out_channels // conv.planes
+        self.planes = conv.planes
         self.in_dtype, self.out_dtype, self.has_residual = conv.dtype, conv.out_dtype, conv.residual
         self.has_table, self.weight_dtype, self.rounding = conv.table, conv.weight_dtype, conv.rounding
 

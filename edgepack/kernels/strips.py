@@ -1,7 +1,7 @@
 """Kernels that work through an image in strips of rows, so that what they keep in between stays in cache.
 
 A `Stage` computes one layer on one strip, as a few passes. A `StripKernel` chains stages: the two
-factors of a low-rank or basis layer, or a depthwise convolution and the 1x1 after it. Every stage but the
+factors of a low-rank or basis layer, or a concatenation and the 1x1 layer after it. Every stage but the
 first has a window one row high, so strips never overlap, and the map in between never leaves the scratch.
 
 Threads either take whole strips, each with its own scratch, or, when the strips are too few to share out,
@@ -20,7 +20,7 @@ from tvm import tirx
 from edgepack.hardware.core import Core, Pair, ceil_div, round_up
 from edgepack.hardware.cost import Family, Flow, Phase, Work
 from edgepack.kernels.codegen import requantise
-from edgepack.kernels.codegen.builder import Builder, Expr
+from edgepack.kernels.codegen.builder import Builder, Expr, Ptr
 from edgepack.kernels.codegen.kernel import Kernel, Launch
 from edgepack.kernels.stages import Pass, Stage, Strip
 from edgepack.util.dtype import BIT, FLOAT16, FLOAT32, INT8
@@ -28,7 +28,8 @@ from edgepack.util.dtype import BIT, FLOAT16, FLOAT32, INT8
 
 @dataclass(frozen=True)
 class StripKernel(Kernel):
-    """The arguments are the input, the residual, the zeros, each stage's weights and bias, and the output."""
+    """The arguments are the input, the residual, the zeros, each stage's weights and bias, the first
+    stage's other inputs, and the outputs."""
 
     stages: tuple[Stage, ...]
     batch: int
@@ -73,10 +74,16 @@ class StripKernel(Kernel):
         whole, ragged = divmod(self.height, self.rows)
         return [(n * self.batch, rows) for n, rows in ((whole, self.rows), (1, ragged)) if n * rows]
 
+    @property
+    def middles(self) -> list[int]:
+        """Return the bytes of the map that each stage but the last hands on."""
+        return [stage.out_bytes(self.rows * stage.out_row) for stage in self.stages[:-1]]
+
     def _scratch_layout(self, together: bool) -> tuple[int, int]:
-        """Return the bytes that the stages' scratch takes, and those of the map between them."""
-        own, first = max(stage.scratch_bytes(self.rows, together) for stage in self.stages), self.stages[0]
-        return round_up(own, 64), first.out_bytes(self.rows * first.out_row) * (len(self.stages) > 1)
+        """Return the bytes that the stages' scratch takes, and those of the maps between them."""
+        return round_up(max(stage.scratch_bytes(self.rows, together) for stage in self.stages), 64), sum(
+            self.middles
+        )
 
     @property
     def counts(self) -> Mapping[Family, float]:
@@ -124,12 +131,18 @@ class StripKernel(Kernel):
         is_integer, out_word = stage.in_dtype == INT8, stage.out_dtype.word
         word = (FLOAT32 if stage.in_dtype == BIT else stage.in_dtype).word
         scratch, constants = b.scratch(word), b.argument(4 + 2 * position, word)
-        middle = scratch + self._scratch_layout(self.together)[0] // scratch.itemsize
-        offset = (image * self.height + first_row) * stage.out_row
+        offset, after = (image * self.height + first_row) * stage.out_row, 3 + 2 * len(self.stages)
+        outputs = after + self.stages[0].more_inputs
+
+        def middle(index: int, typed: str) -> Ptr:
+            start = self._scratch_layout(self.together)[0] + sum(self.middles[:index])
+            place = scratch + start // scratch.itemsize
+            return place if typed == word else b.pointer(place.address, typed)
+
         strip = Strip(
             source=b.argument(0, stage.in_dtype.word) + image * stage.window.size[0] * stage.in_row,
             first_row=first_row,
-            target=b.argument(3 + 2 * len(self.stages), out_word) + offset,
+            target=b.argument(outputs, out_word) + offset,
             residual=b.argument(1, out_word if is_integer else word) + offset,
             zeros=b.argument(2, word),
             weights=b.argument(3 + 2 * position, FLOAT16.word if stage.weight_dtype == FLOAT16 else word),
@@ -138,12 +151,16 @@ class StripKernel(Kernel):
             else constants,
             scratch=scratch,
             constants=constants,
+            more=tuple(b.argument(after + index, word) for index in range(stage.more_inputs)),
+            plane=(lambda index: b.argument(outputs + index, out_word) + offset)
+            if stage.planes > 1
+            else None,
         )
         if position > 0:
-            strip = replace(strip, source=middle, first_row=0)
+            strip = replace(strip, source=middle(position - 1, word), first_row=0)
         if position == len(self.stages) - 1:
             return strip
-        return replace(strip, target=middle if word == out_word else b.pointer(middle.address, out_word))
+        return replace(strip, target=middle(position, out_word))
 
 
 def _phases(kernel: StripKernel, together: bool, rows: int, strips: int) -> list[Phase]:
@@ -154,7 +171,7 @@ def _phases(kernel: StripKernel, together: bool, rows: int, strips: int) -> list
     """
     first, last, rounds = kernel.stages[0], kernel.stages[-1], kernel.rounds_per_strip
     image_in = first.in_bytes(first.window.size[0] * first.in_row)
-    image_out = last.out_bytes(kernel.height * last.out_row)
+    image_out = last.out_bytes(kernel.height * last.out_row) * last.planes
     weights, all_strips = sum(stage.weight_bytes for stage in kernel.stages), kernel.strips
     whole = kernel.batch * (image_in + image_out * (1 + last.has_residual))
     read, written = (image * rows / kernel.height for image in (image_in, image_out))
@@ -164,7 +181,7 @@ def _phases(kernel: StripKernel, together: bool, rows: int, strips: int) -> list
     passes = kernel._passes(rows, together)
     places = Counter(position for position, _ in passes)
     handed = [
-        middle * rows / kernel.rows
+        kernel.middles[a] * rows / kernel.rows
         if a != b
         else each.hands or kernel.stages[a].scratch_bytes(rows, together) / (places[a] - 1)
         for (a, each), (b, _) in pairwise(passes)

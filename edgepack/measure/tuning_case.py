@@ -11,8 +11,8 @@ from edgepack.graph.graph import Shape
 from edgepack.graph.ops import run_operator
 from edgepack.hardware.core import Core, ceil_div
 from edgepack.kernels.codegen.requantise import pack_constants
-from edgepack.kernels.ops.layout import GatherChannels
-from edgepack.kernels.schedules import Chain
+from edgepack.kernels.ops.gather import Gather, Source
+from edgepack.kernels.schedules import Chain, single_kernel
 from edgepack.kernels.stages import Conv, ConvStage
 from edgepack.kernels.strips import StripKernel
 from edgepack.nn.integer import HIGH, LOW, IntegerConv, Requantisation, Table
@@ -82,7 +82,9 @@ class TuningCase:
         source, residual = ports = [(Buffer(x.nbytes), x.shape, DType.of(x.dtype)) for x in self.inputs]
         lanes = core.channel_block
         vectors = ceil_div(source[0].size, core.vector_bytes)
-        copy = GatherChannels(core, vectors, (lanes,), tuple((0, i) for i in range(lanes)))
+        copy = single_kernel(
+            Gather(core, vectors, 1, (Source(lanes),), tuple((0, i) for i in range(lanes))), 1
+        )
         steps, outputs = [], []
         packed: dict[tuple[object, ...], Constant] = {}
         for kernel in kernels:
@@ -97,7 +99,7 @@ class TuningCase:
                 operands += [weights, Constant(partial(_constants, core, self.chain.convs[i], weight, bias))]
             outputs.append((Buffer(residual[0].size), *residual[1:]))
             steps += [
-                Step(copy, "layout", [], [source[0], fresh]),
+                Step(copy, "layout", [], [source[0], *["zeros"] * 4, fresh]),
                 Step(kernel, "conv", [], [*operands, outputs[-1][0]]),
             ]
         return Network(steps, ports, outputs)

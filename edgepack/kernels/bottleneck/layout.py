@@ -95,10 +95,19 @@ class BottleneckLayout(StripKernel):
     def staged_bytes(self) -> int:
         return round_up(self.expansion.scratch_bytes(self.depthwise.window.extent(0, self.rows), True), 64)
 
+    @property
+    def middles(self) -> list[int]:
+        """Return the bytes of the maps between the layers. The first is only in the rings."""
+        return [
+            0,
+            self.depthwise.out_bytes(
+                self.rows * self.depthwise.window.out[1] * self.chunk * bool(self.projection)
+            ),
+        ]
+
     def _scratch_layout(self, together: bool) -> tuple[int, int]:
         rings = len(self.expansion.parts) if self.carries else self.bands if together else 1
-        middle = self.rows * self.depthwise.window.out[1] * self.chunk * bool(self.projection)
-        return self.staged_bytes + rings * self.ring_bytes, self.depthwise.out_bytes(middle)
+        return self.staged_bytes + rings * self.ring_bytes, sum(self.middles)
 
     def on_ring(self, band: Direct) -> Depthwise:
         return _on_ring(self.core, self.depthwise.conv, band.out_pitch, self._held, self.chunk)

@@ -52,7 +52,7 @@ def _matrices(conv: Conv, weight: np.ndarray, depth: int) -> np.ndarray:
     if conv.dtype == INT8:
         padding = depth // math.prod(conv.window.kernel) - weight.shape[1]
         weight = np.pad(weight, ((0, 0), (0, padding), (0, 0), (0, 0)))
-    grouped = weight.reshape(1 if conv.shared else conv.groups, -1, *weight.shape[1:])
+    grouped = weight.reshape(1 if conv.shared else conv.groups * conv.planes, -1, *weight.shape[1:])
     return grouped.transpose(0, 3, 4, 2, 1).reshape(len(grouped), -1, grouped.shape[1])
 
 
@@ -83,7 +83,7 @@ class Direct(ConvStage):
             run=run,
             taps=taps,
             lda=window.stride[1] * conv.in_pitch,
-            ldc=conv.out_channels,
+            ldc=self.out_pitch,
             bias=True,
             skip=conv.unread,
             residual=conv.residual and not conv.adds_last,
@@ -94,13 +94,13 @@ class Direct(ConvStage):
             widens=conv.widens,
             unsigned=self.staged and scheme_of(core, conv.dtype) == UNSIGNED_QUADS,
         )
-        vectors = conv.out_channels // conv.groups // core.sum_lanes(conv.dtype)
+        vectors = self.out_pitch // conv.groups // core.sum_lanes(conv.dtype)
         # Threads that have too few strips to share out share out the panels.
-        shares_panels = conv.groups == 1 and ceil_div(window.out[0], choice.rows) < core.count
+        shares_panels = conv.groups * conv.planes == 1 and ceil_div(window.out[0], choice.rows) < core.count
         threads = core.count if shares_panels else 1
         self.gemm = Gemm.tiled(core, tile, vectors, self._lines(choice.rows)[1], choice.tile, threads)
         self.tile_shapes = self.gemm.shapes
-        self.weight_bytes = self.gemm.weight_bytes * (1 if conv.shared else conv.groups)
+        self.weight_bytes = self.gemm.weight_bytes * (1 if conv.shared else conv.groups * conv.planes)
 
     @staticmethod
     def blocks(core: Core, conv: Conv) -> list[Pair]:
@@ -137,29 +137,34 @@ class Direct(ConvStage):
         conv, gemm, step = self.conv, self.gemm, self.window.stride[0] * self.row_pitch
         lines, pixels = self._lines(rows)
 
+        parts = conv.groups * conv.planes
+
         def emit(b: Builder, strip: Strip, unit: Expr) -> None:
-            group, panel = (unit // gemm.panels, unit % gemm.panels) if conv.groups > 1 else (0, unit)
+            part, panel = (unit // gemm.panels, unit % gemm.panels) if parts > 1 else (0, unit)
             source = strip.scratch if self.staged else strip.source + strip.first_row * step
-            source += group * (conv.in_channels // conv.groups)
-            weights = strip.weights + (0 if conv.shared else group * gemm.weight_words)
+            source += 0 if strip.plane else part * (conv.in_channels // conv.groups)
+            weights = strip.weights + (0 if conv.shared else part * gemm.weight_words)
             for column, vectors in gemm.panel(b, panel):
-                channel = group * (conv.out_channels // conv.groups) + column
+                channel = part * (conv.out_channels // parts) + column
                 extra = [strip.bias + channel] + ([strip.residual + channel] if gemm.tile.residual else [])
                 extra += [strip.constants] if gemm.tile.reads_constants else []
-                w, c = weights + column * gemm.stored_depth, strip.target + channel
+                w = weights + column * gemm.stored_depth
+                c = strip.plane(part) + column if strip.plane else strip.target + channel
                 gemm.emit(b, pixels, vectors, source, w, c, *extra, lines=(lines, step, self.out_row))
 
-        count = conv.groups * lines
+        count = parts * lines
         overhead = count * (gemm.overhead(pixels) + 6 * gemm.panels)
         if is_crowded(self.core, conv) and gemm.tile.rows > 2:
             overhead += _CROWDED_CYCLES * count * pixels * gemm.panels * gemm.depth / self.lanes
-        overhead += conv.widens * conv.groups * gemm.depth * gemm.vectors * _WIDENING_CYCLES
+        overhead += conv.widens * parts * gemm.depth * gemm.vectors * _WIDENING_CYCLES
         return Pass(
-            conv.groups * gemm.panels,
+            parts * gemm.panels,
             emit,
             {"tile": overhead, "multiply_add": count * gemm.arithmetic(pixels)},
             gemm.rereads(
-                lines * pixels, self.in_bytes(self.window.extent(0, rows) * self.row_pitch), conv.groups
+                lines * pixels,
+                self.in_bytes(self.window.extent(0, rows) * self.row_pitch) * conv.planes,
+                parts,
             ),
         )
 
@@ -168,14 +173,16 @@ class Direct(ConvStage):
         activation, lanes, adds = self.conv.activation, self.gemm.lanes, self.conv.adds_last
         assert activation
         vectors = rows * self.out_row // lanes
+        chunks = ceil_div(vectors, _ACTIVATION_CHUNK)
 
         def emit(b: Builder, strip: Strip, unit: Expr) -> None:
-            for start, count in b.tile_at(unit, vectors, _ACTIVATION_CHUNK):
+            target = strip.plane(unit // chunks) if strip.plane else strip.target
+            for start, count in b.tile_at(unit % chunks if strip.plane else unit, vectors, _ACTIVATION_CHUNK):
                 with b.loop(count) as index:
                     at = (start + index) * lanes
                     residual = b.load(strip.residual + at) if adds else None
-                    b.store(strip.target + at, self.finish(b, b.load(strip.target + at), residual))
+                    b.store(target + at, self.finish(b, b.load(target + at), residual))
 
         return Pass(
-            ceil_div(vectors, _ACTIVATION_CHUNK), emit, {"pointwise": vectors * (activation.instructions + 4)}
+            self.planes * chunks, emit, {"pointwise": self.planes * vectors * (activation.instructions + 4)}
         )

@@ -1,4 +1,4 @@
-"""Kernels that only move data: between PyTorch's layout and ours, and from channel to channel."""
+"""The kernel that moves data between PyTorch's layout and ours."""
 
 from dataclasses import dataclass
 
@@ -12,8 +12,6 @@ from edgepack.kernels.ops.quantised import conversion_instructions, dequantise, 
 from edgepack.nn.integer import QuantParams
 from edgepack.util.dtype import FLOAT32, INT8, DType
 
-Origin = tuple[int, int] | None
-"""An origin is an input's number and one of its channels, or None for zero."""
 _AHEAD = 96
 """A photograph is prefetched this many floats ahead: it outgrows most caches, and no layer just wrote it."""
 
@@ -110,70 +108,3 @@ class Transpose(Kernel):
             return
         for i, row in enumerate(transposed(b, rows + [zero] * (lanes - channels))[:pixels]):
             b.store(pixel + i * self.pitch, row)
-
-
-@dataclass(frozen=True)
-class GatherChannels(Kernel):
-    """Each output channel is a channel of some input, or zero: any mix of concatenation, split and shuffle.
-
-    An output vector is a shuffle of as few unaligned loads as cover its channels. Consecutive vectors that
-    repeat one pattern further along share a loop.
-    """
-
-    core: Core
-    pixels: int
-    pitches: tuple[int, ...]
-    origins: tuple[Origin, ...]
-    """Each output channel has an origin, padding included."""
-    dtype: DType = FLOAT32
-    zero: int = 0
-    """This quantised value stands for zero."""
-
-    name = "gather_channels"
-
-    @property
-    def launch(self) -> Launch:
-        return Launch((self.pixels,))
-
-    @property
-    def work(self) -> Work:
-        loads = sum(len(starts) for starts, _ in self._vectors())
-        size = self.dtype.nbytes(self.pixels * len(self.origins))
-        return Work.streaming("copy", 3 * self.pixels * (loads + 1), self.pixels, size, size)
-
-    @property
-    def _lanes(self) -> int:
-        """Return the channels in a vector. In int8 the last vector may be half full."""
-        return 16 if self.dtype == INT8 else self.core.channel_block
-
-    def _vectors(self) -> list[tuple[list[tuple[int, int]], tuple[int | None, ...]]]:
-        """Return where each output vector's loads start, and each lane's place among the loaded ones."""
-        lanes, result = self._lanes, []
-        for first in range(0, len(self.origins), lanes):
-            wanted = self.origins[first : first + lanes]
-            starts: list[tuple[int, int]] = []
-            places = {}
-            for source, channel in sorted(origin for origin in wanted if origin):
-                if not starts or starts[-1][0] != source or channel >= starts[-1][1] + lanes:
-                    starts.append((source, channel))
-                places[source, channel] = (len(starts) - 1) * lanes + channel - starts[-1][1]
-            result.append((starts, tuple(places[origin] if origin else None for origin in wanted)))
-        return result
-
-    def emit(self, b: Builder) -> None:
-        lanes, vectors = self._lanes, self._vectors()
-        *sources, target = (b.argument(i, self.dtype.word) for i in range(len(self.pitches) + 1))
-        # A load's start is `step * index + base`; a run of vectors agrees on both.
-        kinds = []
-        for index, (starts, places) in enumerate(vectors):
-            step = max(1, sum(place is not None and place < lanes for place in places))
-            kinds.append((places, step, tuple((source, start - step * index) for source, start in starts)))
-        with b.loop(b.end, b.begin) as pixel:
-            for index, (places, step, bases) in b.runs(kinds):
-                loaded = [
-                    b.load(sources[i] + (pixel * self.pitches[i] + step * index + at), lanes)
-                    for i, at in bases
-                ]
-                order = [len(loaded) * lanes if place is None else place for place in places]
-                value = tirx.Shuffle([*loaded, splat(self.zero, lanes, self.dtype.word)], order)
-                b.store(target + (pixel * len(self.origins) + index * lanes), value)
