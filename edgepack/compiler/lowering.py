@@ -2,6 +2,8 @@
 
 from edgepack.compiler.binary import check_widths, lower_binary
 from edgepack.compiler.convolutions import Convolutions
+from edgepack.compiler.decoding import in_place, lower_decoder
+from edgepack.compiler.formulas import with_decoders
 from edgepack.compiler.integers import lower_integer
 from edgepack.compiler.operators import Operators
 from edgepack.compiler.relax import RelaxFunction, Var
@@ -20,7 +22,7 @@ from edgepack.hardware.core import Core
 def lower(original: Graph, core: Core, tuning: Tuning) -> Network:
     """Return the graph's kernel calls. Nothing is compiled or packed yet."""
     stored = integer_form(original)
-    graph = simplify(with_real_weights(stored))
+    graph = with_decoders(simplify(with_real_weights(stored)))
     halved = {node.output for node in stored.nodes if is_halved(stored, node)}
     check_widths(graph)
     function = RelaxFunction(core)
@@ -31,6 +33,8 @@ def lower(original: Graph, core: Core, tuning: Tuning) -> Network:
             lower_binary(values, node, lower_node)
         elif kind_of(node.op, node.attrs):
             convolutions.lower(node)
+        elif node.op == "decode":
+            lower_decoder(values, node)
         elif node.integer:
             lower_integer(values, node)
         elif not lower_scaling(values, node):
@@ -54,7 +58,7 @@ def lower(original: Graph, core: Core, tuning: Tuning) -> Network:
         return [values.plain(name) for name in graph.inputs], [output(name) for name in graph.outputs]
 
     steps, inputs, outputs = function.build(body)
-    return Network(
+    network = Network(
         steps,
         [
             (buffer, graph.shapes[name], graph.dtype(name))
@@ -65,3 +69,4 @@ def lower(original: Graph, core: Core, tuning: Tuning) -> Network:
             for buffer, name in zip(outputs, graph.outputs, strict=True)
         ],
     )
+    return in_place(network)

@@ -284,3 +284,9 @@ def single_kernel(stage: Stage, batch: int) -> StripKernel:
     """Return the kernel of a stage that has no choice but its strips."""
     height, width = stage.window.out
     return _cheapest([StripKernel((stage,), batch, rows) for rows in _strip_heights(height, 1, width)])[1]
+
+
+def cheapest_strips(stages: Sequence[Stage], heights: Iterable[int]) -> StripKernel:
+    """Return the kernel of these stages on one image, with the best of these heights of strip."""
+    heights = sorted({min(rows, stages[0].window.out[0]) for rows in heights})
+    return _cheapest([StripKernel(tuple(stages), 1, rows) for rows in heights])[1]

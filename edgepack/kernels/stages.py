@@ -123,6 +123,8 @@ class Strip:
     scratch: Ptr
     constants: Ptr
     """An integer stage's constants lie here, as `requantise` describes."""
+    place: Expr = field(default=0, kw_only=True)
+    """This is the first stage's `first_row`. A later one's is 0, since its input is the strip alone."""
     more: tuple[Ptr, ...] = ()
     """These are the first stage's other inputs."""
     plane: Callable[[Expr], Ptr] | None = None

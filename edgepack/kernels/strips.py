@@ -142,6 +142,7 @@ class StripKernel(Kernel):
         strip = Strip(
             source=b.argument(0, stage.in_dtype.word) + image * stage.window.size[0] * stage.in_row,
             first_row=first_row,
+            place=first_row,
             target=b.argument(outputs, out_word) + offset,
             residual=b.argument(1, out_word if is_integer else word) + offset,
             zeros=b.argument(2, word),

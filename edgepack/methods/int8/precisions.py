@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from math import inf, sqrt
 
 from edgepack.formats.accuracy import MEASURES
+from edgepack.graph.distributions import is_expectation
+from edgepack.graph.graph import Graph
 from edgepack.graph.integer.form import with_real_weights
 from edgepack.graph.integer.quantising import can_quantise
 from edgepack.graph.subpixel import can_be_ordinary, without_transposed
@@ -48,9 +50,11 @@ class Precision:
         return sum(self.draft.layer_errors.values())
 
 
-def _obstacle(layer: Layer) -> str | None:
+def _obstacle(graph: Graph, layer: Layer) -> str | None:
     if layer.obstacle == "excluded":
         return "excluded"
+    if any(is_expectation(graph, node) for node in layer.nodes):
+        return "a distribution's expectation"
     if all(can_quantise(node) or can_be_ordinary(node) for node in layer.nodes):
         return None
     kinds = {
@@ -64,7 +68,9 @@ def _obstacle(layer: Layer) -> str | None:
 class Precisions:
     def __init__(self, context: Context, options: Int8Options) -> None:
         self.context, self.options, model = context, options, context.model
-        self.obstacles = {layer.name: why for layer in context.layers if (why := _obstacle(layer))}
+        self.obstacles = {
+            layer.name: why for layer in context.layers if (why := _obstacle(model.graph, layer))
+        }
         self.macs = {layer.name: layer.macs for layer in context.layers if layer.name not in self.obstacles}
         if not self.macs:
             why = "; ".join(dict.fromkeys(self.obstacles.values()))
