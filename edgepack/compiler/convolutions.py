@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable, Set
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from edgepack.compiler.epilogue import find_epilogue
+from edgepack.compiler.epilogue import Epilogue, find_epilogue
 from edgepack.compiler.filters import Filters
 from edgepack.compiler.joining import Layers, joined
+from edgepack.compiler.preludes import Prelude
 from edgepack.compiler.relax import Var
 from edgepack.compiler.scaling import Tail, find_tail
 from edgepack.compiler.steps import Constant, Step
@@ -29,9 +30,10 @@ from edgepack.kernels.conv.direct import with_int16_terms
 from edgepack.kernels.conv.frequency import Frequency, coefficients, with_sparsity
 from edgepack.kernels.depthwise.conv import with_int16_taps
 from edgepack.kernels.gemm.tile import NUMBERS, has_halves
-from edgepack.kernels.ops.gather import Gather
-from edgepack.kernels.schedules import Chain, between, choose_kernel
+from edgepack.kernels.ops.patches import Patches
+from edgepack.kernels.schedules import Chain, between, cheapest, choose_kernel
 from edgepack.kernels.stages import SUM_BITS, Conv, ConvStage
+from edgepack.kernels.strips import StripKernel
 from edgepack.kernels.winograd.transforms import sum_bits
 from edgepack.nn.integer import IntegerConv, IntegerLayer, Requantisation, Rounding
 from edgepack.util.digests import array_digest
@@ -224,6 +226,17 @@ def _packed_bias(core: Core, factor: Filters) -> np.ndarray:
     return (np.zeros(factor.out_channels) if factor.bias is None else factor.bias).astype(factor.real.word)
 
 
+class _Plan(NamedTuple):
+    """This is one way to run some layers as a kernel."""
+
+    prelude: Prelude | None
+    factors: list[Filters]
+    chain: Chain
+    tail: Tail | None
+    kernel: StripKernel
+    tuned: bool
+
+
 class Convolutions:
     def __init__(
         self, values: Values, tuning: Tuning, lower: Callable[[Node], None], halved: Set[str]
@@ -240,30 +253,17 @@ class Convolutions:
         form = form_of(values.graph, node)
         on_rows = not form.on_images and len(shape) != 2
         nodes, given, epilogue = self._collect(node, -1 if on_rows else 1)
-        factors = _aligned(given, self._core)
+        prelude, source, pitch = self._input(node.inputs[0], given, on_rows)
+        plans = [self._plan(prelude, given, pitch, form.batch, epilogue, on_rows)]
+        if patches := self._patches(given, source, pitch):
+            plans.append(self._plan(*patches, patches[0].stage.out_pitch, form.batch, epilogue, on_rows))
+        plan = plans[cheapest([each.kernel for each in plans])] if patches else plans[0]
+        prelude, given, chain, tail, kernel, tuned = plan
+        factors, planes = _aligned(given, self._core), chain.convs[-1].planes
+        in_halves, more = factors[0].dtype == FLOAT16, prelude.inputs[1:] if prelude else []
+        nodes += [prelude.computes] if prelude and prelude.computes else []
 
-        in_halves = factors[0].dtype == FLOAT16
-        gather, sources, pitch = self._input(node.inputs[0], factors, on_rows)
-        chain = _chain(self._core, form.batch, factors, pitch, epilogue.residual is not None)
-        tail = None if on_rows else self._tail(chain, epilogue.output)
-        planes = 1 if tail or on_rows else self._planes(chain, epilogue.output)
-        chain, scaling = (
-            Chain(chain.batch, (*chain.convs[:-1], replace(chain.convs[-1], planes=planes))),
-            None,
-        )
-        if tail:
-            (conv,), activation = chain.convs, epilogue.activation
-            # A tile clamps for nothing.
-            later = None if (activation and activation.bounds) or conv.adds_last else activation
-            chain = Chain(chain.batch, (replace(conv, activation=None if later else activation),))
-            scaling = tail.stage(values, Window(conv.window.out), conv.out_channels, later)
-        if gather or scaling:
-            recorded = self._tuning(chain.ordinary)
-            kernel, tuned = between(self._core, chain, recorded, gather, scaling), recorded is not None
-        else:
-            kernel, tuned = choose_kernel(self._core, chain, self._tuning)
-
-        operands = [sources[0], *["zeros"] * (4 if gather else 2)]
+        operands = [source, "zeros", "zeros", *(prelude.operands if prelude else ())]
         if epilogue.residual:
             operands[1] = (
                 values.halves(epilogue.residual)[0] if in_halves else values.image(epilogue.residual)
@@ -290,9 +290,9 @@ class Convolutions:
         if tail:
             values.fuse(tail.nodes)
             step = replace(step, nodes=nodes + tail.nodes, trace=tail.trace)
-            values.call(step, [*operands, *tail.operands(values), *sources[1:]], tail.output)
+            values.call(step, [*operands, *tail.operands(values), *more], tail.output)
             return
-        operands += sources[1:]
+        operands += more
         inner, out_shape, last = (
             f"{epilogue.output}\0inner",
             values.graph.shapes[epilogue.output],
@@ -311,27 +311,66 @@ class Convolutions:
         else:
             values.call(step, operands, epilogue.output, in_halves)
 
-    def _input(
-        self, name: str, factors: list[Filters], on_rows: bool
-    ) -> tuple[Gather | None, list[Var], int]:
-        """Return any stage that gathers the input, with all that is read and the pixels' pitch."""
+    def _plan(
+        self,
+        prelude: Prelude | None,
+        given: list[Filters],
+        pitch: int,
+        batch: int,
+        epilogue: Epilogue,
+        on_rows: bool,
+    ) -> _Plan:
+        core, before, scaling = self._core, prelude.stage if prelude else None, None
+        chain = _chain(core, batch, _aligned(given, core), pitch, epilogue.residual is not None)
+        if isinstance(before, Patches):  # Its strips follow the rows.
+            chain = Chain(batch, (replace(chain.convs[0], window=Window(before.window.out)),))
+        tail, (*leading, last) = None if on_rows else self._tail(chain, epilogue.output), chain.convs
+        if tail:
+            # A tile clamps for nothing.
+            later = (
+                None if (last.activation and last.activation.bounds) or last.adds_last else last.activation
+            )
+            scaling = tail.stage(self._values, Window(last.window.out), last.out_channels, later)
+            last = replace(last, activation=None) if later else last
+        elif not on_rows:
+            last = replace(last, planes=self._planes(chain, epilogue.output))
+        chain = Chain(chain.batch, (*leading, last))
+        if not (before or scaling):
+            return _Plan(prelude, given, chain, tail, *choose_kernel(core, chain, self._tuning))
+        recorded = self._tuning(chain.ordinary)
+        return _Plan(
+            prelude, given, chain, tail, between(core, chain, recorded, before, scaling), bool(recorded)
+        )
+
+    def _patches(self, given: list[Filters], source: Var, pitch: int) -> tuple[Prelude, list[Filters]] | None:
+        """Return an int8 stem as a copy of each window and a 1x1 layer, or None for any other layer."""
+        stem, window = given[0], given[0].window
+        is_tight = pitch == stem.in_channels < self._core.block(INT8) and stem.groups == 1 and not stem.shared
+        if given[1:] or not (stem.integer and is_tight) or window.dilation != (1, 1) or window.kernel[0] == 1:
+            return None
+        weight = stem.weight.transpose(0, 2, 3, 1).reshape(len(stem.weight), -1, 1, 1)
+        constants = Constant(partial(_packed_bias, self._core, _aligned(given, self._core)[0]))
+        prelude = Prelude(Patches(self._core, window, pitch), [source], ("zeros", constants))
+        return prelude, [replace(stem, window=Window(window.out), weight=weight, packed=None)]
+
+    def _input(self, name: str, factors: list[Filters], on_rows: bool) -> tuple[Prelude | None, Var, int]:
+        """Return any stage that makes the input, what the kernel reads first, and the input's pitch."""
         values, first = self._values, factors[0]
         if on_rows:
-            return None, [values.plain(name)], values.graph.shapes[name][-1]
-        is_flat = all(each.window.is_pointwise(0) and each.window.is_pointwise(1) for each in factors)
-        if (
-            is_flat
-            and not any(each.depthwise for each in factors)
-            and (found := values.gathering(name, first.dtype))
-        ):
-            return *found, found[0].out_pitch
+            return None, values.plain(name), values.graph.shapes[name][-1]
+        is_flat = all(
+            each.window.is_pointwise(0) and each.window.is_pointwise(1) and not each.depthwise
+            for each in factors
+        )
+        if is_flat and (prelude := values.prelude(name, first.dtype)):
+            return prelude, prelude.inputs[0], prelude.stage.out_pitch
         if first.dtype == FLOAT16:
             source, pitch = values.halves(name, may_be_tight=first.groups == 1)
         elif first.groups == 1:
             source, pitch = values.pixels(name)
         else:
             source, pitch = values.image(name), self._core.padded(values.graph.shapes[name][1], first.dtype)
-        return None, [source], pitch
+        return None, source, pitch
 
     def _planes(self, chain: Chain, name: str) -> int:
         """Return into how many equal runs of channels a 1x1 layer's readers split its output, or else 1."""
@@ -357,11 +396,11 @@ class Convolutions:
 
     def _tail(self, chain: Chain, name: str) -> Tail | None:
         """Return what a layer's float32 result can take over on its way to int8. A float network has none."""
-        first = chain.convs[0]
-        if len(chain.convs) > 1 or first.out_dtype != FLOAT32 or first.dct_nonzeros is not None:
+        last = chain.convs[-1]
+        if chain.is_bottleneck or last.out_dtype != FLOAT32 or last.dct_nonzeros is not None:
             return None
         tail = find_tail(self._values, name, self._values.graph.sole_consumer(name))
-        return tail if tail.qparams or (tail.nodes and first.dtype == INT8) else None
+        return tail if tail.qparams or (tail.nodes and last.dtype == INT8) else None
 
     def _border(self, zero: int, size: int) -> Constant:
         """Return a row of padding. Layers with one zero point share the longest that any needs."""

@@ -1,18 +1,18 @@
 """The operators of a graph's integer form that are no convolutions, and that do more than move values."""
 
-from dataclasses import replace
 from functools import partial
 from math import prod
 
 import numpy as np
 
+from edgepack.compiler.preludes import Prelude
 from edgepack.compiler.relax import Var, shape_of
 from edgepack.compiler.steps import Constant, Step
 from edgepack.compiler.values import Values
 from edgepack.graph.graph import Node
 from edgepack.kernels.codegen.kernel import Kernel
 from edgepack.kernels.codegen.requantise import pack_constants
-from edgepack.kernels.ops.quantised import ImageMean, LookUp, Pairwise, Resize
+from edgepack.kernels.ops.quantised import ByChannel, ImageMean, LookUp, Pairwise, Resize, pair_constants
 from edgepack.nn.integer import Bilinear, Mean, Product, Sum, Table
 from edgepack.util.dtype import INT8
 
@@ -38,10 +38,12 @@ def _elementwise(values: Values, node: Node) -> None:
         kernel, constants = LookUp(values.core, prod(shape), 1), definition.entries
     else:
         assert isinstance(definition, Sum | Product)
-        kernel = Pairwise(values.core, prod(shape), 1, isinstance(definition, Product), definition.rounding)
+        constants, ending = pair_constants(definition), (isinstance(definition, Product), definition.rounding)
         if shapes[0] != shapes[1]:
-            kernel = replace(kernel, pixels=prod(shape[1:3]), channels=prod(shape[3:]), images=shape[0])
-        constants = Pairwise.constants(definition)
+            stage = ByChannel(values.core, shape[0], prod(shape[1:3]), prod(shape[3:]), *ending)
+            values.defer(node.output, Prelude(stage, operands, (Constant(constants.copy), "zeros"), node))
+            return
+        kernel = Pairwise(values.core, prod(shape), 1, *ending)
     step = Step(kernel, "other", [node], dtype=INT8)
     var = values.function.call(step, [*operands, Constant(constants.copy)], shape, INT8)
     values.define(node.output, "image" if is_image else "plain", var)

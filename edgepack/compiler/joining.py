@@ -72,11 +72,13 @@ def joined(
     second = following(first)
     if second is None:
         return first
+    third = following(second)
     if _joins(first.factors[0], second.factors[0]):
-        return first.then(second)
+        # A projection leaves the expansion after it to the next block, which keeps a wider map in cache.
+        is_wanted = third and _projects(first.factors[0]) and _expands(second.factors[0], third.factors[0])
+        return first if is_wanted else first.then(second)
     if not _expands(first.factors[0], second.factors[0]):
         return first
-    third = following(second)
     rest = second.then(third) if third and _projects(third.factors[0]) else second
     whole, core, pitch = first.then(rest), values.core, values.pitch(node.inputs[0])
     apart = [

@@ -19,6 +19,7 @@ from math import prod
 
 import numpy as np
 
+from edgepack.compiler.preludes import Prelude
 from edgepack.compiler.relax import Operands, RelaxFunction, Var, shape_of
 from edgepack.compiler.steps import Step
 from edgepack.compiler.trace import is_traced, traced_layout
@@ -49,6 +50,7 @@ class Values:
         self._layouts: dict[str, dict[str, Var]] = defaultdict(dict)
         self._origins: dict[str, list[Origin]] = {}
         self._zoomed: dict[str, tuple[str, Pair]] = {}
+        self._deferred: dict[str, Prelude] = {}
         self._conversions: set[str] = set()
         self._done = set(self.constants)
 
@@ -95,7 +97,11 @@ class Values:
     def is_image(self, name: str) -> bool:
         if self._waits(name):
             return self.is_image(self.graph.producers[name].inputs[0])
-        return not self._layouts[name].keys().isdisjoint(("image", "half")) or name in self._origins
+        return (
+            not self._layouts[name].keys().isdisjoint(("image", "half"))
+            or name in self._origins
+            or name in self._deferred
+        )
 
     def convert(self, node: Node) -> None:
         """Let a conversion wait, unless it is traced: then its order and layout follow from the graph."""
@@ -117,6 +123,13 @@ class Values:
         else:
             self._origins[name] = origins
         self._done.add(name)
+
+    def defer(self, name: str, prelude: Prelude) -> None:
+        """Define an image by a stage, which runs inside the layer that alone reads it, if it can."""
+        self._deferred[name] = prelude
+        self._done.add(name)
+        if not self.graph.sole_consumer(name):
+            self.image(name)
 
     def zoom(self, name: str, source: str, factors: Pair) -> None:
         """Define a value as the image `source` with each pixel repeated so often down and across."""
@@ -164,9 +177,8 @@ class Values:
         if self._waits(name):
             self._converted(name, "image")
         if "image" not in self._layouts[name]:
-            if name in self._origins and "half" not in self._layouts[name]:
-                size = self._shape(name, "image")[:3]
-                var = self.gather(self.graph.producers[name], self._origins[name], size)
+            if prelude := self.prelude(name, self.graph.dtype(name)):
+                var = self._alone(self.graph.producers[name], prelude, self._shape(name, "image"))
             elif "half" in self._layouts[name]:
                 var = self._cast(name, self._layouts[name]["half"], "image")
             else:
@@ -179,11 +191,9 @@ class Values:
         channels = self.graph.shapes[name][1]
         is_tight = may_be_tight and channels <= 3 and not self.is_image(name)
         layout = "tight half" if is_tight else "half"
-        if gathering := self.gathering(name, FLOAT16):
+        if prelude := self.prelude(name, FLOAT16):
             self.define(
-                name,
-                layout,
-                self._gathered(self.graph.producers[name], *gathering, self._shape(name, layout)),
+                name, layout, self._alone(self.graph.producers[name], prelude, self._shape(name, layout))
             )
         if layout not in self._layouts[name]:
             self.define(name, layout, self._cast(name, self.pixels(name)[0], layout))
@@ -268,12 +278,14 @@ class Values:
     def gather(self, node: Node, origins: list[Origin], size: Shape) -> Var:
         """Gather these channels into an image of `size`: batch, height and width."""
         shape = self.image_shape((size[0], len(origins), *size[1:]), node.dtype)
-        return self._gathered(node, *self._gathering(node, origins, size, node.dtype), shape)
+        return self._alone(node, self._gathering(node, origins, size, node.dtype), shape)
 
-    def gathering(self, name: str, dtype: DType) -> tuple[Gather, list[Var]] | None:
-        """Return the stage that makes a waiting value, and its inputs. It makes halves only of halves."""
-        if name not in self._origins or self._layouts[name]:
+    def prelude(self, name: str, dtype: DType) -> Prelude | None:
+        """Return the stage that makes a value, if that still waits. It makes halves only of halves."""
+        if self._layouts[name]:
             return None
+        if name not in self._origins:
+            return self._deferred.get(name)
         origins = self._origins[name]
         names = {self._source(origin[0])[0] for origin in origins if origin}
         if dtype == FLOAT16 and not all(self.get(each, "half") is not None for each in names):
@@ -283,9 +295,7 @@ class Values:
     def _source(self, name: str) -> tuple[str, Pair]:
         return (name, (1, 1)) if self._layouts[name] else self._zoomed.get(name, (name, (1, 1)))
 
-    def _gathering(
-        self, node: Node, origins: list[Origin], size: Shape, dtype: DType
-    ) -> tuple[Gather, list[Var]]:
+    def _gathering(self, node: Node, origins: list[Origin], size: Shape, dtype: DType) -> Prelude:
         names = list(dict.fromkeys(origin[0] for origin in origins if origin))
         read = self.halves if dtype == FLOAT16 else self.pixels
         found = [(*read(source), zoom) for source, zoom in map(self._source, names)]
@@ -293,8 +303,11 @@ class Values:
         padded = (*numbered, *[None] * (-len(origins) % self.core.block(dtype)))
         sources = tuple(Source(pitch, zoom) for _, pitch, zoom in found)
         stage = Gather(self.core, prod(size), size[2], sources, padded, dtype, node.zero * (None in origins))
-        return stage, [var for var, *_ in found]
+        return Prelude(stage, [var for var, *_ in found])
 
-    def _gathered(self, node: Node, stage: Gather, inputs: list[Var], shape: Shape) -> Var:
-        step = Step(single_kernel(stage, 1), "layout", [node])
-        return self.function.call(step, [inputs[0], *["zeros"] * 4, *inputs[1:]], shape, stage.dtype)
+    def _alone(self, node: Node, prelude: Prelude, shape: Shape) -> Var:
+        kernel, dtype = single_kernel(prelude.stage, 1), prelude.stage.out_dtype
+        step = (
+            Step(kernel, "other", [node], dtype=dtype) if prelude.computes else Step(kernel, "layout", [node])
+        )
+        return self.function.call(step, prelude.alone, shape, dtype)

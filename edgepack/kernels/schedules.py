@@ -209,6 +209,11 @@ def _cheapest(kernels: Sequence[StripKernel]) -> tuple[int, StripKernel]:
     return _priced(kernels, 1)[0][1:]
 
 
+def cheapest(kernels: Sequence[StripKernel]) -> int:
+    """Return the index of the kernel that costs least."""
+    return _cheapest(kernels)[0]
+
+
 def schedule_cost(core: Core, chain: Chain, schedule: Schedule) -> float:
     kernel = conv_kernel(core, chain, schedule)
     return _costs([kernel], _network_bytes([kernel]))[0]

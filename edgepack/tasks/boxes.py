@@ -79,7 +79,7 @@ class Candidates:
 @dataclass(frozen=True)
 class Detection(Task):
     measure = "map"
-    layer_error = 0.02
+    layer_error = 0.06
     peak_weight = 100.0  # The peaks are the objects, which fill about a hundredth of the cells.
     has_loss = False
 

@@ -34,6 +34,25 @@ def cases():
     ]
 
 
+def excited(x, first, gate, last):
+    y = first(x).relu()
+    return last(y * gate(y.mean((2, 3), keepdim=True)).sigmoid())
+
+
+@pytest.mark.parametrize(("board", "seed"), BOARDS_AND_SEEDS)
+def test_stems_read_whole_windows_and_projections_take_their_gates(board, seed, monkeypatch):
+    monkeypatch.setattr("edgepack.compiler.convolutions.cheapest", lambda kernels: 1)
+    conv = nn.Conv2d
+    cases = [
+        (conv(3, 16, 6, 2, 2), (2, 3, 14, 18)),
+        (conv(1, 8, (2, 3), (1, 2)), (1, 1, 9, 21)),
+        (Lambda(excited, conv(3, 40, 3, 2, 1), conv(40, 40, 1), conv(40, 8, 1)), (1, 3, 29, 25)),
+        (Lambda(excited, conv(8, 24, 1), conv(24, 24, 1), conv(24, 8, 1)), (3, 8, 5, 3)),
+    ]
+    names = [name.partition("+conv1x1")[0] for name in check_int8(board, cases, seed).kernels if "+" in name]
+    assert names == ["patches6x6", "patches2x3", "patches3x3", "mul_by_channel", "mul_by_channel"]
+
+
 @pytest.mark.parametrize(("board", "seed"), BOARDS_AND_SEEDS)
 @pytest.mark.parametrize("checked", [check, check_int8], ids=["float32", "int8"])
 def test_no_kernel_only_moves_channels_or_pixels(checked, board, seed):

@@ -178,10 +178,11 @@ class Direct(ConvStage):
         def emit(b: Builder, strip: Strip, unit: Expr) -> None:
             target = strip.plane(unit // chunks) if strip.plane else strip.target
             for start, count in b.tile_at(unit % chunks if strip.plane else unit, vectors, _ACTIVATION_CHUNK):
-                with b.loop(count) as index:
-                    at = (start + index) * lanes
-                    residual = b.load(strip.residual + at) if adds else None
-                    b.store(target + at, self.finish(b, b.load(target + at), residual))
+                # A formula is one long chain, so several vectors go through it side by side.
+                for first, size in b.tiles(count, self.core.registers // 8):
+                    at = (start + first) * lanes
+                    residual = b.load(strip.residual + at, size * lanes) if adds else None
+                    b.store(target + at, self.finish(b, b.load(target + at, size * lanes), residual))
 
         return Pass(
             self.planes * chunks, emit, {"pointwise": self.planes * vectors * (activation.instructions + 4)}

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
+from edgepack.graph.window import Window
 from edgepack.hardware.core import Core, Pair, ceil_div, round_up
 from edgepack.hardware.cost import Work
 from edgepack.kernels.codegen import requantise
 from edgepack.kernels.codegen.activations import VectorMath
-from edgepack.kernels.codegen.builder import Builder, Expr, lanes_of, splat, typed_like
+from edgepack.kernels.codegen.builder import Builder, Expr, Ptr, lanes_of, splat, typed_like
 from edgepack.kernels.codegen.integer_math import IntegerMath, intrinsic, joined, like, pieces, widened
 from edgepack.kernels.codegen.kernel import Kernel, Launch
 from edgepack.kernels.codegen.lookup import look_up, lookup_instructions
+from edgepack.kernels.stages import Pass, Stage, Strip
 from edgepack.nn.integer import HIGH, LOW, Bilinear, Product, QuantParams, Rounding, Sum
 from edgepack.util.dtype import FLOAT16, FLOAT32, INT8, INT16, INT32, DType
 
@@ -139,76 +141,108 @@ class LookUp(_ByPixels):
             look_up(b, table, source + at, target + at, count * self.channels)
 
 
+def pair_constants(definition: Sum | Product) -> np.ndarray:
+    if isinstance(definition, Sum):
+        return np.array([*definition.multipliers, definition.offset, 0], np.int16)
+    return np.array(
+        [*(zero << 7 for zero in definition.zeros), definition.offset, definition.multiplier], np.int16
+    )
+
+
+def _pair_lanes(core: Core) -> int:
+    return max(16, core.vector_bytes // 2)
+
+
+class _Pair:
+    """This is the arithmetic of a `Sum` or a `Product`. Making one loads the `pair_constants`."""
+
+    def __init__(self, b: Builder, multiplies: bool, rounding: Rounding, constants: Ptr) -> None:
+        self._b, self._multiplies, self._rounding, self._math = b, multiplies, rounding, IntegerMath(b.core)
+        halves = b.pointer(constants.address, "int16")
+        self._constants = [b.load(halves + i, 1) for i in range(4)]
+
+    def operand(self, which: int, place: Ptr, length: int) -> Expr:
+        b, math = self._b, self._math
+        qvalues = b.load(place, round_up(length, b.core.block(INT8) if length <= 16 else _pair_lanes(b.core)))
+        own, multiplier = (splat(self._constants[i], lanes_of(qvalues)) for i in (which, 3))
+        if not self._multiplies:
+            return b.let(math.term(qvalues, own))
+        wide = widened(qvalues)
+        centred = b.let((wide << like(wide, 7)) - own)
+        return b.let(math.high_half(centred, multiplier)) if which else centred
+
+    def finish(self, first: Ptr, second: Expr, target: Ptr, length: int) -> None:
+        b, math, own = self._b, self._math, self.operand(0, first, length)
+        scaled = b.let(math.high_half(own, second) if self._multiplies else own + second)
+        scaled = b.let(math.add(scaled, splat(self._constants[2], lanes_of(scaled))))
+        b.store_first(target, requantise.to_int8(math, scaled, self._rounding), length)
+
+
 @dataclass(frozen=True)
 class Pairwise(_ByPixels):
-    """This computes a `Sum` or a `Product`. Its arguments are two inputs, the `constants` and the output."""
+    """This computes a `Sum` or a `Product`. Its arguments are two inputs, the constants and the output."""
 
     multiplies: bool
     rounding: Rounding
-    images: int = 0
-    """If not 0, the second input has one pixel for each of so many images, which each have `pixels`."""
 
     @property
     def name(self) -> str:
-        return ("mul" if self.multiplies else "add") + ("_by_channel" if self.images else "")
-
-    @property
-    def launch(self) -> Launch:
-        return Launch((max(1, self.images) * ceil_div(self.pixels, self._task),))
+        return "mul" if self.multiplies else "add"
 
     @property
     def work(self) -> Work:
-        times = max(1, self.images)
-        return self._work(
-            times * (7 if self.images else 10) / self._lanes * 2, times * (1 if self.images else 2), times
-        )
-
-    @property
-    def _lanes(self) -> int:
-        return max(16, self.core.vector_bytes // 2)
-
-    @staticmethod
-    def constants(definition: Sum | Product) -> np.ndarray:
-        if isinstance(definition, Sum):
-            return np.array([*definition.multipliers, definition.offset, 0], np.int16)
-        return np.array(
-            [*(zero << 7 for zero in definition.zeros), definition.offset, definition.multiplier], np.int16
-        )
+        return self._work(20 / _pair_lanes(self.core), 2, 1)
 
     def emit(self, b: Builder) -> None:
-        first, second, target = (b.argument(i, INT8.word) for i in (0, 1, 3))
-        math, block = IntegerMath(self.core), self.core.block(INT8)
-        constants = [b.load(b.argument(2, "int16") + i, 1) for i in range(4)]
+        first, second, constants, target = (b.argument(i, INT8.word) for i in range(4))
+        pair = _Pair(b, self.multiplies, self.rounding, constants)
+        for at, _, length in self._vectors(b, _pair_lanes(self.core), True):
+            pair.finish(first + at, pair.operand(1, second + at, length), target + at, length)
 
-        def prepared(which: int, at: Expr, length: int) -> Expr:
-            qvalues = b.load(
-                (first, second)[which] + at, round_up(length, block if length <= 16 else self._lanes)
-            )
-            own, multiplier = (splat(constants[i], lanes_of(qvalues)) for i in (which, 3))
-            if not self.multiplies:
-                return b.let(math.term(qvalues, own))
-            wide = widened(qvalues)
-            centred = b.let((wide << like(wide, 7)) - own)
-            return b.let(math.high_half(centred, multiplier)) if which else centred
 
-        def finish(at: Expr, length: int, other: Expr) -> None:
-            own = prepared(0, at, length)
-            scaled = b.let(math.high_half(own, other) if self.multiplies else own + other)
-            scaled = b.let(math.add(scaled, splat(constants[2], lanes_of(scaled))))
-            b.store_first(target + at, requantise.to_int8(math, scaled, self.rounding), length)
+@dataclass
+class ByChannel(Stage):
+    """This is a `Pairwise` whose other input has one pixel an image. Its `weights` are the constants."""
 
-        if not self.images:
-            for at, _, length in self._vectors(b, self._lanes, True):
-                finish(at, length, prepared(1, at, length))
-            return
-        tasks = ceil_div(self.pixels, self._task)
-        with b.loop(b.end, b.begin) as task:
-            image, place = (task // tasks, task % tasks) if self.images > 1 else (0, task)
-            for start, count in b.tile_at(place, self.pixels, self._task):
-                for channel, length in b.tiles(self.channels, self._lanes):
-                    gate = prepared(1, image * self.channels + channel, length)
+    core: Core
+    images: int
+    pixels: int
+    in_pitch: int
+    multiplies: bool
+    narrowing: Rounding
+
+    def __post_init__(self) -> None:
+        self.window, self.out_pitch = Window((self.images * self.pixels, 1)), self.in_pitch
+        self.in_dtype, self.out_dtype, self.more_inputs = INT8, INT8, 1
+
+    @property
+    def name(self) -> str:
+        return "mul_by_channel" if self.multiplies else "add_by_channel"
+
+    def passes(self, rows: int, together: bool) -> list[Pass]:
+        pitch, lanes = self.in_pitch, _pair_lanes(self.core)
+        size = ceil_div(_TASK, pitch) if self.images == 1 else 1
+
+        def emit(b: Builder, strip: Strip, unit: Expr) -> None:
+            pair = _Pair(b, self.multiplies, self.narrowing, strip.weights)
+            for start, count in b.tile_at(unit, rows, size):
+                first = b.let(strip.first_row + start)
+                gates = strip.more[0] + (first // self.pixels * pitch if self.images > 1 else 0)
+                source, target = strip.source + first * pitch, strip.target + start * pitch
+                for channel, length in b.tiles(pitch, lanes):
+                    gate = pair.operand(1, gates + channel, length)
                     with b.loop(count) as pixel:
-                        finish((image * self.pixels + start + pixel) * self.channels + channel, length, gate)
+                        # The whole of the next unit is fetched, in order, while this one is read by columns.
+                        if self.core.is_arm:
+                            b.prefetch(source + (size * pitch + channel * count + pixel * length), level=1)
+                        pair.finish(
+                            source + (pixel * pitch + channel),
+                            gate,
+                            target + (pixel * pitch + channel),
+                            length,
+                        )
+
+        return [Pass(ceil_div(rows, size), emit, {"pointwise": 14 * rows * pitch / lanes})]
 
 
 @dataclass(frozen=True)

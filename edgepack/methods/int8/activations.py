@@ -18,6 +18,8 @@ from edgepack.methods.int8.equalising import GAINS
 from edgepack.methods.int8.statistics import ChannelRanges
 from edgepack.nn.curves import finest_fraction
 
+SCALED = "\0scaled"
+"""This ends the name of an activation's product with its gains."""
 _HEADROOM = 1.25
 
 
@@ -59,7 +61,7 @@ def with_gains(graph: Graph, layers: Collection[str]) -> tuple[Graph, dict[str, 
     """With a product by ones after the activations of these layers; and what each new value equals."""
     chosen = (node for node in graph.nodes if node.layer in layers and can_quantise(node))
     ends = {name for node in chosen for name in activation_of(graph, node)[-1:]}
-    result, nodes, renamed = graph.copy(), [], {name: f"{name}\0scaled" for name in ends}
+    result, nodes, renamed = graph.copy(), [], {name: name + SCALED for name in ends}
     keys = Names(set(graph.tensors))
     for node in graph.nodes:
         nodes.append(replace(node, inputs=tuple(renamed.get(name, name) for name in node.inputs)))

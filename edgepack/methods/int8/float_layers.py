@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
-from edgepack.methods.int8.activations import tabled_by
+from edgepack.methods.int8.activations import SCALED, tabled_by
 from edgepack.methods.int8.quantiser import Choice, Draft, Quantiser
 
 _WORTHWHILE = 0.6
@@ -25,8 +25,9 @@ def within(
 
     def activation_errors(draft: Draft) -> Counter[str]:
         found = Counter[str]()
-        for name in draft.value_errors.keys() & owners.keys():
-            found.update({owners[name]: draft.value_errors[name]})
+        for name, own in draft.value_errors.items():
+            if owner := owners.get(name.removesuffix(SCALED)):
+                found.update({owner: own})
         return found
 
     draft = quantiser.draft(choice, run_error)

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -156,7 +157,7 @@ class Quantiser:
             spreads = {name: statistics.spreads[name] for name in group.sources}
             qparams, own_errors = best_qparams(flat, spreads, finest, self.plain, self.task.peak_weight)
             all_qparams |= dict.fromkeys(group.sites, qparams)
-            value_errors |= own_errors
+            value_errors |= {name: own * self._inexact(name, qparams) for name, own in own_errors.items()}
 
         uses: dict[str, list[Node]] = defaultdict(list)
         first_reader: dict[str, str] = {}
@@ -178,6 +179,15 @@ class Quantiser:
         return Draft(
             choice, graph, statistics, sites.readers, all_qparams, filters, value_errors, dict(errors)
         )
+
+    @cached_property
+    def _first_inputs(self) -> dict[str, Tensor]:
+        return dict(zip(self.graph.inputs, next(iter(self.inputs)), strict=True))
+
+    def _inexact(self, name: str, qparams: QuantParams) -> bool:
+        """Return whether rounding changes a value. It leaves alone an input of whole pixel values."""
+        steps = self._first_inputs[name] / qparams.scale if name in self.graph.inputs else None
+        return steps is None or not torch.allclose(steps, steps.round(), rtol=0, atol=0.01)
 
     def _filters(
         self, flat: Graph, statistics: Statistics, nodes: list[Node], choice: Choice, run_error: float
