@@ -35,6 +35,7 @@ def _checked(contest: Contest, entrant: Entrant, profile: Profile, emulated: boo
         exact = contest.task(Entrant(entrant.engine), profile)
         contest.converted.refuse(exact, contest.peer_error(exact, native)[0])
     error, outside_xnnpack = contest.peer_error(task, profile if emulated else native)
+    outside_xnnpack |= entrant.engine == "litert" and profile.isa == "armv7"  # That wheel has none.
     return Outcome(error=error, outside_xnnpack=outside_xnnpack)
 
 
