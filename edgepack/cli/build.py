@@ -52,7 +52,8 @@ def build(
     label = weights_label(manifest.model, manifest.random_weights)
     print(f"Built {label} for {manifest.board}: {bundle.program}")
     error = bundle.max_abs_error
-    print("Not checked against PyTorch" if error is None else f"Within {error:.1e} of PyTorch on noise")
+    agreement = f"Within {error:.1e} of" if error else "Equal to"
+    print("Not checked against PyTorch" if error is None else f"{agreement} PyTorch on noise")
     print(
         f"{manifest.macs / 1e6:.1f} M MACs in {len(manifest.kernels)} calls; "
         f"{manifest.weight_bytes / 1e6:.1f} MB of packed weights, "

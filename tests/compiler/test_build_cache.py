@@ -50,7 +50,7 @@ def test_a_repeated_command_imports_neither_torch_nor_tvm():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "pydantic" in imported
     assert not imported & {"torch", "tvm"}
-    assert "of PyTorch" in done.stdout
+    assert "PyTorch on noise" in done.stdout
 
 
 def test_every_change_compiles_again(compiled, monkeypatch):
