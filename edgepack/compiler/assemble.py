@@ -20,10 +20,13 @@ def plan_arena(network: Network) -> tuple[dict[Buffer, int], int]:
     """Return each buffer's offset and the arena's size, in bytes.
 
     Each buffer takes the lowest gap that fits when its step comes, which keeps reusing the same few cache
-    lines. Inputs and outputs are never freed.
+    lines. Inputs and outputs are never freed, and neither are a sieve and its inputs.
     """
     last_use = {each: i for i, step in enumerate(network.steps) for each in step.operands}
-    last_use |= {buffer: len(network.steps) for buffer, *_ in network.inputs + network.outputs}
+    given, lasting = ([buffer for buffer, *_ in ports] for ports in (network.inputs, network.outputs))
+    if network.sieve:
+        given, lasting = [*given, network.sieve.buffer], [*lasting, *network.sieve.inputs]
+    last_use |= dict.fromkeys(given + lasting, len(network.steps))
     offsets: dict[Buffer, int] = {}
     taken: list[tuple[int, int]] = []
 
@@ -38,7 +41,7 @@ def plan_arena(network: Network) -> tuple[dict[Buffer, int], int]:
             offsets[buffer] = stop
         bisect.insort(taken, span(buffer))
 
-    for buffer, *_ in network.inputs:
+    for buffer in given:
         place(buffer)
     for i, step in enumerate(network.steps):
         for buffer in (
@@ -137,4 +140,6 @@ def assemble(network: Network, core: Core, quiet: bool = False) -> Program:
         zeros_bytes=max((code.launch.zeros_bytes for code in compiled), default=0) + OVERREAD_BYTES,
         thread_scratch_bytes=scratch(shared=False),
         shared_scratch_bytes=scratch(shared=True),
+        sieve_offset=offsets[network.sieve.buffer] if network.sieve else 0,
+        sifted_calls=network.sieve.calls if network.sieve else 0,
     )

@@ -75,7 +75,7 @@ def _can_label(graph: Graph, node: Node) -> bool:
 def _flattened_and_joined(graph: Graph) -> tuple[set[str], set[str]]:
     """Return the values that come of maps and are images no more, and those that join maps of two sizes."""
     sizes: dict[str, frozenset[int]] = {}
-    joined = set()
+    joined: set[str] = set()
 
     def sizes_of(name: str) -> frozenset[int]:
         shape = graph.shapes[name]
@@ -113,7 +113,7 @@ class _Labeller:
 
     def _parts(self, labels: np.ndarray) -> dict[str, tuple[Part, ...]]:
         terms, pixels = _split(labels)
-        seconds, parts, covered = defaultdict(list), defaultdict(list), 0
+        seconds, parts, covered = defaultdict[int, list[int]](list), defaultdict[str, list[Part]](list), 0
         for place in np.flatnonzero(pixels == 1).tolist():
             seconds[terms[place]].append(place)
         for start in np.flatnonzero(pixels == 0).tolist():

@@ -74,3 +74,6 @@ class Program:
     no_picture: str = "the model's input is not one picture of one or three channels"
     head: Head | None = None
     takes_pixels: bool = False
+    sieve_offset: int = 0
+    sifted_calls: int = 0
+    """This many calls at the end use a detector's sieve. With none there is no sieve."""

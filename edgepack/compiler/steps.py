@@ -52,7 +52,19 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Sieve:
+    """A detector's sieve says which cells may become boxes."""
+
+    buffer: Buffer
+    calls: int
+    """This many steps at the network's end use it."""
+    inputs: frozenset[Buffer]
+    """They read these results of the earlier steps."""
+
+
+@dataclass(frozen=True)
 class Network:
     steps: list[Step]
     inputs: list[tuple[Buffer, Shape, DType]]
     outputs: list[tuple[Buffer, Shape, DType]]
+    sieve: Sieve | None = None

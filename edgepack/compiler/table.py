@@ -116,6 +116,8 @@ def model_table(program: Program, profile: Profile) -> str:
         "no_picture": _text(program.no_picture),
         "head": _head(program.head, program.outputs) if program.head else "{0}",
         "takes_pixels": int(program.takes_pixels),
+        "sieve_offset": program.sieve_offset,
+        "sifted_calls": program.sifted_calls,
     }
     return "\n".join(
         [

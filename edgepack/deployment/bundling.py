@@ -9,6 +9,7 @@ from edgepack.compiler import link
 from edgepack.compiler.assemble import assemble
 from edgepack.compiler.library import COMPANIONS, library_file, write_library
 from edgepack.compiler.program import Arg, Port, Program
+from edgepack.compiler.sieve import with_sieve
 from edgepack.compiler.steps import Buffer, Network
 from edgepack.compiler.verify import UndefinedOutput
 from edgepack.compiler.vision import with_vision
@@ -41,9 +42,8 @@ def write_bundle(
     costs = LatencyModel.load(profile, threads)
     with progress.step(f"Lowering {model.name} for {profile.name}"):
         network = costs.lower(model.graph, tuned)
-    program = with_vision(
-        _named(assemble(network, costs.core), model), network, model, costs.core, _head(model)
-    )
+    network = with_sieve(network, head := _head(model))
+    program = with_vision(_named(assemble(network, costs.core), model), network, model, costs.core, head)
     with progress.step("Linking (the first time for an architecture, Zig builds its C library)"):
         link.link(program, profile, folder / "run")
         if library:
@@ -139,6 +139,7 @@ def _describe(model: Model, profile: Profile, network: Network, program: Program
         preprocessing=model.preprocessing,
         takes_frames=program.picture is not None,
         task=program.head.task if program.head else None,
+        sifts=bool(program.head and program.sifted_calls),
         macs=total_macs(model.graph),
         parameters=sum(count.parameters for count in layer_counts(model.graph)),
         weight_bytes=program.weight_bytes,

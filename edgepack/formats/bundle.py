@@ -86,6 +86,8 @@ class Manifest(BaseModel):
     """It is true if the program does the preprocessing itself."""
     task: Literal["classify", "detect", "segment"] | None = None
     """A program that takes frames answers with classes, boxes or a map, as this says."""
+    sifts: bool = False
+    """It is true if, for an answer alone, the program skips what cannot become a box."""
     macs: int
     parameters: int
     weight_bytes: int

@@ -149,7 +149,9 @@ class RunRecord(_Part):
     cpus: list[int] = []
 
     latency_ms: Annotated[float, Field(gt=0)]
-    """This is the median of `samples_ms`."""
+    """This is the median of `samples_ms`. It runs from the input tensors to the whole outputs."""
+    sifts: bool = False
+    """It is true if, for a frame's answer, the program skips what cannot become a box."""
     flop_predicted_ms: Ms
     modelled_ms: Ms | None = None
     latency_model: Estimate | None = None

@@ -3,7 +3,7 @@
 import colorsys
 from typing import NamedTuple
 
-from edgepack.formats.record import Found, Frame
+from edgepack.formats.record import Found, Frame, RunRecord
 from edgepack.util.formatting import abridged, number, printable
 
 _GOLDEN = 0.618
@@ -22,10 +22,16 @@ def caption(found: Found) -> str:
     return f"{printable(found.name)} {found.score:.1%}"
 
 
-def whole_frame(frame: Frame, timing: str) -> str:
-    return (
-        f"{number(frame.latency_ms)} ms {timing} from {frame.width}x{frame.height} pixels, with "
+def whole_frame(record: RunRecord, frame: Frame) -> str:
+    text = (
+        f"{number(frame.latency_ms)} ms {record.timing} from {frame.width}x{frame.height} pixels, with "
         f"{number(frame.preprocessing_ms)} ms to preprocess and {number(frame.answer_ms)} ms to answer"
+    )
+    if not record.sifts:
+        return text
+    change = frame.latency_ms / record.latency_ms - 1
+    return (
+        f"{text}. That is {change:+.0%} against Latency, and skips what cannot become a box in this picture"
     )
 
 

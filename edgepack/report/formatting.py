@@ -92,8 +92,8 @@ def facts(record: RunRecord) -> dict[str, str]:
     cpus = f" on CPUs {', '.join(map(str, record.cpus))}" if record.cpus else ""
     untuned = [layer for layer in record.layers if layer.kernel.startswith("generic_")]
     rows = {
-        "Latency": latency(record),
-        "Whole frame": record.frame and whole_frame(record.frame, record.timing),
+        "Latency": latency(record) + (", from the input tensor to the whole raw outputs" * record.sifts),
+        "Whole frame": record.frame and whole_frame(record, record.frame),
         "Samples": record.spread_ms
         and f"median of {len(record.samples_ms)}; 10th to 90th percentile {number(record.spread_ms[0])} to "
         f"{number(record.spread_ms[1])} ms",

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "engine.h"
 #include "suppress.h"
 
 #define CHUNK 1024 /* cells whose best scores stay in the first cache */
@@ -90,15 +91,15 @@ static void classify(ep_answers *a) {
     }
 }
 
-/* Each cell's best score and its class, the first of equals. */
-static void find_best(ep_answers *a) {
+/* The best score and its class, the first of equals, of each of these cells. */
+static void find_best(ep_answers *a, int32_t first, int32_t end) {
     const ep_head *head = &a->model->head;
-    for (int32_t cell = 0; cell < head->cells; cell++) {
+    for (int32_t cell = first; cell < end; cell++) {
         a->scores[cell] = -INFINITY;
         a->classes[cell] = head->first_class;
     }
-    int32_t in_vectors = head->scores.cell_stride == 1 ? head->cells / 4 * 4 : 0;
-    for (int32_t start = 0; start < in_vectors; start += CHUNK) {
+    int32_t in_vectors = first + (head->scores.cell_stride == 1 ? (end - first) / 4 * 4 : 0);
+    for (int32_t start = first; start < in_vectors; start += CHUNK) {
         int32_t vectors = (in_vectors - start < CHUNK ? in_vectors - start : CHUNK) / 4;
         integers *best = (integers *)(a->scores + start), *which = (integers *)(a->classes + start);
         for (int32_t c = head->first_class; c < head->classes; c++) {
@@ -110,7 +111,7 @@ static void find_best(ep_answers *a) {
             }
         }
     }
-    for (int32_t cell = in_vectors; cell < head->cells; cell++) {
+    for (int32_t cell = in_vectors; cell < end; cell++) {
         if (head->presence.cell_stride && *place_of(a, &head->presence, cell, 0) < a->limits.min_score)
             continue;
         float best = -INFINITY;
@@ -160,11 +161,11 @@ static float box_part(const ep_answers *a, int32_t cell, int part) {
     return value * head->units[part % 2];
 }
 
-static void detect(ep_answers *a) {
+/* Adds the boxes of these cells to the `count` of earlier ones, and returns how many there are then. */
+static int32_t add_boxes(ep_answers *a, int32_t first, int32_t end, int32_t count) {
     const ep_head *head = &a->model->head;
-    find_best(a);
-    int32_t count = 0;
-    for (int32_t cell = 0; cell < head->cells; cell++) {
+    find_best(a, first, end);
+    for (int32_t cell = first; cell < end; cell++) {
         float score = cell_score(a, cell), given[4], *box = a->boxes + 4 * count;
         if (!(score >= a->limits.min_score)) continue;
         for (int i = 0; i < 4; i++) given[i] = box_part(a, cell, i);
@@ -178,6 +179,23 @@ static void detect(ep_answers *a) {
         a->classes[count] = index;
         a->scores[count++] = score;
     }
+    return count;
+}
+
+/* The first cell from this one on that the sieve has kept, or has not; or else the count of cells. */
+static int32_t next_cell(const ep_answers *a, int32_t cell, bool is_kept) {
+    const ep_sieve *sieve = ep_sieve_in(a->model, a->arena);
+    int32_t cells = a->model->head.cells;
+    if (!sieve) return is_kept ? cell : cells;
+    const uint8_t *found = memchr(sieve->is_kept + cell, is_kept, cells - cell);
+    return found ? (int32_t)(found - sieve->is_kept) : cells;
+}
+
+static void detect(ep_answers *a) {
+    const ep_head *head = &a->model->head;
+    int32_t count = 0;
+    for (int32_t first, end = 0; (first = next_cell(a, end, true)) < head->cells;)
+        count = add_boxes(a, first, end = next_cell(a, first, false), count);
     /* Suppression spoils the scores, so the items keep a copy. */
     for (int32_t i = 0; i < count; i++) a->items[i].score = a->scores[i];
     const float *rivals = head->end_to_end ? NULL : a->boxes;
@@ -193,7 +211,7 @@ static void detect(ep_answers *a) {
 static void find_classes(ep_answers *a) {
     const ep_head *head = &a->model->head;
     if (head->scores.cell_stride && head->activation != EP_THRESHOLD) {
-        find_best(a);
+        find_best(a, 0, head->cells);
         return;
     }
     for (int32_t cell = 0; cell < head->cells; cell++)

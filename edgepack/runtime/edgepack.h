@@ -123,6 +123,11 @@ edgepack_limits edgepack_default_limits(void);
 const edgepack_answer *edgepack_run_frame(edgepack_model *model, const edgepack_frame *frame,
                                           const edgepack_limits *limits);
 
+/* A detector skips what cannot become a box, until an output port is asked for. That call computes the rest
+ * of the last frame's outputs, and each later frame computes them whole. This goes back to skipping: ask for
+ * a port again before reading it after a frame. Accepts NULL. */
+void edgepack_release_outputs(edgepack_model *model);
+
 /* Why this model's last frame was refused, in words; NULL if it was not. */
 const char *edgepack_frame_error(const edgepack_model *model);
 
@@ -147,6 +152,7 @@ const char *edgepack_frame_error(const edgepack_model *model);
     EDGEPACK_NAMED(name, invoke);                                                                            \
     EDGEPACK_NAMED(name, default_limits);                                                                    \
     EDGEPACK_NAMED(name, run_frame);                                                                         \
+    EDGEPACK_NAMED(name, release_outputs);                                                                   \
     EDGEPACK_NAMED(name, frame_error)
 
 #ifdef __cplusplus

@@ -182,8 +182,8 @@ class Model:
 
     @property
     def output_names(self) -> list[str]:
-        with self._held():
-            return [port.name.decode() for port in self._ports("output")]
+        with self._held(), self._output_ports() as ports:
+            return [port.name.decode() for port in ports]
 
     def __call__(
         self,
@@ -207,9 +207,10 @@ class Model:
         outputs = [np.empty(shape, np.float32) for shape in self.output_shapes]
         with self._held():
             if is_picture:
-                self._run_frame(*_frame(inputs[0], format, colours, width, height), None)
-                for index, port in enumerate(self._ports("output")):
-                    ctypes.memmove(outputs[index].ctypes.data, port.data, outputs[index].nbytes)
+                with self._output_ports() as ports:
+                    self._run_frame(*_frame(inputs[0], format, colours, width, height), None)
+                    for index, port in enumerate(ports):
+                        ctypes.memmove(outputs[index].ctypes.data, port.data, outputs[index].nbytes)
             elif self._library.edgepack_run(self._handle, _pointers(arrays), _pointers(outputs)):
                 raise ValueError("the model has an input or output that is not float32")
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -254,6 +255,15 @@ class Model:
     def _ports(self, kind: str) -> list[_Port]:
         count = self._call(f"{kind}_count", c_int)
         return [self._call(f"{kind}_port", _Port, self._handle, index) for index in range(count)]
+
+    @contextmanager
+    def _output_ports(self) -> Iterator[list[_Port]]:
+        """Lend the ports. Only within the block does a frame give a detector's whole outputs."""
+        try:
+            yield self._ports("output")
+        finally:
+            if hasattr(self._library, "edgepack_release_outputs"):  # An earlier release's skips nothing.
+                self._call("release_outputs", None, self._handle)
 
     def _checked(self, index: int, given: Any) -> np.ndarray:
         array, wanted = np.asarray(given), self.input_shapes[index]

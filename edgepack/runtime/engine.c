@@ -1,6 +1,7 @@
 #include "engine.h"
 
 #include <errno.h>
+#include <math.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
@@ -106,4 +107,20 @@ void ep_engine_run(ep_engine *engine) {
         ep_pool_run(engine->pool, model->calls, engine->stages, model->call_count);
     else
         for (int32_t i = 0; i < model->call_count; i++) ep_engine_call(engine, i);
+}
+
+void ep_engine_sift(ep_engine *engine, float min_score) {
+    if (!engine->model->sifted_calls) return;
+    ep_sieve *sieve = (ep_sieve *)(engine->arena + engine->model->sieve_offset);
+    /* A little less, since a sigmoid is rounded, and ends at 2e-35. */
+    float least = sieve->least_score = min_score * 0.999f - 1e-30f;
+    sieve->least_logit = least > 0 ? logf(least / (1 - least)) : 0;
+}
+
+void ep_engine_complete(ep_engine *engine) {
+    const ep_model *model = engine->model;
+    if (!ep_sieve_in(model, engine->arena)) return;
+    ep_engine_sift(engine, 0);
+    for (int32_t i = model->call_count - model->sifted_calls; i < model->call_count; i++)
+        ep_engine_call(engine, i);
 }

@@ -28,6 +28,18 @@ bool ep_engine_start_threads(ep_engine *engine, bool bind_caller);
 /* One inference. */
 void ep_engine_run(ep_engine *engine);
 
+/* From now on the engine may skip the boxes that score less than this. With 0 it gives whole outputs. */
+void ep_engine_sift(ep_engine *engine, float min_score);
+
+/* Computes what the last inference has skipped, if anything. From now on the engine gives whole outputs. */
+void ep_engine_complete(ep_engine *engine);
+
+/* NULL unless the engine skips boxes. */
+static inline const ep_sieve *ep_sieve_in(const ep_model *model, const unsigned char *arena) {
+    const ep_sieve *sieve = (const ep_sieve *)(arena + model->sieve_offset);
+    return model->sifted_calls && sieve->least_score > 0 ? sieve : NULL;
+}
+
 /* Inlined, so that timing or counting call by call adds next to nothing. */
 static inline __attribute__((always_inline)) void ep_engine_make(ep_engine *engine, const ep_call *call,
                                                                  const ep_stage *s) {

@@ -15,6 +15,7 @@ struct edgepack_model {
     pid_t process;
     ep_vision *vision; /* from the first frame on */
     const char *frame_error;
+    bool has_lent_outputs; /* the caller may read them at any time */
 };
 
 /* A child of fork() has none of its parent's workers, and another thread may have been planning a frame. */
@@ -63,13 +64,18 @@ static bool enter_cluster(const ep_engine *engine, cpu_set_t *before) {
            sched_setaffinity(0, sizeof during, &during) == 0;
 }
 
-static void run_here(ep_engine *engine) {
+static void run_here(ep_engine *engine, void (*run)(ep_engine *)) {
     cpu_set_t callers_cpus;
     bool moved = enter_cluster(engine, &callers_cpus);
     unsigned callers_mode = ep_flush_denormals();
-    ep_engine_run(engine);
+    run(engine);
     ep_restore_denormals(callers_mode);
     if (moved) sched_setaffinity(0, sizeof callers_cpus, &callers_cpus);
+}
+
+static void run_whole(ep_engine *engine) {
+    ep_engine_sift(engine, 0);
+    ep_engine_run(engine);
 }
 
 static int fail(int error) {
@@ -93,7 +99,7 @@ int edgepack_run(edgepack_model *model, const float *const *inputs, float *const
     ep_engine *engine = engine_of(model);
     for (int i = 0; i < table->input_count; i++)
         memcpy(engine->arena + table->inputs[i].offset, inputs[i], ep_tensor_bytes(&table->inputs[i]));
-    run_here(engine);
+    run_here(engine, run_whole);
     for (int i = 0; i < table->output_count; i++)
         memcpy(outputs[i], engine->arena + table->outputs[i].offset, ep_tensor_bytes(&table->outputs[i]));
     return 0;
@@ -101,7 +107,7 @@ int edgepack_run(edgepack_model *model, const float *const *inputs, float *const
 
 int edgepack_invoke(edgepack_model *model) {
     if (!model) return fail(EINVAL);
-    run_here(engine_of(model));
+    run_here(engine_of(model), run_whole);
     return 0;
 }
 
@@ -126,10 +132,10 @@ const edgepack_answer *edgepack_run_frame(edgepack_model *model, const edgepack_
         return refuse(model, EINVAL, "top is at least 1, and min_score and overlap are from 0 to 1");
     ep_engine *network = engine_of(model);
     if (!model->vision) model->vision = ep_vision_create(network);
-    if (!model->vision || !ep_vision_aim(model->vision, &frame, limits))
+    if (!model->vision || !ep_vision_aim(model->vision, &frame, limits, model->has_lent_outputs))
         return refuse(model, ENOMEM, "there is too little memory");
     model->frame_error = NULL;
-    run_here(&model->vision->engine);
+    run_here(&model->vision->engine, ep_engine_run);
     return &model->vision->answers.answer;
 }
 
@@ -168,5 +174,13 @@ edgepack_port edgepack_input_port(edgepack_model *model, int index) {
 }
 
 edgepack_port edgepack_output_port(edgepack_model *model, int index) {
-    return port(model, ep_the_model.outputs, ep_the_model.output_count, index);
+    edgepack_port found = port(model, ep_the_model.outputs, ep_the_model.output_count, index);
+    if (!found.data) return found;
+    model->has_lent_outputs = true;
+    if (ep_sieve_in(&ep_the_model, model->engine->arena)) run_here(engine_of(model), ep_engine_complete);
+    return found;
+}
+
+void edgepack_release_outputs(edgepack_model *model) {
+    if (model) model->has_lent_outputs = false;
 }

@@ -257,7 +257,7 @@ int main(int argc, char **argv) {
         if (vision) {
             ep_npy_read(&inputs[0], pixels, ep_frame_bytes(&frame));
             edgepack_frame shown = ep_frame_in(&frame, pixels, options.height);
-            if (!ep_vision_aim(vision, &shown, options.limits)) ep_out_of_memory();
+            if (!ep_vision_aim(vision, &shown, options.limits, options.raw || batch > 0)) ep_out_of_memory();
         }
         for (int i = 0; i < model->input_count && !vision; i++) {
             const ep_tensor *tensor = &model->inputs[i];
@@ -269,6 +269,7 @@ int main(int argc, char **argv) {
         else if (batch > 0 || times.inferences == 0)
             infer(engine, &times);
         if (vision && batch == 0) answer = answer_text(vision, options.raw);
+        if (options.output_count) ep_engine_complete(network);
         for (int i = 0; i < options.output_count; i++) {
             const ep_tensor *tensor = &model->outputs[i];
             ep_output_write(outputs[i], engine->arena + tensor->offset, ep_tensor_bytes(tensor));

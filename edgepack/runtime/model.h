@@ -87,6 +87,12 @@ typedef struct {
     int32_t label_count;
 } ep_head;
 
+/* A detector's last calls skip what cannot reach the least score, and so leave parts of the outputs stale. */
+typedef struct {
+    float least_score, least_logit; /* with a score of 0, they skip nothing */
+    _Alignas(64) uint8_t is_kept[]; /* for each cell: whether they have computed its scores and its box */
+} ep_sieve;
+
 /* What the kernels may use beyond the runtime's own instructions: a bit in one of the CPU's words of
  * features. */
 typedef struct {
@@ -115,6 +121,8 @@ typedef struct {
     const char *no_picture; /* why there is none, and what to do */
     ep_head head;
     int32_t takes_pixels; /* the input is pixels from 0 to 255, as they are */
+    size_t sieve_offset;  /* in the arena */
+    int32_t sifted_calls; /* at the end, whose inputs stay in the arena; 0 if there is no sieve */
 } ep_model;
 
 extern const ep_model ep_the_model;

@@ -125,7 +125,7 @@ void ep_stream(ep_vision *vision, const ep_options *options) {
     for (int64_t number, last = -1; (number = next_frame(&q)) >= 0; last = number) {
         double start = ep_now_ms();
         edgepack_frame frame = ep_frame_in(&options->frame, q.working, options->height);
-        if (!ep_vision_aim(vision, &frame, options->limits)) ep_out_of_memory();
+        if (!ep_vision_aim(vision, &frame, options->limits, options->raw)) ep_out_of_memory();
         ep_engine_run(&vision->engine);
         printf("{\"frame\": %" PRId64 ", \"dropped\": %" PRId64 ", \"ms\": %.3f, ", number, number - last - 1,
                ep_now_ms() - start);

@@ -52,9 +52,10 @@ void ep_vision_free(ep_vision *v) {
     free(v);
 }
 
-bool ep_vision_aim(ep_vision *v, const edgepack_frame *frame, edgepack_limits limits) {
+bool ep_vision_aim(ep_vision *v, const edgepack_frame *frame, edgepack_limits limits, bool raw) {
     if (!ep_plan_frame(&v->plan, v->table.picture, frame, v->engine.threads)) return false;
     v->answers.limits = limits;
+    ep_engine_sift(&v->engine, raw ? 0 : limits.min_score);
     v->calls[0].stage_count = v->plan.plane_count;
     ep_kernel passes[] = {v->table.picture->across[v->plan.is_fine], v->table.picture->down[v->plan.is_fine]};
     for (int i = 0; i < 2; i++)

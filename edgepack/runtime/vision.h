@@ -19,7 +19,8 @@ typedef struct {
 ep_vision *ep_vision_create(const ep_engine *network);
 void ep_vision_free(ep_vision *vision);
 
-/* The next run of the engine reads this complete frame. False if memory runs out. */
-bool ep_vision_aim(ep_vision *vision, const edgepack_frame *frame, edgepack_limits limits);
+/* The next run of the engine reads this complete frame. Unless it is to be `raw`, its outputs need
+ * ep_engine_complete on the network's engine. False if memory runs out. */
+bool ep_vision_aim(ep_vision *vision, const edgepack_frame *frame, edgepack_limits limits, bool raw);
 
 #endif

@@ -14,6 +14,8 @@ from functools import cached_property, partial
 from math import inf
 from typing import Any, NamedTuple
 
+from tvm import tirx
+
 from edgepack.graph.window import Window
 from edgepack.hardware.core import Core, Pair, ceil_div
 from edgepack.kernels.codegen.activations import Activation, VectorMath
@@ -28,6 +30,8 @@ from edgepack.util.dtype import FLOAT32, DType
 BLOCK = 16
 """This many pixels are decoded at once. They fill a cache line of each plane of the output."""
 ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
+KEPT_AT = 64
+"""A sieve is the least score, its logit, and from this byte on whether each cell is kept."""
 _EXP = Activation("exp")
 _FEWEST_IN_A_ROW = 4
 
@@ -87,6 +91,21 @@ class Part(NamedTuple):
                 yield from range(term.value[0], sum(term.value[:2]))
 
 
+class Gate(NamedTuple):
+    """A gate keeps the blocks in which some score may reach the sieve's least. No other is decoded."""
+
+    channels: tuple[Pair, ...]
+    """These are the `spans` of the scores."""
+    has_logits: bool
+    cells: tuple[int, ...]
+    anchors: int
+    """Each pixel has runs of this many cells. `cells` has where those of the first pixel start."""
+
+
+def is_sifting(b: Builder, sieve: Ptr) -> Expr:
+    return b.load(sieve, 1) > 0.0
+
+
 def spans(numbers: Iterable[int]) -> tuple[Pair, ...]:
     """Return the first and the count of each run of consecutive numbers."""
     found = set(numbers)
@@ -96,7 +115,7 @@ def spans(numbers: Iterable[int]) -> tuple[Pair, ...]:
 
 @dataclass
 class Decode(Stage):
-    """The stage's `weights` are the formulas' constants."""
+    """The stage's `weights` are the formulas' constants, and with a gate its `bias` is the sieve."""
 
     core: Core
     window: Window
@@ -106,6 +125,7 @@ class Decode(Stage):
     dtype: DType = FLOAT32
     qparams: QuantParams | None = None
     """These are the type of the map, and its parameters if that is int8."""
+    gate: Gate | None = None
 
     def __post_init__(self) -> None:
         self.in_dtype, self.out_pitch = self.dtype, sum(part.length for part in self.parts)
@@ -127,7 +147,11 @@ class Decode(Stage):
         def emit(b: Builder, strip: Strip, unit: Expr) -> None:
             own = unit * (self.scratch_bytes(BLOCK, False) // FLOAT32.word_bytes) if together else 0
             for first, count in b.tile_at(unit, rows, BLOCK):
-                _Block(self, b, strip, first, count, own).emit()
+                block = _Block(self, b, strip, first, count, own)
+                with b.when(
+                    block.passes(self.gate, b.pointer(strip.constants.address)) if self.gate else True
+                ):
+                    block.emit()
 
         lanes, turned = self.core.channel_block, sum(count for _, count in self._turned)
         terms = {(term, part.length) for part in self.parts for term in part.formula.terms()}
@@ -148,6 +172,26 @@ class _Block:
         self.source = strip.source + (strip.first_row + first) * stage.in_pitch
         self.output = strip.target + strip.place * -stage.out_row
         self.constants, self.rows = b.pointer(strip.weights.address), b.pointer(strip.scratch.address) + own
+
+    def passes(self, gate: Gate, sieve: Ptr) -> Expr:
+        """Return whether the block is to be decoded, and mark its cells in the sieve."""
+        b, lanes = self.b, min(BLOCK, *(1 << count.bit_length() - 1 for _, count in gate.channels))
+        is_kept = b.register(tirx.const(1, "uint8"))
+        with b.when(is_sifting(b, sieve)):
+            largest = b.register(splat(-inf, lanes))
+            with b.loop(self.count) as pixel:
+                for first, count in gate.channels:
+                    for start, length in b.tiles(count, lanes):  # A ragged last vector overlaps the others.
+                        scores = self._load(pixel, start + (first + length - lanes), lanes)
+                        largest.set(self.math.maximum(largest.get(), scores))
+            best = largest.get()
+            while (lanes := lanes // 2) > 0:
+                best = b.register(self.math.maximum(*pieces(best, lanes))).get()
+            is_kept.set(tirx.Not(best < b.load(sieve + int(gate.has_logits), 1)).astype("uint8"))
+            kept = b.pointer(sieve.address, "uint8") + KEPT_AT + self.pixel * gate.anchors
+            for cell in gate.cells:
+                b.copy(None, kept + cell, self.count * gate.anchors, is_kept.get())
+        return tirx.NE(is_kept.get(), tirx.const(0, "uint8"))
 
     def emit(self) -> None:
         b = self.b
