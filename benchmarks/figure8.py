@@ -10,12 +10,11 @@ Each program is checked against PyTorch. Runs under QEMU are kept in `--cache` u
 import argparse
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from torch import nn
 
 from benchmarks.studies import REPORTS, write_study
 from edgepack.boards.runner import Runner
@@ -26,12 +25,16 @@ from edgepack.formats.bundle import Bundle
 from edgepack.formats.record import RunRecord, read_records, records_json
 from edgepack.hardware.catalogue import load_profile
 from edgepack.methods.core.context import Context
-from edgepack.methods.factorise.lowrank.method import LowRank
-from edgepack.methods.factorise.lowrank.options import LowRankOptions
-from edgepack.methods.factorise.lowrank.pairs import make_pair
-from edgepack.methods.fitting.matrices import as_matrix
-from edgepack.methods.layers import Budget, Choices, list_layers, macs
+from edgepack.methods.factorise.lowrank import LowRank
+from edgepack.methods.factorise.move import Factorisation
+from edgepack.methods.factorise.options import LowRankOptions
+from edgepack.methods.factorise.views import Setting
+from edgepack.methods.fitting.moments import AllMoments
+from edgepack.methods.fitting.refitting import Edit
+from edgepack.methods.layers import Budget, list_layers, macs
 from edgepack.methods.search.driver import Driver
+from edgepack.methods.search.moves import Curve, choices_of
+from edgepack.methods.search.variants import with_forms
 from edgepack.models.inputs import read_inputs
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model
@@ -42,31 +45,33 @@ from edgepack.util.files import cache_dir, write_atomic
 _COLD_BYTES = 32 << 20
 
 
-class Drawn(LowRank):
+class Drawn(Factorisation):
     """Its factors are random, so it needs no SVD."""
 
-    def prepare(self, candidates: Sequence[Choices]) -> None:
-        self.generator = torch.Generator().manual_seed(0)
+    def curves(self, moments: AllMoments) -> Iterator[Curve]:
+        yield Curve(dict.fromkeys(self.settings, 0.0))
 
-    def apply(self, choices: Choices) -> nn.Module:
-        pairs = {}
-        for name, option in choices.items():
-            dense = self.layers[name].dense
-            groups, rows, columns = as_matrix(dense, option.form).shape
-            # Their product has the variance of the weight that it replaces.
-            first = (
-                torch.randn(groups, rows, option.rank, generator=self.generator) * dense.weight.std().item()
-            )
-            second = torch.randn(groups, option.rank, columns, generator=self.generator) / option.rank**0.5
-            pairs[name] = make_pair(dense, option.form, first, second)
-        return self.context.replaced(pairs)
+    def apply(self, edit: Edit, setting: Setting) -> Edit:
+        (layer,), (view, rank) = self.layers, setting
+        shapes = layer.form.to(view.form, rank).shapes
+        # Their product has the variance of the weight that it replaces.
+        first = torch.randn(shapes["first"]) * self.graph.tensors[layer.weight_key].std()
+        factors = {layer.name: {"first": first, "second": torch.randn(shapes["second"]) / rank**0.5}}
+        return Edit(with_forms(edit.graph, choices_of({self: setting}), factors))
+
+
+class DrawnLowRank(LowRank):
+    def offer(self, budgets: Sequence[Budget]) -> list[Drawn]:
+        return [Drawn(move.graph, move.settings) for move in super().offer(budgets)]
 
 
 def uniformly_factorised(model: Model, flops: float) -> Model:
     budgets = [Budget("flops", macs, flops)]
     context = Context(model, list_layers(model), budgets, None, None, Recipe(epochs=0))
     module = (
-        Driver(Drawn(context, LowRankOptions(plain=True, search="uniform")), budgets).within(budgets).module
+        Driver(DrawnLowRank(context, LowRankOptions(plain=True, search="uniform")), budgets)
+        .within(budgets)
+        .module
     )
     return model.with_module(module, name=f"{model.name}-lowrank{100 * flops:.0f}")
 

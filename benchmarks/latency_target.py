@@ -23,15 +23,17 @@ from edgepack.graph.counts import total_macs
 from edgepack.measure import interleaved
 from edgepack.measure.latency import LatencyModel
 from edgepack.methods.core.context import Context
-from edgepack.methods.factorise.lowrank.method import LowRank
-from edgepack.methods.factorise.lowrank.options import LowRankOptions
+from edgepack.methods.factorise.lowrank import LowRank
+from edgepack.methods.factorise.options import LowRankOptions
 from edgepack.methods.layers import Budget, list_layers, macs
 from edgepack.methods.search.driver import Driver
+from edgepack.methods.search.moves import choices_of
 from edgepack.methods.search.variants import with_choices
 from edgepack.models.inputs import read_inputs
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model
 from edgepack.training.data import open_data
+from edgepack.training.evaluation import score
 from edgepack.training.recipe import Recipe
 from edgepack.util.formatting import number, plural
 from edgepack.util.progress import note
@@ -44,14 +46,15 @@ def flop_rival(original: Model, data: str, latency: LatencyModel, ms: float) -> 
     driver = Driver(LowRank(context, LowRankOptions()), [Budget("flops", macs, 1.0)])
 
     def too_slow(flops: float) -> bool:
-        choices = driver.choose([Budget("flops", macs, flops)])
+        choices = choices_of(driver.choose([Budget("flops", macs, flops)]))
         return latency.total_ms(with_choices(original.graph, choices)) > ms
 
     shares = [step / 400 for step in range(1, 400) if step / 400 >= driver.smallest[0]]
     flops = shares[max(bisect_left(shares, True, key=too_slow) - 1, 0)]
-    module = driver.within([Budget("flops", macs, flops)]).module
-    top1 = context.score(module, source.test, "Scoring the rival").value if source.test else None
-    return original.with_module(module, name=f"--flops {flops:g}"), top1
+    rival = original.with_module(
+        driver.within([Budget("flops", macs, flops)]).module, name=f"--flops {flops:g}"
+    )
+    return rival, score(rival, source.test, title="Scoring the rival").value if source.test else None
 
 
 def built_times(models: list[Model], latency: LatencyModel, turns: int) -> list[float]:
@@ -97,11 +100,11 @@ def main(arguments: list[str] | None = None) -> None:
         models = {"dense": result.original, f"`--latency {args.latency}`": result.model}
         top1 = [None, result.after and result.after.top1]
         if args.data:
-            rival, score = flop_rival(
+            rival, its_top1 = flop_rival(
                 result.original, args.data, latency, latency.total_ms(result.model.graph)
             )
             models[f"`{rival.name}`"] = rival
-            top1.append(score)
+            top1.append(its_top1)
         times = built_times(list(models.values()), latency, args.turns)
         for (goal, model), ms, accuracy in zip(models.items(), times, top1, strict=True):
             shares = total_macs(model.graph) / total_macs(result.original.graph), ms / times[0]

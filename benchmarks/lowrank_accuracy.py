@@ -3,7 +3,7 @@
     python -m benchmarks.lowrank_accuracy resnet56 --weights resnet56.th --data cifar10 --results table.json
 
 Each cell is what `edgepack compress --search S [--plain] --flops F` scores on the data's test part. The SVDs
-are done once for all cells, and `--results` keeps finished cells, so that a stopped run goes on.
+are done once for each curve, and `--results` keeps finished cells, so that a stopped run goes on.
 """
 
 import argparse
@@ -13,12 +13,13 @@ from functools import cache
 from pathlib import Path
 
 from edgepack.methods.core.context import Context
-from edgepack.methods.factorise.lowrank.method import LowRank
-from edgepack.methods.factorise.lowrank.options import LowRankOptions
+from edgepack.methods.factorise.lowrank import LowRank
+from edgepack.methods.factorise.options import LowRankOptions
 from edgepack.methods.layers import Budget, list_layers, macs
 from edgepack.methods.search.driver import Driver
 from edgepack.models.sources import open_model
 from edgepack.training.data import open_data
+from edgepack.training.evaluation import score
 from edgepack.training.recipe import Recipe
 from edgepack.util.files import write_atomic
 from edgepack.util.progress import note
@@ -50,21 +51,21 @@ def main() -> None:
     cells = results.setdefault(f"{args.model} {args.weights} {args.data} {args.candidates}", {})
 
     @cache
-    def driver(kind: str) -> Driver:
-        options = LowRankOptions(plain=kind == "plain", candidates=args.candidates)
+    def driver(kind: str, curve: str | None) -> Driver:
+        options = LowRankOptions(plain=kind == "plain", curve=curve, candidates=args.candidates)
         return Driver(LowRank(context, options), [Budget("flops", macs, 1.0)])
 
     def top1(kind: str, search: str, flops: float) -> float:
         key = f"{kind} {search} {flops}"
         if key not in cells:
-            method, (name, _, curve) = driver(kind).method, search.partition(":")
-            method.options = replace(method.options, search=name)
-            method.curve = curve or ("pca" if kind == "plain" else "output")
-            outcome = driver(kind).within([Budget("flops", macs, flops)])
+            name, _, curve = search.partition(":")
+            own = driver(kind, curve or None)
+            own.method.options = replace(own.method.options, search=name)
+            outcome = own.within([Budget("flops", macs, flops)])
             ranks = [layer.rank for layer in outcome.plan.layers]
             # Searches often agree, and the same ranks give the same network.
             same = [c["top1"] for c in cells.values() if (c["kind"], c["ranks"]) == (kind, ranks)]
-            accuracy = same[0] if same else context.score(outcome.module, data.test).value
+            accuracy = same[0] if same else score(model.with_module(outcome.module), data.test).value
             cells[key] = {"kind": kind, "top1": accuracy, "flops": outcome.plan.share("macs"), "ranks": ranks}
             write_atomic(args.results, json.dumps(results))
             note(f"{key}: {accuracy:.2%}")

@@ -9,8 +9,8 @@ from pathlib import Path
 from benchmarks.optimize_study import top1
 from benchmarks.tables import markdown
 from edgepack.boards.select import find_target
+from edgepack.compression.timer import CandidateTimer
 from edgepack.models.sources import open_model
-from edgepack.optimizing.timer import CandidateTimer
 from edgepack.training.data import read_data
 from edgepack.util.formatting import count, number
 
@@ -22,12 +22,10 @@ def main() -> None:
     parser.add_argument("--boards", nargs="+", default=["pi4", "odroid"])
     args = parser.parse_args()
 
-    benches, rows = [CandidateTimer(find_target(board, emulate=True), None) for board in args.boards], []
+    timers, rows = [CandidateTimer(find_target(board, emulate=True), None) for board in args.boards], []
     for path in args.models:
-        model, costs = open_model(path), []
-        for bench in benches:
-            with bench.built(model) as bundle:
-                costs.append(bench.cost(model, bundle, read_data(args.data, model).train))
+        model = open_model(path)
+        costs = [timer.cost(model, read_data(args.data, model).train) for timer in timers]
         figures = [f"{top1(model, args.data):.2f}", f"{costs[0].bytes:,}", count(costs[0].macs)]
         rows.append([path.stem, *figures, *(number(cost.ms) for cost in costs)])
     print(markdown("Models", ["", "Top-1, %", "Program", "MACs", *(f"{b}, ms" for b in args.boards)], rows))

@@ -15,9 +15,9 @@ import numpy as np
 import edgepack
 from benchmarks.tables import markdown
 from edgepack.boards.select import find_target
+from edgepack.compression.timer import CandidateTimer
 from edgepack.models.sources import open_model
 from edgepack.optimizing import optimize_with_frontier
-from edgepack.optimizing.timer import CandidateTimer
 from edgepack.training.data import read_data
 from edgepack.util.formatting import number
 
@@ -36,17 +36,14 @@ def top1(model: object, data: object) -> float:
 def methods(args: argparse.Namespace) -> None:
     """Each method at one budget and then int8; and `optimize`, asked for the time that this took."""
     original, rows = open_model("resnet56", weights=args.checkpoint), []
-    bench, examples = (
-        CandidateTimer(find_target(args.board, emulate=True), None),
-        read_data(args.data, original).train,
-    )
-    for name, settings in SINGLE.items():
+    timer = CandidateTimer(find_target(args.board, emulate=True), None)
+    examples = read_data(args.data, original).train
+    for name in args.methods:
         if not (path := args.out / f"{name}.epk").exists():
             common = {"data": args.data}
-            shaped = edgepack.compress(original, flops=args.flops, **common, **settings)
+            shaped = edgepack.compress(original, flops=args.flops, **common, **SINGLE[name])
             edgepack.save(edgepack.compress(shaped, "int8", **common), path)
-        with bench.built(model := open_model(path)) as bundle:
-            ms = bench.cost(model, bundle, examples).ms
+        ms = timer.cost(model := open_model(path), examples).ms
         search = {"data": args.data, "latency": f"{ms}ms", "points": 2, "folder": args.out / "frontier"}
         ours = optimize_with_frontier(original, args.board, emulate=True, **search)
         scores = [f"{top1(each, args.data):.2f}" for each in (model, ours.model)]
@@ -83,6 +80,7 @@ def main() -> None:
     parser.add_argument("--checkpoint")
     parser.add_argument("--out", type=Path, default=Path("build/optimize"))
     parser.add_argument("--board", default="pi4")
+    parser.add_argument("--methods", nargs="+", choices=SINGLE, default=list(SINGLE))
     parser.add_argument("--flops", type=float, default=0.5)
     parser.add_argument("--max-drop", type=float, default=2)
     parser.add_argument("--runs", type=int, default=10)

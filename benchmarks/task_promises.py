@@ -30,7 +30,7 @@ from edgepack.formats.frontier import Frontier
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model
 from edgepack.optimizing import optimize_with_frontier
-from edgepack.optimizing.timer import CandidateTimer
+from edgepack.optimizing.points import compare_program
 from edgepack.training.api import private_copy
 from edgepack.training.data import read_data
 from edgepack.training.evaluation import Evaluator, task_of
@@ -105,11 +105,14 @@ def trained(name: str, width: int, side: int, count: int, epochs: int) -> tuple[
 def true_drops(original: Model, labelled: Any, frontier: Frontier, folder: Path) -> list[Drop]:
     """What each point's program loses on the labels."""
     data = read_data(labelled, original)
-    samples, bench = data.whole or data.test, CandidateTimer(find_target("host"), None)
+    samples, host = data.whole or data.test, find_target("host")
     assert samples
     evaluator = Evaluator(task_of(original, samples), original.module, samples, "cpu")
     print(f"The original scores {evaluator.baseline.score.as_scores()} on {len(evaluator.samples)} examples.")
-    return [bench.compare(open_model(folder / point.file), evaluator)[0].drop() for point in frontier.points]
+    return [
+        compare_program(open_model(folder / point.file), host, evaluator)[0].drop()
+        for point in frontier.points
+    ]
 
 
 def main() -> None:

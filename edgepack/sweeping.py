@@ -1,4 +1,4 @@
-"""`edgepack.sweep`: one model under several methods and budgets, on several boards, in one report.
+"""`edgepack.sweep` reports on one model under several methods and budgets, on several boards.
 
 Each compressed model and each run is stored as soon as it is done, so the same command goes on from there.
 Each has a key, made of all that it depends on, and is made again when that changes.
@@ -72,7 +72,7 @@ class Point:
 
 
 class _Settings(BaseModel):
-    """What a sweep is of. Its folder is never used for another."""
+    """These say what a sweep is of. Its folder is never used for another."""
 
     version: Literal[1] = 1
     model: str
@@ -86,7 +86,7 @@ class _Scored(BaseModel):
 
 
 def points_of(methods: Sequence[str], goals: Mapping[str, Sequence[float | str]]) -> list[Point]:
-    """Each method with each budget that applies to it."""
+    """Pair each method with each budget that applies to it."""
     chosen = [find_method(name) for name in methods]
     for goal, able in swept_goals().items():
         if goals[goal] and not set(methods) & set(able):
@@ -187,14 +187,14 @@ def sweep(
 
 
 def _board_key(runner: Runner, threads: int | None) -> str:
-    """All that a time on this board depends on, besides the model and edgepack itself."""
+    """Digest all that a time on this board depends on, besides the model and edgepack itself."""
     profile = runner.profile
     machine = runner.machine()
     return digest(profile, threads, Tuning.load(Core.of(profile)).records, read_calibration(profile), machine)
 
 
 def _top1(scores: Scores | None) -> float | None:
-    """A classifier's score. The reports rank other models by the loss that each carries."""
+    """Return a classifier's score. The reports rank other models by the loss that each carries."""
     return scores.top1 if scores and scores.name == "top1" else None
 
 
@@ -203,7 +203,7 @@ def _has_own_task(settings: dict[str, Any]) -> bool:
 
 
 class _Sweeper:
-    """Fills the store's `models/` and `runs/`, each entry when it is first wanted."""
+    """This fills the store's `models/` and `runs/`, each entry when it is first wanted."""
 
     def __init__(
         self,
@@ -258,7 +258,7 @@ class _Sweeper:
                 write_atomic(scratch / _SETTINGS, now.model_dump_json(indent=1) + "\n")
 
     def run(self, point: Point | None, runner: Runner, threads: int | None) -> RunRecord:
-        """Of the original, if there is no point."""
+        """Return the record of a run of the point's model, or without a point of the original."""
         profile = runner.profile
         name = point.name if point else "dense"
         setting = f"{profile.name}-{threads or 'all'}"
@@ -284,7 +284,7 @@ class _Sweeper:
     def _model(
         self, point: Point | None, name: str, key: str, profile: Profile, threads: int | None
     ) -> tuple[Model, float | None]:
-        """With its top-1, if there are labelled examples."""
+        """Return the point's model, with its top-1 if there are labelled examples."""
         if name in self._failed:
             raise self._failed[name]
         stem, folder = f"models/{quote(name, safe='')}", self.store.folder

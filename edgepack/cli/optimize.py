@@ -83,8 +83,12 @@ def optimize(
         **vars(ssh),
     )
     if as_json:
-        found = {"output": str(output), "report": str(folder / PAGE), **result.point.model_dump()}
-        print(json.dumps(found | {"frontier": result.frontier.model_dump()}))
+        found = {
+            "output": str(output),
+            "report": str(folder / PAGE),
+            **result.point.model_dump(by_alias=True),
+        }
+        print(json.dumps(found | {"frontier": result.frontier.model_dump(by_alias=True)}))
         return
     print(summary(result.frontier))
     print(f"Wrote {weights_label(output, result.model.random_weights)}. Report: {folder / PAGE}")

@@ -1,4 +1,4 @@
-"""`edgepack.compress`: the methods, joined to a board's latency where one is named."""
+"""`edgepack.compress` joins the methods to a board's latency, where one is named."""
 
 from dataclasses import replace
 from typing import Any
@@ -16,7 +16,7 @@ from edgepack.util.progress import note
 
 
 def compress(model: ModelSource, method: str = "lowrank", **arguments: Any) -> nn.Module:
-    """A compressed copy of the model, as in `compress(model, flops=0.5, example_input=x)`.
+    """Return a compressed copy of the model, as in `compress(model, flops=0.5, example_input=x)`.
 
     It takes the arguments of `compress_with_plan`, which also returns the plan, the scores, and the
     agreement with the original that this prints on stderr.
@@ -35,7 +35,7 @@ def compress_with_plan(
     threads: int | None = None,
     **arguments: Any,
 ) -> Compression:
-    """`latency` is the share of the time on `board` that may remain, or a time such as `"25ms"`.
+    """Compress a model. `latency` is the share of its time on `board` that may remain, or a time: "25ms".
 
     With a board, the plan has the times before and after. The other arguments are those of
     `edgepack.methods.api.compress_with_plan`.

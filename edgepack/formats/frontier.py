@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
 from edgepack.formats.accuracy import AccuracyLoss, Drop, MeasureName
 from edgepack.util.files import write_atomic
@@ -37,8 +37,11 @@ class Point(Cost):
     """The point takes its precision from the uncompressed point of this number, which may be itself."""
     layer_error: float | None = None
     """This limits each int8 layer's error. It is 0 if no layer is in int8, and None if all may be."""
-    rung: int = 0
-    ladder: Literal["time", "weights"] = "time"
+    step: int = Field(0, validation_alias=AliasChoices("rung", "step"), serialization_alias="rung")
+    """The point is this many steps from the original, along the path that saves the most time or weights."""
+    path: Literal["time", "weights"] = Field(
+        "time", validation_alias=AliasChoices("ladder", "path"), serialization_alias="ladder"
+    )
     pruned_macs: int
     pruned_share: float = 0.0
     """The latency model puts this share of the time saved over plain int8 down to pruning."""
@@ -57,13 +60,18 @@ class Point(Cost):
     @property
     def is_lowered(self) -> bool:
         """Return whether the point is plain int8, except that less of it is in float32."""
-        is_changed = self.rung or self.unpacked_bytes or self.epochs
+        is_changed = self.step or self.unpacked_bytes or self.epochs
         return self.number != self.base and self.layer_error is not None and not is_changed
 
     @property
     def stages(self) -> list[str]:
-        factorised = self.forms.keys() - {"prune", "float32", "binary"}
-        done = {"pruned": "prune" in self.forms, "factorised": factorised, "binary": "binary" in self.forms}
+        names = {"prune": "pruned"} | dict.fromkeys(
+            ("spatial", "channel", "tucker", "fc", "basis"), "factorised"
+        )
+        forms = sorted(
+            self.forms.keys() - {"float32"}, key=lambda form: (form != "prune", form not in names, form)
+        )
+        done: dict[str, object] = {names.get(form, form): True for form in forms}
         precision = "float32" if self.layer_error == 0 else "more precise int8" if self.base else "int8"
         precision = "less precise int8" if self.is_lowered else precision
         done |= {"trained": self.epochs, precision: True, "packed": self.unpacked_bytes}
@@ -110,7 +118,7 @@ class Frontier(_Part):
         return AccuracyLoss(original=self.model, drop=point.drop, **facts)
 
     def save(self, folder: Path) -> None:
-        write_atomic(folder / FILE, self.model_dump_json(indent=1))
+        write_atomic(folder / FILE, self.model_dump_json(indent=1, by_alias=True))
 
     @classmethod
     def load(cls, folder: Path) -> "Frontier":

@@ -1,1 +1,1 @@
-"""Compression methods. They know nothing of TVM or boards."""
+"""These are the compression methods. They know nothing of TVM or boards."""

@@ -1,4 +1,4 @@
-"""The one way into every method. `edgepack.compression` adds what needs a board."""
+"""This is the one way into every method. `edgepack.compression` adds what needs a board."""
 
 import glob
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from edgepack.graph.integer.form import is_quantised
 from edgepack.methods import layers
 from edgepack.methods.core.comparison import Agreement, Inputs, agreement
 from edgepack.methods.core.context import Context, Outcome
-from edgepack.methods.core.editable import accessible
+from edgepack.methods.core.editing import accessible
 from edgepack.methods.core.plan import Plan
 from edgepack.methods.layers import Budget
 from edgepack.methods.registry import Method, find_method
@@ -31,6 +31,7 @@ from edgepack.tasks.task import Loss
 from edgepack.training.api import private_copy, refuse_leftovers, released, take_settings
 from edgepack.training.data import Data, open_data
 from edgepack.training.devices import pick_device, process_rank
+from edgepack.training.evaluation import predictions, score_of
 from edgepack.training.recipe import Recipe
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath, refuse_overwrite
@@ -46,17 +47,17 @@ class Compression:
     plan: Plan
     before: Scores | None
     after: Scores | None
-    """Both on held-out examples, and None without any."""
+    """Both scores are from held-out examples, and are None without any."""
     trained: bool = False
     original: Model = field(kw_only=True)
     agreement: Agreement = field(kw_only=True)
     difference: Interval | None = field(default=None, kw_only=True)
-    """After an accuracy goal: the result's score less the original's, on examples that did not steer it."""
+    """An accuracy goal gives the result's score less the original's, on examples that did not steer it."""
     loss: AccuracyLoss | None = field(default=None, kw_only=True)
-    """What the task lost. It is None where no real examples were held out."""
+    """This is what the task lost, or None where no real examples were held out."""
 
     def findings(self) -> list[str]:
-        """What compression did to the model's answers, in words."""
+        """Say what compression did to the model's answers, in words."""
         lines = [str(self.agreement)]
         if self.after:
             before = f" (before: {self.before})" if self.before else ""
@@ -94,7 +95,7 @@ def compress_with_plan(
     checkpoint: StrPath | None = None,
     **settings: Any,
 ) -> Compression:
-    """`flops` and `params` are the shares of MACs and weights that may remain; `budgets` adds any other cost.
+    """Compress a model to the shares `flops` and `params` of its MACs and weights, or to other `budgets`.
 
     `budget_for` makes that of `latency`, once the model has been read.
     `settings` are the fields of the method's options (see `registry`) and of the fine-tuning `Recipe`.
@@ -126,9 +127,8 @@ def compress_with_plan(
             preprocessing,
         )
         _check_order(original, chosen)
-        patterns = [exclude] if isinstance(exclude, str) else exclude
         calibrates = data is not None or not (options.plain or is_untrained(original))
-        original, found = accessible(original, patterns, needs_batches=calibrates)
+        original, found = accessible(original, exclude, needs_batches=calibrates)
     if original.random_weights:
         note(f"{original.name} has random weights; give trained ones with --weights.")
     source = unseen = None
@@ -143,15 +143,13 @@ def compress_with_plan(
     context.checkpoint = Path(checkpoint) if checkpoint else None
     outcome: Outcome = resolve_name(chosen.run)(context, options)
 
-    scores: tuple[Score, Score] | None = None
+    scores: Sequence[Score] = ()
     held_out = outcome.report_on or (source and source.test)
     held_out = held_out and context.scorable(held_out)
     if held_out and held_out.labelled and process_rank() == 0:
-        held_out = frozen(held_out)
-        scores = (
-            context.score(original.module, held_out, "Scoring the original"),
-            context.score(outcome.module, held_out, "Scoring the result"),
-        )
+        held_out, modules = frozen(held_out), {"the original": original.module, "the result": outcome.module}
+        runs = (predictions(module, held_out, device, f"Scoring {name}") for name, module in modules.items())
+        scores = [score_of(context.task, batches, held_out) for batches in runs]
     inputs = _inputs_to_compare(context, held_out or unseen, options.plain)
     agrees, estimates = agreement(context.task, original.module, outcome.module, *inputs, device)
     lost = None
@@ -168,8 +166,8 @@ def compress_with_plan(
     return Compression(
         result,
         outcome.plan,
-        scores and scores[0].as_scores(),
-        scores and scores[1].as_scores(),
+        scores[0].as_scores() if scores else None,
+        scores[1].as_scores() if scores else None,
         context.trainings > 0,
         original=original,
         agreement=agrees,
@@ -179,7 +177,7 @@ def compress_with_plan(
 
 
 def _check_order(model: Model, method: Method) -> None:
-    """Shapes change first, then the precision, and packing comes last."""
+    """Refuse a method that comes too late: shapes change first, then the precision, and packing is last."""
     if method.packs:
         return
     if model.graph.packed:
@@ -200,12 +198,12 @@ def _check_order(model: Model, method: Method) -> None:
 
 
 def checkpoints_of(path: StrPath | None) -> list[Path]:
-    """The files that a compression with this checkpoint would replace or remove."""
+    """List the files that a compression with this checkpoint would replace or remove."""
     return [Path(path), *map(Path, glob.glob(f"{glob.escape(str(path))}.[0-9]*"))] if path else []
 
 
 def _set_aside(data: Data) -> tuple[Data, Samples | None]:
-    """Where no labelled examples are held out, some others are, to compare the result on."""
+    """Where no labelled examples are held out, set some others aside to compare the result on."""
     count = min(max(len(data.train) // 10, min(len(data.train) // 4, 32)), _COMPARED)
     if data.test or not count:
         return data, None
@@ -220,6 +218,6 @@ def _inputs_to_compare(
         kind: Inputs = "held-out" if held_out.labelled else "unlabelled held-out"
         few = max(_COMPARED_VALUES // held_out.example()[0].numel(), 16) if held_out.labelled else _COMPARED
         return held_out.shuffled(0).first(min(few, _COMPARED)), kind
-    if context.synthesises(plain):
-        return context.synthetic.unseen, "synthesised"
-    return context.noise(1), "random"
+    if context.examples.synthesises(plain):
+        return context.examples.synthetic.unseen, "synthesised"
+    return context.examples.noise(1), "random"

@@ -1,17 +1,16 @@
-"""The layers that a method may replace, and the budgets that it has to keep."""
+"""Describe the layers that a method may replace, and the budgets that it has to keep."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from math import ceil
-from typing import Any
 
 from torch import nn
 
 from edgepack.graph.counts import node_macs
 from edgepack.graph.forms import Form, form_of, kind_of, stages
-from edgepack.graph.graph import Node, Shape
+from edgepack.graph.graph import Node
 from edgepack.models.model import Model
 from edgepack.util.dtype import FLOAT32, DType
 from edgepack.util.errors import EdgepackError
@@ -22,38 +21,48 @@ NEGLIGIBLE = 0.02
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """A convolution, dense layer or matrix product."""
+    """A layer is a convolution, dense layer or matrix product."""
 
     name: str
-    module: nn.Module | None
-    """None for a bare function."""
     nodes: tuple[Node, ...]
-    calls: tuple[tuple[Shape, Shape], ...]
-    """The shapes of its input and output, once for each time that it runs."""
+    """There is a node for each time that the layer runs."""
     macs: int
     weights: int
-    """Without biases. A shared weight counts at its first use."""
+    """Biases do not count, and a shared weight counts at its first use."""
     reads_input: bool
-    """Whether it comes before every other layer."""
+    """It says whether the layer comes before every other."""
     obstacle: str | None
-    """Why it must stay as it is. If there is none, `module` is a plain Conv2d or Linear."""
+    """This says why the layer must stay as it is. Without one, it is a plain Conv2d or Linear."""
     forms: tuple[Form, ...] = ()
-    """Its geometry at each call, unless it is a transposed convolution or a product of two activations."""
+    """There is a form for each call, but none for a transposed convolution or a product of activations."""
 
     @property
-    def dense(self) -> Any:
-        """The Conv2d or Linear of a layer without an obstacle."""
-        return self.module
+    def form(self) -> Form:
+        return self.forms[0]
+
+    @property
+    def is_excluded(self) -> bool:
+        return self.obstacle == "excluded"
+
+    @property
+    def weight_key(self) -> str:
+        """This is the key of a dense layer's weight in its graph."""
+        return self.nodes[0].tensors["weight"]
+
+    @property
+    def ends(self) -> tuple[str, str]:
+        """These are the values that it reads and writes, the first time that it runs."""
+        return self.nodes[0].inputs[0], self.nodes[0].output
 
     @property
     def widths(self) -> tuple[int, int]:
-        """Its input and output channels."""
-        return self.forms[0].in_channels, self.forms[0].out_channels
+        """These are its input and output channels."""
+        return self.form.in_channels, self.form.out_channels
 
     def option(
         self, name: str, rank: int | None, splits: int = 1, widths: tuple[int, int] | None = None
     ) -> "Option":
-        """The layer in another form, or with other widths."""
+        """Describe the layer in another form, or with other widths."""
         calls = [
             stages(form.narrowed(*widths) if widths else form, name, rank or 0, splits) for form in self.forms
         ]
@@ -66,21 +75,21 @@ class Layer:
 
 @dataclass(frozen=True)
 class Option:
-    """One thing that a layer could become."""
+    """An option is one thing that a layer could become."""
 
     form: str
     rank: int | None
     macs: int
     weights: int
     splits: int = 1
-    """Of the form `basis`, whose `rank` is the basis size."""
+    """Only the form `basis` has splits, and its `rank` is the basis size."""
     basis: str | None = None
     """Layers that name the same basis share it."""
     dtype: DType = FLOAT32
-    """Of the weights."""
+    """This is the type of the weights."""
     changed: bool = True
     widths: tuple[int, int] | None = None
-    """The input and output channels that pruning leaves it."""
+    """Pruning leaves the layer these input and output channels."""
 
     @property
     def bytes(self) -> int:
@@ -88,13 +97,13 @@ class Option:
 
     @classmethod
     def dense(cls, layer: Layer) -> "Option":
-        """The layer as it is."""
-        dtype = layer.forms[0].dtype if layer.forms else FLOAT32
+        """Describe the layer as it is."""
+        dtype = layer.form.dtype if layer.forms else FLOAT32
         return cls("dense", None, layer.macs, layer.weights, dtype=dtype, changed=False)
 
 
 Choices = Mapping[str, Option]
-"""By layer name. A layer that is missing stays as it is."""
+"""Choices go by the layers' names. A layer that is missing stays as it is."""
 
 Cost = Callable[[Layer, Option], float]
 
@@ -104,11 +113,11 @@ class Budget:
     """Keep the sum of `cost` over the layers, plus `fixed`, within `share` of what it is now."""
 
     name: str
-    """As the user gave it, such as `flops`."""
+    """The name is the one that the user gave, such as `flops`."""
     cost: Cost
     share: float
     fixed: float = 0.0
-    """The cost of everything but the layers, such as the time of pooling."""
+    """This is the cost of everything but the layers, such as the time of pooling."""
 
     def __post_init__(self) -> None:
         if not 0 < self.share <= 1:
@@ -121,11 +130,11 @@ class Budget:
         return self.fixed + sum(self.cost(layer, Option.dense(layer)) for layer in layers)
 
     def limit(self, layers: Iterable[Layer]) -> float:
-        """What the layers may cost together."""
+        """Return what the layers may cost together."""
         return self.share * self.original(layers) - self.fixed
 
     def share_of(self, cost: float, layers: Iterable[Layer]) -> float:
-        """Rounded up, so that as a budget it is enough for layers of this cost."""
+        """Return the share that is enough for layers of this cost, rounded up."""
         return ceil((cost + self.fixed) / self.original(layers) * 1e4 + 1e-9) / 1e4
 
 
@@ -137,14 +146,14 @@ def weights(layer: Layer, option: Option) -> float:
     return option.weights
 
 
-def list_layers(model: Model, exclude: Sequence[str] = ()) -> list[Layer]:
-    """Every layer that has MACs, in the order of execution."""
+def list_layers(model: Model, exclude: str | Sequence[str] = ()) -> list[Layer]:
+    """List every layer that has MACs, in the order of execution."""
     graph, modules = model.graph, dict(model.module.named_modules())
     by_name: dict[str, list[Node]] = {}
     for node in graph.nodes:
         if node_macs(graph, node):
             by_name.setdefault(node.layer, []).append(node)
-    excluded = _matching(exclude, list(by_name))
+    excluded = _matching([exclude] if isinstance(exclude, str) else exclude, list(by_name))
     uses = {(node.layer, key) for node in graph.nodes for key in node.tensors.values()}
     users = Counter(key for _, key in uses)
     paths = Counter(id(part) for _, part in model.module.named_modules(remove_duplicate=False))
@@ -165,9 +174,7 @@ def list_layers(model: Model, exclude: Sequence[str] = ()) -> list[Layer]:
         layers.append(
             Layer(
                 name,
-                module,
                 tuple(nodes),
-                tuple((graph.shapes[node.inputs[0]], graph.shapes[node.output]) for node in nodes),
                 sum(node_macs(graph, node) for node in nodes),
                 sum(graph.tensors[key].numel() for key in keys - counted),
                 not layers,
@@ -181,6 +188,10 @@ def list_layers(model: Model, exclude: Sequence[str] = ()) -> list[Layer]:
             f"{model.name} has no convolution or dense layer, so there is nothing to compress"
         )
     return layers
+
+
+def excluded_names(layers: Iterable[Layer]) -> list[str]:
+    return [layer.name for layer in layers if layer.is_excluded]
 
 
 def _obstacle(module: nn.Module | None, nodes: list[Node]) -> str | None:
@@ -201,7 +212,7 @@ def _obstacle(module: nn.Module | None, nodes: list[Node]) -> str | None:
 
 
 def _matching(patterns: Sequence[str], names: list[str]) -> set[str]:
-    """A pattern is a layer, a block that holds layers, or a glob."""
+    """Find the layers that match a pattern, which is a layer, a block that holds layers, or a glob."""
     found: set[str] = set()
     for pattern in patterns:
         hits = {n for n in names if n == pattern or n.startswith(f"{pattern}.") or fnmatchcase(n, pattern)}

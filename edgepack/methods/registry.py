@@ -1,4 +1,4 @@
-"""The compression methods. A new one is a package and a row here. Free of torch, for the command line."""
+"""A new method is a package and a row here. This module is free of torch, for the command line."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import Field, dataclass, fields
@@ -6,8 +6,7 @@ from dataclasses import Field, dataclass, fields
 from edgepack.methods.binary.options import BinaryOptions
 from edgepack.methods.core.options import Budgets, CalibratedOptions, Options, SearchOptions, flag
 from edgepack.methods.dct.options import DctOptions
-from edgepack.methods.factorise.basis.options import BasisOptions
-from edgepack.methods.factorise.lowrank.options import LowRankOptions
+from edgepack.methods.factorise.options import BasisOptions, LowRankOptions
 from edgepack.methods.int8.options import Int8Options
 from edgepack.util.errors import EdgepackError
 
@@ -19,19 +18,19 @@ class Method:
     name: str
     options: type[Options]
     run: str
-    """`module:function`, imported on first use. From a `Context` and the options to an `Outcome`."""
+    """This `module:function`, imported on first use, takes a `Context` and the options to an `Outcome`."""
     goals: tuple[tuple[str, ...], ...]
-    """What may say how far to go, besides a plan: budgets, and fields of `options`. Only those of one group
+    """These budgets and fields of `options` may say how far to go, besides a plan. Only those of one group
     can be given together. A method that takes `latency` takes any `Budget` of a user's own."""
     unswept: tuple[str, ...] = ()
     """A sweep varies the goals of the first group, but for these."""
     needs_goal: bool = True
     trains: bool = False
-    """Even without `epochs`."""
+    """The method trains even without `epochs`."""
     quantises: bool = False
-    """It comes after those that change a layer's shape, and takes weights that are stored in fewer bits."""
+    """The method comes after those that change a layer's shape, and takes weights stored in fewer bits."""
     packs: bool = False
-    """It comes after all others, and so alone takes a model that is packed already."""
+    """The method comes after all others, and so alone takes a model that is packed already."""
 
     @property
     def goal_names(self) -> list[str]:
@@ -42,7 +41,7 @@ class Method:
         return [goal for goal in self.goals[0] if goal not in self.unswept]
 
     def check_goals(self, given: Sequence[str]) -> None:
-        """`given` names the budgets, the goals among the options, and `plan`."""
+        """Check the `given` names of budgets, of goals among the options, and `plan`."""
         rivals: dict[tuple[str, ...], str] = {}
         remedy = either(map(flag, [*self.goal_names, "plan"]))
         for goal in given:
@@ -66,17 +65,12 @@ class Method:
 METHODS = {
     method.name: method
     for method in (
-        Method(
-            "lowrank",
-            LowRankOptions,
-            "edgepack.methods.factorise.lowrank.method:run",
-            (BUDGETS, ("accuracy",)),
-        ),
+        Method("lowrank", LowRankOptions, "edgepack.methods.factorise.lowrank:run", (BUDGETS, ("accuracy",))),
         Method("prune", SearchOptions, "edgepack.methods.prune.method:run", (BUDGETS, ("accuracy",))),
         Method(
             "basis",
             BasisOptions,
-            "edgepack.methods.factorise.basis.method:run",
+            "edgepack.methods.factorise.basis:run",
             (BUDGETS, ("accuracy",), ("basis_size",)),
         ),
         Method(
@@ -121,7 +115,7 @@ def find_method(name: str) -> Method:
 
 
 def settings() -> dict[str, Field]:
-    """The budgets and every method's options. Methods share an option by inheriting it."""
+    """Collect the budgets and every method's options. Methods share an option by inheriting it."""
     found: dict[str, Field] = {}
     kinds: list[type] = [Budgets, *(method.options for method in METHODS.values())]
     for kind in kinds:
@@ -132,7 +126,7 @@ def settings() -> dict[str, Field]:
 
 
 def swept_goals() -> dict[str, list[str]]:
-    """With the methods that each applies to."""
+    """Map each goal that a sweep can vary to the methods that it applies to."""
     found: dict[str, list[str]] = {}
     for method in METHODS.values():
         for goal in method.swept:

@@ -1,4 +1,4 @@
-"""The frontier's folder, as a store."""
+"""Keep the frontier's folder as a store."""
 
 from pathlib import Path
 
@@ -14,12 +14,12 @@ def frontier_store(folder: Path) -> Store:
 
 
 def files_in(folder: Path) -> list[Path]:
-    """Those that a search may replace or move."""
+    """List the files that a search may replace or move."""
     return [path for pattern in (*_FILES, INDEX) for path in folder.glob(pattern)]
 
 
 def resumed(store: Store, key: str) -> Frontier | None:
-    """The search so far. One of another model, data, metric, board or settings moves aside."""
+    """Load the search so far. One of another model, data, metric, board or settings moves aside."""
     if not store.has(key, FILE):
         store.set_aside(path.name for path in files_in(store.folder) if path.name != INDEX)
         return None

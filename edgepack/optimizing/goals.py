@@ -1,4 +1,4 @@
-"""What `optimize` is asked for, and which of a frontier's points gives it."""
+"""Read what `optimize` is asked for, and choose the point of a frontier that gives it."""
 
 import math
 import re
@@ -9,6 +9,7 @@ from itertools import takewhile
 from edgepack.compression.latency_budget import parse_latency
 from edgepack.formats.accuracy import MEASURES
 from edgepack.formats.frontier import Frontier, Point
+from edgepack.methods.search.promise import Promise
 from edgepack.util.errors import EdgepackError
 from edgepack.util.formatting import number
 
@@ -34,7 +35,7 @@ class Goals:
 
     @staticmethod
     def check(max_drop: float | None, latency: float | str | None, size: int | str | None) -> None:
-        """Before any work is done."""
+        """Refuse bad goals before any work is done."""
         if max_drop is not None and not 0 <= max_drop < math.inf:
             raise EdgepackError(f"--max-drop is {max_drop:g}; give the points that may be lost, such as 1")
         if latency is not None:
@@ -61,11 +62,15 @@ class Goals:
         parts += [f"--latency {self.ms:.4g}ms"] if self.ms else []
         return " ".join([*parts, *([f"--size {self.size}"] if self.size else [])])
 
+    @property
+    def promise(self) -> Promise | None:
+        return None if self.max_drop is None else Promise(self.max_drop)
+
     def fits(self, point: Point) -> bool:
         return point.bytes <= (self.size or math.inf)
 
     def choose(self, points: Sequence[Point]) -> Point | None:
-        """With a drop to keep, the fastest that keeps it; else the most accurate within the limits.
+        """Choose the fastest point that keeps any drop, or else the most accurate within the limits.
 
         The held-out examples try the points of one precision in an order that was fixed without them, and the
         first to fail ends that. So the chance of passing any point that loses more is that of one test: 5%
@@ -73,16 +78,16 @@ class Goals:
         failed, and loses so much less that at most one of the two can be near the limit.
         """
         able = [p for p in _no_slower(points) if self.fits(p) and p.ms <= (self.ms or math.inf)]
-        if (limit := self.max_drop) is None:
+        if not (promise := self.promise):
             return next(iter(_best_first([point for point in able if not point.base])), None)
         passed: list[Point] = []
         for base in {point.base for point in able}:
             own = _best_first([point for point in able if point.base == base])
-            passed += takewhile(lambda point: point.drop.high <= limit, own)
+            passed += takewhile(lambda point: promise.is_kept(point.drop), own)
         return min(passed, key=lambda point: point.ms, default=None)
 
     def nearest(self, frontier: Frontier) -> str:
-        """Why no point will do, and the goal that one would meet."""
+        """Say why no point will do, and the goal that one would meet."""
         points = [point for point in _no_slower(frontier.points) if self.fits(point)]
         if not points:
             return f"the nearest possible is --size {min(point.bytes for point in frontier.points)}"
@@ -96,10 +101,8 @@ class Goals:
         remedies = [f"the nearest possible is --max-drop {_up(best.drop.high):g}"]
         if self.ms and (other := Goals(limit, None, self.size).choose(frontier.points)):
             remedies.append(f"--latency {_up(other.ms):g}ms")
-        if best.drop.value < limit:
-            needed = frontier.examples * (best.drop.high - best.drop.value) / (limit - best.drop.value)
-            needed *= (best.drop.high - best.drop.value) / (limit - best.drop.value)
-            remedies.append(f"more data, to hold out about {math.ceil(needed):,} examples")
+        if needed := Promise(limit).examples_needed(best.drop, frontier.examples):
+            remedies.append(f"more data, to hold out about {needed:,} examples")
         return (
             f"the most accurate candidate loses {best.drop.value:.2f} {frontier.unit}, or up to "
             f"{best.drop.high:.2f} as far as {frontier.examples:,} held-out examples show; "
@@ -108,19 +111,19 @@ class Goals:
 
 
 def _no_slower(points: Sequence[Point]) -> list[Point]:
-    """The points that are no slower than the uncompressed one of their precision."""
+    """List the points that are no slower than the uncompressed one of their precision."""
     bases = [points[point.base] for point in points]
     pairs = zip(points, bases, strict=True)
     return [p for p, base in pairs if p.ms <= base.ms * (_PLACEMENT if p.macs == base.macs else 1)]
 
 
 def _best_first(points: Sequence[Point]) -> list[Point]:
-    """Closeness is the steadier guide, but training can gain accuracy by leaving the original."""
+    """Sort points by closeness, the steadier guide, unless training may have moved them for the better."""
     trained = any(point.epochs for point in points)
     return sorted(points, key=lambda point: point.steering.high if trained else point.closeness)
 
 
 def _up(value: float) -> float:
-    """To three digits, so that as a goal it is met."""
+    """Round up to three digits, so that as a goal the value is met."""
     unit = 10.0 ** (math.floor(math.log10(value)) - 2)
     return round(math.ceil(value / unit + 1e-9) * unit, 12)

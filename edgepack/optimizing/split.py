@@ -1,4 +1,4 @@
-"""Which examples fit, which steer the search, and which are held out."""
+"""Decide which examples fit, which steer the search, and which are held out."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ _MOST_HELD_OUT, _MOST_STEERING, _OWN_STEERING = 10_000, 3_000, 500
 @dataclass(frozen=True)
 class Split:
     fitting: Samples
-    """Shuffled. Calibration takes the first."""
+    """These are shuffled, and calibration takes the first."""
     steering: Samples
     held_out: Samples
 

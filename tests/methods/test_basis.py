@@ -12,10 +12,11 @@ from edgepack import EdgepackError
 from edgepack.graph.forms import form_of_module
 from edgepack.methods.api import compress_with_plan
 from edgepack.methods.core.plan import LayerPlan, Plan
-from edgepack.methods.factorise.basis import sharing
-from edgepack.methods.factorise.basis.method import JointLoss
-from edgepack.methods.factorise.basis_fitting import BasisSpectrum, WeightedFilters
-from edgepack.methods.factorise.basis_layout import BasisLayout
+from edgepack.methods.factorise import sharing
+from edgepack.methods.factorise.bases import Basis
+from edgepack.methods.factorise.basis import JointLoss
+from edgepack.methods.factorise.pairs import Weighted
+from edgepack.methods.factorise.views import View
 from edgepack.methods.layers import Layer
 from edgepack.models.zoo import ZOO
 from edgepack.models.zoo.cifar import CifarDenseNet
@@ -41,17 +42,7 @@ def bases(module):
 
 def as_layer(conv, name="conv", input_shape=(1, 1, 1, 1), positions=1):
     size = conv.weight.numel()
-    return Layer(
-        name,
-        conv,
-        (),
-        ((input_shape, ()),),
-        positions * size,
-        size,
-        False,
-        None,
-        (form_of_module(conv, input_shape),),
-    )
+    return Layer(name, (), positions * size, size, False, None, (form_of_module(conv, input_shape),))
 
 
 def convolutions(name):
@@ -71,7 +62,7 @@ def convolutions(name):
 
 
 def cost(family, splits, size):
-    options = BasisLayout(tuple(family), tuple(splits)).options(size).values()
+    options = [View("basis", tuple(family), tuple(splits)).option(layer, size) for layer in family]
     return np.array([sum(o.macs for o in options), sum(o.weights for o in options)])
 
 
@@ -102,7 +93,7 @@ def test_residual_blocks_have_the_papers_sizes(width, splits, size, shared, dens
 def test_vgg16_has_the_papers_size():
     layers = convolutions("vgg16_cifar")
     dense = np.array([[layer.macs, layer.weights] for layer in layers])
-    after = dense[:3].sum(0) + sum(cost([one], [one.module.in_channels // 128], 128) for one in layers[3:])
+    after = dense[:3].sum(0) + sum(cost([one], [one.form.in_channels // 128], 128) for one in layers[3:])
     assert (dense[:, 1].sum(), after[1]) == (14_710_464, 3_208_896)
     assert after[0] / dense[:, 0].sum() == pytest.approx(0.646, abs=0.0005)
 
@@ -111,12 +102,12 @@ def test_densenet_shares_one_sliced_basis():
     layers, classifier = convolutions("densenet40"), 456 * 10 + 10
     assert sum(layer.weights for layer in layers) + classifier == 1_040_578
     family, transitions = sharing.families(layers[1:], "network")
-    (chosen,) = sharing.layouts(family, 1)
+    (chosen,) = sharing.views(family, 1)
     assert chosen.depths == list(range(24, 456, 12))
     rest = layers[0].weights + sum(layer.weights for layer in transitions) + classifier
     assert cost(family, chosen.splits, 24)[1] + rest == 237_058
     # The paper's 320k has 3x3 second convolutions, so nine times the coefficients.
-    assert 237_058 + 8 * 24 * chosen.pieces == 320_002
+    assert 237_058 + 8 * 24 * chosen.shape[1] == 320_002
 
 
 def test_resnet_stages_and_blocks():
@@ -130,7 +121,7 @@ def test_resnet_stages_and_blocks():
     macs, weights = sum(cost(s, [1] * len(s), size) for s, size in zip(stages, (24, 48, 84), strict=True))
     assert (macs + layers[0].macs, weights + layers[0].weights + 4064 + 650) == (198_721_536, 199_066)
     assert [len(block) for block in sharing.families(layers[1:], "block")] == [2] * 27
-    wrapped = [as_layer(layers[1].module, f"{block}.{unit}.conv") for block in "ab" for unit in (0, 1)]
+    wrapped = [as_layer(nn.Conv2d(16, 16, 3), f"{block}.{unit}.conv") for block in "ab" for unit in (0, 1)]
     assert sharing.families(wrapped, "block") == [tuple(wrapped[:2]), tuple(wrapped[2:])]
 
 
@@ -139,15 +130,23 @@ def test_resnet_stages_and_blocks():
     [(48, 48, 3, 3), (64, 64, 3, 4), (64, 64, 1, 1), (432, 12, 3, 18)],
 )
 def test_the_default_split_is_the_optimal_one(inputs, outputs, kernel, splits):
-    (chosen,) = sharing.layouts((as_layer(nn.Conv2d(inputs, outputs, kernel)),), "optimal")
+    (chosen,) = sharing.views((as_layer(nn.Conv2d(inputs, outputs, kernel)),), "optimal")
     assert chosen.splits == (splits,)
 
 
 def fitted(convs, splits):
     layers = tuple(as_layer(conv, str(number)) for number, conv in enumerate(convs))
-    return BasisSpectrum(
-        BasisLayout(layers, splits), {layer.name: WeightedFilters(layer, None) for layer in layers}
-    )
+    weighted = [Weighted(form_of_module(conv), conv.weight.detach()) for conv in convs]
+    return Basis(View("basis", layers, splits), weighted)
+
+
+def basis_layers(convs, spectrum, size):
+    layers = {}
+    for number, (conv, own) in enumerate(zip(convs, spectrum.factors(size), strict=True)):
+        form = form_of_module(conv).to("basis", size, own["coefficients"].shape[1])
+        own |= {} if conv.bias is None else {"bias": conv.bias}
+        layers[str(number)] = form.module({role: nn.Parameter(tensor) for role, tensor in own.items()})
+    return layers
 
 
 @torch.no_grad()
@@ -161,10 +160,8 @@ def test_the_start_minimises_the_joint_losss_penalty():
     pieces = [(conv.weight / conv.weight.norm()).detach().reshape(-1, 36) for conv in convs]
     sigma = np.linalg.svd(np.concatenate(pieces), compute_uv=False)
     spectrum = fitted(convs, (2, 1))
-    assert penalty(convs, spectrum.layers(7)) == pytest.approx((sigma[7:] ** 2).sum(), rel=1e-4)
-    assert spectrum.errors(9).numpy() == pytest.approx(
-        [(sigma[m:] ** 2).sum() for m in range(1, 10)], rel=1e-4
-    )
+    assert penalty(convs, basis_layers(convs, spectrum, 7)) == pytest.approx((sigma[7:] ** 2).sum(), rel=1e-4)
+    assert spectrum.errors(9).numpy() == pytest.approx([(sigma[m:] ** 2).sum() for m in range(10)], rel=1e-4)
 
 
 def test_alternation_finds_a_sliced_basis_that_the_svd_misses():
@@ -172,7 +169,7 @@ def test_alternation_finds_a_sliced_basis_that_the_svd_misses():
     for conv in convs:
         conv.weight.data = torch.einsum("oj,jqyx->oqyx", torch.randn(8, 3), basis[:, : conv.in_channels])
     spectrum = fitted(convs, (1, 1, 1))
-    assert penalty(convs, spectrum.layers(3)) < 1e-3 < 0.02 < spectrum.errors(3)[-1]
+    assert penalty(convs, basis_layers(convs, spectrum, 3)) < 1e-3 < 0.02 < spectrum.errors(3)[-1]
 
 
 @pytest.mark.parametrize(
@@ -181,7 +178,7 @@ def test_alternation_finds_a_sliced_basis_that_the_svd_misses():
 def test_a_full_basis_is_the_original_layer_in_training_too(options):
     conv, x = nn.Conv2d(6, 5, (3, 2), **options), torch.randn(2, 6, 9, 8)
     spectrum = fitted([conv], (3,))
-    (layer,) = spectrum.layers(spectrum.layout.full_size).values()
+    (layer,) = basis_layers([conv], spectrum, 12).values()
     for training in (False, True):
         torch.testing.assert_close(layer.train(training)(x), conv(x), atol=1e-4, rtol=0)
 

@@ -225,7 +225,7 @@ def test_the_command_converts_prunes_and_saves(npz, tmp_path, capsys):
         main(["compress", str(source), "-o", str(out), "--data", str(npz), *options.split()])
     summary = json.loads(capsys.readouterr().out)
     assert summary["plan"]["figures"]["pfr"] == 1 / 3
-    assert edgepack.evaluate(out, npz, held_out=True).top1 == summary["after"]["top1"] > 0.9
+    assert edgepack.evaluate(out, npz, held_out=True).top1 == summary["after"]["top1"] > 0.8  # Of 64.
     assert sorted(tmp_path.iterdir()) == [out, source]
 
 

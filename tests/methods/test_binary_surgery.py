@@ -79,8 +79,8 @@ def test_resnet18_with_binary_shortcuts_has_the_papers_counts():
 
 
 def test_nin_has_the_authors_size():
-    layers = [x for x in list_layers(open_model("binary_nin")) if isinstance(x.module, BinaryConv2d)]
-    assert len(layers) == 7 and sum(x.module.out_channels for x in layers) == 1216
+    layers = [x for x in list_layers(open_model("binary_nin")) if x.nodes[0].op == "binary_conv2d"]
+    assert len(layers) == 7 and sum(x.widths[1] for x in layers) == 1216
     assert (sum(x.weights for x in layers), sum(x.macs for x in layers)) == (949_248, 207_618_048)
 
 

@@ -16,6 +16,7 @@ from edgepack.graph.packed import Centres, Packed
 from edgepack.graph.vocabulary import Unsupported
 from edgepack.methods.api import compress_with_plan
 from edgepack.methods.core.plan import LayerPlan, Plan
+from edgepack.methods.fitting.moments import Moment
 from edgepack.methods.fitting.rounding import Feedback, quantise, round_qvalues
 from edgepack.models import coding
 from edgepack.models.model import Model
@@ -120,7 +121,7 @@ def test_damaged_streams_are_refused_or_still_fit_their_shape():
 def test_feedback_cuts_the_error_of_the_output_and_keeps_to_the_mask():
     mixing = torch.randn(2, 90, 90) * torch.logspace(0, -2, 90)
     moment, weights = mixing @ mixing.mT, torch.randn(8, 10, 3, 3)
-    feedback = Feedback.of(moment, 10**6)
+    feedback = Feedback.of(Moment(moment, 10**6))
 
     def error(feedback):
         difference = (weights - 0.2 * round_qvalues(weights, 0.2, 0, None, feedback)).view(2, 4, 90)

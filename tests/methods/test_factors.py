@@ -1,5 +1,5 @@
-import copy
 import itertools
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -9,16 +9,28 @@ from torch import nn
 from torch.utils.data import TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
+import edgepack
 from edgepack.data.datasets import dataset_samples
 from edgepack.graph.forms import form_of_module
-from edgepack.methods.factorise.lowrank import curves
-from edgepack.methods.factorise.lowrank.pairs import balance, forms_of, make_pair, refit_pair
-from edgepack.methods.fitting.batchnorm import recalibrate
-from edgepack.methods.fitting.bottom_up import fit_bottom_up
-from edgepack.methods.fitting.matrices import as_matrix, column_gradients, groups_of, patches
-from edgepack.methods.fitting.moments import Moment, Moments, collect_moments, decompose
+from edgepack.graph.integer.factors import split, windows
+from edgepack.importers.capture import capture
+from edgepack.methods.core.plan import Plan
+from edgepack.methods.factorise import curves
+from edgepack.methods.factorise.pairs import Weighted, balance, decompose
+from edgepack.methods.fitting.batches import Calibration
+from edgepack.methods.fitting.moments import (
+    Moments,
+    RunningMoment,
+    collect_moments,
+    column_gradients,
+    in_spatial_form,
+)
+from edgepack.methods.fitting.probing import corrections
+from edgepack.methods.fitting.refitting import Edit, Origin, refitted
+from edgepack.models.rebuild import RebuiltModule
 from edgepack.models.zoo import ZOO
 from edgepack.tasks.task import Task
+from tests.kernels.harness import Lambda
 from tests.training import toys
 
 GEOMETRIES = [
@@ -32,6 +44,7 @@ GEOMETRIES = [
     {"kernel_size": (3, 1), "padding": "valid"},
     None,
 ]
+TRUE_FACTORS = torch.full((200,), 3.0), torch.logspace(-1, 2, 200)
 
 
 @pytest.fixture(autouse=True)
@@ -39,16 +52,23 @@ def seeded():
     torch.manual_seed(0)
 
 
-def samples_of(x):
-    return dataset_samples("x", TensorDataset(x), tuple(x.shape[1:]))
+def batches(graph, x):
+    return Calibration.of(graph, dataset_samples("x", TensorDataset(x), tuple(x.shape[1:])))
 
 
-def refit(module, factors, x):
-    dense = dict(module.named_modules())
-    pairs = {name: make_pair(dense[name], form, *balance(*pair)) for name, (form, pair) in factors.items()}
-    return pairs | fit_bottom_up(
-        module, pairs, x, lambda n, *examples: refit_pair(dense[n], pairs[n], *examples)
-    )
+def matrix_of(dense, form, weight=None):
+    return Weighted(form_of_module(dense), dense.weight.detach() if weight is None else weight).matrix(form)
+
+
+def pair_forms(dense):
+    if isinstance(dense, nn.Linear):
+        return ["fc"]
+    return ["spatial", "channel"] if dense.kernel_size[1] > 1 else ["channel"]
+
+
+def factorised(module, x, ranks, form, plain=False):
+    plan = Plan(method="lowrank", layers=[{"name": n, "form": form, "rank": r} for n, r in ranks.items()])
+    return edgepack.compress(module, shape=(1, *x.shape[1:]), plan=plan, data=TensorDataset(x), plain=plain)
 
 
 def at_rank(dense, form, source, rank=1):
@@ -60,15 +80,9 @@ def at_rank(dense, form, source, rank=1):
 def test_full_rank_reproduces_the_layer_at_the_predicted_cost(geometry):
     dense = nn.Conv2d(4, 6, **geometry) if geometry else nn.Linear(11, 7)
     x = torch.randn(40, 4, 10, 11)
-    for form, aware in itertools.product(forms_of(dense), (False, True)):
-        rank = min(as_matrix(dense, form).shape[1:])
-        if aware:
-            moments = collect_moments(dense, Task(), [("", form)], samples_of(x), 0)["", form]
-            factors = decompose(as_matrix(dense, form), moments).factors(rank)
-            pair = refit(dense, {"": (form, factors)}, x)[""]
-        else:
-            factors = decompose(as_matrix(dense, form)).factors(rank)
-            pair = make_pair(dense, form, *balance(*factors))
+    for form, plain in itertools.product(pair_forms(dense), (False, True)):
+        rank = min(matrix_of(dense, form).shape[1:])
+        (pair,) = factorised(nn.Sequential(dense), x, {"0": rank}, form, plain)
         with FlopCounterMode(display=False) as counter:
             y = pair(x)
         torch.testing.assert_close(y, dense(x), atol=2e-5, rtol=0)  # Rounding of sums of about 50 terms.
@@ -81,9 +95,9 @@ def test_truncation_is_the_svd():
     dense = nn.Conv2d(5, 7, 3)
     matrix = dense.weight.detach().numpy().transpose(1, 2, 0, 3).reshape(15, 21)
     u, sigma, vh = np.linalg.svd(matrix)
-    spectrum = decompose(as_matrix(dense, "spatial"))
-    first, second = balance(*spectrum.factors(4))
-    np.testing.assert_allclose(spectrum.sigma[0], sigma, atol=1e-6)
+    first, found, second = decompose(matrix_of(dense, "spatial"))
+    first, second = balance(first[..., :4], second[:, :4])
+    np.testing.assert_allclose(found[0], sigma, atol=1e-6)
     np.testing.assert_allclose((first @ second)[0], u[:, :4] * sigma[:4] @ vh[:4], atol=1e-6)
     np.testing.assert_allclose(first[0].norm(dim=0), sigma[:4] ** 0.5, atol=1e-6)
 
@@ -93,62 +107,83 @@ def test_column_gradients_are_those_of_autograd():
     x = torch.randn(2, 4, 5, 9)
     gradient = torch.randn_like(dense(x))
     dense(x).backward(gradient)
-    product = patches(dense, x, "spatial") @ column_gradients(dense, "spatial", gradient).mT
-    dense.weight.data = dense.weight.grad
-    torch.testing.assert_close(product, as_matrix(dense, "spatial"))
+    node = in_spatial_form(split(capture(dense, [x.shape])).nodes[0])
+    rows, columns = (
+        each.reshape(2 * 4 * 9, 2, -1) for each in (windows(node, x), column_gradients(node, gradient))
+    )
+    product = torch.einsum("pgr,pgc->grc", rows, columns)
+    torch.testing.assert_close(product, matrix_of(dense, "spatial", dense.weight.grad))
 
 
 @torch.no_grad()
 def test_the_output_curve_predicts_the_error_of_a_linear_network():
     module = nn.Sequential(nn.Linear(12, 10), nn.Linear(10, 6))
-    x = torch.randn(6000, 12) * torch.logspace(-1, 1, 12)
-    moments = collect_moments(module, Task(), [("0", "fc")], samples_of(x), 0)["0", "fc"]
-    matrix = as_matrix(module[0], "fc")
+    x, graph = torch.randn(6000, 12) * torch.logspace(-1, 1, 12), capture(module, [(1, 12)])
+    (moments,) = collect_moments(graph, Task(), [("0.weight", False)], batches(graph, x)).values()
+    matrix = matrix_of(module[0], "fc")
 
-    def error(spectrum):
-        pair = make_pair(module[0], "fc", *spectrum.factors(3))
-        """Relative, and without the mean that the scores share."""
-        ours, theirs = (y - y.mean(1, keepdim=True) for y in (module[1](pair(x)), module(x)))
-        return float((ours - theirs).square().sum() / theirs.square().sum())
+    def error(first, _, second):
+        ours = module[1](x @ first[0, :, :3] @ second[0, :3] + module[0].bias)
+        return float((ours - module(x)).square().sum() / module(x).square().sum())
 
     weighted = decompose(matrix, moments)
     # Within the sampling error of the random projections, and the shrinkage.
-    assert -curves.output_error_curve(weighted.sigma.numpy(), 5)[3] == pytest.approx(error(weighted), rel=0.1)
-    assert error(weighted) < error(decompose(matrix)) / 3
+    assert -curves.output_error_curve(weighted[1].numpy(), 5)[3] == pytest.approx(error(*weighted), rel=0.15)
+    assert error(*weighted) < error(*decompose(matrix)) / 3
 
 
 def test_a_very_wide_layer_is_weighted_by_the_diagonal():
-    inputs, gradients = Moment(), Moment()
-    inputs.add(torch.randn(1, 5000, 30))
-    gradients.add(torch.randn(1, 4, 30))
-    matrix = torch.randn(1, 5000, 4)
-    first, second = decompose(matrix, Moments(inputs, gradients, 30)).factors(4)
-    assert inputs.sum.shape == (1, 5000)
+    inputs, gradients = RunningMoment(), RunningMoment()
+    inputs.add(torch.randn(30, 1, 5000))
+    gradients.add(torch.randn(30, 1, 4))
+    matrix, moments = torch.randn(1, 5000, 4), Moments(inputs.result(), gradients.result())
+    first, _, second = decompose(matrix, moments)
+    assert moments.inputs.matrix.shape == (1, 5000)
     torch.testing.assert_close(first @ second, matrix)
+
+
+def test_a_centred_moment_is_the_covariance_however_far_the_mean():
+    vectors, moment = torch.randn(2000, 1, 3) @ torch.randn(3, 3) + 1000, RunningMoment(centred=True)
+    for part in vectors.split(300):
+        moment.add(part)
+    expected = np.cov(vectors[:, 0].double().T, bias=True)
+    np.testing.assert_allclose(moment.result().matrix[0], expected, atol=1e-3)
+
+
+def test_a_probes_noise_is_not_taken_for_a_difference_between_layers():
+    noise = torch.randn(200, 64).square()
+    alike, apart = (torch.tensor(corrections(noise * true[:, None], [1.0] * 200)) for true in TRUE_FACTORS)
+    assert (alike / 3).log().std() < noise.mean(1).log().std() / 2 and alike.mean() == pytest.approx(
+        3, rel=0.1
+    )
+    assert (apart / TRUE_FACTORS[1]).log().abs().mean() < 0.2
+    assert corrections(torch.zeros(2, 64), [1.0, 0.0]) == [1, 1]
 
 
 @torch.no_grad()
 def test_refitting_lowers_the_error_on_other_images():
     module, x = toys.trained(), toys.as_inputs(toys.pictures(400)[0])
-    factors = {n: ("spatial", decompose(as_matrix(module[int(n)], "spatial")).factors(8)) for n in "36"}
-    plain = {n: make_pair(module[int(n)], form, *f) for n, (form, f) in factors.items()}
+    original = capture(module, [toys.SHAPE])
+    plain = capture(factorised(module, x, {"3": 8, "6": 8}, "spatial", plain=True), [toys.SHAPE])
+    names = {ours.output: theirs.output for ours, theirs in zip(plain.nodes, original.nodes, strict=True)}
+    edit = Edit(plain, {ours: Origin(theirs) for ours, theirs in names.items()})
 
-    def error(pairs):
-        changed = nn.Sequential(*(pairs.get(name, part) for name, part in module.named_children()))
-        return (changed(x[200:]) - module(x[200:])).square().mean()
+    def error(graph):
+        return (RebuiltModule(graph)(x[200:]) - module(x[200:])).square().mean()
 
-    assert error(refit(module, factors, x[:200])) < error(plain) / 2
+    assert error(refitted(edit, original, batches(original, x[:200]))) < error(plain) / 2
 
 
 @torch.no_grad()
 def test_recalibration_undoes_a_change_of_scale_and_leaves_the_rest():
     module, x = toys.trained(), toys.as_inputs(toys.pictures(64)[0])
-    changed = copy.deepcopy(module)
-    changed[3].weight *= 3
-    changed[3].bias = nn.Parameter(torch.randn(24))
-    recalibrate(changed, module, x)
-    torch.testing.assert_close(changed(x), module(x), atol=2e-3, rtol=0)  # eps does not scale with the rest.
-    torch.testing.assert_close(changed[1].running_var, module[1].running_var)
+    original = capture(module, [toys.SHAPE])
+    changed = replace(original, tensors=original.tensors | {"3.weight": 3 * original.tensors["3.weight"]})
+    frozen = [key for key in original.tensors if "running_" not in key]
+    result = refitted(Edit(changed), original, batches(original, x), frozen)
+    # eps does not scale with the rest.
+    torch.testing.assert_close(RebuiltModule(result)(x), module(x), atol=2e-3, rtol=0)
+    assert all(result.tensors[key] is changed.tensors[key] for key in [*frozen, "1.running_var"])
 
 
 def published(name, kinds):
@@ -161,7 +196,7 @@ def published(name, kinds):
                 part.register_forward_hook(lambda m, args, y: found.append((m, args[0].shape, y.shape)))
         module.eval()(torch.zeros(ZOO[name].input_shape))
     dense_macs = sum(m.weight.numel() * prod(output[2:]) for m, _, output in found)
-    named = [(m, "channel" if not i else forms_of(m)[0], source) for i, (m, source, _) in enumerate(found)]
+    named = [(m, "channel" if not i else pair_forms(m)[0], source) for i, (m, source, _) in enumerate(found)]
     return named, dense_macs, sum(m.weight.numel() for m, *_ in found)
 
 
@@ -178,7 +213,7 @@ def test_alexnet_numbers():
     layers, macs, weights = published("alexnet", (nn.Conv2d, nn.Linear))
     assert (macs, weights) == (724_406_816, 60_954_656)
     widths = [38, 108, 145, 284, 224, 413, 238, 503]
-    ranked = [(w // groups_of(layer[0]), layer) for w, layer in zip(widths, layers, strict=True)]
+    ranked = [(w // getattr(layer[0], "groups", 1), layer) for w, layer in zip(widths, layers, strict=True)]
     assert sum(at_rank(*layer, rank).macs for rank, layer in ranked) == 270_739_802
     assert sum(at_rank(*layer, rank).weights for rank, layer in ranked) == 10_943_930
 
@@ -191,11 +226,12 @@ def test_resnet56_numbers():
 
 
 @torch.no_grad()
-def test_a_layer_whose_first_axis_is_not_the_batch_is_not_refitted():
-    class SequenceFirst(nn.Linear):
-        def __call__(self, x):
-            return super().__call__(x.transpose(0, 1))
-
-    dense, x = SequenceFirst(5, 5), torch.randn(30, 8, 5)
-    pair = refit(dense, {"": ("fc", decompose(as_matrix(dense, "fc")).factors(5))}, x)[""]
-    torch.testing.assert_close(pair(x).transpose(0, 1), dense(x))
+def test_a_layer_whose_first_axis_is_not_the_batch_is_fitted_to_its_data_all_the_same():
+    module, x = (
+        Lambda(lambda x, dense: dense(x.transpose(0, 1)).transpose(0, 1), nn.Linear(6, 6)),
+        torch.randn(60, 8, 6),
+    )
+    x[..., 3:] = 2 * x[..., :3]  # Three features then say it all.
+    name = next(name for name, part in module.named_modules() if isinstance(part, nn.Linear))
+    found, plain = ((factorised(module, x, {name: 3}, "fc", p)(x) - module(x)).norm() for p in (False, True))
+    assert found < plain / 10

@@ -10,9 +10,10 @@ from edgepack.graph.ops import run_graph
 from edgepack.graph.overflow import is_within_limit, overflow_groups, within_limit
 from edgepack.importers.capture import capture
 from edgepack.kernels.gemm.tile import int16_terms
+from edgepack.methods.fitting.batches import Calibration
+from edgepack.methods.fitting.moments import Moment
 from edgepack.methods.int8 import weights
 from edgepack.methods.int8.quantiser import Choice, Quantiser
-from edgepack.methods.int8.statistics import Covariance
 from edgepack.nn import LowRankConv2d
 from edgepack.tasks.classes import Classification
 
@@ -45,7 +46,7 @@ def prepared(module, count=24, **settings):
     names = frozenset(
         node.layer for node in graph.nodes if "weight" in node.tensors or "first" in node.tensors
     )
-    return Quantiser(graph, Classification(), calls, **settings), names, calls
+    return Quantiser(graph, Classification(), Calibration.of(graph, calls), **settings), names, calls
 
 
 @torch.no_grad()
@@ -104,7 +105,7 @@ def test_a_rare_outlier_is_clipped_only_where_it_does_not_matter():
         module[0].weight.data = torch.tensor([weight, 1.0, 1.0]).view(1, 3, 1, 1)
         _, names, calls = prepared(module)
         calls[0][0][0, 0, 0, 0] = 40
-        quantiser = Quantiser(capture(module, [(1, 3, 8, 8)]), Classification(), calls)
+        quantiser = Quantiser(capture(module, [(1, 3, 8, 8)]), Classification(), Calibration(calls, 1))
         (qparams,) = quantiser.draft(Choice(names)).all_qparams.values()
         return (127 - qparams.zero) * qparams.scale
 
@@ -134,7 +135,7 @@ def test_compensated_rounding_beats_the_nearest_levels_and_keeps_the_runs(shape)
     size = weight[0].numel()
     x = torch.randn(4000, 4) @ torch.randn(4, size) + 0.2 * torch.randn(4000, size)
     blocks = x.view(4000, 2 if shape[1] == 32 else 1, -1).transpose(0, 1)
-    covariance = Covariance(blocks.mT @ blocks / 4000, 4000)
+    covariance = Moment(blocks.mT @ blocks / 4000, 4000)
     scales, _ = weights.best_scales(weight, covariance, runs)
 
     def error(qvalues):

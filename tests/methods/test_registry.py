@@ -1,5 +1,6 @@
 """A method that the rest of edgepack has never heard of, added by one row."""
 
+import copy
 import json
 import subprocess
 import sys
@@ -25,7 +26,7 @@ class RoundingOptions(Options):
 
 
 def run(context, options):
-    module = context.replaced({})
+    module = copy.deepcopy(context.model.module)
     for layer in context.layers:
         module.get_submodule(layer.name).weight.data.round_(decimals=options.kept_digits)
     return Outcome(module, context.describe([LayerPlan.of(layer, None, None) for layer in context.layers]))

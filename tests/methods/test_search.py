@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from edgepack.methods.factorise.lowrank import curves
+from edgepack.methods.factorise import curves, enc
 from edgepack.methods.search.accuracy_goal import smallest_reaching
 from edgepack.methods.search.knapsack import Table, enc_map, enc_model, total_cost, total_score
 from edgepack.util.errors import EdgepackError
@@ -75,16 +75,16 @@ def test_enc_map_uses_both_budgets_when_layers_weigh_on_different_ones():
 def test_vbmf_finds_a_planted_rank(rank):
     rng = np.random.default_rng(rank)
     matrix = rng.normal(size=(120, rank)) @ rng.normal(size=(rank, 60)) + 0.5 * rng.normal(size=(120, 60))
-    assert curves.vbmf_rank(np.linalg.svd(matrix, compute_uv=False), matrix.shape) == rank
+    assert enc.vbmf_rank(np.linalg.svd(matrix, compute_uv=False), matrix.shape) == rank
 
 
 def test_sample_ranks_are_the_authors():
-    assert curves.sample_ranks(vbmf=400, max_rank=768) == [77, 88, 100, 200]
-    assert curves.sample_ranks(vbmf=0, max_rank=24) == [2]
+    assert enc.sample_ranks(vbmf=400, max_rank=768) == [77, 88, 100, 200]
+    assert enc.sample_ranks(vbmf=0, max_rank=24) == [2]
 
 
 def test_a_noisy_measured_curve_is_made_to_rise_to_one():
-    curve = np.exp(curves.measured_curve({2: 0.6, 4: 0.5, 8: 1.02}, 12))
+    curve = np.exp(enc.measured_curve({2: 0.6, 4: 0.5, 8: 1.02}, 12))
     assert curve[[0, 2, 4, 8, 12]] == pytest.approx([0, 0.6, 0.6, 1, 1], abs=1e-9)
     assert (np.diff(curve) >= 0).all()
 

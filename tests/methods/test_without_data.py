@@ -102,7 +102,8 @@ def test_the_agreement_on_held_out_examples_is_pytorchs():
     same = (result.model.module(X).argmax(1) == toys.trained()(X).argmax(1)).double().mean()
     found = result.agreement
     assert (found.inputs, found.examples, found.top1) == ("held-out", 200, same) and same < 1
-    assert found.relative_error == pytest.approx(error(result), rel=1e-4)
+    ours, theirs = (y - y.mean(1, keepdim=True) for y in (result.model.module(X), toys.trained()(X)))
+    assert found.relative_error == pytest.approx(float((ours - theirs).norm() / theirs.norm()), rel=1e-4)
 
 
 def test_unlabelled_examples_are_compared_on_but_not_fitted_to():
@@ -119,10 +120,10 @@ def test_unlabelled_examples_are_compared_on_but_not_fitted_to():
 
 def test_every_way_in_reports_the_agreement(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    edgepack.compress(toys.trained(), flops=0.5)
+    edgepack.compress(toys.trained(), flops=0.5, preprocessing={"task": "classify"})
     assert "synthesised inputs: the same top-1 on" in capsys.readouterr().err
     edgepack.save(toys.trained(), "m.epk")
-    command = ["compress", "m.epk", "--flops", "0.5", "-o", "half.epk"]
+    command = ["compress", "m.epk", "--task", "classify", "--flops", "0.5", "-o", "half.epk"]
     toys.command(command)
     assert "synthesised inputs: the same top-1 on" in capsys.readouterr().out
     toys.command([*command, "--json"])

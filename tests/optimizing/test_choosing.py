@@ -104,21 +104,23 @@ def test_sizes_as_people_write_them(text, size):
 @pytest.mark.parametrize("goals", [Goals(1, None, None), Goals(None, 6.5, None)])
 def test_steering_finds_the_edge_of_a_goal_in_a_few_points(goals):
     shares = np.linspace(1, 0.2, 200)
-    rungs = [Candidate({}, {}, (1 - share) ** 3, share, 0) for share in shares]
+    candidates = [Candidate({}, (1 - share) ** 3, share, 0) for share in shares]
 
-    def built(number, rung):
+    def built(number, step):
         return point(
             number,
-            3 + 7 * shares[rung] ** 1.3,
-            0.2 + 12 * rungs[rung].error,
-            1e-3 + rungs[rung].error,
-            rung=rung,
+            3 + 7 * shares[step] ** 1.3,
+            0.2 + 12 * candidates[step].error,
+            1e-3 + candidates[step].error,
+            step=step,
         )
 
     points = [built(0, 0)]
-    while len(points) <= 4 and (rung := CandidatePicker(rungs, goals).untrained(points, True)) is not None:
-        points.append(built(len(points), rung))
-    best = goals.choose([built(min(rung, 99), rung) for rung in range(200)])
+    while (
+        len(points) <= 4 and (step := CandidatePicker(candidates, goals).untrained(points, True)) is not None
+    ):
+        points.append(built(len(points), step))
+    best = goals.choose([built(min(step, 99), step) for step in range(200)])
     assert goals.choose(points).ms == pytest.approx(best.ms, rel=0.05)
 
 

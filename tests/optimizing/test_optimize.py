@@ -12,7 +12,8 @@ from torch import nn
 import edgepack
 from edgepack import EdgepackError
 from edgepack.formats.frontier import Frontier
-from edgepack.optimizing import optimize_with_frontier, search
+from edgepack.optimizing import optimize_with_frontier, path, points
+from edgepack.tasks.classes import Classification
 from tests.optimizing import tasks
 from tests.training import toys
 
@@ -37,21 +38,20 @@ def test_the_command_keeps_its_promise_resumes_and_names_the_nearest_goal(capsys
         "-o",
         "out.epk",
     ]
-    climb, climbed = search.Search._climb, []
+    steps = []
 
-    def interrupted(self, rung, *others):
-        climbed.append(rung)
-        if len(climbed) == 2:
+    def interrupt(tools, draft):
+        steps.append(draft.design.step)
+        if len(steps) == 3:
             raise EdgepackError("interrupted")
-        climb(self, rung, *others)
 
-    monkeypatch.setattr(search.Search, "_climb", interrupted)
+    monkeypatch.setattr(points, "STAGES", [interrupt, *points.STAGES])
     with pytest.raises(SystemExit):
         edgepack.cli.main([*command, "--points", "2"])
     assert not Path("out.epk").exists()
     capsys.readouterr()
     toys.command([*command, "--points", "2", "--json"])
-    assert climbed[2:] == [climbed[1]]  # The first point is not made again.
+    assert steps[3:] == [steps[2]]  # The first points are not made again.
 
     found, frontier = json.loads(capsys.readouterr().out), Frontier.load(Path("out.frontier"))
     plain, chosen = frontier.points[0], frontier.points[frontier.chosen]
@@ -82,10 +82,23 @@ def test_a_detector_is_scored_by_its_own_metric_on_lists_of_dicts():
     )
     assert after >= before - 0.03
     assert set(result.model.module(pictures[0][None])) == {"boxes", "scores"}
-    with pytest.raises(EdgepackError, match="pass a metric"):
+    with pytest.raises(EdgepackError, match="name the head with --task"):
         edgepack.optimize(module, "pi4", **settings)
     with pytest.raises(EdgepackError, match="the metric raised KeyError"):
         edgepack.optimize(module, "pi4", metric=lambda outputs, targets: outputs["masks"], **settings)
+
+
+def test_less_stays_in_float32_where_the_goal_allows_it(monkeypatch):
+    data = toys.write_npz("toy.npz", 600)
+    monkeypatch.setattr(Classification, "layer_error", 0.001)  # The last layer leaves about twice that.
+    monkeypatch.setattr(path, "MOVES", [])
+    settings = {"data": data, "threads": 1, "points": 1, "folder": "frontier"}
+    (plain,) = optimize_with_frontier(toys.trained(), "pi4", latency=1, **settings).frontier.points
+    result = optimize_with_frontier(toys.trained(), "pi4", max_drop=10, **settings)
+    lowered = result.frontier.points[1]
+    assert lowered.stages == ["less precise int8"] and lowered.layer_error > plain.layer_error
+    assert lowered.forms.get("float32", 0) < plain.forms["float32"]
+    assert result.point.is_lowered and result.point.ms < plain.ms and result.point.drop.high <= 10
 
 
 def test_a_size_is_that_of_the_built_program():
@@ -116,7 +129,7 @@ def test_an_upscaler_meets_a_time_and_training_wins_some_of_its_loss_back():
         "dB",
     ) and result.point.ms <= 0.45 * frontier.original.ms
     trained = next(point for point in frontier.points if point.epochs)
-    untrained = next(point for point in frontier.points if point.rung == trained.rung and not point.epochs)
+    untrained = next(point for point in frontier.points if point.step == trained.step and not point.epochs)
     assert trained.drop.value < untrained.drop.value
 
 

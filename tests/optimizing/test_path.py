@@ -1,4 +1,4 @@
-"""Rungs of the ladder on networks of many shapes: each is what its choices say, and near the original."""
+"""The path on networks of many shapes: each candidate is what its choices say, and gains from refitting."""
 
 import pytest
 import torch
@@ -12,9 +12,10 @@ from edgepack.measure.latency import LatencyModel
 from edgepack.methods.core.comparison import agreement
 from edgepack.methods.core.context import Context
 from edgepack.methods.core.editing import editable
-from edgepack.methods.layers import list_layers
+from edgepack.methods.search.moves import applied, choices_of
+from edgepack.models.rebuild import RebuiltModule
 from edgepack.models.sources import open_model
-from edgepack.optimizing import path as ladder
+from edgepack.optimizing import path
 from edgepack.training.data import read_data
 from edgepack.training.recipe import Recipe
 from tests.kernels.harness import Lambda
@@ -92,22 +93,47 @@ NETWORKS = {
 }
 
 
+def path_of(module, shapes):
+    """Return the path, and a function that gives a module's relative error on other inputs."""
+    model, layers = editable(open_model(module.eval(), shape=shapes))
+    data = read_data(TensorDataset(*(torch.randn(224, *shape[1:]) for shape in shapes)), model)
+    fitting, others, unseen = (data.train.select(slice(*ends)) for ends in ((128,), (128, 160), (160, 224)))
+    context = Context(model, layers, [], None, data, Recipe(epochs=0))
+    made = path.CompressionPath(
+        context, *map(context.examples.batches, (fitting, others)), LatencyModel.load("pi4"), "time"
+    )
+    return (
+        made,
+        lambda other: agreement(context.task, model.module, other, unseen, "random", "cpu")[0].relative_error,
+    )
+
+
 @pytest.mark.parametrize("name", NETWORKS)
-def test_rungs(name, monkeypatch):
-    monkeypatch.setattr(ladder, "layer_ms", lambda times, layer, option: option.macs)  # Pricing is slow.
+def test_candidates_cost_what_they_say_and_refitting_brings_them_closer(name, monkeypatch):
+    monkeypatch.setattr(path, "layer_ms", lambda times, layer, option: option.macs)  # Pricing is slow.
     create, shapes = NETWORKS[name]
-    model = editable(open_model(create().eval(), shape=shapes))[0]
-    data = read_data(TensorDataset(*(torch.randn(160, *shape[1:]) for shape in shapes)), model)
-    fitting, others, unseen = (data.train.select(slice(*ends)) for ends in ((96,), (96, 128), (128, 160)))
-    context = Context(model, list_layers(model), [], None, data, Recipe(epochs=0))
-    made, errors = ladder.CompressionPath(context, fitting, others, LatencyModel.load("pi4"), "time"), []
-    for rung in (made.rungs[len(made.rungs) // 4], made.rungs[-1]):
-        result = made.model(rung)
-        saved = sum(made.layers[layer].macs - option.macs for layer, option in rung.choices.items())
-        assert total_macs(result.graph) == total_macs(model.graph) - saved
+    (made, error_of), errors = path_of(create(), shapes), []
+    context, layers = made.context, {layer.name: layer for layer in made.context.layers}
+    for candidate in (made.candidates[len(made.candidates) // 3], made.candidates[-1]):
+        result, choices = made.model(candidate), choices_of(candidate.settings)
+        saved = sum(layers[name].macs - option.macs for name, option in choices.items())
+        assert total_macs(result.graph) == total_macs(context.model.graph) - saved
         stored = sum(each.numel() for each in result.module.parameters() if each.ndim > 1)
-        assert stored <= sum(rung.choices.get(x.name, x).weights for x in context.layers) + 100
+        assert stored <= sum(choices.get(name, x).weights for name, x in layers.items()) + 100
         errors.append(
-            agreement(context.task, model.module, result.module, unseen, "random", "cpu")[0].relative_error
+            [error_of(result.module), error_of(RebuiltModule(applied(context, candidate.settings, None)))]
         )
-    assert 0 < errors[0] < min(errors[1], 0.5) and saved > 0.25 * total_macs(model.graph)
+    (near, near_unfitted), (far, far_unfitted) = errors
+    assert 0 < near < far and saved > 0.25 * total_macs(context.model.graph)
+    # Near the original, noise as the input can leave nothing to win.
+    assert near < 1.01 * near_unfitted and far < 0.98 * far_unfitted
+
+
+def test_by_the_boards_prices_each_step_is_faster_and_the_path_ends_far_below_the_original():
+    made, _ = path_of(nn.Sequential(block(3, 32), block(32, 32), block(32, 8)), IMAGE)
+    costs = [candidate.cost for candidate in made.candidates]
+    assert costs == sorted(costs, reverse=True)
+    first, last = (
+        LatencyModel.load("pi4").total_ms(made.model(made.candidates[index]).graph) for index in (0, -1)
+    )
+    assert last < 0.6 * first

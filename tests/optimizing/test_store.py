@@ -156,7 +156,7 @@ def test_optimize_mends_its_folder_locks_its_output_and_notices_another_metric(m
             optimized(max_drop=9, output=path)
         edgepack.save(model, path)
 
-    monkeypatch.setattr(optimizing, "save", save)
+    monkeypatch.setattr(optimizing.api, "save", save)
     assert (
         optimized(metric="metric.py:score", output="out.epk").frontier == first and Path("out.epk").exists()
     )

@@ -1,1 +1,1 @@
-"""Binary (XNOR) networks, and the pruning of their filters."""
+"""Make binary (XNOR) networks, and prune their filters."""

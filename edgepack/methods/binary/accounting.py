@@ -1,4 +1,4 @@
-"""A binary network's size as the paper counts it, beside the bytes that it really stores."""
+"""Count a binary network's size as the paper counts it, beside the bytes that it really stores."""
 
 from dataclasses import dataclass
 
@@ -10,13 +10,13 @@ from edgepack.util.dtype import FLOAT32
 @dataclass(frozen=True)
 class Accounts:
     filters: int
-    """Of the binary layers."""
+    """Only the binary layers' filters count."""
     flops: int
-    """Real MACs + binary MACs / 64. The 64 is a convention, and no measure of speed."""
+    """These are the real MACs plus the binary ones / 64. The 64 is a convention, and no measure of speed."""
     memory_bits: int
-    """32 for each real parameter, and one for each binary weight."""
+    """Each real parameter takes 32 bits, and each binary weight one."""
     stored_bytes: int
-    """With the scales and the batch norms' statistics, which the paper leaves out."""
+    """These include the scales and the batch norms' statistics, which the paper leaves out."""
 
 
 def accounts(graph: Graph) -> Accounts:

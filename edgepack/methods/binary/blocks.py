@@ -1,4 +1,4 @@
-"""The block that keeps a real signal beside each convolution that is about to become binary.
+"""Build the block that keeps a real signal beside each convolution that is about to become binary.
 
     y = PReLU(norm(conv(sign(norm(x)))) + x)
 
@@ -21,7 +21,7 @@ _BETWEEN = (*having(Trait.RECTIFIES), "dropout", "batch_norm")
 
 
 def new_norm(graph: Graph, names: Names, wanted: str, value: str) -> Node:
-    """A batch norm on the value that changes nothing yet. The graph gets its shape and tensors."""
+    """Make a batch norm on the value that changes nothing yet. The graph gets its shape and tensors."""
     name, shape = names.new(wanted), graph.shapes[value]
     starts = {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1.0}
     tensors = {role: names.new(f"{name}.{role}") for role in starts}
@@ -31,7 +31,7 @@ def new_norm(graph: Graph, names: Names, wanted: str, value: str) -> Node:
 
 
 def with_real_paths(graph: Graph, chosen: Collection[str]) -> Graph:
-    """With a block round each of these layers, which are still float convolutions."""
+    """Put a block round each of these layers, which are still float convolutions."""
     return _Blocks(graph, [n for n in graph.nodes if n.layer in chosen and n.op == "conv2d"]).run()
 
 
@@ -43,7 +43,7 @@ class _Blocks:
         self.ends = {self._end(conv).output: conv for conv in convs}
 
     def _end(self, conv: Node) -> Node:
-        """The convolution's own batch norm, unless that is the next one's; else the convolution."""
+        """Find the convolution's own batch norm, unless that is the next one's, or else the convolution."""
         norm = self.old.sole_consumer(conv.output, "batch_norm")
         return norm if norm and self.old.sole_consumer(norm.output) not in self.convs else conv
 
@@ -55,7 +55,7 @@ class _Blocks:
         return (self._norm_before(conv) or conv).inputs[0]
 
     def _previous(self, conv: Node) -> Node | None:
-        """The chosen convolution that feeds only this one, with a map of its size and width."""
+        """Find the chosen convolution that feeds only this one, with a map of its size and width."""
         name = conv.inputs[0]
         while self.old.sole_consumer(name) and self.old.shapes[name] == self.old.shapes[conv.output]:
             if name in self.ends or not (node := self.old.made_by(name, *_BETWEEN)):
@@ -113,7 +113,7 @@ class _Blocks:
         self.nodes[end.output] = replace(self.nodes.pop(branch), output=end.output)
 
     def _fitted(self, conv: Node, name: str) -> str | None:
-        """The value pooled to the convolution's size, and its channels repeated or cut to as many."""
+        """Pool the value to the convolution's size, and repeat or cut its channels to as many."""
         (batch, channels, *size), (_, width, *out) = self.new.shapes[name], self.old.shapes[conv.output]
         if size != out:
             stride = list(conv.attrs["stride"])
@@ -137,7 +137,7 @@ class _Blocks:
         self.nodes[node.output] = Node("prelu", layer, node.inputs, node.output, {}, {"weight": key})
 
     def _in_order(self) -> list[Node]:
-        """A shortcut comes before its branch, so that the branch's kernel can add it."""
+        """Order the nodes with each shortcut before its branch, so that the branch's kernel can add it."""
         placed: dict[str, Node] = {}
 
         def place(name: str) -> None:

@@ -1,30 +1,36 @@
-"""From a float network to XNOR form."""
+"""Convert a float network to XNOR form."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from math import prod
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
+from edgepack.data.joined import inputs_of
 from edgepack.graph.counts import weighted_nodes
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.names import Names
 from edgepack.graph.vocabulary import Trait, having
 from edgepack.methods.binary.blocks import new_norm, with_real_paths
-from edgepack.methods.core.editing import rebuilt, set_statistics
+from edgepack.methods.core.context import Context
+from edgepack.methods.core.editing import rebuilt
+from edgepack.methods.fitting.batches import live_values
 from edgepack.methods.layers import Layer
 from edgepack.models.latents import latent_weights
 from edgepack.models.model import Model
 from edgepack.nn.functional import binary_scale
 from edgepack.util.errors import EdgepackError
+from edgepack.util.memory import budget
 
 FIRST = "the first layer"
 _FLOAT_OPS = ("conv2d", "conv_transpose2d", "linear", "matmul")
 
 
 def _is_shortcut(graph: Graph, node: Node) -> bool:
-    """Whether its result is added to a deeper branch from the same input."""
+    """Tell whether the node's result is added to a deeper branch from the same input."""
     value = (graph.sole_consumer(node.output, "batch_norm") or node).output
     start = (graph.made_by(node.inputs[0], "avg_pool2d") or node).inputs[0]
     if not (add := graph.sole_consumer(value, "add")):
@@ -34,9 +40,9 @@ def _is_shortcut(graph: Graph, node: Node) -> bool:
 
 
 def reasons_to_stay_real(
-    graph: Graph, layers: Sequence[Layer], excluded: Collection[str], unplanned: Collection[str] = ()
+    graph: Graph, layers: Sequence[Layer], unplanned: Collection[str] = ()
 ) -> dict[str, str]:
-    """For each layer that is not binary and will not be. Raises if the network cannot be converted."""
+    """Give the reason for each layer that will not be binary, or raise if the network cannot be converted."""
     weighted = weighted_nodes(graph)
     feeds_a_layer = graph.sources(name for node in weighted for name in node.inputs)
     follows_a_layer = graph.dependents(node.output for node in weighted)
@@ -47,7 +53,7 @@ def reasons_to_stay_real(
             return FIRST
         if any(each.output not in feeds_a_layer for each in layer.nodes):
             return "the last layer"
-        if layer.name in excluded:
+        if layer.is_excluded:
             return "excluded"
         if node.op not in _FLOAT_OPS and layer.name not in unplanned:
             raise EdgepackError(
@@ -71,6 +77,28 @@ def reasons_to_stay_real(
 
     real = (layer for layer in layers if layer.nodes[0].op != "binary_conv2d")
     return {layer.name: why for layer in real if (why := reason(layer))}
+
+
+def one_batch(context: Context) -> list[Tensor]:
+    """Read inputs for `set_statistics`: up to 128 examples, in a third of the budget of memory, or noise."""
+    if not context.data:
+        return context.examples.noise(0)[0]
+    graph = context.model.graph
+    each = 4 * max(live_values(graph)) / graph.shapes[graph.inputs[0]][0]
+    samples = context.examples.exposed.first(min(max(int(budget() / 3 / each), 2), 128))
+    return inputs_of(next(samples.batches(len(samples)))[0])
+
+
+@torch.no_grad()
+def set_statistics(module: nn.Module, parts: Iterable[nn.Module], inputs: Sequence[Tensor]) -> None:
+    """Give the batch norms among `parts` the statistics of one batch. The module is in eval mode."""
+    momenta = {part: part.momentum for part in parts if isinstance(part, _BatchNorm)}
+    for norm in momenta:
+        norm.train().momentum = 1.0
+    if momenta:
+        module(*inputs)
+    for norm, momentum in momenta.items():
+        norm.eval().momentum = momentum
 
 
 def binarise(model: Model, chosen: Collection[str], inputs: Sequence[Tensor], react: bool = False) -> Model:
@@ -133,7 +161,7 @@ class _Conversion:
             ]
 
     def _normalise(self, value: str, layer: str) -> str:
-        """The value for a binary layer to take the sign of. That of a ReLU's output would be constant."""
+        """Make the value that a binary layer takes the sign of. That of a ReLU's output would be constant."""
         before = node.inputs[0] if (node := self.old.made_by(value, "dropout")) else value
         if self.old.made_by(before, "batch_norm"):
             return value

@@ -1,4 +1,4 @@
-"""How many channels each group loses: to meet a target, or as a plan says."""
+"""Work out how many channels each group of a binary network loses, to meet a target."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -14,7 +14,7 @@ from edgepack.util.errors import EdgepackError
 
 
 def sizes(group: Group, step: int) -> list[int]:
-    """The numbers of channels that it may keep, falling. A narrow group has finer steps."""
+    """List the numbers of channels that a group may keep, falling. A narrow group has finer steps."""
     width = len(group.channels)
     while step > 1 and width < 4 * step:
         step //= 2
@@ -34,7 +34,7 @@ def filter_count(channels: Channels, kept: np.ndarray) -> int:
 
 
 class PruningGoal:
-    """Remove `prune` of the binary filters, and keep within the budgets."""
+    """The goal is to remove `prune` of the binary filters, and to keep within the budgets."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class PruningGoal:
         return None
 
     def removals(self, merit: np.ndarray | None = None) -> Removals:
-        """Take the steps of least merit until the target is met. Without merits, equal shares."""
+        """Take the steps of least merit until the target is met. Without merits, groups lose equal shares."""
         steps = []
         for index, group in enumerate(self.channels.groups):
             width = len(group.channels)

@@ -1,4 +1,4 @@
-"""The subsidiary network: a learned gate for each filter (Xu et al., CVPR 2019).
+"""Train the subsidiary network: a learned gate for each filter (Xu et al., CVPR 2019).
 
 A closed filter's zeros would pass the next batch norm and sign, and arrive as a constant +-1. So a gate acts
 where its channel is read: after the sign of a binary layer, and at the input of a real one. That silences the
@@ -25,7 +25,7 @@ _RATE, _START = 1e-3, 1e-5
 
 
 class Gates(Extension):
-    """G = (sign(M) + 1) / 2 for the channels of some groups. All other channels are open.
+    """The gates are G = (sign(M) + 1) / 2 for the channels of some groups. All other channels are open.
 
     With `prices`, each open gate adds its price to the loss. With `closed`, the price is in effect whatever
     keeps that many gates closed: after each step, all of M moves by the same amount.
@@ -76,7 +76,7 @@ class Gates(Extension):
             self.latent.sub_(self.latent.sort().values[self.closed - 1 : self.closed + 1].mean())
 
     def openness(self) -> np.ndarray:
-        """The share of the steps, after the first quarter, for which each gate was open.
+        """Return the share of the steps, after the first quarter, for which each gate was open.
 
         Gates near the margin open and close all the time, so their last state would be a matter of chance.
         """
@@ -99,7 +99,7 @@ class _GatedReader(nn.Module):
 
 
 def gated(model: Model, channels: Channels, gates: Gates) -> Model:
-    """A frozen copy of the model that obeys the gates."""
+    """Make a frozen copy of the model that obeys the gates."""
     module = copy.deepcopy(model.module).requires_grad_(False)
     for name, read in channels.readers.items():
         if np.isin(read, gates.numbers.numpy()).any():
@@ -118,7 +118,7 @@ def learn_gates(
     stage: int,
     closed: int = 0,
 ) -> np.ndarray:
-    """How open each channel's gate was, from 0 to 1, by its number. Without `closed`, alpha is the price."""
+    """Return how open each channel's gate was, from 0 to 1. Without `closed`, alpha is the price."""
     options = runs.options
     numbers = np.concatenate([group.channels for group in groups])
     prices = None

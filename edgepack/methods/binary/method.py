@@ -1,21 +1,18 @@
-"""`--method binary`: convert to XNOR form, train, and prune filters if there is a goal."""
+"""`--method binary` converts to XNOR form (Rastegari et al., 2016), trains, and prunes for any goal."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
-import torch
-
-from edgepack.data.joined import inputs_of
 from edgepack.methods.binary import pruning
 from edgepack.methods.binary.accounting import accounts
-from edgepack.methods.binary.convert import FIRST, binarise, reasons_to_stay_real
+from edgepack.methods.binary.convert import FIRST, binarise, one_batch, reasons_to_stay_real
 from edgepack.methods.binary.counts import PruningGoal
 from edgepack.methods.binary.options import BinaryOptions
 from edgepack.methods.binary.retraining import Runs
 from edgepack.methods.core.context import Context, Outcome
 from edgepack.methods.core.editing import editable
 from edgepack.methods.core.plan import LayerPlan, Plan
-from edgepack.methods.layers import Layer, Option, list_layers
+from edgepack.methods.layers import Layer, Option, excluded_names, list_layers
 from edgepack.methods.search.channels import Channels
 from edgepack.methods.search.removals import planned_removals, without
 from edgepack.models.model import Model
@@ -28,12 +25,10 @@ from edgepack.util.progress import step
 def run(context: Context, options: BinaryOptions) -> Outcome:
     if options.criterion == "scratch" and not context.recipe.epochs:
         raise EdgepackError("--criterion scratch draws new weights; give --data and --epochs to train them")
-    model, renamed = editable(context.model)
-    layers = list_layers(model)
-    excluded = {renamed[layer.name] for layer in context.layers if layer.obstacle == "excluded"}
+    model, layers = editable(context.model, context.layers)
     planned = _read_plan(context.plan, layers) if context.plan else None
     unplanned = set() if planned is None else {layer.name for layer in layers} - set(planned)
-    real = reasons_to_stay_real(model.graph, layers, excluded, unplanned)
+    real = reasons_to_stay_real(model.graph, layers, unplanned)
     _check_layers(context, layers, real, planned)
     if chosen := [x.name for x in layers if x.name not in real and x.nodes[0].op == "conv2d"]:
         if not context.recipe.epochs:
@@ -42,10 +37,10 @@ def run(context: Context, options: BinaryOptions) -> Outcome:
             )
         with step(f"Making {len(chosen)} convolutions binary"):
             react = (options.block or _default_block(context, options, layers)) == "react"
-            model = binarise(model, chosen, _calibration_inputs(context), react)
+            model = binarise(model, chosen, one_batch(context), react)
 
     # The counts are checked against the layers before any time goes into training.
-    whole = excluded | {name for name, why in real.items() if why == FIRST}
+    whole = {*excluded_names(layers), *(name for name, why in real.items() if why == FIRST)}
     channels, unpruned = Channels(model.graph, whole), accounts(model.graph).filters
     removals = None if planned is None else planned_removals(channels, planned)
     target = None
@@ -75,7 +70,7 @@ def run(context: Context, options: BinaryOptions) -> Outcome:
     else:
         if context.recipe.epochs:
             fresh = context.model.random_weights
-            model = runs.train(model, from_scratch=fresh, warm_up=options.warm_up * bool(chosen or fresh))
+            model = runs.train(model, from_scratch=fresh, warm_up=options.warm_up if chosen or fresh else 0)
         if prunes and target and context.data:
             removals = pruning.share_out(runs, model, target)
         if prunes and removals and options.criterion == "msf-layerwise":
@@ -89,7 +84,7 @@ def run(context: Context, options: BinaryOptions) -> Outcome:
 
 def _default_block(context: Context, options: BinaryOptions, layers: Sequence[Layer]) -> str:
     """Shortcuts need training. They also tie a layer's filters to its input's channels, so few can go."""
-    widths = {layer.name: layer.calls[0][1][1] for layer in layers}
+    widths = {layer.name: layer.widths[1] for layer in layers if layer.forms}
     rows = context.plan.layers if context.plan else ()
     narrowed = any(row.filters not in (None, widths.get(row.name)) for row in rows)
     prunes = options.prune or options.alpha or context.budgets or narrowed
@@ -102,8 +97,8 @@ def _require_plain(context: Context, options: BinaryOptions, harm: str, remedy: 
 
 
 def _read_plan(plan: Plan, layers: Sequence[Layer]) -> dict[str, int]:
-    """The filters of each layer that is to be binary."""
-    widths = {layer.name: layer.calls[0][1][1] for layer in layers}
+    """Read how many filters each layer that is to be binary keeps."""
+    widths = {layer.name: layer.widths[1] if layer.forms else 0 for layer in layers}
     rows = plan.rows_to_apply(dict.fromkeys(widths, ("binary",)), {})
     return {row.name: widths[row.name] if row.filters is None else row.filters for row in rows}
 
@@ -127,13 +122,6 @@ def _check_layers(
         )
 
 
-def _calibration_inputs(context: Context) -> list[torch.Tensor]:
-    if context.data:
-        return inputs_of(context.calibration_images(128))
-    generator = torch.Generator().manual_seed(context.recipe.seed)
-    return [torch.randn(shape, generator=generator) for shape in context.model.input_shapes]
-
-
 def _describe(
     context: Context, layers: Sequence[Layer], real: Mapping[str, str], result: Model, unpruned: int
 ) -> Plan:
@@ -143,7 +131,7 @@ def _describe(
         if old.name in real:
             rows.append(LayerPlan.of(old, option, real[old.name]))
         else:
-            rows.append(LayerPlan.of(old, option, None, form="binary", filters=new.calls[0][1][1]))
+            rows.append(LayerPlan.of(old, option, None, form="binary", filters=new.widths[1]))
     before, after = accounts(context.model.graph), accounts(result.graph)
     removed = unpruned - after.filters
     figures = {f"{name}_after": value for name, value in asdict(after).items()}

@@ -1,4 +1,4 @@
-"""The binary method's settings."""
+"""Declare the binary method's settings."""
 
 from dataclasses import dataclass
 from math import inf

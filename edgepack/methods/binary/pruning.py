@@ -1,4 +1,9 @@
-"""The schedules: gates from the bottom up, and the paper's three baselines."""
+"""Prune by gates from the bottom up, or by one of the paper's three baselines.
+
+From the input upwards, each layer's gates are trained with all weights frozen, the closed filters go, and
+that layer and those above it are retrained. Unlike in the paper, a target can stand in for alpha: one run of
+all gates shares it out, and each layer's own run then chooses which filters go.
+"""
 
 from collections.abc import Collection
 
@@ -15,7 +20,7 @@ from edgepack.util.progress import note
 
 
 def scales(model: Model, channels: Channels) -> np.ndarray:
-    """The magnitude of the scaling factor (MSF), summed over the filters that make each channel."""
+    """Sum the magnitude of the scaling factor (MSF) over the filters that make each channel."""
     merit = np.zeros(channels.count)
     for name in channels.binary:
         weight = model.module.get_parameter(f"{name}.weight").detach()
@@ -34,7 +39,7 @@ def share_out(runs: Runs, model: Model, target: PruningGoal) -> Removals:
 
 
 def all_at_once(runs: Runs, model: Model, channels: Channels, removals: Removals) -> Model:
-    """MSF-Layerwise, with as much retraining in one run as the other schedules have in all of theirs."""
+    """Prune as MSF-Layerwise, with as much retraining in one run as the other schedules have in all."""
     stages = sum(bool(removals.get(group.layers)) for group in channels.groups)
     pruned = channels.cut(model, without(channels, removals, scales(model, channels)))
     return runs.settle(pruned, runs.options.retrain_epochs * stages)

@@ -1,4 +1,4 @@
-"""The method's many short training runs: parts of a network, for parts of an epoch."""
+"""Carry out the method's many short training runs, of parts of a network for parts of an epoch."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import asdict, replace
@@ -7,22 +7,22 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from edgepack.data.joined import inputs_of
+from edgepack.methods.binary.convert import one_batch, set_statistics
 from edgepack.methods.binary.options import BinaryOptions
 from edgepack.methods.core.context import Context
-from edgepack.methods.core.editing import set_statistics
+from edgepack.methods.core.finetuning import finetune
 from edgepack.models.model import Model
 from edgepack.nn import BinaryConv2d
-from edgepack.training.loop import Extension, fit
+from edgepack.training.loop import Extension
 
 # As shares of the rate for random weights. Signs flip only under far larger steps than fine-tuning takes.
 CONVERSION_RATE, RETRAINING_RATE = 1 / 2, 1 / 4
 _SETTLING = 1 << 20
-"""Its draw, which no layer's run has."""
+"""The last run has this draw, which no layer's run has."""
 
 
 class Held(nn.Module):
-    """A module whose `still` parts stay in eval mode, so that frozen layers' statistics do not drift."""
+    """This keeps a module's `still` parts in eval mode, so that frozen layers' statistics do not drift."""
 
     def __init__(self, module: nn.Module, still: Iterable[nn.Module]) -> None:
         super().__init__()
@@ -39,7 +39,7 @@ class Held(nn.Module):
 
 
 def parts_below(model: Model, layers: Collection[str]) -> list[nn.Module]:
-    """The submodules that run before the first of these layers, and only then."""
+    """List the submodules that run before the first of these layers, and only then."""
     names = [node.layer for node in model.graph.nodes if node.tensors or node.op == "dropout"]
     first = min(map(names.index, layers))
     below = set(names[:first]) - set(names[first:])
@@ -55,7 +55,7 @@ class Runs:
         return None if self.context.model.random_weights else self.context.model.module
 
     def train(self, model: Model, *, from_scratch: bool, warm_up: float = 0.0) -> Model:
-        """All of it, for the recipe's epochs, with the original as the teacher if that was ever trained.
+        """Train all layers for the recipe's epochs, with the original as the teacher if it was trained.
 
         For the first `warm_up` of them, the weights are real.
         """
@@ -69,23 +69,23 @@ class Runs:
         return model.with_module(module)
 
     def settle(self, model: Model, epochs: float) -> Model:
-        """All layers of a pruned network, with the same teacher and rate as before pruning."""
+        """Train all layers of a pruned network, with the same teacher and rate as before pruning."""
         if not (self.context.data and epochs):
             return model
-        set_statistics(model.module, model.module.modules(), inputs_of(self.context.calibration_images(128)))
+        set_statistics(model.module, model.module.modules(), one_batch(self.context))
         self.fit(model.module, epochs, _SETTLING, self._teacher, CONVERSION_RATE)
         return model.with_module(model.module)
 
     def retrain(
         self, model: Model, layers: Collection[str], epochs: float, stage: int, teacher: Model
     ) -> Model:
-        """From the first of these layers upwards, by the labels alone if there are any."""
+        """Train from the first of these layers upwards, by the labels alone if there are any."""
         if not (self.context.data and epochs):
             return model
         frozen = parts_below(model, layers)
         # The running means would take tens of steps to forget the channels that are gone.
         above = set(model.module.modules()) - set(frozen)
-        set_statistics(model.module, above, inputs_of(self.context.calibration_images(128)))
+        set_statistics(model.module, above, one_batch(self.context))
         for part in frozen:
             part.requires_grad_(False)
         still = [part for part in frozen if not isinstance(part, BinaryConv2d)]
@@ -116,16 +116,13 @@ class Runs:
         lr = recipe.lr or rate * recipe.peak_lr(from_scratch=True)
         goal = asdict(self.options) | {budget.name: budget.share for budget in context.budgets}
         goal["plan"] = context.plan and [[row.name, row.filters] for row in context.plan.layers]
-        fit(
+        finetune(
+            context,
             module,
-            samples,
-            replace(recipe, epochs=passes, seed=seed, lr=lr, **changes),
-            context.task,
+            goal if draw > 0 else None,  # Conversion is the same whatever is pruned after it.
+            samples=samples,
+            recipe=replace(recipe, epochs=passes, seed=seed, lr=lr, **changes),
             teacher=teacher,
-            loss=context.loss,
             extension=extension,
             from_scratch=from_scratch,
-            device=context.device,
-            checkpoint=context.next_checkpoint(),
-            context=goal if draw > 0 else None,  # Conversion is the same whatever is pruned after it.
         )

@@ -1,1 +1,1 @@
-"""What every method is given and gives back: its options, its context and its plan."""
+"""Define what every method is given and gives back: its options, its context and its plan."""

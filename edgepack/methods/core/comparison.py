@@ -1,4 +1,4 @@
-"""How a compressed model's outputs and answers compare with its original's, where there are no labels."""
+"""Compare a compressed model's outputs and answers with its original's, with no need for labels."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,14 +20,14 @@ Inputs = Literal["held-out", "unlabelled held-out", "synthesised", "random"]
 
 @dataclass(frozen=True)
 class Agreement:
-    """With the original, on inputs that the result was not fitted to."""
+    """This is how far a result agrees with its original, on inputs that it was not fitted to."""
 
     inputs: Inputs
     examples: int
     relative_error: float
-    """The norm of the outputs' difference over that of the original's; of several kinds, the largest."""
+    """It is the norm of the outputs' difference over the original's, for the kind of output that is worst."""
     top1: float | None
-    """For a classifier: the share of the inputs on which both name the same class."""
+    """For a classifier, both name the same class on this share of the inputs."""
 
     def __str__(self) -> str:
         aside = " (real inputs are less borderline)" if self.inputs == "synthesised" else ""
@@ -58,7 +58,7 @@ def agreement(
     kind: Inputs,
     device: Device,
 ) -> tuple[Agreement, tuple[Score, Score] | None]:
-    """The agreement, and for unlabelled examples the estimated scores of the original and of the result.
+    """Return the agreement, and for unlabelled examples the original's and the result's estimated scores.
 
     `examples` may be a list of calls, each with a tensor for every input.
     """

@@ -1,4 +1,4 @@
-"""How a method declares its settings: once, for Python, the command line and sweeps. Free of torch."""
+"""A method declares its settings once, for Python, the command line and sweeps. This needs no torch."""
 
 from collections.abc import Callable
 from dataclasses import Field, dataclass, field, fields
@@ -8,11 +8,11 @@ from edgepack.training.recipe import require_choice
 from edgepack.util.errors import EdgepackError
 
 Rule = tuple[Callable[[Any], bool], str]
-"""Whether a value is valid, and what to give if it is not."""
+"""A rule tells whether a value is valid, and says what to give if it is not."""
 
 
 def setting(default: Any, metavar: str | None, text: str, rule: Rule | None = None, shown: str = "") -> Any:
-    """A field with its line of `--help`. `shown` stands there for a default that depends on other things."""
+    """Make a field with its line of `--help`. `shown` stands there for a default that varies."""
     return field(default=default, metadata={"metavar": metavar, "help": text, "rule": rule, "shown": shown})
 
 
@@ -25,14 +25,14 @@ def flag(name: str) -> str:
 
 
 def types_of(declared: Field) -> list[Any]:
-    """The members of its union, but for None."""
+    """List the members of a field's union of types, but for None."""
     members = [declared.type] if get_origin(declared.type) in (None, Literal) else get_args(declared.type)
     return [member for member in members if member is not type(None)]
 
 
 @dataclass(frozen=True)
 class Budgets:
-    """The goals that are no method's own. Each becomes a `Budget`."""
+    """These goals are no method's own. Each becomes a `Budget`."""
 
     flops: float | None = setting(None, "F", "The share of convolution and dense MACs that remains.")
     params: float | None = setting(None, "F", "The share of convolution and dense weights that remains.")
@@ -65,7 +65,7 @@ class CalibratedOptions(Options):
 
 @dataclass(frozen=True)
 class SearchOptions(CalibratedOptions):
-    """Of the methods that `driver` runs."""
+    """These are the options of every method that `driver` runs."""
 
     accuracy: float | Literal["lossless"] | None = setting(
         None,
@@ -79,5 +79,5 @@ class SearchOptions(CalibratedOptions):
         "How far short of --accuracy the true score may fall.",
         (lambda share: 0 < share <= 0.2, "a share above 0 and at most 0.2, such as 0.02 for 2 points"),
     )
-    """In top-1, tens of dB, or a metric's share."""
+    """The tolerance is in top-1, in tens of dB, or a share of a metric."""
     rank_step: int = setting(4, "N", "Ranks and widths are multiples of this.", whole(1, 1024))

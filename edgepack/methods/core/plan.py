@@ -1,4 +1,4 @@
-"""The plan: what a compression does to each layer. It can be printed, saved, edited and replayed."""
+"""A plan says what a compression does to each layer. It can be printed, saved, edited and replayed."""
 
 import json
 from collections import Counter
@@ -42,30 +42,30 @@ class LayerPlan(BaseModel):
     """`dense` leaves the layer as it is. The other forms are the method's."""
     rank: int | None = Field(default=None, strict=True)
     filters: int | None = Field(default=None, strict=True)
-    """How many a binary or a pruned layer keeps."""
+    """A binary or a pruned layer keeps this many filters."""
     splits: int | None = Field(default=None, strict=True)
     basis: str | None = None
     """Layers that name the same basis share it."""
     step: float | None = Field(default=None, gt=0, allow_inf_nan=False)
-    """Between the levels of quantised DCT coefficients."""
+    """DCT coefficients are quantised to multiples of this."""
     density: float | None = None
-    """The share of those that are not zero."""
+    """This share of the quantised coefficients is not zero."""
     bytes: int | None = None
     activation: Literal["int16", "table", "float32"] | None = None
-    """How the one after an int8 layer is computed, unless it is a clamp."""
+    """The activation after an int8 layer is computed in this way, unless it is a clamp."""
     runs: bool | None = Field(default=None, strict=True)
-    """Whether int8 weights are small enough for the ARM kernels' long 16-bit sums."""
+    """It says whether int8 weights are small enough for the ARM kernels' long 16-bit sums."""
     error: float | None = None
-    """The relative error that int8 is estimated to leave in the outputs. The squares add up."""
+    """int8 is estimated to leave this relative error in the outputs. The squares add up."""
     macs_before: int = 0
     macs_after: int = 0
     weights_before: int = 0
     weights_after: int = 0
     ms_before: float | None = None
     ms_after: float | None = None
-    """On the plan's board, with what is fused into the layer."""
+    """Both times are on the plan's board, and include what is fused into the layer."""
     reason: str | None = None
-    """Why it is left alone."""
+    """This says why the layer is left alone."""
 
     @model_validator(mode="before")
     @classmethod
@@ -77,7 +77,7 @@ class LayerPlan(BaseModel):
 
     @classmethod
     def of(cls, layer: Layer, option: Option | None, reason: str | None, **columns: Any) -> "LayerPlan":
-        """Without an option the layer stays as it is, for the reason. `columns` are the method's own."""
+        """Make a row. Without an option the layer stays, for the reason. `columns` are the method's own."""
         option = option or Option.dense(layer)
         row = cls(
             name=layer.name,
@@ -94,14 +94,9 @@ class LayerPlan(BaseModel):
         )
         return row.model_copy(update=columns)
 
-    def rank_up_to(self, full: int) -> int:
-        if self.rank is None or not 1 <= self.rank <= full:
-            raise EdgepackError(f"{self.name}: the plan's rank is {self.rank}; choose 1 to {full}")
-        return self.rank
-
 
 class Times(BaseModel):
-    """The whole network's."""
+    """These are the whole network's times."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -122,12 +117,12 @@ class Plan(BaseModel):
     notes: tuple[str, ...] = ()
     times: Times | None = None
     figures: dict[str, int | float] = {}
-    """The method's own totals, which the notes put in words."""
+    """These are the method's own totals, which the notes put in words."""
 
     def rows_to_apply(
         self, forms: Mapping[str, Sequence[str]], obstacles: Mapping[str, str]
     ) -> list[LayerPlan]:
-        """Those that change a layer, checked against the forms that each may take, or why it may take none.
+        """List the rows that change a layer, checked against each layer's possible forms or its obstacle.
 
         Layers that are excluded, or that the plan does not list, stay as they are.
         """
@@ -154,7 +149,7 @@ class Plan(BaseModel):
         return rows
 
     def totals(self, measure: Literal["macs", "weights"]) -> tuple[int, int]:
-        """Before and after."""
+        """Sum a measure over the layers, before and after."""
         return (
             sum(getattr(layer, f"{measure}_before") for layer in self.layers),
             sum(getattr(layer, f"{measure}_after") for layer in self.layers),
@@ -165,7 +160,7 @@ class Plan(BaseModel):
         return after / before if before else 1.0
 
     def save(self, path: StrPath) -> None:
-        """As JSON with one layer a line, for editing."""
+        """Write the plan as JSON with one layer a line, for editing."""
         head = json.dumps(self.model_dump(exclude={"layers"}), ensure_ascii=False)
         rows = (json.dumps(layer.model_dump(exclude_none=True), ensure_ascii=False) for layer in self.layers)
         write_atomic(path, head[:-1] + ', "layers": [\n  ' + ",\n  ".join(rows) + "\n]}\n")

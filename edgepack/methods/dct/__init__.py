@@ -1,1 +1,1 @@
-"""CNNpack (Wang et al., 2016): weights stored as sparse, quantised DCT coefficients."""
+"""CNNpack (Wang et al., NIPS 2016) stores weights as sparse, quantised DCT coefficients."""

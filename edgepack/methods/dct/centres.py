@@ -1,4 +1,4 @@
-"""Cluster centres that the kernels of all layers share."""
+"""Find cluster centres that the kernels of all layers share."""
 
 import warnings
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ _WEAK = 0.05  # Of a layer's root mean square.
 
 
 def cluster(coefficients: Mapping[Weight, Tensor], count: int, seed: int) -> dict[Weight, Centres]:
-    """k-means over all kernels, at one size and with each layer scaled to a root mean square of 1.
+    """Run k-means over all kernels, at one size and with each layer scaled to a root mean square of 1.
 
     1x1 kernels get none: an index would cost as much as the coefficient.
     """

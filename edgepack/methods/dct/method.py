@@ -1,4 +1,9 @@
-"""CNNpack from end to end: cluster, quantise, fine-tune under the mask, quantise again."""
+"""`--method dct` runs CNNpack from end to end.
+
+Every kernel goes through the orthonormal 2-D DCT, and may give up a cluster centre. The `packer` then chooses
+the steps and rounds. With epochs, the coefficients that are left train unrounded, and are packed again under
+the same mask, so that the file keeps its size.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -7,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from edgepack.methods.core.context import Context, Outcome
+from edgepack.methods.core.finetuning import finetune
 from edgepack.methods.core.plan import NOT_PLANNED, LayerPlan, Plan
 from edgepack.methods.dct.centres import cluster
 from edgepack.methods.dct.options import DctOptions
@@ -14,6 +20,7 @@ from edgepack.methods.dct.packer import Packer, require_reachable
 from edgepack.methods.dct.storage import Packing, Storage
 from edgepack.methods.dct.thinning import MaskedTraining, largest
 from edgepack.methods.dct.weights import Weight, find_weights
+from edgepack.models.model import Model
 from edgepack.training.devices import from_first_process
 from edgepack.util.errors import EdgepackError
 
@@ -31,16 +38,18 @@ def run(context: Context, options: DctOptions) -> Outcome:
             f"{context.model.name} has no weight to pack ({'; '.join(dict.fromkeys(reasons.values()))}); "
             "leave some convolution or dense layer in"
         )
-    original = context.model.module
-    centres = cluster({w: w.coefficients(original) for w in weights}, options.centres, context.recipe.seed)
+    original = context.model
+    centres = cluster(
+        {w: w.coefficients(original.graph) for w in weights}, options.centres, context.recipe.seed
+    )
     # Machines may cluster differently, and all have to train around the same centres.
     shared = from_first_process([centres.get(weight) for weight in weights])
     centres = {weight: own for weight, own in zip(weights, shared, strict=True) if own}
     if options.ratio:
         require_reachable(storage, weights, centres, options.ratio)
 
-    def pack(module: nn.Module, masks: Mapping[Weight, Tensor]) -> tuple[nn.Module, Packing]:
-        packer = Packer(storage, options, module, weights, centres, masks)
+    def pack(model: Model, masks: Mapping[Weight, Tensor]) -> tuple[nn.Module, Packing]:
+        packer = Packer(storage, options, model, weights, centres, masks)
         if options.density and not masks and not context.recipe.epochs:
             packer.masks = {
                 w: largest(r, options.density) for w, r in packer.residuals.items() if w.runs_sparse
@@ -48,14 +57,12 @@ def run(context: Context, options: DctOptions) -> Outcome:
         packing = packer.at_ratio(options.ratio) if options.ratio else packer.at_steps(steps)
         return packer.build(packing), packing
 
-    before, (module, packing) = original, pack(original, {})
+    before, (module, packing) = original.module, pack(original, {})
     if context.recipe.epochs:
         training = MaskedTraining(packing, options.density)
-        context.finetune(module, training, asdict(options) | {"steps": list(steps.values())})
-        before, (module, packing) = module, pack(module, training.masks())
-    module = storage.finished(
-        module, packing, before, context.calibration_count(options.samples, options.plain)
-    )
+        finetune(context, module, asdict(options) | {"steps": list(steps.values())}, extension=training)
+        before, (module, packing) = module, pack(original.with_module(module), training.masks())
+    module = storage.finished(module, packing, before, options)
     ratio = storage.float_bytes / storage.file_bytes(packing)
     return Outcome(module, _describe(storage, packing, reasons, ratio), label=f"dct{ratio:.0f}x")
 
@@ -78,7 +85,7 @@ def _steps_of(plan: Plan, weights: Sequence[Weight], reasons: Mapping[str, str])
 
 
 def _describe(storage: Storage, packing: Packing, reasons: Mapping[str, str], ratio: float) -> Plan:
-    """A row a packed tensor. A layer's MACs and weights, which packing leaves, stand in its first."""
+    """Give each packed tensor a row. A layer's MACs and weights, which do not change, stand in its first."""
     context, rows = storage.context, []
     for layer in context.layers:
         own: list[dict[str, Any]] = [
@@ -101,6 +108,6 @@ def _describe(storage: Storage, packing: Packing, reasons: Mapping[str, str], ra
     summary = (
         f"The file is {ratio:.2f} times smaller than the "
         f"{storage.float_bytes:,} bytes of float32 parameters. Coded weights take "
-        f"{sum(row.bytes or 0 for row in rows):,} bytes of it; {density:.1%} of their levels are not zero."
+        f"{sum(row.bytes or 0 for row in rows):,} bytes of it; {density:.1%} of their values are not zero."
     )
     return context.describe(rows, notes=(summary,))

@@ -1,4 +1,4 @@
-"""The DCT method's settings."""
+"""Declare the DCT method's settings."""
 
 from dataclasses import dataclass
 from math import inf
@@ -27,7 +27,7 @@ class DctOptions(CalibratedOptions):
         "The threshold, in steps; more is sparser.",
         (lambda x: 0 <= x <= 8, "a number of steps from 0 to 8"),
     )
-    """The paper's lambda / 2. Rounding alone drops all under half a step."""
+    """This is the paper's lambda / 2. Rounding alone drops all under half a step."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

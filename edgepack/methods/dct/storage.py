@@ -1,4 +1,4 @@
-"""How packed weights end up in a model and its file: as float32, or in a quantised model as int8 again."""
+"""Put packed weights into a model and its file: as float32, or in a quantised model as int8 again."""
 
 from dataclasses import replace
 
@@ -11,11 +11,10 @@ from edgepack.graph.overflow import nearest_within_limit
 from edgepack.graph.packed import Packed
 from edgepack.graph.stored import Stored, stored_roles
 from edgepack.methods.core.context import Context
-from edgepack.methods.core.editable import arranged_like
+from edgepack.methods.core.editing import arranged_like
+from edgepack.methods.dct.options import DctOptions
 from edgepack.methods.dct.weights import Weight
-from edgepack.methods.fitting.batches import Calibration
-from edgepack.methods.fitting.biases import with_corrected_biases
-from edgepack.methods.layers import list_layers
+from edgepack.methods.fitting.refitting import with_corrected_biases
 from edgepack.models import epk
 from edgepack.models.coding import DCT, DCT_INT8, Coded, remember_coding
 from edgepack.models.rebuild import RebuiltModule
@@ -32,7 +31,7 @@ _NAME_BYTES = 32  # The result's name, which the file holds, is longer than the 
 class Storage:
     def __init__(self, context: Context) -> None:
         self.context = context
-        """With the float32 model whose weights are packed."""
+        """The context has the float32 model whose weights are packed."""
         self.saved = context.model
 
     @staticmethod
@@ -44,7 +43,7 @@ class Storage:
         return 4 * sum(parameter.numel() for parameter in self.context.model.module.parameters())
 
     def file_bytes(self, packing: Packing) -> int:
-        """Of the whole .epk: graph, batch norms, biases and tables included."""
+        """Count the bytes of the whole .epk, with its graph, batch norms, biases and tables."""
         data = self.context.data
         model = replace(self.saved, preprocessing=data.preprocessing) if data else self.saved
         return (
@@ -54,21 +53,23 @@ class Storage:
         )
 
     def _coded(self, packing: Packing) -> dict[str, Coded]:
-        """By key in the saved graph."""
+        """Code the packed tensors, by their keys in the saved graph."""
         return {weight.path: Coded(DCT, packed.streams()) for weight, packed in packing.items()}
 
-    def finished(self, module: nn.Module, packing: Packing, before: nn.Module, samples: int) -> nn.Module:
-        """From `module`, which is `before` with the decoded weights, one that remembers their streams."""
+    def finished(
+        self, module: nn.Module, packing: Packing, before: nn.Module, options: DctOptions
+    ) -> nn.Module:
+        """Return `module`, which is `before` with the decoded weights, made to remember their streams."""
         coded = self._coded(packing)
         remember_coding(module, ((p.weight(w.shape), coded[w.path]) for w, p in packing.items()))
         return module
 
 
 def _unrounded(graph: Graph) -> Graph:
-    """With float32 weights and no grids. Only its layers can train."""
+    """Give the graph float32 weights, and round no activation. Only its layers can train."""
     graph = with_real_weights(graph)
     nodes = [
-        replace(node, op="dropout", layer=f"grid{node.output}", attrs={"p": 0.0, "channelwise": False})
+        replace(node, op="dropout", layer=f"unrounded{node.output}", attrs={"p": 0.0, "channelwise": False})
         if node.op == "quantise"
         else replace(node, attrs={"trainable": False})
         if node.op == "constant"
@@ -83,7 +84,7 @@ def _layers(graph: Graph) -> list[Node]:
 
 
 class _Quantised(Storage):
-    """The grids stay. Each packed filter gets a new scale, and levels that follow from its coefficients."""
+    """Activations keep their ranges. Each packed filter gets a new scale, and is rounded to int8 again."""
 
     def __init__(self, context: Context) -> None:
         self.outer, self.saved, graph = context, context.model, context.model.graph
@@ -93,7 +94,7 @@ class _Quantised(Storage):
             for role in stored_roles(graph, node)
         }
         self.scales = dict(pairs)
-        """By the key of their levels."""
+        """This maps the key of each tensor of int8 weights to that of its scales."""
         if "" in self.scales.values() or len(self.scales) < len(pairs):
             raise EdgepackError(
                 f"{self.saved.name} has float16 weights, or int8 ones that layers scale differently; "
@@ -102,12 +103,11 @@ class _Quantised(Storage):
         model = self.saved.with_module(RebuiltModule(_unrounded(graph)))
         self.paths = {
             node.tensors[role]: path
-            for node, twin in zip(_layers(graph), _layers(model.graph), strict=True)
-            for role, path in twin.tensors.items()
+            for node, real in zip(_layers(graph), _layers(model.graph), strict=True)
+            for role, path in real.tensors.items()
         }
-        """From a key of the saved graph to its tensor in the float module."""
-        layers = list_layers(model, [layer.name for layer in context.layers if layer.obstacle == "excluded"])
-        self.context = replace(context, model=model, layers=layers, recipe=gentler(context.recipe))
+        """This maps each key of the saved graph to its tensor's path in the float module."""
+        self.context = context.on(model, gentler(context.recipe))
 
     def _coded(self, packing: Packing) -> dict[str, Coded]:
         streams = {weight.path: packed.streams() for weight, packed in packing.items()}
@@ -133,11 +133,14 @@ class _Quantised(Storage):
             graph.tensors[key], graph.tensors[scale] = stored.by_role("").values()
         return graph
 
-    def finished(self, module: nn.Module, packing: Packing, before: nn.Module, samples: int) -> nn.Module:
+    def finished(
+        self, module: nn.Module, packing: Packing, before: nn.Module, options: DctOptions
+    ) -> nn.Module:
         coded, self.outer.trainings = self._coded(packing), self.context.trainings
         graph = self._with_weights_of(module, packing)
-        if samples:  # Folding left no batch norms to recalibrate. A new bias would make the file larger.
-            inputs = Calibration.of(graph, self.context.calibration_samples.first(samples))
+        # Folding left no batch norms to recalibrate. A new bias would make the file larger.
+        if self.context.examples.are_used(options.plain):
+            inputs = self.context.examples.first(options.samples)
             graph = with_corrected_biases(graph, self._with_weights_of(before, {}), inputs, add=False)
         result = arranged_like(self.saved, RebuiltModule(graph))
         remember_coding(result, ((graph.tensors[key], each) for key, each in coded.items()))

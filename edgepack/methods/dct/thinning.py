@@ -1,4 +1,4 @@
-"""Fine-tuning in which dropped coefficients stay dropped, and more are dropped until a density is reached."""
+"""Fine-tune so that dropped coefficients stay dropped, and drop more until a density is reached."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -13,12 +13,12 @@ from edgepack.training.loop import Extension
 from edgepack.training.packed import Mask
 
 _THINNING = 2 / 3
-"""The share of the steps over which the density falls."""
+"""The density falls over this share of the steps."""
 _TIMES = 20
 
 
 def largest(residuals: Tensor, density: float) -> Tensor:
-    """A mask of that share of them."""
+    """Make a mask of the largest residuals, which are this share of all."""
     kept = torch.zeros(residuals.numel(), dtype=torch.bool, device=residuals.device)
     kept[residuals.abs().flatten().topk(int(density * len(kept))).indices] = True
     return kept.view(residuals.shape)

@@ -1,14 +1,14 @@
-"""The weight tensors of a model that can be packed."""
+"""Find the weight tensors of a model that can be packed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from edgepack.graph.graph import Shape
+from edgepack.graph.graph import Graph, Shape
 from edgepack.graph.packed import SPARSE_SIDE, dct, kernel_of
-from edgepack.methods.layers import Layer
+from edgepack.methods.layers import Layer, excluded_names
 from edgepack.models.model import Model
 from edgepack.util.errors import EdgepackError
 
@@ -18,18 +18,18 @@ _ROLES = ("weight", "first", "second", "basis", "coefficients")
 @dataclass(frozen=True, eq=False)
 class Weight:
     name: str
-    """In the plan: the layer's, with the role after it where a layer has several."""
+    """The plan uses the layer's name, with the role after it where a layer has several weights."""
     layer: Layer
     path: str
-    """Of the parameter, which is also its key in the graph."""
+    """The parameter's path is also its key in the graph."""
     shape: Shape
-    """In the graph, where every convolution has two spatial axes."""
-    owner: str | None
-    """The plain Conv2d or Linear that alone applies it, if there is one."""
+    """The shape is that in the graph, where every convolution has two spatial axes."""
+    has_moments: bool
+    """The filters of a basis or of a transposed layer have none."""
 
     @property
     def runs_sparse(self) -> bool:
-        """Whether the frequency-domain kernel takes its layer."""
+        """Tell whether the frequency-domain kernel takes its layer."""
         node = self.layer.nodes[0]
         plain = node.op == "conv2d" and {
             node.attrs["groups"],
@@ -41,15 +41,15 @@ class Weight:
     def kernels(self, tensor: Tensor) -> Tensor:
         return tensor.reshape(self.shape[0], -1, *kernel_of(self.shape))
 
-    def coefficients(self, module: nn.Module) -> Tensor:
-        """`[outputs, inputs, kh, kw]`."""
-        return dct(self.kernels(module.get_parameter(self.path).detach()))
+    def coefficients(self, graph: Graph) -> Tensor:
+        """Transform its kernels, into `[outputs, inputs, kh, kw]`."""
+        return dct(self.kernels(graph.tensors[self.path]))
 
 
 def find_weights(model: Model, layers: Sequence[Layer]) -> tuple[list[Weight], dict[str, str]]:
-    """Each once, however many layers share it; and why each other layer stays as it is."""
+    """List each weight once, however many layers share it, and say why each other layer stays as it is."""
     parameters = dict(model.module.named_parameters(remove_duplicate=False))
-    reasons = {layer.name: "excluded" for layer in layers if layer.obstacle == "excluded"}
+    reasons = dict.fromkeys(excluded_names(layers), "excluded")
     seen = {key for layer in layers if layer.name in reasons for key in layer.nodes[0].tensors.values()}
     found = []
     for layer in layers:
@@ -70,7 +70,7 @@ def find_weights(model: Model, layers: Sequence[Layer]) -> tuple[list[Weight], d
                 reasons[layer.name] = "its weight is computed, or is no parameter"
                 continue
             name = layer.name if role == "weight" else f"{layer.name}.{role}"
-            plain = layer.obstacle is None or (node.op.startswith("lowrank") and key == f"{name}.weight")
-            found.append(Weight(name, layer, key, tuple(tensor.shape), name if plain else None))
+            has_moments = bool(layer.forms) and role != "basis"
+            found.append(Weight(name, layer, key, tuple(tensor.shape), has_moments))
         reasons.setdefault(layer.name, "shares another layer's weight" if node.tensors else "has no weight")
     return found, reasons

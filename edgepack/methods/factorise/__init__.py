@@ -1,1 +1,1 @@
-"""Methods that replace a layer with a product of smaller ones."""
+"""These methods replace a layer with a product of smaller ones."""

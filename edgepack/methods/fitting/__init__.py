@@ -1,1 +1,1 @@
-"""Fitting weights to calibration data, with no training."""
+"""Fit weights to calibration data, with no training."""

@@ -1,66 +1,81 @@
-"""What a change to some layers really does to the outputs, to first order, on examples that did not shape it.
+"""Find what a change to some layers really does to the outputs, on examples that did not shape it.
 
 The estimates of `moments` take a layer's error at one pixel to be independent of that at the next, and know
-only the examples that they were measured on. Both flatter the last layers most, whose errors a global pool
-adds up. So each estimate is scaled by what one such change is found to do.
+only the examples that they were measured on. Both flatter the last layers most, by up to tens of times, as a
+global pool adds their errors up. So each estimate is scaled by what one such change is found to do.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from edgepack.data.samples import Samples
-from edgepack.methods.fitting.moments import gradients_at, projections
+from edgepack.graph.graph import Graph
+from edgepack.graph.integer.factors import run_split_node
+from edgepack.graph.ops import run_graph
+from edgepack.methods.fitting.batches import Calibration
 from edgepack.tasks.task import Task
 
-K = TypeVar("K", bound=Hashable)
-Probe = Mapping[str, Callable[[Tensor], Tensor]]
-"""What stands in for each of some layers."""
+Probe = Sequence[Graph]
+"""A probe is the parts of a network that a change alters. Each computes one original value from another."""
 
 PROBED_SHARE = 0.6
-"""Of a layer's MACs or a group's channels, that a probe keeps."""
+"""A probe keeps about this share of a layer's MACs, or of a group's channels."""
+_LEAST_SPREAD = 0.1
+"""The true factors are taken to differ by at least this share."""
 
 
-def correction(found: float, estimate: float) -> float:
-    """No gradient passes an argmax, and then the estimate stands."""
-    return found / estimate if found and estimate else 1.0
+def part_of(graph: Graph, source: str, result: str) -> Graph:
+    """Cut out the nodes that compute one value from another."""
+    between = graph.sources([result]) - graph.sources([source])
+    nodes = [node for node in graph.nodes if node.output in between]
+    return replace(graph, inputs=[source], outputs=[result], nodes=nodes).live()
 
 
-def probed_errors(
-    module: nn.Module, task: Task, probes: Mapping[K, Probe], samples: Samples, seed: int
-) -> dict[K, float]:
-    """The squared relative error of the outputs that decide, under each probe alone."""
-    totals, changes = dict.fromkeys(probes, 0.0), defaultdict[K, Tensor](lambda: torch.zeros(()))
-    leaves: list[Tensor] = []
+def corrections(found: Tensor, expected: Sequence[float]) -> list[float]:
+    """Work out the factor on each estimate, from `probed_errors`.
 
-    def observe(name: str, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
-        held = [args[0].detach().clone(), output.detach().clone()]
+    Each is noisy, and a search would seek out the luckiest. So each logarithm is drawn towards their mean, as
+    far as its noise explains their spread (empirical Bayes). Where no gradient passes, the estimate stands.
+    """
+    logs = (found.mean(1) / torch.tensor(expected)).log()
+    if not (known := logs.isfinite()).any():
+        return [1.0] * len(logs)
+    noise = (found / found.mean(1, keepdim=True)).var(1, correction=0) / found.shape[1]
+    mean = logs[known].mean()
+    spread = (logs[known].var(correction=0) - noise[known].mean()).clamp(min=_LEAST_SPREAD**2)
+    return torch.where(known, mean + (logs - mean) * spread / (spread + noise), 0).exp().tolist()
 
-        def take(gradient: Tensor) -> None:
-            y, x = held.pop(), held.pop()  # Else they would last until the next forward pass is over.
-            for key, probe in probes.items():
-                if name in probe:
-                    moved = (probe[name](x) - y) * gradient
-                    # Where the first axis is not the batch, all examples count as one.
-                    own = moved.flatten(1).sum(1) if len(moved) == count else moved.sum() / count**0.5
-                    changes[key] = changes[key] + own
 
-        return gradients_at(output, take, leaves)
+def probed_errors(graph: Graph, task: Task, probes: Sequence[Probe], inputs: Calibration) -> Tensor:
+    """Return `[probes, examples]`, whose means are each probe's squared relative error where it decides."""
+    parts = defaultdict[str, list[tuple[int, Graph]]](list)
+    for index, probe in enumerate(probes):
+        for part in probe:
+            parts[part.outputs[0]].append((index, inputs.prepared(part)))
+    sources = {part.inputs[0] for probe in probes for part in probe}
+    held, changes = dict[str, Tensor](), list[Tensor]()
 
-    projected = projections(module, task, samples, seed, "Checking the estimates", leading=True)
-    with ExitStack() as hooks:
-        for name in {name for probe in probes.values() for name in probe}:
-            hooks.enter_context(module.get_submodule(name).register_forward_hook(partial(observe, name)))
-        for each, count in projected:  # noqa: B007
-            with torch.no_grad():
-                torch.autograd.grad(each, leaves, allow_unused=True)
-            for key, change in changes.items():
-                totals[key] += float(change.square().sum()) / len(samples)
-            leaves.clear()
-            changes.clear()
-    return totals
+    def take(name: str, y: Tensor, gradient: Tensor) -> None:
+        for index, part in parts[name]:
+            moved = (run_graph(part, held[part.inputs[0]], compute=run_split_node)[0] - y) * gradient
+            # Where the first axis is not the batch, all examples count as one.
+            is_batch = len(moved) == inputs.size
+            changes[-1][index] += moved.flatten(1).sum(1) if is_batch else moved.sum() / inputs.size**0.5
+
+    def watch(name: str, x: Tensor) -> Callable[[Tensor], None] | None:
+        if name == graph.inputs[0]:
+            held.clear()
+            changes.append(x.new_zeros(len(probes), inputs.size))
+        if name in sources:
+            held[name] = x
+        return partial(take, name, x) if parts[name] else None
+
+    def project(outputs: list[Tensor], generator: torch.Generator) -> Tensor:
+        return task.projection(task.deciding(outputs), generator)
+
+    inputs.observe(inputs.prepared(graph), "Checking the estimates", watch, project)
+    return inputs.size * torch.cat(changes, 1).square().cpu()

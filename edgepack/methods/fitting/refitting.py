@@ -1,160 +1,248 @@
-"""Least squares from the first layer up, so that each layer gives what the original's gave, from the input
-that the changed layers before it now make.
+"""Refit layers by least squares from the first up, so that each gives what the original's gave, from the
+input that the changed layers before it now make.
 
 What counts is the value after the layer's batch norm, its residual and its ReLU. So a layer also makes up for
 the error in its shortcut (He et al., ICCV 2017), and spends nothing on outputs that the ReLU discards (Zhang
-et al., CVPR 2015).
+et al., CVPR 2015). Of a factorised layer only the last factor is fitted, and of an int8 layer only the bias.
+Matching its plain mean would not do: where activations are sparse, each correction calls for a larger one.
+
+A batch norm behind any other layer is recalibrated. Estimating its statistics afresh would replace what
+training learned, from many more pictures, by what a few hundred say. So they move only by as much as the
+change moved its input, and a network that was not changed keeps them.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
-from math import prod
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from math import ceil, prod
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from edgepack.graph.affine import following_affine
+from edgepack.graph.forms import form_of
 from edgepack.graph.graph import Graph, Node
-from edgepack.graph.integer.factors import FACTOR, at_places, by_place, channel_axis, run_split_node, windows
+from edgepack.graph.integer.factors import (
+    FACTOR,
+    at_places,
+    by_place,
+    channel_axis,
+    run_split_node,
+    split,
+    windows,
+)
 from edgepack.graph.names import Names
-from edgepack.methods.fitting.batches import Calibration, live_values
+from edgepack.graph.ops import Walk
+from edgepack.graph.stored import stored_roles
+from edgepack.methods.fitting.batches import Calibration, live_values, places_for, random_places
+from edgepack.methods.fitting.moments import Kept
+from edgepack.util.dtype import FLOAT32
+from edgepack.util.memory import budget
 from edgepack.util.progress import track
 
-_HELD_VALUES = 1 << 26
-"""Of each network, over all examples: 256 MB. Later layers have smaller maps, and so get more examples."""
-_VECTORS, _PER_FEATURE = 12_000, 12
+_HELD_SHARE = 0.1
+"""Each network's values take this share of the budget of memory, so later layers get more examples."""
 _WIDEST = 2400
-"""A layer that reads more gets only a new bias: it would take long, and far more examples."""
+"""A layer that reads more gets only a shift: its weights would take long, and far more examples."""
+_MIN_VALUES = 16
+"""With fewer values a channel, a correction would be mostly noise."""
+_BIAS_EXAMPLES = 128
 _ROUNDS = 3
+"""So many times, the places that the ReLU discards are found anew."""
 
 
-class _Run:
-    """One batch on its way through a graph."""
+class Origin(NamedTuple):
+    """A value stands for this value of the original, of which these channels remain."""
 
-    def __init__(self, graph: Graph, batch: Sequence[Tensor]) -> None:
-        self.graph, self.done, self.values = graph, 0, dict(zip(graph.inputs, batch, strict=True))
-
-    def up_to(self, count: int) -> dict[str, Tensor]:
-        """The values that are still needed after this many nodes."""
-        for node in self.graph.nodes[self.done : count]:
-            operands = (self.values[name] for name in node.inputs)
-            self.values[node.output] = run_split_node(self.graph, node, *operands)
-            for name in self.graph.last_read_by(node):
-                del self.values[name]
-        self.done = count
-        return self.values
+    value: str
+    kept: Kept = slice(None)
 
 
-class _FitTarget:
-    """What follows a layer: `clamp(scale * y + shift + shortcut)`, as far as it has those."""
+@dataclass(frozen=True)
+class Edit:
+    """This is a changed graph, with the origin of each value that is not the original's of the same name."""
 
-    def __init__(self, graph: Graph, node: Node, earlier: Collection[str]) -> None:
+    graph: Graph
+    origins: Mapping[str, Origin] = field(default_factory=dict)
+
+    def origin(self, name: str) -> Origin:
+        return self.origins.get(name, Origin(name))
+
+
+class _Ending:
+    """A layer ends in `clamp(scale * y + shift + shortcut)`, with any shortcut that is `known`."""
+
+    def __init__(self, graph: Graph, node: Node, known: Collection[str]) -> None:
         taken, affine = following_affine(graph, node, channel_axis(graph, node))
         self.scale, self.shift = (torch.from_numpy(each).float() for each in affine)
         name, self.shortcut = [node, *taken][-1].output, None
         if add := graph.sole_consumer(name, "add"):
             other = add.inputs[add.inputs[0] == name]
-            if other in earlier and graph.shapes[other] == graph.shapes[name]:
+            if other in known and graph.shapes[other] == graph.shapes[name]:
                 name, self.shortcut = add.output, other
         clamp = graph.sole_consumer(name, "clamp")
         self.floor = clamp.attrs["min"] if clamp else None
 
-    def at(
-        self, node: Node, y: Tensor, values: dict[str, Tensor], pick: Callable[[Tensor], Tensor]
-    ) -> Tensor:
-        found = pick(by_place(node, y)) * self.scale + self.shift
-        return found + pick(by_place(node, values[self.shortcut])) if self.shortcut else found
 
+def _regression(features: Tensor, ours: Tensor, theirs: Tensor, floor: Any) -> tuple[Tensor, Tensor]:
+    """Find the weights and the shift to add, so that `ours` comes close to `theirs`, both `[places, n]`.
 
-def _change(features: Tensor, ours: Tensor, theirs: Tensor, floor: float | None) -> tuple[Tensor, Tensor]:
-    """Of the weights and the bias, by ridge regression. `features` is `[groups, places, n]`."""
-    groups, count, size = features.shape
-    mean = features.mean(1, keepdim=True)
-    features = features - mean
-    gram = (features.mT @ features).double()
+    `features` is `[places, groups, features]`. The ridge is stronger where there are few places.
+    """
+    count, groups, size = features.shape
+    mean = features.mean(0)[:, None]
+    features = features.transpose(0, 1) - mean
+    gram = (features.mT @ features).cpu().double()
     diagonal = gram.diagonal(dim1=1, dim2=2)
     diagonal += (1e-5 + size / count) * diagonal + 1e-6 * diagonal.mean() + 1e-20
     root, now = torch.linalg.cholesky(gram), ours
     for _ in range(1 if floor is None else _ROUNDS):
         wanted = theirs if floor is None else torch.where(theirs > floor, theirs, now.clamp(max=floor))
         error = (wanted - ours).view(count, groups, -1).transpose(0, 1)
-        weights = torch.cholesky_solve((features.mT @ error).double(), root).float()
+        weights = torch.cholesky_solve((features.mT @ error).cpu().double(), root).float().to(ours.device)
         shift = error.mean(1, keepdim=True)
         now = ours + (features @ weights + shift).transpose(0, 1).flatten(1)
-    return weights.mT.flatten(0, 1), (shift - mean @ weights).flatten()
+    for _ in range(0 if floor is None else _ROUNDS):  # That is slow for sparse channels, and Newton is not.
+        counts = (theirs > floor) | (now > floor)
+        step = ((theirs.clamp(min=floor) - now) * counts).sum(0) / counts.sum(0).clamp(min=1)
+        now, shift = now + step, shift + step.view(shift.shape)
+    return weights.mT.flatten(0, 1).cpu(), (shift - mean @ weights).flatten().cpu()
+
+
+def _differs(graph: Graph, node: Node, original: Graph) -> bool:
+    is_same = node == original.producers.get(node.output)
+    return not (is_same and all(graph.tensors[key] is original.tensors[key] for key in node.tensors.values()))
+
+
+def _with_own_biases(graph: Graph, outputs: Collection[str]) -> Graph:
+    """Give each layer that writes one of these values a bias that no other node has."""
+    result, keys, nodes = graph.copy(), Names(set(graph.tensors)), []
+    uses = Counter(key for node in graph.nodes for key in node.tensors.values())
+    for node in graph.nodes:
+        if node.output in outputs and uses[old := node.tensors.get("bias", "")] != 1:
+            key = keys.new(f"{node.layer}.bias")
+            result.tensors[key] = graph.tensors.get(old, torch.zeros(form_of(graph, node).out_channels))
+            node = replace(node, tensors=node.tensors | {"bias": key})
+        nodes.append(node)
+    return replace(result, nodes=nodes).live()
+
+
+class _Refitter:
+    def __init__(self, edit: Edit, original: Graph, inputs: Calibration, frozen: Collection[str]) -> None:
+        graph, flat = edit.graph, split(edit.graph)
+        self.edit, self.inputs, self.generator = edit, inputs, torch.Generator().manual_seed(inputs.seed)
+        uses = Counter(key for node in graph.nodes for key in node.tensors.values())
+        changed = graph.dependents(node.output for node in graph.nodes if _differs(graph, node, original))
+        free = {key for key, count in uses.items() if count == 1 and key not in frozen}
+        paired = {name for name in changed if edit.origin(name).value in original.producers}
+        layers = [node for node in flat.nodes if node.op == FACTOR and node.output in paired]
+        norms = [n for n in flat.nodes if n.output in paired and n.tensors.get("running_mean") in free]
+        self.weights = {node.output for node in layers if node.tensors["weight"] in free}
+        """These layers get new weights, and others with a free bias only a shift."""
+        own = self.weights.intersection(node.output for node in layers if channel_axis(flat, node) == 1)
+        self.norms = {n.inputs[0]: n for n in norms if n.inputs[0] in own and flat.sole_consumer(n.inputs[0])}
+        """These batch norms take up their layers' shifts, in place of biases."""
+        self.free = self.weights | {node.output for node in layers if node.tensors.get("bias") in free}
+        self.free |= {norm.output for norm in norms if norm.inputs[0] not in self.norms}
+        self.graph = _with_own_biases(graph, self.weights - self.norms.keys())
+        self.flat, self.ours, self.theirs = split(self.graph), *map(inputs.prepared, (self.graph, original))
+        self.walks: list[list[Walk]] = []
+
+    def run(self) -> Graph:
+        places = {node.output: index for index, node in enumerate(self.theirs.nodes)}
+        held, waiting = live_values(self.theirs), self.inputs.walks(self.ours, self.theirs)
+        chosen = [(index, node) for index, node in enumerate(self.flat.nodes) if node.output in self.free]
+        for index, node in track(chosen, "Refitting layers"):
+            place = places[self.edit.origin(node.output).value]
+            room = max(int(_HELD_SHARE * budget() / FLOAT32.nbytes(held[place])), 1)
+            self.walks = [*self.walks[:room], *islice(waiting, max(room - len(self.walks), 0))]
+            fit = self._layer if node.op == FACTOR else self._norm
+            for key, tensor in fit(node, index, place).items():
+                self.graph.tensors[key], self.ours.tensors[key] = tensor, tensor.to(self.inputs.device)
+        return self.graph
+
+    def _layer(self, node: Node, index: int, place: int) -> dict[str, Tensor]:
+        """Return the new tensors of our node at `index`, which stands for the original's at `place`."""
+        values, theirs = self.walks[0][0].up_to(index), self.walks[0][1].up_to(place + 1)
+        known = [name for name in values if self.edit.origin(name).value in theirs]
+        ending, tensors = _Ending(self.flat, node, known), self.flat.tensors
+        scale, shift = ending.scale.to(self.inputs.device), ending.shift.to(self.inputs.device)
+        size = (weight := tensors[node.tensors["weight"]])[0].numel()
+        unknowns = size if size <= _WIDEST and node.output in self.weights else 0
+        width = unknowns * node.attrs["factor"].groups + len(weight)
+        count = ceil(places_for(unknowns, width) / len(self.walks))
+
+        def sampled(values: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> list[Tensor]:
+            view = windows(node, x := values[node.inputs[0]])
+            chosen = random_places(view, count, self.generator)
+
+            def pick(value: Tensor, kept: Kept = slice(None)) -> Tensor:
+                return at_places(by_place(node, value), chosen)[:, kept]
+
+            name, kept = self.edit.origin(node.output)
+            now, wanted = pick(run_split_node(self.ours, node, x)) * scale, pick(theirs[name], kept) * scale
+            if ending.shortcut:
+                name, kept = self.edit.origin(ending.shortcut)
+                now, wanted = now + pick(values[ending.shortcut]), wanted + pick(theirs[name], kept)
+            return [at_places(view, chosen) if unknowns else now[:, :1], now + shift, wanted + shift]
+
+        rows = (sampled(ours.up_to(index), theirs.up_to(place + 1)) for ours, theirs in self.walks)
+        read, now, wanted = map(torch.cat, zip(*rows, strict=True))
+        if len(read) < _MIN_VALUES:
+            return {}
+        # With fewer equations, the weights are better as they are.
+        is_known = len(read) >= 2 * unknowns > 0
+        features = read.view(len(read), -1, size) if is_known else 0 * read[:, :1, None]
+        change, offset = _regression(features, now, wanted, ending.floor)
+        gains = torch.where(ending.scale.abs() > 1e-3 * ending.scale.abs().max(), 1 / ending.scale, 0)
+        norm = self.norms.get(node.output)
+        key, sign = (norm.tensors["running_mean"], -1) if norm else (node.tensors["bias"], 1)
+        found = {key: tensors[key] + sign * offset * gains}
+        if is_known:
+            found[node.tensors["weight"]] = weight + (change * gains[:, None]).view(weight.shape)
+        return found
+
+    def _norm(self, node: Node, index: int, place: int) -> dict[str, Tensor]:
+        """Return the statistics with which a batch norm's output has the original's mean and variance."""
+        source, their_source = node.inputs[0], self.theirs.nodes[place].inputs[0]
+        shape, kept = self.ours.shapes[source], self.edit.origin(node.output).kept
+        if len(self.walks) * prod(shape) < 2 * _MIN_VALUES * shape[1]:
+            return {}
+        mean, variance = _channel_statistics(ours.up_to(index)[source] for ours, _ in self.walks)
+        theirs = _channel_statistics(theirs.up_to(place)[their_source] for _, theirs in self.walks)
+        keys, eps = (node.tensors["running_mean"], node.tensors["running_var"]), node.attrs["eps"]
+        running_mean, running_variance = (self.flat.tensors[key] for key in keys)
+        ratio = (variance + eps) / (theirs[1][kept] + eps)
+        return {
+            keys[0]: mean + (running_mean - theirs[0][kept]) * ratio.sqrt(),
+            keys[1]: ((running_variance + eps) * ratio - eps).clamp(min=0),
+        }
+
+
+def _channel_statistics(batches: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
+    """Return each channel's mean and variance over batches of one size, on the CPU."""
+    # Batch norm's own kernel is many times faster than `var_mean` over these axes.
+    found = [torch.native_batch_norm(x, None, None, None, None, True, 0.0, 1e-20)[1:] for x in batches]
+    means, inverse_deviations = (torch.stack(each).cpu() for each in zip(*found, strict=True))
+    return means.mean(0), (inverse_deviations**-2).mean(0) + means.var(0, correction=0)
 
 
 @torch.no_grad()
-def refitted(
-    graph: Graph,
-    original: Graph,
-    inputs: Calibration,
-    changed: Collection[str],
-    kept: Callable[[str], Tensor | slice],
-    untouched: Collection[str] = (),
-) -> Graph:
-    """With new last factors and biases in the `changed` layers and all after them, but for the `untouched`.
+def refitted(edit: Edit, original: Graph, inputs: Calibration, frozen: Collection[str] = ()) -> Graph:
+    """Refit the layers that differ from the original's and all after them, but for `frozen` tensors.
 
-    Both graphs name their values alike. `kept` gives those of a value's channels that `graph` still has.
+    A refitted layer with neither a bias nor a batch norm gets a bias.
     """
-    ours, theirs = inputs.prepared(graph), inputs.prepared(original)
-    places = {node.output: index for index, node in enumerate(theirs.nodes)}
-    after = graph.dependents(node.output for node in graph.nodes if node.layer in changed)
-    uses = Counter(key for node in graph.nodes for key in node.tensors.values())
-    keys, held = Names(set(graph.tensors)), live_values(theirs)
-    generator, runs, biases = torch.Generator().manual_seed(0), list[tuple[_Run, _Run]](), {}
-    batches = iter(inputs)
+    return _Refitter(edit, original, inputs, frozen).run()
 
-    def is_fitted(node: Node) -> bool:
-        own = node.op == FACTOR and all(uses[key] == 1 for key in node.tensors.values())
-        return own and node.output in after and node.output in places and node.layer not in untouched
 
-    def fit(index: int, node: Node) -> None:
-        factor, weight, place = (
-            node.attrs["factor"],
-            ours.tensors[node.tensors["weight"]],
-            places[node.output],
-        )
-        size, earlier = weight[0].numel(), {*ours.inputs, *(each.output for each in ours.nodes[:index])}
-        aim, columns = _FitTarget(ours, node, earlier), list[list[Tensor]]()
-        for our_run, their_run in runs:
-            values, their_values = our_run.up_to(index), their_run.up_to(place + 1)
-            x, y = values[node.inputs[0]], their_values[node.output]
-            view = windows(node, x)
-            chosen = torch.randperm(prod(view.shape[:3]), generator=generator)
-            chosen = chosen[: -(-max(_VECTORS, _PER_FEATURE * min(size, _WIDEST)) // len(runs))]
-
-            def pick(each: Tensor, chosen: Tensor = chosen) -> Tensor:
-                return at_places(each, chosen)
-
-            wanted = aim.at(node, y, their_values, lambda each: pick(each)[:, kept(node.output)])
-            read = pick(view) if size <= _WIDEST else torch.zeros(len(chosen), factor.groups)
-            columns.append([read, aim.at(node, run_split_node(ours, node, x), values, pick), wanted])
-        read, now, wanted = map(torch.cat, zip(*columns, strict=True))
-        if len(read) < 16:
-            return
-        # With fewer equations, the weights are better as they are.
-        whole = size <= _WIDEST and len(read) >= 2 * size
-        features = read.view(len(read), factor.groups, -1).transpose(0, 1)
-        weights, shift = _change(features if whole else 0 * features[..., :1], now, wanted, aim.floor)
-        gains = torch.where(aim.scale.abs() > 1e-3 * aim.scale.abs().max(), 1 / aim.scale, 0)
-        if whole:
-            ours.tensors[node.tensors["weight"]] = weight + (weights * gains[:, None]).view(weight.shape)
-        key = biases[node.output] = node.tensors.get("bias") or keys.new(f"{node.layer}.bias")
-        ours.tensors[key] = ours.tensors.get(key, 0) + shift * gains
-        node.tensors["bias"] = key
-
-    for index, node in track(
-        [each for each in enumerate(ours.nodes) if is_fitted(each[1])], "Refitting layers"
-    ):
-        room = max(_HELD_VALUES // held[places[node.output] + 1 if node is not ours.nodes[-1] else -1], 1)
-        del runs[room:]
-        while len(runs) < room and (batch := next(batches, None)):
-            runs.append((_Run(ours, batch), _Run(theirs, batch)))
-        fit(index, node)
-    nodes = [
-        replace(node, tensors=node.tensors | {"bias": biases[node.output]}) if node.output in biases else node
-        for node in graph.nodes
-    ]
-    return replace(graph, nodes=nodes, tensors=ours.tensors).live()
+def with_corrected_biases(graph: Graph, original: Graph, inputs: Calibration, add: bool = True) -> Graph:
+    """Refit only the biases of the layers with stored weights. Without `add`, one that has none gets none."""
+    layers = {n.output for n in graph.nodes if stored_roles(graph, n) and (add or "bias" in n.tensors)}
+    graph, few = _with_own_biases(graph, layers), inputs.first(max(_BIAS_EXAMPLES // inputs.size, 1))
+    biases = {graph.producers[name].tensors["bias"] for name in layers}
+    added = (n for n in graph.nodes if n.op == "quantise" and n.output not in original.shapes)
+    origins = {node.output: Origin(node.inputs[0]) for node in added}
+    return refitted(Edit(graph, origins), original, few, graph.tensors.keys() - biases)

@@ -1,4 +1,4 @@
-"""From weights, or their DCT coefficients, to integer levels."""
+"""Round weights, or their DCT coefficients, to integers."""
 
 from dataclasses import dataclass
 
@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from edgepack.graph.packed import MAX_QVALUE
+from edgepack.methods.fitting.moments import Moment
 
 _BLOCK = 64
 
 
 def quantise(residuals: np.ndarray, step: float, threshold: float, clip: float) -> np.ndarray:
-    """Shrink, clip and round, with ties to even. In CNNpack's terms: 1 / Omega, lambda / 2 and b."""
+    """Shrink, clip and round, with ties to even. CNNpack's numbers are 1 / Omega, lambda / 2 and b."""
     return np.copysign(
         np.rint(np.minimum(np.maximum(np.abs(residuals) - threshold, 0), clip) / step), residuals
     )
@@ -20,7 +21,7 @@ def quantise(residuals: np.ndarray, step: float, threshold: float, clip: float) 
 
 @dataclass(frozen=True)
 class Feedback:
-    """How to make up for one coefficient's rounding with those of the same filter that are not yet rounded.
+    """This makes up for one coefficient's rounding with those of the same filter that are not yet rounded.
 
     With H the moment of a filter's inputs and `H = V D V^T`, V unit upper triangular, the error `e H e^T` of
     its output is `sum_j D_j (e V)_j^2`. So coefficient j is rounded after the errors before it are added, by
@@ -28,18 +29,19 @@ class Feedback:
     """
 
     order: Tensor
-    """`[groups, features]`: the strongest inputs first, since the last have nothing to make up for them."""
+    """Each group's strongest features come first, since the last have nothing to make up for them."""
     upper: Tensor
     variance: float
-    """The mean of D: what an error of 1 in each rounding costs."""
+    """An error of 1 in each rounding costs this much, which is the mean of D."""
 
     @classmethod
-    def of(cls, moment: Tensor, count: int) -> "Feedback":
-        """From `[groups, features, features]`, the mean over `count` vectors."""
-        rising = moment.diagonal(dim1=1, dim2=2).argsort(dim=1, stable=True)
-        moment = moment.take_along_dim(rising[:, :, None], 1).take_along_dim(rising[:, None], 2).double()
+    def of(cls, inputs: Moment) -> "Feedback":
+        rising = inputs.diagonal.argsort(dim=1, stable=True)
+        moment = (
+            inputs.matrix.take_along_dim(rising[:, :, None], 1).take_along_dim(rising[:, None], 2).double()
+        )
         diagonal = moment.diagonal(dim1=1, dim2=2)
-        diagonal += (0.01 + moment.shape[1] / count) * diagonal.mean(1, keepdim=True) + 1e-20
+        diagonal += (0.01 + moment.shape[1] / inputs.count) * diagonal.mean(1, keepdim=True) + 1e-20
         upper = torch.linalg.cholesky(moment).flip(1, 2)
         roots = upper.diagonal(dim1=1, dim2=2)
         return cls(rising.flip(1), (upper / roots[:, None]).float(), float(roots.square().mean()))
@@ -47,10 +49,10 @@ class Feedback:
 
 @dataclass(frozen=True)
 class Runs:
-    """Sets of a filter's features, in each of which the levels' magnitudes may sum to `limit`."""
+    """In each of these sets of a filter's features, the integers' magnitudes may sum to `limit`."""
 
     members: Tensor
-    """`[groups, features]`: the number of each one's set."""
+    """This numbers each feature's set, as `[groups, features]`."""
     limit: int
 
 
@@ -63,7 +65,7 @@ def round_qvalues(
     limit: int = MAX_QVALUE,
     runs: Runs | None = None,
 ) -> Tensor:
-    """Levels in the shape of `residuals`, zero wherever `mask` is false. `runs` need `feedback`."""
+    """Return integers in the shape of `residuals`, zero wherever `mask` is false. `runs` need `feedback`."""
     settings = step, shrink * step, limit * step
     mask = torch.ones_like(residuals, dtype=torch.bool) if mask is None else mask
     if feedback is None:

@@ -1,4 +1,4 @@
-"""Calibration inputs made from a trained network's batch norms, after ZeroQ (Cai et al., CVPR 2020).
+"""Make calibration inputs from a trained network's batch norms, after ZeroQ (Cai et al., CVPR 2020).
 
 Each batch norm remembers the mean and variance that the training data gave its input. Gradient descent turns
 noise into inputs that give the same ones, and so excite every layer much as real data does.
@@ -20,9 +20,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from edgepack.data.samples import Batch, Reader, Samples
 from edgepack.graph.counts import weighted_nodes
 from edgepack.graph.graph import Graph, Shape
-from edgepack.methods.core.editable import takes_any_batch
 from edgepack.models.model import Model, model_digest
 from edgepack.models.rebuild import RebuiltModule
+from edgepack.training.data import example_shapes
 from edgepack.training.devices import from_first_process, prefer_channels_last
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import track
@@ -33,11 +33,19 @@ _VIEWS = 4
 _LAYERS_A_NORM = 4  # With fewer batch norms, most of the network has no say in the inputs.
 
 _last: dict[tuple[str, int], "Synthetic"] = {}
-"""For a sweep, which compresses one model many times."""
+"""The last inputs are kept for a sweep, which compresses one model many times."""
+
+
+def takes_any_batch(model: Model) -> bool:
+    """Tell whether the model gives one output for each example, however many there are."""
+    try:
+        return bool(example_shapes(model)[0])
+    except EdgepackError:
+        return False
 
 
 def obstacle(model: Model) -> str | None:
-    """Why no inputs can be synthesised for it."""
+    """Tell why no inputs can be synthesised for the model, if so."""
     graph = model.graph
     means = [graph.tensors[node.tensors["running_mean"]] for node in graph.nodes if node.op == "batch_norm"]
     norms, layers = sum(bool(mean.any()) for mean in means), len(weighted_nodes(graph))
@@ -67,7 +75,7 @@ class Synthetic:
 
     @cached_property
     def unseen(self) -> Samples:
-        """From other noise."""
+        """These inputs start from other noise than those that calibrate."""
         return self._samples(1, 1, "Synthesising inputs to check on")
 
     @property
@@ -88,7 +96,7 @@ class Synthetic:
 
 
 class _Views(Reader):
-    """The inputs, then shifted and mirrored copies, which cost no descent."""
+    """This reads the inputs, and then shifted and mirrored copies, which cost no descent."""
 
     def __init__(self, inputs: Tensor) -> None:
         self.inputs = inputs
@@ -108,7 +116,7 @@ class _Views(Reader):
 
 
 class _Statistics(torch.autograd.Function):
-    """Each channel's mean and variance by batch norm's kernels, many times faster than `var_mean`."""
+    """This finds each channel's mean and variance by batch norm's kernels, far faster than `var_mean`."""
 
     @staticmethod
     def forward(context: Any, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -124,14 +132,14 @@ class _Statistics(torch.autograd.Function):
 
 
 def _low_pass(shape: Sequence[int], slope: float) -> Callable[[Tensor], Tensor]:
-    """Weights each spatial frequency f by `f ** -slope`. Photographs have a slope of a little over 1."""
+    """Weight each spatial frequency f by `f ** -slope`. Photographs have a slope of a little over 1."""
     sizes, axes = shape[2:], list(range(2, len(shape)))
     if not sizes:
         return lambda x: x
-    qparams = torch.meshgrid(
+    frequencies = torch.meshgrid(
         *map(torch.fft.fftfreq, sizes[:-1]), torch.fft.rfftfreq(sizes[-1]), indexing="ij"
     )
-    weights = torch.stack(qparams).norm(dim=0).clamp(min=1 / max(sizes)) ** -slope
+    weights = torch.stack(frequencies).norm(dim=0).clamp(min=1 / max(sizes)) ** -slope
     weights /= weights.square().mean().sqrt()
     return lambda x: torch.fft.irfftn(torch.fft.rfftn(x, dim=axes) * weights, sizes, axes)
 

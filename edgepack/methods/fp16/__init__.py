@@ -1,1 +1,1 @@
-"""Half precision."""
+"""Store and compute layers in half precision."""

@@ -1,4 +1,4 @@
-"""`--method fp16`: each layer's weights as halves, unless a value that it would compute does not fit one.
+"""`--method fp16` stores each layer's weights as halves, unless a value of it would not fit one.
 
 A core with half-precision arithmetic computes such a convolution in it, with its residual and activation.
 """
@@ -13,30 +13,26 @@ from torch import Tensor
 from edgepack.graph.folding import fold_into_layers
 from edgepack.graph.forms import form_of
 from edgepack.graph.graph import Graph, Node
-from edgepack.graph.integer.factors import middle_of, run_split_node
+from edgepack.graph.integer.factors import middle_of
 from edgepack.graph.integer.form import with_real_weights
 from edgepack.graph.integer.quantising import can_quantise
-from edgepack.graph.ops import run_graph
 from edgepack.graph.vocabulary import Trait, having
 from edgepack.methods.core.context import Context, Outcome
-from edgepack.methods.core.editable import arranged_like
-from edgepack.methods.core.editing import rebuilt
+from edgepack.methods.core.editing import arranged_like, rebuilt
 from edgepack.methods.core.options import CalibratedOptions
 from edgepack.methods.core.plan import LayerPlan
 from edgepack.methods.fitting.batches import Calibration
-from edgepack.models.latents import latent_weights
 from edgepack.util.errors import EdgepackError
-from edgepack.util.progress import step
 
 _LARGEST = torch.finfo(torch.float16).max
 _HEADROOM = 16
-"""For partial sums, and for inputs unlike those that calibrate."""
+"""This factor leaves room for partial sums, and for inputs unlike those that calibrate."""
 _WINOGRAD_GAIN = 100
-"""The most by which the transform of F(4x4, 3x3) magnifies an input."""
+"""The transform of F(4x4, 3x3) magnifies an input by at most this."""
 _SMALLEST = 2**-8
-"""Of a map's largest value. Halves lose bits below 2^-14."""
+"""A map's largest value must be at least this, since halves lose bits below 2^-14."""
 _ROUNDING = 2**-10
-"""Of a tensor of weights, relative. More comes only from a lack of range."""
+"""A larger relative error in a tensor of weights comes only from a lack of range."""
 
 
 def run(context: Context, options: CalibratedOptions) -> Outcome:
@@ -50,23 +46,23 @@ def run(context: Context, options: CalibratedOptions) -> Outcome:
     for node in filter(can_quantise, graph.nodes):
         nodes[node.layer].append(node)
     reasons = {
-        layer.name: "excluded" if layer.obstacle == "excluded" else f"a {layer.nodes[0].op}"
+        layer.name: "excluded" if layer.is_excluded else f"a {layer.nodes[0].op}"
         for layer in context.layers
-        if layer.obstacle == "excluded" or layer.name not in nodes
+        if layer.is_excluded or layer.name not in nodes
     }
     able = [layer.name for layer in context.layers if layer.name not in reasons]
     if context.plan:
         rows = context.plan.rows_to_apply(dict.fromkeys(able, ("fp16",)), reasons)
         reasons |= dict.fromkeys(set(able) - {row.name for row in rows}, "float32 in the plan")
     else:
-        peaks = _peaks(graph, Calibration.of(graph, context.calibration_inputs(options)))
+        peaks = _peaks(graph, context.examples.for_ranges(options.samples, options.plain, graph))
         for name in able:
             if fault := next((each for node in nodes[name] for each in _faults(graph, node, peaks)), None):
                 reasons[name] = fault
     if not (chosen := [node for name in able if name not in reasons for node in nodes[name]]):
         why = "; ".join([*dict.fromkeys(reasons.values())][:3])
         raise EdgepackError(f"no layer of {model.name} can be in fp16 ({why}); keep it in float32")
-    result = rebuilt(model, _halved(graph, chosen), latent_weights(model.module))
+    result = rebuilt(model, _halved(graph, chosen))
     rows = [
         LayerPlan.of(layer, None, reasons[layer.name])
         if layer.name in reasons
@@ -76,21 +72,14 @@ def run(context: Context, options: CalibratedOptions) -> Outcome:
     return Outcome(arranged_like(model, result.module), context.describe(rows), label="fp16")
 
 
-@torch.no_grad()
-def _peaks(graph: Graph, calibration: Calibration) -> dict[str, float]:
-    """The largest size that each value reaches."""
-    graph, peaks = calibration.prepared(graph), defaultdict[str, float](float)
+def _peaks(graph: Graph, inputs: Calibration) -> dict[str, float]:
+    """Find the largest size that each value reaches."""
+    peaks = defaultdict[str, float](float)
 
-    def compute(graph: Graph, node: Node, *operands: Tensor) -> Tensor:
-        result = run_split_node(graph, node, *operands)
-        given = [each for each in zip(node.inputs, operands, strict=True) if each[0] in graph.inputs]
-        for name, value in [*given, (node.output, result)]:
-            peaks[name] = max(peaks[name], *(abs(float(each)) for each in value.aminmax()))
-        return result
+    def watch(name: str, x: Tensor) -> None:
+        peaks[name] = max(peaks[name], *(abs(float(each)) for each in x.aminmax()))
 
-    with step("Measuring ranges"):
-        for batch in calibration:
-            run_graph(graph, *batch, compute=compute)
+    inputs.observe(inputs.prepared(graph), "Measuring ranges", watch)
     return peaks
 
 
@@ -116,7 +105,7 @@ def _faults(graph: Graph, node: Node, peaks: Mapping[str, float]) -> Iterator[st
 
 
 def _results(graph: Graph, node: Node) -> list[str]:
-    """The layer's output, and the values of the residual sum and the activation that may be fused with it."""
+    """List the layer's output, and the values of any residual sum and activation that may fuse with it."""
     names = [node.output]
     for ops in (("add",), having(Trait.POINTWISE)):
         if after := graph.sole_consumer(names[-1], *ops):
@@ -125,7 +114,7 @@ def _results(graph: Graph, node: Node) -> list[str]:
 
 
 def _halved(graph: Graph, chosen: list[Node]) -> Graph:
-    """A tensor that a float32 layer reads too is then held twice."""
+    """Store these layers' weights as halves. A tensor that a float32 layer reads too is held twice."""
     result, outputs, nodes = graph.copy(), {node.output for node in chosen}, []
     kept = {key for node in graph.nodes if node.output not in outputs for key in node.tensors.values()}
     for node in graph.nodes:

@@ -1,1 +1,1 @@
-"""Weights and activations in 8-bit integers, fitted to calibration inputs."""
+"""Fit weights and activations in 8-bit integers to calibration inputs."""

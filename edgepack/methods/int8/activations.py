@@ -1,4 +1,4 @@
-"""Activations that are not homogeneous, such as hardswish, across which no gain can be moved.
+"""No gain can be moved across an activation that is not homogeneous, such as hardswish.
 
 A layer computes such an activation from its sums, in 16 bits if it has a `Curve` or else in float32, and the
 channels get their gains after it, by a product. Or it is a table, with one range for all channels on either
@@ -24,7 +24,7 @@ _HEADROOM = 1.25
 
 
 def activation_of(graph: Graph, layer: Node) -> list[str]:
-    """The values from a layer's output to that of its activation, if that would be a table."""
+    """List the values from a layer's output to that of its activation, if that would be a table."""
     names, bends = [layer.output], False
     for name in names:
         for node in graph.consumers[name]:
@@ -38,7 +38,7 @@ def activation_of(graph: Graph, layer: Node) -> list[str]:
 
 
 def tabled_by(graph: Graph) -> dict[str, str]:
-    """The values whose channels' ranges such an activation fixes, each with the name of its layer."""
+    """Map each value whose channels' ranges such an activation fixes to the name of its layer."""
     found = {name: n.layer for n in graph.nodes if can_quantise(n) for name in activation_of(graph, n)}
     for node in graph.nodes:
         if node.inputs and node.output not in found and not (can_quantise(node) or node.op == "add"):
@@ -58,7 +58,7 @@ def sum_fraction(graph: Graph, layer: Node, spread: ChannelRanges) -> int | None
 
 
 def with_gains(graph: Graph, layers: Collection[str]) -> tuple[Graph, dict[str, str]]:
-    """With a product by ones after the activations of these layers; and what each new value equals."""
+    """Put a product by ones after these layers' activations, and map each new value to the one it equals."""
     chosen = (node for node in graph.nodes if node.layer in layers and can_quantise(node))
     ends = {name for node in chosen for name in activation_of(graph, node)[-1:]}
     result, nodes, renamed = graph.copy(), [], {name: name + SCALED for name in ends}

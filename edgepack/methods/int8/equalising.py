@@ -1,4 +1,4 @@
-"""Cross-layer equalisation: gains that bring each value's channels to one range, and cancel out.
+"""Cross-layer equalisation finds gains that bring each value's channels to one range, and cancel out.
 
 A channel that is multiplied by a gain where it is made, and divided by it where it is read, leaves the
 function as it was if all between is homogeneous (Nagel et al., 2019). Weights have a scale for each filter,
@@ -22,17 +22,17 @@ from edgepack.methods.int8.statistics import ChannelRanges, Statistics
 from edgepack.methods.search.channels import FIXED, Tracer
 
 _SLACK = 0.1
-"""How much more rounding error than the least possible a value may have, for the sake of smaller gains."""
+"""A value may have this share more rounding error than the least possible, for the sake of smaller gains."""
 _MAX_GAIN = 1024.0
 _STEPS = 60
 GAINS = "\0gains"
-"""Ends the name of a constant of ones, `[channels, 1, ...]`, that is there to take gains."""
+"""This ends the name of a constant of ones, `[channels, 1, ...]`, that is there to take gains."""
 _MAKES, _READS = 0, 1
 _HOMOGENEOUS = ("leaky_relu", "prelu", "abs", "dropout")
 
 
 class _Scalable(Tracer):
-    """Labels the channels that must share a gain. The fixed ones must have none."""
+    """This labels the channels that must share a gain. The fixed ones must have none."""
 
     def __init__(self, graph: Graph) -> None:
         self.uses = Counter(key for node in graph.nodes for key in node.tensors.values())
@@ -87,7 +87,7 @@ class _Scalable(Tracer):
             self._attach(key, _MAKES, made := self._fresh(graph.shapes[node.output][1]))
             self._fix(node.inputs[0])
             return made
-        for data, gate in [node.inputs, node.inputs[::-1]][: 1 + (node.op == "mul")]:
+        for data, gate in (node.inputs, node.inputs[::-1]) if node.op == "mul" else (node.inputs,):
             whole = data in self.values and graph.shapes[data] == graph.shapes[node.output]
             if whole and not graph.made_by(data, "sigmoid", "hardsigmoid"):
                 self._fix(gate)
@@ -184,15 +184,15 @@ def equalised(
     gains = allowed.minimum(wanted)
 
     tensors, covariances = dict(graph.tensors), dict(statistics.covariances)
-    groups = {
+    counts = {
         node.tensors["weight"]: node.attrs["factor"].groups for node in graph.nodes if node.op == FACTOR
     }
     for (key, side), found in tracer.axes.items():
         own = gains[numbers[found]]
         if side == _MAKES:
             tensors[key] = _times(tensors[key], own[:, None, None, None])
-        elif key in groups:
-            tensors[key] = _times(tensors[key], 1 / own.view(groups[key], 1, -1, 1), len(tensors[key]))
+        elif key in counts:
+            tensors[key] = _times(tensors[key], 1 / own.view(counts[key], 1, -1, 1), len(tensors[key]))
             covariances[key] = covariances[key].scaled(own)
         else:
             tensors[key] = tensors[key] / own
@@ -204,6 +204,6 @@ def equalised(
 
 
 def _times(tensor: Tensor, gains: Tensor, filters: int = 0) -> Tensor:
-    """`gains` is `[groups, 1, channels a group, 1]`."""
+    """Multiply a tensor by gains of the shape `[groups, 1, channels a group, 1]`."""
     groups, _, depth, _ = gains.shape
     return (tensor.reshape(groups, max(filters // groups, 1), depth, -1) * gains).reshape(tensor.shape)

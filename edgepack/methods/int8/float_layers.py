@@ -1,4 +1,4 @@
-"""Which layers and activations stay in float32."""
+"""Decide which layers and activations stay in float32."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -10,13 +10,13 @@ from edgepack.methods.int8.quantiser import Choice, Draft, Quantiser
 _WORTHWHILE = 0.6
 """An activation goes to float32 only if that leaves less than this share of its error."""
 _SMALL_SHARE = 0.01
-"""Of the MACs. A layer may leave the largest error once, and once more for each such share that it holds."""
+"""A layer may leave the largest error once, and once more for each such share of the MACs that it holds."""
 
 
 def within(
     quantiser: Quantiser, macs: Mapping[str, int], error: float, run_error: float
 ) -> tuple[Draft, dict[str, float]]:
-    """As many of these layers in int8 as each leave no more than `error`; and what the others would leave.
+    """Put in int8 those layers that each leave at most `error`, and return what the others would leave.
 
     An activation goes to float32 before any layer does, since that leaves the multiplications in int8.
     """

@@ -1,4 +1,9 @@
-"""`--method int8` from end to end: measure, choose the precisions, round, and fine-tune."""
+"""`--method int8` measures a network, chooses its precisions, rounds it, and fine-tunes it.
+
+Batch norms are folded into their layers, and one pass collects the `statistics` that price every choice in
+the outputs' error. `equalising` evens out each value's channels, `ranges` balances rounding against clipping,
+and `float_layers` spares what would lose too much. The `weights` are then rounded, and the biases refitted.
+"""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -6,7 +11,8 @@ from math import sqrt
 from typing import Any
 
 from edgepack.methods.core.context import Context, Outcome
-from edgepack.methods.core.editable import arranged_like
+from edgepack.methods.core.editing import arranged_like
+from edgepack.methods.core.finetuning import finetune
 from edgepack.methods.core.plan import LayerPlan, Plan
 from edgepack.methods.int8.activations import tabled_by
 from edgepack.methods.int8.options import Int8Options
@@ -35,9 +41,8 @@ def run(context: Context, options: Int8Options) -> Outcome:
             f"in int8, and the best {sqrt(min(spared.values())):.2g}; raise --layer-error"
         )
     if context.recipe.epochs:
-        twin, context.recipe = FakeQuantised(result), gentler(context.recipe)
-        context.finetune(twin, settings=asdict(options))
-        result = result.with_module(twin.fixed())
+        finetune(context, rounding := FakeQuantised(result), asdict(options), recipe=gentler(context.recipe))
+        result = result.with_module(rounding.fixed())
     return Outcome(
         arranged_like(context.model, result.module), _describe(context, draft, reasons), label="int8"
     )

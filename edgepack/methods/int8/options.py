@@ -1,4 +1,4 @@
-"""The int8 method's settings."""
+"""Declare the int8 method's settings."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from edgepack.methods.core.options import CalibratedOptions, setting
 
 @dataclass(frozen=True)
 class Int8Options(CalibratedOptions):
-    """With `plain`, ranges are the extremes, weights go to the nearest level, and every layer is int8."""
+    """With `plain`, ranges are the extremes, weights go to the nearest integer, and every layer is int8."""
 
     layer_error: float | None = setting(
         None,

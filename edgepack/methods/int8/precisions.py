@@ -1,4 +1,4 @@
-"""A model in int8 at any limit on its layers' errors, and the limit that keeps its accuracy."""
+"""Make a model in int8 at any limit on its layers' errors, and find the limit that keeps its accuracy."""
 
 from dataclasses import dataclass
 from math import inf, sqrt
@@ -15,7 +15,6 @@ from edgepack.methods.int8.float_layers import within
 from edgepack.methods.int8.options import Int8Options
 from edgepack.methods.int8.quantiser import Choice, Draft, Quantiser
 from edgepack.methods.layers import Layer
-from edgepack.models.latents import latent_weights
 from edgepack.models.model import Model
 from edgepack.models.preprocessing import is_untrained
 from edgepack.tasks.boxes import NothingFound
@@ -28,30 +27,30 @@ from edgepack.util.progress import note, step
 _MARGIN = 2.0
 """Synthesised inputs give the right means and variances, but lower peaks than real ones."""
 _RUNS_SHARE = 0.04
-"""Of the squared error that a layer may leave: what its runs may add, for their speed."""
+"""For their speed, a layer's runs may add this share of the squared error that it may leave."""
 _TOLERATED = 0.7
-"""The estimated loss that the default accepts, as a share of what `optimize` may lose by default."""
+"""The default accepts an estimated loss of this share of what `optimize` may lose by default."""
 _CHECKED, _CHECKED_VALUES, _FEWEST_CHECKED = 256, 40_000_000, 16
 _RAISES, _STEP = 4, 2**0.5
 
 
 @dataclass(frozen=True)
 class Precision:
-    """Which layers are in int8, when each may leave a relative error of `limit`."""
+    """This says which layers are in int8, when each may leave a relative error of `limit`."""
 
     limit: float
     draft: Draft
     spared: dict[str, float]
-    """The squared error that each layer which stays float32 would have left."""
+    """Each layer that stays float32 would have left this squared error."""
 
     @property
     def error(self) -> float:
-        """The estimated squared error of the whole network."""
+        """This is the estimated squared error of the whole network."""
         return sum(self.draft.layer_errors.values())
 
 
 def _obstacle(graph: Graph, layer: Layer) -> str | None:
-    if layer.obstacle == "excluded":
+    if layer.is_excluded:
         return "excluded"
     if any(is_expectation(graph, node) for node in layer.nodes):
         return "a distribution's expectation"
@@ -82,11 +81,9 @@ class Precisions:
         self.first_limit = options.layer_error or unchecked or context.task.layer_error
         self._checks = bool(context.data) and not (options.layer_error or unchecked)
         graph = without_transposed(with_real_weights(model.graph), self.obstacles)
-        inputs, margin = (
-            context.calibration_inputs(options),
-            _MARGIN if context.synthesises(options.plain) else 1,
-        )
-        self._quantiser = Quantiser(graph, context.task, inputs, context.recipe.seed, options.plain, margin)
+        inputs = context.examples.for_ranges(options.samples, options.plain, graph)
+        margin = _MARGIN if context.examples.synthesises(options.plain) else 1
+        self._quantiser = Quantiser(graph, context.task, inputs, options.plain, margin)
 
     def planned(self, choice: Choice) -> Precision:
         return Precision(
@@ -98,7 +95,7 @@ class Precisions:
             return Precision(limit, *within(self._quantiser, self.macs, limit**2, _RUNS_SHARE * limit**2))
 
     def raised(self, precision: Precision, share: float) -> Precision:
-        """The next that leaves at most this share of the squared error. It may have no int8 layer."""
+        """Find the next precision that leaves at most this share of the error. It may have no int8 layer."""
         own = precision.draft.layer_errors.values()
         found = precision
         limit = min(precision.limit, sqrt(max(own, default=0.0)))
@@ -108,7 +105,7 @@ class Precisions:
         return found
 
     def lowered(self, precision: Precision, factor: float) -> Precision | None:
-        """The one with the most in int8 that leaves at most this many times the error, if that is another."""
+        """Find another precision with the most in int8 that leaves at most this many times the error."""
         found = precision
         while found.spared or found.draft.choice.float_activations:
             if (lower := self.at(found.limit * _STEP)).error > factor * precision.error:
@@ -122,10 +119,10 @@ class Precisions:
             return model
         # Machines may round differently, and all have to train the same network.
         graph = from_first_process(self._quantiser.build(precision.draft))
-        return rebuilt(model, graph, latent_weights(model.module))
+        return rebuilt(model, graph)
 
     def default(self) -> tuple[Precision, Model]:
-        """The first limit's, raised until the task's estimated loss is small.
+        """Start from the first limit, and raise the precision until the task's estimated loss is small.
 
         The estimate uses no labels, since on a few hundred examples they are noisier than the loss.
         """
@@ -146,12 +143,12 @@ class Precisions:
         return precision, self.model(precision)
 
     def _evaluator(self) -> Evaluator | None:
-        """None where no answers can be judged, or training will change them."""
+        """Make the evaluator, unless no answers can be judged, or training will change them."""
         context = self.context
         task = context.task.task if isinstance(context.task, OwnMetric) else context.task
         if not self._checks or context.recipe.epochs or task.measure == "closeness":
             return None
-        samples = context.calibration_samples.unlabelled()
+        samples = context.examples.exposed.unlabelled()
         if len(samples) < _FEWEST_CHECKED:
             return None
         count = min(max(_CHECKED_VALUES // samples.example()[0].numel(), 3 * _FEWEST_CHECKED), _CHECKED)

@@ -1,4 +1,4 @@
-"""Measures a float network once, then prices and builds it with any choice of precisions."""
+"""Measure a float network once, then price and build it with any choice of precisions."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -8,23 +8,22 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from edgepack.data.samples import Samples
 from edgepack.graph.folding import fold_into_layers
 from edgepack.graph.forms import form_of
 from edgepack.graph.graph import Graph, Node
-from edgepack.graph.integer.factors import FACTOR, middle_of
+from edgepack.graph.integer.factors import FACTOR, middle_of, split
 from edgepack.graph.integer.quantising import Weights, can_quantise, quantised, with_curves
 from edgepack.graph.integer.sites import Group, quantisation_sites
 from edgepack.graph.overflow import overflow_groups
 from edgepack.graph.patterns import with_whole_operators
 from edgepack.graph.stored import Stored
-from edgepack.methods.fitting.batches import Calibration, Calls
-from edgepack.methods.fitting.biases import with_corrected_biases
+from edgepack.methods.fitting.batches import Calibration
+from edgepack.methods.fitting.refitting import with_corrected_biases
 from edgepack.methods.int8 import weights
 from edgepack.methods.int8.activations import largest_gain, sum_fraction, with_gains
 from edgepack.methods.int8.equalising import GAINS, equalised
 from edgepack.methods.int8.ranges import best_qparams
-from edgepack.methods.int8.statistics import Statistics, observe
+from edgepack.methods.int8.statistics import Statistics, collect_statistics
 from edgepack.nn.integer import MAX_TERM, SPAN, QuantParams
 from edgepack.tasks.task import Task
 from edgepack.util.progress import track
@@ -32,7 +31,7 @@ from edgepack.util.progress import track
 
 @dataclass(frozen=True)
 class Choice:
-    """Layers go by name."""
+    """A choice of precisions refers to layers by name."""
 
     integer: frozenset[str]
     float_activations: frozenset[str] = frozenset()
@@ -40,12 +39,12 @@ class Choice:
     tables: frozenset[str] = field(default=frozenset(), kw_only=True)
     """These layers' activations are tables, even if they have a curve."""
     runs: Mapping[str, bool] = field(default_factory=dict)
-    """Whether a layer's weights keep to `graph.runs`. One that is missing does if that is cheap."""
+    """This says whether a layer's weights keep to their overflow groups. By default they do if cheap."""
 
 
 @dataclass(frozen=True)
 class Filters:
-    """How one tensor is to be rounded."""
+    """This says how one tensor is to be rounded."""
 
     scales: Tensor
     runs: Tensor | None
@@ -53,18 +52,18 @@ class Filters:
 
 @dataclass(frozen=True)
 class Draft:
-    """All but the rounding. Errors are those of `Statistics`, and add up."""
+    """A draft has all but the rounding. Its errors are those of `Statistics`, and add up."""
 
     choice: Choice
     graph: Graph
-    """Folded and equalised, in float32."""
+    """The graph is folded and equalised, and still in float32."""
     statistics: Statistics
     readers: dict[str, set[str]]
     all_qparams: dict[str, QuantParams]
     filters: dict[str, Filters]
     value_errors: dict[str, float]
     layer_errors: dict[str, float]
-    """Of each int8 layer's weights and middle map, and of the values that it is the first to depend on."""
+    """An int8 layer answers for its weights, its middle map, and the values that it is the first to read."""
 
     @property
     def layers(self) -> list[Node]:
@@ -80,7 +79,7 @@ def _layers(graph: Graph, choice: Choice) -> list[Node]:
 
 
 def _without_idle_nodes(graph: Graph) -> Graph:
-    """Dropout, and products by gains of 1. One that writes an output stays, as each needs its own node."""
+    """Remove dropouts, and products by gains of 1. One that writes an output stays, as that needs a node."""
     ones = {
         node.output
         for node in graph.nodes
@@ -97,27 +96,17 @@ def _without_idle_nodes(graph: Graph) -> Graph:
 
 
 class Quantiser:
-    """`plain` takes the extremes as ranges and the nearest levels as weights, and does nothing else.
+    """With `plain`, ranges are the extremes, weights go to the nearest integer, and nothing else is done.
 
     `margin` is how many times the peaks in use may exceed those of these inputs.
     """
 
     def __init__(
-        self,
-        graph: Graph,
-        task: Task,
-        inputs: Samples | Calls,
-        seed: int = 0,
-        plain: bool = False,
-        margin: float = 1.0,
+        self, graph: Graph, task: Task, inputs: Calibration, plain: bool = False, margin: float = 1.0
     ) -> None:
-        self.task, self.graph, self.plain = (
-            task,
-            fold_into_layers(with_whole_operators(_without_idle_nodes(graph))),
-            plain,
-        )
-        self.inputs = Calibration.of(self.graph, inputs)
-        self.statistics = observe(self.inputs.prepared(self.graph), task, self.inputs, seed, margin)
+        self.task, self.inputs, self.plain = task, inputs, plain
+        self.graph = fold_into_layers(with_whole_operators(_without_idle_nodes(graph)))
+        self.statistics = collect_statistics(self.graph, task, inputs, margin)
 
     @torch.no_grad()
     def draft(self, choice: Choice, run_error: float = 0.0) -> Draft:
@@ -138,7 +127,7 @@ class Quantiser:
         fused = {n.output for n in _layers(graph, choice) if n.layer not in choice.float_activations}
         curves = {name: fraction for name, fraction in curves.items() if name in fused}
         graph = with_curves(graph, curves)
-        layers, flat = _layers(graph, choice), self.inputs.prepared(graph)
+        layers, flat = _layers(graph, choice), split(graph)
         activations = {name: graph.consumers[name][0].output for name in curves}
         sites = quantisation_sites(
             graph, {n.output for n in layers}, {*copies.values()} - {*activations.values()}
@@ -146,14 +135,14 @@ class Quantiser:
         middles = ([middle_of(node)] for node in layers if middle_of(node) in flat.shapes)
         groups = [*sites.groups, *(Group(each, each) for each in middles)]
         # A curve's last bit may stand for no more than half a step of what it is rounded to.
-        curves = {name: 2.0 ** (1 - fraction) for name, fraction in curves.items() if name in sites.targets}
+        bits = {name: 2.0 ** (1 - fraction) for name, fraction in curves.items() if name in sites.targets}
         if not self.plain:
-            narrowest = {sites.targets[name]: 2 * SPAN * step for name, step in curves.items()}
+            narrowest = {sites.targets[name]: 2 * SPAN * step for name, step in bits.items()}
             flat, statistics = equalised(flat, statistics, [group.sources for group in groups], narrowest)
         all_qparams, value_errors = dict[str, QuantParams](), dict[str, float]()
         for group in groups:
-            own = (name for name in curves if sites.targets[name] in group.sources)
-            finest = max((1.001 * curves[x] * largest_gain(flat, activations[x]) for x in own), default=0.0)
+            curved = (name for name in bits if sites.targets[name] in group.sources)
+            finest = max((1.001 * bits[x] * largest_gain(flat, activations[x]) for x in curved), default=0.0)
             spreads = {name: statistics.spreads[name] for name in group.sources}
             qparams, own_errors = best_qparams(flat, spreads, finest, self.plain, self.task.peak_weight)
             all_qparams |= dict.fromkeys(group.sites, qparams)
@@ -192,7 +181,7 @@ class Quantiser:
     def _filters(
         self, flat: Graph, statistics: Statistics, nodes: list[Node], choice: Choice, run_error: float
     ) -> tuple[Filters, list[float]]:
-        """Of the tensor that these factors apply, with its error in each."""
+        """Choose how to round the tensor that these factors apply, and return its error in each."""
         key = nodes[0].tensors["weight"]
         weight, covariance = flat.tensors[key], statistics.covariances[key]
         sensitivities = [statistics.spreads[node.output].sensitivity for node in nodes]
@@ -247,7 +236,7 @@ class Quantiser:
 
 
 def _qparams_read_by(draft: Draft, layer: Node) -> QuantParams:
-    """A value that is only moved, as by a max pool, has the grid of its source."""
+    """Find the parameters of a layer's input. A value that is only moved has those of its source."""
     name = layer.inputs[0]
     while name not in draft.all_qparams:
         name = draft.graph.producers[name].inputs[0]

@@ -1,4 +1,4 @@
-"""The range of an activation's levels: a wider one rounds more coarsely, and a narrower one clips."""
+"""Choose the range of an activation's integers: a wider one rounds more coarsely, and a narrower clips."""
 
 from collections.abc import Mapping
 from math import inf
@@ -18,14 +18,14 @@ _SHARES = 2.0 ** (-torch.arange(33) / 8)
 
 
 def bounds_of(graph: Graph, name: str) -> tuple[float, float]:
-    """Those of the clamp that makes a value, widened to hold zero."""
+    """Return the bounds of the clamp that makes a value, widened to hold zero."""
     clamp = graph.made_by(name, "clamp")
     low, high = (clamp.attrs["min"], clamp.attrs["max"]) if clamp else (None, None)
     return -inf if low is None else min(low, 0), inf if high is None else max(high, 0)
 
 
 def _live_range(graph: Graph, name: str, spread: ChannelRanges) -> tuple[float, float]:
-    """Where the activation that alone reads a value is not yet flat, as hardswish is below -3."""
+    """Find where the activation that alone reads a value is not yet flat, as hardswish is below -3."""
     reader = graph.sole_consumer(name, *having(Trait.POINTWISE))
     if not reader:
         return -inf, inf

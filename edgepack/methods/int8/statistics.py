@@ -1,6 +1,7 @@
-"""All that calibration learns of a float network, in one pass that holds a few inputs at a time."""
+"""Measure all that int8 needs of a float network, in one pass that holds a few inputs at a time."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -10,12 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from edgepack.graph.graph import Graph, Node
-from edgepack.graph.integer.factors import FACTOR, at_places, run_split_node, windows
-from edgepack.graph.ops import run_graph
-from edgepack.methods.fitting.batches import Calibration
+from edgepack.graph.integer.factors import FACTOR, at_places, windows
+from edgepack.methods.fitting.batches import Calibration, random_places
+from edgepack.methods.fitting.moments import Moment, RunningMoment
 from edgepack.tasks.task import Task
 from edgepack.util.errors import EdgepackError
-from edgepack.util.progress import track
 
 _PEAKS = 64
 _TAIL = 4
@@ -28,22 +28,22 @@ _VECTORS = 8192
 
 @dataclass(frozen=True)
 class ChannelRanges:
-    """Of one value, by the channels along its axis 1. Errors are those of `Statistics`."""
+    """These describe one value, by the channels along its axis 1. Errors are those of `Statistics`."""
 
     highs: Tensor
-    """`[peaks, channels]`, falling and not negative: the maxima in the examples where they are largest."""
+    """These are `[peaks, channels]`, falling and not negative: the largest of the examples' maxima."""
     lows: Tensor
-    """The same of the negated value."""
+    """These are the `highs` of the negated value."""
     elements: int
-    """Of one channel of one example."""
+    """One channel of one example has this many elements."""
     examples: int
     sensitivity: Tensor
-    """The error from independent noise of variance 1 in each element of the channel."""
+    """Independent noise of variance 1 in each element of a channel causes this error."""
     exposure: Tensor
-    """The same without the elements that are 0, which rounding leaves alone."""
+    """This is the sensitivity without the elements that are 0, which rounding leaves alone."""
 
     def reach(self, peaks: Tensor) -> Tensor:
-        """How far each channel's `highs` or `lows` may go in use, going by its tail."""
+        """Estimate how far each channel's `highs` or `lows` may go in use, going by its tail."""
         return 2 * peaks[0] - peaks[:_TAIL].mean(0)
 
     def scaled(self, gains: Tensor) -> "ChannelRanges":
@@ -57,33 +57,17 @@ class ChannelRanges:
 
 
 @dataclass(frozen=True)
-class Covariance:
-    """Of the vectors that a tensor's filters read."""
-
-    matrix: Tensor
-    """`[groups * blocks, features / blocks, features / blocks]`."""
-    count: int
-
-    def scaled(self, gains: Tensor) -> "Covariance":
-        """`gains` has one for each input channel."""
-        blocks, size, _ = self.matrix.shape
-        gains = gains.repeat_interleave(blocks * size // len(gains)).view(blocks, size)
-        return Covariance(self.matrix * gains[:, :, None] * gains[:, None], self.count)
-
-
-@dataclass(frozen=True)
 class Statistics:
     """An error is the square of the relative error that something leaves in the network's outputs, to first
     order and as the task weights them. So errors add up."""
 
     spreads: dict[str, ChannelRanges]
-    """By value."""
-    covariances: dict[str, Covariance]
-    """By weight tensor."""
+    covariances: dict[str, Moment]
+    """These are of what each weight tensor reads, block by block. Bias correction sees to the means."""
 
 
 def _by_channel(x: Tensor) -> Tensor:
-    """`[examples, channels, elements]`."""
+    """View a value as `[examples, channels, elements]`."""
     return x.reshape(-1, 1, 1) if x.ndim < 2 else x.flatten(2) if x.ndim > 2 else x[..., None]
 
 
@@ -105,103 +89,61 @@ class _Peaks:
 
 
 def _block_depth(depth: int, taps: int) -> int:
-    """The most input channels that divide the depth and fit a block; whole runs of weights where possible."""
+    """Find the most input channels that divide the depth and fit a block, in whole runs where possible."""
     fitting = [n for n in range(1, min(depth, max(_BLOCK // taps, 1)) + 1) if depth % n == 0]
     return max(fitting, key=lambda n: (n == depth or n % 16 == 0, n))
 
 
-class _Patches:
-    """A running covariance of a random choice of them. The mean is left out, as biases are corrected."""
-
-    def __init__(self, batches: int, generator: torch.Generator) -> None:
-        self.batches, self.generator = batches, generator
-        self.waiting: list[Tensor] = []
-        self.origin = self.sum = self.products = torch.zeros(())
-        self.count = 0
-
-    def add(self, node: Node, x: Tensor) -> None:
-        factor = node.attrs["factor"]
-        _, depth, *kernel = factor.shape
-        taps = prod(kernel)
-        size = _block_depth(depth, taps) * taps
-        wanted = -(-_VECTORS // self.batches)
-        view = windows(node, x)
-        vectors = at_places(view, torch.randperm(prod(view.shape[:3]), generator=self.generator)[:wanted])
-        if factor.shared:
-            vectors = F.pad(vectors.reshape(len(vectors) * factor.groups, -1), (0, factor.unread * taps))
-        self.waiting.append(vectors.reshape(len(vectors), -1, size))
-        if sum(map(len, self.waiting)) >= 256:
-            self._take()
-
-    def _take(self) -> None:
-        vectors, self.waiting = torch.cat(self.waiting).transpose(0, 1).contiguous(), []
-        if not self.count:  # Sums about a point near the mean do not cancel.
-            self.origin = vectors.mean(1, keepdim=True)
-        vectors = vectors - self.origin
-        self.sum, self.products = self.sum + vectors.sum(1), self.products + vectors.mT @ vectors
-        self.count += vectors.shape[1]
-
-    def covariance(self) -> Covariance:
-        if self.waiting:
-            self._take()
-        mean = self.sum / self.count
-        return Covariance(self.products / self.count - mean[:, :, None] * mean[:, None], self.count)
+def _add_patches(
+    moment: RunningMoment, node: Node, x: Tensor, count: int, generator: torch.Generator
+) -> None:
+    factor, view = node.attrs["factor"], windows(node, x)
+    depth, taps = factor.shape[1], prod(factor.shape[2:])
+    vectors = at_places(view, random_places(view, count, generator))
+    if factor.shared:
+        vectors = F.pad(vectors.reshape(len(vectors) * factor.groups, -1), (0, factor.unread * taps))
+    moment.add(vectors.reshape(len(vectors), -1, _block_depth(depth, taps) * taps))
 
 
-@torch.inference_mode(False)
-def observe(graph: Graph, task: Task, inputs: Calibration, seed: int, margin: float) -> Statistics:
-    """`graph` is one that `inputs` prepared."""
-    # No grid goes between a layer and its clamp, so there only the sensitivity is needed.
+def collect_statistics(graph: Graph, task: Task, inputs: Calibration, margin: float) -> Statistics:
+    """Measure a float graph. Its peaks are multiplied by `margin`."""
+    graph, generator = inputs.prepared(graph), torch.Generator().manual_seed(inputs.seed)
+    # Nothing is rounded between a layer and its clamp, so there only the sensitivity is needed.
     unseen = {n.output for n in graph.nodes if n.op == FACTOR and graph.sole_consumer(n.output, "clamp")}
-    ranged = {*graph.inputs, *graph.producers} - unseen
-    generator = torch.Generator().manual_seed(seed)
-    peaks = {name: _Peaks() for name in ranged}
-    patches: dict[str, _Patches] = defaultdict(lambda: _Patches(len(inputs), generator))
-    energies: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, 1))
+    peaks = {name: _Peaks() for name in graph.consumers if name not in unseen}
+    patches: dict[str, RunningMoment] = defaultdict(lambda: RunningMoment(centred=True))
+    energies: dict[str, Tensor] = defaultdict(lambda: torch.zeros(()))
     backward = min(-(-_DIFFERENTIATED // inputs.size), len(inputs))
 
     def add_gradient(name: str, x: Tensor, gradient: Tensor) -> None:
         squares = _by_channel(gradient).square()
         whole = squares.sum((0, 2))
-        exposed = squares.mul_(_by_channel(x).sign().abs_()).sum((0, 2)) if name in ranged else whole
+        exposed = squares.mul_(_by_channel(x).sign().abs_()).sum((0, 2)) if name in peaks else whole
         energies[name] = energies[name] + torch.stack([whole, exposed]) / backward
 
-    def seen(name: str, x: Tensor) -> Tensor:
-        if name in ranged:
-            peaks[name].add(x.detach())
-        if x.requires_grad:
-            x.register_hook(partial(add_gradient, name, x.detach()))
-        return x
+    def watch(name: str, x: Tensor) -> Callable[[Tensor], None]:
+        if name in peaks:
+            peaks[name].add(x)
+        for node in (node for node in graph.consumers[name] if node.op == FACTOR):
+            _add_patches(patches[node.tensors["weight"]], node, x, -(-_VECTORS // len(inputs)), generator)
+        return partial(add_gradient, name, x)
 
-    def watch(graph: Graph, node: Node, *operands: Tensor) -> Tensor:
-        if node.op == FACTOR:
-            patches[node.tensors["weight"]].add(node, operands[0].detach())
-        y = run_split_node(graph, node, *operands)
-        return seen(node.output, y.view_as(y) if any(y is x for x in operands) else y)
-
-    for index, batch in enumerate(track(inputs, "Measuring activations", len(inputs))):
-        leaves = [x.clone().requires_grad_(index < backward) for x in batch]
-        with torch.enable_grad():
-            outputs = run_graph(graph, *map(seen, graph.inputs, leaves), compute=watch)
-            if index < backward:
-                torch.autograd.grad(task.projection(outputs, generator), leaves, allow_unused=True)
-            del outputs  # Its hooks hold every activation.
-
+    inputs.observe(graph, "Measuring activations", watch, task.projection, backward)
     # Elsewhere an infinity may be meant, as in a mask.
     finite = {name for node in graph.nodes if node.op == FACTOR for name in (*node.inputs, node.output)}
-    spreads = {}
-    for name in (*graph.inputs, *graph.producers):
+    ranges = {}
+    for name in graph.consumers:
         shape = graph.shapes[name]
         channels = shape[1] if len(shape) > 1 else 1
-        highs, lows = margin * peaks[name].largest() if name in ranged else torch.zeros(2, 1, channels)
+        highs, lows = margin * peaks[name].largest().cpu() if name in peaks else torch.zeros(2, 1, channels)
         if highs.isnan().any() or (name in finite and not (highs + lows).isfinite().all()):
             where = graph.producers[name].layer if name in graph.producers else "the input"
             raise EdgepackError(
                 f"{where} gives NaN or infinity in calibration; check the weights and the data"
             )
-        examples = peaks[name].examples if name in ranged else 1
-        sensitivity, exposure = energies[name].nan_to_num(0, 0, 0).expand(2, channels)
-        spreads[name] = ChannelRanges(
+        examples = peaks[name].examples if name in peaks else 1
+        sensitivity, exposure = energies[name].cpu().nan_to_num(0, 0, 0).expand(2, channels)
+        ranges[name] = ChannelRanges(
             highs.clamp(max=1e30), lows.clamp(max=1e30), prod(shape[2:]), examples, sensitivity, exposure
         )
-    return Statistics(spreads, {key: patches.pop(key).covariance() for key in list(patches)})
+    return Statistics(ranges, {key: patches.pop(key).result() for key in list(patches)})

@@ -1,4 +1,4 @@
-"""A tensor of filters as integers, with a scale for each filter."""
+"""Turn a tensor of filters into integers, with a scale for each filter."""
 
 from math import prod
 
@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from edgepack.graph.overflow import GROUP_LIMIT, finest_scales
+from edgepack.methods.fitting.moments import Moment
 from edgepack.methods.fitting.rounding import Feedback, Runs, round_qvalues
-from edgepack.methods.int8.statistics import Covariance
 from edgepack.nn.integer import HIGH
 
 _MAX_VALUES = 1 << 22
@@ -18,27 +18,27 @@ def per_filter(values: Tensor, weight: Tensor) -> Tensor:
     return values.view(-1, *[1] * (weight.ndim - 1))
 
 
-def _by_block(weight: Tensor, covariance: Covariance) -> Tensor:
-    """`[groups, blocks, filters a group, features a block]`."""
+def _by_block(weight: Tensor, covariance: Moment) -> Tensor:
+    """View a weight as `[groups, blocks, filters a group, features a block]`."""
     size = covariance.matrix.shape[1]
     blocks = prod(weight.shape[1:]) // size
     return weight.reshape(len(covariance.matrix) // blocks, -1, blocks, size).transpose(1, 2)
 
 
 def _pieces(blocks: Tensor) -> tuple[Tensor, ...]:
-    """Some filters at a time, since the work takes several copies of them."""
+    """Take some filters at a time, since the work needs several copies of them."""
     return blocks.split(max(_MAX_VALUES // blocks[:, :, 0].numel(), 1), 2)
 
 
 def best_scales(
-    weight: Tensor, covariance: Covariance, runs: Tensor | None, plain: bool = False
+    weight: Tensor, covariance: Moment, runs: Tensor | None, plain: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """With the variance that rounding to the nearest level would leave in each filter's response.
+    """Return each filter's scale, and the variance that plain rounding would leave in its response.
 
     A large weight on an input that hardly varies may be clipped.
     """
     blocks = _by_block(weight, covariance)
-    variances = covariance.matrix.diagonal(dim1=1, dim2=2).clamp(min=0).reshape(*blocks.shape[:2], -1, 1)
+    variances = covariance.diagonal.clamp(min=0).reshape(*blocks.shape[:2], -1, 1)
     # An input that was still in calibration may not always be.
     variances = variances + 1e-3 * variances.mean((1, 2), keepdim=True)
 
@@ -57,8 +57,8 @@ def best_scales(
     return scales, least
 
 
-def rounded(weight: Tensor, scales: Tensor, covariance: Covariance | None, runs: Tensor | None) -> Tensor:
-    """To the nearest level or, with the inputs' covariance, so that a filter's errors cancel."""
+def rounded(weight: Tensor, scales: Tensor, covariance: Moment | None, runs: Tensor | None) -> Tensor:
+    """Round to the nearest integer or, with the inputs' covariance, so that a filter's errors cancel."""
     wanted = weight / per_filter(scales, weight)
     if covariance is None:
         return wanted.round_().clamp_(-HIGH, HIGH).to(torch.int8)
@@ -66,7 +66,7 @@ def rounded(weight: Tensor, scales: Tensor, covariance: Covariance | None, runs:
     if runs is not None:
         members = runs.view(blocks.shape[1], -1)
         within = Runs((members - members.amin(1, True)).repeat(len(blocks), 1), GROUP_LIMIT)
-    feedback = Feedback.of(covariance.matrix, covariance.count)
+    feedback = Feedback.of(covariance)
     qvalues = [
         round_qvalues(each, 1.0, 0.0, None, feedback, HIGH, within).to(torch.int8) for each in _pieces(blocks)
     ]

@@ -1,1 +1,1 @@
-"""Channel pruning of float networks, by the error that each channel leaves once others stand in for it."""
+"""Prune the channels of float networks, by the error that each leaves once others stand in for it."""

@@ -1,1 +1,1 @@
-"""Choosing what each layer becomes, under a budget."""
+"""Choose what each layer becomes, under a budget."""

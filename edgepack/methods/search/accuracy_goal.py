@@ -1,18 +1,21 @@
-"""The accuracy target, or "lossless" mode: the smallest budget whose model still scores enough."""
+"""`--accuracy` finds the smallest budget whose model still scores enough, or what the original scores.
+
+The budget is found by bisection on validation examples, and the `promise` is then checked on others that the
+search never saw. A result that fails there is tried once more, with half of its saving.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
 from math import ceil
 from typing import TypeVar
 
-from torch import nn
-
-from edgepack.data.samples import Samples
-from edgepack.formats.accuracy import MEASURES
+from edgepack.formats.accuracy import MEASURES, Drop
 from edgepack.methods.core.context import Context, Outcome
-from edgepack.tasks.scores import Interval, Score
+from edgepack.methods.search.promise import Promise
+from edgepack.tasks.scores import Score
 from edgepack.training.data import Data
 from edgepack.training.devices import from_first_process
+from edgepack.training.evaluation import Evaluator
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import note
 
@@ -22,9 +25,20 @@ _RESOLUTION = 0.01
 _MAX_MISSES = 4
 
 
-class Goal:
-    """`--accuracy`: steered on validation examples, and borne out on others that the search never saw."""
+def _require_examples(data: Data, tolerance: float) -> None:
+    """Refuse so few examples that two which change their answer would use up the whole tolerance."""
+    needed, held = max(ceil(4 / tolerance), 30), len(data.test or ())
+    if (min(len(data.validation), held) if data.validation else held // 2) < needed:
+        has = f"{len(data.validation):,} and {held:,}" if data.validation else f"{held:,} in all"
+        whole = f" (a tenth of its {len(data.whole):,}, as it has no test part)" if data.whole else ""
+        raise EdgepackError(
+            f"--accuracy needs at least {2 * needed:,} held-out examples, {needed:,} to steer by and "
+            f"{needed:,} to confirm on, and the data has {has}{whole}; give more, accept a larger "
+            f"--tolerance than {tolerance:g}, or give a budget such as --flops"
+        )
 
+
+class Goal:
     def __init__(self, context: Context, accuracy: float | str, tolerance: float) -> None:
         if not context.data or not context.data.test:
             raise EdgepackError("--accuracy needs labelled examples to measure it on; give them with --data")
@@ -32,93 +46,77 @@ class Goal:
             raise EdgepackError(
                 "--accuracy cannot score a task with your own loss; pass a metric to go with it"
             )
-        self.context, self.lossless, self.tolerance = context, accuracy == "lossless", tolerance
-        self._require_examples(context.data)
-        self.validation, self.test = context.data.validation_and_test()
-        self.original = self._score(context.model.module, self.validation)
-        own = self.original.interval()
-        self.slack = tolerance * {"psnr": 10.0, "metric": abs(own.value) or 1.0}.get(own.name, 1.0)
-        self.target = own.value if self.lossless else float(accuracy)
-        if own.name not in ("psnr", "metric") and not 0 < self.target <= 1:
+        _require_examples(context.data, tolerance)
+        self.trains, self.lossless = bool(context.recipe.epochs), accuracy == "lossless"
+        self.steering, self.held_out = (
+            Evaluator(context.task, context.model.module, part, context.device)
+            for part in context.data.validation_and_test()
+        )
+        original = from_first_process(self.steering.baseline.score)
+        own, examples = original.value, original.examples
+        self.promise = Promise(
+            tolerance * {"psnr": 10.0, "metric": abs(own) or 1.0}.get(original.measure, 1.0)
+        )
+        self.target = own if self.lossless else float(accuracy)
+        if original.measure not in ("psnr", "metric") and not 0 < self.target <= 1:
             raise EdgepackError(
                 f"--accuracy is {self.target:g}; give a share above 0 and at most 1, such as 0.9"
             )
-        if not context.recipe.epochs and self._credit(self.original) < self.target:
-            if self.target >= own.value:
+        if not self.trains and self._credit(original) < self.target:
+            if self.target >= own:
                 raise EdgepackError(
-                    f"--accuracy {self.target:g} is not under the original's own {own.value:.4f} on "
-                    f"{own.examples} validation examples; lower it, or fine-tune with --epochs"
+                    f"--accuracy {self.target:g} is not under the original's own {own:.4f} on "
+                    f"{examples} validation examples; lower it, or fine-tune with --epochs"
                 )
+            drop = self._drop(original, self.steering)
+            needed = Promise(max(drop.value + self.promise.limit, 0)).examples_needed(drop, examples)
             raise EdgepackError(
-                f"{own.examples:,} validation examples are too few to show that even the original "
-                f"({own.value:.4f}) scores {self.target:g}; give about "
-                f"{_enough(own, max(own.value - self.target, self.slack)):,}, or lower --accuracy"
+                f"{examples:,} validation examples are too few to show that even the original "
+                f"({own:.4f}) scores {self.target:g}; give about {needed:,}, or lower --accuracy"
             )
-        title = MEASURES[own.name].title
-        note(f"Aiming at a {title} of {self.target:.4f} on {own.examples:,} validation examples")
+        title = MEASURES[original.measure].title
+        note(f"Aiming at a {title} of {self.target:.4f} on {examples:,} validation examples")
 
-    def _require_examples(self, data: Data) -> None:
-        """With fewer, two examples that change their answer would use up the whole tolerance."""
-        assert data.test
-        needed, held = max(ceil(4 / self.tolerance), 30), len(data.test)
-        if (min(len(data.validation), held) if data.validation else held // 2) < needed:
-            has = f"{len(data.validation):,} and {held:,}" if data.validation else f"{held:,} in all"
-            whole = f" (a tenth of its {len(data.whole):,}, as it has no test part)" if data.whole else ""
-            raise EdgepackError(
-                f"--accuracy needs at least {2 * needed:,} held-out examples, {needed:,} to steer by and "
-                f"{needed:,} to confirm on, and the data has {has}{whole}; give more, accept a larger "
-                f"--tolerance than {self.tolerance:g}, or give a budget such as --flops"
-            )
-
-    def _score(self, module: nn.Module, samples: Samples) -> Score:
-        return from_first_process(self.context.score(module, samples))
+    def _drop(self, found: Score, evaluator: Evaluator) -> Drop:
+        """Work out how far a score is under the goal. Its interval is one of 95%, as there are two tries."""
+        known = found.interval(evaluator.baseline.score if self.lossless else None)
+        goal = 0.0 if self.lossless else self.target
+        return from_first_process(
+            Drop(value=goal - known.value, low=goal - known.high, high=goal - known.low)
+        )
 
     def _credit(self, found: Score) -> float:
-        """The score, or the low end of its interval where that is wider than the tolerance. Otherwise the
-        search would settle on whichever candidate was luckiest."""
-        known = found.interval(self.original if self.lossless else None)
-        credit = known.value if known.value - known.low <= self.slack else known.low
-        return credit + self.target * self.lossless
+        """Take the score, or the low end of an interval wider than the tolerance, lest the luckiest win."""
+        drop = self._drop(found, self.steering)
+        return self.target - (drop.value if drop.high - drop.value <= self.promise.limit else drop.high)
 
     def smallest(
         self, lowest: float, make: Callable[[float], Outcome], finetune: Callable[[Outcome], None]
     ) -> Outcome:
-        """`make(share)` compresses to a share of the MACs from `lowest` to 1."""
-        context = self.context
+        """Find the smallest result of `make(share)`, for shares of the MACs from `lowest` to 1."""
         outcome = smallest_reaching(
             self.target,
             lowest,
             make,
-            lambda candidate: self._credit(self._score(candidate.module, self.validation)),
-            finetune if context.recipe.epochs else None,
+            lambda candidate: self._credit(self.steering(candidate.module).score),
+            finetune if self.trains else None,
         )
-        original = self._score(context.model.module, self.test)
-        # Each look passes a model that falls short 2.5% of the time at most, so two keep the claim at 95%.
         for second in (False, True):
             if second:
                 note("The test examples do not bear that out; trying half of its saving")
                 outcome = make((1 + outcome.plan.share("macs")) / 2)
                 finetune(outcome)
-            found = self._score(outcome.module, self.test)
-            difference = found.interval(original)
-            known, floor = (difference, 0.0) if self.lossless else (found.interval(), self.target)
-            if (floor := floor - self.slack) <= known.low:
-                return replace(outcome, report_on=self.test, difference=difference)
-        more = (
-            f"give about {_enough(known, known.value - floor):,} test examples, "
-            if known.value > floor
-            else ""
-        )
+            found = self.held_out(outcome.module).score
+            difference, drop = found.interval(self.held_out.baseline.score), self._drop(found, self.held_out)
+            if self.promise.is_kept(drop):
+                return replace(outcome, report_on=self.held_out.samples, difference=difference)
+        needed = self.promise.examples_needed(drop, found.examples)
         raise EdgepackError(
             f"the test examples do not bear out --accuracy: even at {outcome.plan.share('macs'):.0%} "
-            f"of the MACs the result scores {found.interval().value:.4f}, a difference of {difference}; "
-            f"{more}raise --tolerance or --epochs, or give a budget such as --flops"
+            f"of the MACs the result scores {found.value:.4f}, a difference of {difference}; "
+            + (f"give about {needed:,} test examples, " if needed else "")
+            + "raise --tolerance or --epochs, or give a budget such as --flops"
         )
-
-
-def _enough(known: Interval, room: float) -> int:
-    """How many examples narrow the interval to this much on either side."""
-    return ceil(known.examples * ((known.value - known.low) / room) ** 2)
 
 
 def smallest_reaching(
@@ -128,7 +126,7 @@ def smallest_reaching(
     measure: Callable[[T], float],
     finetune: Callable[[T], None] | None,
 ) -> T:
-    """`make(share)` compresses to a share from `lowest` to 1, and `measure` scores the result.
+    """Find the smallest `make(share)` that `measure` scores at the target, for shares from `lowest` to 1.
 
     Without fine-tuning, this is a bisection. Fine-tuning at every step would take too long, so two runs
     give a line from the score before it to the score after (Kim and Kyung, 2018), and the bisection aims

@@ -1,4 +1,4 @@
-"""Which channels of a graph stand or fall together, and their removal.
+"""Trace which channels of a graph stand or fall together, and remove them.
 
 Every filter starts a channel, which is followed through batch norms, activations, pooling, concatenation and
 flattening to the layers that read it. Channels that meet in a residual add are tied, and become one. One
@@ -25,10 +25,10 @@ FIXED = 0
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """The removable channels that the same layers make. It is pruned as one layer is."""
+    """A group is the removable channels that the same layers make. It is pruned as one layer is."""
 
     layers: tuple[str, ...]
-    """In the order of execution."""
+    """The layers are in the order of execution."""
     channels: np.ndarray
 
     def __str__(self) -> str:
@@ -36,7 +36,7 @@ class Group:
 
 
 class Channels:
-    """Numbers the channels from 1 to below `count`. Number 0 stands for all that are fixed."""
+    """This numbers the channels from 1 to below `count`. Number 0 stands for all that are fixed."""
 
     def __init__(self, graph: Graph, whole: Collection[str] = (), untouched: Collection[str] = ()) -> None:
         """The layers in `whole` keep all their filters, and the `untouched` ones their inputs too.
@@ -62,7 +62,7 @@ class Channels:
             if not self.binary or not set(layers).isdisjoint(self.binary):
                 members.setdefault(tuple(layers), []).append(channel)
         self.groups = [Group(layers, np.array(channels)) for layers, channels in members.items()]
-        """From the input side upwards."""
+        """The groups are ordered from the input upwards."""
 
     def all_kept(self) -> np.ndarray:
         return np.ones(self.count, bool)
@@ -70,8 +70,12 @@ class Channels:
     def filters(self, layer: str, kept: np.ndarray) -> int:
         return int(kept[self.makers[layer]].sum())
 
+    def widths(self, changed: Mapping[str, int]) -> dict[str, int]:
+        """Count the filters of every layer that makes channels, but for those that are `changed`."""
+        return {name: changed.get(name, len(made)) for name, made in self.makers.items()}
+
     def weights_left(self, node: Node, kept: np.ndarray) -> tuple[int, int]:
-        """As a fraction of the node's weights, and so of its MACs."""
+        """Return the kept share of the node's weights, and so of its MACs, as a fraction's two parts."""
         axes = [self._of_axis.get((node.tensors.get("weight", ""), axis)) for axis in (0, 1)]
         masks = [kept[channels] for channels in axes if channels is not None]
         return prod(int(mask.sum()) for mask in masks), prod(map(len, masks))
@@ -83,7 +87,7 @@ class Channels:
         return tensor
 
     def cut(self, model: Model, kept: np.ndarray) -> Model:
-        """The model of this graph with only the `kept` channels.
+        """Return the model of this graph with only the `kept` channels.
 
         A binary filter keeps its signs and its scale, though it may lose input channels.
         """
@@ -92,10 +96,10 @@ class Channels:
         latents = {name: self._sliced(keys[name], w, kept) for name, w in latents.items() if name in keys}
         return rebuilt(model, self.narrowed(kept), latents)
 
-    def narrowed(self, kept: np.ndarray, changed: Mapping[str, Tensor] | None = None) -> Graph:
-        """The graph with only the `kept` channels, of these tensors where they are `changed`."""
+    def narrowed(self, kept: np.ndarray) -> Graph:
+        """Return the graph with only the `kept` channels."""
         graph = self.graph
-        tensors = {key: self._sliced(key, x, kept) for key, x in {**graph.tensors, **(changed or {})}.items()}
+        tensors = {key: self._sliced(key, x, kept) for key, x in graph.tensors.items()}
         shapes, nodes = dict(graph.shapes), []
         for node in graph.nodes:
             shape, attrs = graph.shapes[node.output], node.attrs
@@ -124,14 +128,14 @@ def _is_depthwise(graph: Graph, node: Node) -> bool:
 
 
 class Tracer:
-    """Labels every entry along axis 1 of every value, and the matching axes of the tensors."""
+    """This labels every entry along axis 1 of every value, and the matching axes of the tensors."""
 
     def __init__(self, graph: Graph, whole: Collection[str], untouched: Collection[str] = ()) -> None:
         self.graph, self.sets = graph, DisjointSet([FIXED])
         self.values: dict[str, np.ndarray] = {}
         self.axes: dict[tuple[str, int], np.ndarray] = {}
         self.mixers: list[Node] = []
-        """The layers that read all channels and make new ones."""
+        """These layers read all channels and make new ones."""
         self.constants = {node.output: node.tensors["value"] for node in graph.nodes if node.op == "constant"}
         self.fixed_tensors: set[str] = set()
         for name in graph.inputs:
@@ -154,7 +158,7 @@ class Tracer:
                 self._tie(labels, np.zeros_like(labels))
 
     def numbers(self) -> np.ndarray:
-        """For each label, the number of its channel."""
+        """Return the number of each label's channel."""
         found: dict[int, int] = {}
         return np.array([found.setdefault(self.sets[label], len(found)) for label in range(len(self.sets))])
 
@@ -189,7 +193,7 @@ class Tracer:
             self._tie(known, labels)
 
     def _follow(self, node: Node) -> np.ndarray | None:
-        """The labels of the node's output. None if it must keep every channel that it has."""
+        """Return the labels of the node's output, or None if it must keep every channel that it has."""
         if node.op in having(Trait.BROADCASTS):
             return self._broadcast(node)
         if any(name not in self.values for name in node.inputs):

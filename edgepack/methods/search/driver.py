@@ -1,123 +1,118 @@
-"""The one way to a budget, an accuracy or a plan, for every method that chooses among options for layers.
+"""This is the one way to a budget, an accuracy or a plan, for every method that chooses among `moves`.
 
-A method supplies candidates, their errors, and the network for a choice. The rest is done here.
+A method supplies the moves, and the module for their settings. The rest is done here.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from edgepack.methods.core.context import Context, Outcome
+from edgepack.methods.core.finetuning import finetune
 from edgepack.methods.core.options import SearchOptions
 from edgepack.methods.core.plan import NOT_PLANNED, LayerPlan
-from edgepack.methods.fitting.batchnorm import recalibrate
-from edgepack.methods.fitting.bottom_up import fit_bottom_up
-from edgepack.methods.fitting.moments import Moments, collect_moments
-from edgepack.methods.layers import Budget, Choices, Layer, Option, macs
+from edgepack.methods.fitting.batches import Calibration
+from edgepack.methods.layers import Budget, Layer, Option, macs
 from edgepack.methods.search import knapsack, time_budget
 from edgepack.methods.search.accuracy_goal import Goal
+from edgepack.methods.search.descent import descend
 from edgepack.methods.search.knapsack import Pick, Table
+from edgepack.methods.search.moves import Errors, Move, Settings, choices_of, estimate
 from edgepack.training.devices import from_first_process
 from edgepack.util.errors import EdgepackError
-from edgepack.util.progress import step
 
 
 @dataclass(frozen=True)
 class Space:
-    """What a search picks from: one candidate for each group of layers that are decided together."""
+    """The knapsack picks one candidate for each group of layers that are decided together."""
 
-    groups: list[list[Choices]]
-    """Each one's last candidate leaves its layers as they are."""
+    groups: list[list[Settings]]
+    """Each group's last candidate leaves its layers as they are."""
     costs: list[np.ndarray]
-    """Each group's `[candidates, budgets]`."""
+    """Each group's costs are `[candidates, budgets]`."""
 
-    def tables(self, error: Callable[[Choices], float]) -> list[Table]:
+    def tables(self, errors: Errors) -> list[Table]:
         return [
-            Table(np.array([*(-error(candidate) for candidate in group[:-1]), 0.0]), costs)
+            Table(-np.array([sum(errors[m][s] for m, s in each.items()) for each in group], float), costs)
             for group, costs in zip(self.groups, self.costs, strict=True)
         ]
 
-    def choices(self, pick: Iterable[int]) -> Choices:
-        """Of the layers that change."""
-        picked = (group[index] for group, index in zip(self.groups, pick, strict=True))
-        return {name: option for one in picked for name, option in one.items() if option.changed}
+    def settings(self, pick: Iterable[int]) -> Settings:
+        return {m: s for group, index in zip(self.groups, pick, strict=True) for m, s in group[index].items()}
 
 
 class SearchMethod(ABC):
     remedies = "Raise it, exclude fewer layers, or lower --rank-step"
-    """For a budget that is out of reach."""
+    """The user is told this of a budget that is out of reach."""
+    checks = False
+    """If true, the last examples are kept back, to check the estimates that the first ones give."""
 
     def __init__(self, context: Context, options: SearchOptions) -> None:
         self.context, self.options = context, options
         self.layers = {layer.name: layer for layer in context.layers}
-        self.samples = context.calibration_count(options.samples, options.plain)
-        """How many examples make it data-aware. With 0 it works from the weights alone."""
+        self.is_fitted = context.examples.are_used(options.plain)
         self.reasons = {layer.name: why for layer in context.layers if (why := self.obstacle(layer))}
-        """Why layers stay as they are. `candidates` adds to them."""
+        """These say why layers stay as they are. `offer` adds to them."""
+        self.moves: Sequence[Move] = ()
 
     def obstacle(self, layer: Layer) -> str | None:
-        """Why not even a plan can change it."""
+        """Tell why not even a plan can change the layer."""
         return layer.obstacle
 
     @abstractmethod
     def forms(self, layer: Layer) -> Sequence[str]:
-        """Those that a plan may give it."""
+        """List the forms that a plan may give the layer."""
 
     @abstractmethod
-    def planned(self, rows: Sequence[LayerPlan]) -> Choices:
-        """Check what the rows say besides their names and forms."""
+    def planned(self, rows: Sequence[LayerPlan]) -> Settings:
+        """Turn a plan's rows into settings, and check what they say besides their names and forms."""
 
     @abstractmethod
-    def candidates(self, budgets: Sequence[Budget]) -> list[list[Choices]]:
-        """For each group of layers, all that it may become. Quick, so a hopeless budget fails at once."""
+    def offer(self, budgets: Sequence[Budget]) -> Sequence[Move]:
+        """List the moves to choose among. This is quick, so that a hopeless budget fails at once."""
 
     @abstractmethod
-    def prepare(self, candidates: Sequence[Choices]) -> None:
-        """Do once what `error` and `apply` need for any of these."""
-
-    @abstractmethod
-    def error(self, candidate: Choices) -> float:
-        """What it costs the network's output, in a unit that adds up over groups."""
-
-    @abstractmethod
-    def apply(self, choices: Choices) -> nn.Module:
-        """A copy of the network with these choices made."""
+    def module(self, settings: Settings) -> nn.Module:
+        """Make a copy of the network with these settings applied."""
 
     def pick(self, space: Space, limits: np.ndarray) -> Pick:
-        """The least total error within the limits."""
-        return knapsack.enc_model(space.tables(self.error), limits)[0]
+        """Find the least total error within the limits."""
+        return knapsack.enc_model(space.tables(self.errors), limits)[0]
 
     def finetune(self, outcome: Outcome) -> None:
-        self.context.finetune(outcome.module)
+        finetune(self.context, outcome.module)
 
-    def moments(self, wanted: Sequence[tuple[str, str]]) -> dict[tuple[str, str], Moments]:
-        """Of each (layer, form), if it is data-aware."""
-        context = self.context
-        for name in dict(wanted):
-            if not self.layers[name].dense.weight.isfinite().all():
-                raise EdgepackError(f"{name} has NaN or infinite weights; check the checkpoint")
-        if not self.samples or not wanted:
-            return {}
-        samples = context.calibration_samples.first(self.samples)
-        return collect_moments(context.model.module, context.task, wanted, samples, context.recipe.seed)
+    @cached_property
+    def inputs(self) -> tuple[Calibration | None, Calibration | None]:
+        """These are the examples to fit to, and those that check the estimates."""
+        if not self.is_fitted:
+            return None, None
+        examples, count = self.context.examples, self.options.samples
+        have = len(examples.shuffled)
+        spared = min(count, have) // 4 if self.checks else 0
+        others = examples.shuffled.select(slice(have - spared, None))
+        is_checked = spared and not self.context.plan
+        return examples.first(min(count, have - spared)), examples.batches(others) if is_checked else None
 
-    def network(
-        self, new: Mapping[str, nn.Module], refit: Callable[[str, Tensor, Tensor], nn.Module]
-    ) -> nn.Module:
-        """With these layers. If it is data-aware, they are refitted and the batch norms are recalibrated."""
-        if not self.samples or not new:
-            return self.context.replaced(new)
-        original, images = self.context.model.module, self.context.calibration_images(self.samples)
-        module = self.context.replaced({**new, **fit_bottom_up(original, new, images, refit)})
-        recalibrate(module, original, images)
-        return module
+    @cached_property
+    def errors(self) -> Errors:
+        return estimate(self.context, self.moves, *self.inputs)
+
+    def outcome(self, settings: Settings) -> Outcome:
+        choices, otherwise = choices_of(settings), "the budget is better saved elsewhere"
+        rows = [
+            LayerPlan.of(x, choices.get(x.name), self.reasons.get(x.name, otherwise))
+            for x in self.layers.values()
+        ]
+        return Outcome(self.module(settings), self.context.describe(rows))
 
 
-def run(method: SearchMethod, given: Choices | None = None) -> Outcome:
-    """`given` are choices that a goal of the method's own has settled."""
+def run(method: SearchMethod, given: Settings | None = None) -> Outcome:
+    """Reach the context's goal, unless a goal of the method's own has `given` the settings."""
     context, options = method.context, method.options
     if options.accuracy is not None:
         goal = Goal(context, options.accuracy, options.tolerance)
@@ -130,87 +125,82 @@ def run(method: SearchMethod, given: Choices | None = None) -> Outcome:
             driver.smallest[0], lambda share: driver.within([Budget("flops", macs, share)]), method.finetune
         )
     if plan := context.plan:
-        forms = {
-            name: method.forms(layer) for name, layer in method.layers.items() if name not in method.reasons
-        }
+        forms = {name: method.forms(x) for name, x in method.layers.items() if name not in method.reasons}
         given = method.planned(plan.rows_to_apply(forms, method.reasons))
         written = {row.name: row.reason for row in plan.layers if row.reason}
         method.reasons = dict.fromkeys(method.layers, NOT_PLANNED) | written | method.reasons
     if given is None:
         outcome = Driver(method, context.budgets).within(context.budgets)
     else:
-        method.prepare([given])
-        outcome = _outcome(method, given)
+        estimate(context, list(given), *method.inputs)
+        outcome = method.outcome(given)
     method.finetune(outcome)
     return outcome
 
 
-def _outcome(method: SearchMethod, choices: Choices) -> Outcome:
-    with step("Fitting the new layers"):
-        module = method.apply(choices)
-    rows = [
-        LayerPlan.of(
-            layer, choices.get(name), method.reasons.get(name, "the budget is better saved elsewhere")
-        )
-        for name, layer in method.layers.items()
-    ]
-    return Outcome(module, method.context.describe(rows))
-
-
 class Driver:
-    """Prepares a method once, for any number of budgets of the same kinds as `budgets`."""
+    """This prepares a method once, for any number of budgets of the same kinds as `budgets`."""
 
     def __init__(self, method: SearchMethod, budgets: Sequence[Budget]) -> None:
-        self.method, layers = method, method.layers
-        offered = [group for group in method.candidates(budgets) if group]
-        taken = {name for group in offered for name in group[0]}
+        self.method, self.layers = method, method.context.layers
+        moves = method.moves = method.offer(budgets)
+        touched = [layer for move in moves for layer in move.layers]
+        groups: list[tuple[Sequence[Layer], list[Settings]]]
+        if len(touched) == len(set(touched)):
+            groups = [(move.layers, [*({move: each} for each in move.settings), {}]) for move in moves]
+        else:  # The moves' costs depend on each other, so the candidates are whole networks.
+            totals = [budget.original(self.layers) or 1 for budget in budgets]
 
-        def unchanged(names: Iterable[str]) -> Choices:
-            return {name: Option.dense(layers[name]) for name in names}
+            def cost(layer: Layer, option: Option) -> float:
+                return sum(b.cost(layer, option) / total for b, total in zip(budgets, totals, strict=True))
 
-        def costs(candidate: Choices) -> list[float]:
-            return [sum(b.cost(layers[name], option) for name, option in candidate.items()) for b in budgets]
+            path = descend(self.layers, method.errors, cost)
+            groups = [(list(dict.fromkeys(touched)), [candidate.settings for candidate in reversed(path)])]
+        groups.append(([layer for layer in self.layers if layer not in touched], [{}]))
 
-        groups = [[*group, unchanged(group[0])] for group in offered]
-        groups.append([unchanged(name for name in layers if name not in taken)])
-        self.space = Space(groups, [np.array(list(map(costs, group)), float) for group in groups])
-        self._tables = self.space.tables(lambda _: 0.0)
+        def costs(layers: Sequence[Layer], settings: Settings) -> list[float]:
+            choices = choices_of(settings)
+            return [sum(b.cost(x, choices.get(x.name) or Option.dense(x)) for x in layers) for b in budgets]
+
+        tables = [np.array([costs(layers, each) for each in group], float) for layers, group in groups]
+        self.space = Space([group for _, group in groups], tables)
+        self._tables = [Table(np.zeros(len(each)), each) for each in tables]
         self.smallest = self._smallest_shares(budgets)
-        """What remains of each budget's cost at the cheapest candidates."""
-        method.prepare([candidate for group in offered for candidate in group])
+        """This share of each budget's cost remains at the cheapest candidates."""
 
     def _limits(self, budgets: Sequence[Budget]) -> np.ndarray:
-        return np.array([budget.limit(self.method.context.layers) for budget in budgets])
+        return np.array([budget.limit(self.layers) for budget in budgets])
 
     def _smallest_shares(self, budgets: Sequence[Budget]) -> list[float]:
         # A time is only nearly the sum of its layers', so the whole network decides if one is out of reach.
         limits, shares = self._limits(time_budget.with_time_at(budgets, 1)), []
         least = knapsack.total_cost(self._tables, knapsack.cheapest(self._tables, np.maximum(limits, 1e-30)))
         for budget, cost, limit in zip(budgets, least, limits, strict=True):
-            shares.append(min(budget.share_of(cost, self.method.context.layers), 1.0))
+            shares.append(min(budget.share_of(cost, self.layers), 1.0))
             if cost > limit:
                 raise EdgepackError(
                     f"--{budget.name} {budget.share:g} is out of reach: the smallest possible is "
                     f"{shares[-1]:g}. {self.method.remedies}"
                 )
-        if (timed := time_budget.budget_of_time(budgets)) and timed.share < shares[
-            at := budgets.index(timed)
-        ]:
-            fastest = self.space.choices(int(costs[:, at].argmin()) for costs in self.space.costs)
+        timed = time_budget.budget_of_time(budgets)
+        if timed and timed.share < shares[at := budgets.index(timed)]:
+            fastest = self.space.settings(int(costs[:, at].argmin()) for costs in self.space.costs)
             if (share := timed.whole(fastest)) > timed.share:
                 raise time_budget.out_of_reach(timed, share)
         return shares
 
-    def choose(self, budgets: Sequence[Budget]) -> Choices:
-        """By the sums over layers alone."""
+    def choose(self, budgets: Sequence[Budget]) -> Settings:
+        """Choose by the sums over layers alone."""
         limits = self._limits(budgets)
         pick = self.method.pick(self.space, limits)
         if (knapsack.total_cost(self._tables, pick) > limits * (1 + 1e-9)).any():
             names = " and ".join(f"--{budget.name}" for budget in budgets)
             raise EdgepackError(f"no choice keeps {names} together; loosen one")
-        return self.space.choices(pick)
+        return self.space.settings(pick)
 
     def within(self, budgets: Sequence[Budget]) -> Outcome:
+        """Choose, with any time checked on the whole network, and make the result."""
+        settings, moves = time_budget.within_time(budgets, self.smallest, self.choose), self.method.moves
         # Machines may round an SVD differently, and all have to train the same shapes.
-        choices = from_first_process(time_budget.within_time(budgets, self.smallest, self.choose))
-        return _outcome(self.method, choices)
+        first = from_first_process([(moves.index(m), m.settings.index(s)) for m, s in settings.items()])
+        return self.method.outcome({moves[m]: moves[m].settings[s] for m, s in first})

@@ -1,4 +1,4 @@
-"""Choosing one option a layer under one or more budgets: ENC-Map and ENC-Model (Kim et al., 2019).
+"""Choose one option a layer under one or more budgets, by ENC-Map or ENC-Model (Kim et al., 2019).
 
 A search sees only tables. An option may be any form at any rank, and its costs any numbers that add up
 over layers; nothing has to be linear in rank, or even ordered.
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 Pick = tuple[int, ...]
-"""The index of the chosen option in each layer's table."""
+"""A pick is the index of the chosen option in each layer's table."""
 
 # ENC-Model is exhaustive until it holds this many partial solutions; past that it thins them by cost.
 _BUCKETS = 4096
@@ -20,9 +20,9 @@ _BUCKETS = 4096
 @dataclass(frozen=True)
 class Table:
     scores: np.ndarray
-    """`[options]`: ln y, so that a network's metric, the product of its layers' y, is the sum."""
+    """Each option's score is ln y, so that a network's metric, the product of its layers' y, is the sum."""
     costs: np.ndarray
-    """`[options, budgets]`."""
+    """The costs are `[options, budgets]`."""
 
 
 def total_cost(tables: Sequence[Table], pick: Pick) -> np.ndarray:
@@ -34,21 +34,21 @@ def total_score(tables: Sequence[Table], pick: Pick) -> float:
 
 
 def cheapest(tables: Sequence[Table], limits: np.ndarray) -> Pick:
-    return _at_qvalues(tables, limits, np.full(len(tables), -np.inf))
+    return _at_heights(tables, limits, np.full(len(tables), -np.inf))
 
 
 def enc_map(tables: Sequence[Table], limits: np.ndarray) -> Pick:
-    """Hold every layer to the same level of its curve, the highest that fits. `cheapest` must fit."""
-    qvalues = np.full(len(tables), -np.inf)
-    qvalues = _raised(tables, limits, qvalues, np.ones(len(tables), bool), slice(None))
+    """Hold every layer to the same height of its curve, the greatest that fits. `cheapest` must fit."""
+    heights = np.full(len(tables), -np.inf)
+    heights = _raised(tables, limits, heights, np.ones(len(tables), bool), slice(None))
     if len(limits) > 1:
-        qvalues = _by_family(tables, limits, qvalues)
-    # Levels are coarse, so spend what is left on the layers that stand lowest.
-    return _fill(tables, limits, _at_qvalues(tables, limits, qvalues), lambda score, gain, cost: -score)
+        heights = _by_family(tables, limits, heights)
+    # Heights are coarse, so spend what is left on the layers that stand lowest.
+    return _fill(tables, limits, _at_heights(tables, limits, heights), lambda score, gain, cost: -score)
 
 
 def enc_model(tables: Sequence[Table], limits: np.ndarray, count: int = 1) -> list[Pick]:
-    """The `count` best picks that fit, best first.
+    """Find the `count` best picks that fit, best first.
 
     The paper enumerates a band around ENC-Map's answer. The sum of scores under a sum of costs is a
     multiple-choice knapsack, so dynamic programming covers the whole space in less time. Partial
@@ -78,11 +78,11 @@ def enc_model(tables: Sequence[Table], limits: np.ndarray, count: int = 1) -> li
 
 
 def _best_by_bucket(scores: np.ndarray, costs: np.ndarray, count: int) -> np.ndarray:
-    """The indices of the `count` best in each cell of a grid over the costs."""
+    """Find the indices of the `count` best in each bucket of similar costs."""
     cells = int(max(_BUCKETS // count, _BUCKETS // 8) ** (1 / costs.shape[1]))
     spread = (costs - costs.min(axis=0)) / np.maximum(np.ptp(costs, axis=0), np.finfo(float).tiny)
-    qparams = tuple((spread * (cells - 1)).round().astype(int).T)
-    bucket = np.ravel_multi_index(qparams, (cells,) * costs.shape[1]).astype(np.uint16)
+    cell = tuple((spread * (cells - 1)).round().astype(int).T)
+    bucket = np.ravel_multi_index(cell, (cells,) * costs.shape[1]).astype(np.uint16)
     order = np.argsort(-scores)
     order = order[np.argsort(bucket[order], kind="stable")]
     starts = np.searchsorted(bucket[order], np.arange(_BUCKETS))
@@ -90,50 +90,50 @@ def _best_by_bucket(scores: np.ndarray, costs: np.ndarray, count: int) -> np.nda
 
 
 def _weight(table: Table, limits: np.ndarray) -> np.ndarray:
-    """Each option's costs as one number: the sum of its shares of the budgets."""
+    """Turn each option's costs into one number, the sum of its shares of the budgets."""
     return (table.costs / limits).sum(axis=1)
 
 
-def _at_qvalues(tables: Sequence[Table], limits: np.ndarray, qvalues: np.ndarray) -> Pick:
-    """In each layer, the cheapest option that reaches its level, or else the best there is."""
+def _at_heights(tables: Sequence[Table], limits: np.ndarray, heights: np.ndarray) -> Pick:
+    """Pick in each layer the cheapest option that reaches its height, or else the best there is."""
     return tuple(
         int(
-            np.where(table.scores >= min(qvalue, table.scores.max()), _weight(table, limits), np.inf).argmin()
+            np.where(table.scores >= min(height, table.scores.max()), _weight(table, limits), np.inf).argmin()
         )
-        for table, qvalue in zip(tables, qvalues, strict=True)
+        for table, height in zip(tables, heights, strict=True)
     )
 
 
 def _raised(
     tables: Sequence[Table],
     limits: np.ndarray,
-    qvalues: np.ndarray,
+    heights: np.ndarray,
     members: np.ndarray,
     budgets: int | slice,
 ) -> np.ndarray:
-    """`qvalues`, with the members at the highest common level that keeps the given budgets."""
+    """Raise the members' `heights` to the greatest common one that keeps the given budgets."""
     candidates = np.unique(np.concatenate([[-np.inf], *(table.scores for table in tables)]))
 
-    def too_dear(qvalue: float) -> bool:
-        pick = _at_qvalues(tables, limits, np.where(members, qvalue, qvalues))
+    def too_dear(height: float) -> bool:
+        pick = _at_heights(tables, limits, np.where(members, height, heights))
         return bool(np.any((total_cost(tables, pick) > limits)[budgets]))
 
-    return np.where(members, candidates[max(bisect_left(candidates, True, key=too_dear) - 1, 0)], qvalues)
+    return np.where(members, candidates[max(bisect_left(candidates, True, key=too_dear) - 1, 0)], heights)
 
 
 def _by_family(tables: Sequence[Table], limits: np.ndarray, common: np.ndarray) -> np.ndarray:
-    """One level leaves all budgets but one slack. So put each layer in the family of the budget that it
+    """One height leaves all budgets but one slack. So put each layer in the family of the budget that it
     weighs on most (convolutions on MACs, dense layers on weights), and let each family fill its own."""
     family = np.array([(table.costs.max(axis=0) / limits).argmax() for table in tables])
-    best = qvalues = common
+    best = heights = common
     for _ in range(8):
         for budget in np.unique(family):
-            qvalues = _raised(tables, limits, qvalues, family == budget, int(budget))
-            pick, rival = _at_qvalues(tables, limits, qvalues), _at_qvalues(tables, limits, best)
+            heights = _raised(tables, limits, heights, family == budget, int(budget))
+            pick, rival = _at_heights(tables, limits, heights), _at_heights(tables, limits, best)
             if (total_cost(tables, pick) <= limits).all() and (
                 total_score(tables, pick) > total_score(tables, rival)
             ):
-                best = qvalues
+                best = heights
     return best
 
 

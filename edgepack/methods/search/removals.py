@@ -1,4 +1,4 @@
-"""How many channels each group loses, and which."""
+"""Work out how many channels each group loses, and which."""
 
 from collections.abc import Mapping
 
@@ -8,11 +8,11 @@ from edgepack.methods.search.channels import Channels
 from edgepack.util.errors import EdgepackError
 
 Removals = dict[tuple[str, ...], int]
-"""By a group's layers, which identify it from one cut to the next."""
+"""Removals go by a group's layers, which identify it from one cut to the next."""
 
 
 def without(channels: Channels, removals: Removals, merit: np.ndarray | None = None) -> np.ndarray:
-    """Which channels are kept, if each group loses those of least merit."""
+    """Mark the channels that are kept, if each group loses those of least merit."""
     kept = channels.all_kept()
     for group in channels.groups:
         order = slice(None) if merit is None else merit[group.channels].argsort(kind="stable")
@@ -21,7 +21,7 @@ def without(channels: Channels, removals: Removals, merit: np.ndarray | None = N
 
 
 def planned_removals(channels: Channels, filters: Mapping[str, int]) -> Removals:
-    """Those that leave each of these layers with this many filters."""
+    """Find the removals that leave each of these layers with this many filters."""
     removals: Removals = {}
     for _ in channels.groups:  # A layer that is in several groups waits until all but one are settled.
         for name in filters:

@@ -1,4 +1,4 @@
-"""Budgets of time, which is only nearly a sum over layers.
+"""Keep a budget of time, which is only nearly a sum over layers.
 
 Layers share the caches and fuse with their neighbours. So a search works on the sum, its answer is then
 timed as a whole network, and the search is asked for less or more until that time is just under the target.
@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from math import ceil
 
-from edgepack.methods.layers import Budget, Choices, Layer
+from edgepack.methods.layers import Budget, Layer
+from edgepack.methods.search.moves import Settings
 from edgepack.util.errors import EdgepackError
 
 _TRIES = 6
@@ -16,10 +17,10 @@ _TRIES = 6
 
 @dataclass(frozen=True)
 class TimeBudget(Budget):
-    """`cost` is a layer's milliseconds."""
+    """This budget's `cost` is a layer's milliseconds."""
 
-    whole: Callable[[Choices], float] = field(kw_only=True)
-    """A whole network's time, as a share of the original's."""
+    whole: Callable[[Settings], float] = field(kw_only=True)
+    """This gives a whole network's time, as a share of the original's."""
     original_ms: float = field(kw_only=True)
     slack: float = field(kw_only=True)
     """A result within this share below the target is near enough."""
@@ -47,9 +48,9 @@ def out_of_reach(budget: TimeBudget, smallest: float) -> EdgepackError:
 
 
 def within_time(
-    budgets: Sequence[Budget], smallest: Sequence[float], choose: Callable[[Sequence[Budget]], Choices]
-) -> Choices:
-    """What `choose` gives for these budgets, with the time of the whole network checked if one is of time.
+    budgets: Sequence[Budget], smallest: Sequence[float], choose: Callable[[Sequence[Budget]], Settings]
+) -> Settings:
+    """Return what `choose` gives for these budgets, with any time checked on the whole network.
 
     `smallest` is the least share of each budget that `choose` can reach.
     """
@@ -60,7 +61,7 @@ def within_time(
     aim = target * (1 - budget.slack / 2)
     # What was asked and what came of it, at the nearest tries on either side of the target.
     over, under = (1.0, 1.0), None
-    best: tuple[float, Choices] | None = None
+    best: tuple[float, Settings] | None = None
     asked, tries = aim if target < 1 else 1.0, 0
     while True:
         asked, tries = max(asked, lowest), tries + 1

@@ -1,8 +1,11 @@
-"""The graph that a method's choices would give. Its new factors are blank, which is all that a time needs."""
+"""Make the graph in which layers have other forms and widths."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from itertools import product
 
 import torch
+from torch import Tensor
 
 from edgepack.graph.forms import PRUNE, TUCKER, blank_variant, form_of, stages
 from edgepack.graph.graph import Graph, Node
@@ -11,30 +14,38 @@ from edgepack.methods.search.channels import Channels
 from edgepack.methods.search.removals import planned_removals, without
 
 TUCKER_PARTS = ("reduce", "rest")
-"""What the names of Tucker's two layers end in."""
+"""The names of Tucker's two layers end in these."""
 
 
 def with_choices(original: Graph, choices: Choices) -> Graph:
-    if any(option.widths for option in choices.values()):
+    """Prune and factorise with blank factors, which is all that a time needs."""
+    if widths := {name: option.widths[1] for name, option in choices.items() if option.widths}:
         channels = Channels(original)
-        filters = {name: len(made) for name, made in channels.makers.items()}
-        filters |= {name: o.widths[1] for name, o in choices.items() if o.widths and name in filters}
-        original = channels.narrowed(without(channels, planned_removals(channels, filters)))
-    return with_forms(original, choices)
+        original = channels.narrowed(without(channels, planned_removals(channels, channels.widths(widths))))
+    return with_forms(original, choices, {})
 
 
-def with_forms(original: Graph, choices: Choices) -> Graph:
-    """The same for a graph that is pruned already."""
+def with_forms(original: Graph, choices: Choices, factors: Mapping[str, Mapping[str, Tensor]]) -> Graph:
+    """Give layers their forms, and their `factors` by layer and role. Any that are missing stay blank."""
     graph, nodes = original.copy(), []
     for node in original.nodes:
         option = choices.get(node.layer) if node.op in ("conv2d", "linear") else None
         if not option or option.form in ("dense", PRUNE):
             nodes.append(node)
-        elif option.form == TUCKER:
-            nodes += _tucker(graph, node, option)
+            continue
+        if option.form == TUCKER:
+            parts = _tucker(graph, node, option)
         else:
-            nodes.append(blank_variant(graph, node, option.form, option.rank or 0, option.splits))
-    return replace(graph, nodes=nodes)
+            parts = [blank_variant(graph, node, option.form, option.rank or 0, option.splits)]
+        for part, (role, tensor) in product(parts, factors.get(node.layer, {}).items()):
+            if role == "basis":  # It may be shared, and deeper than this layer reads.
+                part.tensors[role] = f"{option.basis or part.layer}.{role}"
+                graph.tensors[part.tensors[role]] = tensor
+            elif role in part.tensors:
+                shape, part.tensors[role] = graph.tensors[part.tensors[role]].shape, f"{part.layer}.{role}"
+                graph.tensors[part.tensors[role]] = tensor.flatten().clone().view(shape)
+        nodes += parts
+    return replace(graph, nodes=nodes).live()
 
 
 def _tucker(graph: Graph, node: Node, option: Option) -> list[Node]:

@@ -1,4 +1,10 @@
-"""The filter-basis method: which bases a network may have, and the joint loss that fine-tunes them."""
+"""`--method basis` offers the filter bases that a network may have, and fine-tunes them by a joint loss.
+
+The method is that of Li, Gu, Van Gool and Timofte, "Learning Filter Basis for Convolutional Neural Network
+Compression" (ICCV 2019), with a start that is weighted by data, and a search for each basis's size. Unlike in
+some of the authors' networks, nothing comes between a layer's two convolutions, and the second is always 1x1.
+It therefore replaces a trained layer in any network.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
@@ -8,16 +14,18 @@ import torch
 from torch import Tensor, nn
 
 from edgepack.methods.core.context import Context, Outcome
-from edgepack.methods.core.plan import LayerPlan, Plan
-from edgepack.methods.factorise.basis import sharing
-from edgepack.methods.factorise.basis.options import BasisOptions
-from edgepack.methods.factorise.basis_fitting import BasisSpectrum, WeightedFilters, refit_coefficients
-from edgepack.methods.factorise.basis_layout import BasisLayout, bases_in, basis_obstacle, planned_bases
-from edgepack.methods.layers import Budget, Choices, Layer
+from edgepack.methods.core.finetuning import finetune
+from edgepack.methods.core.plan import Plan
+from edgepack.methods.factorise import sharing
+from edgepack.methods.factorise.method import Factorising
+from edgepack.methods.factorise.move import Factorisation
+from edgepack.methods.factorise.options import BasisOptions
+from edgepack.methods.factorise.views import Setting, View, basis_obstacle
+from edgepack.methods.layers import Budget, Layer
 from edgepack.methods.search import driver
+from edgepack.methods.search.moves import Settings
 from edgepack.training.loop import Extension
 from edgepack.util.errors import EdgepackError
-from edgepack.util.progress import track
 
 
 def run(context: Context, options: BasisOptions) -> Outcome:
@@ -28,7 +36,7 @@ def run(context: Context, options: BasisOptions) -> Outcome:
     return replace(outcome, plan=outcome.plan.model_copy(update={"notes": _about_added_macs(outcome.plan)}))
 
 
-class Bases(driver.SearchMethod):
+class Bases(Factorising):
     options: BasisOptions
     remedies = (
         "Raise it, lower --rank-step, or use --method lowrank, which also takes dense and grouped layers"
@@ -40,11 +48,8 @@ class Bases(driver.SearchMethod):
     def forms(self, layer: Layer) -> Sequence[str]:
         return ["basis"]
 
-    def planned(self, rows: Sequence[LayerPlan]) -> Choices:
-        return planned_bases(rows, self.layers)
-
-    def _layouts(self) -> list[list[BasisLayout]]:
-        """Of each family. As in the paper, the layers at the network's two ends stay dense."""
+    def _views(self) -> list[list[View]]:
+        """List each family's views. As in the paper, the layers at the network's two ends stay dense."""
         layers = self.context.layers
         if len(layers) > 2:
             self.reasons.setdefault(layers[0].name, "the first layer")
@@ -56,59 +61,40 @@ class Bases(driver.SearchMethod):
                 f"({'; '.join(dict.fromkeys(self.reasons.values()))}). Start from the uncompressed model, "
                 "or use --method lowrank"
             )
-        return [sharing.layouts(family, self.options.splits) for family in families]
+        return [sharing.views(family, self.options.splits) for family in families]
 
-    def of_size(self, size: int) -> Choices:
+    def of_size(self, size: int) -> Settings:
         if self.options.splits == "search":
             raise EdgepackError("--splits search needs a budget; with --basis-size give optimal or a count")
-        layouts = [one for (one,) in self._layouts()]
-        if size > (largest := max(one.largest_saving_size for one in layouts)):
+        views = [view for (view,) in self._views()]
+        if size > (largest := max(map(_largest_saving_size, views))):
             raise EdgepackError(
                 f"--basis-size {size} saves weights in no layer; the largest that does is {largest}"
             )
         self.reasons = dict.fromkeys(self.layers, "that basis would save nothing") | self.reasons
-        chosen = (one.options(size) for one in layouts if size <= one.largest_saving_size)
-        return {name: option for options in chosen for name, option in options.items()}
+        return self.given([(view, size) for view in views if size <= _largest_saving_size(view)])
 
-    def candidates(self, budgets: Sequence[Budget]) -> list[list[Choices]]:
-        """All sizes of all layouts that save weights."""
-        step = self.options.rank_step
+    def offer(self, budgets: Sequence[Budget]) -> Sequence[Factorisation]:
+        def settings(views: list[View], step: int = self.options.rank_step) -> list[Setting]:
+            return [(x, size) for x in views for size in range(step, _largest_saving_size(x) + 1, step)]
+
         return [
-            [one.options(size) for one in layouts for size in range(step, one.largest_saving_size + 1, step)]
-            for layouts in self._layouts()
+            Factorisation(self.context.model.graph, x, "exact") for x in map(settings, self._views()) if x
         ]
 
-    def prepare(self, candidates: Sequence[Choices]) -> None:
-        layouts = dict.fromkeys(one for candidate in candidates for one in bases_in(candidate, self.layers))
-        layers = {layer.name: layer for one in layouts for layer in one.layers}
-        moments = self.moments([(name, "channel") for name in layers])
-        targets = {
-            name: WeightedFilters(layer, moments.get((name, "channel"))) for name, layer in layers.items()
-        }
-        self._spectra: dict[BasisLayout, BasisSpectrum] = {}
-        self._errors: dict[BasisLayout, list[float]] = {}
-        for one in track(layouts, "Decomposing layers"):
-            self._spectra[one] = BasisSpectrum(one, targets)
-            if not (self.context.plan or self.options.basis_size):
-                self._errors[one] = self._spectra[one].errors(one.largest_saving_size).tolist()
-
-    def error(self, candidate: Choices) -> float:
-        return sum(self._errors[one][size - 1] for one, size in bases_in(candidate, self.layers).items())
-
-    def apply(self, choices: Choices) -> nn.Module:
-        new: dict[str, Any] = {}
-        for one, size in bases_in(choices, self.layers).items():
-            new |= self._spectra[one].layers(size)
-        return self.network(new, lambda name, *examples: refit_coefficients(new[name], *examples))
-
     def finetune(self, outcome: Outcome) -> None:
-        originals = {row.name: self.layers[row.name].dense.weight for row in outcome.plan.layers if row.rank}
+        tensors, rows = self.context.model.graph.tensors, outcome.plan.layers
+        originals = {row.name: tensors[self.layers[row.name].weight_key] for row in rows if row.rank}
         pull = JointLoss(originals, self.options.gamma) if self.options.gamma else None
-        self.context.finetune(outcome.module, pull, asdict(self.options))
+        finetune(self.context, outcome.module, asdict(self.options), extension=pull)
+
+
+def _largest_saving_size(view: View) -> int:
+    return (sum(layer.weights for layer in view.layers) - 1) // sum(view.shape)
 
 
 class JointLoss(Extension):
-    """The paper's `gamma * sum |W - BA|^2`, each term over `|W|^2` so that one gamma suits all layers."""
+    """This adds the paper's `gamma * sum |W - BA|^2`, each term over `|W|^2` so that one gamma suits all."""
 
     def __init__(self, originals: Mapping[str, Tensor], gamma: float) -> None:
         super().__init__()

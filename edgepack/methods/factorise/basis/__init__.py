@@ -1,1 +1,0 @@
-"""Learned filter bases (Li et al., 2019)."""

@@ -1,0 +1,80 @@
+"""Each point of the frontier is made, built, timed, scored and stored before the next is chosen."""
+
+import tempfile
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from edgepack.boards.select import Target, find_target
+from edgepack.deployment.build import build
+from edgepack.deployment.evaluate import program_predictions
+from edgepack.formats.accuracy import Drop
+from edgepack.formats.frontier import Frontier, Point
+from edgepack.hardware.host import host_is_supported
+from edgepack.models.model import Model
+from edgepack.models.sources import save
+from edgepack.optimizing.stages import STAGES, Design, Draft, Tools, reread
+from edgepack.training.checkpoint import remove_checkpoints
+from edgepack.training.evaluation import Comparison, Evaluator
+from edgepack.util.formatting import number, size
+from edgepack.util.progress import note
+from edgepack.util.store import Store
+
+
+def compare_program(model: Model, board: Target, *evaluators: Evaluator) -> list[Comparison]:
+    """Run the model's program on each one's examples, here if possible: its integers never differ."""
+    target = find_target("host", emulate=True) if host_is_supported() else board
+    with tempfile.TemporaryDirectory() as folder, target.open(count=False) as runner:
+        bundle = build(model, runner.profile, folder, library=False, check=False)
+        return [each.compare(program_predictions(bundle, runner, each.samples)) for each in evaluators]
+
+
+@dataclass
+class Points:
+    tools: Tools
+    steering: Evaluator
+    held_out: Evaluator
+    store: Store
+    frontier: Frontier
+
+    def update(self, **changes: Any) -> None:
+        with self.store.making(self.frontier.key) as scratch:
+            self.frontier = self.frontier.model_copy(update=changes)
+            self.frontier.save(scratch)
+
+    def make(self, design: Design) -> Point:
+        """Store the point's file and its figures together, in place of any point of its number."""
+        original, points, at = self.tools.context.model, self.frontier.points, design.number
+        name = "binary" if design.is_binary else f"{design.path}{design.step}"
+        checkpoint = self.store.checkpoint(name, self.frontier.key) if design.epochs else None
+        base = None if design.base == at else points[design.base]
+        draft = Draft(design, original, base, self.store.folder, checkpoint)
+        for stage in STAGES:
+            stage(self.tools, draft)
+        model, _ = reread(replace(draft.model, name=f"{original.name}-point{at}"))
+        facts = {name: value for name, value in asdict(design).items() if name in Point.model_fields}
+        facts |= {"pruned_macs": self.frontier.original.macs, "forms": dict(draft.forms)} | draft.facts
+        point = Point(**facts, **self._figures(model, draft.model is original))
+        if not (point.is_original or model.random_weights):
+            model = replace(model, losses=(*original.losses, self.frontier.loss_of(point)))
+        with self.store.making(self.frontier.key) as scratch:
+            save(model, scratch / point.file)
+            self.frontier = self.frontier.model_copy(
+                update={"points": (*points[:at], point, *points[at + 1 :])}
+            )
+            self.frontier.save(scratch)
+        if checkpoint:
+            remove_checkpoints(checkpoint)
+        note(
+            f"Point {at}: {number(point.ms)} ms, {size(point.bytes)}, "
+            f"loses {point.drop.value:.2f} {self.frontier.unit} (at most {point.drop.high:.2f})"
+        )
+        return point
+
+    def _figures(self, model: Model, is_original: bool) -> dict[str, Any]:
+        if is_original:
+            nothing = Drop(value=0, low=0, high=0)
+            return dict(self.frontier.original, drop=nothing, steering=nothing, closeness=0)
+        cost = self.tools.timer.cost(model, self.steering.samples)
+        steered, held_out = compare_program(model, self.tools.timer.target, self.steering, self.held_out)
+        steering = steered.drop(as_if=len(self.held_out.samples))
+        return dict(cost, drop=held_out.drop(), steering=steering, closeness=steered.distance)
