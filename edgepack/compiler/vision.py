@@ -48,7 +48,9 @@ def with_vision(program: Program, network: Network, model: Model, core: Core, he
         offset, first_call, pitches = program.calls[0].args[-1].offset, 1, (entry.pitch, 1)
         if entry.qparams:
             table = entry.qparams.quantise(torch.from_numpy(table)).numpy().astype(np.int8)
-    target = (channels, height, width, table.dtype.name, *pitches, LETTERBOX_GREY)
+    added = table - _PIXEL_VALUES
+    shifts = tuple(added[:, 0].tolist()) if table.dtype == np.int8 and not np.ptp(added, 1).any() else ()
+    target = (channels, height, width, table.dtype.name, *pitches, LETTERBOX_GREY, shifts)
     across = [_compiled(core, Across(core, is_fine)) for is_fine in (False, True)]
     down = [_compiled(core, Down(core, is_fine, *target)) for is_fine in (False, True)]
     table_offset = round_up(program.weight_bytes, 64)

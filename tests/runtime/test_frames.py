@@ -25,7 +25,7 @@ from edgepack.runtime import zig
 from tests.runtime import cameras, programs
 from tests.runtime.test_library import CROSS_GLIBC
 
-HEIGHT, WIDTH = 21, 38
+HEIGHT, WIDTH = 21, 83
 MEAN, STD = (0.5, 0.4, 0.3), (0.2, 0.25, 0.3)
 
 
@@ -193,12 +193,14 @@ def test_4k_and_the_longest_sides(tmp_path, board):
         np.testing.assert_allclose(levels, expected, atol=0.8, err_msg=repr(case))
 
 
+@pytest.mark.parametrize("is_exact", [False, True])
 @pytest.mark.parametrize("board", ["host", pytest.param("pi4", marks=pytest.mark.slow)])
-def test_an_int8_network_gets_the_levels_that_it_would_round_to(tmp_path, board):
-    steps = STEPS["crop"].model_copy(update={"mean": (0.5,), "std": (0.5,)})
+def test_an_int8_network_gets_the_levels_that_it_would_round_to(tmp_path, board, is_exact):
+    """With an exact range, each level is a pixel value less 128."""
+    steps = STEPS["crop"].model_copy(update={"mean": (0 if is_exact else 0.5,), "std": (1,)})
     x = np.ascontiguousarray(normalise(fit_pixels(noise(90, 70), (1, 3, HEIGHT, WIDTH), steps), steps)[None])
     module = nn.Sequential(nn.Conv2d(3, 16, 3, 2, 1), nn.ReLU(), nn.Conv2d(16, 4, 1))
-    graph = by_extremes(Model(module, [x.shape]).graph, [torch.from_numpy(x)])
+    graph = by_extremes(Model(module, [x.shape]).graph, [torch.from_numpy(x.round() if is_exact else x)])
     bundle = edgepack.build(
         model_from_graph(graph, "int8", preprocessing=steps), board, tmp_path, library=False, check=False
     )

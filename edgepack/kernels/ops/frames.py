@@ -21,6 +21,8 @@ from edgepack.kernels.codegen.builder import Builder, Expr, Ptr, lanes_of, splat
 from edgepack.kernels.codegen.kernel import Kernel, Launch
 
 _SIDE = 16
+_PIECE = 64
+"""The first pass makes this many pixels of a band's width at a time, so that what it turns stays in L1."""
 _TAP_BITS, _COLOUR_BITS, _FINE_BITS = 22, 20, 6
 
 # Each field is a word: a number, or the address of elements of the type after its colon.
@@ -119,49 +121,76 @@ class Across(_Pass):
         side = _SIDE // square.itemsize
         columns = b.pointer((square + side * band).address, "uint8")
         with b.loop(b.end, b.begin) as task:
-            self._turn(b, plane, b.let(task * band), columns)
-            with b.loop(plane.end_channel, plane.first_channel) as index:
-                channel = self._channel(b, index)
-                taps, distance = channel.across_taps, b.let(channel.step * band)
-                for left in _blocks(b, place.width, side):
-                    with b.loop(side) as x:
+            for piece in _blocks(b, place.width, _PIECE):
+                top, width = b.let(task * band), b.let(tirx.min(place.width - piece, _PIECE))
+                low, high = self._bytes_read(b, plane, piece, piece + width - 1)
+                self._turn(b, plane, top, low, high, columns)
+                with b.loop(plane.end_channel, plane.first_channel) as index:
+                    channel = self._channel(b, index)
+                    taps, distance = channel.across_taps, b.let(channel.step * band)
+                    origin = b.let((channel.offset - low) * band)
+                    for block in _blocks(b, width, side):
+                        left = b.let(piece + block)
                         if self.core.is_arm:
-                            done = (index - plane.first_channel) * place.width + left + x
-                            self._fetch(b, plane, (task + 1) * band, done)
-                        start = b.load(channel.across_starts + (left + x), 1)
-                        first = columns + (channel.offset * band + start * distance)
-                        weights = channel.across_weights + (left + x) * taps
-                        b.store(square + x * band, self._filtered(b, first, distance, weights, taps))
-                    rows = _turned(b, [b.load(square + x * band, band) for x in range(side)])
-                    target = channel.narrowed + (task * band * place.pitch + left)
-                    for y in range(band):
-                        part = range(y // side * side, (y // side + 1) * side)
-                        b.store(target + y * place.pitch, tirx.Shuffle([rows[y % side]], list(part)))
+                            done = (index - plane.first_channel) * _PIECE + block
+                            self._fetch(b, plane, top, low, high, done, side)
+                        with b.loop(side) as x:
+                            first = columns + (
+                                origin + b.load(channel.across_starts + (left + x), 1) * distance
+                            )
+                            weights = channel.across_weights + (left + x) * taps
+                            b.store(square + x * band, self._filtered(b, first, distance, weights, taps))
+                        rows = _turned(b, [b.load(square + x * band, band) for x in range(side)])
+                        target = channel.narrowed + (top * place.pitch + left)
+                        for y in range(band):
+                            part = range(y // side * side, (y // side + 1) * side)
+                            b.store(target + y * place.pitch, tirx.Shuffle([rows[y % side]], list(part)))
 
-    def _fetch(self, b: Builder, plane: SimpleNamespace, top: Expr, done: Expr) -> None:
-        """Prefetch a line of the next band for each pixel: its rows are more streams than a core follows."""
+    def _bytes_read(self, b: Builder, plane: SimpleNamespace, first: Expr, last: Expr) -> tuple[Expr, Expr]:
+        """Return the first and the end of the bytes of a row that these pixels are made of."""
+        low, high = b.register(plane.bytes - _SIDE), b.register(tirx.const(0, b.begin.ty))
+        with b.loop(plane.end_channel, plane.first_channel) as index:
+            channel = self._channel(b, index)
+            start, stop = (b.load(channel.across_starts + pixel, 1) for pixel in (first, last))
+            low.set(tirx.min(low.get(), channel.offset + start * channel.step))
+            high.set(
+                tirx.max(high.get(), channel.offset + (stop + channel.across_taps - 1) * channel.step + 1)
+            )
+        return low.get(), high.get()
+
+    def _fetch(
+        self, b: Builder, plane: SimpleNamespace, top: Expr, low: Expr, high: Expr, done: Expr, count: int
+    ) -> None:
+        """Prefetch a line of the next piece for each pixel: its rows are more streams than a core follows."""
         band = band_of(self.core)
-        row, column = top + (done & band - 1), (done >> band.bit_length() - 1) * LINE_BYTES
-        with b.when(column < plane.bytes + LINE_BYTES // 2):
-            b.prefetch(plane.pixels + (row * plane.stride + column))
+        ahead = b.let((done >> band.bit_length() - 1) * LINE_BYTES)
+        with b.when(ahead < high - low + LINE_BYTES):
+            wraps = b.let((high + _SIDE > plane.bytes).astype(high.ty))
+            first = b.let(
+                (top + wraps * band + (done & band - 1)) * plane.stride + (1 - wraps) * high + ahead
+            )
+            with b.loop(count) as row:
+                b.prefetch(plane.pixels + (first + row * plane.stride))
 
-    def _turn(self, b: Builder, plane: SimpleNamespace, top: Expr, columns: Ptr) -> None:
-        """Transpose a band. The last row and 16 bytes are read again, in place of what lies beyond."""
+    def _turn(
+        self, b: Builder, plane: SimpleNamespace, top: Expr, low: Expr, high: Expr, columns: Ptr
+    ) -> None:
+        """Transpose these bytes of a band. The last row and 16 bytes are read again, for what lies beyond."""
         band = band_of(self.core)
         rows = [plane.pixels + b.let(tirx.min(top + y, plane.rows - 1) * plane.stride) for y in range(band)]
-        for start in _blocks(b, plane.bytes, _SIDE):
-            left = b.let(tirx.min(start, plane.bytes - _SIDE))
+        for start in _blocks(b, high - low, _SIDE):
+            left = b.let(tirx.min(low + start, plane.bytes - _SIDE))
             loaded = [b.load(row + left, _SIDE) for row in rows]
             joined = [b.let(tirx.Shuffle(loaded[y::_SIDE], list(range(band)))) for y in range(_SIDE)]
             for x, column in enumerate(_turned(b, joined)):
-                b.store(columns + left * band + x * band, column)
+                b.store(columns + (left - low) * band + x * band, column)
 
 
 @dataclass(frozen=True)
 class Down(_Pass):
     """Each task makes a row of the input: it filters, mixes colours, and looks each pixel up in a table.
 
-    The table holds what the first layer is to read, so no normalisation or precision changes this code.
+    The table holds what the first layer is to read, whatever its normalisation and precision.
     """
 
     channels: int
@@ -172,6 +201,8 @@ class Down(_Pass):
     channel_pitch: int
     margin: int
     """This pixel value surrounds a picture that does not fill the input."""
+    shifts: tuple[int, ...] = ()
+    """If the table only adds a number to each channel's bytes, these are the numbers, and it is not read."""
 
     name = "frame_down"
 
@@ -186,7 +217,7 @@ class Down(_Pass):
     def emit(self, b: Builder) -> None:
         band = band_of(self.core)
         place, grey = _record(b, _AT_PLACE, _PLACE), splat(self.margin, band, self._pixel_type)
-        table, target = b.argument(_AT_TABLE, self.word), b.argument(_AT_TARGET, self.word)
+        target = b.argument(_AT_TARGET, self.word)
         scratch = b.pointer(b.scratch().address, self._pixel_type)
         lines = [scratch + index * self._line_length for index in range(3)]
         with b.loop(b.end, b.begin) as y:
@@ -200,13 +231,30 @@ class Down(_Pass):
                     self._mix(b, place, [line + place.left for line in lines])
                 for line in lines:
                     b.store(line + (place.left + place.width), grey)
-            for left, count in b.tiles(self.width, 4):
-                pixel = target + (y * self.width + left) * self.pixel_pitch
-                places = [(x, c) for x in range(count) for c in range(self.channels)]
-                pixels = [b.load(lines[c] + left + x, 1).astype(b.begin.ty.dtype) for x, c in places]
-                values = [b.load(table + at + 256 * c, 1) for at, (_, c) in zip(pixels, places, strict=True)]
-                for value, (x, c) in zip(values, places, strict=True):
-                    b.store(pixel + (x * self.pixel_pitch + c * self.channel_pitch), value)
+            is_shifted = self.shifts and (self.pixel_pitch, self.channel_pitch) == (self.channels, 1)
+            (self._shift if is_shifted else self._look_up)(
+                b, lines, target + y * self.width * self.pixel_pitch
+            )
+
+    def _shift(self, b: Builder, lines: Sequence[Ptr], row: Ptr) -> None:
+        for left, count in b.tiles(self.width, _SIDE):
+            channels = [
+                b.let(b.load(line + left, _SIDE).astype(f"int8x{_SIDE}") + splat(shift, _SIDE, "int8"))
+                for line, shift in zip(lines, self.shifts, strict=False)
+            ]
+            order = [c * _SIDE + x for x in range(count) for c in range(self.channels)]
+            b.store(row + left * self.channels, tirx.Shuffle(channels, order))
+
+    def _look_up(self, b: Builder, lines: Sequence[Ptr], row: Ptr) -> None:
+        table = b.argument(_AT_TABLE, self.word)
+        for left, count in b.tiles(self.width, 4):
+            places = [(x, c) for x in range(count) for c in range(self.channels)]
+            pixels = [b.load(lines[c] + left + x, 1).astype(b.begin.ty.dtype) for x, c in places]
+            values = [b.load(table + at + 256 * c, 1) for at, (_, c) in zip(pixels, places, strict=True)]
+            for value, (x, c) in zip(values, places, strict=True):
+                b.store(
+                    row + left * self.pixel_pitch + (x * self.pixel_pitch + c * self.channel_pitch), value
+                )
 
     def _filter(self, b: Builder, place: SimpleNamespace, index: Expr, row: Expr, line: Ptr) -> None:
         channel = self._channel(b, index)
