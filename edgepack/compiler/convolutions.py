@@ -264,7 +264,9 @@ class Convolutions:
         nodes += [prelude.computes] if prelude and prelude.computes else []
 
         operands = [source, "zeros", "zeros", *(prelude.operands if prelude else ())]
-        if epilogue.residual:
+        if epilogue.residual and on_rows:
+            operands[1] = values.plain(epilogue.residual)
+        elif epilogue.residual:
             operands[1] = (
                 values.halves(epilogue.residual)[0] if in_halves else values.image(epilogue.residual)
             )

@@ -55,7 +55,8 @@ def find_epilogue(values: Values, node: Node, lower: Callable[[Node], None], axi
         nodes, affine = following_affine(values.graph, node, axis)
         found = Epilogue(nodes, [node, *nodes][-1].output, *affine)
     # Depthwise sums come in vectors of int8, which a residual in float32 may not fill.
-    can_add = axis == 1 and (not node.integer or shape[axis] % values.core.block(INT8) == 0)
+    # And rows have no padding.
+    can_add = (axis == 1 and not node.integer) or shape[axis] % values.core.block(INT8) == 0
     if can_add:
         _take_residual(values, found, lower)
     if after := values.graph.sole_consumer(found.output, *having(Trait.POINTWISE)):

@@ -6,8 +6,10 @@ from edgepack.compiler.decoding import in_place, lower_decoder
 from edgepack.compiler.formulas import with_decoders
 from edgepack.compiler.integers import lower_integer
 from edgepack.compiler.operators import Operators
+from edgepack.compiler.products import Products
 from edgepack.compiler.relax import RelaxFunction, Var
 from edgepack.compiler.rewrite import simplify
+from edgepack.compiler.rows import lower_rows
 from edgepack.compiler.scaling import lower_scaling
 from edgepack.compiler.steps import Network
 from edgepack.compiler.tuning import Tuning
@@ -37,10 +39,13 @@ def lower(original: Graph, core: Core, tuning: Tuning) -> Network:
             lower_decoder(values, node)
         elif node.integer:
             lower_integer(values, node)
-        elif not lower_scaling(values, node):
+        elif node.op == "matmul" and products.lower(node):
+            return
+        elif not (lower_scaling(values, node) or lower_rows(values, node)):
             operators.lower(node)
 
     convolutions, operators = Convolutions(values, tuning, lower_node, halved), Operators(values)
+    products = Products(values, lower_node)
 
     def output(name: str) -> Var:
         var = values.plain(name)
@@ -53,7 +58,7 @@ def lower(original: Graph, core: Core, tuning: Tuning) -> Network:
         for name in graph.inputs:
             values.define(name, "plain", function.input(graph.shapes[name] or (1,), graph.dtype(name)))
         for node in graph.nodes:
-            if not values.is_done(node.output):
+            if not (values.is_done(node.output) or node.output in products.waiting):
                 lower_node(node)
         return [values.plain(name) for name in graph.inputs], [output(name) for name in graph.outputs]
 

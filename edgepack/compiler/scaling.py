@@ -1,14 +1,12 @@
 """What a `Scaling` can take over: products by channel on a float32 image, and the `quantise` after them."""
 
 from dataclasses import dataclass, field
-from itertools import takewhile
 from math import prod
 
 import numpy as np
 
 from edgepack.compiler.relax import Operands
 from edgepack.compiler.steps import Constant, Step
-from edgepack.compiler.trace import is_traced, traced_layout
 from edgepack.compiler.values import Values
 from edgepack.graph.affine import affine_of
 from edgepack.graph.graph import Node
@@ -61,7 +59,7 @@ def find_tail(values: Values, name: str, node: Node | None) -> Tail:
             tail.gains = affine[0] * (1 if tail.gains is None else tail.gains)
         elif node.op == "mul" and not tail.gate and _is_gate(values, other, shape):
             tail.gate = other
-        elif node.op == "quantise" and traced_layout(shape) == "image" and _is_next_traced(values, node):
+        elif node.op == "quantise" and values.can_write(node, "image"):
             tail.qparams = node.qparams
         else:
             break
@@ -73,12 +71,6 @@ def find_tail(values: Values, name: str, node: Node | None) -> Tail:
 def _is_gate(values: Values, name: str, shape: tuple[int, ...]) -> bool:
     fits = shape[0] == 1 and values.graph.shapes[name] == (*shape[:2], 1, 1)
     return fits and prod(shape[2:]) > 1 and values.is_done(name) and name not in values.constants
-
-
-def _is_next_traced(values: Values, node: Node) -> bool:
-    """Return whether all traced nodes before this one are done: the trace is in the graph's order."""
-    earlier = takewhile(lambda each: each is not node, values.graph.nodes)
-    return all(values.is_done(each.output) for each in earlier if is_traced(values.graph, each))
 
 
 def lower_scaling(values: Values, node: Node) -> bool:

@@ -30,9 +30,11 @@ def is_traced(graph: Graph, node: Node) -> bool:
     return is_rounding or node.op == "binary_conv2d" or is_choice(graph, node)
 
 
-def traced_layout(shape: Shape) -> str:
-    """Return the layout in which int8 values of this shape are traced, as `Values` names it."""
-    return "plain" if len(shape) not in (2, 4) else "tight" if shape[1] <= 3 else "image"
+def traced_layout(node: Node, shape: Shape) -> str:
+    """Return the layout in which a `quantise` node of this shape is traced, as `Values` names it."""
+    if node.attrs.get("as_rows") or len(shape) not in (2, 4):
+        return "plain"
+    return "tight" if shape[1] <= 3 else "image"
 
 
 def _stored_shape(graph: Graph, node: Node, block: int) -> Shape:
@@ -40,9 +42,9 @@ def _stored_shape(graph: Graph, node: Node, block: int) -> Shape:
     if is_choice(graph, node):
         return (4 * math.prod(graph.shapes[node.output]),)
     shape = graph.shapes[node.inputs[0]]
-    if node.qparams and traced_layout(shape) == "plain":
+    if node.qparams and traced_layout(node, shape) == "plain":
         return shape
-    channels = shape[1] if traced_layout(shape) == "tight" else round_up(shape[1], block)
+    channels = shape[1] if traced_layout(node, shape) == "tight" else round_up(shape[1], block)
     return shape[0], *shape[2:], channels if node.qparams else words(shape[1]) * BIT.word_bytes
 
 
@@ -97,7 +99,7 @@ class Trace:
     def _qvalues(self, node: Node, x: Tensor) -> Tensor:
         assert node.qparams
         qvalues = torch.tensor(self._stored[node.output])
-        if traced_layout(x.shape) != "plain":
+        if traced_layout(node, x.shape) != "plain":
             qvalues = qvalues.movedim(-1, 1)[:, : x.shape[1]]
         wanted = x / node.qparams.scale
         slack = _ROUNDING * wanted.nan_to_num(0, 0, 0).abs().max()

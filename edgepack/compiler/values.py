@@ -15,6 +15,7 @@ A conversion between float32 and int8 waits too, to be part of any change of lay
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 from math import prod
 
 import numpy as np
@@ -108,7 +109,13 @@ class Values:
         self._conversions.add(node.output)
         self._done.add(node.output)
         if is_traced(self.graph, node):
-            self._converted(node.output, traced_layout(self.graph.shapes[node.output]))
+            self._converted(node.output, traced_layout(node, self.graph.shapes[node.output]))
+
+    def can_write(self, node: Node, layout: str) -> bool:
+        """Return whether a kernel may now take over a `quantise`. The trace is in the graph's order."""
+        earlier = takewhile(lambda each: each is not node, self.graph.nodes)
+        is_next = all(self.is_done(each.output) for each in earlier if is_traced(self.graph, each))
+        return is_next and traced_layout(node, self.graph.shapes[node.output]) == layout
 
     def origins(self, name: str) -> list[Origin]:
         if name in self._origins and "image" not in self._layouts[name]:
@@ -235,7 +242,9 @@ class Values:
         qparams = node.qparams or graph.producers[source].qparams
         assert qparams
         is_image, shape = self.is_image(source), nchw(graph.shapes[name])
-        if layout != "plain" and not is_image and to_int8:
+        if node.attrs.get("as_rows"):
+            layout, var = "plain", self._convert(name, self.plain(source), "plain", qparams, 1)
+        elif layout != "plain" and not is_image and to_int8:
             var = self._transposed(name, self.plain(source), layout, qparams)
         elif layout == "plain" and is_image and not to_int8:
             var = self._transposed(name, self.image(source), layout, qparams)

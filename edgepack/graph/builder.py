@@ -6,18 +6,19 @@ from typing import Any
 
 from torch import Tensor
 
-from edgepack.graph.vocabulary import Trait, Unsupported, having, require
+from edgepack.graph.vocabulary import Trait, Unsupported, having, is_short_row, require
 from edgepack.graph.writer import MAX_NODES, Operand, Value, Writer
 from edgepack.nn.integer import SCALES, QuantParams
 
 
 class Builder(Writer):
-    def quantise(self, x: Operand, qparams: QuantParams) -> Value:
+    def quantise(self, x: Operand, qparams: QuantParams, as_rows: bool = False) -> Value:
         require(
             SCALES[0] <= qparams.scale <= SCALES[1],
             f"its scale is {qparams.scale:g}, and must be from 1e-18 to 1e18",
         )
-        return self.emit("quantise", x, scale=float(qparams.scale), zero=int(qparams.zero))
+        marks: dict[str, Any] = {"as_rows": True} if as_rows else {}
+        return self.emit("quantise", x, scale=float(qparams.scale), zero=int(qparams.zero), **marks)
 
     def convolution(self, op: str, x: Operand, tensors: dict[str, Any], **attrs: Any) -> Value:
         """Emit a float convolution, which takes over the padding of a `pad` in front of it where it can."""
@@ -179,6 +180,11 @@ class Builder(Writer):
         return self.emit(
             "mul", centred, self.emit("div", 1, self.emit("sqrt", self.emit("add", variance, eps)))
         )
+
+    def layer_norm(self, x: Value, axes: Sequence[int], eps: float) -> Value:
+        if [x.axis(axis) for axis in axes] == [x.ndim - 1] and is_short_row(x.shape) and 0 <= eps <= 1:
+            return self.emit("layer_norm", x, eps=float(eps))
+        return self.standardise(x, axes, eps)
 
     def affine(
         self, x: Value, weight: Operand | None, bias: Operand | None, by_channel: bool = False

@@ -28,8 +28,9 @@ layout with static shapes, and named tensors. Each operator has one output. Axes
     concat              axis
     mean, sum, amax, amin                       axes keepdim
     softmax, log_softmax                        axis
+    layer_norm          eps             (along the last axis; its scale and shift follow as mul and add)
     matmul
-    quantise            scale zero      (to the nearest of (q - zero) * scale, for q from -128 to 127)
+    quantise            scale zero as_rows?     (to the nearest of (q - zero) * scale, for q from -128 to 127)
     add, sub, mul, div, maximum, minimum        (broadcasting; a scalar operand is a constant)
     greater, greater_equal, equal, not_equal    (broadcasting; 1 for true and 0 for false)
     where               (broadcasting; its second input where its first is not 0, else its third)
@@ -44,14 +45,15 @@ layout with static shapes, and named tensors. Each operator has one output. Axes
     softplus            beta threshold
     sigmoid, silu, tanh, hardswish, hardsigmoid, mish, exp, log, sqrt, abs, erf, floor, round (halves to even)
 
-Normalisations that take their statistics from the input (layer, group, instance, local response) are
+Normalisations that take their statistics from the input (group, instance, local response) are otherwise
 written out in these operators. A basis is `[m, p, kh, kw]`, of which a layer reads the first
 `in_channels / splits` of p; its coefficients are `[out_channels, splits, m]`.
 
 A float layer's factors may be stored as float16, or as int8 with a tensor `ROLE_scale` of one scale a filter.
 A layer of two int8 factors may have the attr `middle`, the scale and zero of the map between them. With the
 attr `sum_fraction`, an int8 layer gives the activation after it 16-bit values with that many bits below the
-point. What such a graph computes is its integer form: see `integer/form.py`.
+point. With `as_rows`, a `quantise` gives int8 just where it stands and in PyTorch's layout, as a linear layer
+reads it. What such a graph computes is its integer form: see `integer/form.py`.
 """
 
 from __future__ import annotations
@@ -155,6 +157,11 @@ class Graph:
     def made_by(self, name: str, *ops: str) -> Node | None:
         node = self.producers.get(name)
         return node if node and node.op in ops else None
+
+    def scalar(self, name: str) -> torch.Tensor | None:
+        """Return the value's tensor, if it is a constant of one element."""
+        constant = self.made_by(name, "constant")
+        return self.tensors[constant.tensors["value"]] if constant and prod(self.shapes[name]) == 1 else None
 
     def last_read_by(self, node: Node) -> set[str]:
         """Return the values that nothing needs after this node."""

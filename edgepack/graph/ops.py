@@ -149,7 +149,7 @@ def _clamp(x: Tensor, min: float | None, max: float | None) -> Tensor:
     return x.clamp(min, max)
 
 
-def _quantise(x: Tensor, scale: float, zero: int) -> Tensor:
+def _quantise(x: Tensor, scale: float, zero: int, as_rows: bool = False) -> Tensor:
     qparams = QuantParams(scale, zero)
     return qparams.dequantise(qparams.quantise(x)).to(x.dtype)
 
@@ -161,7 +161,7 @@ def _stored_layer(x: Tensor, tensors: list[Tensor], description: str) -> Tensor:
 
 # What a quantised model calls during export, so that it comes back as the same nodes.
 _LIBRARY = torch.library.Library("edgepack", "FRAGMENT")
-_LIBRARY.define("quantise(Tensor input, float scale, int zero) -> Tensor")
+_LIBRARY.define("quantise(Tensor input, float scale, int zero, bool as_rows=False) -> Tensor")
 _LIBRARY.impl("quantise", _quantise, "CompositeExplicitAutograd")
 _LIBRARY.define("stored_layer(Tensor input, Tensor[] tensors, str description) -> Tensor")
 _LIBRARY.impl("stored_layer", _stored_layer, "CompositeExplicitAutograd")
@@ -196,6 +196,7 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
     "concat": lambda *parts, axis: torch.cat(parts, axis),
     "softmax": lambda x, axis: x.softmax(axis),
     "log_softmax": lambda x, axis: x.log_softmax(axis),
+    "layer_norm": lambda x, eps: F.layer_norm(x, x.shape[-1:], eps=eps),
     "matmul": torch.matmul,
     "quantise": torch.ops.edgepack.quantise,
     "clamp": _clamp,

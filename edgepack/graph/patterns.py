@@ -5,14 +5,21 @@ The kernels and the integer fusions then need to know only that operator.
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 
 import torch
+import torch.nn.functional as F
 
+from edgepack.graph.attention import with_values_as_channels
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.names import Names
+from edgepack.graph.ops import run_node
+from edgepack.graph.vocabulary import is_short_row
 from edgepack.util.dtype import FLOAT32
 
 _GATED = {"sigmoid": "silu", "hardsigmoid": "hardswish"}
+_FORMULA, _FORMULA_DEPTH = ("add", "sub", "mul", "div", "pow", "erf", "tanh"), 10
+_POINTS = torch.linspace(-9, 9, 145, dtype=torch.float64)
 
 
 def _self_gated(graph: Graph, node: Node) -> Node | None:
@@ -52,13 +59,77 @@ def _focus(graph: Graph, node: Node) -> Node | None:
     return replace(node, inputs=(phases[0][0],), attrs=attrs, tensors=node.tensors | {"weight": key})
 
 
-PATTERNS: tuple[Callable[[Graph, Node], Node | None], ...] = (_self_gated, _focus)
+def _gelu(graph: Graph, node: Node) -> Node | None:
+    """Exporters write a GELU's formula in many orders, so it is known by its operators and its values."""
+
+    @cache
+    def at(name: str, source: str, depth: int) -> torch.Tensor | None:
+        own = graph.producers.get(name)
+        if name == source or (number := graph.scalar(name)) is not None:
+            return _POINTS if name == source else number.double().reshape(1)
+        if not (own and own.op in _FORMULA and depth and not own.integer):
+            return None
+        operands = [x for each in own.inputs if (x := at(each, source, depth - 1)) is not None]
+        return run_node(graph, own, *operands) if len(operands) == len(own.inputs) else None
+
+    sources, bends = dict.fromkeys(node.inputs if node.op in ("mul", "div") else ()), False
+    for _ in range(_FORMULA_DEPTH):
+        makers = [each for name in sources if (each := graph.made_by(name, *_FORMULA))]
+        sources |= dict.fromkeys(name for each in makers for name in each.inputs)
+        bends |= any(each.op in ("erf", "tanh") for each in makers)
+    for source in sources if bends else ():
+        y = at(node.output, source, _FORMULA_DEPTH)
+        for way in ("none", "tanh") if graph.shapes[source] == graph.shapes[node.output] else ():
+            if y is not None and torch.allclose(y, F.gelu(_POINTS, approximate=way), 1e-7, 1e-7):
+                return replace(node, op="gelu", inputs=(source,), attrs={"approximate": way})
+    return None
+
+
+def _mean_of_rows(graph: Graph, name: str) -> str | None:
+    mean = graph.made_by(name, "mean")
+    is_last = mean and mean.attrs["keepdim"] and mean.attrs["axes"] == [len(graph.shapes[name]) - 1]
+    return mean.inputs[0] if mean and is_last and not mean.integer else None
+
+
+def _uncentred(graph: Graph, name: str) -> str | None:
+    less = graph.made_by(name, "sub")
+    return less.inputs[0] if less and _mean_of_rows(graph, less.inputs[1]) == less.inputs[0] else None
+
+
+def _divisor(graph: Graph, node: Node) -> tuple[str, str] | None:
+    """If the node divides a value by the square root of another, return both."""
+    if node.op == "div" and (root := graph.made_by(node.inputs[1], "sqrt")):
+        return node.inputs[0], root.inputs[0]
+    for x, other in (node.inputs, node.inputs[::-1]) if node.op == "mul" else ():
+        inverse = graph.made_by(other, "pow", "div")
+        if inverse and inverse.attrs.get("exponent") == -0.5:
+            return x, inverse.inputs[0]
+        if inverse and (found := _divisor(graph, inverse)) and graph.scalar(found[0]) == 1:
+            return x, found[1]
+    return None
+
+
+def _layer_norm(graph: Graph, node: Node) -> Node | None:
+    """Rows less their means, over the root of their mean square plus a little, are a layer norm."""
+    centred, variance = _divisor(graph, node) or ("", "")
+    x, plus = _uncentred(graph, centred), graph.made_by(variance, "add")
+    if not (x and plus and graph.shapes[node.output] == graph.shapes[x]):
+        return None
+    eps = graph.scalar(plus.inputs[1])
+    square = graph.made_by(_mean_of_rows(graph, plus.inputs[0]) or "", "mul")
+    fits = square and all(_uncentred(graph, each) == x for each in square.inputs)
+    if not (fits and is_short_row(graph.shapes[x]) and eps is not None and 0 <= eps <= 1):
+        return None
+    return replace(node, op="layer_norm", inputs=(x,), attrs={"eps": eps.item()})
+
+
+PATTERNS: tuple[Callable[[Graph, Node], Node | None], ...] = (_self_gated, _focus, _gelu, _layer_norm)
 """Each is given the last node of a group, and returns the node that replaces it. It may add tensors."""
 
 
 def with_whole_operators(graph: Graph) -> Graph:
     """Return the same function with each pattern as one node. Nodes that compute in integers stay."""
-    graph = graph.copy()
+    graph = with_values_as_channels(graph)
 
     def whole(node: Node) -> Node:
         found = (pattern(graph, node) for pattern in PATTERNS if not (node.integer or node.qparams))

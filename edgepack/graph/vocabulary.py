@@ -20,6 +20,8 @@ MAX_ELEMENTS = 2**29
 MAX_BYTES = FLOAT32.nbytes(MAX_ELEMENTS)
 MAX_WHOLE = 2**24
 """Up to here float32 holds every whole number, and so every index."""
+MAX_ROW = 4096
+"""A kernel sums a row in one vector, which on a longer row would round too often."""
 MAX_TOP = 4096
 MAX_KEPT_BOXES = 2**20
 
@@ -222,6 +224,15 @@ def _softmax(use: Use) -> Shape:
     return use.x
 
 
+def is_short_row(shape: Shape) -> bool:
+    return len(shape) > 1 and shape[-1] <= MAX_ROW
+
+
+def _layer_norm(use: Use) -> Shape:
+    require(is_short_row(use.x), f"its input {list(use.x)} is not rows of at most {MAX_ROW:,} values")
+    return use.x
+
+
 def _matmul(use: Use) -> Shape:
     a, b = use.inputs
     require(min(len(a), len(b)) >= 2 and a[-1] == b[-2], f"{list(a)} and {list(b)} cannot be multiplied")
@@ -330,8 +341,9 @@ OPERATORS: dict[str, Operator] = {
     "concat": Operator(_concat, "axis", inputs=None),
     "softmax": Operator(_softmax, "axis"),
     "log_softmax": Operator(_softmax, "axis"),
+    "layer_norm": Operator(_layer_norm, "eps"),
     "matmul": Operator(_matmul, inputs=2),
-    "quantise": Operator(attrs="scale zero"),
+    "quantise": Operator(attrs="scale zero as_rows?"),
     "top_indices": Operator(_top_indices, "axis count", traits=Trait.WHOLE),
     "gather": Operator(_gather, "axis", inputs=2),
     "suppress": Operator(_suppress, "count overlap threshold", inputs=2, traits=Trait.WHOLE),
@@ -406,6 +418,7 @@ _OPTIONS: dict[str, _Check] = {
         ("channelwise", "trainable", "ceil_mode", "count_include_pad", "align_corners", "keepdim"),
         lambda value: type(value) is bool,
     ),
+    "as_rows": lambda value: value is True,
     "scale": _real(*SCALES),
     "zero": lambda value: type(value) is int and LOW <= value <= HIGH,
     "middle": _are_qparams,

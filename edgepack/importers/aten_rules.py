@@ -155,7 +155,7 @@ def _instance_norm(b: Builder, x: Value, weight: Tensor, bias: Tensor, mean: Ten
 def _layer_norm(
     b: Builder, x: Value, shape: Ints, weight: Tensor, bias: Tensor, eps: float, *_: Any
 ) -> Value:
-    return b.affine(b.standardise(x, range(-len(shape), 0), eps), weight, bias)
+    return b.affine(b.layer_norm(x, range(-len(shape), 0), eps), weight, bias)
 
 
 def _variance(b: Builder, x: Value, axes: Ints | None, correction: float | None, keepdim: bool) -> Value:
@@ -361,7 +361,7 @@ RULES = VIEWS | _table(
         "conv_transpose1d conv_transpose2d": _conv_transpose,
         **{op: partial(_compressed, op) for op in EXPORTED},
         "stored_layer": _stored_layer,
-        "quantise": lambda b, x, scale, zero: b.quantise(x, QuantParams(scale, zero)),
+        "quantise": lambda b, x, scale, zero, as_rows: b.quantise(x, QuantParams(scale, zero), as_rows),
         "fake_quantize_per_tensor_affine fake_quantize_per_tensor_affine_cachemask": _fake_quantise,
         "linear": _linear,
         "addmm": _addmm,

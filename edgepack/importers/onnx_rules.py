@@ -148,7 +148,10 @@ def _batch_norm(b: Builder, a: Attrs, x: Value, *vectors: Tensor) -> Value:
 
 
 def _layer_norm(b: Builder, a: Attrs, x: Value, weight: Operand, bias: Operand | None = None) -> list[Value]:
-    scaled = b.standardise(x, range(x.axis(a.get("axis", -1)), x.ndim), a.get("epsilon", 1e-5))
+    axes, eps = range(x.axis(a.get("axis", -1)), x.ndim), a.get("epsilon", 1e-5)
+    if a["outputs"] == 1:
+        return [b.affine(b.layer_norm(x, axes, eps), weight, bias)]
+    scaled = b.standardise(x, axes, eps)
     centred, inverse_deviation = b.operands(b.producers[scaled.name])
     mean = b.operands(b.producers[centred.name])[1]
     return [b.affine(scaled, weight, bias), mean, inverse_deviation][: a["outputs"]]

@@ -104,7 +104,7 @@ class FakeQuantised(RebuiltModule):
     def _run(self, step: Any, operands: list[Tensor], shape: Shape) -> Tensor:
         node, graph = step.node, self._graph
         if node.op == "quantise":
-            return _fake_quantise(operands[0], **node.attrs)
+            return _fake_quantise(operands[0], node.attrs["scale"], node.attrs["zero"])
         if not stored_roles(graph, node):
             return super()._run(step, operands, shape)
         form, x = form_of(graph, node), operands[0]

@@ -110,6 +110,7 @@ def norms():
         nn.GroupNorm(2, 4),
         nn.InstanceNorm2d(4, affine=True),
         nn.LayerNorm([6, 8]),
+        nn.LayerNorm(8),
         nn.LocalResponseNorm(3, alpha=0.5),
         lambda x: F.normalize(x, dim=1),
         lambda x: x.std((2, 3)) + x.var(2, unbiased=False).amax(-1),

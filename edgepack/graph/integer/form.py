@@ -34,7 +34,7 @@ def _without_repeats(graph: Graph) -> Graph:
     for node in graph.nodes:
         node = replace(node, inputs=tuple(same.get(name, name) for name in node.inputs))
         if node.op == "quantise" and node.output not in graph.outputs:
-            same[node.output] = first.setdefault((node.inputs, QuantParams(**node.attrs)), node.output)
+            same[node.output] = first.setdefault((node.inputs, *sorted(node.attrs.items())), node.output)
         nodes.append(node)
     return replace(graph, nodes=nodes).live()
 
@@ -55,8 +55,11 @@ class _Converter:
             sources = {self.qparams(name) for name in node.inputs}
             relu = node.op == "clamp" and node.attrs == {"min": 0.0, "max": None}
             if node.op == "quantise":
-                qparams = QuantParams(**node.attrs)
-                self.define(node, self.quantised_as(node.inputs[0], qparams, FULL, node), qparams)
+                qparams, (name,) = QuantParams(node.attrs["scale"], node.attrs["zero"]), node.inputs
+                if "as_rows" in node.attrs:
+                    self.define(node, self.rounded(name, qparams, as_rows=True), qparams)
+                else:
+                    self.define(node, self.quantised_as(name, qparams, FULL, node), qparams)
             elif (relu or only_moves(node)) and len(sources) == 1 and (shared := sources.pop()):
                 self.define(node, self.taken_over(node, shared, FULL) or "", shared)
             else:
@@ -114,8 +117,13 @@ class _Converter:
             found = self.taken_over(node, qparams, bounds, depth)
         if found or bounds != FULL:  # With bounds the reader is a clamp, which float kernels take over.
             return found or ""
-        quantise = Node("quantise", node.layer if node else "input", (name,), name, integer=qparams.quantise)
-        return self.add(quantise, [name], qparams)
+        return self.rounded(name, qparams)
+
+    def rounded(self, name: str, qparams: QuantParams, **attrs: bool) -> str:
+        layer = self.graph.producers[name].layer if name in self.graph.producers else "input"
+        return self.add(
+            Node("quantise", layer, (name,), name, attrs, integer=qparams.quantise), [name], qparams
+        )
 
     def taken_over(self, node: Node, qparams: QuantParams, bounds: Bounds, depth: int = 0) -> str | None:
         """Emit the node's integer form and return its output's name, or None if it has none."""

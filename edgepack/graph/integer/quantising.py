@@ -16,6 +16,7 @@ from edgepack.graph.ops import run_graph, run_node
 from edgepack.graph.patterns import with_whole_operators
 from edgepack.graph.stored import Stored
 from edgepack.graph.subpixel import without_transposed
+from edgepack.graph.vocabulary import Trait, having
 from edgepack.nn.curves import finest_fraction
 from edgepack.nn.integer import QuantParams
 from edgepack.util.dtype import FLOAT32
@@ -38,6 +39,17 @@ def can_quantise(node: Node) -> bool:
     return bool(kind and kind.dtype == FLOAT32)
 
 
+def _is_rows(graph: Graph, name: str) -> bool:
+    """Return whether only linear layers read the value, and a norm or a product writes its elements."""
+    kinds = [kind_of(node.op, node.attrs) for node in graph.consumers[name]]
+    while (node := graph.producers.get(name)) and node.op in (*having(Trait.VIEW), "concat", "add", "mul"):
+        computed = [each for each in node.inputs if not graph.made_by(each, "constant")]
+        if not computed or (computed[1:] and node.op != "concat"):
+            return False
+        name = computed[0]
+    return bool(graph.made_by(name, "layer_norm", "matmul")) and all(x and not x.on_images for x in kinds)
+
+
 def quantised(
     graph: Graph,
     params: Mapping[str, QuantParams],
@@ -58,6 +70,7 @@ def quantised(
             qvalues[name] = values.new(f"{name}q")
             result.shapes[qvalues[name]] = graph.shapes[name]
             attrs = {"scale": float(params[name].scale), "zero": int(params[name].zero)}
+            attrs |= {"as_rows": True} if _is_rows(graph, name) else {}
             nodes.append(Node("quantise", layer, (name,), qvalues[name], attrs))
 
     def with_weights(node: Node, new: Weights) -> Node:

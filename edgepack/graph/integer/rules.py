@@ -84,14 +84,9 @@ def only_moves(node: Node) -> bool:
     return node.op in _MOVES and node.attrs.get("mode") != "bilinear" and not node.attrs.get("value")
 
 
-def scalar(graph: Graph, name: str) -> Tensor | None:
-    constant = graph.made_by(name, "constant")
-    return graph.tensors[constant.tensors["value"]] if constant and prod(graph.shapes[name]) == 1 else None
-
-
 def is_elementwise(graph: Graph, node: Node) -> bool:
     return node.op in having(Trait.POINTWISE) + having(Trait.BROADCASTS) and all(
-        graph.shapes[name] == graph.shapes[node.output] or scalar(graph, name) is not None
+        graph.shapes[name] == graph.shapes[node.output] or graph.scalar(name) is not None
         for name in node.inputs
     )
 
@@ -157,7 +152,7 @@ def lookup(graph: Graph, nodes: Sequence[Node], source: str, layer: str) -> Fusi
     """Return the table of these elementwise nodes. With none, it only changes the source's parameters."""
 
     def build(sources: Sources, target: QuantParams, bounds: Bounds) -> Node:
-        values = {name: scalar(graph, name) for node in nodes for name in node.inputs}
+        values = {name: graph.scalar(name) for node in nodes for name in node.inputs}
         known = {name: value.double().reshape(1) for name, value in values.items() if value is not None}
         result = known[source] = (torch.arange(LOW, HIGH + 1).double() - sources[0].zero) * sources[0].scale
         for node in nodes:
@@ -180,7 +175,7 @@ def table(scope: Scope, node: Node) -> Iterator[Fusion]:
         own = graph.producers.get(name)
         if not own or not is_elementwise(graph, own) or (depth and scope.stops_at(name)) or depth > MAX_NODES:
             return name, ()
-        found = [traced(each, depth + 1) for each in own.inputs if scalar(graph, each) is None]
+        found = [traced(each, depth + 1) for each in own.inputs if graph.scalar(each) is None]
         if len({source for source, _ in found}) != 1:
             return name, ()
         return found[0][0], (*dict.fromkeys(each for _, way in found for each in way), name)

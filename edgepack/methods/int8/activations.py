@@ -12,7 +12,7 @@ import torch
 
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.integer.quantising import can_quantise
-from edgepack.graph.integer.rules import is_elementwise, scalar
+from edgepack.graph.integer.rules import is_elementwise
 from edgepack.graph.names import Names
 from edgepack.methods.int8.equalising import GAINS
 from edgepack.methods.int8.statistics import ChannelRanges
@@ -28,7 +28,7 @@ def activation_of(graph: Graph, layer: Node) -> list[str]:
     names, bends = [layer.output], False
     for name in names:
         for node in graph.consumers[name]:
-            known = all(each in names or scalar(graph, each) is not None for each in node.inputs)
+            known = all(each in names or graph.scalar(each) is not None for each in node.inputs)
             if known and node.output not in names and is_elementwise(graph, node):
                 names.append(node.output)
                 bends |= node.op != "clamp"
