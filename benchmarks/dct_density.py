@@ -55,7 +55,7 @@ def time_ratios(board: str, channels: int, side: int) -> tuple[list[float], list
         expected = case.expected
         np.testing.assert_allclose(result.outputs, [expected] * 2, atol=1e-4 * np.abs(expected).max())
         ratios.append(result.kernel_ms[3] / result.kernel_ms[1])
-        chosen.append(schedule is ranked[0])
+        chosen.append("dct" in choose_kernel(core, packed)[0].name)
     return ratios, chosen, result.timing
 
 

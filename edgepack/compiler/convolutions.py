@@ -16,7 +16,7 @@ from edgepack.compiler.relax import Var
 from edgepack.compiler.scaling import Tail, find_tail
 from edgepack.compiler.steps import Constant, Step
 from edgepack.compiler.tuning import Tuning
-from edgepack.compiler.unpacking import Recipe, recipe_for
+from edgepack.compiler.unpacking import Recipe, basis_recipe, recipe_for
 from edgepack.compiler.values import Values
 from edgepack.graph.forms import Factor, Form, form_of
 from edgepack.graph.graph import Graph, Node
@@ -57,9 +57,11 @@ def _integer_factors(graph: Graph, node: Node, layer: IntegerLayer) -> list[Filt
         filters = Filters(
             each.window, weight, own.bias, each.groups, shared, own.multiplier, integer=conv, gains=own.gains
         )
-        found.append(
-            replace(filters, common=_is_common(graph, node, each), packed=packed_form(graph, weight))
-        )
+        if _is_common(graph, node, each):
+            basis = graph.tensors[node.tensors[each.role]].numpy()
+            is_slice = np.array_equal(basis[:, : weight.shape[1]], weight)
+            filters = replace(filters, common=True, basis=basis if is_slice else None)
+        found.append(replace(filters, packed=packed_form(graph, weight)))
     rounding = found[-1].rounding
     return [*found[:-1], replace(found[-1], rectifies=bool(rounding and rounding.low >= node.zero))]
 
@@ -199,9 +201,18 @@ def _recipe(
 ) -> Recipe | None:
     """Return how a program decodes the panels of `factors[index]`, which is not yet aligned, or None."""
     factor = factors[index]
+    weight = factor.weight
+
+    def numbers(shape: tuple[int, ...]) -> np.ndarray:
+        """Return the panels with each weight's number in a tensor of this shape."""
+        whole = np.arange(1, math.prod(shape) + 1, dtype=NUMBERS).reshape(shape)
+        numbered = replace(factor, weight=whole[:, : weight.shape[1]])
+        return stage.pack(_aligned([numbered if x is factor else x for x in factors], core)[index].weight)
+
+    if factor.basis is not None and not factor.packed:
+        return basis_recipe(factor.basis, numbers(factor.basis.shape), panels)
     if not factor.packed or isinstance(stage, Frequency):
         return None
-    weight = factor.weight
     if factor.integer:
         stored = factor.packed.quantised(weight.shape)
         assert stored.scale is not None
@@ -210,9 +221,7 @@ def _recipe(
         gains = gains_of(stored.scale).numpy()
     else:
         gains = np.ones(len(weight)) if factor.scale is None else factor.scale
-    numbered = replace(factor, weight=np.arange(1, weight.size + 1, dtype=NUMBERS).reshape(weight.shape))
-    numbers = _aligned([numbered if each is factor else each for each in factors], core)[index].weight
-    return recipe_for(factor.packed, gains, stage.spread, stage.pack(numbers), panels)
+    return recipe_for(factor.packed, gains, stage.spread, numbers(weight.shape), panels)
 
 
 def _packed_bias(core: Core, factor: Filters) -> np.ndarray:

@@ -29,6 +29,8 @@ class Filters:
     """`weight` ends in this many input channels that only other layers read."""
     common: bool = False
     """If true, other layers read `weight` too."""
+    basis: np.ndarray | None = None
+    """This is the whole of a `common` int8 tensor, of which `weight` has the first input channels."""
     integer: IntegerConv | None = None
     """int8 weights have this. Then `bias` and `scale` are its requantisation's, and stay as they are."""
     table: np.ndarray | None = None

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from edgepack.graph import huffman
 from edgepack.graph.packed import Packed
@@ -53,25 +54,34 @@ def _rows(matrix: np.ndarray) -> bytes:
 
 
 def recipe_for(
-    packed: Packed, gains: np.ndarray, spread: np.ndarray, numbers: np.ndarray, panels: np.ndarray
+    packed: Packed,
+    gains: np.ndarray,
+    spread: np.ndarray,
+    numbers: np.ndarray,
+    panels: np.ndarray,
+    is_common: bool = False,
 ) -> Recipe | None:
     """Return the recipe for the panels, or None if they themselves are smaller.
 
     `gains` multiply each filter, and `spread` turns a kernel's taps into the values that are stored of it.
-    `numbers` is like `panels`, with each value's number from 1, and 0 elsewhere.
+    `numbers` is like `panels`, with each value's number from 1, and 0 elsewhere. Weights that are
+    `is_common` cost nothing more for this layer, which need not read all of each filter.
     """
     (filters, kernels, *_), (values, taps) = packed.qvalues.shape, spread.shape
     places = np.full(filters * kernels * values + 1, -1, np.int32)
     places[numbers.ravel()] = np.arange(numbers.size, dtype=np.int32)
     places = places[1:].reshape(filters, -1)
-    if places.min() < 0 or panels.nbytes % 4:
+    if (places[:, 0] if is_common else places).min() < 0 or panels.nbytes % 4:
         return None
+    # What is not read goes where the filter's first value does, and a patch then puts that back.
+    spoiled = places[(places < 0).any(1), 0] * panels.itemsize // 4
+    places = np.where(places < 0, places[:, :1], places)
     kinds: dict[bytes, int] = {}
     kind = np.array([kinds.setdefault((row - row[0]).tobytes(), len(kinds)) for row in places])
     patterns = np.frombuffer(b"".join(kinds), np.int32)
     rest = panels.ravel() + panels.dtype.type(0)  # Which also turns -0.0 into 0.
     rest[places] = 0
-    patched = np.flatnonzero(rest.view("<u4"))
+    patched = np.union1d(np.flatnonzero(rest.view("<u4")), spoiled)
     patches = np.stack([patched, panels.ravel().view("<u4")[patched]], 1).astype("<u4")
     centres = packed.centre_kernels
     parts = (
@@ -84,8 +94,15 @@ def recipe_for(
     )
     header = _Header(panels.dtype == np.int8, filters, kernels, taps, values, len(kinds), len(patches))
     recipe = Recipe(header, parts)
-    pays = _HEADER_BYTES + sum(map(len, parts)) < panels.nbytes
+    pays = _HEADER_BYTES + sum(map(len, parts[is_common:])) < panels.nbytes
     return recipe if pays and recipe.scratch_bytes <= _MAX_SCRATCH_BYTES else None
+
+
+def basis_recipe(basis: np.ndarray, numbers: np.ndarray, panels: np.ndarray) -> Recipe | None:
+    """Return the recipe for one layer's panels of an int8 basis that several read in their own ways."""
+    # The transform of a kernel of one tap leaves it as it is.
+    plain = Packed(torch.from_numpy(basis.astype(np.int32)).reshape(len(basis), -1, 1, 1), 1.0)
+    return recipe_for(plain, np.ones(len(basis)), np.eye(1), numbers, panels, is_common=True)
 
 
 def block_of(recipes: Sequence[tuple[int, Recipe]], threads: int) -> np.ndarray:

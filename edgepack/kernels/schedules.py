@@ -34,6 +34,8 @@ _NETWORK_LAYERS = 32
 """A layer's weights are taken to share the caches with those of this many like it."""
 _ONE_THREAD = 0.15
 """A schedule's time on one thread has this weight beside that on several: a program runs on any number."""
+_SPECIAL_MARGIN = 1.5
+"""The frequency-domain kernel must look this much quicker, as the cost model flatters it by up to that."""
 _NEAR = 1.5
 _BATCH = 12
 """This many kernels are priced at once."""
@@ -269,8 +271,11 @@ def choose_kernel(
     if chain != ordinary:
         usual = _algorithms(core, ordinary)
         special = [each for each in _schedules(core, chain) if each.algorithms not in usual]
-        options = [best, *special]
-        best = options[_cheapest([_kernel(core, chain, each) for each in options])[0]]
+        if special:
+            kernels = [conv_kernel(core, chain, each) for each in (best, _ranked(core, chain, special, 1)[0])]
+            usual_cost, special_cost = _costs(kernels, _network_bytes(kernels))
+            if _SPECIAL_MARGIN * special_cost < usual_cost:
+                return kernels[1], False
     return conv_kernel(core, chain, best), best is recorded
 
 

@@ -11,7 +11,8 @@ from torch.utils.data import TensorDataset
 import edgepack
 from edgepack.graph.packed import packed_form
 from edgepack.models.sources import open_model
-from tests.kernels.harness import BOARDS_AND_SEEDS, Built
+from edgepack.nn import BasisConv2d
+from tests.kernels.harness import BOARDS_AND_SEEDS, Built, check_int8
 from tests.training import toys
 
 SHAPE = (1, 3, 14, 14)
@@ -92,3 +93,14 @@ def test_a_density_is_reached(epochs, tmp_path):
     graph = open_model(module).graph
     assert 0.04 < packed_form(graph, graph.tensors["6.weight"].numpy()).qvalues.bool().float().mean() <= 0.05
     assert not epochs or toys.accuracy(module) > 0.9
+
+
+@pytest.mark.parametrize(("board", "seed"), BOARDS_AND_SEEDS)
+def test_an_int8_basis_is_stored_once_however_its_layers_read_it(board, seed):
+    layers, basis = [], None
+    for depth in (96, 84, 72, 60, 52):
+        layer = BasisConv2d(2 * depth, 8, 3, padding=1, splits=2, basis_size=48, basis=basis)
+        layers, basis = [*layers, (layer, (1, 2 * depth, 5, 6))], layer.basis
+    built = check_int8(board, layers, seed, threads=(2,))
+    others = sum(2 * 48 * 8 + 2000 for _ in layers)
+    assert built.program.weight_bytes < 1.3 * basis.numel() + others < built.program.unpacked_bytes / 2

@@ -124,7 +124,8 @@ def test_transposed(board, seed):
     check(board, cases, seed)
 
 
-def test_filters_with_a_sparse_dct_run_in_the_frequency_domain(board, seed):
+def test_filters_with_a_sparse_dct_run_in_the_frequency_domain(board, seed, monkeypatch):
+    monkeypatch.setattr("edgepack.kernels.schedules._SPECIAL_MARGIN", 1)
     rng, cases, coded = random.Random(seed), [], []
     for kernel, density, centres in [
         ((3, 3), 0.01, 0),
