@@ -2,8 +2,9 @@
 
     python -m benchmarks.tune_zoo [--board pi4] [--precision int8] [--no-zoo] [--minutes 30]
 
-Shapes are taken in order of their share of their network's time. Only records that beat the default are
-shipped. All stay in the cache, from which a run resumes for as long as the kernels and costs are the same.
+Shapes are taken in order of their share of their network's time. Only records that beat the default in whole
+networks are shipped. All stay in the cache, from which a run resumes for as long as the kernels and costs are
+the same. `--confirm` tunes nothing, and only tries the shipped records in the networks again.
 """
 
 import time
@@ -23,6 +24,7 @@ from edgepack.graph.graph import Graph
 from edgepack.hardware.catalogue import list_boards, load_profile
 from edgepack.hardware.profile import Profile
 from edgepack.kernels.schedules import Chain
+from edgepack.measure.confirming import confirmed
 from edgepack.measure.latency import LatencyModel
 from edgepack.measure.tuner import tune_chains
 from edgepack.models.zoo import ZOO
@@ -66,6 +68,7 @@ def main(
     share: Annotated[float, typer.Option(help="Leave out shapes with less of their network's time.")] = 0.03,
     trials: Annotated[int, typer.Option(min=2)] = 4,
     minutes: Annotated[float, typer.Option(help="Stop after this long, and ship what is done.")] = 1e9,
+    confirm: Annotated[bool, typer.Option(help="Only try the shipped records in whole networks.")] = False,
 ) -> None:
     """Tune under QEMU."""
     deadline = time.monotonic() + 60 * minutes
@@ -73,12 +76,10 @@ def main(
     folder = cache_dir("tuning") / digest(code)
     models = [LatencyModel(each, each.cores) for each in (map(load_profile, board) if board else profiles())]
     wanted: list[tuple[float, LatencyModel, Chain]] = []
-    for workload in workloads(zoo):
-        for name in chosen("precision", precision, PRECISIONS):
-            graph = model_of(workload, name).graph
-            wanted += [
-                (s, costs, c) for costs in models for c, s in shares(costs, graph).items() if s >= share
-            ]
+    precisions = chosen("precision", precision, PRECISIONS)
+    graphs = [model_of(workload, name).graph for workload in workloads(zoo) for name in precisions]
+    for graph in () if confirm else graphs:
+        wanted += [(s, costs, c) for costs in models for c, s in shares(costs, graph).items() if s >= share]
     wanted.sort(key=lambda each: -each[0])
     try:
         for index, (_, costs, chain) in enumerate(wanted):
@@ -91,8 +92,11 @@ def main(
             )
     finally:
         for costs in models:
-            winners = {key: each for key, each in read_records(folder, costs.core).items() if each.schedule}
-            write_records(shipped_dir("tuning"), costs.core, winners)
+            records = read_records(shipped_dir("tuning") if confirm else folder, costs.core)
+            records = confirmed(QemuRunner(costs.profile, count=False), costs.core, graphs, records)
+            write_records(
+                shipped_dir("tuning"), costs.core, {key: x for key, x in records.items() if x.schedule}
+            )
 
 
 if __name__ == "__main__":

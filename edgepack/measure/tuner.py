@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 from filelock import FileLock
 
@@ -24,6 +24,7 @@ from edgepack.hardware.core import Core
 from edgepack.hardware.profile import Profile
 from edgepack.hardware.timing import METHOD, Usage
 from edgepack.kernels.schedules import Chain, Schedule, blend, conv_kernel, default_schedule, ranked_schedules
+from edgepack.measure.confirming import confirmed
 from edgepack.measure.full_clock import run_at_full_clock
 from edgepack.measure.latency import LatencyModel
 from edgepack.measure.tuning_case import TuningCase
@@ -68,9 +69,9 @@ def tune(
 ) -> Tuned:
     """Find the best of `trials` schedules for each convolution and dense layer, and save it for later builds.
 
-    Each result is saved as it is found, and shapes that have one of the same board, threads and trials are
-    skipped unless `again` is set, so an interrupted run resumes. A measured run replaces estimated records,
-    but not the reverse.
+    A schedule is kept only if it also gains in the whole network. Each result is saved as it is found, and
+    shapes that have one of the same board, threads and trials are skipped unless `again` is set, so an
+    interrupted run resumes. A measured run replaces estimated records, but not the reverse.
     """
     target = find_target(board, host, **ssh)
     opened = open_model(model, weights=weights, shape=shape, example_input=example_input, outputs=outputs)
@@ -84,14 +85,33 @@ def tune(
                 f"{runner.host} is a QEMU machine, so schedules are judged by counts, not by its clock."
             )
         chains = [step.chain for step in costs.lower(graph, tuned=False).steps if step.chain]
-        return tune_chains(runner, costs.core, chains, folder, trials, again)
+        tuned = tune_chains(runner, costs.core, chains, folder, trials, again)
+        if not tuned.new:
+            return tuned
+        own = {key: each for key, each in tuned.records.items() if each.timing == _timing_of(runner)}
+        with progress.step("Trying the new schedules in the whole network"):
+            own = confirmed(runner, costs.core, [graph], own)
+        _save(folder, costs.core, own)
+        return replace(tuned, records=tuned.records | own)
+
+
+def _timing_of(runner: Runner) -> Literal["measured", "estimated"]:
+    return "measured" if runner.timing == "measured" else "estimated"
+
+
+def _save(folder: Path, core: Core, new: dict[str, tuning.Record]) -> dict[str, tuning.Record]:
+    """Add records to the file, and return all that it holds. Another run may be tuning into it too."""
+    with FileLock(cache_dir("locks") / "tuning.lock"):
+        records = tuning.read_records(folder, core) | new
+        tuning.write_records(folder, core, records)
+    return records
 
 
 def tune_chains(
     runner: Runner, core: Core, wanted: Iterable[Chain], folder: Path, trials: int, again: bool = False
 ) -> Tuned:
     chains, records = {chain.key: chain for chain in wanted}, tuning.read_records(folder, core)
-    timing = "measured" if runner.timing == "measured" else "estimated"
+    timing = _timing_of(runner)
     setting = runner.profile.model_dump(include=_SETTING), core.count, trials, METHOD
     digest = hashlib.sha256(repr(setting).encode()).hexdigest()[:12]
     done = {
@@ -104,10 +124,7 @@ def tune_chains(
     conditions = runner.conditions()
     for key in progress.track(missing, f"Tuning {len(missing)} of {len(chains)} shapes for {core.name}"):
         record = _tune_chain(runner, core, chains[key], trials, conditions)
-        # Another run may be tuning another model into the same file.
-        with FileLock(cache_dir("locks") / "tuning.lock"):
-            records = tuning.read_records(folder, core) | {key: record.model_copy(update={"setting": digest})}
-            tuning.write_records(folder, core, records)
+        records = _save(folder, core, {key: record.model_copy(update={"setting": digest})})
     return Tuned(tuning.records_path(folder, core), {key: records[key] for key in chains}, len(missing))
 
 

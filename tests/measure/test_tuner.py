@@ -10,16 +10,20 @@ import edgepack
 from benchmarks.ours import model_of
 from benchmarks.workloads import single_conv
 from edgepack import EdgepackError
+from edgepack.boards.qemu import QemuRunner
 from edgepack.boards.select import runner_here
 from edgepack.compiler import tuning
+from edgepack.compiler.lowering import lower
+from edgepack.compiler.tuning import Record, Tuning
 from edgepack.formats.project import tuning_folder
 from edgepack.graph.counts import total_macs
 from edgepack.graph.integer.quantising import by_extremes
 from edgepack.hardware.catalogue import load_profile
 from edgepack.hardware.core import Core
-from edgepack.kernels.schedules import Algorithm, ranked_schedules
+from edgepack.kernels.schedules import Algorithm, default_schedule, ranked_schedules
 from edgepack.kernels.winograd.conv import Winograd
 from edgepack.measure import tuner
+from edgepack.measure.confirming import confirmed
 from edgepack.measure.latency import LatencyModel
 from edgepack.measure.tuning_case import TuningCase
 from edgepack.models.model import Model
@@ -78,6 +82,7 @@ def test_under_qemu_it_finds_the_better_schedule_and_drops_a_wrong_one(model, mo
         return [next(s for s in ranked if s.algorithms[0].family == name) for name in ("direct", "winograd")]
 
     monkeypatch.setattr(tuner, "candidates", direct_first)
+    monkeypatch.setattr(tuner, "confirmed", lambda *given: given[-1])  # The real default is Winograd already.
     records = edgepack.tune(model, "pi4", threads=1).records.values()
     assert all(r.schedule.algorithms[0].family == "winograd" for r in records)
     assert all(r.gain > 1.1 and r.timing == "estimated" for r in records)
@@ -114,6 +119,16 @@ def test_a_layer_of_halves_passes_the_tuners_check(board):
     with tuner._job(costs.profile, costs.core, case, ranked_schedules(costs.core, chain, 1)[:1]) as job:
         (output,) = runner_here(costs.profile, count=False).run(job).outputs
     assert case.is_right(output) and not case.is_right(output * 1.1)
+
+
+def test_a_schedule_that_is_slower_in_the_whole_network_is_dropped(model):
+    profile = load_profile("pi4")
+    core = Core.of(profile)
+    chain = next(step.chain for step in lower(model.graph, core, Tuning(core, {})).steps if step.chain)
+    slow = replace(default_schedule(core, chain), tiles=((1, 1),) * len(chain.convs))
+    claimed = Record(schedule=slow, timing="estimated", gain=2.0)
+    found = confirmed(QemuRunner(profile), core, [model.graph], {chain.key: claimed, "unused": claimed})
+    assert found == {chain.key: Record(timing="estimated", gain=1.0), "unused": claimed}
 
 
 def test_a_record_that_the_kernels_cannot_run_is_passed_over(model):
