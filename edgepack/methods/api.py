@@ -71,6 +71,7 @@ class Compression:
         return lines
 
 
+@torch.inference_mode(False)
 def compress_with_plan(
     model: ModelSource,
     method: str = "lowrank",

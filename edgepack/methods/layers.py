@@ -66,10 +66,8 @@ class Layer:
         calls = [
             stages(form.narrowed(*widths) if widths else form, name, rank or 0, splits) for form in self.forms
         ]
-        macs, weights = (
-            sum(form.macs for call in calls for form in call),
-            sum(form.weights for form in calls[0]),
-        )
+        macs = sum(form.macs for call in calls for form in call)
+        weights = sum(form.weights for form in calls[0])
         return Option(name, rank, macs, weights, splits, dtype=calls[0][0].dtype, widths=widths)
 
 

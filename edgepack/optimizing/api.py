@@ -1,10 +1,9 @@
 """Turn the arguments of `optimize` into a search, and its frontier into the chosen model."""
 
-import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,7 @@ import torch
 from torch import nn
 
 from edgepack.boards.select import SshKeywords, find_target
-from edgepack.compiler.tuning import Tuning
 from edgepack.compression.timer import CandidateTimer
-from edgepack.formats.accuracy import MEASURES
 from edgepack.formats.frontier import FILE, PAGE, Frontier, Point
 from edgepack.formats.preprocessing import PreprocessingSource
 from edgepack.graph.integer.form import is_quantised
@@ -22,11 +19,11 @@ from edgepack.hardware.host import host_is_supported
 from edgepack.hardware.profile import Profile
 from edgepack.methods.core.context import Context
 from edgepack.methods.core.editing import arranged_like, editable
-from edgepack.methods.layers import excluded_names, list_layers
-from edgepack.models.model import Model, model_digest
+from edgepack.methods.layers import list_layers
+from edgepack.models.model import Model
 from edgepack.models.sources import ModelSource, ShapeSource, open_model, save
 from edgepack.models.usercode import import_object, names_code
-from edgepack.optimizing.folder import files_in, frontier_store, resumed
+from edgepack.optimizing.folder import begun, files_in, frontier_store, key_of, resumed
 from edgepack.optimizing.goals import Goals
 from edgepack.optimizing.points import Points
 from edgepack.optimizing.search import Search
@@ -38,9 +35,8 @@ from edgepack.tasks.task import Loss
 from edgepack.training.api import private_copy, refuse_leftovers, take_settings
 from edgepack.training.data import Data, open_data, verify
 from edgepack.training.devices import pick_device, process_count
-from edgepack.training.evaluation import Evaluator, task_of
+from edgepack.training.evaluation import task_of
 from edgepack.training.recipe import Recipe
-from edgepack.util.digests import code_digest, digest
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath, refuse_overwrite, require_writable
 from edgepack.util.function_digest import function_digest
@@ -67,6 +63,7 @@ def optimize(model: ModelSource, board: StrPath | Profile | None = None, **argum
     return result.model.module
 
 
+@torch.inference_mode(False)
 def optimize_with_frontier(
     model: ModelSource,
     board: StrPath | Profile | None = None,
@@ -147,35 +144,16 @@ def optimize_with_frontier(
         )
     fitted = Data(fitting, None, source.preprocessing)
     context = Context(original, layers, [], None, fitted, recipe, loss, device=device, task=task)
-    steering, held_out = (
-        Evaluator(task, original.module, part, device, "Running the original")
-        for part in (split.steering, split.held_out)
-    )
-    key = digest(
-        [model_digest(original), original.graph.outputs, metric_key],
-        [
-            part.fingerprint()
-            for part in (context.examples.shuffled.first(samples), steering.samples, held_out.samples)
-        ],
-        [round(each.baseline.score.value, 5) for each in (steering, held_out)],
-        [timer.profile, timer.costs.threads, timer.costs.scales, Tuning.load(timer.costs.core).records],
-        [timer.target.hosts[:1], timer.timing],
-        [
-            excluded_names(layers),
-            asdict(recipe),
-            epochs and fitting.fingerprint(),
-            loss and os.urandom(8),
-            code_digest(),
-        ],
-    )
+    steering, held_out = map(context.evaluator, (split.steering, split.held_out))
+    tools = Tools(context, timer, samples, steering.samples)
+    key = key_of(tools, metric_key, steering, held_out)
 
     with ExitStack() as stack:
         home = Path(folder or stack.enter_context(tempfile.TemporaryDirectory(prefix="edgepack-frontier-")))
         store = stack.enter_context(store or frontier_store(home))
-        frontier = resumed(store, key) or _begun(key, original, timer, held_out)
+        frontier = resumed(store, key) or begun(key, original, timer, held_out)
         goals = Goals.of(frontier, max_drop, latency, size)
-        maker = Points(Tools(context, timer, samples, steering.samples), steering, held_out, store, frontier)
-        frontier = Search(maker, goals).run(points)
+        frontier = Search(Points(tools, steering, held_out, store, frontier), goals).run(points)
         point = goals.choose(frontier.points)
         frontier = frontier.model_copy(update={"goal": str(goals), "chosen": point and point.number})
         with store.making(key) as scratch:
@@ -213,22 +191,3 @@ def _metric(metric: Metric | str | None) -> Metric | None:
             ) from error
 
     return guarded
-
-
-def _begun(key: str, original: Model, timer: CandidateTimer, held_out: Evaluator) -> Frontier:
-    note("The original")
-    cost, score = timer.cost(original, held_out.samples), held_out.baseline.score
-    return Frontier(
-        key=key,
-        model=original.name,
-        random_weights=original.random_weights,
-        board=timer.profile.name,
-        threads=timer.costs.threads,
-        timing=timer.timing,
-        measure=score.measure,
-        labelled=held_out.labelled,
-        unit=MEASURES[score.measure].unit,
-        score=score.points * score.value if held_out.labelled else None,
-        examples=len(held_out.samples),
-        original=cost,
-    )

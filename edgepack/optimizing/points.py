@@ -56,11 +56,10 @@ class Points:
         point = Point(**facts, **self._figures(model, draft.model is original))
         if not (point.is_original or model.random_weights):
             model = replace(model, losses=(*original.losses, self.frontier.loss_of(point)))
+        points = (*points[:at], point, *points[at + 1 :])
         with self.store.making(self.frontier.key) as scratch:
             save(model, scratch / point.file)
-            self.frontier = self.frontier.model_copy(
-                update={"points": (*points[:at], point, *points[at + 1 :])}
-            )
+            self.frontier = self.frontier.model_copy(update={"points": points})
             self.frontier.save(scratch)
         if checkpoint:
             remove_checkpoints(checkpoint)

@@ -33,12 +33,8 @@ _LOWERINGS, _LOWERED_ERROR = 2, 4.0
 
 class Search:
     def __init__(self, maker: Points, goals: Goals) -> None:
-        self.maker, self.tools, self.goals, self.epochs = (
-            maker,
-            maker.tools,
-            goals,
-            maker.tools.context.recipe.epochs,
-        )
+        self.maker, self.tools, self.goals = maker, maker.tools, goals
+        self.epochs = maker.tools.context.recipe.epochs
         self.by: By = "time" if goals.ms or goals.max_drop is not None else "weights"
         self.base = 0
         """New points take their precision from the point of this number."""
@@ -65,9 +61,7 @@ class Search:
             is_slow = all(point.ms > (self.goals.ms or inf) for point in self.points)
             if self.epochs and is_slow and not any("binary" in point.forms for point in self.points):
                 try:
-                    self._make(
-                        "a binary network, as no other is fast enough", is_binary=True, epochs=self.epochs
-                    )
+                    self._make("binary, as no other is fast enough", is_binary=True, epochs=self.epochs)
                 except EdgepackError as error:
                     note(f"It cannot be binary: {error}")
             maker.update(searched=(*maker.frontier.searched, search))
@@ -76,9 +70,8 @@ class Search:
     def _make(self, title: str, **fields: Any) -> Point:
         note(f"Point {len(self.points)}: {title}")
         design = replace(Design(len(self.points), self.base, goal=str(self.goals)), **fields)
-        return self.maker.make(
-            design if design.base == design.number else replace(design, size=self.goals.size)
-        )
+        size = None if design.base == design.number else self.goals.size
+        return self.maker.make(replace(design, size=size))
 
     def _clipped(self, point: Point) -> int:
         """Other threads round differently, so a resumed path may be a step shorter."""
@@ -119,10 +112,8 @@ class Search:
             if not last.layer_error or max(last.steering.high, 0) >= 0.9 * limit:
                 return
             # A loss grows about as the root of the squared error.
-            factor, precisions = (
-                min((limit / max(last.steering.high, 1e-9)) ** 2, _LOWERED_ERROR),
-                self.tools.precisions,
-            )
+            factor = min((limit / max(last.steering.high, 1e-9)) ** 2, _LOWERED_ERROR)
+            precisions = self.tools.precisions
             if not (precision := precisions.lowered(precisions.at(last.layer_error), factor)):
                 return
             last = self._make("int8 with less in float32", layer_error=precision.limit)
@@ -145,9 +136,8 @@ class Search:
             p.model_copy(update={"step": self._clipped(p)}) if p.path == self.by else p for p in self.points
         )
         self.maker.update(points=tuple(clipped))
-        for done, (step, epochs, left) in enumerate(
-            self._wanted(CandidatePicker(candidates, self.goals), count)
-        ):
+        wanted = self._wanted(CandidatePicker(candidates, self.goals), count)
+        for done, (step, epochs, left) in enumerate(wanted):
             title = f"{candidates[step].cost / candidates[0].cost:.0%} of the layers' {self.by}"
             if done and not epochs:
                 title += f"; at most about {left * (time.monotonic() - started) / done / 60:.1f} min left"

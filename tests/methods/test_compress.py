@@ -122,6 +122,13 @@ def test_the_callers_model_is_unchanged_and_shares_nothing(npz):
     assert not {p.data_ptr() for p in module.parameters()} & {p.data_ptr() for p in result.parameters()}
 
 
+def test_a_callers_inference_mode_changes_nothing(npz):
+    module = toys.trained()
+    with torch.inference_mode():
+        result = compressed(module, flops=0.5, data=npz, samples=32).model.module
+    assert toys.same_weights(result, compressed(module, flops=0.5, data=npz, samples=32).model.module)
+
+
 class Awkward(nn.Module):
     class Scaled(nn.Conv2d):
         def forward(self, x):

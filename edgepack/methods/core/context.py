@@ -18,7 +18,8 @@ from edgepack.tasks.metric import Metric
 from edgepack.tasks.scores import Interval
 from edgepack.tasks.task import Loss, Task
 from edgepack.training.data import Data
-from edgepack.training.evaluation import task_of
+from edgepack.training.devices import pick_device
+from edgepack.training.evaluation import Evaluator, task_of
 from edgepack.training.recipe import Recipe
 
 
@@ -34,7 +35,7 @@ class Context:
     recipe: Recipe
     loss: Loss | None = None
     metric: Metric | None = None
-    device: str | torch.device = "cpu"
+    device: str | torch.device = field(default_factory=pick_device)
     checkpoint: Path | None = None
     method: str = ""
     task: Task = field(default=None, kw_only=True)  # type: ignore[assignment]
@@ -58,6 +59,10 @@ class Context:
     def scorable(self, samples: Samples) -> Samples:
         """Take the samples' targets away if only the user's own loss can read them."""
         return samples.unlabelled() if self.loss and not self.metric else samples
+
+    def evaluator(self, samples: Samples, task: Task | None = None) -> Evaluator:
+        """Run the original on these samples, so that other models can be compared with it there."""
+        return Evaluator(task or self.task, self.model.module, samples, self.device, "Running the original")
 
     def describe(self, rows: Sequence[LayerPlan], **totals: Any) -> Plan:
         """Make the method's plan. `totals` are its `notes` and `figures`."""

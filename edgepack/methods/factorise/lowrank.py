@@ -104,6 +104,5 @@ class LowRank(Factorising):
     @cached_property
     def _evaluator(self) -> Evaluator:
         """Judge on the end of the training examples, since calibration takes the start."""
-        context = self.context
-        samples = context.examples.shuffled.select(slice(-self.options.samples, None))
-        return Evaluator(context.task, context.model.module, context.scorable(samples), context.device)
+        samples = self.context.examples.shuffled.select(slice(-self.options.samples, None))
+        return self.context.evaluator(self.context.scorable(samples))

@@ -27,13 +27,9 @@ class Factorising(SearchMethod):
     def module(self, settings: Settings, refits: bool = True) -> nn.Module:
         """Exchange these layers in a copy. Of the others, only batch norms' statistics change."""
         model, choices = self.context.model, choices_of(settings)
-        others = {
-            key for node in model.graph.nodes if node.layer not in choices for key in node.tensors.values()
-        }
-
-        graph = applied(
-            self.context, settings, self.inputs[0] if refits else None, others - norm_statistics(model).keys()
-        )
+        others = {key for n in model.graph.nodes if n.layer not in choices for key in n.tensors.values()}
+        inputs = self.inputs[0] if refits else None
+        graph = applied(self.context, settings, inputs, others - norm_statistics(model).keys())
         parameters = cache(lambda key: nn.Parameter(graph.tensors[key].clone()))  # A shared basis stays one.
         nodes, layers = {node.layer: node for node in graph.nodes if node.tensors}, {}
         for name, option in choices.items():

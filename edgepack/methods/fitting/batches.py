@@ -83,7 +83,6 @@ class Calibration:
         """Start each batch on its way through each of these prepared graphs."""
         return ([Walk(graph, batch, run_split_node) for graph in graphs] for batch in self)
 
-    @torch.inference_mode(False)
     def observe(
         self, graph: Graph, title: str, watch: Watcher, project: Projection | None = None, limit: float = inf
     ) -> None:

@@ -104,7 +104,7 @@ def _regression(features: Tensor, ours: Tensor, theirs: Tensor, floor: Any) -> t
         weights = torch.cholesky_solve((features.mT @ error).cpu().double(), root).float().to(ours.device)
         shift = error.mean(1, keepdim=True)
         now = ours + (features @ weights + shift).transpose(0, 1).flatten(1)
-    for _ in range(0 if floor is None else _ROUNDS):  # That is slow for sparse channels, and Newton is not.
+    for _ in range(0 if floor is None else _ROUNDS):  # Newton's steps settle a sparse channel's shift.
         counts = (theirs > floor) | (now > floor)
         step = ((theirs.clamp(min=floor) - now) * counts).sum(0) / counts.sum(0).clamp(min=1)
         now, shift = now + step, shift + step.view(shift.shape)

@@ -144,7 +144,6 @@ def _low_pass(shape: Sequence[int], slope: float) -> Callable[[Tensor], Tensor]:
     return lambda x: torch.fft.irfftn(torch.fft.rfftn(x, dim=axes) * weights, sizes, axes)
 
 
-@torch.inference_mode(False)
 @torch.enable_grad()
 def _descend(module: nn.Module, noise: Tensor, title: str) -> Tensor:
     gaps: list[tuple[Tensor, float]] = []

@@ -27,10 +27,8 @@ def run(context: Context, options: Int8Options) -> Outcome:
     reasons = precisions.obstacles
     if context.plan:
         precision = precisions.planned(_choice_of(context.plan, precisions.macs, reasons))
-        result, reasons = (
-            precisions.model(precision),
-            dict.fromkeys(precisions.macs, "float32 in the plan") | reasons,
-        )
+        result = precisions.model(precision)
+        reasons = dict.fromkeys(precisions.macs, "float32 in the plan") | reasons
     else:
         precision, result = precisions.default()
     draft, spared = precision.draft, precision.spared

@@ -152,13 +152,7 @@ class Precisions:
         if len(samples) < _FEWEST_CHECKED:
             return None
         count = min(max(_CHECKED_VALUES // samples.example()[0].numel(), 3 * _FEWEST_CHECKED), _CHECKED)
-        evaluator = Evaluator(
-            task,
-            context.model.module,
-            samples.select(slice(-count, None)),
-            context.device,
-            "Running the original",
-        )
+        evaluator = context.evaluator(samples.select(slice(-count, None)), task)
         try:
             _ = evaluator.baseline.estimate
         except NothingFound as error:

@@ -104,10 +104,8 @@ class Cut:
         ]
         self._order, errors, error = left.copy(), dict[int, float](), 0.0
         while True:
-            costs, done = (
-                sum((reader.costs() for reader in readers), torch.zeros(len(left))),
-                width - len(left),
-            )
+            costs = sum((reader.costs() for reader in readers), torch.zeros(len(left)))
+            done = width - len(left)
             self._order[done:] = left[costs.argsort(stable=True).numpy()]
             if not (later := [count for count in self.settings if count > done]):
                 break

@@ -48,10 +48,7 @@ class Goal:
             )
         _require_examples(context.data, tolerance)
         self.trains, self.lossless = bool(context.recipe.epochs), accuracy == "lossless"
-        self.steering, self.held_out = (
-            Evaluator(context.task, context.model.module, part, context.device)
-            for part in context.data.validation_and_test()
-        )
+        self.steering, self.held_out = map(context.evaluator, context.data.validation_and_test())
         original = from_first_process(self.steering.baseline.score)
         own, examples = original.value, original.examples
         self.promise = Promise(
