@@ -171,7 +171,7 @@ class _Refitter:
         scale, shift = ending.scale.to(self.inputs.device), ending.shift.to(self.inputs.device)
         size = (weight := tensors[node.tensors["weight"]])[0].numel()
         unknowns = size if size <= _WIDEST and node.output in self.weights else 0
-        width = unknowns * node.attrs["factor"].groups + len(weight)
+        width = unknowns * node.attrs["factor"].groups + 4 * len(weight)  # Outputs are held many times.
         count = ceil(places_for(unknowns, width) / len(self.walks))
 
         def sampled(values: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> list[Tensor]:
