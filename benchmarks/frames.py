@@ -148,7 +148,7 @@ def host(options, folder):
                     folder / "frame.npy",
                 ]
                 printed = json.loads(subprocess.check_output([*command, "--threads=1", "--runs=200"]))
-                described = wrapper["ctypes"].byref(wrapper["_frame"](frame, name, "bt601")[0])
+                described = wrapper["ctypes"].byref(wrapper["_frame"](frame, name, "bt601", None, None)[0])
                 calls = [
                     partial(model._library.edgepack_run_frame, model._handle, described, None),
                     partial(model.answer, frame, name),

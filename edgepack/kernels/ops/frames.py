@@ -125,6 +125,9 @@ class Across(_Pass):
                 top, width = b.let(task * band), b.let(tirx.min(place.width - piece, _PIECE))
                 low, high = self._bytes_read(b, plane, piece, piece + width - 1)
                 self._turn(b, plane, top, low, high, columns)
+                span = b.let(
+                    tirx.Select(width < _PIECE, plane.bytes, high - low)
+                )  # Of the next piece, at most.
                 with b.loop(plane.end_channel, plane.first_channel) as index:
                     channel = self._channel(b, index)
                     taps, distance = channel.across_taps, b.let(channel.step * band)
@@ -132,8 +135,8 @@ class Across(_Pass):
                     for block in _blocks(b, width, side):
                         left = b.let(piece + block)
                         if self.core.is_arm:
-                            done = (index - plane.first_channel) * _PIECE + block
-                            self._fetch(b, plane, top, low, high, done, side)
+                            done = (index - plane.first_channel) * width + block
+                            self._fetch(b, plane, top, high, span, done, side)
                         with b.loop(side) as x:
                             first = columns + (
                                 origin + b.load(channel.across_starts + (left + x), 1) * distance
@@ -159,12 +162,12 @@ class Across(_Pass):
         return low.get(), high.get()
 
     def _fetch(
-        self, b: Builder, plane: SimpleNamespace, top: Expr, low: Expr, high: Expr, done: Expr, count: int
+        self, b: Builder, plane: SimpleNamespace, top: Expr, high: Expr, span: Expr, done: Expr, count: int
     ) -> None:
         """Prefetch a line of the next piece for each pixel: its rows are more streams than a core follows."""
         band = band_of(self.core)
         ahead = b.let((done >> band.bit_length() - 1) * LINE_BYTES)
-        with b.when(ahead < high - low + LINE_BYTES):
+        with b.when(ahead < span + LINE_BYTES):
             wraps = b.let((high + _SIDE > plane.bytes).astype(high.ty))
             first = b.let(
                 (top + wraps * band + (done & band - 1)) * plane.stride + (1 - wraps) * high + ahead
