@@ -23,8 +23,8 @@ from edgepack.kernels.products.matrix import Matrix
 
 _SMALLEST = 4
 """A product with fewer rows, columns or terms would leave its register tiles mostly empty."""
-_BAND_FLOATS = 32_768
-"""A product packs about this much of its right operand at a time."""
+_BAND = 384
+"""A product's task has at most this many columns. Most tiles' widths divide the step."""
 _BAND_STEP = 48
 
 
@@ -190,11 +190,12 @@ class Products:
         self, left: _Stack, rights: list[_Stack], biases: Sequence[_Stack], output: _Stack
     ) -> tuple[Blocks, np.ndarray]:
         """Return the kernel and its table, whose tasks go by matrix, band of columns, and block of rows."""
-        core, (depth, columns) = self._values.core, (rights[-1].matrix.rows, rights[-1].matrix.columns)
-        bands = 1 if rights[1:] else ceil_div(depth * columns, _BAND_FLOATS)
+        core, depth, columns = self._values.core, rights[-1].matrix.rows, rights[-1].matrix.columns
+        bands = 1 if rights[1:] else ceil_div(columns, _BAND)
         width = min(columns, round_up(ceil_div(columns, bands), _BAND_STEP))
-        matrices = len(output.offsets) * ceil_div(columns, width)
-        height = block_rows(core, matrices, left.matrix.rows, depth + width)
+        height = block_rows(
+            core, len(output.offsets) * ceil_div(columns, width), left.matrix.rows, depth + width
+        )
         tops, sides = _starts(left.matrix.rows, height), _starts(columns, width)[:, None]
 
         def column(stack: _Stack, is_cut: bool, is_banded: bool) -> np.ndarray:
@@ -206,7 +207,6 @@ class Products:
         kernel = Blocks(
             core,
             len(table[0]),
-            matrices,
             replace(left.matrix, rows=height),
             (*(each.matrix for each in rights[:-1]), replace(rights[-1].matrix, columns=width)),
             tuple(replace(each.matrix, rows=height) for each in biases),

@@ -110,7 +110,7 @@ def test_products_of_computed_matrices(board):
     cases = [
         (Lambda(lambda x: x @ x.mT), (2, 3, 29, 7)),
         (Lambda(lambda x: (x.mT @ (x[:1] / 3)).transpose(0, 1)), (3, 18, 5)),
-        (Lambda(lambda x: x[:9, :150] @ x[:, 1:]), (150, 302)),  # In bands, of which the last overlaps.
+        (Lambda(lambda x: x[:9, :15] @ x[:, 1:]), (15, 402)),  # In bands, of which the last overlaps.
         (Lambda(lambda x, conv: (y := conv(x).flatten(2)) @ y.mT, nn.Conv2d(4, 6, 1)), (2, 4, 5, 5)),
     ]
     built = check(board, cases, threads=(1, 4))

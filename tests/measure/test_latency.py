@@ -13,6 +13,7 @@ from edgepack.measure.probes import probe_networks
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model
 from edgepack.nn import BasisConv2d, LowRankConv2d
+from tests.kernels.test_attention import Heads
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +41,13 @@ def large_weights():
     return Model(nn.Sequential(nn.Conv2d(256, 512, 3, 2, 1), nn.ReLU()), [(1, 256, 14, 14)])
 
 
-@pytest.mark.parametrize(("make", "board"), [(inverted_residual, "pi3"), (large_weights, "pi4")])
+def attention():
+    return Model(Heads(128, 2), [(1, 145, 128)])
+
+
+@pytest.mark.parametrize(
+    ("make", "board"), [(inverted_residual, "pi3"), (large_weights, "pi4"), (attention, "pi4")]
+)
 def test_on_four_threads_and_beyond_the_caches_it_is_within_30_percent(make, board):
     model = make()
     counted = edgepack.deploy(model, board, threads=4)

@@ -21,8 +21,8 @@ from edgepack.util.dtype import FLOAT32, INT8, DType
 
 _TASK = 2048
 """A task has at least this many values."""
-_ROW_INSTRUCTIONS = 40
-"""A row's reductions across lanes, and its division, take as long as this many instructions."""
+_REDUCTION_INSTRUCTIONS = 40
+"""Reducing across lanes and dividing take as long as this many instructions."""
 _AHEAD_BYTES = 1024
 _TO_EXPONENT = 1.5 * 2**23 + 127
 """Adding it rounds a small float32 to an integer, and leaves that in the low bits as a biased exponent."""
@@ -97,8 +97,14 @@ def exponentiate(b: Builder, count: int, row: Ptr, read: Read | None = None) -> 
     return b.register(1.0 / _folded(b, count, power, operator.add, 0.0)).get()
 
 
+def _row_instructions(core: Core, count: int, each: float, reductions: int) -> float:
+    """Return what a row's time is worth in instructions. Its chains stall a core with little room ahead."""
+    stalls = 1.8 if core.in_order or core.isa == "armv7" else 1.15
+    return stalls * (each * ceil_div(count, core.channel_block) + reductions * _REDUCTION_INSTRUCTIONS)
+
+
 def exponentiating_instructions(core: Core, count: int) -> float:
-    return 24 * ceil_div(count, core.channel_block) + _ROW_INSTRUCTIONS
+    return _row_instructions(core, count, 24, 1)
 
 
 def write_row(b: Builder, target: Ptr, count: int, read: Read, qparams: QuantParams | None = None) -> None:
@@ -192,7 +198,7 @@ class LayerNorm(_ByRows):
 
     @property
     def work(self) -> Work:
-        own = 9 * ceil_div(self.length, self.core.channel_block) + 2 * _ROW_INSTRUCTIONS
+        own = _row_instructions(self.core, self.length, 10, 2)
         writing = writing_instructions(self.core, self.length, self._qparams)
         return self._work(own + writing, 4, 1 if self._qparams else 4)
 

@@ -1,8 +1,9 @@
 """Matrix products and attention, a block of rows at a time.
 
 A task copies its rows of the left operand to its thread's scratch, and multiplies them by the right operand,
-which it packs unless its last task did. In attention it then exponentiates those rows of scores, multiplies
-them by the values, and divides by their sums as it writes the result. So no score reaches memory.
+a panel at a time. Each panel is packed into L1 just before its use: kept whole, the threads' copies would
+overflow their shared cache. In attention the task then exponentiates its rows of scores, multiplies them by
+the values, and divides by their sums as it writes the result. So no score reaches memory.
 
 A table has each task's offset in each operand and in the output. That serves any batch, heads and
 broadcasting. All blocks have one size, so the last of a matrix may overlap the one before.
@@ -12,8 +13,6 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-
-from tvm import tirx
 
 from edgepack.hardware.core import Core, ceil_div, round_up
 from edgepack.hardware.cost import Family, Flow, Phase, Work
@@ -28,16 +27,19 @@ from edgepack.kernels.ops.rows import (
 from edgepack.kernels.products.matrix import Matrix, Product, pitch_of
 from edgepack.util.dtype import FLOAT32
 
-_BLOCK_FLOATS = 16_384
-"""A block's rows take at most this much of the scratch, unless they would be fewer than `_FEWEST_ROWS`."""
-_FEWEST_ROWS = 16
+_BLOCK_BYTES, _CACHE_SHARE = 128 << 10, 0.25
+"""A block takes at most so much, and all threads' blocks this share of the cache, as far as they can."""
+_FEWEST_ROWS = 32
 _PACKING_ROWS = 4
 """Packing a matrix takes about as long as multiplying this many rows by it."""
+_COPYING_SHARE = 0.02
+"""The operands are read in bursts, which take about this share of a task's cycles."""
 
 
 def block_rows(core: Core, matrices: int, rows: int, floats: int) -> int:
     """Return the height of the blocks that keep the threads busiest, if a row has this many floats."""
-    fewest = ceil_div(rows, max(_FEWEST_ROWS, _BLOCK_FLOATS // floats))
+    room = min(_BLOCK_BYTES, int(_CACHE_SHARE * core.costs.profile.llc_bytes / core.count))
+    fewest = ceil_div(rows, max(_FEWEST_ROWS, room // FLOAT32.nbytes(floats)))
     heights = (ceil_div(rows, blocks) for blocks in range(fewest, fewest + core.count))
     return min(
         heights, key=lambda x: ceil_div(matrices * ceil_div(rows, x), core.count) * (x + _PACKING_ROWS)
@@ -51,8 +53,6 @@ class Blocks(Kernel):
 
     core: Core
     tasks: int
-    matrices: int
-    """The tasks come in this many runs, which each share their `rights`."""
     left: Matrix
     rights: tuple[Matrix, ...]
     """A product has one. Attention has the transposed keys, then the values."""
@@ -71,10 +71,15 @@ class Blocks(Kernel):
 
     @cached_property
     def _places(self) -> list[int]:
-        """Return where the scratch has the left rows, the rows' factors, each product's panels and result,
+        """Return where the scratch has the panel, the rows' factors, the left rows, each product's result,
         and its end, in floats."""
-        sizes = [self.left.rows * pitch_of(self.core, self.left.columns), self.left.rows]
-        sizes += [size for each in self._products for size in (each.gemm.weight_words, each.result_floats)]
+        rows, products = self.left.rows, self._products
+        sizes = [
+            max(each.panel_floats for each in products),
+            rows,
+            rows * pitch_of(self.core, self.left.columns),
+        ]
+        sizes += [each.result_floats for each in products]
         return [0, *accumulate(round_up(size, 16) for size in sizes)]
 
     @property
@@ -84,7 +89,6 @@ class Blocks(Kernel):
     @cached_property
     def work(self) -> Work:
         core, rows, tasks = self.core, self.left.rows, self.tasks
-        packs = min(tasks, self.matrices + 2 * core.count - 2)  # A thread takes its tasks in a few goes.
         scores, scratch = self.rights[0].columns, self.launch.scratch_bytes
         each_row = writing_instructions(core, self.output.columns, self.output.qparams)
         if self.rights[1:]:
@@ -96,13 +100,17 @@ class Blocks(Kernel):
         flows = []
         for each in self._products:
             counts.update({family: tasks * count for family, count in each.counts.items()})
-            counts.update({"copy": packs * each.right.copying_instructions(core)})
-            panels, result = each.gemm.weight_bytes, FLOAT32.nbytes(each.result_floats)
-            flows.append(Flow("own", True, packs * panels + tasks * result, 0, scratch))
-            flows.append(Flow("own", False, tasks * (panels + result), 0, scratch, is_prefetched=True))
-        read = tasks * self.left.nbytes + packs * sum(each.nbytes for each in self.rights)
-        written, since = tasks * self.output.nbytes, (read + tasks * self.output.nbytes, scratch)
-        flows += [Flow("passed", False, read, *since, 0.1, True), Flow("passed", True, written, *since)]
+            left, result = FLOAT32.nbytes(rows * each.gemm.depth), FLOAT32.nbytes(each.result_floats)
+            since = left + FLOAT32.nbytes(each.panel_floats) + result / each.gemm.panels
+            flows.append(Flow("own", True, tasks * result, 0, scratch, _COPYING_SHARE))
+            flows.append(Flow("own", False, tasks * left * each.gemm.panels, 0, since, is_prefetched=True))
+        # There are taken to be as many keys as queries, so each task is the first to read its share of them.
+        rights = tasks * sum(each.nbytes for each in self.rights)
+        first, written = rights * min(1, rows / scores), tasks * self.output.nbytes
+        read = first + tasks * self.left.nbytes
+        flows.append(Flow("passed", False, read, 1.5 * read + written, scratch, _COPYING_SHARE))
+        flows.append(Flow("repeated", False, rights - first, read / core.count, scratch, _COPYING_SHARE))
+        flows.append(Flow("passed", True, written, read + written, scratch, _COPYING_SHARE))
         return Work((Phase(dict(counts), tasks, tuple(flows)),))
 
     def emit(self, b: Builder) -> None:
@@ -110,8 +118,7 @@ class Blocks(Kernel):
         starts = [b.argument(i, each.dtype.word) for i, each in enumerate(operands)]
         starts.append(b.argument(len(operands) + 1, self.output.dtype.word))
         table, scratch = b.argument(len(operands), "int32"), b.scratch()
-        rows, factors, *parts, _ = (scratch + place for place in self._places)
-        packed = [b.register(tirx.const(-1, "int32")) for _ in self.rights]
+        panel, factors, rows, *results, _ = (scratch + place for place in self._places)
         with b.loop(b.end, b.begin) as task:
             offsets = [b.load(table + (task * len(starts) + i), 1) for i in range(len(starts))]
             left, *others, target = (
@@ -119,15 +126,11 @@ class Blocks(Kernel):
                 for start, offset in zip(starts, offsets, strict=True)
             )
             self.left.copy(b, left, rows, pitch_of(self.core, self.left.columns), self.left.columns)
-            for i, product in enumerate(self._products):
-                panels, result = parts[2 * i : 2 * i + 2]
+            for i, (product, result) in enumerate(zip(self._products, results, strict=True)):
                 if i:
                     with b.loop(self.left.rows) as row:
                         b.store(factors + row, self._exponentiate(b, rows, others[count:], row))
-                with b.when(tirx.NE(packed[i].get(), offsets[1 + i])):
-                    product.pack(b, others[i], panels)
-                    packed[i].set(offsets[1 + i])
-                product.multiply(b, rows, panels, result)
+                product.emit(b, rows, others[i], panel, result)
                 rows = result
             with b.loop(self.left.rows) as row:
                 self._write(b, rows, b.load(factors + row, 1) if count > 1 else None, target, row)

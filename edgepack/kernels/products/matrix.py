@@ -1,9 +1,9 @@
-"""A matrix where some layer left it, and the product of two that were copied to the scratch."""
+"""A matrix where some layer left it, and the product of some rows with it."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
-from edgepack.hardware.core import Core, ceil_div, round_up
+from edgepack.hardware.core import Core, ceil_div
 from edgepack.hardware.cost import Family
 from edgepack.kernels.codegen.builder import Builder, Expr, Ptr, splat
 from edgepack.kernels.gemm.product import Gemm
@@ -14,7 +14,7 @@ from edgepack.kernels.ops.rows import prefetch_row, spans
 from edgepack.nn.integer import QuantParams
 from edgepack.util.dtype import FLOAT32, INT8, DType
 
-_ROWS_AHEAD = 8
+_ROWS_AHEAD = 4
 _CROWDED_FLOATS = 512
 """Rows that are a multiple of this far apart fall into too few sets of L1."""
 
@@ -76,7 +76,7 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Product:
-    """This multiplies `rows` rows in the scratch by a matrix that it has packed there as panels."""
+    """This multiplies `rows` rows in the scratch by a matrix, of which it packs one panel at a time."""
 
     core: Core
     rows: int
@@ -94,18 +94,21 @@ class Product:
 
     @property
     def counts(self) -> dict[Family, float]:
-        return {"multiply_add": self.gemm.arithmetic(self.rows), "tile": self.gemm.overhead(self.rows)}
+        return {
+            "multiply_add": self.gemm.arithmetic(self.rows),
+            "tile": self.gemm.overhead(self.rows),
+            "copy": self.right.copying_instructions(self.core),
+        }
 
-    def pack(self, b: Builder, source: Ptr, panels: Ptr) -> None:
+    @property
+    def panel_floats(self) -> int:
+        return self.gemm.depth * self.gemm.tile.vectors * self.gemm.lanes
+
+    def emit(self, b: Builder, left: Ptr, source: Ptr, panel: Ptr, result: Ptr) -> None:
         right, gemm = self.right, self.gemm
         for column, width in b.tiles(right.columns, gemm.tile.vectors * gemm.lanes):
-            target = panels + column * right.rows
-            right.copy(b, source + column * right.across, target, round_up(width, gemm.lanes), width)
-
-    def multiply(self, b: Builder, left: Ptr, panels: Ptr, result: Ptr) -> None:
-        gemm = self.gemm
-        b.fence()
-        for first, vectors in b.tiles(gemm.vectors, gemm.tile.vectors):
-            column = first * gemm.lanes
-            gemm.emit(b, self.rows, vectors, left, panels + column * gemm.depth, result + column)
-        b.fence()
+            vectors = ceil_div(width, gemm.lanes)
+            right.copy(b, source + column * right.across, panel, vectors * gemm.lanes, width)
+            b.fence()
+            gemm.emit(b, self.rows, vectors, left, panel, result + column)
+            b.fence()
