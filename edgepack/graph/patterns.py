@@ -14,6 +14,7 @@ from edgepack.graph.attention import with_values_as_channels
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.names import Names
 from edgepack.graph.ops import run_node
+from edgepack.graph.taking import without_unread_rows
 from edgepack.graph.vocabulary import is_short_row
 from edgepack.util.dtype import FLOAT32
 
@@ -128,11 +129,11 @@ PATTERNS: tuple[Callable[[Graph, Node], Node | None], ...] = (_self_gated, _focu
 
 
 def with_whole_operators(graph: Graph) -> Graph:
-    """Return the same function with each pattern as one node. Nodes that compute in integers stay."""
+    """Return the same function with each pattern as one node, and no unread rows. Integer nodes stay."""
     graph = with_values_as_channels(graph)
 
     def whole(node: Node) -> Node:
         found = (pattern(graph, node) for pattern in PATTERNS if not (node.integer or node.qparams))
         return next(filter(None, found), node)
 
-    return replace(graph, nodes=list(map(whole, graph.nodes))).live()
+    return without_unread_rows(replace(graph, nodes=list(map(whole, graph.nodes))).live())

@@ -1,7 +1,8 @@
-"""Taking some entries of an output, and removing the filters that made only the others."""
+"""Computing only what is wanted: some entries of an output, or the rows that later nodes read."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from math import prod
 from typing import NamedTuple
@@ -32,15 +33,31 @@ class _Narrowing(NamedTuple):
     tensors: Sequence[tuple[str, Part]] = ()
 
 
+_Rule = Callable[[Graph, Node, Part], _Narrowing | None]
+
+
 def taken(graph: Graph, output: str, part: Part, renormalise: bool = False) -> Graph:
     """Return the graph that gives only this part of one output.
 
     A softmax across the entries needs them all, and so saves nothing before it, unless it may `renormalise`.
     """
-    held, narrowings = _held_parts(graph, output, part, renormalise)
+    parts = {output: part}
+    return _narrowed(graph, parts, *_held_parts(graph, parts, partial(_narrowing, renormalise=renormalise)))
+
+
+def without_unread_rows(graph: Graph) -> Graph:
+    """Return the graph with linear layers only on rows that are read, such as a ViT's last class token."""
+    held, narrowings = _held_parts(graph, {}, _by_rows)
+    saves = any(kind_of(node.op, node.attrs) for node in graph.nodes if node.output in held)
+    return _narrowed(graph, {}, held, narrowings) if saves else graph
+
+
+def _narrowed(
+    graph: Graph, parts: Mapping[str, Part], held: dict[str, Part], narrowings: dict[str, _Narrowing]
+) -> Graph:
     result, nodes = graph.copy(), list[Node]()
     values, keys = Names(set(graph.shapes)), Names(set(graph.tensors))
-    renamed = {output: values.new(output)}
+    renamed = {name: values.new(name) for name in parts}
 
     def emit(op: str, layer: str, inputs: Sequence[str], shape: Shape, **attrs: int) -> str:
         nodes.append(Node(op, layer, tuple(inputs), values.new(f"{layer}.{op}"), attrs))
@@ -74,7 +91,7 @@ def taken(graph: Graph, output: str, part: Part, renormalise: bool = False) -> G
             result.tensors[tensors[role]] = graph.tensors[key].index_select(axis, torch.tensor(indices))
         nodes.append(replace(node, inputs=inputs, output=renamed.get(name, name), tensors=tensors))
         result.shapes[nodes[-1].output] = own.shape_in(graph.shapes[name]) if own else graph.shapes[name]
-    ends = {name: read(name, part if name == output else None, "output") for name in graph.outputs}
+    ends = {name: read(name, parts.get(name), "output") for name in graph.outputs}
     for name, last in ends.items():
         result.shapes[name], nodes = result.shapes[last], [node.renamed(last, name) for node in nodes]
     return replace(result, nodes=nodes).live()
@@ -88,11 +105,10 @@ def _is_replaced(node: Node, narrowing: _Narrowing, held: Part | None) -> bool:
 
 
 def _held_parts(
-    graph: Graph, output: str, part: Part, renormalise: bool
+    graph: Graph, parts: Mapping[str, Part], rule: _Rule
 ) -> tuple[dict[str, Part], dict[str, _Narrowing]]:
     """Return the part still computed of each value that shrinks, and how each live node is narrowed."""
-    wanted: dict[str, list[Part | None]] = {name: [None] for name in graph.outputs}
-    wanted[output] = [part]
+    wanted: dict[str, list[Part | None]] = {name: [parts.get(name)] for name in graph.outputs}
     whole_slices: dict[str, list[Node]] = {}
     held, narrowings = dict[str, Part](), dict[str, _Narrowing]()
     for node in reversed(graph.nodes):
@@ -100,8 +116,9 @@ def _held_parts(
         if name not in wanted:
             continue
         slices = {each.output: _sliced(each) for each in whole_slices.get(name, ())}
-        if wanted[name] and (own := _union([*wanted[name], *slices.values()])):
-            narrowing = _narrowing(graph, node, own, renormalise)
+        # With no part of an output to follow, the graph's own slices are where narrowing starts.
+        if (wanted[name] or not parts) and (own := _union([*wanted[name], *slices.values()])):
+            narrowing = rule(graph, node, own)
         if narrowing:
             assert own
             held[name] = own
@@ -125,6 +142,20 @@ def _union(parts: Sequence[Part | None]) -> Part | None:
     if len(some) < len(parts) or len({part.axis for part in some}) > 1:
         return None
     return Part(some[0].axis, tuple(dict.fromkeys(index for part in some for index in part.indices)))
+
+
+def _by_rows(graph: Graph, node: Node, part: Part) -> _Narrowing | None:
+    """Narrow a float32 node to some of its rows, which changes none of its tensors."""
+    shape, kind = graph.shapes[node.output], kind_of(node.op, node.attrs)
+    if node.integer or node.qparams or part.axis == len(shape) - 1 or len(part.indices) == shape[part.axis]:
+        return None
+    if node.op == "layer_norm" or (kind and not kind.on_images):
+        return _Narrowing([(node.inputs[0], part)])
+    if node.op == "matmul" and part.axis == len(shape) - 2:
+        left, right = node.inputs
+        return _Narrowing([(left, part._replace(axis=len(graph.shapes[left]) - 2)), (right, None)])
+    passes = node.op in (*having(Trait.BROADCASTS), *having(Trait.POINTWISE), "softmax", "reshape", "permute")
+    return _narrowing(graph, node, part, False) if passes else None
 
 
 def _narrowing(graph: Graph, node: Node, part: Part, renormalise: bool) -> _Narrowing | None:
