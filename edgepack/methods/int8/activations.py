@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import torch
 
+from edgepack.graph.forms import form_of
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.integer.quantising import can_quantise
 from edgepack.graph.integer.rules import is_elementwise
@@ -60,14 +61,17 @@ def sum_fraction(graph: Graph, layer: Node, spread: ChannelRanges) -> int | None
 def with_gains(graph: Graph, layers: Collection[str]) -> tuple[Graph, dict[str, str]]:
     """Put a product by ones after these layers' activations, and map each new value to the one it equals."""
     chosen = (node for node in graph.nodes if node.layer in layers and can_quantise(node))
-    ends = {name for node in chosen for name in activation_of(graph, node)[-1:]}
+    ends = {
+        name: form_of(graph, node).on_images for node in chosen for name in activation_of(graph, node)[-1:]
+    }
     result, nodes, renamed = graph.copy(), [], {name: name + SCALED for name in ends}
     keys = Names(set(graph.tensors))
     for node in graph.nodes:
         nodes.append(replace(node, inputs=tuple(renamed.get(name, name) for name in node.inputs)))
         if (name := node.output) in ends:
             shape, gains = graph.shapes[name], name + GAINS
-            result.shapes[renamed[name]], result.shapes[gains] = shape, (shape[1], *[1] * (len(shape) - 2))
+            result.shapes[renamed[name]] = shape
+            result.shapes[gains] = (shape[1], 1, 1) if ends[name] else shape[-1:]
             result.tensors[key := keys.new(f"{node.layer}.gains")] = torch.ones(result.shapes[gains])
             nodes.append(Node("constant", node.layer, (), gains, {"trainable": False}, {"value": key}))
             nodes.append(Node("mul", node.layer, (name, gains), renamed[name]))

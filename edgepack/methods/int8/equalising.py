@@ -6,7 +6,7 @@ so the gains go by the ranges of the activations, which have one scale for all c
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from math import log
 
@@ -18,6 +18,7 @@ from edgepack.graph.graph import Graph, Node
 from edgepack.graph.integer.factors import FACTOR, channel_axis
 from edgepack.graph.vocabulary import Trait, having
 from edgepack.methods.int8.ranges import bounds_of
+from edgepack.methods.int8.rows import MAKES, READS, RowTracer
 from edgepack.methods.int8.statistics import ChannelRanges, Statistics
 from edgepack.methods.search.channels import FIXED, Tracer
 
@@ -26,8 +27,7 @@ _SLACK = 0.1
 _MAX_GAIN = 1024.0
 _STEPS = 60
 GAINS = "\0gains"
-"""This ends the name of a constant of ones, `[channels, 1, ...]`, that is there to take gains."""
-_MAKES, _READS = 0, 1
+"""This ends the name of a constant of ones, one for each channel, that is there to take gains."""
 _HOMOGENEOUS = ("leaky_relu", "prelu", "abs", "dropout")
 
 
@@ -51,10 +51,10 @@ class _Scalable(Tracer):
             if len(node.tensors) < 4:
                 return None
             made = self._fresh(len(labels))
-            self._attach(node.tensors["running_mean"], _MAKES, labels)
-            self._attach(node.tensors["weight"], _READS, labels)
-            self._attach(node.tensors["weight"], _MAKES, made)
-            self._attach(node.tensors["bias"], _MAKES, made)
+            self._attach(node.tensors["running_mean"], MAKES, labels)
+            self._attach(node.tensors["weight"], READS, labels)
+            self._attach(node.tensors["weight"], MAKES, made)
+            self._attach(node.tensors["bias"], MAKES, made)
             return made
         if node.op == "clamp":
             return labels if (attrs["min"] or 0) <= 0 <= (attrs["max"] or 0) else None
@@ -73,18 +73,19 @@ class _Scalable(Tracer):
         factor, weight = node.attrs["factor"], node.tensors["weight"]
         made = self._fresh(factor.shape[0])
         for key in node.tensors.values():
-            self._attach(key, _MAKES, made)
+            self._attach(key, MAKES, made)
         if factor.shared or self.uses[weight] > 1:
             self._fix(*node.inputs)
         else:
-            self._attach(weight, _READS, read)
+            self._attach(weight, READS, read)
         return np.tile(made, factor.out_channels // len(made))
 
     def _gated(self, node: Node) -> np.ndarray | None:
         """A product is linear in one operand while the other, such as an excitation, stays as it is."""
         graph, key = self.graph, self.constants.get(node.inputs[1])
-        if key and node.inputs[1].endswith(GAINS):
-            self._attach(key, _MAKES, made := self._fresh(graph.shapes[node.output][1]))
+        is_planar = len(graph.shapes[node.inputs[1]]) == len(graph.shapes[node.output]) - 1
+        if key and node.inputs[1].endswith(GAINS) and is_planar:
+            self._attach(key, MAKES, made := self._fresh(graph.shapes[node.output][1]))
             self._fix(node.inputs[0])
             return made
         for data, gate in (node.inputs, node.inputs[::-1]) if node.op == "mul" else (node.inputs,):
@@ -162,12 +163,26 @@ def equalised(
     One behind a ReLU6 only grows while it stayed below 6 in calibration, and is then clamped no
     lower than where its integers would end anyway.
     """
-    tracer = _Scalable(graph)
-    numbers = tracer.numbers()
-    labels = {name: torch.from_numpy(numbers[found]) for name, found in tracer.values.items()}
-    clamped = {n.output for n in graph.nodes if n.op == "clamp" and (n.attrs["min"] or n.attrs["max"])}
-
     rounded = {name: number for number, group in enumerate(groups) for name in group}
+    planar = {name for name, spread in statistics.spreads.items() if not spread.by_rows}
+    graph, statistics = _with_gains(_Scalable(graph), planar, statistics, rounded, narrowest)
+    if len(planar) == len(statistics.spreads):
+        return graph, statistics
+    rows = {name for name in statistics.spreads if name not in planar or len(graph.shapes.get(name, ())) == 2}
+    return _with_gains(RowTracer(graph, rounded.keys() - rows), rows, statistics, rounded, narrowest)
+
+
+def _with_gains(
+    tracer: _Scalable | RowTracer,
+    measured: Collection[str],
+    statistics: Statistics,
+    rounded: Mapping[str, int],
+    narrowest: Mapping[str, float],
+) -> tuple[Graph, Statistics]:
+    """Equalise a tracer's channels. The `measured` values have their statistics along its axis."""
+    graph, numbers = tracer.graph, tracer.numbers()
+    labels = {name: torch.from_numpy(numbers[x]) for name, x in tracer.values.items() if name in measured}
+    clamped = {n.output for n in graph.nodes if n.op == "clamp" and (n.attrs["min"] or n.attrs["max"])}
     ranged = {name: statistics.spreads[name] for name in labels if name in rounded or name in clamped}
     ranged = {n: s if n in rounded else replace(s, exposure=0 * s.exposure) for n, s in ranged.items()}
     if not ranged:
@@ -189,7 +204,7 @@ def equalised(
     }
     for (key, side), found in tracer.axes.items():
         own = gains[numbers[found]]
-        if side == _MAKES:
+        if side == MAKES:
             tensors[key] = _times(tensors[key], own[:, None, None, None])
         elif key in counts:
             tensors[key] = _times(tensors[key], 1 / own.view(counts[key], 1, -1, 1), len(tensors[key]))

@@ -14,6 +14,7 @@ from edgepack.graph.graph import Graph, Node
 from edgepack.graph.integer.factors import FACTOR, at_places, windows
 from edgepack.methods.fitting.batches import Calibration, random_places
 from edgepack.methods.fitting.moments import Moment, RunningMoment
+from edgepack.methods.int8.rows import row_values
 from edgepack.tasks.task import Task
 from edgepack.util.errors import EdgepackError
 
@@ -28,7 +29,7 @@ _VECTORS = 8192
 
 @dataclass(frozen=True)
 class ChannelRanges:
-    """These describe one value, by the channels along its axis 1. Errors are those of `Statistics`."""
+    """These describe one value, by its channels. Errors are those of `Statistics`."""
 
     highs: Tensor
     """These are `[peaks, channels]`, falling and not negative: the largest of the examples' maxima."""
@@ -41,6 +42,8 @@ class ChannelRanges:
     """Independent noise of variance 1 in each element of a channel causes this error."""
     exposure: Tensor
     """This is the sensitivity without the elements that are 0, which rounding leaves alone."""
+    by_rows: bool = False
+    """If true, the channels are along the last of over two axes, and otherwise along axis 1."""
 
     def reach(self, peaks: Tensor) -> Tensor:
         """Estimate how far each channel's `highs` or `lows` may go in use, going by its tail."""
@@ -114,19 +117,21 @@ def collect_statistics(graph: Graph, task: Task, inputs: Calibration, margin: fl
     patches: dict[str, RunningMoment] = defaultdict(lambda: RunningMoment(centred=True))
     energies: dict[str, Tensor] = defaultdict(lambda: torch.zeros(()))
     backward = min(-(-_DIFFERENTIATED // inputs.size), len(inputs))
+    rows = row_values(graph)
 
     def add_gradient(name: str, x: Tensor, gradient: Tensor) -> None:
-        squares = _by_channel(gradient).square()
+        squares = _by_channel(gradient.movedim(-1, 1) if name in rows else gradient).square()
         whole = squares.sum((0, 2))
         exposed = squares.mul_(_by_channel(x).sign().abs_()).sum((0, 2)) if name in peaks else whole
         energies[name] = energies[name] + torch.stack([whole, exposed]) / backward
 
     def watch(name: str, x: Tensor) -> Callable[[Tensor], None]:
+        planar = x.movedim(-1, 1) if name in rows else x
         if name in peaks:
-            peaks[name].add(x)
+            peaks[name].add(planar)
         for node in (node for node in graph.consumers[name] if node.op == FACTOR):
             _add_patches(patches[node.tensors["weight"]], node, x, -(-_VECTORS // len(inputs)), generator)
-        return partial(add_gradient, name, x)
+        return partial(add_gradient, name, planar)
 
     inputs.observe(graph, "Measuring activations", watch, task.projection, backward)
     # Elsewhere an infinity may be meant, as in a mask.
@@ -134,6 +139,7 @@ def collect_statistics(graph: Graph, task: Task, inputs: Calibration, margin: fl
     ranges = {}
     for name in graph.consumers:
         shape = graph.shapes[name]
+        shape = (shape[0], shape[-1], *shape[1:-1]) if name in rows else shape
         channels = shape[1] if len(shape) > 1 else 1
         highs, lows = margin * peaks[name].largest().cpu() if name in peaks else torch.zeros(2, 1, channels)
         if highs.isnan().any() or (name in finite and not (highs + lows).isfinite().all()):
@@ -143,7 +149,8 @@ def collect_statistics(graph: Graph, task: Task, inputs: Calibration, margin: fl
             )
         examples = peaks[name].examples if name in peaks else 1
         sensitivity, exposure = energies[name].cpu().nan_to_num(0, 0, 0).expand(2, channels)
+        highs, lows = highs.clamp(max=1e30), lows.clamp(max=1e30)
         ranges[name] = ChannelRanges(
-            highs.clamp(max=1e30), lows.clamp(max=1e30), prod(shape[2:]), examples, sensitivity, exposure
+            highs, lows, prod(shape[2:]), examples, sensitivity, exposure, name in rows
         )
     return Statistics(ranges, {key: patches.pop(key).result() for key in list(patches)})
