@@ -40,7 +40,7 @@ def _scores(graph: Graph, name: str, may_add: bool = True) -> Attention | None:
     """Return the nodes from a product to this value, if they only scale it and then add to it."""
     node, shape = _private(graph, name), graph.shapes[name]
     if node is None or node.op == "matmul":
-        return node and Attention((node,))
+        return Attention((node,)) if node else None
     if _keeps_matrices(graph, node) and (found := _scores(graph, node.inputs[0], may_add)):
         return replace(found, nodes=(*found.nodes, node))
     if (scaled := scaling(graph, node)) and (found := _scores(graph, scaled[0], False)):

@@ -33,7 +33,7 @@ def _self_gated(graph: Graph, node: Node) -> Node | None:
 
 def _phase(graph: Graph, name: str) -> tuple[str, int, int] | None:
     """Return the image of which a value is every second row and column, and the first row and column."""
-    starts = {}
+    starts: dict[int, int] = {}
     while (node := graph.made_by(name, "slice")) and node.attrs["axis"] in {2, 3} - starts.keys():
         axis, source = node.attrs["axis"], node.inputs[0]
         if node.attrs["step"] != 2 or graph.shapes[source][axis] != 2 * graph.shapes[name][axis]:
@@ -66,8 +66,10 @@ def _gelu(graph: Graph, node: Node) -> Node | None:
     @cache
     def at(name: str, source: str, depth: int) -> torch.Tensor | None:
         own = graph.producers.get(name)
-        if name == source or (number := graph.scalar(name)) is not None:
-            return _POINTS if name == source else number.double().reshape(1)
+        if name == source:
+            return _POINTS
+        if (number := graph.scalar(name)) is not None:
+            return number.double().reshape(1)
         if not (own and own.op in _FORMULA and depth and not own.integer):
             return None
         operands = [x for each in own.inputs if (x := at(each, source, depth - 1)) is not None]

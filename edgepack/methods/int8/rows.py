@@ -37,7 +37,7 @@ def row_values(graph: Graph) -> set[str]:
 
 def _alike(labels: Tensor, axes: int) -> Tensor | None:
     """Return the first entry of the last so many axes, if the labels do not vary along those but the last."""
-    first = labels[(..., *[slice(1)] * (axes - 1), slice(None))]
+    first = labels[(slice(None),) * (labels.ndim - axes) + (slice(1),) * (axes - 1)]
     return first if (labels == first).all() else None
 
 
