@@ -145,9 +145,10 @@ def _union(parts: Sequence[Part | None]) -> Part | None:
 
 
 def _by_rows(graph: Graph, node: Node, part: Part) -> _Narrowing | None:
-    """Narrow a float32 node to some of its rows, which changes none of its tensors."""
+    """Narrow a float32 node to a run of its rows, which changes none of its tensors."""
     shape, kind = graph.shapes[node.output], kind_of(node.op, node.attrs)
-    if node.integer or node.qparams or part.axis == len(shape) - 1 or len(part.indices) == shape[part.axis]:
+    is_run = len(part.indices) < shape[part.axis] and (np.diff(part.indices) == 1).all()
+    if node.integer or node.qparams or part.axis == len(shape) - 1 or not is_run:
         return None
     if node.op == "layer_norm" or (kind and not kind.on_images):
         return _Narrowing([(node.inputs[0], part)])
