@@ -1,11 +1,16 @@
 """Attention, and products of two computed matrices, against PyTorch."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from edgepack.compiler.verify import verify
+from edgepack.graph.integer.form import integer_form
+from edgepack.models.model import Model
+from edgepack.models.rebuild import model_from_graph
 from tests.kernels.harness import BOARDS, Branches, Built, Lambda, check, in_int8
 
 
@@ -128,3 +133,18 @@ def test_between_int8_layers_norms_and_attention_round_their_own_results(board):
     assert built.kernels.count("layer_norm_quantise") == 2
     assert sum(name.startswith("attention") and name.endswith("quantise") for name in built.kernels) >= 2
     assert not [name for name in built.kernels if name.startswith("generic")]
+
+
+def test_an_unmarked_rounding_is_still_traced_where_its_moves_begin():
+    """Files of earlier releases have no `as_rows`, and their programs' traces must stay readable."""
+    x = torch.randn(1, 11, 32)
+    marked = Model(in_int8(Heads(32, 2), [x]), [x.shape]).graph
+    nodes = [replace(n, attrs={k: v for k, v in n.attrs.items() if k != "as_rows"}) for n in marked.nodes]
+    built = Built("host", model_from_graph(replace(marked, nodes=nodes), "").module, [x.shape])
+    result = built.run([x])
+    verify(built.model, [x.numpy()], result.outputs, result.trace)
+    shapes = [
+        [form.shapes[node.output] for node in form.nodes if node.op == "quantise"]
+        for form in map(integer_form, (marked, built.model.graph))
+    ]
+    assert shapes == [[(1, 11, 32), (1, 11, 32)], [(1, 11, 32), (1, 2, 11, 16)]]
