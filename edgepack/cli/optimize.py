@@ -49,6 +49,9 @@ def optimize(
     data: shared.DataOption,
     model: ModelGroup,
     trust_data: shared.TrustDataOption = False,
+    minutes: Annotated[
+        float, shared.training_option("The most time for winning accuracy back. It needs no labels.", "N")
+    ] = 0,
     epochs: shared.EpochsOption = 0,
     recipe: shared.RecipeGroup,
     ssh: OneHostGroup,
@@ -70,6 +73,7 @@ def optimize(
         latency=latency,
         size=size,
         threads=threads,
+        minutes=minutes,
         epochs=epochs,
         metric=metric,
         points=points,

@@ -47,6 +47,10 @@ class Point(Cost):
     """The latency model puts this share of the time saved over plain int8 down to pruning."""
     unpacked_bytes: int | None = None
     epochs: int = 0
+    minutes: float = 0
+    """Its recovery was allowed this long."""
+    is_recovered: bool = False
+    """It is true if that recovery gained, and so was kept."""
     goal: str = ""
 
     @property
@@ -74,7 +78,8 @@ class Point(Cost):
         done: dict[str, object] = {names.get(form, form): True for form in forms}
         precision = "float32" if self.layer_error == 0 else "more precise int8" if self.base else "int8"
         precision = "less precise int8" if self.is_lowered else precision
-        done |= {"trained": self.epochs, precision: True, "packed": self.unpacked_bytes}
+        done |= {"recovered": self.is_recovered, "trained": self.epochs}
+        done |= {precision: True, "packed": self.unpacked_bytes}
         return [stage for stage, is_done in done.items() if is_done]
 
 

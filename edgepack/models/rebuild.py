@@ -93,6 +93,8 @@ class RebuiltModule(Scope):
             return _Step(node, path, border, crosses, graph.last_read_by(node))
 
         self._steps = [step(graph, node) for node in graph.nodes]
+        keys = {id(tensor): key for (key, _), tensor in tree.tensors.items()}
+        self._paths = {keys[id(each)]: path for path, each in self.named_parameters() if id(each) in keys}
         self._integer_steps = None if integer is graph else [step(integer, node) for node in integer.nodes]
         self.eval()
 
@@ -297,6 +299,11 @@ class _Tree:
         else:  # A number written in the original forward() was not in its state_dict either.
             scope.register_buffer(name, part, persistent="value" not in name.split("_"))
         return walked + name
+
+
+def tensor_paths(module: RebuiltModule) -> dict[str, str]:
+    """Map the key of each tensor of the module's graph that became a parameter to that parameter's name."""
+    return vars(module)["_paths"]
 
 
 def model_from_graph(

@@ -26,6 +26,7 @@ from edgepack.models.usercode import import_object, names_code
 from edgepack.optimizing.folder import begun, files_in, frontier_store, key_of, resumed
 from edgepack.optimizing.goals import Goals
 from edgepack.optimizing.points import Points
+from edgepack.optimizing.recovery import check_minutes
 from edgepack.optimizing.search import Search
 from edgepack.optimizing.split import Split
 from edgepack.optimizing.stages import Tools
@@ -73,6 +74,7 @@ def optimize_with_frontier(
     latency: float | str | None = None,
     size: int | str | None = None,
     threads: int | None = None,
+    minutes: float = 0,
     epochs: int = 0,
     metric: Metric | str | None = None,
     loss: Loss | None = None,
@@ -102,6 +104,7 @@ def optimize_with_frontier(
     recipe = take_settings(Recipe, settings)
     refuse_leftovers(settings, Recipe)
     Goals.check(max_drop, latency, size)
+    check_minutes(minutes)
     if not (isinstance(points, int) and 1 <= points <= 100):
         raise EdgepackError(f"--points is {points}; give a whole number from 1 to 100")
     if process_count() > 1:
@@ -136,6 +139,7 @@ def optimize_with_frontier(
     # Without a loss for the user's own targets, the original's outputs are all that can be learnt from.
     fitting = split.fitting.unlabelled() if metric and not loss else split.fitting
     verify(split.steering, split.held_out, split.fitting.shuffled(recipe.seed).first(samples))
+    verify(split.fitting if minutes else None)
     task = task_of(original, split.held_out, metric, loss)
     if task.measure == "closeness":
         note(
@@ -153,7 +157,7 @@ def optimize_with_frontier(
         store = stack.enter_context(store or frontier_store(home))
         frontier = resumed(store, key) or begun(key, original, timer, held_out)
         goals = Goals.of(frontier, max_drop, latency, size)
-        frontier = Search(Points(tools, steering, held_out, store, frontier), goals).run(points)
+        frontier = Search(Points(tools, steering, held_out, store, frontier), goals, minutes).run(points)
         point = goals.choose(frontier.points)
         frontier = frontier.model_copy(update={"goal": str(goals), "chosen": point and point.number})
         with store.making(key) as scratch:

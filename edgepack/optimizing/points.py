@@ -45,7 +45,10 @@ class Points:
         """Store the point's file and its figures together, in place of any point of its number."""
         original, points, at = self.tools.context.model, self.frontier.points, design.number
         name = "binary" if design.is_binary else f"{design.path}{design.step}"
-        checkpoint = self.store.checkpoint(name, self.frontier.key) if design.epochs else None
+        name += "-recovery" if design.minutes else ""
+        checkpoint = (
+            self.store.checkpoint(name, self.frontier.key) if design.epochs or design.minutes else None
+        )
         base = None if design.base == at else points[design.base]
         draft = Draft(design, original, base, self.store.folder, checkpoint)
         for stage in STAGES:

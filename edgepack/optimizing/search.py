@@ -19,6 +19,7 @@ from edgepack.optimizing.goals import Goals
 from edgepack.optimizing.path import By
 from edgepack.optimizing.picker import CandidatePicker
 from edgepack.optimizing.points import Points
+from edgepack.optimizing.recovery import next_recovery
 from edgepack.optimizing.stages import Design
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import note
@@ -32,8 +33,8 @@ _LOWERINGS, _LOWERED_ERROR = 2, 4.0
 
 
 class Search:
-    def __init__(self, maker: Points, goals: Goals) -> None:
-        self.maker, self.tools, self.goals = maker, maker.tools, goals
+    def __init__(self, maker: Points, goals: Goals, minutes: float = 0) -> None:
+        self.maker, self.tools, self.goals, self.minutes = maker, maker.tools, goals, minutes
         self.epochs = maker.tools.context.recipe.epochs
         self.by: By = "time" if goals.ms or goals.max_drop is not None else "weights"
         self.base = 0
@@ -65,6 +66,7 @@ class Search:
                 except EdgepackError as error:
                     note(f"It cannot be binary: {error}")
             maker.update(searched=(*maker.frontier.searched, search))
+        self._recover()
         return maker.frontier
 
     def _make(self, title: str, **fields: Any) -> Point:
@@ -121,6 +123,7 @@ class Search:
     def _steering(self, trained: bool = False) -> list[Point]:
         """List the points that the picker goes by."""
         own = (p for p in self.points if p.base == self.base and (p.step == 0 or p.path == self.by))
+        own = (p for p in own if not p.minutes)
         own = (p for p in own if not p.is_lowered and "binary" not in p.forms and bool(p.epochs) == trained)
         return [p for p in own if self.goals.fits(p) and (self.goals.size or not p.unpacked_bytes)]
 
@@ -142,6 +145,21 @@ class Search:
             if done and not epochs:
                 title += f"; at most about {left * (time.monotonic() - started) / done / 60:.1f} min left"
             self._make(title, step=step, path=self.by, epochs=epochs)
+
+    def _recover(self) -> None:
+        """Spend the minutes, unless an earlier run with these goals has."""
+        goal = f"{self.goals} --minutes {self.minutes:g}"
+        while (left := self.minutes - sum(p.minutes for p in self.points if p.goal == goal)) > 1e-9:
+            self.base = self._precise_enough()
+            if not any(point.step for point in self._steering()):
+                return
+            picker = CandidatePicker(self.tools.path(self.by).candidates, self.goals)
+            earlier = [p for p in self.points if p.minutes and (p.base, p.path) == (self.base, self.by)]
+            if not (chosen := next_recovery(picker, self._steering(), earlier, left)):
+                return
+            step, minutes = chosen
+            title = f"{picker.shares[step]:.0%} of the layers' {self.by}, recovered for {minutes:.3g} min"
+            self._make(title, step=step, path=self.by, minutes=minutes, goal=goal)
 
     def _wanted(self, picker: CandidatePicker, count: int) -> Iterator[tuple[int, int, int]]:
         """Yield each step to make, its epochs, and how many points of its kind may still come."""

@@ -17,6 +17,7 @@ from edgepack.methods.binary import method as binary
 from edgepack.methods.binary.options import BinaryOptions
 from edgepack.methods.core.context import Context
 from edgepack.methods.core.finetuning import finetune
+from edgepack.methods.core.recovering import recovered
 from edgepack.methods.dct import method as dct
 from edgepack.methods.dct.options import DctOptions
 from edgepack.methods.dct.storage import Storage
@@ -42,6 +43,7 @@ class Design:
     step: int = 0
     path: By = "time"
     epochs: int = 0
+    minutes: float = 0
     layer_error: float | None = None
     """This is the limit for a network that no earlier stage changes. With None it is that of plain int8."""
     is_binary: bool = False
@@ -53,7 +55,7 @@ class Design:
         """Recover the design that gave a point, whatever the goals are now."""
         limit = inf if point.layer_error is None else point.layer_error
         return cls(
-            **point.model_dump(include={"number", "base", "step", "path", "epochs", "goal"}),
+            **point.model_dump(include={"number", "base", "step", "path", "epochs", "minutes", "goal"}),
             layer_error=limit if point.number and (point.base == point.number or point.is_lowered) else None,
             is_binary="binary" in point.forms,
             size=point.bytes if point.unpacked_bytes else None,
@@ -125,6 +127,14 @@ def train(tools: Tools, draft: Draft) -> None:
         draft.model = draft.model.with_module(draft.model.module)
 
 
+def recover(tools: Tools, draft: Draft) -> None:
+    if draft.design.minutes:
+        context = replace(tools.context, checkpoint=draft.checkpoint)
+        steering = context.evaluator(tools.steering)
+        if result := recovered(context, draft.model, context.model, steering, draft.design.minutes):
+            draft.model, draft.facts["is_recovered"] = result, True
+
+
 def quantise(tools: Tools, draft: Draft) -> None:
     """A layer stays float32 where that buys less error for its time than the path's last step gave up."""
     design, base, is_changed = draft.design, draft.base, draft.model is not tools.context.model
@@ -184,4 +194,4 @@ def pack(tools: Tools, draft: Draft) -> None:
     raise EdgepackError(f"no packing brought the program within --size {size(limit)}; raise it")
 
 
-STAGES: list[Callable[[Tools, Draft], None]] = [make_moves, train, quantise, pack]
+STAGES: list[Callable[[Tools, Draft], None]] = [make_moves, train, recover, quantise, pack]

@@ -2,12 +2,14 @@
 
 A step depends only on the seed, its number and the state before it: the order of an epoch comes from
 (seed, epoch), and augmentation and dropout from (seed, step, process). So a checkpoint needs no generator
-state, and a resumed run gives the same weights as an unbroken one.
+state, and a resumed run gives the same weights as an unbroken one. Only a run that a `Deadline` limits also
+depends on the clock, which sets its learning rate and its end.
 """
 
 import copy
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import islice
@@ -29,6 +31,7 @@ from edgepack.nn import BinaryConv2d
 from edgepack.tasks.task import Loss, Task, tensors_of
 from edgepack.training import devices
 from edgepack.training.checkpoint import read_checkpoint, saved_run, weights_digest, write_checkpoint
+from edgepack.training.deadline import Deadline
 from edgepack.training.muon import Muon
 from edgepack.training.recipe import Recipe
 from edgepack.training.recomputing import Recomputed, footprint
@@ -78,11 +81,13 @@ def fit(
     checkpoint_seconds: float = 30.0,
     context: dict[str, Any] | None = None,
     origin: nn.Module | None = None,
+    deadline: Deadline | None = None,
 ) -> None:
     """Train `module` in place, and leave it on the CPU in eval mode. An existing checkpoint is resumed.
 
     `context` holds any other settings that must be the same for that. `origin` is what `module` was
     computed from, whose weights are the same to the last bit on resuming: by default the teacher.
+    With a `deadline`, one process trains for as many epochs as there is time for.
     """
     if recipe.epochs == 0:
         return
@@ -102,18 +107,20 @@ def fit(
         recipe = replace(recipe, augment="crop-flip" if devices.from_first_process(mirrors) else "crop")
     with torch.random.fork_rng(devices=[where] if where.type == "cuda" else []):
         trainer = _Trainer(module, samples, recipe, task, teacher, loss, extension, from_scratch, where)
+        trainer.deadline = deadline
         origin = next(each for each in (origin, teacher, module) if each is not None)
         run = {**(context or {}), **trainer.dependencies(origin)} if checkpoint else {}
         first_process = devices.process_rank() == 0
         saved = read_checkpoint(checkpoint, run, origin, samples) if checkpoint and first_process else None
         if saved:
-            note(f"Resuming from {checkpoint} after step {saved['step']} of {trainer.total_steps}")
+            total = "" if deadline else f" of {trainer.total_steps}"
+            note(f"Resuming from {checkpoint} after step {saved['step']}{total}")
         if saved or devices.process_count() > 1:
             trainer.restore(devices.from_first_process(saved or trainer.state()))
 
         saved_at = time.monotonic()
         for _ in trainer.steps():
-            due = time.monotonic() - saved_at >= checkpoint_seconds or trainer.step == trainer.total_steps
+            due = time.monotonic() - saved_at >= checkpoint_seconds or trainer.is_done
             if checkpoint and first_process and due:
                 write_checkpoint(checkpoint, run, trainer.state())
                 saved_at = time.monotonic()
@@ -164,6 +171,7 @@ class _Trainer:
             )
         self.steps_per_epoch = len(samples) // self.batch_size
         self.step, self.total_steps = 0, recipe.epochs * self.steps_per_epoch
+        self.deadline: Deadline | None = None
 
         inputs, targets = samples.example()
         if targets is None and teacher is None:
@@ -233,6 +241,7 @@ class _Trainer:
             "step": self.step,
             "weights": self.trained.state_dict(),
             "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
+            **({"seconds": self.deadline.spent} if self.deadline else {}),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -240,12 +249,21 @@ class _Trainer:
         self.trained.load_state_dict(state["weights"])
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(saved)
+        if self.deadline:
+            self.deadline.resume(state["seconds"])
+
+    @property
+    def is_done(self) -> bool:
+        return self.deadline.is_reached if self.deadline else self.step >= self.total_steps
 
     def steps(self) -> Iterator[None]:
         """Take the remaining steps, pausing after each."""
         rank, processes = devices.process_rank(), devices.process_count()
         self.trained.train()
-        while self.step < self.total_steps:
+        shows_epochs = rank == 0 and not self.deadline
+        if self.deadline:
+            self.deadline.start_stepping()
+        while not self.is_done:
             epoch, done = divmod(self.step, self.steps_per_epoch)
             order = self.samples.shuffled([self.recipe.seed, epoch]).indices
             rows = order[: self.steps_per_epoch * self.batch_size].reshape(-1, self.batch_size)
@@ -253,12 +271,16 @@ class _Trainer:
             reads = list(map(self.split.reads, shares))
             batches = self.samples.reader.read([each for parts in reads for each in parts])
             title, total = f"Epoch {epoch + 1}/{self.recipe.epochs}", 0.0
-            for parts in track(reads, title) if rank == 0 else reads:
+            for parts in track(reads, title) if shows_epochs else reads:
                 seeds = np.random.SeedSequence([self.recipe.seed, self.step, rank])
                 torch.manual_seed(int(seeds.generate_state(1)[0]))
-                total += self._update(islice(batches, len(parts)), list(map(len, parts)))
+                total += (loss := self._update(islice(batches, len(parts)), list(map(len, parts))))
+                if self.deadline:
+                    self.deadline.stepped(loss)
                 yield
-            if rank == 0:
+                if self.deadline and self.is_done:
+                    return
+            if shows_epochs:
                 note(f"{title}: mean loss {total / len(shares):.4f}")
 
     def _passes(self, batches: Iterable[Batch]) -> Iterator[Batch]:
@@ -298,6 +320,8 @@ class _Trainer:
                 f"the loss became {float(value)} at step {self.step + 1}; lower the learning rate, "
                 "and check the data for NaN"
             )
+        if self.deadline:
+            self.total_steps = self.step + self.deadline.steps_left
         factor = learning_rate_factor(self.step, self.total_steps)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
@@ -312,7 +336,7 @@ class _Trainer:
         return float(value)
 
     def _outputs(self, module: nn.Module, inputs: Tensor) -> Any:
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
+        with torch.autocast(self.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
             return module(*inputs_of(inputs))
 
     def _loss(self, inputs: Tensor, targets: Tensor | None) -> Tensor:
