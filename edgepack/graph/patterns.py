@@ -19,11 +19,15 @@ from edgepack.graph.vocabulary import is_short_row
 from edgepack.util.dtype import FLOAT32
 
 _GATED = {"sigmoid": "silu", "hardsigmoid": "hardswish"}
-_FORMULA, _FORMULA_DEPTH = ("add", "sub", "mul", "div", "pow", "erf", "tanh"), 10
-_POINTS = torch.linspace(-9, 9, 145, dtype=torch.float64)
+_BENDS = ("erf", "tanh", "clamp")
+_FORMULA, _FORMULA_DEPTH = ("add", "sub", "mul", "div", "pow", *_BENDS), 10
+_POINTS = torch.tensor([*torch.linspace(-9, 9, 145), -1e30, -1e4, 1e4, 1e30], dtype=torch.float64)
+"""The far ones show a clamp that the usual formula does not have."""
+_WRITTEN_OUT = [("gelu", {"approximate": way}, F.gelu(_POINTS, approximate=way)) for way in ("none", "tanh")]
+_WRITTEN_OUT += [("hardswish", {}, F.hardswish(_POINTS))]
 
 
-def _self_gated(graph: Graph, node: Node) -> Node | None:
+def self_gated(graph: Graph, node: Node) -> Node | None:
     """A value times its own sigmoid is a SiLU, and times its hard sigmoid a hardswish."""
     for x, gate in (node.inputs, node.inputs[::-1]) if node.op == "mul" else ():
         if (source := graph.made_by(gate, *_GATED)) and source.inputs == (x,):
@@ -60,8 +64,8 @@ def _focus(graph: Graph, node: Node) -> Node | None:
     return replace(node, inputs=(phases[0][0],), attrs=attrs, tensors=node.tensors | {"weight": key})
 
 
-def _gelu(graph: Graph, node: Node) -> Node | None:
-    """Exporters write a GELU's formula in many orders, so it is known by its operators and its values."""
+def _formula(graph: Graph, node: Node) -> Node | None:
+    """Exporters write a GELU or a hardswish in many orders, so it is known by its operators and values."""
 
     @cache
     def at(name: str, source: str, depth: int) -> torch.Tensor | None:
@@ -79,12 +83,12 @@ def _gelu(graph: Graph, node: Node) -> Node | None:
     for _ in range(_FORMULA_DEPTH):
         makers = [each for name in sources if (each := graph.made_by(name, *_FORMULA))]
         sources |= dict.fromkeys(name for each in makers for name in each.inputs)
-        bends |= any(each.op in ("erf", "tanh") for each in makers)
+        bends |= any(each.op in _BENDS for each in makers)
     for source in sources if bends else ():
         y = at(node.output, source, _FORMULA_DEPTH)
-        for way in ("none", "tanh") if graph.shapes[source] == graph.shapes[node.output] else ():
-            if y is not None and torch.allclose(y, F.gelu(_POINTS, approximate=way), 1e-7, 1e-7):
-                return replace(node, op="gelu", inputs=(source,), attrs={"approximate": way})
+        for op, attrs, values in _WRITTEN_OUT if graph.shapes[source] == graph.shapes[node.output] else ():
+            if y is not None and torch.allclose(y, values, 1e-7, 1e-7):
+                return replace(node, op=op, inputs=(source,), attrs=dict(attrs))
     return None
 
 
@@ -126,7 +130,7 @@ def _layer_norm(graph: Graph, node: Node) -> Node | None:
     return replace(node, op="layer_norm", inputs=(x,), attrs={"eps": eps.item()})
 
 
-PATTERNS: tuple[Callable[[Graph, Node], Node | None], ...] = (_self_gated, _focus, _gelu, _layer_norm)
+PATTERNS: tuple[Callable[[Graph, Node], Node | None], ...] = (self_gated, _focus, _formula, _layer_norm)
 """Each is given the last node of a group, and returns the node that replaces it. It may add tensors."""
 
 

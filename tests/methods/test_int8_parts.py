@@ -12,10 +12,12 @@ from edgepack.importers.capture import capture
 from edgepack.kernels.gemm.tile import int16_terms
 from edgepack.methods.fitting.batches import Calibration
 from edgepack.methods.fitting.moments import Moment
+from edgepack.methods.fitting.refitting import Edit, refitted
 from edgepack.methods.int8 import weights
 from edgepack.methods.int8.quantiser import Choice, Quantiser
 from edgepack.nn import LowRankConv2d
 from edgepack.tasks.classes import Classification
+from tests.kernels.harness import Lambda
 
 
 class Tangled(nn.Module):
@@ -156,3 +158,16 @@ def test_the_runs_are_those_that_the_arm_tile_sums():
         return int16_terms(qvalues.permute(2, 3, 1, 0).flatten(0, 1).to(torch.int8).numpy())
 
     assert narrow(qvalues) == 2 and narrow(within_limit(qvalues, overflow_groups(qvalues.shape))) >= 8
+
+
+@pytest.mark.parametrize("activation", [F.relu, F.silu, F.hardswish, lambda x: x * x.sigmoid()])
+@torch.no_grad()
+def test_refitting_ignores_errors_that_the_activation_discards(activation):
+    layer, x = nn.Conv2d(2, 2, 1), 20 * torch.randn(32, 1, 2, 8, 8)
+    layer.weight.copy_(torch.eye(2)[:, :, None, None])
+    original, clipped = (
+        capture(nn.Sequential(nn.Hardtanh(low, 200), layer, Lambda(activation)).eval(), [(1, 2, 8, 8)])
+        for low in (-200, -12)
+    )
+    result = refitted(Edit(clipped), original, Calibration.of(original, [[each] for each in x]))
+    torch.testing.assert_close(run_graph(result, x[0]), run_graph(original, x[0]), rtol=0, atol=0.1)

@@ -1,10 +1,11 @@
 """Refit layers by least squares from the first up, so that each gives what the original's gave, from the
 input that the changed layers before it now make.
 
-What counts is the value after the layer's batch norm, its residual and its ReLU. So a layer also makes up for
-the error in its shortcut (He et al., ICCV 2017), and spends nothing on outputs that the ReLU discards (Zhang
-et al., CVPR 2015). Of a factorised layer only the last factor is fitted, and of an int8 layer only the bias.
-Matching its plain mean would not do: where activations are sparse, each correction calls for a larger one.
+What counts is the value after the layer's batch norm, its residual and its activation. So a layer also makes
+up for the error in its shortcut (He et al., ICCV 2017), and spends nothing on outputs that the activation
+discards (Zhang et al., CVPR 2015). Of a factorised layer only the last factor is fitted, and of an int8 layer
+only the bias. Matching its plain mean would not do: where activations are sparse, each correction calls for a
+larger one.
 
 A batch norm behind any other layer is recalibrated. Estimating its statistics afresh would replace what
 training learned, from many more pictures, by what a few hundred say. So they move only by as much as the
@@ -12,11 +13,11 @@ change moved its input, and a network that was not changed keeps them.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from math import ceil, prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,8 +35,10 @@ from edgepack.graph.integer.factors import (
     windows,
 )
 from edgepack.graph.names import Names
-from edgepack.graph.ops import Walk
+from edgepack.graph.ops import Walk, run_node
+from edgepack.graph.patterns import self_gated
 from edgepack.graph.stored import stored_roles
+from edgepack.graph.vocabulary import Trait, having
 from edgepack.methods.fitting.batches import Calibration, live_values, places_for, random_places
 from edgepack.methods.fitting.moments import Kept
 from edgepack.util.dtype import FLOAT32
@@ -50,7 +53,12 @@ _MIN_VALUES = 16
 """With fewer values a channel, a correction would be mostly noise."""
 _BIAS_EXAMPLES = 128
 _ROUNDS = 3
-"""So many times, the places that the ReLU discards are found anew."""
+"""So many times, the places that the activation discards are found anew."""
+_NUDGE = 0.05
+
+
+Pull = Callable[[Tensor], tuple[Tensor, Tensor]]
+"""A pull gives each value's gap to its goal, times how much that counts, and how much it counts."""
 
 
 class Origin(NamedTuple):
@@ -72,7 +80,7 @@ class Edit:
 
 
 class _Ending:
-    """A layer ends in `clamp(scale * y + shift + shortcut)`, with any shortcut that is `known`."""
+    """A layer ends in `activation(scale * y + shift + shortcut)`, with any shortcut that is `known`."""
 
     def __init__(self, graph: Graph, node: Node, known: Collection[str]) -> None:
         taken, affine = following_affine(graph, node, channel_axis(graph, node))
@@ -82,11 +90,36 @@ class _Ending:
             other = add.inputs[add.inputs[0] == name]
             if other in known and graph.shapes[other] == graph.shapes[name]:
                 name, self.shortcut = add.output, other
-        clamp = graph.sole_consumer(name, "clamp")
-        self.floor = clamp.attrs["min"] if clamp else None
+        if rounding := graph.sole_consumer(name, "quantise"):
+            name = rounding.output
+        gated = filter(None, (self_gated(graph, each) for each in graph.consumers[name]))
+        self.graph, self.activation = graph, graph.sole_consumer(name, *having(Trait.POINTWISE))
+        self.activation = self.activation or next((each for each in gated if each.inputs == (name,)), None)
+
+    def pull(self, theirs: Tensor) -> Pull | None:
+        """Return how far the activation's inputs must move to give what `theirs` give, if there is one."""
+        node = self.activation
+        if not node or (node.op == "clamp" and node.attrs["min"] is None):
+            return None
+        if node.op == "clamp":
+            goal = theirs.clamp(min=(floor := node.attrs["min"]))
+            return lambda now: ((goal - now) * (counts := now.maximum(theirs) > floor), counts)
+
+        def slope(x: Tensor) -> Tensor:
+            above, below = (run_node(self.graph, node, x + step) for step in (_NUDGE, -_NUDGE))
+            return ((above - below).abs() / (2 * _NUDGE)).clamp(max=1)
+
+        wanted, steepness = run_node(self.graph, node, theirs), slope(theirs)
+
+        def pull(now: Tensor) -> tuple[Tensor, Tensor]:
+            counts = steepness.maximum(slope(now))
+            gaps = (wanted - run_node(self.graph, node, now)).abs().copysign(theirs - now)
+            return gaps * counts, counts.square()
+
+        return pull
 
 
-def _regression(features: Tensor, ours: Tensor, theirs: Tensor, floor: Any) -> tuple[Tensor, Tensor]:
+def _regression(features: Tensor, ours: Tensor, theirs: Tensor, pull: Pull | None) -> tuple[Tensor, Tensor]:
     """Find the weights and the shift to add, so that `ours` comes close to `theirs`, both `[places, n]`.
 
     `features` is `[places, groups, features]`. The ridge is stronger where there are few places.
@@ -98,15 +131,15 @@ def _regression(features: Tensor, ours: Tensor, theirs: Tensor, floor: Any) -> t
     diagonal = gram.diagonal(dim1=1, dim2=2)
     diagonal += (1e-5 + size / count) * diagonal + 1e-6 * diagonal.mean() + 1e-20
     root, now = torch.linalg.cholesky(gram), ours
-    for _ in range(1 if floor is None else _ROUNDS):
-        wanted = theirs if floor is None else torch.where(theirs > floor, theirs, now.clamp(max=floor))
+    for _ in range(_ROUNDS if pull else 1):
+        wanted = now + pull(now)[0] if pull else theirs
         error = (wanted - ours).view(count, groups, -1).transpose(0, 1)
         weights = torch.cholesky_solve((features.mT @ error).cpu().double(), root).float().to(ours.device)
         shift = error.mean(1, keepdim=True)
         now = ours + (features @ weights + shift).transpose(0, 1).flatten(1)
-    for _ in range(0 if floor is None else _ROUNDS):  # Newton's steps settle a sparse channel's shift.
-        counts = (theirs > floor) | (now > floor)
-        step = ((theirs.clamp(min=floor) - now) * counts).sum(0) / counts.sum(0).clamp(min=1)
+    for _ in range(_ROUNDS if pull else 0):  # Newton's steps settle a sparse channel's shift.
+        gaps, counts = pull(now)  # type: ignore[misc]
+        step = gaps.sum(0) / counts.sum(0).clamp(min=1)
         now, shift = now + step, shift + step.view(shift.shape)
     return weights.mT.flatten(0, 1).cpu(), (shift - mean @ weights).flatten().cpu()
 
@@ -195,7 +228,7 @@ class _Refitter:
         # With fewer equations, the weights are better as they are.
         is_known = len(read) >= 2 * unknowns > 0
         features = read.view(len(read), -1, size) if is_known else 0 * read[:, :1, None]
-        change, offset = _regression(features, now, wanted, ending.floor)
+        change, offset = _regression(features, now, wanted, ending.pull(wanted))
         gains = torch.where(ending.scale.abs() > 1e-3 * ending.scale.abs().max(), 1 / ending.scale, 0)
         norm = self.norms.get(node.output)
         key, sign = (norm.tensors["running_mean"], -1) if norm else (node.tensors["bias"], 1)
