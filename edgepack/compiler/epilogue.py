@@ -1,7 +1,7 @@
 """What follows a convolution and can be computed inside it: scales and shifts, a residual, an activation."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -62,6 +62,11 @@ def find_epilogue(values: Values, node: Node, lower: Callable[[Node], None], axi
     if after := values.graph.sole_consumer(found.output, *having(Trait.POINTWISE)):
         found.activation = Activation.of(after.op, after.attrs)
         found.take(after)
+        nodes, (scale, shift) = following_affine(values.graph, after, axis)
+        if nodes and not (found.activation.bounds or np.ptp(scale) or np.ptp(shift)):
+            found.activation = replace(found.activation, affine=(float(scale[0]), float(shift[0])))
+            for each in nodes:
+                found.take(each)
         if can_add and not (found.residual or found.activation.bounds):
             found.adds_last = _take_residual(values, found, lower)
     return found

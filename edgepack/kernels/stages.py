@@ -277,6 +277,13 @@ class ConvStage(Stage):
             return activation(b, value)
         return activation(b, value) + residual if self.conv.adds_last else activation(b, value + residual)
 
+    def finish_sums(
+        self, b: Builder, requantised: Callable[[Expr | None], Expr], residual: Expr | None
+    ) -> Expr:
+        """Finish integer sums, given what requantises them with a residual that precedes the activation."""
+        early, late = (None, residual) if self.conv.adds_last else (residual, None)
+        return self.finish(b, requantised(early), late)
+
     @property
     def finish_instructions(self) -> float:
         conv = self.conv

@@ -87,6 +87,7 @@ class TuningCase:
         )
         steps, outputs = [], []
         packed: dict[tuple[object, ...], Constant] = {}
+        unused: list[Operand] = ["zeros"] * 4
         for kernel in kernels:
             fresh = Buffer(vectors * core.vector_bytes)
             operands: list[Operand] = [fresh, residual[0], "zeros"]
@@ -99,7 +100,7 @@ class TuningCase:
                 operands += [weights, Constant(partial(_constants, core, self.chain.convs[i], weight, bias))]
             outputs.append((Buffer(residual[0].size), *residual[1:]))
             steps += [
-                Step(copy, "layout", [], [source[0], *["zeros"] * 4, fresh]),
+                Step(copy, "layout", [], [source[0], *unused, fresh]),
                 Step(kernel, "conv", [], [*operands, outputs[-1][0]]),
             ]
         return Network(steps, ports, outputs)
@@ -131,6 +132,8 @@ class TuningCase:
                 x = x + residual
             if conv.activation:
                 x = run_operator(conv.activation.op, [x], dict(conv.activation.attrs), x.shape)
+                scale, shift = conv.activation.affine or (1, 0)
+                x = x * scale + shift
             if conv.adds_last:
                 x = x + residual
             if conv.table:

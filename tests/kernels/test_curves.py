@@ -92,3 +92,25 @@ def test_float_layers_take_a_silu_and_the_residual_after_it(board, seed):
 
     built = check(board, [block(1), block(1), block(16)], seed, threads=(2,))
     assert {step.kind for step in built.network.steps} == {"conv", "layout"}
+
+
+@pytest.mark.parametrize(("board", "seed"), BOARDS_AND_SEEDS[:3])
+def test_a_written_out_hardswish_and_its_scale_take_no_pass(board, seed):
+    def layer(groups, top):
+        after = Lambda(lambda x: x * (x + 3).clamp(0, top) / 6 * 1.5 - 0.25)
+        return nn.Sequential(nn.Conv2d(16, 16, 3, padding=1, groups=groups), after), (1, 16, 9, 10)
+
+    built = check(board, [layer(1, 6), layer(16, 6)], seed, threads=(2,))
+    assert {step.kind for step in built.network.steps} == {"conv", "layout"}
+    assert "other" in {step.kind for step in check(board, [layer(1, 5)], seed, threads=(2,)).network.steps}
+
+
+@pytest.mark.parametrize(("board", "seed"), BOARDS_AND_SEEDS[:3])
+def test_an_integer_layer_adds_a_float_residual_after_its_activation(board, seed):
+    def block(kernel, groups):
+        layer = nn.Conv2d(64, 64, kernel, padding=kernel // 2, groups=groups)
+        return Lambda(lambda x, layer: x + layer(x).abs(), layer), (1, 64, 12, 12)
+
+    built = check_int8(board, [block(1, 1), block(3, 1), block(3, 64)], seed)
+    convs = [conv for step in built.network.steps if step.chain for conv in step.chain.convs]
+    assert [(conv.adds_last, conv.rounding) for conv in convs] == [(True, None)] * 3

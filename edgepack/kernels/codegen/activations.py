@@ -19,6 +19,8 @@ from edgepack.kernels.codegen.builder import Builder, Expr, element_type, lanes_
 class Activation:
     op: str
     attrs: tuple[tuple[str, Any], ...] = ()
+    affine: tuple[float, float] | None = None
+    """The result is multiplied by the first number, and the second is added. A clamp has none."""
 
     @classmethod
     def of(cls, op: str, attrs: dict[str, Any]) -> "Activation":
@@ -35,7 +37,8 @@ class Activation:
         """Return roughly how many instructions it takes for one vector."""
         if self.bounds:
             return sum(bound is not None for bound in self.bounds)
-        return 5 if self.op in ("leaky_relu", "hardswish", "hardsigmoid", "abs") else 24
+        own = 5 if self.op in ("leaky_relu", "hardswish", "hardsigmoid", "abs") else 24
+        return own + 2 * bool(self.affine)
 
     def __call__(self, b: Builder, x: Expr) -> Expr:
         def let(value: Expr) -> Expr:
@@ -44,7 +47,8 @@ class Activation:
 
         # The polynomials are written for float32.
         wide = x if self.bounds else x.astype(typed_like(x, "float32"))
-        return getattr(VectorMath(b.core, let), self.op)(let(wide), **dict(self.attrs)).astype(x.ty)
+        y = getattr(VectorMath(b.core, let), self.op)(let(wide), **dict(self.attrs))
+        return (y * self.affine[0] + self.affine[1] if self.affine else y).astype(x.ty)
 
 
 def _like(x: Expr, value: float) -> Expr:

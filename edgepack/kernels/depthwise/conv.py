@@ -9,7 +9,7 @@ Tiles that are straight code, and all those of int8, read a row of padding above
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from tvm import tirx
@@ -171,7 +171,9 @@ class Depthwise(ConvStage, Sliding):
         requantiser = Requantiser(b, self.conv.rounding, strip.constants, self.has_residual)
         channels = requantiser.channels(strip.bias + site.channel, self.vectors)
         return [
-            self.finish(b, requantiser(pieces(total, self.core.channel_block), channels, residual), None)
+            self.finish_sums(
+                b, partial(requantiser, pieces(total, self.core.channel_block), channels), residual
+            )
             for total, residual in zip(totals, residuals, strict=True)
         ]
 

@@ -243,7 +243,9 @@ class Outputs:
         sums = sums_with(tirx.reinterpret(f"uint32x{lanes}", channels.biases[0]))
         if not (stage.conv.rounding and b.core.is_arm):
             for total in sums:
-                b.store(next(targets), stage.finish(b, requantiser([total], channels, residual()), None))
+                b.store(
+                    next(targets), stage.finish_sums(b, partial(requantiser, [total], channels), residual())
+                )
             return
         while some := [*islice(sums, _GATHERED)]:
             count, added = len(some) + len(some) % 2, None
