@@ -17,12 +17,12 @@ from edgepack.methods.binary import method as binary
 from edgepack.methods.binary.options import BinaryOptions
 from edgepack.methods.core.context import Context
 from edgepack.methods.core.finetuning import finetune
-from edgepack.methods.core.recovering import recovered
 from edgepack.methods.dct import method as dct
 from edgepack.methods.dct.options import DctOptions
 from edgepack.methods.dct.storage import Storage
 from edgepack.methods.int8.options import Int8Options
 from edgepack.methods.int8.precisions import Precisions
+from edgepack.methods.recovery.method import recovered
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model, save
 from edgepack.optimizing.path import By, CompressionPath

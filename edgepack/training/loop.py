@@ -43,6 +43,10 @@ from edgepack.util.progress import note, track
 _MIRROR_EXAMPLES, _MIRROR_SIDE = 512, 16
 
 
+class Diverged(EdgepackError):
+    """The loss became NaN or infinite."""
+
+
 class Extension(nn.Module):
     """An extension is what a compression method adds to training. Override any of its three methods.
 
@@ -316,7 +320,7 @@ class _Trainer:
                     parameter.grad = torch.zeros_like(parameter)
             devices.average_over_processes([value, *(p.grad for p in self.parameters if p.grad is not None)])
         if not value.isfinite():
-            raise EdgepackError(
+            raise Diverged(
                 f"the loss became {float(value)} at step {self.step + 1}; lower the learning rate, "
                 "and check the data for NaN"
             )

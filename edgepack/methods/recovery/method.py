@@ -2,11 +2,11 @@
 
 from edgepack.methods.core.context import Context
 from edgepack.methods.layers import excluded_names
+from edgepack.methods.recovery.distilling import distilled
 from edgepack.models.model import Model
 from edgepack.models.rebuild import with_graph
 from edgepack.training.deadline import Deadline
 from edgepack.training.evaluation import Comparison, Evaluator
-from edgepack.training.recovery import distilled
 from edgepack.util.progress import note
 
 _MARGIN = 1.5

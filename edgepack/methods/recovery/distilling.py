@@ -6,49 +6,53 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from edgepack.data.augment import blended, varied
-from edgepack.data.joined import Joined
+from edgepack.data.joined import Joined, inputs_of
 from edgepack.data.samples import Batch, Reader, Samples
 from edgepack.graph.distributions import is_expectation
 from edgepack.graph.folding import fold_into_layers
 from edgepack.graph.graph import Graph, channels_first
-from edgepack.models.rebuild import tensor_paths
+from edgepack.methods.recovery.features import Matching
+from edgepack.methods.recovery.student import Student
+from edgepack.models.rebuild import RebuiltModule
 from edgepack.tasks.task import Task
 from edgepack.training.deadline import Deadline
-from edgepack.training.features import Frozen, Matching
-from edgepack.training.loop import fit
-from edgepack.training.recipe import Recipe
+from edgepack.training.loop import Diverged, fit
+from edgepack.training.recipe import Augmentation, Recipe
 from edgepack.util.memory import budget
+from edgepack.util.progress import note
 
-_LARGEST_BATCH = 32
+_LARGEST_BATCH = 16
 _MEMORY_SHARE = 0.4
 """A batch's values take this share of the budget of memory, since a search holds much else."""
-_LEARNING_RATES = {"muon": 0.004, "adam": 0.0001, "sgd": 0.003}
+_RATE_PER_ERROR, _RATES = 0.004, (1e-6, 0.002)
+"""A learning rate is a share of each weight's typical size."""
 
 
 class _Varied(Reader):
-    """This reads examples without their labels, and augments them further than labels would allow."""
+    """This reads examples without their labels, and augments them further than labels would allow.
 
-    augmentable = True
+    The teacher sees the same mirror image, so no class can be swapped.
+    """
 
-    def __init__(self, reader: Reader, resamples: bool) -> None:
-        self.reader, self.resamples, self.settings = reader, resamples, reader.settings
+    def __init__(self, reader: Reader, augment: Augmentation, resamples: bool) -> None:
+        self.reader, self.kind, self.resamples = reader, augment, resamples
+        self.settings = f"{reader.settings} {augment}"
 
     def read(self, batches: Sequence[np.ndarray]) -> Iterator[Batch]:
-        return ((inputs, None) for inputs, _ in self.reader.read(batches))
+        return ((x if self.kind == "none" else self._changed(x), None) for x, _ in self.reader.read(batches))
 
     def digest(self, indices: np.ndarray) -> bytes:
         return self.reader.digest(indices)
 
-    def augment(self, inputs: Tensor, targets: Tensor | None, flip: bool) -> Batch:
+    def _changed(self, inputs: Tensor) -> Tensor:
         planar = channels_first(shape := tuple(inputs.shape))
         if isinstance(inputs, Joined) or len(shape) != 4 or planar[1] > 4 or min(planar[2:]) < 8:
-            return blended(inputs), None
-        if planar == shape:
-            return varied(inputs, flip, self.resamples), None
-        return varied(inputs.movedim(3, 1), flip, self.resamples).movedim(1, 3), None
+            return blended(inputs)
+        axis = 1 if planar == shape else 3
+        return varied(inputs.movedim(axis, 1), self.kind != "crop", self.resamples).movedim(1, axis)
 
 
 def _batch_size(graph: Graph, most: int) -> int:
@@ -74,6 +78,17 @@ def _trained_keys(student: Graph, teacher: Graph, frozen: Collection[str]) -> se
     return {key for role, key in keys if not role.startswith("running_")}
 
 
+@torch.no_grad()
+def _learning_rate(matching: Matching, student: nn.Module, teacher: nn.Module, batch: Samples) -> float:
+    """Return a rate in proportion to the error, so that the steps' own noise does not drown a small one.
+
+    It is a power of two, which a resumed run will find again.
+    """
+    inputs = inputs_of(batch.seeded()[0])
+    rate = _RATE_PER_ERROR * matching.distillation(student(*inputs), teacher(*inputs), 1.0, None)
+    return float(2 ** rate.nan_to_num().clamp(*_RATES).log2().round())
+
+
 def distilled(
     student: Graph,
     teacher: Graph,
@@ -83,34 +98,38 @@ def distilled(
     deadline: Deadline,
     *,
     frozen: Collection[str] = (),
-    device: str | torch.device | None = None,
+    device: str | torch.device = "cpu",
     checkpoint: Path | None = None,
 ) -> Graph | None:
     """Return the student, trained until the deadline and with its batch norms folded into its layers.
 
     It was made from the teacher, whose values it still names alike. The layers in `frozen` keep their
-    weights, and if no other has changed the result is None.
+    weights, and if no other has changed, or training diverges, the result is None.
     """
     student, teacher = fold_into_layers(student), fold_into_layers(teacher)
-    matching, keys = Matching.of(student, teacher, task), _trained_keys(student, teacher, frozen)
-    module = Frozen(matching.student).requires_grad_(False)
-    paths = {key: path for key, path in tensor_paths(module).items() if key in keys}
-    if not paths:
+    matching = Matching.of(student, teacher, task)
+    module = Student(matching.student, _trained_keys(student, teacher, frozen))
+    if not module.paths:
         return None
-    for path in paths.values():
-        module.get_parameter(path).requires_grad_()
-    recipe = replace(
-        recipe,
-        epochs=1,
-        batch_size=_batch_size(matching.student, min(recipe.batch_size, len(samples))),
-        lr=recipe.lr or _LEARNING_RATES[recipe.optimizer],
-        weight_decay=recipe.weight_decay or 0.0,
-        # The teacher sees the same mirror image, so no class can be swapped.
-        augment="crop-flip" if recipe.augment == "auto" else recipe.augment,
-    )
+    taught = RebuiltModule(matching.teacher)
+    size = _batch_size(matching.student, min(recipe.batch_size, len(samples)))
     # Resampling would blur the very noise and detail that a model restores.
-    samples = Samples(_Varied(samples.reader, task.measure != "psnr"), samples.indices)
-    settings = {"device": device, "checkpoint": checkpoint, "deadline": deadline}
-    fit(module, samples, recipe, matching, teacher=Frozen(matching.teacher), **settings)  # type: ignore[arg-type]
-    trained = {key: module.get_parameter(path).detach() for key, path in paths.items()}
-    return replace(student, tensors=student.tensors | trained)
+    samples = Samples(_Varied(samples.reader, recipe.augment, task.measure != "psnr"), samples.indices)
+    rate = _learning_rate(matching, module, taught, samples.shuffled(recipe.seed).first(size))
+    own = Recipe(1, size, "adam", rate, 0.0, "none", precision=recipe.precision, seed=recipe.seed)
+    try:
+        fit(
+            module,
+            samples,
+            own,
+            matching,
+            teacher=taught,
+            device=device,
+            checkpoint=checkpoint,
+            deadline=deadline,
+        )
+    except Diverged:
+        note("The recovery's loss became NaN or infinite, so it is undone.")
+        return None
+    with torch.no_grad():
+        return replace(student, tensors=student.tensors | module.tensors())

@@ -1,14 +1,16 @@
 """Find where a network ends: its last layers, and the feature maps that they are computed from."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 from edgepack.graph.counts import weighted_nodes
 from edgepack.graph.distributions import is_expectation
 from edgepack.graph.graph import Graph, Node
+from edgepack.models.rebuild import crosses_batch
 
 _AVERAGES = "adaptive_avg_pool2d", "avg_pool2d", "mean"
+_AT_PIXELS = "{}\0at each pixel"
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,26 @@ def endings(graph: Graph) -> Iterator[Ending]:
         shape, pooled = graph.shapes[name], graph.shapes[nodes[0].output]
         is_global = len(shape) == 4 and pooled[:2] == shape[:2] and prod(pooled[2:]) == 1
         yield Ending(nodes, name, is_global and nodes[0].op in _AVERAGES)
+
+
+def with_scores_at_pixels(graph: Graph, ending: Ending) -> tuple[Graph, str | None]:
+    """Add a pooled ending's layers again, for a batch of all pixels. Also return their result's name."""
+    pool, *head = ending.nodes
+    variable = graph.dependents(graph.inputs)
+    if not ending.is_pooled or any(crosses_batch(graph, node, variable) for node in head):
+        return graph, None
+    batch, channels, *size = graph.shapes[ending.features]
+    names = {node.output: _AT_PIXELS.format(node.output) for node in ending.nodes}
+    turned = _AT_PIXELS.format(ending.features)
+    shapes = {new: (graph.shapes[old][0] * prod(size), *graph.shapes[old][1:]) for old, new in names.items()}
+    shapes[turned] = (batch, *size, channels)
+    nodes = [
+        Node("permute", pool.layer, (ending.features,), turned, {"axes": [0, 2, 3, 1]}),
+        Node("reshape", pool.layer, (turned,), names[pool.output]),
+        *(replace(n, inputs=tuple(names.get(x, x) for x in n.inputs), output=names[n.output]) for n in head),
+    ]
+    nodes = [*graph.nodes, *(node for node in nodes if node.output not in graph.shapes)]
+    return replace(graph, nodes=nodes, shapes=graph.shapes | shapes), names[ending.result]
 
 
 def _has_places(graph: Graph, name: str) -> bool:

@@ -7,45 +7,17 @@ outputs keep their meaning even where pruning or an early end has changed the fe
 """
 
 from dataclasses import dataclass, replace
-from math import prod
+from math import gcd
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from edgepack.graph.ending import Ending, endings
-from edgepack.graph.graph import Graph, Node
-from edgepack.models.rebuild import RebuiltModule, crosses_batch
+from edgepack.graph.graph import Graph
+from edgepack.methods.fitting.endings import endings, with_scores_at_pixels
 from edgepack.tasks.task import Task, tensors_of
 
-_AT_PIXELS = "{}\0at each pixel"
-
-
-class Frozen(RebuiltModule):
-    """This module stays in eval mode, so that dropout is off and batch norms keep their statistics."""
-
-    def train(self, mode: bool = True) -> "Frozen":
-        return super().train(False)
-
-
-def with_scores_at_pixels(graph: Graph, ending: Ending) -> tuple[Graph, str | None]:
-    """Add a pooled ending's layers again, for a batch of all pixels. Also return their result's name."""
-    pool, *head = ending.nodes
-    variable = graph.dependents(graph.inputs)
-    if not ending.is_pooled or any(crosses_batch(graph, node, variable) for node in head):
-        return graph, None
-    batch, channels, *size = graph.shapes[ending.features]
-    names = {node.output: _AT_PIXELS.format(node.output) for node in ending.nodes}
-    turned = _AT_PIXELS.format(ending.features)
-    shapes = {new: (graph.shapes[old][0] * prod(size), *graph.shapes[old][1:]) for old, new in names.items()}
-    shapes[turned] = (batch, *size, channels)
-    nodes = [
-        Node("permute", pool.layer, (ending.features,), turned, {"axes": [0, 2, 3, 1]}),
-        Node("reshape", pool.layer, (turned,), names[pool.output]),
-        *(replace(n, inputs=tuple(names.get(x, x) for x in n.inputs), output=names[n.output]) for n in head),
-    ]
-    nodes = [*graph.nodes, *(node for node in nodes if node.output not in graph.shapes)]
-    return replace(graph, nodes=nodes, shapes=graph.shapes | shapes), names[ending.result]
+_TINY = 1e-12
 
 
 @dataclass(frozen=True)
@@ -73,15 +45,23 @@ class Matching(Task):
         return cls(next(graphs), next(graphs), len(shared), task)
 
     def distillation(self, student: Any, teacher: Any, temperature: float, targets: Any) -> Tensor:
-        """Return the features' mean relative squared error, plus the task's own loss on any outputs."""
+        """Return the features' relative error, plus the root of the task's own loss on any outputs.
+
+        Each example counts by its error and not by the square, since a few have activations many times as
+        large as the rest.
+        """
         ours, theirs, count = tensors_of(student), tensors_of(teacher), self.features
-        terms = [relative_error(*pair) / count for pair in zip(ours[:count], theirs[:count], strict=True)]
+        pairs, examples = zip(ours[:count], theirs[:count], strict=True), gcd(*map(len, theirs[:count]))
+        errors = [_squared_errors(*pair, examples) for pair in pairs]
+        terms = [torch.stack(errors).mean(0)] if errors else []
         if ours[count:]:
             terms.append(self.task.distillation(ours[count:], theirs[count:], temperature, None))
-        return torch.stack(terms).sum()
+        return torch.stack([(term + _TINY).sqrt().mean() for term in terms]).mean()
 
 
-def relative_error(ours: Tensor, theirs: Tensor) -> Tensor:
-    """Return the mean squared error as a share of the variance, to which a shared offset adds nothing."""
-    theirs = theirs.float()
-    return (ours.float() - theirs).square().mean() / theirs.var(correction=0).clamp(min=1e-12)
+def _squared_errors(ours: Tensor, theirs: Tensor, examples: int) -> Tensor:
+    """Return each example's mean squared error as a share of its variance, which for a flat one is raised."""
+    ours, theirs = (side.float().unflatten(0, (examples, -1)) for side in (ours, theirs))
+    axes = list(range(1, theirs.ndim))
+    variances = (theirs - theirs.mean()).square().mean(axes)
+    return (ours - theirs).square().mean(axes) / (variances.clamp(min=variances.mean() / 4) + _TINY)

@@ -1,0 +1,1 @@
+"""Recovery wins back what compression lost, from few examples and without labels."""
