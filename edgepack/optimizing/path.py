@@ -19,7 +19,9 @@ from edgepack.methods.factorise.move import Factorisation
 from edgepack.methods.factorise.offers import offer
 from edgepack.methods.fitting.batches import Calibration
 from edgepack.methods.layers import Budget, Cost, Option, weights
+from edgepack.methods.prune.blocks import block_drops
 from edgepack.methods.prune.cuts import cuts
+from edgepack.methods.prune.early_end import early_ends
 from edgepack.methods.search.descent import Candidate, descend
 from edgepack.methods.search.moves import Move, applied, choices_of, estimate
 from edgepack.models.model import Model
@@ -29,6 +31,7 @@ from edgepack.util.progress import step
 
 By = Literal["time", "weights"]
 _WIDTH_STEP = 4
+_BLOCK_EXAMPLES, _HEAD_EXAMPLES = 32, 512
 
 
 def _cuts(context: Context, ms: Cost, block: int) -> Sequence[Move]:
@@ -40,7 +43,22 @@ def _factorisations(context: Context, ms: Cost, block: int) -> Sequence[Move]:
     return [Factorisation(context.model.graph, own, "output", after_others=True) for own in offered]
 
 
-MOVES: list[Callable[[Context, Cost, int], Sequence[Move]]] = [_cuts, _factorisations]
+def _early_ends(context: Context, ms: Cost, block: int) -> Sequence[Move]:
+    return early_ends(
+        context.model.graph, context.layers, context.task, context.examples.first(_HEAD_EXAMPLES)
+    )
+
+
+def _block_drops(context: Context, ms: Cost, block: int) -> Sequence[Move]:
+    return block_drops(context.model.graph, context.layers, context.examples.first(_BLOCK_EXAMPLES))
+
+
+MOVES: list[Callable[[Context, Cost, int], Sequence[Move]]] = [
+    _cuts,
+    _factorisations,
+    _early_ends,
+    _block_drops,
+]
 """Each row lists moves, given a layer's time and the channels that the kernels take at once. They are
 applied in this order."""
 

@@ -241,7 +241,8 @@ class _Refitter:
         """Return the statistics with which a batch norm's output has the original's mean and variance."""
         source, their_source = node.inputs[0], self.theirs.nodes[place].inputs[0]
         shape, kept = self.ours.shapes[source], self.edit.origin(node.output).kept
-        if len(self.walks) * prod(shape) < 2 * _MIN_VALUES * shape[1]:
+        is_paired = self.theirs.nodes[place].op == node.op  # It may stand for a dropped block's sum.
+        if not is_paired or len(self.walks) * prod(shape) < 2 * _MIN_VALUES * shape[1]:
             return {}
         mean, variance = _channel_statistics(ours.up_to(index)[source] for ours, _ in self.walks)
         theirs = _channel_statistics(theirs.up_to(place)[their_source] for _, theirs in self.walks)
