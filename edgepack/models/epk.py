@@ -55,9 +55,10 @@ from edgepack.util.progress import note
 from edgepack.util.validation import validate
 
 VERSION = 3
-"""Version 2 added `quantise` and weights in fewer bits, and 3 `losses`, `sum_fraction` and the tasks of
+"""Version 2 added `quantise` and weights in fewer bits, and 3 `losses`, `_NEW_IN_NODES` and
 `_NEW_TASKS`. A model is written as the earliest version that holds it."""
 _NEW_TASKS = ("pose", "regress", "embed", "image", "yolox")
+_NEW_IN_NODES = {"layer_norm", "sum_fraction", "as_rows"}
 MAGIC = b"\x89EPK\r\n\x1a\n"
 HEADER = struct.Struct("<8sIIQ32s")
 """The header holds the magic, the version, the bytes of manifest and payload, and the SHA-256 of both."""
@@ -213,7 +214,7 @@ def serialise(model: Model, graph: Graph, path: StrPath, coded: Mapping[str, Cod
     digest = hashlib.sha256(packed)
     digest.update(payload)
     is_new = model.losses or (model.preprocessing and model.preprocessing.task in _NEW_TASKS)
-    is_new = is_new or any("sum_fraction" in node.attrs for node in graph.nodes)
+    is_new = is_new or any(_NEW_IN_NODES & {node.op, *node.attrs} for node in graph.nodes)
     version = VERSION if is_new else 2 if is_quantised(graph) else 1
     return [HEADER.pack(MAGIC, version, len(packed), len(payload), digest.digest()), packed, payload]
 
