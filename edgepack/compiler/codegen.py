@@ -25,6 +25,7 @@ _SOURCES = (
     "hardware",
     "graph/packed.py",
     "graph/window.py",
+    "nn/curves.py",
     "nn/integer.py",
     "util/dtype.py",
     "compiler/codegen.py",

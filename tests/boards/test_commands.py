@@ -62,7 +62,8 @@ def test_tune_does_not_trust_the_machines_clock_and_resumes(site, run, monkeypat
     monkeypatch.setattr(tuner, "candidates", worst_first)
     run("tune")
     (record,) = records(site)
-    assert record.timing == "estimated" and record.schedule and record.gain > 1
+    # The winner is what a build takes anyway, so the whole network gains nothing by it.
+    assert (record.timing, record.schedule, record.gain) == ("estimated", None, 1)
     assert edgepack.tune("net.epk", site.board, **site.keywords()).new == 0
 
 
