@@ -28,7 +28,16 @@ def optimize(
     output: shared.OutputOption,
     board: OptionalBoardOption = None,
     threads: ThreadsOption = None,
-    points: Annotated[int, Option(metavar="N", help="How many pruned or factorised models are built.")] = 4,
+    points: Annotated[int, Option(metavar="N", help="The most candidates to build beyond plain int8.")] = 4,
+    frames: Annotated[
+        str | None,
+        Option(
+            metavar="WxH", help="The camera's size. A detector or a segmenter gets an input that suits it."
+        ),
+    ] = None,
+    keep_size: Annotated[
+        bool, Option("--keep-size", help="Keep the search from shrinking the input.")
+    ] = False,
     exclude: shared.ExcludeOption = None,
     device: shared.DeviceOption = None,
     emulate: EmulateOption = False,
@@ -72,6 +81,8 @@ def optimize(
         max_drop=max_drop,
         latency=latency,
         size=size,
+        frames=frames,
+        keep_size=keep_size,
         threads=threads,
         minutes=minutes,
         epochs=epochs,

@@ -11,12 +11,14 @@ from edgepack.compiler.relax import RelaxFunction, Var
 from edgepack.compiler.rewrite import simplify
 from edgepack.compiler.rows import lower_rows
 from edgepack.compiler.scaling import lower_scaling
+from edgepack.compiler.shrinking import lower_shrinking
 from edgepack.compiler.steps import Network
 from edgepack.compiler.tuning import Tuning
 from edgepack.compiler.values import Values
 from edgepack.graph.forms import kind_of
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.integer.form import integer_form, with_real_weights
+from edgepack.graph.shrinking import shrinking_of
 from edgepack.graph.stored import is_halved
 from edgepack.hardware.core import Core
 
@@ -57,6 +59,8 @@ def lower(original: Graph, core: Core, tuning: Tuning) -> Network:
     def body() -> tuple[list[Var], list[Var]]:
         for name in graph.inputs:
             values.define(name, "plain", function.input(graph.shapes[name] or (1,), graph.dtype(name)))
+        if shrinking := shrinking_of(graph):
+            lower_shrinking(values, shrinking)
         for node in graph.nodes:
             if not (values.is_done(node.output) or node.output in products.waiting):
                 lower_node(node)

@@ -51,6 +51,10 @@ class Picture:
     table_offset: int
     offset: int
     first_call: int
+    outer: tuple[int, ...]
+    """A frame is fitted as if to this height and width."""
+    window: tuple[float, ...]
+    """The part of that fit within these corners, which are shares of it, is what the first layer reads."""
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,7 @@ def _picture(picture: Picture) -> str:
     fields = {name: value for name, value in vars(picture).items() if name not in ("shape", "steps")}
     fields |= dict(zip(("channels", "height", "width"), picture.shape[1:], strict=True))
     fields |= {"across": _braced(picture.across), "down": _braced(picture.down)}
+    fields |= {"outer": _braced(picture.outer[::-1]), "window": _braced(picture.window)}
     fields |= {"bgr": int(steps.bgr), "bicubic": int(steps.interpolation == "bicubic")}
     fields |= {"resize": steps.resize or 0, "fit": f"EP_{steps.fitting.upper()}"}
     return f"&(const ep_picture){_named(fields)}"

@@ -16,10 +16,12 @@ from edgepack.hardware.core import Core, round_up
 from edgepack.kernels.codegen.kernel import Kernel
 from edgepack.kernels.ops.frames import Across, Down, band_of
 from edgepack.kernels.ops.layout import Transpose
+from edgepack.kernels.ops.shrinking import Shrink
 from edgepack.models.input_drift import refuse_stored_guess
 from edgepack.models.inputs import picture_shape, takes_pixels
 from edgepack.models.model import Model
 from edgepack.models.pictures import normalise
+from edgepack.models.resizing import Shortcut
 from edgepack.util.errors import EdgepackError
 
 _PIXEL_VALUES = np.arange(256, dtype=np.uint8)
@@ -44,7 +46,12 @@ def with_vision(program: Program, network: Network, model: Model, core: Core, he
         return replace(program, no_picture=str(doubt))
     offset, first_call = program.inputs[0].offset, 0
     pitches = (1, height * width) if model.input_shapes[0] == shape else (channels, 1)
-    if entry := _entry(network, shape):
+    outer, window, shortcut = shape[2:], (0.0, 0.0, 1.0, 1.0), Shortcut.of(model)
+    entry = _entry(network, shape, bool(shortcut))
+    if shortcut and isinstance(entry, Shrink):
+        (height, width), window = shortcut.size, shortcut.window
+        outer = shortcut.size if steps.fitting == "letterbox" else outer
+    if entry:
         offset, first_call, pitches = program.calls[0].args[-1].offset, 1, (entry.pitch, 1)
         if entry.qparams:
             table = entry.qparams.quantise(torch.from_numpy(table)).numpy().astype(np.int8)
@@ -59,11 +66,13 @@ def with_vision(program: Program, network: Network, model: Model, core: Core, he
         down=tuple(code.symbol for code in down),
         band=band_of(core),
         scratch_bytes=down[0].launch.scratch_bytes,
-        shape=shape,
+        shape=(1, channels, height, width),
         steps=steps,
         table_offset=table_offset,
         offset=offset,
         first_call=first_call,
+        outer=outer,
+        window=window,
     )
     return replace(
         program,
@@ -75,11 +84,13 @@ def with_vision(program: Program, network: Network, model: Model, core: Core, he
     )
 
 
-def _entry(network: Network, shape: Shape) -> Transpose | None:
+def _entry(network: Network, shape: Shape, may_shrink: bool) -> Transpose | Shrink | None:
     """Return the first kernel if it only brings the input to the layers' layout, and alone reads it."""
     (given, given_shape, _), (first, *others) = network.inputs[0], network.steps
     readers = [*(step.operands for step in others), *network.outputs]
     kernel, is_alone = first.kernel, not any(each is given for reader in readers for each in reader)
+    if isinstance(kernel, Shrink) and may_shrink:
+        return kernel
     if isinstance(kernel, Transpose) and kernel.to_image and first.operands[0] is given and is_alone:
         is_whole = given_shape == shape and (kernel.channels, kernel.pixels) == (shape[1], prod(shape[2:]))
         return kernel if is_whole else None

@@ -29,6 +29,7 @@ _FORMATS = "jpg jpeg jpe jfif jp2 png bmp webp avif heic heif tif tiff ppm pgm p
 PICTURE_SUFFIXES = tuple(f".{name}" for name in _FORMATS.split())
 _MAX_CACHE_BYTES = 2 << 30
 _MOST_FAULTS = 50
+READING = "Reading the pictures"
 
 
 def _visible(name: str) -> bool:
@@ -70,9 +71,7 @@ def image_names(folder: Path, root: Path, nested: bool) -> np.ndarray:
     return np.sort(np.array([os.fsencode(path)[start:] for path in _pictures(folder, nested)], bytes))
 
 
-def faults(
-    read: Callable[[int], object], numbers: Sequence[int], title: str = "Reading the pictures"
-) -> list[str]:
+def faults(read: Callable[[int], object], numbers: Sequence[int], title: str = READING) -> list[str]:
     """Call `read` on each number, in threads, and return the messages of the errors that it raises."""
 
     def attempt(chunk: Sequence[int]) -> list[str]:

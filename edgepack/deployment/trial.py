@@ -12,7 +12,9 @@ from edgepack.deployment.frames import describe_frame, frame_job
 from edgepack.deployment.recording import make_record
 from edgepack.formats.bundle import Bundle
 from edgepack.formats.record import Paced, RunRecord
+from edgepack.models.inputs import picture_input
 from edgepack.models.model import Model
+from edgepack.models.resizing import Shortcut
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import note
 
@@ -62,8 +64,12 @@ class Trial:
             paced = _paced(runner, served, whole or result) if is_governed else None
         with self._reference:
             agreement = verify(self.model, self.inputs, result.outputs, result.trace, manifest.in_halves)
-            if whole and not all(map(np.array_equal, whole.outputs, result.outputs)):
-                verify(self.model, self.inputs, whole.outputs, whole.trace, manifest.in_halves)
+            if whole and pixels is not None and not all(map(np.array_equal, whole.outputs, result.outputs)):
+                model, inputs = self.model, self.inputs
+                if shortcut := Shortcut.of(model):
+                    model = shortcut.rest()
+                    inputs = [picture_input(model, shortcut.fitted(pixels))[None]]
+                verify(model, inputs, whole.outputs, whole.trace, manifest.in_halves)
         record = make_record(
             manifest,
             profile,

@@ -22,6 +22,20 @@ class Cost(_Part):
     macs: int
 
 
+class View(_Part):
+    """A network sees the original's input in this way. Sizes have the height first, and all are centred."""
+
+    shown: tuple[int, int]
+    """So much of the original's input is kept."""
+    inner: tuple[int, int]
+    """That is resized to this."""
+    size: tuple[int, int]
+    """The network's input has this size. What `inner` leaves of it is a letterbox's padding."""
+
+    def __str__(self) -> str:
+        return f"{self.size[1]}x{self.size[0]}"
+
+
 class Point(Cost):
     number: int = Field(ge=0)
     """Point 0 is plain int8."""
@@ -42,6 +56,11 @@ class Point(Cost):
     path: Literal["time", "weights"] = Field(
         "time", validation_alias=AliasChoices("ladder", "path"), serialization_alias="ladder"
     )
+    view: View | None = None
+    """Without a view, its layers get the original's input."""
+    resized_macs: int | None = None
+    resized_share: float = 0.0
+    """The latency model puts this share of the time saved over plain int8 down to a smaller input."""
     pruned_macs: int
     pruned_share: float = 0.0
     """The latency model puts this share of the time saved over plain int8 down to pruning."""
@@ -75,7 +94,8 @@ class Point(Cost):
         forms = sorted(
             self.forms.keys() - {"float32"}, key=lambda form: (form != "prune", form not in names, form)
         )
-        done: dict[str, object] = {names.get(form, form): True for form in forms}
+        done: dict[str, object] = {f"input {self.view}": self.view}
+        done |= {names.get(form, form): True for form in forms}
         precision = "float32" if self.layer_error == 0 else "more precise int8" if self.base else "int8"
         precision = "less precise int8" if self.is_lowered else precision
         done |= {"recovered": self.is_recovered, "trained": self.epochs}
@@ -99,12 +119,20 @@ class Frontier(_Part):
     score: float | None
     """This is the original's score, in `unit`. Only labels can show it."""
     examples: int
+    frames: str | None = None
+    """The points are for a camera of this width and height, and take smaller inputs than the original."""
     original: Cost
     points: tuple[Point, ...] = ()
     searched: tuple[str, ...] = ()
     """The search is complete for these goals."""
     goal: str = ""
     chosen: int | None = None
+    padded_ms: float | None = None
+    """If plain int8 has dropped a letterbox's padding, the latency model gives it this time with that."""
+    unconfirmed: int | None = None
+    """This is the next faster point than the chosen one, if it may keep the goal and is not shown to."""
+    examples_needed: int | None = None
+    """About so many held-out examples would show it."""
 
     @model_validator(mode="before")
     @classmethod

@@ -31,6 +31,10 @@ class _PictureSteps(BaseModel):
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     bgr: bool = False
     """The model takes blue first. The mean and std are in the model's order."""
+    shrinks: bool = False
+    """`optimize` put a crop and a resize in front of the model, so frames go straight to their result."""
+    cut_to: tuple[int, int] | None = Field(None, exclude=True)
+    """A picture that stands for a camera's frame is first cut to the proportions of this height and width."""
 
 
 class Preprocessing(OutputMeaning, _PictureSteps):
@@ -43,7 +47,7 @@ class Preprocessing(OutputMeaning, _PictureSteps):
 
     @model_serializer(mode="wrap")
     def _without_unused(self, dump: Callable[[Preprocessing], dict[str, Any]]) -> dict[str, Any]:
-        optional = ("fit", "task", "bgr", "trained_on", *ANCHOR_PARTS)
+        optional = ("fit", "task", "bgr", "shrinks", "trained_on", *ANCHOR_PARTS)
         return {name: value for name, value in dump(self).items() if value or name not in optional}
 
     @property

@@ -120,10 +120,21 @@ class Placement:
         if preprocessing.fitting == "crop":
             shown = _centre((columns, rows), (width, height), preprocessing.resize or 0)
         elif preprocessing.fitting == "letterbox":
-            scale = min(width / columns, height / rows)
-            inner = max(1, round(rows * scale)), max(1, round(columns * scale))
+            if preprocessing.cut_to:
+                shown = _centre((columns, rows), preprocessing.cut_to[::-1], 0)
+            down, across = preprocessing.cut_to or size
+            scale = min(width / across, height / down)
+            inner = max(1, round(down * scale)), max(1, round(across * scale))
         spares = height - inner[0], width - inner[1]
         return cls((rows, columns), shown, inner, tuple((each // 2, each - each // 2) for each in spares))
+
+    def part(self, shares: tuple[float, ...], fitted: Shape) -> "Placement":
+        """Place the part of what is shown within these corners, which are shares of it, in a whole input."""
+        left, top, right, bottom = (
+            self.shown[at % 2] + share * (self.shown[at % 2 + 2] - self.shown[at % 2])
+            for at, share in enumerate(shares)
+        )
+        return Placement(self.size, (left, top, right, bottom), (fitted[0], fitted[1]), ((0, 0), (0, 0)))
 
     @property
     def window(self) -> tuple[int, int, int, int]:
@@ -147,7 +158,12 @@ class Placement:
         return np.pad(classes[np.ix_(*picked)].astype(np.int64), self.margins, constant_values=margin)
 
 
-def fit_pixels(pixels: np.ndarray, shape: Shape, preprocessing: Preprocessing | None = None) -> np.ndarray:
+def fit_pixels(
+    pixels: np.ndarray,
+    shape: Shape,
+    preprocessing: Preprocessing | None = None,
+    place: Placement | None = None,
+) -> np.ndarray:
     """Fit pixels `[height, width, channels]` to the size of an NCHW `shape`, dropping an unwanted alpha."""
     if len(shape) != 4 or shape[1] not in (1, 3, 4) or shape[1] == 4 != pixels.shape[2]:
         raise EdgepackError(
@@ -159,8 +175,8 @@ def fit_pixels(pixels: np.ndarray, shape: Shape, preprocessing: Preprocessing | 
         grey = pixels[..., :3] @ _LUMA[:, None]
         pixels = grey.round().astype(np.uint8) if pixels.dtype == np.uint8 else grey
     preprocessing = preprocessing or Preprocessing()
-    place = Placement.of(pixels.shape[:2], (height, width), preprocessing)
-    if preprocessing.fitting == "crop" or place.inner != place.size:
+    place = place or Placement.of(pixels.shape[:2], (height, width), preprocessing)
+    if place.shown != (0, 0, *place.size[::-1]) or place.inner != place.size:
         pixels = resized(pixels[..., :channels], *place.inner, preprocessing.interpolation, place.shown)
     if place.inner != (height, width):
         pixels = np.pad(pixels, [*place.margins, (0, 0)], constant_values=LETTERBOX_GREY)

@@ -82,7 +82,7 @@ class RebuiltModule(Scope):
         self._inputs, self._outputs, self._shapes = graph.inputs, graph.outputs, graph.shapes | integer.shapes
         self._batched = graph.dependents(graph.inputs) | integer.dependents(graph.inputs)
         vars(self)[PORTS] = graph.inputs, graph.outputs
-        self._any_size = not any(_fixes_size(graph, node) for node in graph.nodes)
+        self.takes_any_size = not any(_fixes_size(graph, node) for node in graph.nodes)
         tree = _Tree(self, graph)
 
         def step(graph: Graph, node: Node) -> _Step:
@@ -121,13 +121,13 @@ class RebuiltModule(Scope):
         if list(map(len, given)) == list(map(len, expected)):
             pairs = list(zip(given, expected, strict=True))
             ratios = {Fraction(a[0], b[0]) for a, b in pairs if b} or {Fraction(1)}
-            fixed = slice(1, 2 if self._any_size else None)
+            fixed = slice(1, 2 if self.takes_any_size else None)
             if len(ratios) == 1 and all(a[fixed] == b[fixed] for a, b in pairs):
                 return ratios.pop()
-        free = "the batch size, height and width" if self._any_size else "the batch size"
+        free = "the batch size, height and width" if self.takes_any_size else "the batch size"
         raise EdgepackError(
             f"this model was saved for inputs of shape {[list(s) for s in expected]}, not "
-            f"{[list(s) for s in given]}; only {free} may differ. For other sizes, export it again."
+            f"{[list(s) for s in given]}; only {free} may differ. For another size, open it with --shape."
         )
 
     def _run(self, step: _Step, operands: list[Tensor], shape: Shape) -> Tensor:
@@ -174,6 +174,8 @@ def _fixes_size(graph: Graph, node: Node) -> bool:
         return prod(graph.shapes[node.inputs[0]][2:]) > 1
     if node.op == "slice":
         return node.attrs["axis"] > 1
+    if node.op == "avg_pool2d":  # A global one would leave out part of a larger map.
+        return node.attrs["kernel"] == list(graph.shapes[node.inputs[0]][2:])
     return node.op in ("reshape", "expand", "gather", "suppress") or (
         node.op == "resize" and not node.attrs["scales"]
     )

@@ -23,12 +23,13 @@ from edgepack.importers.shapes import parse_shapes
 from edgepack.models import epk, foreign, hub, timm_models
 from edgepack.models.checkpoints import load_weights
 from edgepack.models.input_drift import with_confirmed_normalisation
-from edgepack.models.inputs import RAW_PIXELS
+from edgepack.models.inputs import RAW_PIXELS, picture_shape
 from edgepack.models.model import Model, fingerprint
 from edgepack.models.options import with_preprocessing
 from edgepack.models.preprocessing import norms_never_saw_data
 from edgepack.models.qat import as_integer_model, with_fixed_quantisers
-from edgepack.models.rebuild import model_from_graph, with_graph
+from edgepack.models.rebuild import RebuiltModule, model_from_graph, with_graph
+from edgepack.models.resizing import for_shape, with_input_size
 from edgepack.models.source_preprocessing import from_onnx_metadata, with_timm_config
 from edgepack.models.usercode import import_object, names_code, running
 from edgepack.models.zoo import ZOO
@@ -150,15 +151,17 @@ def _unwrap(module: nn.Module) -> nn.Module:
 
 
 def _reshaped(model: Model, shapes: list[Shape]) -> Model:
-    """Return the model for other input shapes. A centre crop keeps its share of the picture."""
-    preprocessing, sizes = model.preprocessing, [*model.input_shapes[:1], shapes[0]]
-    sizes = list(map(channels_first, sizes))
-    if len(sizes) == 2 and sizes[0][1:2] != sizes[1][1:2]:  # It was meant for other channels.
-        preprocessing = None
-    if preprocessing and preprocessing.resize and list(map(len, sizes)) == [4, 4]:
-        resize = round(preprocessing.resize * min(sizes[1][2:]) / min(sizes[0][2:]))
-        preprocessing = preprocessing.model_copy(update={"resize": resize})
-    return replace(model, input_shapes=shapes, preprocessing=preprocessing, losses=())
+    """Return the model for other input shapes. One that came from a file has its graph worked out anew."""
+    if not model.input_shapes:
+        return replace(model, input_shapes=shapes, losses=())
+    old, new = picture_shape(model), channels_first(shapes[0])
+    is_fixed = isinstance(model.module, RebuiltModule) and not model.module.takes_any_size
+    if is_fixed and old and len(new) == 4 and old[1] == new[1] and old[2:] != new[2:]:
+        model = with_input_size(model, new[2:])
+        if model.input_shapes == shapes:
+            return model
+    steps = for_shape(model.preprocessing, model.input_shapes[0], shapes[0])
+    return replace(model, input_shapes=shapes, preprocessing=steps, losses=())
 
 
 def _named(spec: str, shapes: list[Shape] | None, outputs: list[str], pretrained: bool) -> Model:

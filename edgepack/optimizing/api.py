@@ -12,6 +12,7 @@ from torch import nn
 
 from edgepack.boards.select import SshKeywords, find_target
 from edgepack.compression.timer import CandidateTimer
+from edgepack.data.folders import READING
 from edgepack.formats.frontier import FILE, PAGE, Frontier, Point
 from edgepack.formats.preprocessing import PreprocessingSource
 from edgepack.graph.integer.form import is_quantised
@@ -25,9 +26,11 @@ from edgepack.models.sources import ModelSource, ShapeSource, open_model, save
 from edgepack.models.usercode import import_object, names_code
 from edgepack.optimizing.folder import begun, files_in, frontier_store, key_of, resumed
 from edgepack.optimizing.goals import Goals
+from edgepack.optimizing.judge import Judge
 from edgepack.optimizing.points import Points
 from edgepack.optimizing.recovery import check_minutes
 from edgepack.optimizing.search import Search
+from edgepack.optimizing.sizes import Sizes, parse_frames
 from edgepack.optimizing.split import Split
 from edgepack.optimizing.stages import Tools
 from edgepack.report.frontier import summary, write_page
@@ -41,10 +44,10 @@ from edgepack.training.recipe import Recipe
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import StrPath, refuse_overwrite, require_writable
 from edgepack.util.function_digest import function_digest
-from edgepack.util.progress import note, step
+from edgepack.util.progress import note, said_once, step
 
-_SAMPLES, _INPUT_VALUES = 512, 40_000_000
-"""At most so many examples calibrate, and fewer large ones: 265 at 224x224."""
+_SAMPLES, _INPUT_VALUES = 512, 32_000_000
+"""At most so many examples calibrate, and fewer large ones: 212 at 224x224."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,8 @@ def optimize_with_frontier(
     max_drop: float | None = None,
     latency: float | str | None = None,
     size: int | str | None = None,
+    frames: str | Sequence[int] | None = None,
+    keep_size: bool = False,
     threads: int | None = None,
     minutes: float = 0,
     epochs: int = 0,
@@ -95,6 +100,7 @@ def optimize_with_frontier(
 ) -> Optimization:
     """Search for the goals. `folder` keeps every point and the page, and lets the search resume.
 
+    `frames` is the camera's width and height, as "1280x720" or a pair, for a detector or a segmenter.
     `output` is an .epk for the chosen model, which is written while the folder is still locked.
 
     `settings` are the fields of the `Recipe` for `epochs`, and the SSH keywords of `deploy`.
@@ -105,6 +111,7 @@ def optimize_with_frontier(
     refuse_leftovers(settings, Recipe)
     Goals.check(max_drop, latency, size)
     check_minutes(minutes)
+    camera = parse_frames(frames)
     if not (isinstance(points, int) and 1 <= points <= 100):
         raise EdgepackError(f"--points is {points}; give a whole number from 1 to 100")
     if process_count() > 1:
@@ -130,16 +137,21 @@ def optimize_with_frontier(
         arranged_like(given, original.module)
     if original.random_weights:
         note(f"{original.name} has random weights, so its accuracy means nothing; give --weights.")
-    source = open_data(data, original, trains=bool(epochs), trust=trust_data, own_task=bool(metric or loss))
     if loss and not metric:
         raise EdgepackError("optimize cannot score a task with your own loss; pass a metric to go with it")
-    split = Split.of(source, original, recipe.seed)
+    if camera and original.preprocessing:
+        original.preprocessing = original.preprocessing.model_copy(update={"cut_to": camera})
+    with said_once(READING):
+        source = open_data(
+            data, original, trains=bool(epochs), trust=trust_data, own_task=bool(metric or loss)
+        )
+        samples = min(max(_INPUT_VALUES // source.train.example()[0].numel(), 32), _SAMPLES)
+        split = Split.of(source, original, recipe.seed, None if epochs or minutes else samples)
+        used = split.fitting if minutes else split.fitting.shuffled(recipe.seed).first(samples)
+        verify(split.steering, split.held_out, used)
     original.preprocessing = source.preprocessing
-    samples = min(max(_INPUT_VALUES // split.fitting.example()[0].numel(), 32), _SAMPLES)
     # Without a loss for the user's own targets, the original's outputs are all that can be learnt from.
     fitting = split.fitting.unlabelled() if metric and not loss else split.fitting
-    verify(split.steering, split.held_out, split.fitting.shuffled(recipe.seed).first(samples))
-    verify(split.fitting if minutes else None)
     task = task_of(original, split.held_out, metric, loss)
     if task.measure == "closeness":
         note(
@@ -148,18 +160,22 @@ def optimize_with_frontier(
         )
     fitted = Data(fitting, None, source.preprocessing)
     context = Context(original, layers, [], None, fitted, recipe, loss, device=device, task=task)
-    steering, held_out = map(context.evaluator, (split.steering, split.held_out))
-    tools = Tools(context, timer, samples, steering.samples)
-    key = key_of(tools, metric_key, steering, held_out)
+    sizes = Sizes(context, camera, keep_size)
+    with said_once("Running the original"):
+        steering, held_out = Judge(sizes, split.steering), Judge(sizes, split.held_out)
+    tools = Tools(steering, timer, samples)
+    key = key_of(tools, metric_key, steering.evaluator, held_out.evaluator)
 
     with ExitStack() as stack:
         home = Path(folder or stack.enter_context(tempfile.TemporaryDirectory(prefix="edgepack-frontier-")))
         store = stack.enter_context(store or frontier_store(home))
-        frontier = resumed(store, key) or begun(key, original, timer, held_out)
+        frontier = resumed(store, key) or begun(key, original, timer, held_out.evaluator, sizes.frames)
         goals = Goals.of(frontier, max_drop, latency, size)
         frontier = Search(Points(tools, steering, held_out, store, frontier), goals, minutes).run(points)
         point = goals.choose(frontier.points)
-        frontier = frontier.model_copy(update={"goal": str(goals), "chosen": point and point.number})
+        faster, needed = (point and goals.unconfirmed(frontier, point)) or (None, None)
+        outcome = {"chosen": point and point.number, "unconfirmed": faster, "examples_needed": needed}
+        frontier = frontier.model_copy(update={"goal": str(goals), **outcome})
         with store.making(key) as scratch:
             frontier.save(scratch)
             if folder:

@@ -8,6 +8,7 @@ from edgepack.compiler.tuning import Tuning
 from edgepack.compression.timer import CandidateTimer
 from edgepack.formats.accuracy import MEASURES
 from edgepack.formats.frontier import FILE, PAGE, Frontier
+from edgepack.graph.graph import Shape
 from edgepack.methods.layers import excluded_names
 from edgepack.models.model import Model, model_digest
 from edgepack.optimizing.stages import Tools
@@ -37,6 +38,7 @@ def key_of(tools: Tools, metric_key: object, *evaluators: Evaluator) -> str:
             context.model.graph.outputs,
             metric_key,
             excluded_names(context.layers),
+            [tools.sizes.frames, tools.sizes.keeps_size],
         ],
         (examples if context.recipe.epochs else examples.first(tools.samples)).fingerprint(),
         [(each.samples.fingerprint(), round(each.baseline.score.value, 5)) for each in evaluators],
@@ -46,7 +48,9 @@ def key_of(tools: Tools, metric_key: object, *evaluators: Evaluator) -> str:
     )
 
 
-def begun(key: str, original: Model, timer: CandidateTimer, held_out: Evaluator) -> Frontier:
+def begun(
+    key: str, original: Model, timer: CandidateTimer, held_out: Evaluator, frames: Shape | None
+) -> Frontier:
     """Start a frontier with the original's own figures."""
     note("The original")
     cost, score = timer.cost(original, held_out.samples), held_out.baseline.score
@@ -62,6 +66,7 @@ def begun(key: str, original: Model, timer: CandidateTimer, held_out: Evaluator)
         unit=MEASURES[score.measure].unit,
         score=score.points * score.value if held_out.labelled else None,
         examples=len(held_out.samples),
+        frames=f"{frames[1]}x{frames[0]}" if frames else None,
         original=cost,
     )
 

@@ -10,6 +10,7 @@ from edgepack.compression.latency_budget import parse_latency
 from edgepack.formats.accuracy import MEASURES
 from edgepack.formats.frontier import Frontier, Point
 from edgepack.methods.search.promise import Promise
+from edgepack.optimizing.split import MOST_HELD_OUT
 from edgepack.util.errors import EdgepackError
 from edgepack.util.formatting import number
 
@@ -85,6 +86,15 @@ class Goals:
             own = _best_first([point for point in able if point.base == base])
             passed += takewhile(lambda point: promise.is_kept(point.drop), own)
         return min(passed, key=lambda point: point.ms, default=None)
+
+    def unconfirmed(self, frontier: Frontier, chosen: Point) -> tuple[int, int] | None:
+        """Find the next faster point that more examples could confirm, and how many must be held out."""
+        own = [p for p in frontier.points if p.ms < chosen.ms and self.fits(p)]
+        for point in sorted(own, key=lambda point: -point.ms) if self.promise else ():
+            needed = self.promise and self.promise.examples_needed(point.drop, frontier.examples)
+            if needed and frontier.examples < needed <= MOST_HELD_OUT:
+                return point.number, needed
+        return None
 
     def nearest(self, frontier: Frontier) -> str:
         """Say why no point will do, and the goal that one would meet."""

@@ -1,7 +1,6 @@
 """Pick the candidate of the path to build next, by the steering examples and never the held-out ones."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 
 import numpy as np
 
@@ -11,8 +10,11 @@ from edgepack.optimizing.goals import Goals
 
 _FIRST = 0.8
 """This share of the cost is tried when nothing is known."""
-_LOADS = (0.9, 1.4, 0.55)
-"""These shares of the allowed drop are aimed at, as held-out examples may find a point better or worse."""
+_LOADS, _SPARE_LOADS = (0.9, 0.6, 1.2, 1.05, 0.75), (1.6, 2.0, 2.6)
+"""Candidates are aimed at these shares of the allowed drop, the most useful first. Held-out examples may find
+one better or worse than expected. The spare ones stand in for aims that would say nothing new."""
+_OWN_SHARE = 0.65
+"""This share of a first candidate's aim is taken to be its drop, and the rest its wider interval."""
 _LEAST_ROOM = 0.15
 """This share of the allowed drop is aimed at even where plain int8 seems to use it all up."""
 _FURTHEST_ERROR = 4
@@ -21,18 +23,17 @@ _LEAST_TRAINED = 0.95
 """Training is too dear for a network that keeps more of the cost than this."""
 _SMALLER = (0.75, 0.55, 0.4)
 """For a size alone, these shares of the weights are tried in turn."""
-_FARTHEST, _STRIDE = 0.5, 0.1
-"""Spare points extend the frontier down to this share of the cost, by so much at a time."""
 _NEAR = 0.025
 """A candidate within this share of the cost of a point would say nothing new."""
-_CLOSE, _AIM = 0.97, 0.985
+_CLOSE, _AIM = 0.95, 0.975
 """A point from this share of a time up is close enough to it, and the middle of that range is aimed at."""
 _LEAST_SLOPE = 0.3
 """All of the layers' cost is taken to be worth at least this share of the time, even on a plateau."""
 
 
 class CandidatePicker:
-    def __init__(self, candidates: Sequence[Candidate], goals: Goals) -> None:
+    def __init__(self, candidates: Sequence[Candidate], goals: Goals, points_per_error: float = 0) -> None:
+        self.points_per_error = points_per_error
         self.goals, self.errors = goals, np.array([each.error for each in candidates])
         self.shares = np.array([each.cost for each in candidates]) / (candidates[0].cost or 1)
 
@@ -67,18 +68,23 @@ class CandidatePicker:
         Each point's drop is noisy and its closeness is not. So one slope from all points turns the drop into
         a closeness, and that is found between the points, or in proportion beyond them.
         """
+        room = max(drop - points[0].steering.high, _LEAST_ROOM * drop)
+        if len(points) == 1 and self.points_per_error:
+            return _OWN_SHARE * room / self.points_per_error
         errors = self.errors[[point.step for point in points]]
         moved = np.maximum.accumulate([point.closeness - points[0].closeness for point in points])
         lost = sum(point.steering.high - points[0].steering.high for point in points)
-        aim = max(drop - points[0].steering.high, _LEAST_ROOM * drop) * moved.sum() / max(lost, 1e-12)
+        aim = room * moved.sum() / max(lost, 1e-12)
         if aim <= moved[-1]:
             return float(np.interp(aim, moved, errors))
         return errors[-1] * min(aim / max(moved[-1], 1e-30), _FURTHEST_ERROR)
 
-    def _for_drop(self, points: Sequence[Point], limit: float) -> Iterator[int]:
-        if len(points) == 1:
+    def _for_drop(self, points: Sequence[Point], limit: float, left: int) -> Iterator[int]:
+        if len(points) == 1 and not self.points_per_error:
             yield self._at_share(_FIRST)
-        for load in _LOADS:
+        reached = max((p.steering.high for p in points[1:] if p.steering.high <= limit), default=0)
+        loads = [load for load in _LOADS if load * limit > 1.1 * reached]
+        for load in (*sorted(loads[:left]), *loads[left:], *_SPARE_LOADS):
             yield self._at_error(self._error_for(points, load * limit))
 
     def _for_size(self, points: Sequence[Point]) -> Iterator[int]:
@@ -86,21 +92,17 @@ class CandidatePicker:
         if points[0].unpacked_bytes and min(points, key=lambda point: point.closeness) is points[-1]:
             yield from map(self._at_share, _SMALLER)
 
-    def _filling(self, points: Sequence[Point]) -> Iterator[int]:
-        """Fill in the frontier: at the middle of its widest gap, or at its far end."""
-        shares = sorted(self.shares[point.step] for point in points)
-        gaps = [(high - low, (high + low) / 2) for low, high in pairwise(shares)]
-        yield self._at_share(max([*gaps, (shares[0] - _FARTHEST, max(shares[0] - _STRIDE, _FARTHEST))])[1])
+    def untrained(self, points: Sequence[Point], left: int) -> int | None:
+        """Choose the next step, by the path's untrained points that fit the size, step 0 among them.
 
-    def untrained(self, points: Sequence[Point], fills: bool) -> int | None:
-        """Choose the next step, by the path's untrained points that fit the size, step 0 among them."""
+        So many candidates are `left` for these goals.
+        """
         goals, points = self.goals, sorted(points, key=lambda point: point.step)
         is_timed = goals.max_drop is None or all(point.ms > (goals.ms or 0) for point in points)
         if goals.ms and is_timed and (step := next(self._for_time(points, goals.ms), None)):
             return step
-        aims = [*self._for_drop(points, goals.max_drop)] if goals.max_drop is not None else []
+        aims = [*self._for_drop(points, goals.max_drop, left)] if goals.max_drop is not None else []
         aims += self._for_size(points) if goals.max_drop is None and not goals.ms else []
-        aims += self._filling(points) if fills and not goals.size else []
         return next((step for step in aims if self._is_new(step, points)), None)
 
     def trained(self, untrained: Sequence[Point], trained: Sequence[Point]) -> int | None:

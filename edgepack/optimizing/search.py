@@ -3,8 +3,8 @@
 1. Plain int8. Where it may lose too much, more layers stay float32, until the last is the original itself.
    Where it leaves room, fewer do.
 2. The same network packed, if it is over the size.
-3. Networks on the `path`, which the `picker` chooses by the points so far. With epochs, those nearest the
-   goal are then made again and trained.
+3. Networks on the `path`, of smaller inputs and cheaper layers, which the `picker` chooses by the points so
+   far. With epochs, those nearest the goal are then made again and trained.
 4. With epochs, a binary network is the last resort for a time, since it loses the most.
 """
 
@@ -21,6 +21,7 @@ from edgepack.optimizing.picker import CandidatePicker
 from edgepack.optimizing.points import Points
 from edgepack.optimizing.recovery import next_recovery
 from edgepack.optimizing.stages import Design
+from edgepack.optimizing.views import int8_ms
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import note
 
@@ -34,7 +35,8 @@ _LOWERINGS, _LOWERED_ERROR = 2, 4.0
 
 class Search:
     def __init__(self, maker: Points, goals: Goals, minutes: float = 0) -> None:
-        self.maker, self.tools, self.goals, self.minutes = maker, maker.tools, goals, minutes
+        self.maker, self.goals, self.minutes = maker, goals, minutes
+        self.tools = maker.tools.at(maker.tools.sizes.home)
         self.epochs = maker.tools.context.recipe.epochs
         self.by: By = "time" if goals.ms or goals.max_drop is not None else "weights"
         self.base = 0
@@ -53,6 +55,9 @@ class Search:
                 maker.make(replace(Design.of(point), step=point.step and self._clipped(point)))
         if not self.points:
             self._make("plain int8")
+        if self.tools.view and maker.frontier.padded_ms is None:
+            padded, own = (int8_ms(each.context, each.timer.costs) for each in (maker.tools, self.tools))
+            maker.update(padded_ms=self.points[0].ms * padded / own)
         if (search := f"{self.goals} --points {count}") not in maker.frontier.searched:
             self.base = self._precise_enough()
             self._lower()
@@ -139,9 +144,11 @@ class Search:
             p.model_copy(update={"step": self._clipped(p)}) if p.path == self.by else p for p in self.points
         )
         self.maker.update(points=tuple(clipped))
-        wanted = self._wanted(CandidatePicker(candidates, self.goals), count)
+        rate = self.tools.path(self.by).points_per_error if self.goals.promise else 0
+        wanted = self._wanted(CandidatePicker(candidates, self.goals, rate), count)
         for done, (step, epochs, left) in enumerate(wanted):
             title = f"{candidates[step].cost / candidates[0].cost:.0%} of the layers' {self.by}"
+            title += f", at {view}" if (view := candidates[step].view) else ""
             if done and not epochs:
                 title += f"; at most about {left * (time.monotonic() - started) / done / 60:.1f} min left"
             self._make(title, step=step, path=self.by, epochs=epochs)
@@ -161,12 +168,21 @@ class Search:
             title = f"{picker.shares[step]:.0%} of the layers' {self.by}, recovered for {minutes:.3g} min"
             self._make(title, step=step, path=self.by, minutes=minutes, goal=goal)
 
+    def _is_past_a_failure(self, step: int) -> bool:
+        """Return whether a point before this step broke the promise, so that this one could not be chosen.
+
+        The held-out examples thus end the search, but never choose what it tries.
+        """
+        promise, earlier = self.goals.promise, (p for p in self._steering() if 0 < p.step < step)
+        return promise is not None and not all(promise.is_kept(point.drop) for point in earlier)
+
     def _wanted(self, picker: CandidatePicker, count: int) -> Iterator[tuple[int, int, int]]:
         """Yield each step to make, its epochs, and how many points of its kind may still come."""
         while True:
             is_slow = all(point.ms > (self.goals.ms or inf) for point in self._steering())
             left = count + (_SPARE_TRIES if is_slow else 0) - self._made(False)
-            if left <= 0 or (step := picker.untrained(self._steering(), fills=not self.epochs)) is None:
+            step = picker.untrained(self._steering(), left) if left > 0 else None
+            if step is None or (not is_slow and self._is_past_a_failure(step)):
                 break
             yield step, 0, min(left, max(count - self._made(False), 1))
         while self.epochs and (left := min(count, _TRAININGS) - self._made(True)) > 0:

@@ -1,17 +1,17 @@
 """These stages make a point of the original. Each passes over a design that does not call for it."""
 
+import copy
 import tempfile
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from math import inf, sqrt
 from pathlib import Path
 from typing import Any
 
 from edgepack.compression.timer import CandidateTimer
-from edgepack.data.samples import Samples
-from edgepack.formats.frontier import Point
+from edgepack.formats.frontier import Point, View
 from edgepack.graph.counts import total_macs
 from edgepack.methods.binary import method as binary
 from edgepack.methods.binary.options import BinaryOptions
@@ -25,6 +25,7 @@ from edgepack.methods.int8.precisions import Precisions
 from edgepack.methods.recovery.method import recovered
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model, save
+from edgepack.optimizing.judge import Judge
 from edgepack.optimizing.path import By, CompressionPath
 from edgepack.util.errors import EdgepackError
 from edgepack.util.formatting import size
@@ -65,14 +66,22 @@ class Design:
 class Tools:
     """The stages of all points share these. The context's data has only examples that may be fitted to."""
 
-    def __init__(self, context: Context, timer: CandidateTimer, samples: int, steering: Samples) -> None:
-        self.context, self.timer, self.samples, self.steering = context, timer, samples, steering
-        self.path = cache(self._path)
+    def __init__(self, judge: Judge, timer: CandidateTimer, samples: int) -> None:
+        self.sizes, self.timer, self.samples, self.steering = judge.sizes, timer, samples, judge.samples
+        self.context = self.sizes.context
+        self.view: View | None = None
+        self.path = cache(partial(CompressionPath, judge, samples, timer.costs))
+        self.at = cache(self._at)
 
-    def _path(self, by: By) -> CompressionPath:
-        examples = self.context.examples
-        others = examples.batches(self.steering.first(self.samples // 2))
-        return CompressionPath(self.context, examples.first(self.samples), others, self.timer.costs, by)
+    def _at(self, view: View | None) -> "Tools":
+        """Return the tools for a smaller input: their original is resized, and so are their examples."""
+        if not view:
+            return self
+        tools = copy.copy(self)
+        vars(tools).pop("precisions", None)
+        tools.view, tools.context = view, self.sizes.context_at(view)
+        tools.steering = self.sizes.samples_at(view, self.steering)
+        return tools
 
     def on(self, model: Model) -> Context:
         """Make the context of a stage that does not train."""
@@ -111,7 +120,7 @@ def make_moves(tools: Tools, draft: Draft) -> None:
         path = tools.path(draft.design.path)
         candidate = path.candidates[draft.design.step]
         draft.model, draft.forms = path.model(candidate), path.forms_of(candidate)
-        draft.facts["pruned_macs"], draft.facts["pruned_share"] = path.pruning_of(candidate)
+        draft.facts |= path.facts_of(candidate)
 
 
 def train(tools: Tools, draft: Draft) -> None:
@@ -167,7 +176,7 @@ def pack(tools: Tools, draft: Draft) -> None:
     """Pack a program that is over the size, a little more tightly each time that it still is."""
 
     def program_bytes(model: Model) -> int:
-        with tools.timer.built(model) as bundle:
+        with tools.timer.built(tools.sizes.finished(tools.view, model)) as bundle:
             return bundle.program.stat().st_size
 
     if (

@@ -40,24 +40,42 @@ def points_table(frontier: Frontier) -> list[list[str]]:
 
 def stages_table(frontier: Frontier, point: Point) -> list[list[str]]:
     """Return the rows of a table in which each adds one of the point's stages to those above it."""
-    plain, stages = frontier.points[0], point.stages
-    rows = [["Stage", "ms", "Program", "MACs", f"Drop, {frontier.unit}"]]
-    rows += [["The original", *_costs(frontier.original), "0"], ["int8", *_costs(plain), _drop(plain)]]
+    plain, stages, original = frontier.points[0], point.stages, frontier.original
+    rows = [["Stage", "ms", "Speed-up", "FLOPs saved", "Program", "MACs", f"Drop, {frontier.unit}"]]
+    rows.append(
+        ["The original", number(original.ms), "", "", size(original.bytes), count(original.macs), "0"]
+    )
+    before = original.ms, original.macs
+
+    def add(name: str, ms: float, macs: int, program: int | None = None, drop: str = "") -> None:
+        """Add a row. One without a program was never built."""
+        nonlocal before
+        gains = f"{before[0] / ms:.2f}x", f"{1 - macs / max(before[1], 1):.0%}"
+        time = number(ms) if program else f"{number(ms)}, modelled"
+        rows.append([name, time, *gains, size(program) if program else "", count(macs), drop])
+        before = ms, macs
+
+    if frontier.padded_ms:
+        add("int8", frontier.padded_ms, original.macs)
+    add(
+        f"No padding: {plain.view}" if plain.view else "int8", plain.ms, plain.macs, plain.bytes, _drop(plain)
+    )
     if point.base:
         plain = frontier.points[point.base]
-        rows.append([f"{plain.stages[0].capitalize()} instead", *_costs(plain), _drop(plain)])
+        add(f"{plain.stages[-1].capitalize()} instead", plain.ms, plain.macs, plain.bytes, _drop(plain))
     shaped = [stage for stage in stages if stage not in (*plain.stages, "float32", "packed")]
+    saved, resized = plain.ms - point.ms, f"input {point.view}"
+    if resized in shaped and shaped[1:]:
+        add(resized.capitalize(), plain.ms - point.resized_share * saved, point.resized_macs or plain.macs)
+        shaped.remove(resized)
     if "pruned" in stages and "factorised" in stages:
-        ms = plain.ms - point.pruned_share * (plain.ms - point.ms)
-        rows.append(["Pruned", f"{number(ms)}, modelled", "", count(point.pruned_macs), ""])
+        add("Pruned", plain.ms - (point.resized_share + point.pruned_share) * saved, point.pruned_macs)
         shaped.remove("pruned")
     if shaped:
-        unpacked = Cost(ms=point.ms, bytes=point.unpacked_bytes or point.bytes, macs=point.macs)
-        rows.append(
-            [" and ".join(shaped).capitalize(), *_costs(unpacked), "" if "packed" in stages else _drop(point)]
-        )
+        program, drop = point.unpacked_bytes or point.bytes, "" if "packed" in stages else _drop(point)
+        add(" and ".join(shaped).capitalize(), point.ms, point.macs, program, drop)
     if "packed" in stages:
-        rows.append(["Packed", *_costs(point), _drop(point)])
+        add("Packed", point.ms, point.macs, point.bytes, _drop(point))
     return rows
 
 
@@ -71,7 +89,27 @@ def verdict(frontier: Frontier) -> str:
         f"{plain.ms / point.ms:.2f} times as fast as plain int8. Its program takes {size(point.bytes)}."
     )
     cost = "It is the original, and loses nothing." if point.is_original else frontier.loss_of(point)
-    return f"{speed} {cost}{_why_precise(frontier, point)}"
+    return f"{speed} {_input(frontier, point)}{cost}{_why_precise(frontier, point)}{_unconfirmed(frontier)}"
+
+
+def _input(frontier: Frontier, point: Point) -> str:
+    if not (view := point.view):
+        return ""
+    if frontier.frames:
+        return f"Its input is {view}, for frames of {frontier.frames}. "
+    return (
+        f"It takes the original's input, and resizes the central {view.shown[1]}x{view.shown[0]} to {view}. "
+    )
+
+
+def _unconfirmed(frontier: Frontier) -> str:
+    if frontier.unconfirmed is None or not frontier.examples_needed:
+        return ""
+    point, more = frontier.points[frontier.unconfirmed], frontier.examples_needed - frontier.examples
+    return (
+        f" Point {point.number} takes {number(point.ms)} ms and may keep the goal too: about "
+        f"{float(f'{more:.2g}'):,.0f} more held-out examples would confirm it."
+    )
 
 
 def _why_precise(frontier: Frontier, point: Point) -> str:

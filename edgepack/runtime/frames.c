@@ -85,22 +85,25 @@ edgepack_frame ep_frame_in(const edgepack_frame *stored, const uint8_t *data, in
 }
 
 static void fit(ep_plan *plan, const ep_picture *picture) {
-    double sides[] = {plan->width, plan->height}, wanted[] = {picture->width, picture->height};
+    double sides[] = {plan->width, plan->height}, wanted[] = {picture->outer[0], picture->outer[1]};
+    double size[] = {picture->width, picture->height};
     double across = wanted[0] / sides[0], down = wanted[1] / sides[1], inner[2];
     for (int axis = 0; axis < 2; axis++) {
         double side = sides[axis], kept = wanted[axis], scaled = kept;
-        inner[axis] = kept;
+        inner[axis] = size[axis];
         if (picture->fit == EP_LETTERBOX) inner[axis] = fmax(1, rint(side * fmin(across, down)));
         if (picture->fit == EP_CROP) {
             double scale = fmax(picture->resize / fmin(sides[0], sides[1]), fmax(across, down));
             scaled = fmax(floor(side * scale + 1e-6), kept);
         }
         double start = rint((scaled - kept) / 2);
-        plan->box[axis] = start * side / scaled;
-        plan->box[axis + 2] = (start + kept) * side / scaled;
+        double from = start * side / scaled, to = (start + kept) * side / scaled;
+        double first = picture->window[axis], last = picture->window[axis + 2];
+        plan->box[axis] = from + first * (to - from);
+        plan->box[axis + 2] = last < 1 ? from + last * (to - from) : to;
     }
-    plan->place = (ep_place){.left = (intptr_t)(wanted[0] - inner[0]) / 2,
-                             .top = (intptr_t)(wanted[1] - inner[1]) / 2,
+    plan->place = (ep_place){.left = (intptr_t)(size[0] - inner[0]) / 2,
+                             .top = (intptr_t)(size[1] - inner[1]) / 2,
                              .width = (intptr_t)inner[0],
                              .height = (intptr_t)inner[1],
                              .pitch = round_up((intptr_t)inner[0], picture->band),

@@ -58,6 +58,9 @@ typedef struct {
     int32_t band, scratch_bytes;  /* of those kernels */
     int32_t channels, height, width, bgr, bicubic, resize;
     enum { EP_CROP, EP_STRETCH, EP_LETTERBOX } fit;
+    /* A frame is fitted as if to this width and height, and the part within these shares of it is kept. */
+    int32_t outer[2];
+    double window[4];
     size_t table_offset; /* in the weights: what each pixel value of each channel becomes */
     size_t offset;       /* in the arena */
     int32_t first_call;  /* those before it only bring the input there */

@@ -1,7 +1,7 @@
 """Decode a detector's outputs into boxes, as `runtime/answers.c` does, and weigh what moves their mAP."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ from edgepack.tasks import precision
 from edgepack.tasks.classes import as_logits
 from edgepack.tasks.precision import Boxes
 from edgepack.tasks.scores import Score
-from edgepack.tasks.task import Pair, Task, tensors_of
+from edgepack.tasks.task import Pair, Relocation, Task, tensors_of
 from edgepack.util.errors import EdgepackError
 
 LEAST_SCORE, OVERLAP, MOST_BOXES = 0.01, 0.6, 100
@@ -82,9 +82,25 @@ class Detection(Task):
     layer_error = 0.06
     peak_weight = 100.0  # The peaks are the objects, which fill about a hundredth of the cells.
     has_loss = False
+    has_consensus = True
 
     head: Head
     has_keypoints: bool = False
+    relocation: Relocation | None = None
+
+    def relocated(self, relocation: Relocation, output: tuple[int, ...]) -> "Detection":
+        return replace(self, relocation=relocation)
+
+    def _moved(self, corners: np.ndarray) -> np.ndarray:
+        if not self.relocation:
+            return corners
+        (start, end), (first, last) = (np.reshape(each, (2, 2)) for each in self.relocation[::2])
+        return ((corners.reshape(-1, 2) - start) * ((last - first) / (end - start)) + first).reshape(-1, 4)
+
+    def consensus(self, first: Candidates, second: Candidates) -> Candidates:
+        """Pool the candidates, so that those of both answers vote for each object's edges."""
+        boxes = Boxes(*map(np.concatenate, zip(first.boxes, second.boxes, strict=True)))
+        return Candidates(boxes, np.concatenate([first.are_best, second.are_best]), end_to_end=False)
 
     def _field(self, outputs: Sequence[Tensor], field: Field, parts: int) -> Tensor:
         """Return a field of the head as a view `[N, cells, parts]` of its output."""
@@ -131,9 +147,8 @@ class Detection(Task):
                 best = probabilities[cells, columns].topk(_MOST_CANDIDATES).indices.sort().values
                 cells, columns = cells[best], columns[best]
             classes = columns + head.first_class if chosen is None else chosen[number, cells]
-            boxes = Boxes(
-                corners[cells].double().numpy(), probabilities[cells, columns].numpy(), classes.numpy()
-            )
+            places = self._moved(corners[cells].double().numpy())
+            boxes = Boxes(places, probabilities[cells, columns].numpy(), classes.numpy())
             found.append(
                 Candidates(boxes, (probabilities[cells].argmax(1) == columns).numpy(), head.end_to_end)
             )

@@ -79,6 +79,7 @@ class Classification(Task):
 
     measure = "top1"
     layer_error = _CLASSIFIER_ERROR
+    has_consensus = True
 
     def _scores(self, outputs: Any) -> Tensor:
         return tensors_of(outputs)[0].float().flatten(1)
@@ -115,6 +116,9 @@ class Classification(Task):
         # No answer can change unless two probabilities move by as much as lies between them.
         moved = float(((ours * factor).softmax(1) - beliefs).abs().max())
         return Score("top1", len(ours), probabilities, min(2 * moved, 0.5) / ours[:, 0].numel())
+
+    def consensus(self, first: Tensor, second: Tensor) -> Tensor:
+        return as_logits(torch.stack([first, second])).mean(0)
 
     def distance(self, answers: Sequence[Tensor], originals: Sequence[Tensor]) -> float:
         """Return the squared relative error of the leading scores. Few answers change, so top-1 is noisy."""

@@ -1,7 +1,7 @@
 """Score segmenters, which give each pixel a class, by the mean intersection over union of the classes."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 from typing import Any, Literal, NamedTuple
 
@@ -19,7 +19,7 @@ from edgepack.tasks.classes import (
     softened_divergence,
 )
 from edgepack.tasks.scores import Score, terms_of_sums
-from edgepack.tasks.task import IGNORED, Pair, Task, mismatch_error, tensors_of
+from edgepack.tasks.task import IGNORED, Pair, Relocation, Task, mismatch_error, tensors_of
 from edgepack.util.errors import EdgepackError
 
 _KEPT_LOGITS = 1 << 16
@@ -43,6 +43,29 @@ class Segmentation(Task):
     classes: int
     output: Literal["scores", "scores last", "logit", "probability", "numbers"] = "scores"
     """For a pixel, the model gives a score for each class, one value for two classes, or its class."""
+    relocation: Relocation | None = None
+    map_size: tuple[int, ...] = ()
+    """With a relocation, an answer is a map of this height and width, of the target input."""
+
+    def relocated(self, relocation: Relocation, output: tuple[int, ...]) -> "Segmentation":
+        size = output[1:3] if self.output == "scores last" else output[-2:]
+        return replace(self, relocation=relocation, map_size=size)
+
+    def _moved(self, logits: Tensor) -> Tensor:
+        """Sample the logits at the cells of the target's map. Those in its margins are surely class 0."""
+        if not (moved := self.relocation):
+            return logits
+        places, are_shown = [], []
+        for axis, count in enumerate(self.map_size[::-1]):  # Corners have x first.
+            (start, end), (first, last) = moved.source[axis::2], moved.target[axis::2]
+            centres = (torch.arange(count).to(logits) + 0.5) * (moved.target_size[1 - axis] / count)
+            shares = (centres - first) / (last - first)
+            places.append(2 * (start + shares * (end - start)) / moved.source_size[1 - axis] - 1)
+            are_shown.append((shares >= 0) & (shares <= 1))
+        grid = torch.stack(torch.meshgrid(*places, indexing="xy"), 2).expand(len(logits), -1, -1, -1)
+        sampled = F.grid_sample(logits, grid, padding_mode="border", align_corners=False)
+        margin = _CERTAIN * (torch.arange(self.classes).to(logits) == 0)[:, None, None]
+        return torch.where(are_shown[0] & are_shown[1][:, None], sampled, margin)
 
     def _logits(self, outputs: Any) -> Tensor:
         """Return the first output as logits `[N, classes, ...]`."""
@@ -62,7 +85,7 @@ class Segmentation(Task):
         return labels.long()
 
     def answers(self, outputs: Any) -> Sequence[ClassMap]:
-        logits = self._logits(outputs).detach()
+        logits = self._moved(self._logits(outputs).detach())
         axes = logits.ndim - 2
         every = slice(None, None, ceil((logits[0].numel() / _KEPT_LOGITS) ** (1 / axes)))
         kept = logits[(slice(None), slice(None), *[every] * axes)].flatten(2).cpu().clone()

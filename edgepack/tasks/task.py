@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -32,6 +32,16 @@ def tensors_of(outputs: Any) -> list[Tensor]:
     return [tensor for part in parts if part is not None for tensor in tensors_of(part)]
 
 
+class Relocation(NamedTuple):
+    """What one input shows within the corners `source`, another shows within `target`. They have x first."""
+
+    source: tuple[float, ...]
+    source_size: tuple[int, ...]
+    target: tuple[float, ...]
+    target_size: tuple[int, ...]
+    """The inputs have these heights and widths."""
+
+
 class Task:
     """This class itself is the unknown task: it keeps the outputs as they are, which is safe for any.
 
@@ -45,6 +55,8 @@ class Task:
     """An error counts this many times as much where an activation peaks as it does on average."""
     has_loss: ClassVar[bool] = True
     """It is true if training can use the task's labels. Otherwise training only distils."""
+    has_consensus: ClassVar[bool] = False
+    """It is true if two answers for one picture make a better one."""
 
     def answers(self, outputs: Any) -> Sequence[Any]:
         """Return an answer for each example of a batch, on the CPU."""
@@ -81,6 +93,14 @@ class Task:
         rows = np.array(sums).transpose(2, 1, 0)
         terms = terms_of_sums(rows, lambda total: 1 - np.sqrt(total[0] / total[1].clip(1e-60)).max())
         return Score("closeness", len(answers), terms)
+
+    def consensus(self, first: Any, second: Any) -> Any:
+        """Return what two answers for the same picture come to together."""
+        return first
+
+    def relocated(self, relocation: Relocation, output: tuple[int, ...]) -> "Task":
+        """Return the task that gives answers about the target input, whose model has this first output."""
+        return self
 
     def distance(self, answers: Sequence[Any], originals: Sequence[Any]) -> float | None:
         """Return how far the answers moved, or None if the estimated loss is steady enough to rank by."""

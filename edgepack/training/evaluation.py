@@ -139,6 +139,13 @@ class Evaluator:
         """Compare batches of a model's outputs for `samples` with the original's answers."""
         return Comparison(self, [answer for answer, _ in self.task.answered(batches)])
 
+    def against(self, references: Sequence[Any], baseline: Sequence[Any] = ()) -> "Evaluator":
+        """Return an evaluator that takes these answers for the truth, and may have another baseline."""
+        other = copy.copy(self)
+        other.originals = tuple(references)
+        other.baseline = Comparison(other, baseline or self.baseline.answers)
+        return other
+
     def __call__(self, module: nn.Module, title: str | None = None) -> "Comparison":
         return self.compare(predictions(module, self.samples, self.device, title))
 
@@ -171,6 +178,16 @@ class Comparison:
         """Return the points that the model loses if its errors are only noise, without an interval."""
         own = self.evaluator.task.small_loss(self.answers, self.evaluator.originals)
         return self.drop().value if own is None else self.score.points * own
+
+    @cached_property
+    def steady_loss(self) -> float:
+        """Return the points that the model loses against the baseline, as steadily as no labels can tell."""
+        task, truth, baseline = self.evaluator.task, self.evaluator.originals, self.evaluator.baseline
+        own, theirs = (task.small_loss(each.answers, truth) for each in (self, baseline))
+        lost = (
+            baseline.estimate.value - self.estimate.value if own is None or theirs is None else own - theirs
+        )
+        return baseline.estimate.points * lost
 
     def drop(self, as_if: int | None = None) -> Drop:
         """Return the points that the model loses, with the interval that `as_if` examples would give."""

@@ -116,9 +116,8 @@ def test_steering_finds_the_edge_of_a_goal_in_a_few_points(goals):
         )
 
     points = [built(0, 0)]
-    while (
-        len(points) <= 4 and (step := CandidatePicker(candidates, goals).untrained(points, True)) is not None
-    ):
+    picker = CandidatePicker(candidates, goals)
+    while len(points) <= 4 and (step := picker.untrained(points, 5 - len(points))) is not None:
         points.append(built(len(points), step))
     best = goals.choose([built(min(step, 99), step) for step in range(200)])
     assert goals.choose(points).ms == pytest.approx(best.ms, rel=0.05)

@@ -8,10 +8,11 @@
 """
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from edgepack.graph.graph import Graph
+from edgepack.graph.graph import Graph, Shape
+from edgepack.graph.resizing import resized
 from edgepack.methods.core.context import Context
 from edgepack.methods.fitting.batches import Calibration
 from edgepack.methods.fitting.moments import AllMoments, MomentKey, collect_moments
@@ -98,12 +99,21 @@ def estimate(
 
 
 def applied(
-    context: Context, settings: Settings, inputs: Calibration | None, frozen: Collection[str] = ()
+    context: Context,
+    settings: Settings,
+    inputs: Calibration | None,
+    frozen: Collection[str] = (),
+    size: Shape | None = None,
 ) -> Graph:
-    """Make the moves, and refit the result on any `inputs`, but for excluded layers and `frozen` tensors."""
+    """Make the moves, and refit the result on any `inputs`, but for excluded layers and `frozen` tensors.
+
+    With a `size`, the result is for pictures of that height and width, as the inputs are.
+    """
     edit = Edit(original := context.model.graph)
     for move, setting in track(settings.items(), "Changing layers"):
         edit = move.apply(edit, setting)
+    if size:
+        edit, original = replace(edit, graph=resized(edit.graph, size)), resized(original, size)
     excluded = (node for layer in context.layers if layer.is_excluded for node in layer.nodes)
     frozen = {*frozen, *(key for node in excluded for key in node.tensors.values())}
     return refitted(edit, original, inputs, frozen) if inputs and settings else edit.graph

@@ -1,0 +1,65 @@
+"""Measure what each smaller input costs in accuracy and saves in time, before any layer is changed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from edgepack.compression.latency_budget import layer_ms
+from edgepack.formats.accuracy import MEASURES
+from edgepack.formats.frontier import View
+from edgepack.measure.latency import LatencyModel, LayerTimes
+from edgepack.methods.core.context import Context
+from edgepack.methods.layers import Option
+from edgepack.optimizing.judge import Judge
+from edgepack.util.dtype import INT8
+from edgepack.util.progress import track
+
+_TIGHTNESSES = (0.0, 0.35, 0.7, 1.0)
+_CROPS_TRIED_AT = 0.6
+"""The crops are compared at the size that has about this share of the pixels."""
+_HOPELESS = 25
+"""No smaller input is tried after one that loses so many times what `optimize` may by default."""
+
+
+@dataclass(frozen=True)
+class TriedView:
+    view: View | None
+    ms: float
+    """The latency model gives the layers this time in int8."""
+    closeness: float
+    loss: float
+    """It loses about so many points."""
+    answers: Sequence[Any]
+
+
+def int8_ms(context: Context, costs: LatencyModel) -> float:
+    times = LayerTimes(costs, context.model.graph, INT8)
+    return sum(layer_ms(times, layer, Option.dense(layer)) for layer in context.layers if layer.forms)
+
+
+def tried_views(judge: Judge, costs: LatencyModel) -> list[TriedView]:
+    """Run the original at each size on the steering examples. The first is `home`, which loses nothing."""
+    sizes, found = judge.sizes, dict[View | None, TriedView]()
+
+    def tried(view: View | None) -> TriedView:
+        if view not in found:
+            context = sizes.context_at(view)
+            own = judge.run(view, context.model) if view else judge.evaluator.baseline
+            is_home = view == sizes.home
+            figures = (0.0, 0.0) if is_home else (judge.closeness(view, own), judge.loss(view, own))
+            ms = next((x.ms for x in found.values() if x.view and view and x.view.size == view.size), None)
+            found[view] = TriedView(view, ms or int8_ms(context, costs), *figures, own.answers)
+        return found[view]
+
+    views, result = sizes.smaller, [tried(sizes.home)]
+    if views and sizes.may_crop:
+        middle = min(views, key=lambda view: abs(prod(view.size) / prod(sizes.outer) - _CROPS_TRIED_AT))
+        crops = {each: tried(sizes.cropped(middle, each)) for each in track(_TIGHTNESSES, "Trying crops")}
+        tightness = min(crops, key=lambda each: crops[each].closeness)
+        views = [sizes.cropped(view, tightness) for view in views]
+    for view in track(views, "Trying smaller inputs") if views else ():
+        result.append(tried(view))
+        if result[-1].loss > _HOPELESS * MEASURES[judge.evaluator.task.measure].default_drop:
+            break
+    return result
