@@ -27,13 +27,16 @@ from benchmarks.tables import markdown
 from edgepack.boards.select import find_target
 from edgepack.formats.accuracy import Drop
 from edgepack.formats.frontier import Frontier
+from edgepack.methods.core.context import Context
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model
 from edgepack.optimizing import optimize_with_frontier
+from edgepack.optimizing.judge import Judge
 from edgepack.optimizing.points import compare_program
+from edgepack.optimizing.sizes import Sizes, parse_frames
 from edgepack.training.api import private_copy
-from edgepack.training.data import read_data
-from edgepack.training.evaluation import Evaluator, task_of
+from edgepack.training.data import Data, read_data
+from edgepack.training.recipe import Recipe
 from edgepack.util.formatting import number
 
 YOLOX = {"task": "yolox", "bgr": True, "mean": 0, "std": 1 / 255}
@@ -104,13 +107,16 @@ def trained(name: str, width: int, side: int, count: int, epochs: int) -> tuple[
 
 def true_drops(original: Model, labelled: Any, frontier: Frontier, folder: Path) -> list[Drop]:
     """What each point's program loses on the labels."""
+    if camera := parse_frames(frontier.frames):
+        original.preprocessing = original.preprocessing.model_copy(update={"cut_to": camera})
     data = read_data(labelled, original)
     samples, host = data.whole or data.test, find_target("host")
     assert samples
-    evaluator = Evaluator(task_of(original, samples), original.module, samples, "cpu")
-    print(f"The original scores {evaluator.baseline.score.as_scores()} on {len(evaluator.samples)} examples.")
+    context = Context(original, [], [], None, Data(samples, None, data.preprocessing), Recipe(epochs=0))
+    judge = Judge(Sizes(context, camera, keeps_size=False), samples)
+    print(f"The original scores {judge.evaluator.baseline.score.as_scores()} on {len(judge.samples)} examples.")
     return [
-        compare_program(open_model(folder / point.file), host, evaluator)[0].drop()
+        compare_program(open_model(folder / point.file), point.view, host, judge)[0].drop()
         for point in frontier.points
     ]
 
@@ -121,6 +127,9 @@ def main() -> None:
     parser.add_argument("--yolox", action="store_true")
     parser.add_argument("--pictures")
     parser.add_argument("--labelled")
+    parser.add_argument("--frames")
+    parser.add_argument("--latency")
+    parser.add_argument("--minutes", type=float, default=0)
     parser.add_argument("--board", default="pi4")
     parser.add_argument("--points", type=int, default=4)
     parser.add_argument("--out", type=Path, default=Path("build/promises"))
@@ -131,7 +140,8 @@ def main() -> None:
         original = private_copy(open_model(args.model), YOLOX if args.yolox else None)
         pictures, labelled = args.pictures, args.labelled
     folder = args.out / Path(args.model).stem
-    settings = {"data": pictures, "points": args.points, "folder": folder, "emulate": True}
+    settings = {name: getattr(args, name) for name in ("points", "frames", "latency", "minutes")}
+    settings |= {"data": pictures, "folder": folder, "emulate": True}
     frontier = optimize_with_frontier(original, args.board, **settings).frontier
     rows = []
     for point, true in zip(frontier.points, true_drops(original, labelled, frontier, folder), strict=True):

@@ -15,7 +15,7 @@ from typer.core import TyperCommand, TyperGroup
 from edgepack.cli.groups import with_groups
 from edgepack.cli.signals import ending_cleanly
 from edgepack.util.errors import EdgepackError
-from edgepack.util.memory import explaining_memory_errors
+from edgepack.util.memory import explaining_memory_errors, use_huge_pages
 from edgepack.util.progress import note
 
 # Each command's "module:function" in this package, in the order of `--help`.
@@ -82,6 +82,7 @@ def main(arguments: list[str] | None = None) -> None:
         # search several times on the way and once more at exit, for a quarter of a short command's time.
         gc.set_threshold(10_000, 10, 100)
         atexit.register(gc.freeze)
+        use_huge_pages()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A layer's name may hold letters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -129,8 +129,9 @@ def _no_slower(points: Sequence[Point]) -> list[Point]:
 
 def _best_first(points: Sequence[Point]) -> list[Point]:
     """Sort points by closeness, the steadier guide, unless training may have moved them for the better."""
-    trained = any(point.epochs for point in points)
-    return sorted(points, key=lambda point: point.steering.high if trained else point.closeness)
+    if any(point.epochs for point in points):
+        return sorted(points, key=lambda point: point.steering.high)
+    return sorted(points, key=lambda point: (point.step > 0, point.closeness))
 
 
 def _up(value: float) -> float:

@@ -3,7 +3,7 @@
 Without labels, the original's answers stand in for the truth. That is unfair to a resized candidate: moving a
 picture by a few pixels changes some answers of any network, for the better as often as for the worse, and the
 original would count each change as a loss. So there the truth is taken from two looks: the original's answer
-for the picture, and that for the picture moved a little.
+for the picture, and that for the picture moved a little. A network that such a move upsets gets one look.
 """
 
 from collections.abc import Sequence
@@ -24,6 +24,8 @@ from edgepack.training.evaluation import Batches, Comparison, Evaluator, predict
 
 _SHIFT = 0.022
 """The second look is moved by about this share of the shorter side, and by an odd number of pixels."""
+_UPSET = 10.0
+"""A second look that seems to lose this many points against the first is a worse one, and no other view."""
 _SATURATION = 20.0
 """`Task.small_loss` holds for small errors. A loss of this many points by it is about half as many."""
 _DOUBT, _LEAST_DOUBT = 0.35, 0.1
@@ -46,9 +48,11 @@ class Judge:
         back = (shift, shift, width + shift, height + shift), self.sizes.outer, (0, 0, width, height)
         task = context.task.relocated(Relocation(*back, self.sizes.outer), ())
         samples = changed(self.samples, moved, "moved")
-        seconds = task.answered(predictions(context.model.module, samples, context.device, "Looking again"))
-        pairs = zip(self.evaluator.originals, seconds, strict=True)
-        return self.evaluator.against([task.consensus(first, second) for first, (second, _) in pairs])
+        batches = predictions(context.model.module, samples, context.device, "Looking again")
+        seconds = [answer for answer, _ in task.answered(batches)]
+        if Comparison(self.evaluator, seconds).steady_loss > _UPSET:
+            return self.evaluator
+        return self.evaluator.against([*map(task.consensus, self.evaluator.originals, seconds)])
 
     def compare(self, view: View | None, batches: Batches) -> Comparison:
         """Compare a finished model's outputs for `Sizes.inputs_at` with the original's answers."""
@@ -91,7 +95,9 @@ class Judge:
         if not _counts_answers(found):
             return wanted
         steady = self.loss(view, found)
-        doubt, noise = _DOUBT * steady + _LEAST_DOUBT, (own.high - own.value) / 1.645
+        noise = (own.high - own.value) / 1.645
+        # A drop that chance cannot explain shows that the errors are no mere noise.
+        doubt = _DOUBT * steady + _LEAST_DOUBT + max(abs(own.value - steady) - 2 * noise, 0)
         shift = (steady - own.value) * noise**2 / (noise**2 + doubt**2)
         return Drop(value=wanted.value + shift, low=wanted.low + shift, high=wanted.high + shift)
 

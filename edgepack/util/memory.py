@@ -27,6 +27,15 @@ def budget(default: int = _DEFAULT_BYTES) -> int:
     raise EdgepackError(f"{VARIABLE} is {text!r}; give a number of gigabytes, such as 1.5")
 
 
+def use_huge_pages() -> None:
+    """Have PyTorch ask Linux for huge pages, which it decides at its first allocation.
+
+    Every large tensor is mapped afresh, and faulting it in by small pages can take longer than computing it.
+    """
+    if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
 def release_freed() -> None:
     """Hand freed memory back. glibc keeps that of small tensors, and cannot use it for large ones."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):

@@ -42,7 +42,7 @@ def test_the_command_keeps_its_promise_resumes_and_names_the_nearest_goal(capsys
 
     def interrupt(tools, draft):
         steps.append(draft.design.step)
-        if len(steps) == 3:
+        if len(steps) == 2:
             raise EdgepackError("interrupted")
 
     monkeypatch.setattr(points, "STAGES", [interrupt, *points.STAGES])
@@ -51,7 +51,7 @@ def test_the_command_keeps_its_promise_resumes_and_names_the_nearest_goal(capsys
     assert not Path("out.epk").exists()
     capsys.readouterr()
     toys.command([*command, "--points", "2", "--json"])
-    assert steps[3:] == [steps[2]]  # The first points are not made again.
+    assert steps[2] == steps[1] and 0 not in steps[2:]  # The first point is not made again.
 
     found, frontier = json.loads(capsys.readouterr().out), Frontier.load(Path("out.frontier"))
     plain, chosen = frontier.points[0], frontier.points[frontier.chosen]

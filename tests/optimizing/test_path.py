@@ -1,5 +1,7 @@
 """The path on networks of many shapes: each candidate is what its choices say, and gains from refitting."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,6 +18,8 @@ from edgepack.methods.search.moves import applied, choices_of
 from edgepack.models.rebuild import RebuiltModule
 from edgepack.models.sources import open_model
 from edgepack.optimizing import path
+from edgepack.optimizing.judge import Judge
+from edgepack.optimizing.sizes import Sizes
 from edgepack.training.data import read_data
 from edgepack.training.recipe import Recipe
 from tests.kernels.harness import Lambda
@@ -97,11 +101,10 @@ def path_of(module, shapes):
     """Return the path, and a function that gives a module's relative error on other inputs."""
     model, layers = editable(open_model(module.eval(), shape=shapes))
     data = read_data(TensorDataset(*(torch.randn(224, *shape[1:]) for shape in shapes)), model)
-    fitting, others, unseen = (data.train.select(slice(*ends)) for ends in ((128,), (128, 160), (160, 224)))
-    context = Context(model, layers, [], None, data, Recipe(epochs=0))
-    made = path.CompressionPath(
-        context, *map(context.examples.batches, (fitting, others)), LatencyModel.load("pi4"), "time"
-    )
+    others, unseen = (data.train.select(slice(*ends)) for ends in ((128, 160), (160, 224)))
+    context = Context(model, layers, [], None, replace(data, train=data.train.first(128)), Recipe(epochs=0))
+    judge = Judge(Sizes(context, None, keeps_size=True), others)
+    made = path.CompressionPath(judge, 128, LatencyModel.load("pi4"), "time")
     return (
         made,
         lambda other: agreement(context.task, model.module, other, unseen, "random", "cpu")[0].relative_error,
