@@ -114,7 +114,9 @@ def true_drops(original: Model, labelled: Any, frontier: Frontier, folder: Path)
     assert samples
     context = Context(original, [], [], None, Data(samples, None, data.preprocessing), Recipe(epochs=0))
     judge = Judge(Sizes(context, camera, keeps_size=False), samples)
-    print(f"The original scores {judge.evaluator.baseline.score.as_scores()} on {len(judge.samples)} examples.")
+    print(
+        f"The original scores {judge.evaluator.baseline.score.as_scores()} on {len(judge.samples)} examples."
+    )
     return [
         compare_program(open_model(folder / point.file), point.view, host, judge)[0].drop()
         for point in frontier.points
