@@ -145,7 +145,10 @@ def recover(tools: Tools, draft: Draft) -> None:
 
 
 def quantise(tools: Tools, draft: Draft) -> None:
-    """A layer stays float32 where that buys less error for its time than the path's last step gave up."""
+    """A layer stays float32 where that buys less error for its time than the path's last step gave up.
+
+    It never stays where the base would not have kept it, since a large one costs more than the moves save.
+    """
     design, base, is_changed = draft.design, draft.base, draft.model is not tools.context.model
     if base and not is_changed and design.layer_error is None:
         draft.model, draft.forms = open_model(draft.folder / base.file), Counter(base.forms)
@@ -159,7 +162,7 @@ def quantise(tools: Tools, draft: Draft) -> None:
         limit = base.layer_error or tools.context.task.layer_error
         if design.step and design.path == "time":
             candidate = tools.path("time").candidates[design.step]
-            precision = precisions.at(max(sqrt(candidate.price * candidate.cost * _FLOAT_TIME), limit / 2))
+            precision = precisions.at(max(sqrt(candidate.price * candidate.cost * _FLOAT_TIME), limit))
         else:
             precision = precisions.at(min(limit, precisions.first_limit))
         draft.model = precisions.model(precision)
