@@ -182,11 +182,39 @@ def _blank(factor: Factor, dtype: DType) -> Filters:
     return Filters(factor.window, weight, zeros, factor.groups, shared, zeros, integer=integer)
 
 
-def blank_chain(form: Form, core: Core, dtype: DType, residual: bool, activation: Activation | None) -> Chain:
-    """Return the chain that a layer of ordinary weights becomes among images."""
-    *leading, last = _aligned([_blank(factor, dtype) for factor in form.factors], core)
-    factors = [*leading, replace(last, activation=None if dtype == INT8 else activation)]
-    return _chain(core, form.batch, factors, core.padded(factors[0].in_channels, dtype), residual)
+def _as_patches(core: Core, given: list[Filters], pitch: int) -> tuple[Patches, list[Filters]] | None:
+    """Return an int8 stem as a copy of each window and a 1x1 layer, or None for any other layer."""
+    stem, window = given[0], given[0].window
+    is_tight = pitch == stem.in_channels < core.block(INT8) and stem.groups == 1 and not stem.shared
+    if given[1:] or not (stem.integer and is_tight) or window.dilation != (1, 1) or window.kernel[0] == 1:
+        return None
+    weight = stem.weight.transpose(0, 2, 3, 1).reshape(len(stem.weight), -1, 1, 1)
+    return Patches(core, window, pitch), [
+        replace(stem, window=Window(window.out), weight=weight, packed=None)
+    ]
+
+
+def _after(patches: Patches, chain: Chain, batch: int) -> Chain:
+    """Return the chain of a 1x1 layer with strips that follow the rows of its patches."""
+    return Chain(batch, (replace(chain.convs[0], window=Window(patches.window.out)),))
+
+
+def blank_kernel(
+    form: Form, tuning: Tuning, dtype: DType, residual: bool, activation: Activation | None
+) -> StripKernel:
+    """Return the kernel that a layer of ordinary weights becomes among images."""
+    core, (*leading, last) = tuning.core, (_blank(factor, dtype) for factor in form.factors)
+    given = [*leading, replace(last, activation=None if dtype == INT8 else activation)]
+    factors = _aligned(given, core)
+    is_stem = dtype == INT8 and form.on_images and factors[0].in_channels <= 3 and factors[0].groups == 1
+    pitch = factors[0].in_channels if is_stem else core.padded(factors[0].in_channels, dtype)
+    kernels = [choose_kernel(core, _chain(core, form.batch, factors, pitch, residual), tuning)[0]]
+    if found := _as_patches(core, given, pitch):
+        patches, flat = found
+        chain = _chain(core, form.batch, _aligned(flat, core), patches.out_pitch, residual)
+        chain = _after(patches, chain, form.batch)
+        kernels.append(between(core, chain, tuning(chain.ordinary), patches, None))
+    return kernels[cheapest(kernels)]
 
 
 def _packed_weights(stage: ConvStage, factor: Filters) -> np.ndarray:
@@ -264,8 +292,10 @@ class Convolutions:
         nodes, given, epilogue = self._collect(node, -1 if on_rows else 1)
         prelude, source, pitch = self._input(node.inputs[0], given, on_rows)
         plans = [self._plan(prelude, given, pitch, form.batch, epilogue, on_rows)]
-        if patches := self._patches(given, source, pitch):
-            plans.append(self._plan(*patches, patches[0].stage.out_pitch, form.batch, epilogue, on_rows))
+        if patches := _as_patches(self._core, given, pitch):
+            (copying, flat), stem = patches, _aligned(given, self._core)[0]
+            prelude = Prelude(copying, [source], ("zeros", Constant(partial(_packed_bias, self._core, stem))))
+            plans.append(self._plan(prelude, flat, copying.out_pitch, form.batch, epilogue, on_rows))
         plan = plans[cheapest([each.kernel for each in plans])] if patches else plans[0]
         prelude, given, chain, tail, kernel, tuned = plan
         factors, planes = _aligned(given, self._core), chain.convs[-1].planes
@@ -333,8 +363,7 @@ class Convolutions:
     ) -> _Plan:
         core, before, scaling = self._core, prelude.stage if prelude else None, None
         chain = _chain(core, batch, _aligned(given, core), pitch, epilogue.residual is not None)
-        if isinstance(before, Patches):  # Its strips follow the rows.
-            chain = Chain(batch, (replace(chain.convs[0], window=Window(before.window.out)),))
+        chain = _after(before, chain, batch) if isinstance(before, Patches) else chain
         tail, (*leading, last) = None if on_rows else self._tail(chain, epilogue.output), chain.convs
         if tail:
             # A tile clamps for nothing.
@@ -352,17 +381,6 @@ class Convolutions:
         return _Plan(
             prelude, given, chain, tail, between(core, chain, recorded, before, scaling), bool(recorded)
         )
-
-    def _patches(self, given: list[Filters], source: Var, pitch: int) -> tuple[Prelude, list[Filters]] | None:
-        """Return an int8 stem as a copy of each window and a 1x1 layer, or None for any other layer."""
-        stem, window = given[0], given[0].window
-        is_tight = pitch == stem.in_channels < self._core.block(INT8) and stem.groups == 1 and not stem.shared
-        if given[1:] or not (stem.integer and is_tight) or window.dilation != (1, 1) or window.kernel[0] == 1:
-            return None
-        weight = stem.weight.transpose(0, 2, 3, 1).reshape(len(stem.weight), -1, 1, 1)
-        constants = Constant(partial(_packed_bias, self._core, _aligned(given, self._core)[0]))
-        prelude = Prelude(Patches(self._core, window, pitch), [source], ("zeros", constants))
-        return prelude, [replace(stem, window=Window(window.out), weight=weight, packed=None)]
 
     def _input(self, name: str, factors: list[Filters], on_rows: bool) -> tuple[Prelude | None, Var, int]:
         """Return any stage that makes the input, what the kernel reads first, and the input's pitch."""

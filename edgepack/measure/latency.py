@@ -5,7 +5,7 @@ Each kernel states the work that its schedule does, and `hardware.cost` prices t
 
 from functools import cache, cached_property
 
-from edgepack.compiler.convolutions import blank_chain
+from edgepack.compiler.convolutions import blank_kernel
 from edgepack.compiler.lowering import lower
 from edgepack.compiler.steps import Network
 from edgepack.compiler.tuning import Tuning
@@ -17,7 +17,6 @@ from edgepack.hardware.core import Core, Pair
 from edgepack.hardware.cost import CostModel
 from edgepack.hardware.profile import Profile
 from edgepack.kernels.codegen.activations import Activation
-from edgepack.kernels.schedules import choose_kernel
 from edgepack.util.dtype import FLOAT32, DType
 from edgepack.util.files import StrPath
 
@@ -73,10 +72,7 @@ class LayerTimes:
             }
 
     def _priced(self, form: Form, residual: bool, activation: Activation | None) -> float:
-        core = self._tuning.core
-        kernel, _ = choose_kernel(
-            core, blank_chain(form, core, self._dtype, residual, activation), self._tuning
-        )
+        kernel = blank_kernel(form, self._tuning, self._dtype, residual, activation)
         return self._model.ms([kernel.work], self._network_bytes)[0]
 
     def ms(

@@ -29,6 +29,8 @@ _CLOSE, _AIM = 0.95, 0.975
 """A point from this share of a time up is close enough to it, and the middle of that range is aimed at."""
 _LEAST_SLOPE = 0.3
 """All of the layers' cost is taken to be worth at least this share of the time, even on a plateau."""
+_LONGEST_LEAP = 0.6
+"""No aim lies below this share of the cost that would meet the time if time were in proportion to cost."""
 
 
 class CandidatePicker:
@@ -58,7 +60,9 @@ class CandidatePicker:
         slope = max((slow.ms - other.ms) / run if run else slow.ms, _LEAST_SLOPE * points[0].ms)
         # Each miss aims further below, so that a plateau is soon crossed.
         aim = ms * (_AIM if quick else _AIM ** len(points))
-        step = max(self._at_share(self.shares[slow.step] - (slow.ms - aim) / slope), slow.step + 1)
+        share = self.shares[slow.step]
+        share = max(share - (slow.ms - aim) / slope, _LONGEST_LEAP * share * aim / slow.ms)
+        step = max(self._at_share(share), slow.step + 1)
         if step < min((p.step for p in quick if p.step > slow.step), default=len(self.shares)):
             yield step
 

@@ -27,7 +27,6 @@ class TriedView:
     view: View | None
     ms: float
     """The latency model gives the layers this time in int8."""
-    closeness: float
     loss: float
     """It loses about so many points."""
     answers: Sequence[Any]
@@ -46,17 +45,16 @@ def tried_views(judge: Judge, costs: LatencyModel) -> list[TriedView]:
         if view not in found:
             context = sizes.context_at(view)
             own = judge.run(view, context.model) if view else judge.evaluator.baseline
-            is_home = view == sizes.home
-            figures = (0.0, 0.0) if is_home else (judge.closeness(view, own), judge.loss(view, own))
+            loss = 0.0 if view == sizes.home else judge.loss(view, own)
             ms = next((x.ms for x in found.values() if x.view and view and x.view.size == view.size), None)
-            found[view] = TriedView(view, ms or int8_ms(context, costs), *figures, own.answers)
+            found[view] = TriedView(view, ms or int8_ms(context, costs), loss, own.answers)
         return found[view]
 
     views, result = sizes.smaller, [tried(sizes.home)]
     if views and sizes.may_crop:
         middle = min(views, key=lambda view: abs(prod(view.size) / prod(sizes.outer) - _CROPS_TRIED_AT))
         crops = {each: tried(sizes.cropped(middle, each)) for each in track(_TIGHTNESSES, "Trying crops")}
-        tightness = min(crops, key=lambda each: crops[each].closeness)
+        tightness = min(crops, key=lambda each: crops[each].loss)
         views = [sizes.cropped(view, tightness) for view in views]
     for view in track(views, "Trying smaller inputs") if views else ():
         result.append(tried(view))

@@ -13,6 +13,7 @@ from edgepack.measure.probes import probe_networks
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model
 from edgepack.nn import BasisConv2d, LowRankConv2d
+from edgepack.util.dtype import INT8
 from tests.kernels.test_attention import Heads
 
 
@@ -69,6 +70,13 @@ def test_a_layers_price_in_another_form_is_that_of_the_layer_once_built():
         built = model.network_ms(model.lower(graph_of(layer)))[1]
         assert times.ms(dense.nodes[0], *option) == pytest.approx(built)
         assert built < times.ms(dense.nodes[0])
+
+
+def test_an_int8_stem_is_priced_as_it_is_built():
+    stem = nn.Sequential(nn.Conv2d(3, 64, 7, 2, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(64, 8, 1))
+    dense, model = Model(stem.eval(), [(1, 3, 64, 64)]), LatencyModel.load("pi4", 1)
+    built = max(model.network_ms(model.lower(open_model(edgepack.compress(dense, "int8", plain=True)).graph)))
+    assert LayerTimes(model, dense.graph, INT8).ms(dense.graph.nodes[0]) == pytest.approx(built, rel=0.15)
 
 
 def test_the_fit_recovers_known_scales_in_spite_of_a_few_disturbed_calls():
