@@ -55,7 +55,7 @@ from edgepack.util.progress import note
 from edgepack.util.validation import validate
 
 VERSION = 3
-"""Version 2 added `quantise` and weights in fewer bits, and 3 `losses`, `_NEW_IN_NODES` and
+"""Version 2 added `quantise` and weights in fewer bits, and 3 `losses`, `shrinks`, `_NEW_IN_NODES` and
 `_NEW_TASKS`. A model is written as the earliest version that holds it."""
 _NEW_TASKS = ("pose", "regress", "embed", "image", "yolox")
 _NEW_IN_NODES = {"layer_norm", "sum_fraction", "as_rows"}
@@ -213,7 +213,8 @@ def serialise(model: Model, graph: Graph, path: StrPath, coded: Mapping[str, Cod
     packed, payload = zlib.compress(text, 9), safetensors.torch.save(dict(streams.values()))
     digest = hashlib.sha256(packed)
     digest.update(payload)
-    is_new = model.losses or (model.preprocessing and model.preprocessing.task in _NEW_TASKS)
+    steps = model.preprocessing
+    is_new = model.losses or (steps and (steps.shrinks or steps.task in _NEW_TASKS))
     is_new = is_new or any(_NEW_IN_NODES & {node.op, *node.attrs} for node in graph.nodes)
     version = VERSION if is_new else 2 if is_quantised(graph) else 1
     return [HEADER.pack(MAGIC, version, len(packed), len(payload), digest.digest()), packed, payload]
