@@ -128,10 +128,19 @@ def _no_slower(points: Sequence[Point]) -> list[Point]:
 
 
 def _best_first(points: Sequence[Point]) -> list[Point]:
-    """Sort points by closeness, the steadier guide, unless training may have moved them for the better."""
+    """Sort points by closeness, the steadier guide, unless training may have moved them for the better.
+
+    Closeness is noisy too, so a point is taken to be no closer than those before it on its path.
+    """
     if any(point.epochs for point in points):
         return sorted(points, key=lambda point: point.steering.high)
-    return sorted(points, key=lambda point: (point.step > 0, point.closeness))
+
+    def distance(point: Point) -> float:
+        alike = (p for p in points if (p.base, p.path, p.minutes) == (point.base, point.path, point.minutes))
+        earlier = (p for p in alike if p.step < point.step and not (p.unpacked_bytes or p.is_lowered))
+        return max(p.closeness for p in (point, *earlier))
+
+    return sorted(points, key=lambda point: (point.step > 0, distance(point), point.step))
 
 
 def _up(value: float) -> float:

@@ -109,6 +109,11 @@ class CandidatePicker:
         aims += self._for_size(points) if goals.max_drop is None and not goals.ms else []
         return next((step for step in aims if self._is_new(step, points)), None)
 
+    def halfway_to(self, step: int, points: Sequence[Point]) -> int | None:
+        """Choose the last step that saves at most half as much as this one, unless it is near a point."""
+        found = int(np.flatnonzero(self.shares >= (1 + self.shares[step]) / 2)[-1])
+        return found if self._is_new(found, points) else None
+
     def trained(self, untrained: Sequence[Point], trained: Sequence[Point]) -> int | None:
         """Choose the next step to train: the best point, or for a drop one between those kept and lost."""
         goals = self.goals

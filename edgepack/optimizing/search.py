@@ -169,12 +169,20 @@ class Search:
             self._make(title, step=step, path=self.by, minutes=minutes, goal=goal)
 
     def _is_past_a_failure(self, step: int) -> bool:
-        """Return whether a point before this step broke the promise, so that this one could not be chosen.
-
-        The held-out examples thus end the search, but never choose what it tries.
-        """
+        """Return whether a point before this step broke the promise, so that this one could not be chosen."""
         promise, earlier = self.goals.promise, (p for p in self._steering() if 0 < p.step < step)
         return promise is not None and not all(promise.is_kept(point.drop) for point in earlier)
+
+    def _retreat(self, picker: CandidatePicker) -> int | None:
+        """If even the mildest step broke the promise, find one that saves half as much.
+
+        That loses half as much or less, so at most one of the two can be near the limit and pass by luck.
+        """
+        promise, changed = self.goals.promise, (p for p in self._steering() if p.step)
+        mildest = min(changed, key=lambda point: point.step, default=None)
+        if not (promise and mildest) or promise.is_kept(mildest.drop):
+            return None
+        return picker.halfway_to(mildest.step, self._steering())
 
     def _wanted(self, picker: CandidatePicker, count: int) -> Iterator[tuple[int, int, int]]:
         """Yield each step to make, its epochs, and how many points of its kind may still come."""
@@ -182,7 +190,9 @@ class Search:
             is_slow = all(point.ms > (self.goals.ms or inf) for point in self._steering())
             left = count + (_SPARE_TRIES if is_slow else 0) - self._made(False)
             step = picker.untrained(self._steering(), left) if left > 0 else None
-            if step is None or (not is_slow and self._is_past_a_failure(step)):
+            if left > 0 and not is_slow and (step is None or self._is_past_a_failure(step)):
+                step = self._retreat(picker)
+            if step is None:
                 break
             yield step, 0, min(left, max(count - self._made(False), 1))
         while self.epochs and (left := min(count, _TRAININGS) - self._made(True)) > 0:

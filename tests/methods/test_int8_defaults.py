@@ -1,6 +1,7 @@
 """int8 with its defaults keeps a model's accuracy, whatever it was calibrated on."""
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
@@ -8,6 +9,8 @@ import edgepack
 from edgepack.compression import compress_with_plan
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.methods.fitting.exposure import fully_exposed
+from edgepack.methods.int8.float_layers import time_shares
+from edgepack.methods.layers import list_layers
 from edgepack.models.model import Model
 from edgepack.training.data import read_data
 
@@ -69,3 +72,9 @@ def test_the_precision_is_raised_until_the_answers_hold(tmp_path):
         (each.model.module(x).argmax(1) != module(x).argmax(1)).float().mean() for each in (fixed, checked)
     ]
     assert changed[1] < 0.5 * changed[0] and changed[0] > 0.04
+
+
+def test_a_head_counts_by_its_weights_since_it_waits_for_them():
+    layers = nn.Conv2d(3, 16, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 1000)
+    shares = time_shares(list_layers(Model(nn.Sequential(*layers), [(1, 3, 128, 128)]), ()))
+    assert shares == pytest.approx({"0": 0.998, "3": 0.487}, abs=0.001)

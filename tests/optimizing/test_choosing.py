@@ -1,5 +1,7 @@
 """The statistics and the steering of `optimize`, on simulated scores."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +13,9 @@ from edgepack.formats.frontier import Drop, Point
 from edgepack.methods.search.descent import Candidate
 from edgepack.models.model import Model
 from edgepack.optimizing.goals import Goals, parse_size
+from edgepack.optimizing.path import SizedCandidate
 from edgepack.optimizing.picker import CandidatePicker
+from edgepack.optimizing.search import Search
 from edgepack.optimizing.split import Split
 from edgepack.tasks.classes import Classification
 from edgepack.training.data import read_data
@@ -85,6 +89,33 @@ def test_a_pass_after_a_failure_and_a_point_slower_than_int8_are_not_chosen():
     assert Goals(None, 20, None).choose(points).number == 0
     assert Goals(None, 7.5, None).choose(points).number == 3
     assert Goals(1, 7.5, None).choose(points) is None
+
+
+def test_a_point_further_down_the_path_is_not_taken_for_the_more_accurate():
+    points = [point(0, 10, 0.1, 0.1), point(1, 4, 3.7, 1.6, step=73), point(2, 5, 2.3, 1.9, step=70)]
+    assert Goals(None, 5, None).choose(points).number == 2
+    recovered = point(3, 4, 1, 0.9, step=73, minutes=1)
+    assert Goals(None, 5, None).choose([*points, recovered]).number == 3
+
+
+def test_when_the_steering_examples_mislead_the_search_steps_back():
+    shares = np.linspace(1, 0.2, 81)
+    candidates = [SizedCandidate({}, 1 - share, share, 0) for share in shares]
+    frontier = SimpleNamespace(points=(), searched=(), original=point(0, 20, 0))
+    path = SimpleNamespace(candidates=candidates, points_per_error=1.0)
+    tools = SimpleNamespace(view=None, sizes=SimpleNamespace(home=None), path=lambda by: path)
+    tools.at, tools.context = lambda view: tools, SimpleNamespace(recipe=SimpleNamespace(epochs=0))
+
+    def make(design):
+        """The held-out examples show six times the loss that the steering ones do."""
+        lost = 1 - shares[design.step]
+        made = point(design.number, 10 * shares[design.step], lost, 1e-3 + lost, step=design.step)
+        drop = Drop(value=6 * lost, low=0, high=6 * lost)
+        frontier.points += (made.model_copy(update={"drop": drop, "goal": design.goal}),)
+
+    maker = SimpleNamespace(tools=tools, frontier=frontier, make=make, update=vars(frontier).update)
+    points = Search(maker, goals := Goals(1, None, None)).run(4).points
+    assert points[1].drop.high > 2 and 8.3 < goals.choose(points).ms < 9.3
 
 
 def test_a_higher_precision_is_chosen_only_where_plain_int8_loses_too_much():

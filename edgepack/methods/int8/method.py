@@ -5,7 +5,7 @@ the outputs' error. `equalising` evens out each value's channels, `ranges` balan
 and `float_layers` spares what would lose too much. The `weights` are then rounded, and the biases refitted.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from math import sqrt
 from typing import Any
@@ -26,9 +26,9 @@ def run(context: Context, options: Int8Options) -> Outcome:
     precisions = Precisions(context, options)
     reasons = precisions.obstacles
     if context.plan:
-        precision = precisions.planned(_choice_of(context.plan, precisions.macs, reasons))
+        precision = precisions.planned(_choice_of(context.plan, precisions.shares, reasons))
         result = precisions.model(precision)
-        reasons = dict.fromkeys(precisions.macs, "float32 in the plan") | reasons
+        reasons = dict.fromkeys(precisions.shares, "float32 in the plan") | reasons
     else:
         precision, result = precisions.default()
     draft, spared = precision.draft, precision.spared
@@ -46,8 +46,8 @@ def run(context: Context, options: Int8Options) -> Outcome:
     )
 
 
-def _choice_of(plan: Plan, macs: Mapping[str, int], reasons: Mapping[str, str]) -> Choice:
-    rows = plan.rows_to_apply(dict.fromkeys(macs, ("int8",)), reasons)
+def _choice_of(plan: Plan, layers: Iterable[str], reasons: Mapping[str, str]) -> Choice:
+    rows = plan.rows_to_apply(dict.fromkeys(layers, ("int8",)), reasons)
     if not rows:
         raise EdgepackError("the plan has no layer in int8; give some layer the form int8")
     floated = {row.name for row in plan.layers if row.activation == "float32"}

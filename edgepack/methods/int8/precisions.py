@@ -11,7 +11,7 @@ from edgepack.graph.integer.quantising import can_quantise
 from edgepack.graph.subpixel import can_be_ordinary, without_transposed
 from edgepack.methods.core.context import Context
 from edgepack.methods.core.editing import rebuilt
-from edgepack.methods.int8.float_layers import within
+from edgepack.methods.int8.float_layers import time_shares, within
 from edgepack.methods.int8.options import Int8Options
 from edgepack.methods.int8.quantiser import Choice, Draft, Quantiser
 from edgepack.methods.layers import Layer
@@ -70,8 +70,8 @@ class Precisions:
         self.obstacles = {
             layer.name: why for layer in context.layers if (why := _obstacle(model.graph, layer))
         }
-        self.macs = {layer.name: layer.macs for layer in context.layers if layer.name not in self.obstacles}
-        if not self.macs:
+        self.shares = time_shares([layer for layer in context.layers if layer.name not in self.obstacles])
+        if not self.shares:
             why = "; ".join(dict.fromkeys(self.obstacles.values()))
             raise EdgepackError(
                 f"{model.name} has no layer to quantise ({why}); leave some convolution or dense layer in"
@@ -92,7 +92,7 @@ class Precisions:
 
     def at(self, limit: float) -> Precision:
         with step("Choosing ranges and precisions"):
-            return Precision(limit, *within(self._quantiser, self.macs, limit**2, _RUNS_SHARE * limit**2))
+            return Precision(limit, *within(self._quantiser, self.shares, limit**2, _RUNS_SHARE * limit**2))
 
     def raised(self, precision: Precision, share: float) -> Precision:
         """Find the next precision that leaves at most this share of the error. It may have no int8 layer."""
