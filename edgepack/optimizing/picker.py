@@ -29,8 +29,8 @@ _CLOSE, _AIM = 0.95, 0.975
 """A point from this share of a time up is close enough to it, and the middle of that range is aimed at."""
 _LEAST_SLOPE = 0.3
 """All of the layers' cost is taken to be worth at least this share of the time, even on a plateau."""
-_LONGEST_LEAP = 0.6
-"""No aim lies below this share of the cost that would meet the time if time were in proportion to cost."""
+_PRIOR_RUN = 0.1
+"""Time is taken to be in proportion to cost, as firmly as if points this far apart had shown it."""
 
 
 class CandidatePicker:
@@ -56,14 +56,18 @@ class CandidatePicker:
             return
         slow = max((p for p in points if p.ms > ms), key=lambda point: point.step)
         other = min((p for p in quick if p.step > slow.step), key=lambda point: point.step, default=points[0])
-        run = self.shares[slow.step] - self.shares[other.step]
-        slope = max((slow.ms - other.ms) / run if run else slow.ms, _LEAST_SLOPE * points[0].ms)
+        share, whole = self.shares[slow.step], points[0].ms
+        run, rise = abs(share - self.shares[other.step]), abs(slow.ms - other.ms)
+        slope = max((rise + _PRIOR_RUN * whole) / (run + _PRIOR_RUN), _LEAST_SLOPE * whole)
+        expected = slow.ms - slope * (share - self.shares)
         # Each miss aims further below, so that a plateau is soon crossed.
-        aim = ms * (_AIM if quick else _AIM ** len(points))
-        share = self.shares[slow.step]
-        share = max(share - (slow.ms - aim) / slope, _LONGEST_LEAP * share * aim / slow.ms)
-        step = max(self._at_share(share), slow.step + 1)
-        if step < min((p.step for p in quick if p.step > slow.step), default=len(self.shares)):
+        misses = sum(point.step > 0 and point.goal == str(self.goals) for point in points)
+        aim = ms * (_AIM if quick else _AIM ** (1 + misses))
+        # The sizes leave gaps in the path, so the nearest step may be the one above the aim.
+        gaps = np.where(expected <= ms, abs(expected - aim), np.inf)
+        step = max(int(gaps.argmin()) if expected[-1] <= ms else len(gaps) - 1, slow.step + 1)
+        end = min((p.step for p in quick if p.step > slow.step), default=len(self.shares))
+        if step < end and self._is_new(step, quick):
             yield step
 
     def _error_for(self, points: Sequence[Point], drop: float) -> float:

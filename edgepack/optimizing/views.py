@@ -15,7 +15,9 @@ from edgepack.optimizing.judge import Judge
 from edgepack.util.dtype import INT8
 from edgepack.util.progress import track
 
-_TIGHTNESSES = (0.0, 0.35, 0.7, 1.0)
+_CROPS = {0.86: 1.0, 1.0: 1.2, 0.7: 1.2}
+"""These central shares of a side are tried, and their losses count so many times. The first is about what
+ImageNet models like best (Touvron et al., 2019), and few examples cannot tell small differences."""
 _CROPS_TRIED_AT = 0.6
 """The crops are compared at the size that has about this share of the pixels."""
 _HOPELESS = 25
@@ -50,14 +52,15 @@ def tried_views(judge: Judge, costs: LatencyModel) -> list[TriedView]:
             found[view] = TriedView(view, ms or int8_ms(context, costs), loss, own.answers)
         return found[view]
 
+    unit = MEASURES[judge.evaluator.task.measure].default_drop
     views, result = sizes.smaller, [tried(sizes.home)]
     if views and sizes.may_crop:
         middle = min(views, key=lambda view: abs(prod(view.size) / prod(sizes.outer) - _CROPS_TRIED_AT))
-        crops = {each: tried(sizes.cropped(middle, each)) for each in track(_TIGHTNESSES, "Trying crops")}
-        tightness = min(crops, key=lambda each: crops[each].loss)
-        views = [sizes.cropped(view, tightness) for view in views]
+        crops = {each: tried(sizes.cropped(middle, each)) for each in track(list(_CROPS), "Trying crops")}
+        share = min(crops, key=lambda each: _CROPS[each] * (crops[each].loss + unit))
+        views = [sizes.cropped(view, share) for view in views]
     for view in track(views, "Trying smaller inputs") if views else ():
         result.append(tried(view))
-        if result[-1].loss > _HOPELESS * MEASURES[judge.evaluator.task.measure].default_drop:
+        if result[-1].loss > _HOPELESS * unit:
             break
     return result
