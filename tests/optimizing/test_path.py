@@ -22,6 +22,7 @@ from edgepack.optimizing.judge import Judge
 from edgepack.optimizing.sizes import Sizes
 from edgepack.training.data import read_data
 from edgepack.training.recipe import Recipe
+from tests.compiler.detectors import Yolo
 from tests.kernels.harness import Lambda
 from tests.methods.test_prune import Mixed, block
 
@@ -140,3 +141,10 @@ def test_by_the_boards_prices_each_step_is_faster_and_the_path_ends_far_below_th
         LatencyModel.load("pi4").total_ms(made.model(made.candidates[index]).graph) for index in (0, -1)
     )
     assert last < 0.6 * first
+
+
+def test_a_refitted_detector_is_still_decoded_in_its_last_layers():
+    made, _ = path_of(Yolo(levels=1), [(1, 3, 32, 32)])
+    graph = made.model(made.candidates[len(made.candidates) // 4]).graph
+    assert total_macs(graph) < total_macs(made.context.model.graph)
+    assert not [step for step in LatencyModel.load("pi4").lower(graph).steps if "softmax" in step.kernel.name]

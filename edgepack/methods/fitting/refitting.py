@@ -23,6 +23,7 @@ import torch
 from torch import Tensor
 
 from edgepack.graph.affine import following_affine
+from edgepack.graph.distributions import is_expectation
 from edgepack.graph.forms import form_of
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.integer.factors import (
@@ -168,6 +169,8 @@ class _Refitter:
         self.edit, self.inputs, self.generator = edit, inputs, torch.Generator().manual_seed(inputs.seed)
         uses = Counter(key for node in graph.nodes for key in node.tensors.values())
         changed = graph.dependents(node.output for node in graph.nodes if _differs(graph, node, original))
+        # Changed, an expectation would no longer be decoded in its head's last kernel.
+        frozen = {*frozen, *(node.tensors["weight"] for node in graph.nodes if is_expectation(graph, node))}
         free = {key for key, count in uses.items() if count == 1 and key not in frozen}
         paired = {name for name in changed if edit.origin(name).value in original.producers}
         layers = [node for node in flat.nodes if node.op == FACTOR and node.output in paired]
