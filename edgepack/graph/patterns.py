@@ -64,6 +64,13 @@ def _focus(graph: Graph, node: Node) -> Node | None:
     return replace(node, inputs=(phases[0][0],), attrs=attrs, tensors=node.tensors | {"weight": key})
 
 
+def without_focus(graph: Graph) -> Graph:
+    """Return the same function with each Focus as one layer, which its factors could no longer become."""
+    result = graph.copy()
+    nodes = [(not node.integer and _focus(result, node)) or node for node in graph.nodes]
+    return graph if nodes == list(graph.nodes) else replace(result, nodes=nodes).live()
+
+
 def _formula(graph: Graph, node: Node) -> Node | None:
     """Exporters write a GELU or a hardswish in many orders, so it is known by its operators and values."""
 

@@ -10,6 +10,7 @@ from torch.utils.data import TensorDataset
 
 import edgepack
 from edgepack.graph.counts import total_macs
+from edgepack.graph.distributions import is_expectation
 from edgepack.measure.latency import LatencyModel
 from edgepack.methods.core.comparison import agreement
 from edgepack.methods.core.context import Context
@@ -143,8 +144,19 @@ def test_by_the_boards_prices_each_step_is_faster_and_the_path_ends_far_below_th
     assert last < 0.6 * first
 
 
-def test_a_refitted_detector_is_still_decoded_in_its_last_layers():
+def test_refitting_leaves_a_detectors_expectation_as_the_decoding_kernel_needs_it():
     made, _ = path_of(Yolo(levels=1), [(1, 3, 32, 32)])
     graph = made.model(made.candidates[len(made.candidates) // 4]).graph
+    (node,) = (node for node in graph.nodes if is_expectation(graph, node))
+    assert graph.tensors[node.tensors["weight"]].flatten().tolist() == list(range(16))
     assert total_macs(graph) < total_macs(made.context.model.graph)
-    assert not [step for step in LatencyModel.load("pi4").lower(graph).steps if "softmax" in step.kernel.name]
+
+
+def test_a_focus_stem_is_searched_as_the_strided_layer_that_is_built():
+    def focus(x, conv):
+        return conv(torch.cat([x[..., y::2, z::2] for z in (0, 1) for y in (0, 1)], 1))
+
+    module, x = Lambda(focus, nn.Conv2d(12, 16, 3, 1, 1)).eval(), torch.randn(1, 3, 16, 16)
+    model, (layer,) = editable(open_model(module, shape=[x.shape]))
+    assert layer.form.window.kernel == (6, 6) and len(model.graph.nodes) == 1
+    torch.testing.assert_close(model.module(x), module(x))

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from edgepack.graph.counts import weighted_nodes
 from edgepack.graph.graph import Graph
+from edgepack.graph.patterns import without_focus
 from edgepack.methods.fitting.synthesis import takes_any_batch
 from edgepack.methods.layers import NEGLIGIBLE, Layer, excluded_names, list_layers
 from edgepack.models.latents import latent_weights, restore
@@ -34,7 +35,9 @@ def editable(model: Model, layers: Sequence[Layer] = ()) -> tuple[Model, list[La
 
     Names change only where they have to, as for a layer inside another.
     """
-    result = model_from_graph(model.graph, model.name, model.random_weights, model.preprocessing)
+    result = model_from_graph(
+        without_focus(model.graph), model.name, model.random_weights, model.preprocessing
+    )
     pairs = zip(weighted_nodes(model.graph), weighted_nodes(result.graph), strict=True)
     names = {old.layer: new.layer for old, new in pairs}
     latents = {names[name]: weight for name, weight in latent_weights(model.module).items() if name in names}
