@@ -69,6 +69,7 @@ def test_from_own_pictures_to_the_answer_for_a_frame(tmp_path, monkeypatch, capf
     lines = [
         re.sub(r"timm:\S+", "other.epk", line) for line in commands("A classifier from your own pictures")
     ]
+    lines[1] += " --points 1"
     _, optimized, deployed, _, _, answered = follow(lines, capfd)
 
     assert "(chosen)" in optimized and Path("fast.frontier/report.html").exists()
