@@ -42,7 +42,7 @@ def varied(images: Tensor, flip: bool, resamples: bool) -> Tensor:
 def _viewed(images: Tensor, flip: bool) -> Tensor:
     """Zoom, stretch, turn and shift each image, reflecting at the border."""
     count, _, height, width = images.shape
-    side = _uniform(*map(log, _SIDES), count, 1).exp()
+    side = _uniform(log(_SIDES[0]), log(_SIDES[1]), count, 1).exp()
     sides = side * (_uniform(-1, 1, count, 1) * torch.tensor([0.5, -0.5]) * log(_STRETCH)).exp()
     centres = _uniform(-1, 1, count, 2) * ((1 - sides).clamp(min=0) + 0.15)
     if flip:

@@ -33,7 +33,7 @@ class _PictureSteps(BaseModel):
     """The model takes blue first. The mean and std are in the model's order."""
     shrinks: bool = False
     """`optimize` put a crop and a resize in front of the model, so frames go straight to their result."""
-    cut_to: tuple[int, int] | None = Field(None, exclude=True)
+    cut_to: tuple[int, int] | None = Field(default=None, exclude=True)
     """A picture that stands for a camera's frame is first cut to the proportions of this height and width."""
 
 

@@ -84,8 +84,8 @@ class Shrink(Kernel):
                 pixels = []
                 for x in range(count):
                     left = wide + b.load(starts + first + (height + x), 1).astype(index_type)
-                    pair = (b.load(each, _PIXEL) for each in (left, left + self.channels))
-                    pixels.append(_blend(b, *pair, b.load(weights + first + (height + x), 1)))
+                    near, far = (b.load(each, _PIXEL) for each in (left, left + self.channels))
+                    pixels.append(_blend(b, near, far, b.load(weights + first + (height + x), 1)))
                 for x, pixel in enumerate(pixels):  # Each overwrites the spare lanes of the one before.
                     b.store(narrow + first * self.channels + x * self.channels, pixel)
             for first, count in b.tiles(width * self.channels, _LANES):

@@ -45,7 +45,8 @@ class _Regression:
     def add(self, features: Tensor, at_pixels: Tensor, outputs: Tensor) -> None:
         """Take in a batch of maps, the outputs at each pixel of the last map, and the real outputs."""
         self.pooled.append(torch.cat([features.mean((2, 3)), outputs], 1).cpu())
-        rows = torch.cat([F.adaptive_avg_pool2d(features, at_pixels.shape[2:]), at_pixels], 1).flatten(2)
+        height, width = at_pixels.shape[2:]
+        rows = torch.cat([F.adaptive_avg_pool2d(features, (height, width)), at_pixels], 1).flatten(2)
         self.pixels.add((rows - rows.mean(2, keepdim=True)).mT.flatten(0, 1)[:, None])
 
     def finish(self) -> None:
