@@ -11,7 +11,6 @@ from torch import nn
 from edgepack.compiler.verify import verify
 from edgepack.graph.builder import Builder
 from edgepack.graph.integer.quantising import Weights, quantised
-from edgepack.graph.ops import run_graph
 from edgepack.graph.stored import Stored
 from edgepack.models.model import Model
 from edgepack.models.rebuild import model_from_graph
@@ -161,6 +160,14 @@ def traps():
     }
 
 
+def in_float64(x, qvalues, scale, bias, source, target):
+    """A trap's answer. PyTorch's own float32 drifts over the longest sums, by more on some CPUs."""
+    x = source.dequantise(source.quantise(x)).double()
+    weight = qvalues.double() * scale.double()[:, None, None, None]
+    y = F.conv2d(x, weight, bias.double(), padding=1, groups=x.shape[1] // weight.shape[1])
+    return target.dequantise(target.quantise(y)) if target else y
+
+
 @pytest.mark.parametrize("board", ["host", *ON_ARM])
 @torch.no_grad()
 def test_the_traps_of_integer_arithmetic_give_the_real_answer(board):
@@ -180,9 +187,8 @@ def test_the_traps_of_integer_arithmetic_give_the_real_answer(board):
     for inputs in zip(*map(extreme_inputs, shapes), strict=True):
         result = built.run(inputs, 2)
         verify(built.model, [x.numpy() for x in inputs], result.outputs, result.trace)
-        for (name, trap), got, real in zip(
-            traps().items(), result.outputs, run_graph(graph, *inputs), strict=True
-        ):
+        for (name, trap), got, x in zip(traps().items(), result.outputs, inputs, strict=True):
+            real = in_float64(x, *trap)
             step = trap[-1].scale if trap[-1] else 1e-4 * float(real.abs().max())
             assert np.abs(got - real.numpy()).max() <= 1.001 * step, name
 

@@ -232,7 +232,9 @@ def converted():
     return quantization.convert(module.eval())
 
 
-def test_an_eager_int8_module_is_refused_with_a_way_that_works(tmp_path):
+def test_an_eager_int8_module_is_refused_with_a_way_that_works(tmp_path, monkeypatch):
+    # The x86 engine's sums saturate at 16 bits on a CPU without VNNI.
+    monkeypatch.setattr(torch.backends.quantized, "engine", "qnnpack")
     module = converted()
     with pytest.raises(EdgepackError, match=r"quantised as an eager int8 module.*torch\.onnx\.export"):
         edgepack.save(module, tmp_path / "m.epk", torch.tensor(X))
