@@ -97,9 +97,9 @@ def _input(frontier: Frontier, point: Point) -> str:
         return ""
     if frontier.frames:
         return f"Its input is {view}, for frames of {frontier.frames}. "
-    return (
-        f"It takes the original's input, and resizes the central {view.shown[1]}x{view.shown[0]} to {view}. "
-    )
+    central = f"the central {view.shown[1]}x{view.shown[0]}"
+    action = f"uses {central}" if view.shown == view.size else f"resizes {central} to {view}"
+    return f"It takes the original's input, and {action}. "
 
 
 def _unconfirmed(frontier: Frontier) -> str:
