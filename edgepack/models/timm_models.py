@@ -15,6 +15,7 @@ from edgepack.models import hub
 from edgepack.models.checkpoints import load_weights
 from edgepack.models.model import Model
 from edgepack.models.source_preprocessing import timm_config_beside, with_timm_config
+from edgepack.models.torchvision_import import torchvision_may_import
 from edgepack.models.zoo import inverted
 from edgepack.models.zoo.inverted import InvertedNet
 from edgepack.models.zoo.resnet import BasicBlock, Bottleneck, ResNet
@@ -86,12 +87,12 @@ def _outputs(module: nn.Module) -> int | None:
 
 def _by_package(source: str, name: str, pretrained: bool) -> Model:
     try:
-        timm = importlib.import_module("timm")
-    except Exception as error:  # A torchvision that was built for another torch raises RuntimeError.
+        with torchvision_may_import():
+            timm = importlib.import_module("timm")
+    except Exception as error:  # A torchvision that was built for another torch may raise anything.
         raise EdgepackError(
             f"{PREFIX}{name} needs the timm package, which does not import: {error}\n"
-            "Install timm, with the torchvision that was built for your torch. Without it there are "
-            f"{', '.join(DEFINED)}."
+            f"Run pip install 'edgepack[timm]'. Without it there are {', '.join(DEFINED)}."
         ) from error
     try:
         with redirect_stdout(sys.stderr):

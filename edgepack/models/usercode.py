@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from edgepack.models.torchvision_import import torchvision_may_import
 from edgepack.util.errors import EdgepackError
 
 
@@ -25,7 +26,7 @@ def names_code(spec: str) -> bool:
 def running(spec: str) -> Iterator[None]:
     """Run the user's code in the block: its faults become one message, and its prints stay off stdout."""
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), torchvision_may_import():
             yield
     except EdgepackError:
         raise

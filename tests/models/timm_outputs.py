@@ -1,12 +1,11 @@
 """Run a network with weights seeded by their names. As a script, store what timm's own networks give.
 
-python -m tests.models.timm_outputs    # needs timm and torchvision
+python -m tests.models.timm_outputs
 """
 
 import json
 import zlib
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import torch
@@ -43,9 +42,9 @@ def described(module):
 
 if __name__ == "__main__":
     from edgepack.models.timm_models import DEFINED
+    from edgepack.models.torchvision_import import torchvision_may_import
 
-    # No network here uses torchvision's own operators, which load only beside the torch they were built for.
-    with mock.patch("torch.library.register_fake", lambda *_, **__: lambda function: function):
+    with torchvision_may_import():
         import timm
 
     found = {name: described(timm.create_model(name, num_classes=CLASSES)) for name in DEFINED}
