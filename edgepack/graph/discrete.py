@@ -152,6 +152,13 @@ def gather_elements(b: Builder, x: Operand, axis: int, indices: Value | Tensor) 
     return b.emit("gather", x, _from_start(b, indices, x.shape[axis]), axis=axis)
 
 
+def columns(b: Builder, indices: Value | Tensor) -> list[Value | Tensor]:
+    """Split indices whose last axis runs over the axes that they index."""
+    if isinstance(indices, Tensor):
+        return list(indices.unbind(-1))
+    return [b.squeeze(column, [-1]) for column in b.split(indices, -1, 1)]
+
+
 def index(b: Builder, x: Operand, axis: int, indices: Sequence[Value | Tensor]) -> Value:
     """Emit `x[:, ..., i, j]`, where `i` is on `axis` and the indices broadcast together."""
     x = b.value(x)

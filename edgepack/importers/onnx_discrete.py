@@ -39,19 +39,13 @@ def _remainder(b: Builder, a: Attrs, x: Operand, y: Operand) -> Value:
     return discrete.remainder(b, x, y, bool(a.get("fmod")))
 
 
-def _columns(b: Builder, indices: Indices) -> list[Indices]:
-    if isinstance(indices, Tensor):
-        return list(indices.unbind(-1))
-    return [b.select(indices, -1, column) for column in range(indices.shape[-1])]
-
-
 def _positions(shape: tuple[int, ...], axis: int) -> Tensor:
     return torch.arange(shape[axis]).view(-1, *[1] * (len(shape) - axis - 1))
 
 
 def _gather_nd(b: Builder, a: Attrs, x: Operand, indices: Indices) -> Value:
     batches = [_positions(tuple(indices.shape[:-1]), axis) for axis in range(a.get("batch_dims", 0))]
-    return discrete.index(b, x, 0, [*batches, *_columns(b, indices)])
+    return discrete.index(b, x, 0, [*batches, *discrete.columns(b, indices)])
 
 
 def _scatter_elements(b: Builder, a: Attrs, x: Value | Tensor, indices: Indices, new: Operand) -> Value:
@@ -112,7 +106,7 @@ RULES: dict[str, Rule] = {
     "GatherND": Rule(_gather_nd, "batch_dims"),
     "ScatterElements": Rule(_scatter_elements, "axis reduction=none"),
     "ScatterND": Rule(
-        lambda b, a, x, at, new: discrete.assign(b, x, 0, _columns(b, at), new), "reduction=none"
+        lambda b, a, x, at, new: discrete.assign(b, x, 0, discrete.columns(b, at), new), "reduction=none"
     ),
     "NonMaxSuppression": Rule(_suppress, "center_point_box=0|1"),
 }

@@ -3,7 +3,7 @@
 import ast
 import heapq
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from graphlib import TopologicalSorter
 from math import prod
@@ -26,18 +26,12 @@ from edgepack.graph.writer import FAULTS, Unknown, Value
 from edgepack.importers import onnx_discrete, onnx_recurrent, onnx_reference
 from edgepack.importers.ends import Ends
 from edgepack.importers.onnx_check import Checker
-from edgepack.importers.onnx_quantised import (
-    MOVES,
-    Quantisation,
-    as_qdq,
-    dequantise_fixed,
-    quantise_fixed,
-    target_type,
-)
+from edgepack.importers.onnx_quantised import MOVES, as_qdq, dequantise_fixed, quantise_fixed, target_type
 from edgepack.importers.onnx_rule import Attrs
 from edgepack.importers.onnx_rules import RESIZES, RULES, apply_rule, require_known
 from edgepack.importers.onnx_types import ROW_BY_ROW, TYPES, operand_type, require_exact, result_type
-from edgepack.importers.shapes import fix_input_shapes
+from edgepack.importers.quantisation import Quantisation
+from edgepack.importers.shapes import fix_input_shapes, stated_shapes
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import note
 
@@ -61,7 +55,7 @@ def read_graph(
             model = onnx.inliner.inline_local_functions(model)
         metadata = {entry.key: entry.value for entry in model.metadata_props}
         importer = _Importer(model, path, outputs)
-        graph = importer.run(shapes)
+        graph = importer.run(shapes, metadata)
         return graph, importer.types.get(graph.inputs[0]) == torch.uint8, metadata
     except OSError as error:
         raise EdgepackError(
@@ -161,12 +155,13 @@ class _Importer:
         self.names = LayerNames(set(map(_scope, _all_nodes(model.graph))))
         self.declared = {value.name: _sizes(value) for value in model.graph.value_info}
 
-    def run(self, shapes: Sequence[Shape] | None) -> Graph:
+    def run(self, shapes: Sequence[Shape] | None, metadata: Mapping[str, str]) -> Graph:
         graph, builder = self.model.graph, self.builder
         self.store(graph)
         inputs = self.inputs(shapes)
         refusals = [("an input of an unknown type", v.name) for v in inputs if v.name not in self.types]
-        fixed = fix_input_shapes({v.name: _sizes(v) for v in inputs}, shapes, refusals)
+        declared = {value.name: _sizes(value) for value in inputs}
+        fixed = fix_input_shapes(declared, shapes or stated_shapes(declared, metadata), refusals)
         builder.layer = "input"
         for name, shape in fixed.items():
             if shape is not None and name in self.types:

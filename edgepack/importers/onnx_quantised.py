@@ -3,19 +3,16 @@
 What a QuantizeLinear gives is held as the real values that its integers stand for, with their `Quantisation`.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from onnx import helper
 from torch import Tensor
 
-from edgepack.graph.builder import Builder
 from edgepack.graph.vocabulary import require
 from edgepack.graph.writer import Value
 from edgepack.importers.onnx_rule import Attrs
 from edgepack.importers.onnx_types import PICKING, RESHAPING, TYPES
-from edgepack.nn.integer import QuantParams
 
 MOVES = (*RESHAPING, *PICKING, "Resize")
 """These operators do to their first input's real values what they do to its integers."""
@@ -63,43 +60,6 @@ def as_qdq(node: Any, opset: int) -> list[Any]:
         if not target[1]:
             nodes[-1].attribute.append(helper.make_attribute("like", operands[0][0]))
     return nodes
-
-
-class Quantisation(NamedTuple):
-    """Integer q, of this type, stands for `(q - zero) * scale`."""
-
-    scale: float
-    zero: int
-    dtype: torch.dtype
-
-    @classmethod
-    def of(cls, scale: object, zero: object, dtype: torch.dtype) -> "Quantisation":
-        require(dtype in (torch.int8, torch.uint8), "only weights may have other than 8 bits")
-        require(
-            isinstance(scale, Tensor) and not isinstance(zero, Value),
-            "its scale is computed as the model runs",
-        )
-        scales, zeros = (torch.as_tensor(0 if each is None else each).unique() for each in (scale, zero))
-        require(len(scales) == len(zeros) == 1, "only weights may have a scale for each channel")
-        return cls(float(scales), int(zeros), dtype)
-
-    def onto(self, b: Builder, x: Value) -> Value:
-        zero = self.zero - 128 if self.dtype == torch.uint8 else self.zero
-        return b.quantise(x, QuantParams(self.scale, zero))
-
-    def integers(self, b: Builder, real: Value) -> Value:
-        return b.emit("add", b.emit("round", b.emit("div", real, self.scale)), self.zero)
-
-    def real(self, b: Builder, integers: Value) -> Value:
-        return self.onto(b, b.scale(b.emit("sub", integers, self.zero), self.scale))
-
-    def clipped(self, b: Builder, x: Value, limits: Sequence[Tensor | None]) -> Value:
-        """Clip before the rounding, so that the layer in front can take both over."""
-        low, high = (
-            None if n is None else (int(n) - self.zero) * self.scale for n in (*limits, None, None)[:2]
-        )
-        source = b.producers[x.name]
-        return self.onto(b, b.clamp(b.operands(source)[0] if source.op == "quantise" else x, low, high))
 
 
 def target_type(a: Attrs, zero: Value | Tensor | None, otherwise: torch.dtype) -> torch.dtype:

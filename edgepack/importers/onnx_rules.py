@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import partial, reduce
-from itertools import product
 from math import ceil, floor, prod
 from typing import Any
 
@@ -14,13 +13,13 @@ from torch import Tensor
 
 from edgepack.graph import discrete
 from edgepack.graph.builder import Builder
-from edgepack.graph.ops import resize_places
 from edgepack.graph.vocabulary import Unsupported, broadcast, check_shape, require
 from edgepack.graph.writer import Operand, Value
 from edgepack.importers import onnx_discrete, onnx_recurrent
 from edgepack.importers.aten_rules import RULES as ATEN
 from edgepack.importers.onnx_rule import Attrs, Rule, option
 from edgepack.importers.onnx_types import TYPES
+from edgepack.importers.resampling import depth_to_space, resampled, space_to_depth
 
 NEWEST_OPSET = 29
 """The rules were held to every version of their operators up to here."""
@@ -246,33 +245,11 @@ def _resize(b: Builder, a: Attrs, x: Value, *inputs: Any) -> Value:
         [_pixels_read(a, x.shape[i], shape[i], number(scales[i])) for i in (2, 3)]
         for number in (np.float32, Fraction)
     )
-    nearest = a.get("mode", "nearest") == "nearest"
-    kinds = (
-        [("nearest", False), ("nearest-exact", False)]
-        if nearest
-        else [("bilinear", False), ("bilinear", True)]
-    )
     floats = [float(scale) for scale in scales[2:]]
     scalable = factors and [floor(n * s) for n, s in zip(x.shape[2:], floats, strict=True)] == shape[2:]
-    for wanted, (kind, corners), by in product(
-        (rounded, exact), kinds, [floats, None] if scalable else [None]
-    ):
-        attrs: Attrs = {"mode": kind, "align_corners": corners, "scales": by}
-        if all(_reads(attrs, x.shape[2 + i], i, wanted[i]) for i in range(2)):
-            return b.emit("resize", x, shape=shape, **attrs)
-    if nearest:
-        return b.take(b.take(x, 2, rounded[0]), 3, rounded[1])
-    # Otherwise each axis is multiplied by its matrix of interpolation weights.
-    rows, columns = (
-        (1 - (torch.tensor(exact[i])[:, None] - torch.arange(x.shape[2 + i])).abs()).clamp(min=0).float()
-        for i in range(2)
+    return resampled(
+        b, x, rounded, exact, a.get("mode", "nearest") == "nearest", floats if scalable else None
     )
-    return b.emit("matmul", rows, b.emit("matmul", x, columns.t()))
-
-
-def _reads(attrs: Attrs, size: int, axis: int, positions: Sequence[float]) -> bool:
-    read = resize_places(attrs, axis, size, len(positions))
-    return torch.allclose(read, torch.tensor(positions, dtype=torch.float32), rtol=1e-6, atol=1e-5)
 
 
 def _pad(b: Builder, a: Attrs, x: Value, pads: Any = None, value: Any = None, axes: Any = None) -> Value:
@@ -328,20 +305,16 @@ def _gather(b: Builder, a: Attrs, x: Value, indices: Value | Tensor) -> Value:
     return b.reshape(taken, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
-def _swap_channels(b: Builder, x: Value, outer: int) -> Value:
-    return ATEN["channel_shuffle"](b, x, outer) if 1 < outer < x.shape[1] else x
-
-
 def _depth_to_space(b: Builder, a: Attrs, x: Value) -> Value:
-    factor = a["blocksize"]
-    if a.get("mode", "DCR") == "DCR":  # the block's position is the outer index; in PyTorch it is the inner
-        x = _swap_channels(b, x, factor**2)
-    return b.emit("pixel_shuffle", x, factor=factor)
+    if a.get("mode", "DCR") == "DCR":
+        return depth_to_space(b, x, a["blocksize"])
+    return b.emit("pixel_shuffle", x, factor=a["blocksize"])
 
 
 def _space_to_depth(b: Builder, a: Attrs, x: Value) -> Value:
-    y = b.emit("pixel_unshuffle", x, factor=a["blocksize"])
-    return _swap_channels(b, y, x.shape[1]) if a.get("mode", "DCR") == "DCR" else y
+    if a.get("mode", "DCR") == "DCR":
+        return space_to_depth(b, x, a["blocksize"])
+    return b.emit("pixel_unshuffle", x, factor=a["blocksize"])
 
 
 def _softmax(op: str, b: Builder, a: Attrs, x: Value) -> Value:

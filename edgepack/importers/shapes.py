@@ -9,6 +9,8 @@ from edgepack.graph.vocabulary import Unsupported, check_shape
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import note
 
+_SIZE_KEYS = ("imgsz", "img_size", "image_size", "input_size")
+
 
 def parse_shapes(shape: str | Sequence[Any]) -> list[Shape]:
     """Parse `1,3,224,224`, `1x3x224x224`, either in brackets, several joined by `;` or `+`, or sequences."""
@@ -46,6 +48,23 @@ def _matched(declared: Mapping[str, Sequence[int | None]], given: Sequence[Shape
         f"the shape {[list(shape) for shape in given]} does not fit the model's inputs, "
         + " + ".join(map(_pattern, filter(None, declared.values())))
     )
+
+
+def stated_shapes(
+    declared: Mapping[str, Sequence[int | None]], metadata: Mapping[str, str]
+) -> list[Shape] | None:
+    """Return the shape of a lone picture of dynamic size, if the metadata has its height and width."""
+    sizes = next(iter(declared.values()), ())
+    text = next((value for key, value in metadata.items() if key.lower() in _SIZE_KEYS), "")
+    found = re.fullmatch(r"[\[(]?\s*([1-9]\d{0,3})(?:\s*,\s*([1-9]\d{0,3}))?\s*[\])]?", text.strip())
+    if len(declared) != 1 or len(sizes) != 4 or not found:
+        return None
+    size = int(found[1]), int(found[2] or found[1])
+    for first, channels in ((2, sizes[1]), (1, sizes[3])):
+        if channels in (1, 3, 4) and None in sizes[first : first + 2]:
+            note(f"The input's size is dynamic; using the file's {size[1]}x{size[0]}. --shape sets another.")
+            return [(1, channels, *size) if first == 2 else (1, *size, channels)]
+    return None
 
 
 def fix_input_shapes(

@@ -20,7 +20,10 @@ _MODULE = (
     "a whole pickled module, and loading that could run code; if you trust it, load it in Python "
     f"and save it with {_EXPORT}, or {_FROM_PYTHON}"
 )
-_TFLITE = f"a TensorFlow Lite model; {_TF2ONNX.format('--tflite FILE')}"
+_ULTRALYTICS = (
+    "a checkpoint of Ultralytics, and loading that could run code; if you trust it, "
+    "run `yolo export format=onnx model=FILE`, and give the .onnx file"
+)
 _KERAS = "a Keras model; load it in Keras and call model.export('model.onnx', format='onnx')"
 _SAVED_MODEL = f"a TensorFlow SavedModel; {_TF2ONNX.format('--saved-model FOLDER')}"
 _EXECUTORCH = "an ExecuTorch program; save the exported program that it was made from with torch.export.save"
@@ -29,7 +32,6 @@ _NCNN = f"an ncnn model; {_FROM_SOURCE}"
 _BY_SUFFIX = {
     suffix: description
     for suffixes, description in {
-        ".tflite .lite": _TFLITE,
         ".keras .h5 .hdf5": _KERAS,
         ".pb .pbtxt": f"a TensorFlow graph; {_TF2ONNX.format('--graphdef FILE --inputs IN --outputs OUT')}",
         ".pte": _EXECUTORCH,
@@ -49,10 +51,15 @@ _BY_SUFFIX = {
 }
 _OURS = {
     suffix: f"{kind} under another name; rename it to end in {suffix}"
-    for suffix, kind in {".epk": "an edgepack model", ".pt2": "a torch.export archive"}.items()
+    for suffix, kind in {
+        ".epk": "an edgepack model",
+        ".pt2": "a torch.export archive",
+        ".tflite": "a LiteRT model",
+    }.items()
 }
+_OURS[".lite"] = _OURS[".tflite"]
 _BY_CONTENT = {
-    (4, b"TFL3"): _TFLITE,
+    (4, b"TFL3"): _OURS[".tflite"],
     (4, b"ET12"): _EXECUTORCH,
     (0, b"\x89HDF"): _KERAS,
     (0, b"7767517"): _NCNN,
@@ -96,4 +103,6 @@ def _by_content(path: Path) -> str | None:
                 with archive.open(entries["data.pkl"]) as file:
                     head = file.read(_PICKLE_BYTES)
     # Every pickled module has this attribute, and no state_dict has such a key.
-    return _MODULE if head.startswith(b"\x80") and b"_forward_pre_hooks" in head else None
+    if not (head.startswith(b"\x80") and b"_forward_pre_hooks" in head):
+        return None
+    return _ULTRALYTICS if b"ultralytics.nn." in head else _MODULE

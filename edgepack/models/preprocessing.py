@@ -1,5 +1,8 @@
 """Decide which mean and std a model's pictures get. Those of a trained model are never guessed."""
 
+from collections.abc import Sequence
+
+import numpy as np
 from torch import nn
 
 from edgepack.formats.preprocessing import Preprocessing
@@ -20,6 +23,14 @@ CONVENTIONS: dict[str, tuple[tuple[float, ...], tuple[float, ...]]] = {
 def as_options(mean: tuple[float, ...], std: tuple[float, ...]) -> str:
     means, stds = (",".join("1/255" if x == 1 / 255 else f"{x:g}" for x in part) for part in (mean, std))
     return f"--mean {means} --std {stds}"
+
+
+def for_integers(
+    mean: Sequence[float], std: Sequence[float], scale: float, zero: float
+) -> dict[str, tuple[float, ...]]:
+    """Turn the mean and std that give real values into those that give an input's integers."""
+    steps = np.array(std) * scale
+    return {"mean": tuple((np.array(mean) - zero * steps).tolist()), "std": tuple(steps.tolist())}
 
 
 def norms_never_saw_data(module: nn.Module) -> bool:

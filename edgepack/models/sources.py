@@ -1,4 +1,4 @@
-"""Open a model by any of its names: the zoo, timm, Python code, and .epk, .pt2 and .onnx files."""
+"""Open a model by any of its names: the zoo, timm, Python code, and .epk, .pt2, .onnx and .tflite files."""
 
 import importlib
 import importlib.util
@@ -39,6 +39,7 @@ from edgepack.util.files import StrPath
 ModelSource = StrPath | nn.Module | Model
 ShapeSource = str | Sequence[Any]
 
+_EXPORTS = (".pt2", ".onnx", ".tflite", ".lite")
 _CHECKPOINTS = (".pt", ".pth", ".th", ".ckpt", ".safetensors", ".bin", ".tar", ".pkl")
 
 
@@ -96,7 +97,7 @@ def _open(
     source: ModelSource, weights: StrPath | None, shapes: list[Shape] | None, outputs: list[str]
 ) -> Model:
     # These are cut as they are read, since what follows the cut may be more than a graph can hold.
-    exported = isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in (".pt2", ".onnx")
+    exported = isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in _EXPORTS
     if isinstance(source, Model | nn.Module):
         model = source if isinstance(source, Model) else Model.of(_unwrap(source))
         if weights is not None:  # The caller's own module keeps its weights.
@@ -172,7 +173,7 @@ def _named(spec: str, shapes: list[Shape] | None, outputs: list[str], pretrained
             return timm_models.from_timm(spec.removeprefix(timm_models.PREFIX), pretrained)
     path = Path(os.path.expanduser(spec))
     suffix = path.suffix.lower()
-    if suffix in (".epk", ".pt2", ".onnx"):
+    if suffix in (".epk", *_EXPORTS):
         if not os.path.isfile(path):
             raise EdgepackError(f"there is no file {spec}; check the path")
         return _from_file(path, shapes, outputs)
@@ -189,7 +190,7 @@ def _named(spec: str, shapes: list[Shape] | None, outputs: list[str], pretrained
         raise EdgepackError(f"say which model in {spec} you mean, as {spec}:NAME")
     raise EdgepackError(
         f"unknown model {spec!r}; give one of {', '.join(ZOO)}, or timm:NAME, FILE.py:NAME, "
-        "PACKAGE.MODULE:NAME, or an .epk, .pt2 or .onnx file"
+        "PACKAGE.MODULE:NAME, or an .epk, .pt2, .onnx or .tflite file"
     )
 
 
@@ -199,6 +200,10 @@ def _from_file(path: Path, shapes: list[Shape] | None, outputs: list[str]) -> Mo
         raise EdgepackError(f"{path} is {kind}")
     if suffix == ".epk":
         return epk.read(path)
+    if suffix in (".tflite", ".lite"):
+        from edgepack.models import litert_models  # Its schema is slow to import.
+
+        return litert_models.read_model(path, shapes, outputs)
     if suffix == ".pt2":
         (graph, takes_bytes), metadata = pt2.read_graph(path, shapes, outputs), {}
     else:

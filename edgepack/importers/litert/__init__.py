@@ -1,0 +1,1 @@
+"""Read the .tflite files of LiteRT, which was called TensorFlow Lite."""
