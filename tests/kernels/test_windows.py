@@ -45,7 +45,7 @@ def test_depthwise(board, seed):
         cases.append(in_int8(case, rng.randrange(-128, 128)) if gives_int8 else case)
     cases.append(in_int8((Lambda(lambda x, layer: x + layer(x), peaked(9, 3, 1, 5)), (1, 9, 4, 11))))
     # The sums of these runs just fit 16 bits.
-    for kernel, others in [(3, 127), (3, 32), (3, 16), (5, 32)]:
+    for kernel, others in [(3, 127), (3, 64), (3, 32), (3, 16), (5, 32)]:
         layer = nn.Sequential(peaked(25, kernel, rng.choice([1, 2]), others), rng.choice(ACTIVATIONS)())
         cases.append(in_int8((layer, (1, 25, rng.randrange(1, 7), rng.randrange(1, 70)))))
     # At a scale this fine the sums are shifted left. The filters are faint, so that few outputs saturate.
@@ -62,7 +62,7 @@ def test_depthwise(board, seed):
         cases.append(in_int8((layers, (1, channels, 7, 19))))
     steps = check_int8(board, cases, seed).network.steps
     convs = [step.kernel.stages[0].conv for step in steps if step.chain]
-    assert {2, 5, 9} <= {conv.int16_terms for conv in convs}
+    assert {2, 3, 5, 9} <= {conv.int16_terms for conv in convs}
     assert any(conv.dtype == INT8 and conv.activation for conv in convs)
     assert any(conv.rounding and conv.rounding.shift for conv in convs)
     assert any(step.kernel.name == "max_pool3x3" and step.dtype == INT8 for step in steps)

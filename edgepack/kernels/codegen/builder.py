@@ -244,9 +244,9 @@ class Builder:
 
     # The generators below yield once for each copy of the caller's code, from inside its loop or branch.
 
-    def repeat(self, count: int) -> Iterator[None]:
-        """Run the caller's body `count` times, unrolled a little."""
-        unroll = max(size for size in (1, 2, 3, 4) if count % size == 0)
+    def repeat(self, count: int, most: int = 4) -> Iterator[None]:
+        """Run the caller's body `count` times, unrolled at most `most` times."""
+        unroll = max(size for size in range(1, most + 1) if count % size == 0)
         with self.loop(count // unroll):
             yield from [None] * unroll
 

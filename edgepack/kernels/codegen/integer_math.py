@@ -39,6 +39,20 @@ def intrinsic(result: str, name: str, *operands: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin(result, f"llvm.{name}", *operands)
 
 
+def hidden(value: Expr) -> Expr:
+    """Return the same vector of integers, with its origin hidden from LLVM. It costs no instruction."""
+    real = tirx.reinterpret(f"float32x{lanes_of(value) * bits_of(value) // 32}", value)
+    return tirx.reinterpret(value.ty, intrinsic(real.ty, "arithmetic.fence", real))
+
+
+def _pmulhw(a: Expr, b: Expr) -> Expr:
+    names = {8: "sse2.pmulh.w", 16: "avx2.pmulh.w", 32: "avx512.pmulh.w.512"}
+    if lanes_of(a) in names:
+        # Seeing this and the low half of one product, LLVM would multiply in 32 bits.
+        return hidden(intrinsic(a.ty, f"x86.{names[lanes_of(a)]}", a, b))
+    return (widened(a) * widened(b) >> like(widened(a), 16)).astype(a.ty)
+
+
 @dataclass(frozen=True)
 class IntegerMath:
     """A vector may be any number of registers. An argument may be used several times, so pass variables."""
@@ -87,7 +101,7 @@ class IntegerMath:
         """Compute SQDMULH, of int16. No lane may be the most negative number in both."""
         if self.core.is_arm:
             return self._by_register(lambda *v: self._neon("int16", "sqdmulh", "vqdmulh", *v), a, b)
-        high = (widened(a) * widened(b) >> like(widened(a), 16)).astype(a.ty)
+        high = self._by_register(_pmulhw, a, b)
         return high + high - (a * b >> like(a, 15))
 
     def clamp(self, x: Expr, low: int, high: int) -> Expr:

@@ -1,7 +1,8 @@
 """Depthwise convolution, of floats or int8.
 
 On ARM a tile is the assembly of `window_tile`. Elsewhere, and for what that leaves out, it is TensorIR. There
-the rows of a column of int8 are interleaved, as many as one instruction multiplies into a lane.
+the rows of a column of int8 are interleaved, as many as one instruction multiplies into a lane. x86 without
+VNNI instead sums a row or the whole window in 16 bits, where the weights allow.
 
 Tiles that are straight code, and all those of int8, read a row of padding above and below the image.
 """
@@ -17,13 +18,13 @@ from tvm import tirx
 from edgepack.hardware.core import Core, Pair, ceil_div
 from edgepack.hardware.timing import LINE_BYTES
 from edgepack.kernels.codegen.builder import Builder, Expr, Ptr, splat
-from edgepack.kernels.codegen.integer_math import like, pieces, widened
+from edgepack.kernels.codegen.integer_math import hidden, joined, like, pieces, widened
 from edgepack.kernels.codegen.requantise import Requantiser
 from edgepack.kernels.depthwise import window_tile
 from edgepack.kernels.depthwise.window import LONG_WINDOW, Columns, Site, Sliding
 from edgepack.kernels.depthwise.window_tile import DOT_ROWS, WindowTile
 from edgepack.kernels.gemm.portable_tile import multiply_add
-from edgepack.kernels.gemm.tile import DOT, PAIRS, UNSIGNED_QUADS, as_words, has_vnni, scheme_of
+from edgepack.kernels.gemm.tile import DOT, PAIRS, UNSIGNED_QUADS, as_words, has_vnni, scheme_of, widens_bytes
 from edgepack.kernels.stages import Choice, Conv, ConvStage, Strip
 from edgepack.nn.integer import LOW
 from edgepack.util.dtype import FLOAT16, FLOAT32, INT8
@@ -64,12 +65,16 @@ class Depthwise(ConvStage, Sliding):
             and not (conv.rounding and conv.residual)
         )
         self.reads_zeros = self.is_straight or self.is_integer
-        self.sums_rows_apart = tap_rows * taps > LONG_WINDOW and not self.is_integer
+        self._is_narrow = widens_bytes(core, conv.dtype) and conv.int16_terms % taps == 0
+        """If true, TensorIR sums each row of the window in 16 bits, or even all rows."""
+        self._is_all_narrow = self._is_narrow and conv.int16_terms >= tap_rows * taps
+        is_long = tap_rows * taps > LONG_WINDOW and not self.is_integer
+        self.sums_rows_apart = is_long or (self._is_narrow and not self._is_all_narrow)
         self.depth = 1
         """One instruction multiplies this many rows."""
         if self.is_integer and (has_vnni(core) or (self.is_straight and _has_dots(core))):
             self.depth = DOT_ROWS
-        elif self.is_integer and not core.is_arm:
+        elif self.is_integer and not core.is_arm and not self._is_narrow:
             self.depth = PAIRS.products
         self.groups = ceil_div(tap_rows, self.depth)
         self.filter_words = self.groups * self.depth * taps
@@ -85,7 +90,9 @@ class Depthwise(ConvStage, Sliding):
 
     @property
     def lanes(self) -> int:
-        return self.core.block(self.in_dtype) if self.core.is_arm else self.core.channel_block
+        return (
+            self.core.block(self.in_dtype) if self.core.is_arm or self._is_narrow else self.core.channel_block
+        )
 
     @property
     def widest(self) -> int:
@@ -96,7 +103,7 @@ class Depthwise(ConvStage, Sliding):
             )
         if has_vnni(self.core) and self.is_integer and self.window.kernel[1] <= 5:
             return 14
-        return ceil_div(super().widest, self.lanes // self.core.channel_block)
+        return ceil_div(super().widest, ceil_div(self.vectors, 1 + self._is_all_narrow))
 
     def pack(self, weight: np.ndarray) -> np.ndarray:
         tap_rows, taps = self.window.kernel
@@ -110,6 +117,8 @@ class Depthwise(ConvStage, Sliding):
     def start(self, b: Builder, strip: Strip, channel: Expr) -> Expr:
         if not self.is_integer:
             return b.load(strip.bias + channel)
+        if self._is_all_narrow:
+            return self.empty_row()
         channels = Requantiser(b, None, strip.constants).channels(strip.bias + channel, self.vectors)
         bias = b.let(tirx.Shuffle(channels.biases, list(range(self.lanes))))
         if not has_vnni(self.core):
@@ -120,6 +129,9 @@ class Depthwise(ConvStage, Sliding):
             for factor in self.factors(b, strip, channel, group):
                 excess.set(self.take(b, excess.get(), signs, factor))
         return b.let(bias - excess.get())
+
+    def empty_row(self) -> Expr:
+        return splat(0, self.lanes, "int16") if self.is_integer else super().empty_row()
 
     @property
     def vectors(self) -> int:
@@ -159,6 +171,8 @@ class Depthwise(ConvStage, Sliding):
     def take(self, b: Builder, total: Expr, value: Expr, factor: Expr) -> Expr:
         if self.depth > 1:
             return multiply_add(b, UNSIGNED_QUADS if has_vnni(self.core) else PAIRS, total, value, factor)
+        if self._is_narrow:
+            return hidden(value * factor + total)
         return (widened(value) * widened(factor) if self.is_integer else value * factor) + total
 
     def _residual(self, b: Builder, strip: Strip, at: Expr) -> Expr | None:
@@ -170,6 +184,8 @@ class Depthwise(ConvStage, Sliding):
             return [self.finish(b, *each) for each in zip(totals, residuals, strict=True)]
         requantiser = Requantiser(b, self.conv.rounding, strip.constants, self.has_residual)
         channels = requantiser.channels(strip.bias + site.channel, self.vectors)
+        if self._is_all_narrow:
+            totals = [b.let(widened(total) + joined(channels.biases)) for total in totals]
         return [
             self.finish_sums(
                 b, partial(requantiser, pieces(total, self.core.channel_block), channels), residual
@@ -264,6 +280,7 @@ class Depthwise(ConvStage, Sliding):
             return super().row_instructions()
         columns = min(self.window.extent(1, self.tile) / self.tile, taps)
         each = self.groups * (taps * self.vectors * (1 + (self.depth == 2)) + columns * (self.depth + 1))
+        each += 2 * self.vectors * (self.groups if self.sums_rows_apart else self._is_all_narrow)
         return vectors * self.window.out[1] * (each + self.vectors * self.finish_instructions + 1)
 
     def row_instructions(self) -> float:

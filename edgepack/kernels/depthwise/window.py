@@ -91,6 +91,10 @@ class Sliding(Stage):
     @abstractmethod
     def start(self, b: Builder, strip: Strip, channel: Expr) -> Expr: ...
 
+    def empty_row(self) -> Expr:
+        """Return the first value of a row's sum, where rows are summed apart."""
+        return splat(0.0, self.lanes, self.in_dtype.word)
+
     def factors(self, b: Builder, strip: Strip, channel: Expr, tap_row: Expr) -> list[Expr]:
         return [None] * self.window.kernel[1]
 
@@ -117,18 +121,14 @@ class Sliding(Stage):
         needed = sorted({column for taps in columns for column in taps}, key=lambda at: at or 0)
         for tap_row, values in self.inputs(b, strip, site, needed):
             factors = self.factors(b, strip, site.channel, tap_row)
-            sums = (
-                [b.register(splat(0.0, self.lanes, self.in_dtype.word)) for _ in totals]
-                if self.sums_rows_apart
-                else totals
-            )
+            sums = [b.register(self.empty_row()) for _ in totals] if self.sums_rows_apart else totals
             for column, value in values:
                 # From the right, which keeps two steps of one sum furthest apart.
                 for each, taps in zip(sums[::-1], columns[::-1], strict=True):
                     for factor in (factors[j] for j, at in enumerate(taps) if at == column):
                         each.set(self.take(b, each.get(), value, factor))
             for total, part in zip(totals, sums, strict=True) if self.sums_rows_apart else ():
-                total.set(total.get() + part.get())
+                total.set(total.get() + part.get().astype(first.ty))
         for i, value in enumerate(self.end(b, strip, [total.get() for total in totals], site)):
             b.store(strip.target + site.at + i * self.out_pitch, value)
 

@@ -27,7 +27,6 @@ from edgepack.kernels.gemm.tile import (
     FLOATS,
     LONG,
     NUMBERS,
-    QUADS,
     WIDENING,
     Scheme,
     Tile,
@@ -300,7 +299,7 @@ def tile_cycles(core: Core, tile: Tile) -> float:
 def _fits(core: Core, tile: Tile, shape: Pair) -> bool:
     (rows, vectors), scheme = shape, scheme_of(core, tile.dtype)
     if not core.is_arm:
-        operands = 2 * vectors + 3 if scheme == QUADS else vectors + 2 if tile.is_integer else min(shape) + 2
+        operands = vectors + 2 if tile.is_integer else min(shape) + 2
         return rows * vectors + operands <= core.registers and (rows >= vectors or rows <= 4)
     # On ARMv7 only the first registers have lanes that a multiply can name.
     most_rows = 14 if core.isa == "aarch64" else 4 if scheme == LONG else 6

@@ -118,13 +118,18 @@ There is no such multiply by one lane, and to spread each input over a vector wo
 each. So the 16 inputs stay as they were loaded, each channel meeting another pair of them. The pairs then
 change places three times, and the weights are packed to match. A last 8 inputs take two steps.
 """
-PAIRS, QUADS = Scheme(2), Scheme(4)
+PAIRS = Scheme(2)
 UNSIGNED_QUADS = Scheme(4, lead=1)
 """VNNI takes unsigned inputs, so it is given x + 128, and the sums start at -128 times their weights."""
 
 
 def has_vnni(core: Core) -> bool:
     return "+avx512vnni" in core.features
+
+
+def widens_bytes(core: Core, dtype: DType) -> bool:
+    """Return whether the type is int8, and the core multiplies it as int16."""
+    return dtype == INT8 and scheme_of(core, dtype) == PAIRS
 
 
 def _has_dots(core: Core) -> bool:
@@ -144,7 +149,7 @@ def scheme_of(core: Core, dtype: DType) -> Scheme:
     if dtype == INT8 and core.is_arm:
         return DOT if _has_dots(core) else WIDENING
     if dtype == INT8:
-        return UNSIGNED_QUADS if has_vnni(core) else QUADS
+        return UNSIGNED_QUADS if has_vnni(core) else PAIRS
     return BITS if dtype == BIT else FLOATS
 
 
