@@ -60,7 +60,8 @@ def build(
         f"{manifest.working_bytes / 1e6:.1f} MB to work in"
     )
     if manifest.takes_frames:
-        print(f"It takes frames, and gives {_ANSWERS[manifest.task]}")
+        is_pose = manifest.task and manifest.preprocessing and manifest.preprocessing.task == "pose"
+        print(f"It takes frames, and gives {_ANSWERS[manifest.task]}{' and keypoints' if is_pose else ''}")
 
 
 def tune(

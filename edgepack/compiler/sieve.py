@@ -116,6 +116,7 @@ def _reach_of_input(kernel: StripKernel, reach: Reach) -> Reach | None:
 def _reaches(network: Network, head: Head, gates: dict[int, Gate]) -> dict[int, Reach]:
     """Return the reach of the output of each step that only the kept cells need, by its index."""
     fields = [(head.scores, head.classes), (head.boxes, 4), (head.presence, 1), (head.index, 1)]
+    fields.append((head.keypoints, prod(head.keypoint_shape)))
     cells = _cells(network, head, [(field, range(count)) for field, count in fields if field])
     found: dict[int, Reach] = {}
     readers: dict[Operand, list[tuple[int, Reach | None]]] = defaultdict(list)

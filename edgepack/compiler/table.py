@@ -76,6 +76,7 @@ def _head(head: Head, outputs: tuple[Port, ...]) -> str:
     fields |= {"centred": int(head.centred), "units": _braced(head.units), "label_count": len(head.labels)}
     fields |= {"anchors": _array("float", head.anchors), "variances": _braced(head.variances)}
     fields |= {"y_first": int(head.y_first), "end_to_end": int(head.end_to_end)}
+    fields |= {"keypoint_shape": _braced(head.keypoint_shape), "keypoint_units": _braced(head.keypoint_units)}
     return _named(fields | {"labels": _array("char *const", map(_text, head.labels))})
 
 

@@ -111,7 +111,8 @@ class _BoxesAsNumbers(Reader):
     def read(self, batches: Sequence[np.ndarray]) -> Iterator[Batch]:
         for inputs, targets in self.reader.read(batches):
             if has_boxes(targets):
-                parts = [torch.as_tensor(each[key]) for each in targets for key in ("boxes", "labels")]
+                keys = ("boxes", "labels", "keypoints")
+                parts = [torch.as_tensor(each[key]) for each in targets for key in keys if key in each]
                 targets = torch.cat([F.pad(part.flatten().float(), (0, 1), value=-1) for part in parts])
             yield inputs, targets
 

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from edgepack.util.formatting import printable
 
-MeasureName = Literal["top1", "map", "miou", "psnr", "error", "cosine", "metric", "closeness"]
+MeasureName = Literal["top1", "map", "keypoint_map", "miou", "psnr", "error", "cosine", "metric", "closeness"]
 
 
 class Measure(NamedTuple):
@@ -21,6 +21,7 @@ class Measure(NamedTuple):
 MEASURES: dict[MeasureName, Measure] = {
     "top1": Measure("top-1"),
     "map": Measure("box mAP"),
+    "keypoint_map": Measure("keypoint AP"),
     "miou": Measure("mIoU"),
     "psnr": Measure("PSNR", "dB", 1.0, 0.1),
     "error": Measure("precision, as a share of the values' spread"),

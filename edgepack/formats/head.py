@@ -40,6 +40,12 @@ class Head:
     variances: tuple[float, ...] = (0, 0, 0, 0)
     """Each offset is multiplied by its variance. They have x first."""
     y_first: bool = False
+    """It is true if y comes before x in the model's boxes and keypoints."""
     end_to_end: bool = False
     """It is true if the model gives each object once, so that none of its boxes is suppressed."""
     map_width: int = 0
+    keypoints: Field | None = None
+    """Without `boxes` and `scores`, an object has the box around its keypoints, and their mean score."""
+    keypoint_shape: tuple[int, int] = (0, 0)
+    """An object has this many keypoints, of this many numbers: two coordinates, and perhaps a score."""
+    keypoint_units: tuple[float, float] = (1, 1)

@@ -22,6 +22,8 @@ class OutputMeaning(BaseModel):
     classes: tuple[str, ...] | None = None
     """The class names are in the order of the output."""
     task: TaskName | None = None
+    keypoint_shape: tuple[Annotated[int, Field(ge=1, le=1 << 16)], Literal[2, 3]] | None = None
+    """A pose has this many keypoints, of this many numbers each, as in Ultralytics' `kpt_shape`."""
     anchors: Anchors | None = None
     """An SSD's boxes may be offsets from these. The next four fields say how they are decoded."""
     anchor_format: AnchorFormat | None = None

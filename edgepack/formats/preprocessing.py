@@ -47,7 +47,7 @@ class Preprocessing(OutputMeaning, _PictureSteps):
 
     @model_serializer(mode="wrap")
     def _without_unused(self, dump: Callable[[Preprocessing], dict[str, Any]]) -> dict[str, Any]:
-        optional = ("fit", "task", "bgr", "shrinks", "trained_on", *ANCHOR_PARTS)
+        optional = ("fit", "task", "bgr", "shrinks", "trained_on", "keypoint_shape", *ANCHOR_PARTS)
         return {name: value for name, value in dump(self).items() if value or name not in optional}
 
     @property

@@ -102,6 +102,8 @@ class Found(_Part):
     score: float
     """For a segmenter's class, the score is its share of the map."""
     box: Box | None = None
+    keypoints: list[tuple[float, float, float]] = []
+    """Each is x and y in the frame's pixels, and a score."""
 
     @property
     def name(self) -> str:

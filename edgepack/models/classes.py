@@ -67,7 +67,7 @@ def _head_of(model: Model) -> Head:
         raise EdgepackError(
             f"--keep-classes needs to know where the class scores of {model.name} are; state its --task"
         )
-    if head.index or head.activation == "threshold" or head.classes < len(head.labels):
+    if not head.scores or head.index or head.activation == "threshold" or head.classes < len(head.labels):
         raise EdgepackError(
             f"{model.name} gives no score for each class, so --keep-classes has none to remove; "
             "end it before it chooses among them, with --outputs"

@@ -16,19 +16,21 @@ from edgepack.graph.ops import run_graph
 from edgepack.models.anchors import centred_anchors, variances_of
 from edgepack.models.inputs import picture_shape
 from edgepack.models.model import Model
+from edgepack.models.poses import movenet_head, with_keypoints
+from edgepack.models.signs import are_probabilities, are_shares, are_whole, follows, in_order, units_of
 from edgepack.util.errors import EdgepackError
 
 _IMAGENET_WIDTHS = (1000, 1001)
 _YOLO_STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
 _MOST_CHOSEN_BOXES = 1000
-_MOST_SHARES = 4  # A box that is given in shares of the input may reach well outside it.
 _KEEP_THE_RANGE = ("reshape", "permute", "dropout", "resize", "quantise", "dequantise")
 _WANTED = {
     "classify": "one output of shape [1, classes]",
     "segment": "a first output of shape [1, classes, height, width], or a map of class numbers",
     "detect": "a YOLO's or an SSD's outputs, in a shape that shows which; name the head with --task yolov5, "
     "yolov8, yolov10, yolox or ssd",
-    "pose": "a first output of shape [1, 4 + classes + keypoints' numbers, boxes], or [1, boxes, 6 + those]",
+    "pose": "a first output of shape [1, 4 + classes + keypoints' numbers, boxes] or [1, boxes, 6 + those], "
+    "or MoveNet's [1, 1, 17, 3] or [1, 6, 56]",
     "yolov5": "a first output of shape [1, boxes, 5 + classes]",
     "yolov8": "a first output of shape [1, 4 + classes, boxes]",
     "yolov10": "a first output of shape [1, boxes, 6]",
@@ -117,6 +119,8 @@ class _Outputs:
         """Return the head if it is certain. Only names tell embeddings from classes, and poses from boxes."""
         if len(self.shapes) > 1:
             return None
+        if head := self._movenet():
+            return head
         if head := self.classify():
             is_plain = self.names or head.classes in _IMAGENET_WIDTHS
             return head if is_plain or last_operator(self._graph) in ("softmax", "log_softmax") else None
@@ -164,7 +168,7 @@ class _Outputs:
                 else None
             )
         is_probability = last_operator(self._graph) == "sigmoid"
-        if not is_probability and _are_whole(self._sample[0]):
+        if not is_probability and are_whole(self._sample[0]):
             return Head("segment", cells, len(self.names) or 256, self.names, index=plain, map_width=width)
         if len(self.names) > 2:
             return None
@@ -183,7 +187,7 @@ class _Outputs:
     def detect(self) -> Head | None:
         if self._steps.anchors:
             return self._anchored()
-        if head := self._chosen_boxes():
+        if head := self._chosen_boxes() or self._movenet():
             return head
         if len(self.shapes) == 2 and all(len(shape) == 3 for shape in self.shapes):
             return self.ssd()
@@ -225,9 +229,9 @@ class _Outputs:
                 for x in range(0, width, step)
             ]
         )
-        if _follows(self._sample[0][:, 0], grid[:, 0]):
+        if follows(self._sample[0][:, 0], grid[:, 0]):
             return self.yolov5()
-        self._require(_are_probabilities(self._sample[0][:, 4:]), "scores are not between 0 and 1")
+        self._require(are_probabilities(self._sample[0][:, 4:]), "scores are not between 0 and 1")
         boxes, presence, scores = (Field(0, start, parts, 1) for start in (0, 4, 5))
         return Head(
             *("detect", cells, parts - 5, self.names, scores, None, boxes, presence),
@@ -257,25 +261,34 @@ class _Outputs:
         if len(self.shapes[0]) != 3 or self.shapes[0][::2] != (1, parts):
             return None
         rows = self._sample[0]
-        self._require(_are_whole(rows[:, 5]), "rows have no class's number after the score")
+        self._require(are_whole(rows[:, 5]), "rows have no class's number after the score")
         boxes, scores, index = (Field(0, start, parts, 1) for start in (0, 4, 5))
         return Head(
             *("detect", len(rows), 1, self.names, scores, index, boxes),
-            centred=_are_probabilities(rows[:, :4]) and _in_order(rows[:, :4]) < 0.9,
+            centred=are_probabilities(rows[:, :4]) and in_order(rows[:, :4]) < 0.9,
             units=self._units(rows[:, :4]),
             end_to_end=True,
         )
 
     def pose(self) -> Head | None:
-        """Return the boxes of a head in which keypoints follow them. Without names it has one class."""
-        if len(self.shapes[0]) != 3:
-            return None
-        _, rows, columns = self.shapes[0]
-        if columns >= 8 and not self._strides(columns, 1) and _are_whole(self._sample[0][:, 5]):
-            return self.yolov10(columns - 6)
-        parts = columns if self._are_cells(rows, columns) else rows
-        extra = parts - 4 - (len(self.names) or 1)
-        return self.yolov8(extra) if extra >= 2 else None
+        """Return MoveNet's head, or a YOLO's in which keypoints follow each box."""
+        if (head := self._movenet()) or len(self.shapes[0]) != 3:
+            return head
+        (_, rows, columns), stated = self.shapes[0], self._steps.keypoint_shape
+        if columns >= 8 and not self._strides(columns, 1) and are_whole(self._sample[0][:, 5]):
+            head = self.yolov10(extra := columns - 6)
+        else:
+            parts = columns if self._are_cells(rows, columns) else rows
+            # With neither names nor a shape, it has one class.
+            extra = prod(stated) if stated else parts - 4 - (len(self.names) or 1)
+            head = self.yolov8(extra) if extra >= 2 else None
+        return head and with_keypoints(head, extra, stated, self._sample[0], self._size)
+
+    def _movenet(self) -> Head | None:
+        is_one = len(self.shapes) == 1 and self._fits(1)
+        return (
+            movenet_head(self.shapes[0], lambda: self._sample[0], self.names, self._size) if is_one else None
+        )
 
     def ssd(self) -> Head | None:
         if self._steps.anchors:
@@ -286,7 +299,7 @@ class _Outputs:
             return None
         # With three classes both outputs are four wide.
         placed = [at for at, shape in enumerate(self.shapes) if shape[2] == 4]
-        placed.sort(key=lambda at: (_are_shares(self._sample[at]), -_in_order(self._sample[at])))
+        placed.sort(key=lambda at: (are_shares(self._sample[at]), -in_order(self._sample[at])))
         if not placed:
             return None
         at = placed[0]
@@ -295,7 +308,7 @@ class _Outputs:
         if classes < 2 or len(names) not in (0, classes):
             return None
         boxes, scores = self._sample[at], self._sample[1 - at]
-        if _in_order(boxes) < 0.9:
+        if in_order(boxes) < 0.9:
             raise EdgepackError(
                 f"{self._model.name}'s boxes are not corners, but perhaps offsets from anchors; "
                 f"give its {cells} anchors with --anchors, or correct --task"
@@ -303,7 +316,7 @@ class _Outputs:
         return Head(
             *("detect", cells, classes, names, Field(1 - at, 0, classes, 1), None, Field(at, 0, 4, 1)),
             first_class=1,
-            activation="as_given" if _are_probabilities(scores) else "softmax",
+            activation="as_given" if are_probabilities(scores) else "softmax",
             units=self._units(boxes),
         )
 
@@ -333,9 +346,9 @@ class _Outputs:
         names = self._with_background(classes) if first_class else self.names
         if classes <= first_class or len(names) not in (0, classes):
             return None
-        if any(_follows(column, anchors[:, 0]) for column in rows[at].T[:2]):
+        if any(follows(column, anchors[:, 0]) for column in rows[at].T[:2]):
             raise EdgepackError(f"{name}'s boxes are decoded already; drop --anchors")
-        is_final = _are_probabilities(rows[1 - at])
+        is_final = are_probabilities(rows[1 - at])
         if not is_final and not steps.scores:
             raise EdgepackError(
                 f"{name} gives logits, which do not show how it was trained; give --scores softmax (the "
@@ -358,7 +371,7 @@ class _Outputs:
         if len(placed) < 2:
             return placed[0] if placed else None
         for are_scores in (
-            [_are_probabilities(each) for each in rows],
+            [are_probabilities(each) for each in rows],
             [bool(re.search("score|conf|logit|cls|class", name.lower())) for name in self._graph.outputs],
         ):
             if sum(are_scores) == 1:
@@ -375,7 +388,7 @@ class _Outputs:
         cells = prod(self.shapes[0]) // 4
         if prod(self.shapes[1]) != cells or prod(self.shapes[2]) != cells:
             return None
-        numbered = [at for at in (1, 2) if _are_whole(self._sample[at])]
+        numbered = [at for at in (1, 2) if are_whole(self._sample[at])]
         if len(numbered) != 1:
             raise EdgepackError(
                 f"{self._model.name} finds nothing in noise, so its outputs cannot be told apart; "
@@ -383,18 +396,18 @@ class _Outputs:
             )
         index, scores = (Field(at, 0, 1, 1) for at in (numbered[0], 3 - numbered[0]))
         boxes = self._sample[0].reshape(-1, 4)[self._sample[scores.output].ravel() > 0]
-        self._require(len(boxes) > 0 and _in_order(boxes) >= 0.9, "boxes are not corners")
+        self._require(len(boxes) > 0 and in_order(boxes) >= 0.9, "boxes are not corners")
         return Head(
             "detect", cells, 1, self.names, scores, index, Field(0, 0, 4, 1), units=self._units(boxes)
         )
 
     def _yolo_units(self, rows: np.ndarray) -> tuple[float, float]:
         self._require(np.mean(rows[:, 2:4] >= 0) >= 0.9, "boxes are not centres and sizes")
-        self._require(_are_probabilities(rows[:, 4:]), "scores are not between 0 and 1")
+        self._require(are_probabilities(rows[:, 4:]), "scores are not between 0 and 1")
         return self._units(rows[:, :4])
 
     def _units(self, boxes: np.ndarray) -> tuple[float, float]:
-        return self._size if 0 < np.quantile(np.abs(boxes), 0.9) <= _MOST_SHARES else (1, 1)
+        return units_of(boxes, self._size)
 
     def _require(self, holds: bool | np.bool_, fault: str) -> None:
         if not holds:
@@ -402,26 +415,3 @@ class _Outputs:
                 f"{self._model.name}'s {fault}, so they are not what the task's head gives; decode them in "
                 "the model's forward, or correct --task"
             )
-
-
-def _are_whole(values: np.ndarray) -> bool:
-    return bool(np.all(values == np.rint(values)) and values.min() >= 0)
-
-
-def _are_probabilities(values: np.ndarray) -> bool:
-    """Return whether all values lie from 0 to 1, allowing for a quantised model's last step."""
-    return bool(values.min() >= -0.01 and values.max() <= 1.01)
-
-
-def _are_shares(rows: np.ndarray) -> bool:
-    return _are_probabilities(rows) and np.allclose(rows.sum(1), 1, atol=0.02)
-
-
-def _follows(values: np.ndarray, places: np.ndarray) -> bool:
-    """Return whether two series are closely correlated, and long enough for that to be no accident."""
-    values, places = values - values.mean(), places - places.mean()
-    return len(values) >= 32 and values @ places > 0.8 * np.linalg.norm(values) * np.linalg.norm(places)
-
-
-def _in_order(boxes: np.ndarray) -> float:
-    return float(np.mean(boxes[:, :2] <= boxes[:, 2:]))

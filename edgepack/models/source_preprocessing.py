@@ -126,4 +126,6 @@ def _ultralytics(entries: Mapping[str, str], shape: Shape) -> dict[str, Any]:
         return options | {"resize": min(shape[2:])}
     if task in ("detect", "segment", "semantic", "pose", "obb") and entries.get("head") != "RTDETRDecoder":
         options["fit"] = "letterbox"
+    if task == "pose" and "kpt_shape" in entries:
+        options["keypoint_shape"] = _literal(entries, "kpt_shape")
     return options | {"task": _ULTRALYTICS_TASKS.get(task)}

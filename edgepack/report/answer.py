@@ -8,6 +8,16 @@ from edgepack.util.formatting import abridged, number, printable
 
 _GOLDEN = 0.618
 _MOST_LISTED = 10
+_SHOWN_SCORE = 0.25
+"""A keypoint is drawn if it has this score. MoveNet gives less than a half to many that it places well."""
+_BODY = 17
+_LIMBS = (
+    *((3, 1), (1, 0), (0, 2), (2, 4)),  # From ear to ear.
+    *((9, 7), (7, 5), (5, 6), (6, 8), (8, 10)),  # From wrist to wrist.
+    *((15, 13), (13, 11), (11, 12), (12, 14), (14, 16)),  # From ankle to ankle.
+    *((5, 11), (6, 12)),
+)
+"""These pairs of COCO's 17 keypoints are joined."""
 
 
 def colour_of(index: int) -> tuple[int, int, int]:
@@ -50,6 +60,21 @@ class Mark(NamedTuple):
     colour: str
     place: str
     """This CSS places a box on the picture."""
+    dots: str
+    limbs: str
+    """These are SVG paths in the frame's pixels."""
+
+
+def _pose_paths(found: Found) -> tuple[str, str]:
+    """Return the paths of the keypoints that show, and of the limbs between them."""
+    shown = {
+        k: f"{x:.1f} {y:.1f}" for k, (x, y, score) in enumerate(found.keypoints) if score >= _SHOWN_SCORE
+    }
+    limbs = _LIMBS if len(found.keypoints) == _BODY else ()
+    return (
+        "".join(f"M{point}h0" for point in shown.values()),
+        "".join(f"M{shown[a]}L{shown[b]}" for a, b in limbs if a in shown and b in shown),
+    )
 
 
 def marks(frame: Frame) -> list[Mark]:
@@ -60,7 +85,10 @@ def marks(frame: Frame) -> list[Mark]:
 
     return [
         Mark(
-            caption(found), f"#{bytes(colour_of(found.index)).hex()}", place(*found.box) if found.box else ""
+            caption(found),
+            f"#{bytes(colour_of(found.index)).hex()}",
+            place(*found.box) if found.box else "",
+            *_pose_paths(found),
         )
         for found in frame.found
     ]

@@ -17,6 +17,10 @@ edgepack_limits ep_default_limits(const ep_model *model) {
     return (edgepack_limits){task == EDGEPACK_CLASSIFY ? 5 : 100, task == EDGEPACK_DETECT ? 0.25f : 0, 0.45f};
 }
 
+const char *ep_label(const ep_head *head, int32_t index) {
+    return index >= 0 && index < head->label_count ? head->labels[index] : NULL;
+}
+
 bool ep_answers_start(ep_answers *a, const ep_model *model, const unsigned char *arena, const ep_plan *plan) {
     const ep_head *head = &model->head;
     size_t room = 1 + (size_t)head->cells + head->classes;
@@ -28,8 +32,10 @@ bool ep_answers_start(ep_answers *a, const ep_model *model, const unsigned char 
                       .classes = calloc(room, sizeof *a->classes),
                       .boxes = calloc(items, 4 * sizeof *a->boxes),
                       .kept = calloc(items, sizeof *a->kept),
-                      .items = calloc(items, sizeof *a->items)};
-    return a->scores && a->classes && a->boxes && a->kept && a->items;
+                      .cells = calloc(items, sizeof *a->cells),
+                      .items = calloc(items, sizeof *a->items),
+                      .keypoints = calloc(1 + items * head->keypoint_shape[0], sizeof *a->keypoints)};
+    return a->scores && a->classes && a->boxes && a->kept && a->cells && a->items && a->keypoints;
 }
 
 void ep_answers_free(ep_answers *a) {
@@ -37,7 +43,9 @@ void ep_answers_free(ep_answers *a) {
     free(a->classes);
     free(a->boxes);
     free(a->kept);
+    free(a->cells);
     free(a->items);
+    free(a->keypoints);
 }
 
 static inline const float *place_of(const ep_answers *a, const ep_field *field, int32_t cell, int32_t part) {
@@ -45,9 +53,8 @@ static inline const float *place_of(const ep_answers *a, const ep_field *field, 
 }
 
 static edgepack_item *add_item(ep_answers *a, int32_t index, float score) {
-    const ep_head *head = &a->model->head;
     edgepack_item *item = &a->items[a->answer.count++];
-    *item = (edgepack_item){index, index < head->label_count ? head->labels[index] : NULL, score, {0}};
+    *item = (edgepack_item){index, ep_label(&a->model->head, index), score, {0}};
     return item;
 }
 
@@ -129,14 +136,16 @@ static int32_t stated_class(const ep_answers *a, int32_t cell) {
     return index >= 0 && index < 1 << 24 ? (int32_t)index : -1;
 }
 
-/* From the input's pixels to the frame's. */
+/* An x, or on axis 1 a y, from the input's pixels to the frame's. */
+static float in_frame(const ep_plan *plan, float value, int axis) {
+    const ep_place *p = &plan->place;
+    double share = axis ? (value - p->top) / p->height : (value - p->left) / p->width;
+    double at = plan->box[axis] + share * (plan->box[axis + 2] - plan->box[axis]);
+    return (float)fmin(fmax(at, 0), axis ? plan->height : plan->width);
+}
+
 static void to_frame(const ep_plan *plan, float box[4]) {
-    for (int i = 0; i < 4; i++) {
-        const ep_place *p = &plan->place;
-        double share = i % 2 ? (box[i] - p->top) / p->height : (box[i] - p->left) / p->width;
-        double at = plan->box[i % 2] + share * (plan->box[i % 2 + 2] - plan->box[i % 2]);
-        box[i] = (float)fmin(fmax(at, 0), i % 2 ? plan->height : plan->width);
-    }
+    for (int i = 0; i < 4; i++) box[i] = in_frame(plan, box[i], i % 2);
 }
 
 static float cell_score(const ep_answers *a, int32_t cell) {
@@ -177,6 +186,7 @@ static int32_t add_boxes(ep_answers *a, int32_t first, int32_t end, int32_t coun
         bool is_finite = isfinite(box[0] + box[1] + box[2] + box[3] + score);
         if (!is_finite || index < 0 || seen[0] >= seen[2] || seen[1] >= seen[3]) continue;
         a->classes[count] = index;
+        a->cells[count] = cell;
         a->scores[count++] = score;
     }
     return count;
@@ -191,6 +201,34 @@ static int32_t next_cell(const ep_answers *a, int32_t cell, bool is_kept) {
     return found ? (int32_t)(found - sieve->is_kept) : cells;
 }
 
+/* Returns a cell's keypoints, which it has made those of the answer's next item. */
+static const edgepack_keypoint *add_keypoints(ep_answers *a, int32_t cell) {
+    const ep_head *head = &a->model->head;
+    int32_t count = head->keypoint_shape[0], parts = head->keypoint_shape[1];
+    edgepack_keypoint *points = a->keypoints + (size_t)a->answer.count * count;
+    for (int32_t k = 0; k < count; k++) {
+        float at[2], score = parts > 2 ? *place_of(a, &head->keypoints, cell, k * parts + 2) : 1;
+        for (int axis = 0; axis < 2; axis++) {
+            float given = *place_of(a, &head->keypoints, cell, k * parts + (axis ^ head->y_first));
+            at[axis] = in_frame(a->plan, given * head->keypoint_units[axis], axis);
+        }
+        points[k] = (edgepack_keypoint){at[0], at[1], fminf(fmaxf(score, 0), 1)};
+    }
+    return points;
+}
+
+/* A model that gives only keypoints finds one object, with the box around them and their mean score. */
+static void outline_pose(ep_answers *a) {
+    int32_t count = a->model->head.keypoint_shape[0];
+    const edgepack_keypoint *points = add_keypoints(a, 0);
+    float box[] = {INFINITY, INFINITY, 0, 0}, total = 0;
+    for (const edgepack_keypoint *point = points; point < points + count; point++) {
+        for (int i = 0; i < 4; i++) box[i] = (i < 2 ? fminf : fmaxf)(box[i], i % 2 ? point->y : point->x);
+        total += point->score;
+    }
+    if (total / count >= a->limits.min_score) memcpy(add_item(a, 0, total / count)->box, box, sizeof box);
+}
+
 static void detect(ep_answers *a) {
     const ep_head *head = &a->model->head;
     int32_t count = 0;
@@ -202,6 +240,7 @@ static void detect(ep_answers *a) {
     count = ep_suppress(rivals, a->scores, a->classes, count, -1, a->limits.overlap, a->limits.top, a->kept);
     for (int32_t i = 0; i < count; i++) a->scores[i] = a->items[a->kept[i]].score;
     for (int32_t i = 0; i < count; i++) {
+        add_keypoints(a, a->cells[a->kept[i]]);
         float *box = add_item(a, a->classes[a->kept[i]], a->scores[i])->box;
         memcpy(box, a->boxes + 4 * a->kept[i], 4 * sizeof *box);
         to_frame(a->plan, box);
@@ -257,10 +296,12 @@ static void segment(ep_answers *a) {
 }
 
 void ep_find_answer(ep_answers *a) {
-    a->answer = (edgepack_answer){.task = a->model->head.task, .items = a->items};
+    const ep_head *head = &a->model->head;
+    a->answer = (edgepack_answer){.task = head->task, .items = a->items};
+    if (head->keypoint_shape[0]) a->answer.keypoints = a->keypoints;
     switch (a->answer.task) {
     case EDGEPACK_CLASSIFY: classify(a); break;
-    case EDGEPACK_DETECT: detect(a); break;
+    case EDGEPACK_DETECT: (head->boxes.cell_stride ? detect : outline_pose)(a); break;
     case EDGEPACK_SEGMENT: segment(a); break;
     case EDGEPACK_NO_TASK: break;
     }

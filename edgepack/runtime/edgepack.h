@@ -102,6 +102,11 @@ typedef struct {
     float box[4];      /* a detector's: left, top, right and bottom, in the frame's pixels */
 } edgepack_item;
 
+typedef struct {
+    float x, y;  /* in the frame's pixels, and within the frame */
+    float score; /* 0 to 1: how sure the model is that it shows; 1 if the model does not say */
+} edgepack_keypoint;
+
 typedef enum { EDGEPACK_NO_TASK, EDGEPACK_CLASSIFY, EDGEPACK_DETECT, EDGEPACK_SEGMENT } edgepack_task;
 
 typedef struct {
@@ -112,7 +117,15 @@ typedef struct {
     const int32_t *map;
     int32_t map_width, map_height;
     float map_box[4];
+    /* A pose model is a detector with edgepack_keypoint_count() of these for each item in turn; else NULL. */
+    const edgepack_keypoint *keypoints;
 } edgepack_answer;
+
+/* Of each item; 0 unless the model finds poses. */
+int edgepack_keypoint_count(void);
+
+/* A class's name in UTF-8. NULL for an index out of range, or if the classes have no names. */
+const char *edgepack_label(int index);
 
 /* Those for the model's task. */
 edgepack_limits edgepack_default_limits(void);
@@ -150,6 +163,8 @@ const char *edgepack_frame_error(const edgepack_model *model);
     EDGEPACK_NAMED(name, input_port);                                                                        \
     EDGEPACK_NAMED(name, output_port);                                                                       \
     EDGEPACK_NAMED(name, invoke);                                                                            \
+    EDGEPACK_NAMED(name, keypoint_count);                                                                    \
+    EDGEPACK_NAMED(name, label);                                                                             \
     EDGEPACK_NAMED(name, default_limits);                                                                    \
     EDGEPACK_NAMED(name, run_frame);                                                                         \
     EDGEPACK_NAMED(name, release_outputs);                                                                   \

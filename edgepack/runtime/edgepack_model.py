@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import itertools
 import os
 import threading
 import weakref
@@ -61,6 +62,7 @@ class _Answer(ctypes.Structure):
     _fields_ = (
         *(("task", c_int), ("count", c_int32), ("items", POINTER(_Item)), ("map", POINTER(c_int32))),
         *(("map_width", c_int32), ("map_height", c_int32), ("map_box", c_float * 4)),
+        ("keypoints", POINTER(c_float)),
     )
 
 
@@ -120,12 +122,15 @@ def _frame(
     return frame, pixels
 
 
-def _plain(answer: _Answer) -> dict[str, Any]:
+def _plain(answer: _Answer, keypoints: int) -> dict[str, Any]:
     items = []
     for item in answer.items[: answer.count]:
         label = None if item.label is None else item.label.decode()
         box = {"box": item.box[:]} if answer.task == _DETECT else {}
         items.append({"index": item.index, "label": label, "score": item.score, **box})
+    if keypoints and items:
+        points = np.ctypeslib.as_array(answer.keypoints, (len(items), keypoints, 3)).tolist()
+        items = [{**item, "keypoints": points[number]} for number, item in enumerate(items)]
     plain: dict[str, Any] = {"boxes" if answer.task == _DETECT else "classes": items}
     if answer.task == _SEGMENT:
         cells = np.ctypeslib.as_array(answer.map, (answer.map_height, answer.map_width))
@@ -165,6 +170,10 @@ class Model:
         self._library = ctypes.CDLL(os.path.abspath(library), use_errno=True)
         self.input_shapes = _shapes(self._library, "input")
         self.output_shapes = _shapes(self._library, "output")
+        is_recent = hasattr(self._library, "edgepack_label")  # An earlier release's has neither function.
+        self.keypoint_count: int = self._call("keypoint_count", c_int) if is_recent else 0
+        names = (self._call("label", c_char_p, index) for index in itertools.count())
+        self.labels = [name.decode() for name in iter(names.__next__, None)] if is_recent else []
         self._handle = c_void_p(self._call("load", c_void_p, threads))
         if not self._handle:
             error = ctypes.get_errno()
@@ -238,7 +247,7 @@ class Model:
                 raise ValueError(
                     "the model does not say what its outputs mean; call it, or build it with --task"
                 )
-            return _plain(answer)
+            return _plain(answer, self.keypoint_count)
 
     def _call(self, name: str, result: Any, *arguments: Any) -> Any:
         function = getattr(self._library, f"edgepack_{name}")

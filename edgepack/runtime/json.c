@@ -24,7 +24,14 @@ static void print_box(FILE *out, const float box[4]) {
     fprintf(out, "\"box\": [%.2f, %.2f, %.2f, %.2f]", box[0], box[1], box[2], box[3]);
 }
 
-static void print_items(FILE *out, const edgepack_answer *answer) {
+static void print_keypoints(FILE *out, const edgepack_keypoint *points, int32_t count) {
+    fputs(", \"keypoints\": [", out);
+    for (int32_t k = 0; k < count; k++)
+        fprintf(out, "%s[%.2f, %.2f, %.4g]", k ? ", " : "", points[k].x, points[k].y, points[k].score);
+    fputc(']', out);
+}
+
+static void print_items(FILE *out, const edgepack_answer *answer, int32_t keypoints) {
     fprintf(out, "\"%s\": [", answer->task == EDGEPACK_DETECT ? "boxes" : "classes");
     for (int32_t i = 0; i < answer->count; i++) {
         const edgepack_item *item = &answer->items[i];
@@ -35,6 +42,7 @@ static void print_items(FILE *out, const edgepack_answer *answer) {
             fputs(", ", out);
             print_box(out, item->box);
         }
+        if (keypoints) print_keypoints(out, answer->keypoints + (size_t)i * keypoints, keypoints);
         fputc('}', out);
     }
     fputc(']', out);
@@ -80,7 +88,7 @@ static void print_output(FILE *out, const ep_tensor *tensor, const float *values
 void ep_print_answer(FILE *out, const ep_vision *vision, bool raw) {
     const edgepack_answer *answer = &vision->answers.answer;
     if (answer->task != EDGEPACK_NO_TASK) {
-        print_items(out, answer);
+        print_items(out, answer, vision->table.head.keypoint_shape[0]);
         if (answer->map) print_map(out, answer);
         if (!raw) return;
         fputs(", ", out);

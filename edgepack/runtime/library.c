@@ -113,6 +113,9 @@ int edgepack_invoke(edgepack_model *model) {
 
 edgepack_limits edgepack_default_limits(void) { return ep_default_limits(&ep_the_model); }
 
+int edgepack_keypoint_count(void) { return ep_the_model.head.keypoint_shape[0]; }
+const char *edgepack_label(int index) { return ep_label(&ep_the_model.head, index); }
+
 static const edgepack_answer *refuse(edgepack_model *model, int error, const char *cause) {
     if (model) model->frame_error = cause;
     errno = error;

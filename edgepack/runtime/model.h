@@ -76,7 +76,7 @@ typedef struct {
 typedef struct {
     edgepack_task task;
     int32_t cells, classes, first_class, map_width;
-    ep_field scores, boxes, presence, index;
+    ep_field scores, boxes, presence, index, keypoints;
     enum { EP_AS_GIVEN, EP_SOFTMAX, EP_SIGMOID, EP_THRESHOLD } activation;
     float threshold;
     int32_t centred; /* a box is a centre and a size, instead of two corners */
@@ -84,8 +84,10 @@ typedef struct {
     /* Each cell's centre and size, if a box is an offset from that. These and the variances have x first. */
     const float *anchors;
     float variances[4];
-    int32_t y_first;    /* in the model's boxes */
+    int32_t y_first;    /* in the model's boxes and keypoints */
     int32_t end_to_end; /* it gives each object once, so no box hides another */
+    int32_t keypoint_shape[2]; /* the keypoints of a cell, and the numbers of each */
+    float keypoint_units[2];
     const char *const *labels;
     int32_t label_count;
 } ep_head;
@@ -93,7 +95,7 @@ typedef struct {
 /* A detector's last calls skip what cannot reach the least score, and so leave parts of the outputs stale. */
 typedef struct {
     float least_score, least_logit; /* with a score of 0, they skip nothing */
-    _Alignas(64) uint8_t is_kept[]; /* for each cell: whether they have computed its scores and its box */
+    _Alignas(64) uint8_t is_kept[]; /* for each cell: whether they have computed its scores, box and keypoints */
 } ep_sieve;
 
 /* What the kernels may use beyond the runtime's own instructions: a bit in one of the CPU's words of

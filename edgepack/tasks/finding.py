@@ -14,6 +14,7 @@ from edgepack.models.model import Model
 from edgepack.tasks.boxes import Detection
 from edgepack.tasks.classes import Classification, YesOrNo, is_class_scores, is_one_hot
 from edgepack.tasks.maps import Segmentation
+from edgepack.tasks.poses import Poses
 from edgepack.tasks.task import Task
 from edgepack.tasks.values import Embedding, Picture, Regression
 from edgepack.util.errors import EdgepackError
@@ -53,7 +54,7 @@ def _given_or_shown(model: Model, inputs: Tensor, output: Tensor, targets: Any) 
         model = replace(model, preprocessing=steps.model_copy(update={"task": "detect"}))
     head = _head_of(model)
     if head and head.task == "detect":
-        return Detection(head, steps.task == "pose")
+        return Poses(head) if head.keypoints else Detection(head)
     if head and head.task == "segment":
         return _segmentation(head)
     is_named = is_class_scores(output) and len(steps.classes or ()) == output.shape[1] and not steps.task

@@ -9,7 +9,7 @@ doubts counts for little, a shift costs as much as it would against real labels,
 adds nothing. On COCO, the scores of YOLO11n and YOLOX-nano are that probability to within about 0.1.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -22,7 +22,8 @@ from edgepack.tasks.scores import pseudo_values
 
 OVERLAPS = np.linspace(0.5, 0.95, 10)
 _RECALLS = np.linspace(0, 1, 101)
-_GROUPS, _DRAWS, _FAINT = 32, 64, 0.1
+DRAWS = 64
+_GROUPS, _FAINT = 32, 0.1
 
 
 class Boxes(NamedTuple):
@@ -31,6 +32,11 @@ class Boxes(NamedTuple):
     corners: np.ndarray
     scores: np.ndarray
     classes: np.ndarray
+    keypoints: np.ndarray
+    """It is `[boxes, keypoints, 3]`, with x, y and a score. Only a pose model's boxes have any."""
+
+    def at(self, rows: Any) -> "Boxes":
+        return Boxes(*(each[rows] for each in self))
 
 
 class Matches(NamedTuple):
@@ -54,32 +60,55 @@ def overlaps(some: np.ndarray, others: np.ndarray) -> np.ndarray:
     return coco_mask.iou(_sized(some), _sized(others), [0] * len(others))
 
 
-def match(found: Boxes, labelled: Mapping[str, Any]) -> Matches:
-    """Match boxes to a target's `boxes` and `labels`, heeding any `iscrowd` and the picture's `window`."""
+def within_picture(found: Boxes, labelled: Mapping[str, Any]) -> Boxes:
+    """Return the boxes as a program gives them: cut to the target's `window`, where the picture lies."""
+    if "window" not in labelled:
+        return found
+    start, end = np.asarray(labelled["window"]).reshape(2, 2)
+    corners = found.corners.clip(np.tile(start, 2), np.tile(end, 2))
+    keypoints = found.keypoints.clip([*start, 0], [*end, 1])
+    return found._replace(corners=corners, keypoints=keypoints).at((corners[:, 2:] > corners[:, :2]).all(1))
+
+
+def annotations(labelled: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Return a target's `boxes`, `labels` and any `iscrowd` as COCO's annotations."""
     labels = np.asarray(labelled["labels"]).astype(int).reshape(-1)
     crowds = np.asarray(labelled.get("iscrowd", np.zeros_like(labels))).astype(bool)
-    if "window" in labelled:
-        window = np.asarray(labelled["window"])
-        corners = found.corners.clip(np.tile(window[:2], 2), np.tile(window[2:], 2))
-        are_seen = (corners[:, 2:] > corners[:, :2]).all(1)
-        found = Boxes(corners[are_seen], found.scores[are_seen], found.classes[are_seen])
-    coco = COCOeval(iouType="bbox")
-    true_boxes = _sized(np.asarray(labelled["boxes"], float).reshape(-1, 4)).tolist()
-    for number, (box, label, crowd) in enumerate(zip(true_boxes, labels, crowds, strict=True), 1):
-        coco._gts[0, label].append({"id": number, "bbox": box, "area": 1, "iscrowd": crowd, "ignore": crowd})
-    for number, (box, score, label) in enumerate(
-        zip(_sized(found.corners).tolist(), *found[1:], strict=True), 1
+    boxes = _sized(np.asarray(labelled["boxes"], float).reshape(-1, 4)).tolist()
+    return [
+        {"category_id": label, "bbox": box, "area": 1, "iscrowd": crowd, "ignore": crowd}
+        for box, label, crowd in zip(boxes, labels, crowds, strict=True)
+    ]
+
+
+def match(found: Boxes, labelled: Mapping[str, Any]) -> Matches:
+    """Match boxes to a target's by their overlap."""
+    found = within_picture(found, labelled)
+    results = [{"bbox": box} for box in _sized(found.corners).tolist()]
+    return matched_by(COCOeval(iouType="bbox"), found, results, annotations(labelled))
+
+
+def matched_by(
+    coco: COCOeval, found: Boxes, results: list[dict[str, Any]], truths: list[dict[str, Any]]
+) -> Matches:
+    """Match one picture's boxes, which `results` describe, to its annotations."""
+    for number, truth in enumerate(truths, 1):
+        coco._gts[0, truth["category_id"]].append(truth | {"id": number})
+    for number, (result, score, label) in enumerate(
+        zip(results, found.scores, found.classes, strict=True), 1
     ):
-        coco._dts[0, label].append({"id": number, "bbox": box, "area": 1, "score": score})
+        coco._dts[0, label].append(result | {"id": number, "area": 1, "score": score})
+    similarities = coco.computeOks if coco.params.iouType == "keypoints" else coco.computeIoU
     hits = np.zeros((len(found.scores), len(OVERLAPS)), bool)
     counted = ~hits
-    for label in set(labels) & set(found.classes):
-        coco.ious[0, label] = coco.computeIoU(0, label)
-        result = coco.evaluateImg(0, label, (0, 2), len(found.scores))
+    for label in {truth["category_id"] for truth in truths} & set(found.classes):
+        coco.ious[0, label] = similarities(0, label)
+        result = coco.evaluateImg(0, label, (0, np.inf), len(found.scores))
         rows = np.array(result["dtIds"]) - 1
         counted[rows] = ~result["dtIgnore"].T
         hits[rows] = result["dtMatches"].T > 0
-    return Matches(*found[1:], hits & counted, counted, labels[~crowds], np.ones((~crowds).sum()))
+    objects = np.array([truth["category_id"] for truth in truths if not truth["ignore"]], int)
+    return Matches(found.scores, found.classes, hits & counted, counted, objects, np.ones(len(objects)))
 
 
 def edge_error(scores: Any) -> Any:
@@ -93,29 +122,36 @@ def edge_error(scores: Any) -> Any:
 @cache
 def _edge_draws() -> np.ndarray:
     """Return edge errors `[draws, 4]` of spread near 1, heavy-tailed as some objects are hard to outline."""
-    even = qmc.Sobol(5, seed=0).random(_DRAWS // 2)
+    even = qmc.Sobol(5, seed=0).random(DRAWS // 2)
     draws = laplace.ppf(even[:, :4], scale=0.7) * np.exp(0.5 * norm.ppf(even[:, 4:]))
     return np.vstack([draws, -draws])
 
 
-def expected_match(found: Boxes, original: Boxes) -> Matches:
-    """Match boxes to the objects that `original` may show. The best box that overlaps one enough finds it."""
+def _likely_overlaps(found: Boxes, original: Boxes) -> np.ndarray:
+    """Return each box's overlap with draws of each object's true outline, as `[boxes, objects, draws]`."""
+    sizes = np.tile(original.corners[:, 2:] - original.corners[:, :2], 2)
+    errors = edge_error(original.scores.clip(0, 1).astype(float))[:, None] * sizes
+    outlines = original.corners[:, None] + errors[:, None] * _edge_draws()
+    return overlaps(found.corners, outlines.reshape(-1, 4)).reshape(len(found.scores), -1, DRAWS)
+
+
+def expected_match(
+    found: Boxes, original: Boxes, likeness: Callable[[Boxes, Boxes], np.ndarray] = _likely_overlaps
+) -> Matches:
+    """Match boxes to the objects that `original` may show. The best box that is enough like one finds it."""
     probabilities = original.scores.clip(0, 1).astype(float)
     missed = np.ones((len(found.scores), len(OVERLAPS)))
-    sizes = np.tile(original.corners[:, 2:] - original.corners[:, :2], 2)
-    outlines = (
-        original.corners[:, None] + (edge_error(probabilities)[:, None] * sizes)[:, None] * _edge_draws()
-    )
     for label in set(original.classes) & set(found.classes):
         rows, own = np.flatnonzero(found.classes == label), original.classes == label
-        shares = overlaps(found.corners[rows], outlines[own].reshape(-1, 4)).reshape(len(rows), -1, _DRAWS)
+        shares = likeness(found.at(rows), original.at(own))
         taken = np.maximum.accumulate(np.concatenate([np.zeros_like(shares[:1]), shares[:-1]]))
         box, target = np.nonzero(shares.max(2) >= OVERLAPS[0])
         finds = (shares[box, target, :, None] >= OVERLAPS) & (taken[box, target, :, None] < OVERLAPS)
         np.multiply.at(missed, rows[box], 1 - probabilities[own][target, None] * finds.mean(1))
     # A detector misses at least as many objects as it barely sees. On COCO it is twice as many.
     probabilities = np.where(probabilities < _FAINT, 2 * probabilities, probabilities)
-    return Matches(*found[1:], 1 - missed, np.ones_like(missed, bool), original.classes, probabilities)
+    counted = np.ones_like(missed, bool)
+    return Matches(found.scores, found.classes, 1 - missed, counted, original.classes, probabilities)
 
 
 def _sampled_precision(recall: np.ndarray, precision: np.ndarray) -> np.ndarray:

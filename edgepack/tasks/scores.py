@@ -41,11 +41,14 @@ class Scores:
     error: float | None = None
     """For coordinates, this is the root of the mean squared error, as a share of the targets' spread."""
     cosine: float | None = None
+    keypoint_map: float | None = None
+    """This is COCO's average precision of keypoints, over the similarities from 0.5 to 0.95."""
+    keypoint_map50: float | None = None
 
     @property
     def name(self) -> str:
         """Return the name of the figure that searches and summaries go by."""
-        order = ("metric", "map", "miou", "top1", "error", "cosine", "psnr")
+        order = ("metric", "keypoint_map", "map", "miou", "top1", "error", "cosine", "psnr")
         return next(name for name in order if getattr(self, name) is not None)
 
     @property
@@ -57,6 +60,8 @@ class Scores:
 
     def __str__(self) -> str:
         forms = {
+            "keypoint_map": "keypoint AP {:.2%}",
+            "keypoint_map50": "keypoint AP50 {:.2%}",
             "map": "mAP {:.2%}",
             "map50": "mAP50 {:.2%}",
             "miou": "mIoU {:.2%}",
@@ -103,6 +108,8 @@ class Score:
     """If the score counts answers, one answer that goes wrong can move it this far."""
     figures: dict[str, float] = field(default_factory=dict)
     """These are the figures that `eval` gives, by the field names of `Scores`."""
+    beside: "Score | None" = None
+    """This scores another part of the same answers. A drop is then the greater of the two."""
 
     def __post_init__(self) -> None:
         if not np.isfinite(self.terms).all():
@@ -137,14 +144,21 @@ class Score:
 
     def drop_from(self, baseline: "Score", as_if: int | None = None) -> Drop:
         """Return the points lost against the baseline, with the interval that `as_if` examples would give."""
+        drops = self._drops(baseline, as_if).values()
+        return Drop(**{name: max(getattr(each, name) for each in drops) for name in Drop.model_fields})
+
+    def _drops(self, baseline: "Score", as_if: int | None) -> dict[MeasureName, Drop]:
         gain = self.interval(baseline, 0.9)
         half = (gain.high - gain.value) * sqrt(self.examples / (as_if or self.examples))
         value, low, high = (baseline.points * (side * half - gain.value) for side in (0, -1, 1))
-        return Drop(value=value, low=low, high=high)
+        others = self.beside._drops(baseline.beside, as_if) if self.beside and baseline.beside else {}
+        return {self.measure: Drop(value=value, low=low, high=high), **others}
 
     def loss_from(self, baseline: "Score", original: str, labelled: bool) -> AccuracyLoss:
         """Return the drop from the score of the model named `original`, as it is stored with a model."""
-        facts = {"measure": self.measure, "examples": self.examples, "drop": self.drop_from(baseline)}
+        drops = self._drops(baseline, None)
+        worst = max(drops, key=lambda measure: drops[measure].value)
+        facts = {"measure": worst, "examples": self.examples, "drop": self.drop_from(baseline)}
         return AccuracyLoss.model_validate({"original": original, "labelled": labelled, **facts})
 
 

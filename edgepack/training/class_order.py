@@ -67,7 +67,7 @@ def _pairs(model: Model, task: Task, samples: Samples) -> Iterator[Pair]:
 
 def _objects(answer: Candidates, target: Mapping[str, Any]) -> set[Pair]:
     """Return the (label, answer) pairs of the labelled objects on which the model has a confident box."""
-    corners, scores, classes = answer.found
+    corners, scores, classes, _ = answer.found
     boxes, sure = np.asarray(target["boxes"], float).reshape(-1, 4), scores >= _SURE
     if not len(boxes) or not sure.any():
         return set()

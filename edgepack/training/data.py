@@ -75,7 +75,7 @@ def open_data(
     Data that a trained model does not recognise is refused, unless the user vouches for it with `trust`.
     With `own_task` (a loss or metric of the user's), the labels may mean anything.
     """
-    data = read_data(source, model, new_classes, own_task)
+    data = read_data(source, model, new_classes, own_task, compares=True)
     try:
         verify(data.validation, data.test, data.train if trains else None, datasets=trains)
     except EdgepackError:
@@ -104,10 +104,13 @@ def verify(*parts: Samples | None, datasets: bool = False) -> None:
     refuse_faults([fault for part in wanted for fault in part.reader.verify(part.indices)])
 
 
-def read_data(source: Any, model: Model, new_classes: bool = False, own_task: bool = False) -> Data:
+def read_data(
+    source: Any, model: Model, new_classes: bool = False, own_task: bool = False, compares: bool = False
+) -> Data:
     """Open a path, `file.py:name`, a Dataset or DataLoader, or a (train, test) pair of those two.
 
-    `model` is in eval mode on the CPU. `new_classes` lets a folder's class names replace the model's.
+    `model` is in eval mode on the CPU. `new_classes` lets a folder's class names replace the model's. If the
+    caller `compares` models, labels that cover only a part of the answers are left out.
     """
     shape, output = example_shapes(model)
     if isinstance(source, str | os.PathLike):
@@ -123,7 +126,7 @@ def read_data(source: Any, model: Model, new_classes: bool = False, own_task: bo
                     f"the model's input of shape {shape} is not a picture; give an .npz or a Dataset"
                 )
             if sources := find_sources(path.absolute(), only_masks=is_vector(output)):
-                use = LabelUse(model, _planar(shape), output, own_task, new_classes)
+                use = LabelUse(model, _planar(shape), output, own_task, new_classes, compares)
                 return _from_labels(path.absolute(), sources, shape, use)
             return _from_folder(path.absolute(), shape, output, model, new_classes)
         if os.path.isfile(path) and path.suffix.lower() == ".npz":

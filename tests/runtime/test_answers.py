@@ -47,6 +47,8 @@ def answers(model, folder, size=(200, 100), **limits):
     for ours, theirs in zip(printed[key], answer[key], strict=True):
         close = {"score": pytest.approx(theirs["score"], 1e-5)}
         close |= {"box": pytest.approx(theirs["box"], abs=0.006)} if key == "boxes" else {}
+        if "keypoints" in theirs:
+            close["keypoints"] = [pytest.approx(point, abs=0.006) for point in theirs["keypoints"]]
         assert ours == theirs | close
     if "map" in answer:
         cells = np.repeat(*np.transpose(printed["map"]["runs"]))

@@ -30,6 +30,7 @@ HEADS = {
     "yolov8": (Yolo, {"task": "yolov8"}),
     "int8": (lambda: in_int8(Yolo(), [torch.rand(SHAPE)], ["dfl"]), {"task": "yolov8"}),
     "3x3": (lambda: Yolo("pose", 1, 3, kernel=3), {"task": "pose"}),
+    "int8 pose": (lambda: in_int8(Yolo("pose", 1), [torch.rand(SHAPE)], ["dfl"]), {"task": "pose"}),
     "yolov5": (Yolov5, {"task": "yolov5"}),
     "yolox": (Yolox, {"task": "yolox"}),
     "ssd": (Ssd, {"task": "ssd", "scores": "sigmoid", "anchor_format": "cxcywh", "offsets": "xywh"}),
@@ -82,6 +83,7 @@ def test_answers_are_those_of_the_whole_outputs(tmp_path, head, board):
     _, bundle = built(head, board, tmp_path, library=False)
     frames, options = scenes(5), ["--top=1000", "--overlap=1"]
     whole = streamed(bundle, frames, *options, "--min-score=0")
+    assert ("keypoints" in whole[0]["boxes"][0]) == (HEADS[head][1]["task"] == "pose")
     scores = np.unique([box["score"] for answer in whole for box in answer["boxes"]])[::-1]
     # Between two scores that differ as printed.
     for least in (1, *((scores[rank] + scores[rank + 1]) / 2 for rank in (0, 5, 20, 100))):

@@ -18,7 +18,7 @@ import numpy as np
 from edgepack.data.folders import refuse_faults
 from edgepack.data.labels.files import PICTURE_FOLDERS, Files
 from edgepack.data.labels.outlines import checked_outline, corners_of
-from edgepack.data.labels.source import Example, Kind, Labelled, Names, Objects, Source
+from edgepack.data.labels.source import NO_POSE, Example, Kind, Labelled, Names, Objects, Pose, Source
 from edgepack.data.parts import assign_parts, part_named
 from edgepack.models.pictures import picture_size
 from edgepack.util.errors import EdgepackError
@@ -36,6 +36,8 @@ _MALFORMED = (TypeError, ValueError, KeyError, AttributeError, OverflowError)
 class CocoLabels(Source):
     paths: dict[str, Path]
     files: Files
+    is_found: bool = True
+    """It is false if the user named the file itself."""
 
     def read(self, kind: Kind | None) -> Labelled:
         # COCO's own annotations come in one archive, and most people fetch only the validation pictures.
@@ -46,10 +48,15 @@ class CocoLabels(Source):
         faults: list[str] = []
         parts = {}
         for part, path in present.items():
+            path = self._with_poses(path) if kind == "poses" and self.is_found else path
             with step(f"Reading {path.name}"):
                 parts[part] = _File(path, self.files, kind, faults).examples(names)
         refuse_faults(faults, "listed picture(s) or label(s)")
         return Labelled(parts, dict(sorted(names.items())))
+
+    def _with_poses(self, path: Path) -> Path:
+        """Return the file of keypoints that COCO keeps beside that of the instances, or else the same one."""
+        return self.files.child(path.parent, path.name.replace("instances", "person_keypoints", 1)) or path
 
     def _has_pictures(self, path: Path) -> bool:
         bases = _picture_folders(path, self.files)
@@ -102,10 +109,14 @@ def _picture_folders(path: Path, files: Files) -> list[Path]:
     return list(dict.fromkeys([*own, *nested, *general]))
 
 
-def _compact(masks: bool, record: dict[str, Any]) -> dict[str, Any]:
+def _compact(kind: Kind | None, record: dict[str, Any]) -> dict[str, Any]:
     """Shrink each object as it is parsed, since polygons as Python's floats would fill the memory."""
-    record.pop("keypoints", None)
-    if not masks and record.get("bbox"):
+    if kind != "poses":
+        record.pop("keypoints", None)
+    elif "image_id" in record and record.get("keypoints"):
+        with suppress(*_MALFORMED):  # Reported with the annotation's number.
+            record["keypoints"] = np.array(record["keypoints"], float)
+    if kind != "masks" and record.get("bbox"):
         record.pop("segmentation", None)
     elif isinstance(polygons := record.get("segmentation"), list) and polygons:
         with suppress(*_MALFORMED):  # Reported with the annotation's number.
@@ -119,7 +130,7 @@ class _File:
         self.path, self.files, self.kind, self.faults = path, files, kind, faults
         try:
             text = read_text(path, "COCO's JSON", _MAX_BYTES)
-            self.content = json.loads(text, object_hook=partial(_compact, kind == "masks"))
+            self.content = json.loads(text, object_hook=partial(_compact, kind))
         except (ValueError, RecursionError) as error:
             raise EdgepackError(f"{path} is not valid JSON: {error}; mend it, or export it again") from error
         if not isinstance(self.content, dict) or not self.content.get("images"):
@@ -184,21 +195,23 @@ class _File:
     def _objects(
         self, records: list[dict[str, Any]], size: tuple[int, int], numbers: dict[str, int]
     ) -> Objects:
-        boxes, classes, crowds, outlines = [], [], [], []
+        boxes, classes, crowds, outlines, poses = [], [], [], [], []
         for record in records:
             try:
                 if (key := str(record["category_id"])) not in numbers:
                     raise ValueError(f"no category has the id {key}")
                 outline = checked_outline(record.get("segmentation"), size)
                 box = _box(record["bbox"], size) if record.get("bbox") or not outline else corners_of(outline)
-                crowds.append(bool(int(record.get("iscrowd") or 0)))
+                is_crowd = bool(int(record.get("iscrowd") or 0))
+                poses += [_pose(record, size)] if self.kind == "poses" else []
             except _MALFORMED as error:
                 self._fault("annotation", record, error)
                 continue
             boxes.append(box)
+            crowds.append(is_crowd)
             classes.append(numbers[key])
             outlines.append(outline)
-        return Objects.of(boxes, classes, crowds, outlines if self.kind == "masks" else (), size)
+        return Objects.of(boxes, classes, crowds, outlines if self.kind == "masks" else (), size, poses)
 
 
 def _box(given: Any, size: tuple[int, int]) -> list[float]:
@@ -207,3 +220,14 @@ def _box(given: Any, size: tuple[int, int]) -> list[float]:
         if width >= 0 and height >= 0 and abs(x + y + width + height) < 1e9:
             return [x / size[1], y / size[0], (x + width) / size[1], (y + height) / size[0]]
     raise ValueError(f"its bbox is {str(given)[:60]}; give [x, y, width, height] in pixels")
+
+
+def _pose(record: dict[str, Any], size: tuple[int, int]) -> Pose:
+    given = record.get("keypoints")
+    if not isinstance(given, np.ndarray) and not given:
+        return NO_POSE
+    if not isinstance(given, np.ndarray) or given.size % 3 or not np.isfinite(given).all():
+        raise ValueError("its keypoints are not a list of x, y and visibility for each, in pixels")
+    if not 0 <= (area := float(record.get("area") or 0)) < np.inf:
+        raise ValueError(f"its area is {area:g}; give the pixels that the object covers")
+    return Pose(given.reshape(-1, 3) / (size[1], size[0], 1), area / (size[0] * size[1]))

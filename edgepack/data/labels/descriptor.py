@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 from dataclasses import dataclass
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -81,14 +82,23 @@ class Descriptor:
             raise self._fault("nc", f"the number of its names, which is {len(pairs)}")
         return dict(sorted((int(number), name.strip()) for number, name in pairs.items()))
 
-    def keypoint_columns(self) -> int | None:
-        """Return how many numbers follow the box in a row of poses, or None without a `kpt_shape`."""
+    def keypoint_shape(self) -> tuple[int, int] | None:
+        """Return how many keypoints follow the box in a row, and the numbers of each, if that is stated."""
         match self.keys.get("kpt_shape"):
             case None:
                 return None
             case [str(points), "2" | "3" as parts] if is_class_number(points):
-                return int(points) * int(parts)
+                return int(points), int(parts)
         raise self._fault("kpt_shape", "the keypoints and the numbers of each, such as [17, 3]")
+
+    def sigmas(self, count: int) -> tuple[float, ...]:
+        """Return the `kpt_oks_sigmas` of this many keypoints, or none if it has none."""
+        given = self.keys.get("kpt_oks_sigmas", [])
+        with suppress(TypeError, ValueError):
+            sigmas = tuple(map(float, given))
+            if isinstance(given, list) and len(sigmas) in (0, count) and all(0 < x < inf for x in sigmas):
+                return sigmas
+        raise self._fault("kpt_oks_sigmas", f"a list with a number above 0 for each of the {count} keypoints")
 
     def label_mapping(self) -> dict[int, int]:
         """Return the class of each value in a mask, with 255 for void."""

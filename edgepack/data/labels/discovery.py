@@ -44,7 +44,7 @@ def find_sources(path: Path, only_masks: bool = False) -> list[Source]:
     files = Files()
     if is_label_file(path):
         if path.suffix.lower() == ".json":
-            return [CocoLabels({"whole": path}, files)]
+            return [CocoLabels({"whole": path}, files, is_found=False)]
         return _Search(path.parent, files, Descriptor.read(path)).described()
     root = files.unwrapped(path)
     if only_masks:

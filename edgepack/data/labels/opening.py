@@ -7,7 +7,7 @@ import numpy as np
 
 from edgepack.data.folders import FolderReader
 from edgepack.data.labels.classes import Matching, match_classes
-from edgepack.data.labels.readers import BoxReader, MaskReader, names_of
+from edgepack.data.labels.readers import BoxReader, MaskReader, PoseReader, names_of
 from edgepack.data.labels.source import Example, Kind, Labelled, Source
 from edgepack.formats.head import Head
 from edgepack.formats.preprocessing import Preprocessing
@@ -28,6 +28,8 @@ class LabelUse:
     own_task: bool = False
     """It is true if the user's own loss or metric reads the labels, so the outputs may mean anything."""
     new_classes: bool = False
+    compares: bool = False
+    """It is true if the labels are to show what a model loses, which boxes cannot show of keypoints."""
 
 
 def is_vector(output: Shape) -> bool:
@@ -51,9 +53,11 @@ def open_sources(
         if not head and not steps.task:
             head, steps = _implied(where, kind, use, steps)
         elif head and not steps.task:
-            steps = steps.model_copy(update={"task": head.task})
+            steps = steps.model_copy(update={"task": "pose" if head.keypoints else head.task})
         matching = _matching(where, labelled, kind, head, use, steps)
         steps = steps.model_copy(update={"classes": matching.names or steps.classes})
+        if kind != kinds[0] == "poses" and not use.own_task:
+            note(f"{where} has no keypoints, so only the boxes of {use.model.name} are scored.")
     elif head and kinds:
         note(f"{where} has no {kinds[0]}, so its pictures are unlabelled for {use.model.name}.")
     readers: dict[str, FolderReader] = {}
@@ -62,6 +66,9 @@ def open_sources(
             readers[part] = FolderReader(Path(), names_of(examples), None, use.shape, steps)
         elif kind == "masks":
             readers[part] = MaskReader(examples, labelled, matching, use.shape, steps)
+        elif kind == "poses" and head and head.keypoints:
+            count = head.keypoint_shape[0]
+            readers[part] = PoseReader(examples, labelled, matching, use.shape, steps, count)
         else:
             readers[part] = BoxReader(examples, matching, use.shape, steps)
     return readers, steps
@@ -82,9 +89,11 @@ def _wanted(use: LabelUse, steps: Preprocessing) -> tuple[Head | None, list[Kind
         if steps.task or not use.own_task:
             raise
         head = None
+    if head and head.keypoints:
+        takes_boxes = use.own_task or (head.boxes and not use.compares)
+        return head, ["poses", "boxes"] if takes_boxes else ["poses"]
     if head:
-        boxes: Kind = "poses" if steps.task == "pose" else "boxes"
-        return head, [] if head.task == "classify" else ["masks" if head.task == "segment" else boxes]
+        return head, [] if head.task == "classify" else ["masks" if head.task == "segment" else "boxes"]
     if steps.task and not use.own_task:
         return None, []
     is_map = len(use.output) == 3 or use.output == use.shape[1:]

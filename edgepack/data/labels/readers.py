@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,14 @@ from edgepack.util.errors import EdgepackError
 
 # After x and y change places: whether each of EXIF's quarter turns then mirrors x, and y.
 _MIRRORS = {5: (False, False), 6: (True, False), 7: (True, True), 8: (False, True)}
+
+Mirrors = tuple[bool, bool] | None
+Arrays = dict[str, np.ndarray]
+
+
+def _turned(shares: np.ndarray, mirrors: tuple[bool, bool]) -> np.ndarray:
+    """Return points `[..., 2]`, in shares of a picture as it is stored, in shares of the upright one."""
+    return np.where(mirrors, 1 - shares[..., ::-1], shares[..., ::-1])
 
 
 def names_of(examples: Sequence[Example]) -> np.ndarray:
@@ -72,7 +81,7 @@ class _LabelReader(FolderReader):
                 )
         return hashed.digest()
 
-    def _placed(self, index: int, labelled: Shape | None) -> tuple[Placement, tuple[bool, bool] | None]:
+    def _placed(self, index: int, labelled: Shape | None) -> tuple[Placement, Mirrors]:
         """Return a picture's placement, and the mirroring that its labels need if their tool ignored EXIF."""
         if index not in self._headers:
             self._headers[index] = size_and_orientation(self.path(index))
@@ -101,14 +110,55 @@ class BoxReader(_LabelReader):
         objects: Objects = self.given[index]
         (place, mirrors), shares = self._placed(index, objects.size), objects.boxes
         if mirrors:
-            points = shares.reshape(-1, 2, 2)[..., ::-1]
-            shares = np.sort(np.where(mirrors, 1 - points, points), 1).reshape(-1, 4)
+            shares = np.sort(_turned(shares.reshape(-1, 2, 2), mirrors), 1).reshape(-1, 4)
         boxes, window = place.boxes(shares), np.array(place.window, np.float32)
         labels = np.array([self.numbers.get(number, -1) for number in objects.classes.tolist()], np.int64)
         kept = (labels >= 0) & (boxes[:, 2:] > window[:2]).all(1) & (boxes[:, :2] < window[2:]).all(1)
         boxes = boxes.clip(np.tile(window[:2], 2), np.tile(window[2:], 2)).astype(np.float32)
         parts = {"boxes": boxes[kept], "labels": labels[kept], "iscrowd": objects.crowds[kept]}
-        return {name: torch.from_numpy(part) for name, part in (parts | {"window": window}).items()}
+        parts |= {"window": window} | self._more(objects, kept, place, mirrors)
+        return {name: torch.from_numpy(part) for name, part in parts.items()}
+
+    def _more(self, objects: Objects, kept: np.ndarray, place: Placement, mirrors: Mirrors) -> Arrays:
+        """Return the target's other entries, for the objects that are kept."""
+        return {}
+
+
+class PoseReader(BoxReader):
+    """A target also has `keypoints` and their objects' `area`, and the `scale` from picture to input."""
+
+    def __init__(
+        self,
+        examples: Sequence[Example],
+        labelled: Labelled,
+        matching: Matching,
+        shape: Shape,
+        steps: Preprocessing,
+        count: int,
+    ) -> None:
+        super().__init__(examples, matching, shape, steps)
+        self.count, self.sigmas = count, labelled.sigmas
+        self.settings += f" {count} {self.sigmas}"
+        for index, objects in enumerate(self.given):
+            for number, pose in zip(objects.classes.tolist(), objects.poses, strict=True):
+                if number in self.numbers and len(pose.keypoints) not in (0, count):
+                    raise EdgepackError(
+                        f"{self.path(index)} is labelled with {len(pose.keypoints)} keypoint(s) an object, "
+                        f"and the model gives {count}; give data with its keypoints, or only the pictures"
+                    )
+
+    def _more(self, objects: Objects, kept: np.ndarray, place: Placement, mirrors: Mirrors) -> Arrays:
+        poses = list(compress(objects.poses, kept))
+        points = np.zeros((len(poses), self.count, 3))
+        for own, pose in zip(points, poses, strict=True):
+            own[: len(pose.keypoints)] = pose.keypoints
+        shares = _turned(points[..., :2], mirrors) if mirrors else points[..., :2]
+        points[..., :2] = place.boxes(np.tile(shares, 2))[:, :2].reshape(shares.shape)
+        extent = np.diff(place.boxes(np.array([0, 0, 1, 1])).reshape(2, 2), axis=0)[0]
+        areas = np.array([pose.area for pose in poses]) * extent.prod()
+        parts = {"keypoints": points, "area": areas, "scale": extent / place.size[::-1]}
+        parts |= {"sigmas": np.array(self.sigmas)} if self.sigmas else {}
+        return {name: part.astype(np.float32) for name, part in parts.items()}
 
 
 class MaskReader(_LabelReader):

@@ -10,13 +10,23 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 Kind = Literal["boxes", "poses", "masks"]
-"""Of poses, only the boxes are read."""
+"""Poses are boxes with keypoints."""
 Names = dict[int, str]
 """This maps the data's own class numbers to names. It is empty where the data names no class."""
 Colours = dict[tuple[int, int, int], int]
 """This maps each colour of a mask to the value that it stands for."""
 Outline = list[np.ndarray] | dict[str, Any]
 """An outline is polygons, as points in shares of the picture, or COCO's run lengths. It may be empty."""
+
+
+class Pose(NamedTuple):
+    keypoints: np.ndarray
+    """It is `[n, 3]`: x and y as shares of the picture, and a visibility that is 0 for no label."""
+    area: float = 0.0
+    """The object covers this share of the picture. It is 0 where the labels do not say."""
+
+
+NO_POSE = Pose(np.zeros((0, 3)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +39,8 @@ class Objects:
     """There are no outlines unless masks are wanted."""
     size: tuple[int, int] | None
     """This is the height and width of the picture that was labelled, where the format gives them."""
+    poses: tuple[Pose, ...]
+    """There are no poses unless they are wanted."""
 
     @classmethod
     def of(
@@ -38,14 +50,18 @@ class Objects:
         crowds: Sequence[bool] = (),
         outlines: Sequence[Outline] = (),
         size: tuple[int, int] | None = None,
+        poses: Sequence[Pose] = (),
     ) -> "Objects":
         corners = np.array(boxes, float).reshape(-1, 4)
-        return cls(corners, np.array(classes, np.int64), np.array(crowds, bool), tuple(outlines), size)
+        return cls(
+            corners, np.array(classes, np.int64), np.array(crowds, bool), tuple(outlines), size, (*poses,)
+        )
 
     def content(self) -> bytes:
         outlines = [each if isinstance(each, dict) else [p.tobytes() for p in each] for each in self.outlines]
+        poses = [(pose.keypoints.tobytes(), pose.area) for pose in self.poses]
         return repr(
-            [self.boxes.tobytes(), self.classes.tolist(), self.crowds.tolist(), outlines, self.size]
+            [self.boxes.tobytes(), self.classes.tolist(), self.crowds.tolist(), outlines, self.size, *poses]
         ).encode()
 
 
@@ -68,6 +84,8 @@ class Labelled:
     """It maps each value in the mask files, except void, to its class."""
     is_binary: bool = False
     """It is true if the mask files are white on black."""
+    sigmas: tuple[float, ...] = ()
+    """The data may say how exactly each keypoint can be labelled, as COCO's sigmas do."""
 
     def _objects(self) -> Iterator[Objects]:
         return (
@@ -77,6 +95,8 @@ class Labelled:
     def has(self, kind: Kind) -> bool:
         if kind == "masks":
             return bool(self.mask_classes) or any(any(each.outlines) for each in self._objects())
+        if kind == "poses":
+            return any(pose.keypoints[:, 2].any() for each in self._objects() for pose in each.poses)
         return bool(self.used)
 
     @cached_property

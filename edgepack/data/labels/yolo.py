@@ -18,6 +18,7 @@ from edgepack.data.labels.source import (
     Names,
     Objects,
     Outline,
+    Pose,
     Source,
     without_labels,
 )
@@ -26,6 +27,7 @@ from edgepack.util.progress import note, track
 from edgepack.util.validation import read_text
 
 _SLACK = 0.01  # By which Ultralytics lets a box's numbers leave the picture.
+_MOST_OUTSIDE = 0.5  # Some tools label a keypoint beyond the edge, and one in pixels lies much further out.
 _USUAL_BACKGROUNDS = 0.2
 _MAX_BYTES = 16 << 20
 
@@ -47,20 +49,22 @@ class YoloLabels(Source):
         names, faults = self.legend().names, list[str]()
         paths = sorted(set(filter(None, self.label_files.values())))
         rows = {path: _rows(path, faults) for path in track(paths, "Reading the labels", len(paths))}
-        columns = self.descriptor.keypoint_columns() if self.descriptor else None
-        if columns is None:
-            columns = _keypoint_columns([row for each in rows.values() for row in each.values()], kind)
+        shape = self.descriptor.keypoint_shape() if self.descriptor else None
+        count, parts_of_point = shape or _keypoint_shape(
+            [x for each in rows.values() for x in each.values()], kind
+        )
         objects: dict[Path | None, Objects] = {None: Objects.of()}
         for path in paths:
-            found = []
+            found, poses = [], []
             for line, row in rows.pop(path).items():
                 try:
-                    found.append(_object(row, columns, names))
+                    found.append(_object(row, count * parts_of_point, names))
+                    poses += [_pose(row[5:], parts_of_point)] if kind == "poses" and count else []
                 except ValueError as error:
                     faults.append(f"{path}, line {line}: {error}")
             boxes, classes, outlines = zip(*found, strict=True) if found else ((), (), ())
             outlines = outlines if kind == "masks" else ()
-            objects[path] = Objects.of(boxes, classes, [False] * len(found), outlines)
+            objects[path] = Objects.of(boxes, classes, [False] * len(found), outlines, poses=poses)
         refuse_faults(faults, "label(s)")
         for pictures in self.parts.values():
             bare = [picture for picture in pictures if not self.label_files[picture]]
@@ -73,7 +77,8 @@ class YoloLabels(Source):
             part: [Example(p, objects[self.label_files[p]]) for p in each]
             for part, each in self.parts.items()
         }
-        return Labelled(parts, names)
+        sigmas = self.descriptor.sigmas(count) if self.descriptor and kind == "poses" else ()
+        return Labelled(parts, names, sigmas=sigmas)
 
 
 def has_rows(paths: Iterable[Path]) -> bool:
@@ -112,12 +117,27 @@ def _numbers(line: str) -> np.ndarray | None:
     return row if np.isfinite(row).all() else None
 
 
-def _keypoint_columns(rows: list[np.ndarray], kind: Kind) -> int:
-    """Return how many numbers follow the box, if all rows are as long and are poses or have visibilities."""
+def _keypoint_shape(rows: list[np.ndarray], kind: Kind) -> tuple[int, int]:
+    """Return the keypoints in a row and the numbers of each, if all rows are as long and seem to be poses."""
     if len({len(row) for row in rows}) != 1 or (columns := len(rows[0]) - 5) < 2:
-        return 0
+        return 0, 0
     has_visibilities = columns % 3 == 0 and np.isin(np.stack(rows)[:, 7::3], (0, 1, 2)).all()
-    return columns if kind == "poses" or has_visibilities else 0
+    parts = 3 if has_visibilities or columns % 2 else 2
+    return (
+        (columns // parts, parts) if (kind == "poses" or has_visibilities) and not columns % parts else (0, 0)
+    )
+
+
+def _pose(numbers: np.ndarray, parts: int) -> Pose:
+    """Return the keypoints after a box, or raise ValueError. With no visibility, a negative one is none."""
+    points = numbers.reshape(-1, parts)
+    points = points if parts == 3 else np.column_stack([points, (points >= 0).all(1)])
+    if (points[:, 2] < 0).any() or (np.abs(points[points[:, 2] > 0, :2] - 0.5) > 0.5 + _MOST_OUTSIDE).any():
+        raise ValueError(
+            "a keypoint is not in the picture; give x and y as shares of the width and height, from 0 to 1"
+            + (", and then a visibility of 0, 1 or 2" if parts == 3 else "")
+        )
+    return Pose(points)
 
 
 def _object(row: np.ndarray, keypoint_columns: int, names: Names) -> tuple[list[float], int, Outline]:

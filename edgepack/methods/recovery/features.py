@@ -40,7 +40,7 @@ class Matching(Task):
             wanted += [ending.features, scores, ending.result]
         shared = [x for x in dict.fromkeys(wanted) if x and student.shapes[x] == teacher.shapes.get(x)]
         # Nearly all of a detector's pixels are background, and only its task knows which ones count.
-        own = student.outputs if task.measure == "map" or not shared else []
+        own = student.outputs if task.measure in ("map", "keypoint_map") or not shared else []
         graphs = (replace(graph, outputs=[*shared, *own]).live() for graph in (student, teacher))
         return cls(next(graphs), next(graphs), len(shared), task)
 
