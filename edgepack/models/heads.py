@@ -16,7 +16,7 @@ from edgepack.graph.ops import run_graph
 from edgepack.models.anchors import centred_anchors, variances_of
 from edgepack.models.inputs import picture_shape
 from edgepack.models.model import Model
-from edgepack.models.poses import movenet_head, with_keypoints
+from edgepack.models.poses import MOVENET_SHAPES, movenet_head, with_keypoints
 from edgepack.models.signs import are_probabilities, are_shares, are_whole, follows, in_order, units_of
 from edgepack.util.errors import EdgepackError
 
@@ -67,6 +67,16 @@ def head_of_one(model: Model) -> Head | None:
     if len(model.input_shapes) == 1 and model.input_shapes[0][:1] > (1,):
         model = replace(model, input_shapes=[(1, *model.input_shapes[0][1:])])
     return find_head(model)
+
+
+def as_movenet(model: Model) -> Model:
+    """Return a MoveNet with its task and the letterbox that it is made for, or any other model as it is."""
+    steps, graph = model.preprocessing or Preprocessing(), model.graph
+    if steps.task or graph.shapes[graph.outputs[0]] not in MOVENET_SHAPES:
+        return model
+    if not ((head := find_head(model)) and head.keypoints):
+        return model
+    return replace(model, preprocessing=steps.model_copy(update={"task": "pose", "fit": "letterbox"}))
 
 
 def last_operator(graph: Graph) -> str | None:

@@ -12,6 +12,7 @@ from edgepack.models.signs import are_probabilities, follows, units_of
 
 _BODY = 17
 _ONE_PERSON, _SIX_PEOPLE = (1, 1, _BODY, 3), (1, 6, 3 * _BODY + 5)
+MOVENET_SHAPES = _ONE_PERSON, _SIX_PEOPLE
 _MOST_MISPLACED = 1
 """MoveNet's coordinates leave the input by no more than this many times its side."""
 
@@ -23,7 +24,7 @@ def movenet_head(
 
     A keypoint is y, x and a score, in shares of the input. Each of six people then has a box and a score.
     """
-    if shape not in (_ONE_PERSON, _SIX_PEOPLE):
+    if shape not in MOVENET_SHAPES:
         return None
     cells, parts = shape[1], prod(shape[2:])
     points = sample().reshape(cells, parts)[:, : 3 * _BODY].reshape(-1, 3)

@@ -22,6 +22,7 @@ from edgepack.importers.reparametrised import baked, copy_module
 from edgepack.importers.shapes import parse_shapes
 from edgepack.models import epk, foreign, hub, timm_models
 from edgepack.models.checkpoints import load_weights
+from edgepack.models.heads import as_movenet
 from edgepack.models.input_drift import with_confirmed_normalisation
 from edgepack.models.inputs import RAW_PIXELS, picture_shape
 from edgepack.models.model import Model, fingerprint
@@ -203,7 +204,7 @@ def _from_file(path: Path, shapes: list[Shape] | None, outputs: list[str]) -> Mo
     if suffix in (".tflite", ".lite"):
         from edgepack.models import litert_models  # Its schema is slow to import.
 
-        return litert_models.read_model(path, shapes, outputs)
+        return as_movenet(litert_models.read_model(path, shapes, outputs))
     if suffix == ".pt2":
         (graph, takes_bytes), metadata = pt2.read_graph(path, shapes, outputs), {}
     else:
@@ -212,7 +213,7 @@ def _from_file(path: Path, shapes: list[Shape] | None, outputs: list[str]) -> Mo
     if takes_bytes:  # Whatever else it does to them is in its graph.
         scale = RAW_PIXELS.model_dump(include={"mean", "std"})
         preprocessing = (preprocessing or RAW_PIXELS).model_copy(update=scale)
-    return model_from_graph(graph, path.stem, preprocessing=preprocessing)
+    return as_movenet(model_from_graph(graph, path.stem, preprocessing=preprocessing))
 
 
 def _onnx_reader() -> ModuleType:

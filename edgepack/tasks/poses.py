@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,8 +19,9 @@ _LOSS_OF_A_SHIFT = 0.7
 """Keypoints that all move by d tolerances lose about this times d^2 of the average precision."""
 _WEIGHT_OF_SCORES = 0.3
 """The keypoints' own scores have no say in COCO's measure, but users choose by them what to draw."""
-_PLAINLY_SEEN = 0.6
-"""MoveNet's keypoints have this mean score where a person is certainly there."""
+_MEAN_SCORES, _CHANCES = (0.15, 0.45), (0.01, 0.9)
+"""MoveNet's mean score is about the first in COCO's pictures without people, and the second in those with one
+large person. They stand for these chances of a person."""
 
 
 class Poses(Detection):
@@ -51,7 +53,9 @@ class Poses(Detection):
 
     def _likely(self, objects: Boxes) -> Boxes:
         """Return the objects with the probability that each is there for a score."""
-        return objects if self.head.scores else objects._replace(scores=objects.scores / _PLAINLY_SEEN)
+        if self.head.scores:
+            return objects
+        return objects._replace(scores=np.interp(objects.scores, _MEAN_SCORES, _CHANCES))
 
     def estimate(self, answers: Sequence[Candidates], originals: Sequence[Candidates]) -> Score:
         objects = [self._likely(original.objects) for original in originals]

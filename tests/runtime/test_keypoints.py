@@ -1,5 +1,6 @@
 """Keypoints in the program, the library, the wrapper and the report, from outputs that are known."""
 
+import json
 import re
 import subprocess
 
@@ -7,11 +8,13 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from skimage.data import astronaut
 
 import edgepack
 from edgepack.models.heads import find_head
 from edgepack.models.options import with_preprocessing
 from edgepack.models.source_preprocessing import from_onnx_metadata
+from edgepack.models.sources import open_model
 from edgepack.tasks.poses import Poses
 from edgepack.util.errors import EdgepackError
 from tests.runtime.test_answers import CELLS, NAMES, SIDE, Fixed, answers, centred, model_of, scene
@@ -160,3 +163,19 @@ def test_the_report_draws_the_keypoints_that_show_and_the_limbs_between_them(tmp
     limbs, dots, _ = (re.findall(r"[ML]([\d.]+) ([\d.]+)", path) for path in re.findall('d="(.*?)"', drawn))
     np.testing.assert_allclose(np.array(dots, float), expected[[5, 6, 7], :2], atol=0.06)
     np.testing.assert_allclose(np.array(limbs, float), expected[[7, 5, 5, 6], :2], atol=0.06)
+
+
+def test_a_movenet_file_is_letterboxed_unless_the_user_says_otherwise(tmp_path):
+    module, path = Fixed(person()[None]).eval(), tmp_path / "movenet.pt2"
+    torch.export.save(torch.export.export(module, (torch.zeros(1, 3, SIDE, SIDE),)), path)
+    steps = open_model(path).preprocessing
+    assert (steps.task, steps.fitting) == ("pose", "letterbox")
+    assert open_model(path, preprocessing={"fit": "stretch"}).preprocessing.fitting == "stretch"
+
+
+@pytest.mark.slow
+def test_the_real_movenet_finds_the_astronauts_face(shared_data, tmp_path):
+    edgepack.build(shared_data / "models" / "movenet_single_pose_lightning_ptq.tflite", "host", tmp_path)
+    printed = subprocess.check_output([tmp_path / "run", "--frames=rgb:512x512"], input=astronaut().tobytes())
+    nose_and_eyes = np.array(json.loads(printed)["boxes"][0]["keypoints"])[:3, :2]
+    np.testing.assert_allclose(nose_and_eyes, [(224, 124), (247, 103), (204, 100)], atol=15)
