@@ -1,4 +1,4 @@
-"""A Program as a shared library for ordinary glibc programs, with its C header and its Python wrapper."""
+"""A Program as a shared library for ordinary glibc programs, with its header, wrapper and server."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,7 @@ from edgepack.util.errors import EdgepackError
 from edgepack.util.files import write_atomic
 
 DEFAULT_NAME = "model"
-COMPANIONS = ("edgepack.h", "edgepack_model.py")
+COMPANIONS = ("edgepack.h", "edgepack_model.py", "edgepack_frigate.py")
 
 
 def library_file(name: str) -> str:

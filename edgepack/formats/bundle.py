@@ -99,7 +99,7 @@ class Manifest(BaseModel):
     sha256: str
     library: Annotated[str, Field(pattern=r"^libedgepack_\w+\.so$")] | None = None
     companions: dict[str, str] = {}
-    """It maps the library's header and wrapper to their checksums."""
+    """It maps the library's header, wrapper and server to their checksums."""
     kernels: list[KernelInfo]
 
     _typed = model_validator(mode="before")(with_dtypes)
