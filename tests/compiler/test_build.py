@@ -203,6 +203,7 @@ def test_no_library_outlives_its_program_and_an_edited_wrapper_is_the_users(tmp_
         manifest = json.loads((tmp_path / "bundle.json").read_text())
         del manifest["companions"], manifest["preprocessing"]
         (tmp_path / "bundle.json").write_text(json.dumps(manifest))
+        (tmp_path / "edgepack_frigate.py").unlink()  # No build with such a manifest had it.
     else:
         build(small(), tmp_path)
         assert set(contents(tmp_path)) == {"run", "bundle.json"}
