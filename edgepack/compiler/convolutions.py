@@ -18,6 +18,7 @@ from edgepack.compiler.steps import Constant, Step
 from edgepack.compiler.tuning import Tuning
 from edgepack.compiler.unpacking import Recipe, basis_recipe, recipe_for
 from edgepack.compiler.values import Values
+from edgepack.compiler.wide_weights import with_copied_inputs
 from edgepack.graph.forms import Factor, Form, form_of
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.packed import gains_of, packed_form
@@ -186,10 +187,16 @@ def _as_patches(core: Core, given: list[Filters], pitch: int) -> tuple[Patches, 
     """Return an int8 stem as a copy of each window and a 1x1 layer, or None for any other layer."""
     stem, window = given[0], given[0].window
     is_tight = pitch == stem.in_channels < core.block(INT8) and stem.groups == 1 and not stem.shared
-    if given[1:] or not (stem.integer and is_tight) or window.dilation != (1, 1) or window.kernel[0] == 1:
+    if (
+        given[1:]
+        or not (stem.integer and (is_tight or stem.is_wide))
+        or window.dilation != (1, 1)
+        or window.kernel[0] == 1
+    ):
         return None
-    weight = stem.weight.transpose(0, 2, 3, 1).reshape(len(stem.weight), -1, 1, 1)
-    return Patches(core, window, pitch), [
+    weight = np.pad(stem.weight, ((0, 0), (0, pitch - stem.in_channels), (0, 0), (0, 0)))
+    weight, copies = with_copied_inputs(weight.transpose(0, 2, 3, 1).reshape(len(weight), -1, 1, 1))
+    return Patches(core, window, pitch, copies), [
         replace(stem, window=Window(window.out), weight=weight, packed=None)
     ]
 
@@ -291,7 +298,7 @@ class Convolutions:
         on_rows = not form.on_images and len(shape) != 2
         nodes, given, epilogue = self._collect(node, -1 if on_rows else 1)
         prelude, source, pitch = self._input(node.inputs[0], given, on_rows)
-        plans = [self._plan(prelude, given, pitch, form.batch, epilogue, on_rows)]
+        plans = [] if given[0].is_wide else [self._plan(prelude, given, pitch, form.batch, epilogue, on_rows)]
         if patches := _as_patches(self._core, given, pitch):
             (copying, flat), stem = patches, _aligned(given, self._core)[0]
             prelude = Prelude(copying, [source], ("zeros", Constant(partial(_packed_bias, self._core, stem))))

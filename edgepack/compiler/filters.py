@@ -73,6 +73,11 @@ class Filters:
     def depthwise(self) -> bool:
         return not self.shared and 1 < self.groups == self.in_channels == self.out_channels
 
+    @property
+    def is_wide(self) -> bool:
+        """Return whether the layer must run on patches, since only those can split its wide weights."""
+        return self.weight.dtype == np.int16 and not self.depthwise
+
     def folding(self, epilogue: Epilogue) -> "Filters":
         ended = replace(
             self, activation=epilogue.activation, adds_last=epilogue.adds_last, table=epilogue.table

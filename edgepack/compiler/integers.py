@@ -1,19 +1,28 @@
 """The operators of a graph's integer form that are no convolutions, and that do more than move values."""
 
+from dataclasses import replace
 from functools import partial
 from math import prod
 
 import numpy as np
 
 from edgepack.compiler.preludes import Prelude
-from edgepack.compiler.relax import Var, shape_of
+from edgepack.compiler.relax import Operands, Var, shape_of
 from edgepack.compiler.steps import Constant, Step
 from edgepack.compiler.values import Values
 from edgepack.graph.graph import Node
 from edgepack.kernels.codegen.kernel import Kernel
 from edgepack.kernels.codegen.requantise import pack_constants
-from edgepack.kernels.ops.quantised import ByChannel, ImageMean, LookUp, Pairwise, Resize, pair_constants
-from edgepack.nn.integer import Bilinear, Mean, Product, Sum, Table
+from edgepack.kernels.ops.quantised import (
+    ByChannel,
+    ImageMean,
+    LargestChannel,
+    LookUp,
+    Pairwise,
+    Resize,
+    pair_constants,
+)
+from edgepack.nn.integer import Bilinear, Mean, Product, Sum, Table, largest_channel
 from edgepack.util.dtype import INT8
 
 
@@ -22,6 +31,8 @@ def lower_integer(values: Values, node: Node) -> None:
         values.convert(node)
     elif isinstance(node.integer, Mean):
         _mean(values, node, node.integer)
+    elif node.integer is largest_channel:
+        _classes(values, node)
     elif isinstance(node.integer, Bilinear):
         _resize(values, node, node.integer)
     else:
@@ -56,7 +67,22 @@ def _resize(values: Values, node: Node, bilinear: Bilinear) -> None:
     pitch = values.core.padded(channels, INT8)
     kernel = Resize(values.core, batch, (height, width), (rows, columns), pitch, bilinear.rounding)
     operands = [values.image(node.inputs[0]), Constant(partial(kernel.constants, bilinear))]
-    values.call(Step(kernel, "other", [node], dtype=INT8), operands, node.output)
+    if (after := values.graph.sole_consumer(node.output)) and after.integer is largest_channel:
+        values.fuse([node])
+        _call_for_classes(values, replace(kernel, classes=channels), [node, after], operands)
+    else:
+        values.call(Step(kernel, "other", [node], dtype=INT8), operands, node.output)
+
+
+def _classes(values: Values, node: Node) -> None:
+    batch, channels, *size = values.graph.shapes[node.inputs[0]]
+    kernel = LargestChannel(values.core, batch * prod(size), channels)
+    _call_for_classes(values, kernel, [node], [values.image(node.inputs[0])])
+
+
+def _call_for_classes(values: Values, kernel: Kernel, nodes: list[Node], operands: Operands) -> None:
+    name, step = nodes[-1].output, Step(kernel, "other", nodes, dtype=INT8)
+    values.define(name, "plain", values.function.call(step, operands, values.graph.shapes[name]))
 
 
 def _mean(values: Values, node: Node, mean: Mean) -> None:

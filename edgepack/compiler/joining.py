@@ -70,7 +70,7 @@ def joined(
 
     first = layer(node)
     second = following(first)
-    if second is None:
+    if second is None or first.factors[0].is_wide or second.factors[0].is_wide:
         return first
     third = following(second)
     if _joins(first.factors[0], second.factors[0]):

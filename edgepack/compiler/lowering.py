@@ -15,6 +15,7 @@ from edgepack.compiler.shrinking import lower_shrinking
 from edgepack.compiler.steps import Network
 from edgepack.compiler.tuning import Tuning
 from edgepack.compiler.values import Values
+from edgepack.compiler.wide_weights import without_wide_weights
 from edgepack.graph.forms import kind_of
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.integer.form import integer_form, with_real_weights
@@ -25,7 +26,7 @@ from edgepack.hardware.core import Core
 
 def lower(original: Graph, core: Core, tuning: Tuning) -> Network:
     """Return the graph's kernel calls. Nothing is compiled or packed yet."""
-    stored = integer_form(original)
+    stored = integer_form(without_wide_weights(original))
     graph = with_decoders(simplify(with_real_weights(stored)))
     halved = {node.output for node in stored.nodes if is_halved(stored, node)}
     check_widths(graph)

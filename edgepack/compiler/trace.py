@@ -15,7 +15,7 @@ from edgepack.compiler.choices import Choice, is_choice
 from edgepack.graph.graph import Graph, Node, Shape
 from edgepack.hardware.core import INT8_BLOCKS, round_up
 from edgepack.kernels.conv.binary import unpack_bits, words
-from edgepack.nn.integer import HIGH, LOW
+from edgepack.nn.integer import HIGH, LOW, CentredRounding
 from edgepack.util.dtype import BIT
 from edgepack.util.errors import EdgepackError
 
@@ -28,6 +28,11 @@ def is_traced(graph: Graph, node: Node) -> bool:
     """Return whether the program records the node. It skips a quantised input, which is alike everywhere."""
     is_rounding = node.op == "quantise" and node.inputs[0] not in graph.inputs
     return is_rounding or node.op == "binary_conv2d" or is_choice(graph, node)
+
+
+def rounding_of(node: Node) -> CentredRounding:
+    assert node.qparams
+    return node.integer if isinstance(node.integer, CentredRounding) else CentredRounding(0, node.qparams)
 
 
 def traced_layout(node: Node, shape: Shape) -> str:
@@ -101,7 +106,8 @@ class Trace:
         qvalues = torch.tensor(self._stored[node.output])
         if traced_layout(node, x.shape) != "plain":
             qvalues = qvalues.movedim(-1, 1)[:, : x.shape[1]]
-        wanted = x / node.qparams.scale
+        rounding = rounding_of(node)
+        wanted = (x - rounding.centre) / rounding.qparams.scale
         slack = _ROUNDING * wanted.nan_to_num(0, 0, 0).abs().max()
         _require_none(
             (qvalues - (wanted + node.zero).clamp(LOW, HIGH)).abs() > 0.5 + slack, node, "int8 values"

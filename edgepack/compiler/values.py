@@ -23,7 +23,7 @@ import numpy as np
 from edgepack.compiler.preludes import Prelude
 from edgepack.compiler.relax import Operands, RelaxFunction, Var, shape_of
 from edgepack.compiler.steps import Step
-from edgepack.compiler.trace import is_traced, traced_layout
+from edgepack.compiler.trace import is_traced, rounding_of, traced_layout
 from edgepack.graph.graph import Graph, Node, Shape
 from edgepack.hardware.core import Core, Pair, ceil_div
 from edgepack.kernels.codegen.kernel import Kernel
@@ -243,7 +243,11 @@ class Values:
         assert qparams
         is_image, shape = self.is_image(source), nchw(graph.shapes[name])
         if node.attrs.get("as_rows"):
-            layout, var = "plain", self._convert(name, self.plain(source), "plain", qparams, 1)
+            own = rounding_of(node)
+            layout, var = (
+                "plain",
+                self._convert(name, self.plain(source), "plain", own.qparams, 1, own.centre),
+            )
         elif layout != "plain" and not is_image and to_int8:
             var = self._transposed(name, self.plain(source), layout, qparams)
         elif layout == "plain" and is_image and not to_int8:
@@ -256,11 +260,15 @@ class Values:
             var = self._convert(name, self.plain(source), layout, qparams, 1)
         self.define(name, layout, var)
 
-    def _convert(self, name: str, var: Var, layout: str, qparams: QuantParams | None, pixels: int) -> Var:
+    def _convert(
+        self, name: str, var: Var, layout: str, qparams: QuantParams | None, pixels: int, centre: float = 0
+    ) -> Var:
         before, after = (prod(shape) // pixels for shape in (shape_of(var), self._shape(name, layout)))
         sizes = (pixels * after, 1, 1) if before == after else (pixels, after, before)
         narrows = self._dtype(name, layout) != FLOAT32
-        return self._moved(name, Convert(self.core, *sizes[:2], qparams, narrows, sizes[2]), var, layout)
+        return self._moved(
+            name, Convert(self.core, *sizes[:2], qparams, narrows, sizes[2], centre), var, layout
+        )
 
     def _transposed(self, name: str, var: Var, layout: str, qparams: QuantParams | None = None) -> Var:
         """Transpose the value to this layout. With `qparams`, it is quantised or dequantised too."""

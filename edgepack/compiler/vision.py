@@ -16,12 +16,14 @@ from edgepack.hardware.core import Core, round_up
 from edgepack.kernels.codegen.kernel import Kernel
 from edgepack.kernels.ops.frames import Across, Down, band_of
 from edgepack.kernels.ops.layout import Transpose
+from edgepack.kernels.ops.quantised import Convert
 from edgepack.kernels.ops.shrinking import Shrink
 from edgepack.models.input_drift import refuse_stored_guess
 from edgepack.models.inputs import picture_shape, takes_pixels
 from edgepack.models.model import Model
 from edgepack.models.pictures import normalise
 from edgepack.models.resizing import Shortcut
+from edgepack.nn.integer import CentredRounding
 from edgepack.util.errors import EdgepackError
 
 _PIXEL_VALUES = np.arange(256, dtype=np.uint8)
@@ -51,7 +53,10 @@ def with_vision(program: Program, network: Network, model: Model, core: Core, he
     if shortcut and isinstance(entry, Shrink):
         (height, width), window = shortcut.size, shortcut.window
         outer = shortcut.size if steps.fitting == "letterbox" else outer
-    if entry:
+    if isinstance(entry, Convert) and entry.qparams:
+        offset, first_call = program.calls[0].args[-1].offset, 1
+        table = CentredRounding(entry.centre, entry.qparams)(torch.from_numpy(table)).numpy().astype(np.int8)
+    elif isinstance(entry, Transpose | Shrink):
         offset, first_call, pitches = program.calls[0].args[-1].offset, 1, (entry.pitch, 1)
         if entry.qparams:
             table = entry.qparams.quantise(torch.from_numpy(table)).numpy().astype(np.int8)
@@ -84,13 +89,15 @@ def with_vision(program: Program, network: Network, model: Model, core: Core, he
     )
 
 
-def _entry(network: Network, shape: Shape, may_shrink: bool) -> Transpose | Shrink | None:
+def _entry(network: Network, shape: Shape, may_shrink: bool) -> Transpose | Shrink | Convert | None:
     """Return the first kernel if it only brings the input to the layers' layout, and alone reads it."""
     (given, given_shape, _), (first, *others) = network.inputs[0], network.steps
     readers = [*(step.operands for step in others), *network.outputs]
     kernel, is_alone = first.kernel, not any(each is given for reader in readers for each in reader)
     if isinstance(kernel, Shrink) and may_shrink:
         return kernel
+    if isinstance(kernel, Convert) and kernel.qparams and first.operands[0] is given and is_alone:
+        return kernel if given_shape != shape and kernel.pixels == prod(shape) else None
     if isinstance(kernel, Transpose) and kernel.to_image and first.operands[0] is given and is_alone:
         is_whole = given_shape == shape and (kernel.channels, kernel.pixels) == (shape[1], prod(shape[2:]))
         return kernel if is_whole else None

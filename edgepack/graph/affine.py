@@ -43,6 +43,33 @@ def following_affine(graph: Graph, node: Node, axis: int = 1) -> tuple[list[Node
     return nodes, (scale, shift)
 
 
+def scalar_affine(graph: Graph, name: str) -> tuple[str, float, float]:
+    """Return the earliest value of which this one is a positive multiple plus a shift, and those numbers."""
+    scale, shift = 1.0, 0.0
+    while node := graph.made_by(name, "add", "sub", "mul", "div"):
+        sources = [each for each in node.inputs if graph.scalar(each) is None]
+        step = len(sources) == 1 and graph.shapes[name] and affine_of(graph, node, sources[0], 0)
+        if not (step and 1e-9 < scale * step[0][0] < 1e9):
+            break
+        name, scale, shift = sources[0], scale * float(step[0][0]), shift + scale * float(step[1][0])
+    return name, scale, shift
+
+
+def entry_affine(graph: Graph) -> tuple[float, float]:
+    """Return the scale and shift that the first input gets before any layer."""
+    name, scale, shift = graph.inputs[0], 1.0, 0.0
+    while node := graph.sole_consumer(name):
+        step = (
+            affine_of(graph, node, name, 0) if any(graph.scalar(x) is not None for x in node.inputs) else None
+        )
+        if step and step[0][0] > 0:
+            scale, shift = scale * float(step[0][0]), shift * float(step[0][0]) + float(step[1][0])
+        elif node.op not in ("quantise", "permute", "slice", "resize"):
+            break
+        name = node.output
+    return scale, shift
+
+
 def scaled_image(graph: Graph, node: Node) -> tuple[str, Affine] | None:
     """If the node only scales and shifts an image's channels, return the image's name and that effect."""
     for name in node.inputs:

@@ -9,7 +9,7 @@ from edgepack.graph.forms import form_of, kind_of
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.names import Names
 from edgepack.graph.vocabulary import Trait, having
-from edgepack.util.dtype import FLOAT32, INT8
+from edgepack.util.dtype import FLOAT32, INT8, INT16
 
 
 def with_norms_before_concatenations(graph: Graph) -> Graph:
@@ -61,11 +61,11 @@ def fold_into_layers(graph: Graph) -> Graph:
         weight, dtype = old[role], graph.tensor_dtype(node.tensors[role])
         scale, shift = map(torch.from_numpy, affine)
         by_filter = scale.reshape(-1, *[1] * (weight.ndim - 1))
-        if not taken or dtype not in (FLOAT32, INT8):
+        if not taken or dtype not in (FLOAT32, INT8, INT16):
             continue
         if dtype == FLOAT32:
             new = {role: (weight * by_filter).float()}
-        elif ((weight == -128) & (by_filter < 0)).any():
+        elif dtype == INT8 and ((weight == -128) & (by_filter < 0)).any():
             continue
         else:
             steps = old[f"{role}_scale"] * scale.abs()

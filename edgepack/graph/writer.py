@@ -124,7 +124,7 @@ class Writer:
         if self._too_wide:
             note(
                 f"The weights of {len(self._too_wide)} layer(s), such as {next(iter(self._too_wide))}, are "
-                "not symmetric 8-bit values with a scale for each filter. They are kept exactly, in float32."
+                "not 8-bit values with a scale for each filter. They are kept exactly, in float32."
             )
         return graph.live()
 
@@ -173,7 +173,7 @@ class Writer:
         return tensor
 
     def _as_stored(self, weight: Any) -> Any:
-        """Return the weight as int8 if it came with scales and loses nothing by that, or else as it is."""
+        """Return the weight as integers if it came with scales and loses nothing so, or else as it is."""
         if id(weight) not in self._steps:
             return weight
         steps = self._steps[id(weight)][1]

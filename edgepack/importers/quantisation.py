@@ -34,14 +34,14 @@ class Quantisation(NamedTuple):
     def qparams(self) -> QuantParams:
         return QuantParams(self.scale, self.zero - 128 if self.dtype == torch.uint8 else self.zero)
 
-    def onto(self, b: Builder, x: Value) -> Value:
-        return b.quantise(x, self.qparams)
+    def onto(self, b: Builder, x: Value, as_rows: bool = False) -> Value:
+        return b.quantise(x, self.qparams, as_rows)
 
     def integers(self, b: Builder, real: Value) -> Value:
         return b.emit("add", b.emit("round", b.emit("div", real, self.scale)), self.zero)
 
-    def real(self, b: Builder, integers: Value) -> Value:
-        return self.onto(b, b.scale(b.emit("sub", integers, self.zero), self.scale))
+    def real(self, b: Builder, integers: Value, as_rows: bool = False) -> Value:
+        return self.onto(b, b.scale(b.emit("sub", integers, self.zero), self.scale), as_rows)
 
     def clipped(self, b: Builder, x: Value, limits: Sequence[Tensor | None]) -> Value:
         """Clip before the rounding, so that the layer in front can take both over."""

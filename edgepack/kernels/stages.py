@@ -85,6 +85,8 @@ class Conv:
     """This many bits hold every integer sum with its bias and sign, for any input."""
     int16_terms: int = 1
     """16 bits can hold this many products of its int8 weights, as `direct.with_int16_terms` proves."""
+    repeats: tuple[tuple[int, tuple[int, ...]], ...] = field(default=(), kw_only=True)
+    """A depthwise layer reads these rows again, for what the weights of these taps have beyond 127."""
     dct_nonzeros: int | None = field(default=None, repr=False)
     """This counts the non-zero DCT coefficients, if they are few. It changes the cost, and not the code."""
     dct_centres: tuple[tuple[float, ...], ...] = ()

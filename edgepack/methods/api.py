@@ -18,7 +18,7 @@ from edgepack.graph.integer.form import is_quantised
 from edgepack.methods import layers
 from edgepack.methods.core.comparison import Agreement, Inputs, agreement
 from edgepack.methods.core.context import Context, Outcome
-from edgepack.methods.core.editing import accessible
+from edgepack.methods.core.editing import accessible, with_real_numbers
 from edgepack.methods.core.plan import Plan
 from edgepack.methods.layers import Budget
 from edgepack.methods.registry import Method, find_method
@@ -127,7 +127,11 @@ def compress_with_plan(
             open_model(model, weights=weights, shape=shape, example_input=example_input, outputs=outputs),
             preprocessing,
         )
+        given = original
+        if data is not None and not (chosen.packs or original.graph.packed):
+            original = with_real_numbers(original)
         _check_order(original, chosen)
+        before = None if original is given else given.module
         calibrates = data is not None or not (options.plain or is_untrained(original))
         original, found = accessible(original, exclude, needs_batches=calibrates)
     if original.random_weights:
@@ -145,14 +149,15 @@ def compress_with_plan(
     outcome: Outcome = resolve_name(chosen.run)(context, options)
 
     scores: Sequence[Score] = ()
+    before = before or original.module
     held_out = outcome.report_on or (source and source.test)
     held_out = held_out and context.scorable(held_out)
     if held_out and held_out.labelled and process_rank() == 0:
-        held_out, modules = frozen(held_out), {"the original": original.module, "the result": outcome.module}
+        held_out, modules = frozen(held_out), {"the original": before, "the result": outcome.module}
         runs = (predictions(module, held_out, device, f"Scoring {name}") for name, module in modules.items())
         scores = [score_of(context.task, batches, held_out) for batches in runs]
     inputs = _inputs_to_compare(context, held_out or unseen, options.plain)
-    agrees, estimates = agreement(context.task, original.module, outcome.module, *inputs, device)
+    agrees, estimates = agreement(context.task, before, outcome.module, *inputs, device)
     lost = None
     if (pair := scores or estimates) and not original.random_weights:
         lost = pair[1].loss_from(pair[0], original.name, labelled=bool(scores))
@@ -188,13 +193,13 @@ def _check_order(model: Model, method: Method) -> None:
         )
     if method.quantises and any(node.op == "quantise" for node in model.graph.nodes):
         raise EdgepackError(
-            f"{model.name} is quantised already; give the float model, "
-            "or fine-tune this one with `edgepack train`"
+            f"{model.name} is quantised already; give --data to round it again, "
+            "or fine-tune it with `edgepack train`"
         )
     if not method.quantises and is_quantised(model.graph):
         raise EdgepackError(
             f"{model.name} is quantised, and --method {method.name} needs float32 weights; "
-            "apply it to the float model, and quantise the result"
+            "give --data, or apply it to the float model, and quantise the result"
         )
 
 

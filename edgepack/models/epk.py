@@ -55,8 +55,8 @@ from edgepack.util.progress import note
 from edgepack.util.validation import validate
 
 VERSION = 3
-"""Version 2 added `quantise` and weights in fewer bits, and 3 `losses`, `shrinks`, `_NEW_IN_NODES` and
-`_NEW_TASKS`. A model is written as the earliest version that holds it."""
+"""Version 2 added `quantise` and weights in fewer bits, and 3 wide weights, `losses`, `shrinks`,
+`_NEW_IN_NODES` and `_NEW_TASKS`. A model is written as the earliest version that holds it."""
 _NEW_TASKS = ("pose", "regress", "embed", "image", "yolox")
 _NEW_IN_NODES = {"layer_norm", "sum_fraction", "as_rows"}
 MAGIC = b"\x89EPK\r\n\x1a\n"
@@ -87,7 +87,7 @@ def _decode_latent(streams: list[Tensor], shape: Shape) -> Tensor:
     return _decode_bits(streams[:1], shape)
 
 
-_PLAIN = ("float32", "float16", "int8")
+_PLAIN = ("float32", "float16", "int8", "int16")
 DECODERS: dict[str, Callable[[list[Tensor], Shape], Tensor]] = {
     **{name: partial(_decode_plain, name) for name in _PLAIN},
     "bits": _decode_bits,
@@ -216,6 +216,7 @@ def serialise(model: Model, graph: Graph, path: StrPath, coded: Mapping[str, Cod
     steps = model.preprocessing
     is_new = model.losses or (steps and (steps.shrinks or steps.task in _NEW_TASKS))
     is_new = is_new or any(_NEW_IN_NODES & {node.op, *node.attrs} for node in graph.nodes)
+    is_new = is_new or any(tensor.dtype == torch.int16 for tensor in graph.tensors.values())
     version = VERSION if is_new else 2 if is_quantised(graph) else 1
     return [HEADER.pack(MAGIC, version, len(packed), len(payload), digest.digest()), packed, payload]
 

@@ -17,6 +17,7 @@ from edgepack.models.anchors import centred_anchors, variances_of
 from edgepack.models.inputs import picture_shape
 from edgepack.models.model import Model
 from edgepack.models.poses import MOVENET_SHAPES, movenet_head, with_keypoints
+from edgepack.models.post_processed import post_processed
 from edgepack.models.signs import are_probabilities, are_shares, are_whole, follows, in_order, units_of
 from edgepack.util.errors import EdgepackError
 
@@ -393,6 +394,8 @@ class _Outputs:
 
     def _chosen_boxes(self) -> Head | None:
         """Return the head after a model's own suppression: corners, then classes and scores in any order."""
+        if len(self.shapes) == 4:
+            return post_processed(self._graph, self.names, self._size)
         if len(self.shapes) != 3 or self.shapes[0][-1:] != (4,):
             return None
         cells = prod(self.shapes[0]) // 4

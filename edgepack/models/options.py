@@ -7,11 +7,15 @@ from pydantic import ValidationError
 from edgepack.formats.classes import listed_classes
 from edgepack.formats.outputs import ANCHOR_PARTS
 from edgepack.formats.preprocessing import Preprocessing, PreprocessingSource, given_parts
+from edgepack.graph.affine import entry_affine
 from edgepack.models.classes import with_kept_classes
 from edgepack.models.heads import find_head
 from edgepack.models.model import Model
-from edgepack.models.preprocessing import usual_choices
+from edgepack.models.preprocessing import for_integers, usual_choices
 from edgepack.util.errors import EdgepackError
+
+_BYTES_STD = 1 / 64
+"""A smaller std spreads pixels over about the range of a byte."""
 
 
 def with_preprocessing(model: Model, given: PreprocessingSource) -> Model:
@@ -45,10 +49,21 @@ def with_preprocessing(model: Model, given: PreprocessingSource) -> Model:
             f"--mean has {max(steps.mean):g}, but applies to pixels scaled to [0, 1]; "
             "divide the mean and the std by 255, as in --mean 127.5/255 --std 127.5/255"
         )
+    if "mean" in parts or "std" in parts:
+        steps = _for_own_input(model, steps)
     model = replace(model, preprocessing=steps)
     if parts.get("task") or decoding:
         find_head(model)
     return model
+
+
+def _for_own_input(model: Model, steps: Preprocessing) -> Preprocessing:
+    """Where a model takes 8-bit integers, turn a mean and std for its real values into theirs."""
+    own = model.preprocessing
+    if not (own and own.std and steps.mean and steps.std and max(own.std) < _BYTES_STD <= min(steps.std)):
+        return steps
+    scale, shift = entry_affine(model.graph)
+    return steps.model_copy(update=for_integers(steps.mean, steps.std, scale, -shift / scale))
 
 
 def _option(field: str | int) -> str:

@@ -63,6 +63,17 @@ class QuantParams(NamedTuple):
 
 
 @dataclass(frozen=True)
+class CentredRounding:
+    """This quantises `x - centre`, and so also does the scaling and shifting of a model's input."""
+
+    centre: float
+    qparams: QuantParams
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.qparams.quantise(x.float() - float(np.float32(self.centre)))
+
+
+@dataclass(frozen=True)
 class Rounding:
     fraction: int = 1
     """The 16-bit values have this many bits below the point, from 1 to 7."""
@@ -259,7 +270,7 @@ def reach_of(weight: np.ndarray) -> np.ndarray:
 @dataclass(frozen=True, eq=False)
 class IntegerConv:
     weight: np.ndarray
-    """The weight is int8, `[out, in / groups, height, width]`."""
+    """The weight is int8, or wide in int16, as `[out, in / groups, height, width]`."""
     zero: int
     requantisation: Requantisation
     stride: Sequence[int] = (1, 1)
@@ -290,7 +301,7 @@ class IntegerConv:
                 assert (np.abs(found.bias.astype(np.int64)) + reach).max() < 2**31, "a sum could overflow"
                 return cls(weight, source.zero, found)
             coarser = 2 ** np.ceil(np.log2(found.clip(1)))
-            weight, step = np.rint(weight / coarser[:, None, None, None]).astype(np.int8), step * coarser
+            weight, step = np.rint(weight / coarser[:, None, None, None]).astype(weight.dtype), step * coarser
 
     @cached_property
     def _reach(self) -> int:
@@ -335,6 +346,15 @@ class Table:
 
     def __call__(self, qvalues: Tensor) -> Tensor:
         return torch.from_numpy(self.entries).float()[qvalues.long() - LOW]
+
+
+MAX_CLASSES = 256
+"""A kernel holds a value and its channel's number in 16 bits."""
+
+
+def largest_channel(qvalues: Tensor) -> Tensor:
+    """Return the number of each pixel's largest channel, the first of equals."""
+    return qvalues.argmax(1, keepdim=True).float()
 
 
 def _fraction(largest: float) -> int:

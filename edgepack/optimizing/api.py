@@ -15,11 +15,10 @@ from edgepack.compression.timer import CandidateTimer
 from edgepack.data.folders import READING
 from edgepack.formats.frontier import FILE, PAGE, Frontier, Point
 from edgepack.formats.preprocessing import PreprocessingSource
-from edgepack.graph.integer.form import is_quantised
 from edgepack.hardware.host import host_is_supported
 from edgepack.hardware.profile import Profile
 from edgepack.methods.core.context import Context
-from edgepack.methods.core.editing import arranged_like, editable
+from edgepack.methods.core.editing import arranged_like, editable, with_real_numbers
 from edgepack.methods.layers import list_layers
 from edgepack.models.model import Model
 from edgepack.models.sources import ModelSource, ShapeSource, open_model, save
@@ -131,8 +130,9 @@ def optimize_with_frontier(
     with step("Reading the model"):
         opened = open_model(model, weights=weights, shape=shape, example_input=example_input, outputs=outputs)
         given = private_copy(opened, preprocessing)
-        if is_quantised(given.graph) or given.graph.packed:
-            raise EdgepackError(f"{given.name} is quantised or packed already; give the float32 model")
+        if given.graph.packed:
+            raise EdgepackError(f"{given.name} is packed already; give the model that it was made from")
+        arrived, given = given, with_real_numbers(given)
         original, layers = editable(given, list_layers(given, exclude))
         arranged_like(given, original.module)
     if original.random_weights:
@@ -163,13 +163,14 @@ def optimize_with_frontier(
     sizes = Sizes(context, camera, keep_size)
     with said_once("Running the original"):
         steering, held_out = Judge(sizes, split.steering), Judge(sizes, split.held_out)
-    tools = Tools(steering, timer, samples)
+    arrived.preprocessing = source.preprocessing
+    tools = Tools(steering, timer, samples, original if arrived is given else arrived)
     key = key_of(tools, metric_key, steering.evaluator, held_out.evaluator)
 
     with ExitStack() as stack:
         home = Path(folder or stack.enter_context(tempfile.TemporaryDirectory(prefix="edgepack-frontier-")))
         store = stack.enter_context(store or frontier_store(home))
-        frontier = resumed(store, key) or begun(key, original, timer, held_out.evaluator, sizes.frames)
+        frontier = resumed(store, key) or begun(key, tools.given, timer, held_out.evaluator, sizes.frames)
         goals = Goals.of(frontier, max_drop, latency, size)
         frontier = Search(Points(tools, steering, held_out, store, frontier), goals, minutes).run(points)
         point = goals.choose(frontier.points)

@@ -34,7 +34,7 @@ def key_of(tools: Tools, metric_key: object, *evaluators: Evaluator) -> str:
     context, timer, examples = tools.context, tools.timer, tools.context.examples.shuffled
     return digest(
         [
-            model_digest(context.model),
+            model_digest(tools.given),
             context.model.graph.outputs,
             metric_key,
             excluded_names(context.layers),

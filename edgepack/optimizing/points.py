@@ -57,7 +57,8 @@ class Points:
         draft = Draft(design, tools.context.model, base, self.store.folder, checkpoint)
         for stage in STAGES:
             stage(tools, draft)
-        model, _ = reread(replace(tools.sizes.finished(view, draft.model), name=f"{original.name}-point{at}"))
+        model = tools.given if draft.model is original else tools.sizes.finished(view, draft.model)
+        model, _ = reread(replace(model, name=f"{original.name}-point{at}"))
         facts = {name: value for name, value in asdict(design).items() if name in Point.model_fields}
         facts |= {"pruned_macs": self.frontier.original.macs, "forms": dict(draft.forms)} | draft.facts
         point = Point(**facts, **self._figures(model, view, design, draft.model is original))

@@ -134,6 +134,11 @@ class Segmentation(Task):
             return [(ours, theirs)]
         return [(ours - ours.mean(axis, keepdim=True), theirs - theirs.mean(axis, keepdim=True))]
 
+    def projection(self, outputs: Sequence[Tensor], generator: torch.Generator) -> Tensor:
+        """The size of class numbers means nothing. Calibration gives them the scores' relative gradient."""
+        first = outputs[0] - outputs[0].detach() + 1 if self.output == "numbers" else outputs[0]
+        return super().projection([first, *outputs[1:]], generator)
+
     def _trainable_logits(self, outputs: Any) -> Tensor:
         if self.output == "numbers":
             raise EdgepackError(

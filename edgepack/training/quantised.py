@@ -46,23 +46,28 @@ class _QuantisedWeights(nn.Module):
     """An int8 tensor trains as real numbers from -1 to 1, so that one learning rate suits all its filters."""
 
     runs: Tensor | None
+    low: Tensor
+    high: Tensor
 
     def __init__(self, qvalues: Tensor) -> None:
         super().__init__()
-        self.latent, self.low = nn.Parameter(qvalues / HIGH), min(int(qvalues.min()), -HIGH)
+        self.latent, self.dtype = nn.Parameter(qvalues / HIGH), qvalues.dtype
+        # Only a weight that starts beyond 127 may stay there, since each such one costs time.
+        self.register_buffer("low", qvalues.clamp(max=-HIGH).float(), persistent=False)
+        self.register_buffer("high", qvalues.clamp(min=HIGH).float(), persistent=False)
         runs = overflow_groups(qvalues.shape)
         self.register_buffer("runs", runs if is_within_limit(qvalues, runs) else None, persistent=False)
 
     def rounded(self) -> Tensor:
-        qvalues = (self.latent.detach() * HIGH).round().clamp(self.low, HIGH)
+        qvalues = (self.latent.detach() * HIGH).round().clamp(self.low, self.high)
         return qvalues if self.runs is None else within_limit(qvalues, self.runs)
 
     def forward(self) -> Tensor:
-        self.latent.data.clamp_(self.low / HIGH, 1)  # Else a weight could drift where no step brings it back.
+        self.latent.data.clamp_(self.low / HIGH, self.high / HIGH)  # Else a weight could drift for good.
         return self.rounded() + (self.latent - self.latent.detach()) * HIGH
 
     def stored(self) -> Tensor:
-        return self.rounded().to(torch.int8)
+        return self.rounded().to(self.dtype)
 
 
 class _Real(nn.Module):

@@ -87,7 +87,7 @@ def test_onnx_runtimes_files_keep_their_scales(form, activations, weights, per_c
     edgepack.save(path, tmp_path / "m.epk")
     model = open_model(tmp_path / "m.epk")
     assert steps_apart(model, expected(path, {"x": X})[0], last_step(model)).max() <= 1
-    assert weights == UINT8 or precisions(model) == ["int8"] * 3
+    assert precisions(model) == ["int8"] * 3
     assert [each.layer for each in model.graph.nodes if "weight" in each.tensors][1:] == ["depthwise", "fc"]
 
 
@@ -120,7 +120,7 @@ def one_layer(path, qvalues, zero, scale):
         (QVALUES, [0] * 8, np.arange(1, 9) / 1000, "int8"),
         (QVALUES.view(np.uint8) ^ 128, 128, 0.005, "int8"),
         (QVALUES // 2, range(-40, 40, 10), np.arange(1, 9) / 1000, "int8"),
-        (QVALUES.view(np.uint8), 100, 0.005, "float32"),
+        (QVALUES.view(np.uint8), 100, 0.005, "int8"),
     ],
 )
 def test_any_weights_of_one_layer_give_onnx_runtimes_integers(qvalues, zero, scale, computed, tmp_path):

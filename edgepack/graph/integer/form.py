@@ -12,12 +12,23 @@ far apart to share a shift. The rest computes in float32.
 from collections.abc import Iterable
 from dataclasses import replace
 
+from edgepack.graph.affine import scalar_affine
 from edgepack.graph.forms import kind_of
-from edgepack.graph.graph import Graph, Node
+from edgepack.graph.graph import Graph, Node, channels_first
 from edgepack.graph.integer.layers import has_integer_weights, integer_layer
-from edgepack.graph.integer.rules import MAX_NODES, Fusion, Scope, fusions, lookup, only_moves, table
+from edgepack.graph.integer.rules import (
+    MAX_NODES,
+    Fusion,
+    Scope,
+    fusions,
+    is_class_map,
+    lookup,
+    only_moves,
+    table,
+)
+from edgepack.graph.integer.tables import with_joined_tables
 from edgepack.graph.stored import is_halved, real_options, stored_roles
-from edgepack.nn.integer import FULL, Bounds, QuantParams
+from edgepack.nn.integer import FULL, Bounds, CentredRounding, QuantParams, largest_channel
 from edgepack.util.dtype import FLOAT16, FLOAT32, INT8
 
 
@@ -57,7 +68,7 @@ class _Converter:
             if node.op == "quantise":
                 qparams, (name,) = QuantParams(node.attrs["scale"], node.attrs["zero"]), node.inputs
                 if "as_rows" in node.attrs:
-                    self.define(node, self.rounded(name, qparams, as_rows=True), qparams)
+                    self.define(node, self.rounded_in_place(name, qparams), qparams)
                 else:
                     self.define(node, self.quantised_as(name, qparams, FULL, node), qparams)
             elif (relu or only_moves(node)) and len(sources) == 1 and (shared := sources.pop()):
@@ -78,6 +89,8 @@ class _Converter:
         )
 
     def in_float(self, node: Node) -> Node:
+        if is_class_map(self.graph, node) and node.inputs[0] in self.qvalues:
+            return replace(node, inputs=(self.qvalues[node.inputs[0]][0],), integer=largest_channel)
         if node.output not in self.scope.layers or node.inputs[0] not in self.qvalues:
             return node
         qvalues, qparams = self.qvalues[node.inputs[0]]
@@ -125,6 +138,15 @@ class _Converter:
             Node("quantise", layer, (name,), name, attrs, integer=qparams.quantise), [name], qparams
         )
 
+    def rounded_in_place(self, name: str, qparams: QuantParams) -> str:
+        """Round a value where it stands. The scaling of a channels-last picture becomes part of that."""
+        source, scale, shift = scalar_affine(self.graph, name)
+        if source == name or channels_first(self.graph.shapes[name]) == self.graph.shapes[name]:
+            return self.rounded(name, qparams, as_rows=True)
+        rounding = CentredRounding(-shift / scale, QuantParams(qparams.scale / scale, qparams.zero))
+        node = Node("quantise", self.graph.producers[name].layer, (), name, {"as_rows": True})
+        return self.add(replace(node, integer=rounding), [source], qparams)
+
     def taken_over(self, node: Node, qparams: QuantParams, bounds: Bounds, depth: int = 0) -> str | None:
         """Emit the node's integer form and return its output's name, or None if it has none."""
         if node.op == "clamp":
@@ -147,7 +169,7 @@ def integer_form(graph: Graph) -> Graph:
     """Return the integer network. A graph that is one already, or has no `quantise`, stays as it is."""
     if not any(node.op == "quantise" and not node.qparams for node in graph.nodes):
         return graph
-    return _Converter(_without_repeats(graph)).convert()
+    return with_joined_tables(_Converter(_without_repeats(graph)).convert())
 
 
 def precision(graph: Graph, node: Node) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from edgepack.graph.forms import form_of, kind_of
 from edgepack.graph.graph import Graph, Node
 from edgepack.nn.integer import MAX_TERM, Ending, IntegerConv, IntegerLayer, QuantParams, reach_of
-from edgepack.util.dtype import INT8
+from edgepack.util.dtype import INT8, INT16
 
 
 def _filters(graph: Graph, node: Node) -> list[np.ndarray]:
@@ -20,9 +20,16 @@ def _filters(graph: Graph, node: Node) -> list[np.ndarray]:
     return found
 
 
+def is_depthwise(graph: Graph, node: Node) -> bool:
+    groups = node.attrs["groups"] if node.op == "conv2d" else 1
+    return groups > 1 and graph.tensors[node.tensors["weight"]].shape[:2] == (groups, 1)
+
+
 def has_integer_weights(graph: Graph, node: Node) -> bool:
     kind = kind_of(node.op, node.attrs)
-    if not kind or any(graph.tensor_dtype(node.tensors[role]) != INT8 for role in kind.roles):
+    # No kernel splits the wide weights of a layer with several channels in each of several groups.
+    types = (INT8, INT16) if node.attrs.get("groups", 1) == 1 or is_depthwise(graph, node) else (INT8,)
+    if not kind or any(graph.tensor_dtype(node.tensors[role]) not in types for role in kind.roles):
         return False
     if len(kind.roles) > 1 and "middle" not in node.attrs:
         return False

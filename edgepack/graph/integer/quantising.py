@@ -8,7 +8,7 @@ from torch import Tensor
 
 from edgepack.graph.folding import fold_into_layers
 from edgepack.graph.forms import form_of, kind_of
-from edgepack.graph.graph import Graph, Node
+from edgepack.graph.graph import Graph, Node, channels_first
 from edgepack.graph.integer.factors import run_factor
 from edgepack.graph.integer.sites import quantisation_sites
 from edgepack.graph.names import Names
@@ -50,6 +50,17 @@ def _is_rows(graph: Graph, name: str) -> bool:
     return bool(graph.made_by(name, "layer_norm", "matmul")) and all(x and not x.on_images for x in kinds)
 
 
+def _to_channels_first(graph: Graph, name: str) -> Node | None:
+    """Return the permute that makes the value of a channels-last picture, which is rounded as it lies."""
+    node = graph.made_by(name, "permute")
+    is_turn = node and node.attrs["axes"] == [0, 3, 1, 2]
+    return (
+        node
+        if is_turn and node and channels_first(graph.shapes[node.inputs[0]]) == graph.shapes[name]
+        else None
+    )
+
+
 def quantised(
     graph: Graph,
     params: Mapping[str, QuantParams],
@@ -70,6 +81,12 @@ def quantised(
             qvalues[name] = values.new(f"{name}q")
             result.shapes[qvalues[name]] = graph.shapes[name]
             attrs = {"scale": float(params[name].scale), "zero": int(params[name].zero)}
+            if turn := _to_channels_first(graph, name):
+                source = values.new(f"{turn.inputs[0]}q")
+                result.shapes[source] = graph.shapes[turn.inputs[0]]
+                nodes.append(Node("quantise", layer, turn.inputs, source, attrs | {"as_rows": True}))
+                nodes.append(replace(turn, inputs=(source,), output=qvalues[name]))
+                return
             attrs |= {"as_rows": True} if _is_rows(graph, name) else {}
             nodes.append(Node("quantise", layer, (name,), qvalues[name], attrs))
 

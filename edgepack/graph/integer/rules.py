@@ -27,6 +27,7 @@ from edgepack.nn.curves import curve_of
 from edgepack.nn.integer import (
     HIGH,
     LOW,
+    MAX_CLASSES,
     MAX_TERM,
     SPAN,
     Bilinear,
@@ -82,6 +83,13 @@ class Fusion:
 def only_moves(node: Node) -> bool:
     """Return whether each output element is an input element or zero, by a rule that scaling keeps."""
     return node.op in _MOVES and node.attrs.get("mode") != "bilinear" and not node.attrs.get("value")
+
+
+def is_class_map(graph: Graph, node: Node) -> bool:
+    """Return whether the node gives each pixel of an image the number of its largest channel."""
+    shape = graph.shapes[node.inputs[0]] if node.op == "top_indices" else ()
+    is_map = len(shape) == 4 and shape[1] <= MAX_CLASSES and prod(shape[2:]) > 1
+    return is_map and (node.attrs["axis"], node.attrs["count"]) == (1, 1)
 
 
 def is_elementwise(graph: Graph, node: Node) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from scipy.cluster.hierarchy import DisjointSet
 
 from edgepack.graph.graph import Graph, Node
-from edgepack.graph.integer.rules import Fusion, Scope, fusions, only_moves
+from edgepack.graph.integer.rules import Fusion, Scope, fusions, is_class_map, only_moves
 
 
 class Group(NamedTuple):
@@ -66,6 +66,12 @@ class _Finder:
         node = self.graph.producers[name]
         return node.op != "pad" and (not only_moves(node) or all(map(self.takes_bounds, node.inputs)))
 
+    def reads_enlarged_scores(self, node: Node) -> bool:
+        """Return whether the node finds the classes of a resized map, which in float32 would be huge."""
+        return is_class_map(self.graph, node) and bool(
+            self.graph.made_by(node.inputs[0], "resize") and node.inputs[0] in self.integer
+        )
+
     def find(self) -> Sites:
         graph, readers = self.graph, dict[str, set[str]]()
         passing: dict[
@@ -80,7 +86,7 @@ class _Finder:
 
         for node in reversed(graph.nodes):
             name = node.output
-            if name in self.layers:
+            if name in self.layers or self.reads_enlarged_scores(node):
                 read(node.inputs[0], [node])
             if name not in self.integer or not (name in readers or name in passing):
                 continue

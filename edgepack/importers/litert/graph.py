@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from edgepack.graph.discrete import typed_input
-from edgepack.graph.graph import Graph, Shape
+from edgepack.graph.graph import Graph, Shape, channels_first
 from edgepack.graph.integer.rules import only_moves
 from edgepack.graph.ops import run_graph
 from edgepack.graph.vocabulary import MAX_WHOLE, Unsupported, require
@@ -35,6 +35,10 @@ def quantisation_of(tensor: FileTensor) -> Quantisation | None:
     limits = torch.iinfo(found.dtype)
     require(limits.min <= found.zero <= limits.max, f"its zero point is {found.zero}")
     return found
+
+
+def _is_picture(shape: Shape) -> bool:
+    return channels_first(shape) != shape
 
 
 class Importer:
@@ -71,7 +75,7 @@ class Importer:
         """Add an input. A quantised one takes the file's integers."""
         require(tensor.dtype in _COMPUTED, f"it is of {tensor.dtype}")
         if quantisation := quantisation_of(tensor):
-            x = quantisation.real(self.builder, self.builder.input(shape))
+            x = quantisation.real(self.builder, self.builder.input(shape), _is_picture(shape))
             self.rounded[x] = quantisation
             return Held.as_it_is(x)
         return Held.as_it_is(typed_input(self.builder, shape, getattr(torch, tensor.dtype)))
@@ -152,7 +156,8 @@ class Importer:
         if not (quantisation := quantisation_of(tensor)):
             return held
         if not self.is_rounded(held.value, quantisation):
-            held = held.like(quantisation.onto(self.builder, held.value))
+            is_entry = held.order == (0, 1, 2, 3) and _is_picture(held.shape) and not self.rounded
+            held = held.like(quantisation.onto(self.builder, held.value, is_entry))
         self.rounded[held.value] = quantisation
         return held
 

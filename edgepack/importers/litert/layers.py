@@ -69,6 +69,8 @@ def _convolution(
 ) -> Held:
     image, filters = b.arranged(x, CHANNELS_FIRST), _weights(b, op, weight, *axes)
     dilation = _pair(op, "Dilation{}Factor")
+    if isinstance(bias, Tensor) and not bias.any():  # The file gives every layer a bias.
+        bias = None
     y = b.convolution(
         "conv2d",
         image,

@@ -26,7 +26,7 @@ from edgepack.kernels.depthwise.window_tile import DOT_ROWS, WindowTile
 from edgepack.kernels.gemm.portable_tile import multiply_add
 from edgepack.kernels.gemm.tile import DOT, PAIRS, UNSIGNED_QUADS, as_words, has_vnni, scheme_of, widens_bytes
 from edgepack.kernels.stages import Choice, Conv, ConvStage, Strip
-from edgepack.nn.integer import LOW
+from edgepack.nn.integer import HIGH, LOW
 from edgepack.util.dtype import FLOAT16, FLOAT32, INT8
 
 _STRAIGHT_TAPS = 81
@@ -39,11 +39,34 @@ def _has_dots(core: Core) -> bool:
     return core.isa == "aarch64" and scheme_of(core, INT8) == DOT
 
 
+def _with_repeats(conv: Conv, weight: np.ndarray) -> Conv:
+    """Return the convolution with the `repeats` that wide weights need."""
+    largest = np.abs(weight[:, 0]).max(0) if weight.dtype == np.int16 else np.zeros((0, 0))
+    beyond = (
+        (row, np.flatnonzero(sizes > limit))
+        for limit in (HIGH, 2 * HIGH)
+        for row, sizes in enumerate(largest)
+    )
+    return replace(conv, repeats=tuple((row, tuple(taps.tolist())) for row, taps in beyond if len(taps)))
+
+
+def _rows_read(conv: Conv, weight: np.ndarray) -> np.ndarray:
+    """Return the filters as `[channels, rows, taps]`, with a further row for each of the `repeats`."""
+    if not conv.repeats:
+        return weight[:, 0]
+    rest, rows = weight[:, 0].copy(), []
+    for row in (*range(conv.window.kernel[0]), *(row for row, _ in conv.repeats)):
+        rows.append(rest[:, row].clip(-HIGH, HIGH))
+        rest[:, row] -= rows[-1]
+    return np.stack(rows, 1).astype(np.int8)
+
+
 def with_int16_taps(conv: Conv, weight: np.ndarray) -> Conv:
     """Return the convolution with the most taps of these filters, in order, whose sum always fits 16 bits."""
     if conv.dtype != INT8 or not conv.depthwise:
         return conv
-    sizes = np.abs(weight.reshape(len(weight), -1), dtype=np.int32)
+    conv = _with_repeats(conv, weight)
+    sizes = np.abs(_rows_read(conv, weight).reshape(len(weight), -1), dtype=np.int32)
     taps = sizes.shape[1]
     largest = {n: np.add.reduceat(sizes, range(0, taps, n), axis=1).max() for n in _GROUP_SIZES}
     safe = max(n for n in _GROUP_SIZES if -LOW * largest[n] < 1 << 15)
@@ -65,6 +88,7 @@ class Depthwise(ConvStage, Sliding):
             and not (conv.rounding and conv.residual)
         )
         self.reads_zeros = self.is_straight or self.is_integer
+        tap_rows += len(conv.repeats)
         self._is_narrow = widens_bytes(core, conv.dtype) and conv.int16_terms % taps == 0
         """If true, TensorIR sums each row of the window in 16 bits, or even all rows."""
         self._is_all_narrow = self._is_narrow and conv.int16_terms >= tap_rows * taps
@@ -106,13 +130,23 @@ class Depthwise(ConvStage, Sliding):
         return ceil_div(super().widest, ceil_div(self.vectors, 1 + self._is_all_narrow))
 
     def pack(self, weight: np.ndarray) -> np.ndarray:
-        tap_rows, taps = self.window.kernel
-        padded = np.pad(weight[:, 0], ((0, 0), (0, self.groups * self.depth - tap_rows), (0, 0)))
+        rows, taps = _rows_read(self.conv, weight), self.window.kernel[1]
+        padded = np.pad(rows, ((0, 0), (0, self.groups * self.depth - rows.shape[1]), (0, 0)))
         vectors = padded.reshape(-1, self.lanes, self.groups, self.depth, taps)
         return np.ascontiguousarray(as_words(vectors.transpose(0, 2, 4, 1, 3), self.weight_dtype))
 
     def _padded_row(self, b: Builder, strip: Strip, y: Expr, tap_row: Expr) -> Ptr:
         return b.either(*self.row(b, strip, y, tap_row), strip.zeros)
+
+    def _window_row(self, number: Expr) -> Expr:
+        """Return the row of the window that this row of the packed filters meets."""
+        row = number
+        for at, (again, _) in enumerate(self.conv.repeats, self.window.kernel[0]):
+            if isinstance(number, int):
+                row = again if number == at else row
+            else:
+                row = tirx.Select(number == at, tirx.const(again, number.ty), row)
+        return row
 
     def start(self, b: Builder, strip: Strip, channel: Expr) -> Expr:
         if not self.is_integer:
@@ -151,7 +185,7 @@ class Depthwise(ConvStage, Sliding):
         if not self.is_integer:
             yield from super().inputs(b, strip, site, columns)
             return
-        lanes, count = self.lanes, min(self.depth, self.window.kernel[0])
+        lanes, count = self.lanes, min(self.depth, self.window.kernel[0] + len(self.conv.repeats))
         # Rows that the window lacks meet zero weights, so any values do.
         order = [row * lanes + lane for lane in range(lanes) for row in range(self.depth)]
 
@@ -164,7 +198,8 @@ class Depthwise(ConvStage, Sliding):
             return self._operand(b, b.let(value ^ like(value, LOW) if has_vnni(self.core) else value))
 
         with b.loop(self.groups, may_unroll=self.groups <= 3) as group:
-            rows = [self._padded_row(b, strip, site.y, group * self.depth + i) for i in range(count)]
+            numbers = (self._window_row(group * self.depth + i) for i in range(count))
+            rows = [self._padded_row(b, strip, site.y, number) for number in numbers]
             rows = [row + self.offset(site) for row in rows]
             yield group, ((column, interleaved(rows, column)) for column in columns)
 
@@ -211,6 +246,7 @@ class Depthwise(ConvStage, Sliding):
             is_integer=self.is_integer,
             rounding=conv.rounding,
             int16_terms=conv.int16_terms,
+            repeats=conv.repeats,
             dots=self.depth > 1,
             fetch=tuple((pixels, step) for _, pixels, step in self._fetches),
         )

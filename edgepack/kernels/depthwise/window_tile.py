@@ -10,8 +10,9 @@ latency. Floats and bytes differ in how taps add up:
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import groupby
 
 from edgepack.hardware.core import Core
 from edgepack.hardware.pipeline import core_table, loop_cycles
@@ -78,6 +79,8 @@ class WindowTile:
     rounding: Rounding | None = None
     """Without a rounding, integers give float32."""
     int16_terms: int = 1
+    repeats: tuple[tuple[int, tuple[int, ...]], ...] = field(default=(), kw_only=True)
+    """The weights have a further row for each of these rows, which is zero but for these taps."""
     dots: bool = False
     fetch: tuple[tuple[int, int], ...] = ()
     """Each further pointer prefetches this many lines, with this many bytes between them."""
@@ -100,6 +103,7 @@ class _Writer:
             for i in range(3 + tile.rows + tile.reads_padding + len(tile.fetch) + tile.reads_constants)
         ]
         self.target, self.weights, self.bias, *self.sources = self.pointers
+        self.rows = [*((row, range(self.taps)) for row in range(tile.rows)), *tile.repeats]
         self.size = 8 if tile.is_integer else 16
         self.high_at = 16 * channel_words(tile.rounding)
         """The constants of the high four channels start here."""
@@ -133,21 +137,24 @@ class _Writer:
         yield Step("store", (total, Place(self.target, at)))
 
     def groups(self, columns: tuple[int | None, ...], low: Variable, high: Variable) -> Iterator[Step]:
-        inputs = [self.input(row, column) for row in range(self.tile.rows) for column in columns]
+        inputs = {
+            number * self.taps + tap: self.input(row, columns[tap])
+            for number, (row, taps) in enumerate(self.rows)
+            for tap in taps
+        }
         before: tuple[Operand, Operand] = Place(self.bias, 0), Place(self.bias, self.high_at)
-        for first in range(0, len(inputs), self.tile.int16_terms):
+        for _, group in groupby(inputs, lambda tap: tap // self.tile.int16_terms):
             part = Variable()
-            for tap, value in enumerate(inputs[first : first + self.tile.int16_terms], first):
-                yield self.step(
-                    "bytes_add" if tap > first else "bytes", part, value, Place(self.weights, 8 * tap, 8)
-                )
+            for at, tap in enumerate(group):
+                weight = Place(self.weights, 8 * tap, 8)
+                yield self.step("bytes_add" if at else "bytes", part, inputs[tap], weight)
             yield self.step("add_low", low, before[0], part)
             yield self.step("add_high", high, before[1], part)
             before = low, high
 
     def interleave(self, top: int, column: int) -> Iterator[Step]:
         """Interleave four rows of a column. Missing rows meet zero weights, so any values do."""
-        rows = [self.input(row, column) for row in range(top, min(top + DOT_ROWS, self.tile.rows))]
+        rows = [self.input(row, column) for row, _ in self.rows[top : top + DOT_ROWS]]
         even, low, high = Variable(), Variable(), Variable()
         odd = Variable() if rows[1:] else even
         yield self.step("zip_low", even, rows[0], rows[::2][-1])
@@ -159,8 +166,9 @@ class _Writer:
 
     def dots(self, columns: tuple[int | None, ...], low: Variable, high: Variable) -> Iterator[Step]:
         yield from (self.start(low, 0), self.start(high, self.high_at))
-        for top in range(0, self.tile.rows, DOT_ROWS):
-            for tap, column in enumerate(columns):
+        for top in range(0, len(self.rows), DOT_ROWS):
+            for tap in sorted({tap for _, taps in self.rows[top : top + DOT_ROWS] for tap in taps}):
+                column = columns[tap]
                 if column is not None and (top, column) not in self.zipped:
                     yield from self.interleave(top, column)
                 values = (

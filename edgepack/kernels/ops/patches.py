@@ -23,10 +23,12 @@ class Patches(Stage):
     core: Core
     window: Window
     in_pitch: int
+    copies: tuple[int, ...] = ()
+    """These bytes of a patch are repeated after it, for the part of their weights beyond 127."""
 
     def __post_init__(self) -> None:
         self.in_dtype, self.out_dtype, self.reads_zeros = INT8, INT8, True
-        self.out_pitch = round_up(math.prod(self.window.kernel) * self.in_pitch, 8)
+        self.out_pitch = round_up(math.prod(self.window.kernel) * self.in_pitch + len(self.copies), 8)
 
     @property
     def name(self) -> str:
@@ -47,6 +49,8 @@ class Patches(Stage):
                 target = strip.target + (y * self.out_row + x * self.out_pitch)
                 for tap in range(height):
                     b.copy(source + tap * row, target + tap * run, size)
+                for at, place in enumerate(self.copies, height * run):
+                    b.store(target + at, b.load(source + (place // run * row + place % run), 1))
 
-        copies = rows * columns * (2 + 2.5 * height * ceil_div(run, _LANES))
+        copies = rows * columns * (2 + 2 * len(self.copies) + 2.5 * height * ceil_div(run, _LANES))
         return [self.staging(rows), Pass(rows, emit, {"copy": copies})]

@@ -1,6 +1,6 @@
 """Kernels on int8 that are no convolutions: conversions, tables, sums, products, means, resizing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +16,7 @@ from edgepack.kernels.codegen.integer_math import IntegerMath, intrinsic, joined
 from edgepack.kernels.codegen.kernel import Kernel, Launch
 from edgepack.kernels.codegen.lookup import look_up, lookup_instructions
 from edgepack.kernels.stages import Pass, Stage, Strip
-from edgepack.nn.integer import HIGH, LOW, Bilinear, Product, QuantParams, Rounding, Sum
+from edgepack.nn.integer import HIGH, LOW, MAX_CLASSES, Bilinear, Product, QuantParams, Rounding, Sum
 from edgepack.util.dtype import FLOAT16, FLOAT32, INT8, INT16, INT32, DType
 
 _TASK = 4096
@@ -97,6 +97,8 @@ class Convert(_ByPixels):
     narrows: bool
     in_pitch: int = 1
     """This is the input's pitch, and `channels` is the output's."""
+    centre: float = 0
+    """This is subtracted before a value is quantised."""
 
     @property
     def name(self) -> str:
@@ -118,6 +120,7 @@ class Convert(_ByPixels):
         for pixel, channel, length in self._vectors(b, 16, self.channels == self.in_pitch == 1):
             x = b.load(source + (pixel * self.in_pitch + channel), round_up(length, self.core.block(INT8)))
             if self.qparams:
+                x = b.let(x - self.centre) if self.centre else x
                 value = quantise(b, x, self.qparams) if self.narrows else dequantise(x, self.qparams)
             else:
                 value = b.let(x.astype(typed_like(x, target.dtype)))
@@ -298,6 +301,40 @@ class ImageMean(Kernel):
                     b.store(target + (image * self.pitch + channel + i * block), finish(sums, own))
 
 
+def _largest_channel(b: Builder, vectors: Sequence[Expr], classes: int) -> Expr:
+    """Compute `largest_channel` of one pixel. A value is ranked with its channel in the low byte."""
+    lanes, best = lanes_of(vectors[0]), None
+    for first, qvalues in zip(range(0, classes, lanes), vectors, strict=True):
+        wide = widened(qvalues)
+        # Padding repeats the vector's first channel.
+        channels = [at if first + at < classes else 0 for at in range(lanes)]
+        wide = tirx.Shuffle([wide], channels) if first + lanes > classes else wide
+        numbers = [tirx.const(MAX_CLASSES - 1 - first - at, "int16") for at in channels]
+        ranks = b.let(wide << like(wide, 8) | tirx.Shuffle(numbers, list(range(lanes))))
+        best = ranks if best is None else b.let(tirx.max(best, ranks))
+    top = b.let(intrinsic("int16", "vector.reduce.smax", best))
+    return (MAX_CLASSES - 1 - (top.astype("int32") & (MAX_CLASSES - 1))).astype("float32")
+
+
+@dataclass(frozen=True)
+class LargestChannel(_ByPixels):
+    """This reads an image of int8, and writes one float32 for each pixel."""
+
+    name = "largest_channel"
+
+    @property
+    def work(self) -> Work:
+        return self._work(4 / self.core.block(INT8) + 6 / self.channels, 1, 4 / self.channels)
+
+    def emit(self, b: Builder) -> None:
+        source, target = b.argument(0, INT8.word), b.argument(1)
+        lanes, pitch = self.core.block(INT8), self.core.padded(self.channels, INT8)
+        for first, count in self._pieces(b):
+            with b.loop(count) as at:
+                vectors = [b.load(source + ((first + at) * pitch + i), lanes) for i in range(0, pitch, lanes)]
+                b.store(target + (first + at), _largest_channel(b, vectors, self.channels))
+
+
 @dataclass(frozen=True)
 class Resize(Kernel):
     """This computes a `Bilinear`. A task blends two input rows into the scratch, then makes an output row.
@@ -311,8 +348,12 @@ class Resize(Kernel):
     resized: Pair
     pitch: int
     rounding: Rounding
+    classes: int = 0
+    """If not 0, it writes only each pixel's `largest_channel` among so many."""
 
-    name = "bilinear"
+    @property
+    def name(self) -> str:
+        return "bilinear+largest_channel" if self.classes else "bilinear"
 
     @property
     def launch(self) -> Launch:
@@ -322,9 +363,9 @@ class Resize(Kernel):
     def work(self) -> Work:
         rows, row = self.launch.tasks[0], self.resized[1] * self.pitch
         instructions = rows * (8 * self.size[1] * self.pitch + 14 * row) / self.core.block(INT8)
-        return Work.streaming(
-            "pointwise", instructions, rows, self.batch * self.size[0] * self.size[1] * self.pitch, rows * row
-        )
+        read = self.batch * self.size[0] * self.size[1] * self.pitch
+        written = 4 * self.resized[1] if self.classes else row
+        return Work.streaming("pointwise", instructions, rows, read, rows * written)
 
     def constants(self, definition: Bilinear) -> np.ndarray:
         """Return rows of three int32: the multiplier and the offset, then row and column samples."""
@@ -332,7 +373,8 @@ class Resize(Kernel):
         return np.concatenate([[[definition.multiplier, definition.offset, 0]], *samples]).astype(np.int32)
 
     def emit(self, b: Builder) -> None:
-        source, table, target = (b.argument(i, each.word) for i, each in enumerate((INT8, INT32, INT8)))
+        types = INT8, INT32, FLOAT32 if self.classes else INT8
+        source, table, target = (b.argument(i, each.word) for i, each in enumerate(types))
         math, lanes, blended = IntegerMath(self.core), self.core.block(INT8), b.scratch(INT16.word)
         row, (rows, columns) = self.size[1] * self.pitch, self.resized
         multiplier, offset = (splat(b.load(table + i, 1).astype("int16"), lanes) for i in (0, 1))
@@ -344,6 +386,11 @@ class Resize(Kernel):
         def blend(near: Expr, far: Expr, weight: Expr) -> Expr:
             return b.let(near + math.high_half(b.let(far - near), weight))
 
+        def pixel(starts: list[Expr], weight: Expr, at: Expr) -> Expr:
+            near, far = (b.load(blended + (i + at), lanes) for i in starts)
+            scaled = b.let(math.add(math.high_half(blend(near, far, weight), multiplier), offset))
+            return requantise.to_int8(math, scaled, self.rounding)
+
         with b.loop(b.end, b.begin) as task:
             image, y = (task // rows, task % rows) if self.batch > 1 else (0, task)
             *starts, weight = sample(y, row)
@@ -354,10 +401,8 @@ class Resize(Kernel):
                 b.store(blended + at, blend(b.let(near << like(near, 7)), far << like(far, 7), weight))
             with b.loop(columns) as x:
                 *starts, weight = sample(rows + x, self.pitch)
-                for at, _ in b.tiles(self.pitch, lanes):
-                    near, far = (b.load(blended + (i + at), lanes) for i in starts)
-                    scaled = b.let(math.add(math.high_half(blend(near, far, weight), multiplier), offset))
-                    b.store(
-                        target + ((task * columns + x) * self.pitch + at),
-                        requantise.to_int8(math, scaled, self.rounding),
-                    )
+                if self.classes:
+                    vectors = [pixel(starts, weight, at) for at in range(0, self.pitch, lanes)]
+                    b.store(target + (task * columns + x), _largest_channel(b, vectors, self.classes))
+                for at, _ in () if self.classes else b.tiles(self.pitch, lanes):
+                    b.store(target + ((task * columns + x) * self.pitch + at), pixel(starts, weight, at))

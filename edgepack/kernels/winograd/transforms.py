@@ -33,7 +33,7 @@ _GATHERED = 4
 
 def sum_bits(conv: IntegerConv) -> int:
     """Return the bits that hold any sum with its bias and sign. It peaks where inputs suit their weights."""
-    rising, falling = (conv.weight.clip(*each).sum((1, 2, 3), np.int64) for each in ((0, HIGH), (LOW, 0)))
+    rising, falling = (conv.weight.clip(*each).sum((1, 2, 3), np.int64) for each in ((0, None), (None, 0)))
     high, low, bias = HIGH - conv.zero, LOW - conv.zero, conv.requantisation.bias
     largest = np.abs([bias + rising * high + falling * low, bias + rising * low + falling * high]).max()
     return int(largest).bit_length() + 1

@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_map_only
 
 from edgepack.graph.counts import weighted_nodes
 from edgepack.graph.graph import Graph
+from edgepack.graph.integer.form import is_quantised
+from edgepack.graph.integer.unrounding import unrounded
 from edgepack.graph.patterns import without_focus
 from edgepack.methods.fitting.synthesis import takes_any_batch
 from edgepack.methods.layers import NEGLIGIBLE, Layer, excluded_names, list_layers
@@ -18,6 +20,7 @@ from edgepack.models.latents import latent_weights, restore
 from edgepack.models.model import Model
 from edgepack.models.rebuild import RebuiltModule, model_from_graph
 from edgepack.tasks.task import tensors_of
+from edgepack.util.progress import note
 
 
 def rebuilt(model: Model, graph: Graph, latents: Mapping[str, Tensor] | None = None) -> Model:
@@ -28,6 +31,14 @@ def rebuilt(model: Model, graph: Graph, latents: Mapping[str, Tensor] | None = N
     module = RebuiltModule(graph)
     restore(module, latent_weights(model.module) if latents is None else latents)
     return model.with_module(module)
+
+
+def with_real_numbers(model: Model) -> Model:
+    """Return the float network of a model that is quantised, and any other model as it is."""
+    if not is_quantised(model.graph):
+        return model
+    note(f"{model.name} is quantised, so the work starts from its weights in float32.")
+    return rebuilt(model, unrounded(model.graph))
 
 
 def editable(model: Model, layers: Sequence[Layer] = ()) -> tuple[Model, list[Layer]]:

@@ -16,6 +16,7 @@ from edgepack.data.joined import inputs_of
 from edgepack.data.samples import Samples, batch_size_for
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.integer.factors import run_split_node, split
+from edgepack.graph.integer.rules import is_class_map
 from edgepack.graph.ops import Walk, run_graph
 from edgepack.models.rebuild import crosses_batch
 from edgepack.util.memory import budget
@@ -100,6 +101,8 @@ class Calibration:
 
         def compute(graph: Graph, node: Node, *operands: Tensor) -> Tensor:
             y = run_split_node(graph, node, *operands)
+            if is_class_map(graph, node) and operands[0].requires_grad:
+                y = y + _margin_gradient(operands[0])
             return shown(node.output, y.view_as(y) if any(y is x for x in operands) else y)
 
         for index, batch in enumerate(track(self, title, len(self))):
@@ -110,6 +113,13 @@ class Calibration:
                 if project and differentiates:
                     project(outputs, generator).backward()
                 del outputs  # Its hooks may hold every activation.
+
+
+def _margin_gradient(scores: Tensor) -> Tensor:
+    """Return zeros for a map of classes, with the gradient of the winner's lead over the scores' size."""
+    best = scores.topk(min(2, scores.shape[1]), 1).values
+    lead = (best[:, :1] - best[:, -1:]) / (2**0.5 * scores.detach().std().clamp(min=1e-20))
+    return lead - lead.detach()
 
 
 def places_for(unknowns: int, width: int) -> int:

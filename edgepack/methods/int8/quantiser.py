@@ -13,6 +13,7 @@ from edgepack.graph.forms import form_of
 from edgepack.graph.graph import Graph, Node
 from edgepack.graph.integer.factors import FACTOR, middle_of, split
 from edgepack.graph.integer.quantising import Weights, can_quantise, quantised, with_curves
+from edgepack.graph.integer.rules import is_class_map
 from edgepack.graph.integer.sites import Group, quantisation_sites
 from edgepack.graph.overflow import overflow_groups
 from edgepack.graph.patterns import with_whole_operators
@@ -156,6 +157,8 @@ class Quantiser:
                 first_reader[node.inputs[0]] = node.layer
             elif node.op != FACTOR and node.output in first_reader:
                 first_reader |= dict.fromkeys(node.inputs, first_reader[node.output])
+            elif is_class_map(flat, node) and layers:  # No layer follows, so the last answers for its input.
+                first_reader[node.inputs[0]] = layers[-1].layer
         errors: Counter[str] = Counter()
         for name, error in value_errors.items():
             errors.update({first_reader[name]: error})
