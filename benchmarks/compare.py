@@ -32,6 +32,7 @@ from benchmarks.board_page import TITLE
 from benchmarks.contest import Choice, Contest, WorkloadContest
 from benchmarks.default_int8 import Sources, accuracy, require_data
 from benchmarks.file_contest import FileContest
+from benchmarks.litert_contest import LiteRTContest
 from benchmarks.summary import summary
 from benchmarks.tables import PEER_NAMES, PRECISIONS, Entrant, Figures
 from benchmarks.workloads import COMPARED
@@ -49,7 +50,7 @@ from edgepack.util.progress import note
 BOARDS = ["pi3", "pi4", "pi5", "odroid", "host"]
 CLAIMED = ["resnet56", "resnet18", "mobilenet_v2"]
 """The workloads that a board runs by default, and that end the standing list."""
-STANDING = [*networks.TRAINED, *CLAIMED]
+STANDING = [*networks.TRAINED, *CLAIMED, *networks.LITERT]
 
 
 def _times(title: str, board: str, figures: Figures) -> str:
@@ -200,6 +201,7 @@ def main(
     out: Annotated[Path, typer.Option("--out", "-o", help="The page of --host.")] = Path("board-times.md"),
     models: Annotated[list[Path] | None, _folder("Repeatable: where its ONNX and LiteRT files are.")] = None,
     int8: Annotated[Path | None, _folder("Has edgepack's NAME.epk. One that is missing is made.")] = None,
+    optimized: Annotated[Path | None, _folder("edgepack runs its NAME.epk for a lone NAME.tflite.")] = None,
     calibration: Annotated[Path | None, _folder("Pictures that calibrate classifiers and any FILE.")] = None,
     coco: Annotated[Path | None, _folder("With data.yaml, images/train2017 and images/val2017.")] = None,
     imagenet: Annotated[Path | None, _folder("Validation pictures, in a folder for each class.")] = None,
@@ -230,7 +232,9 @@ def main(
             names = [] if files else chosen("network", workload, STANDING)
             sources = Sources(int8, calibration, imagenet, coco)
             raced = networks.named(files or [])
-            raced += [networks.listed(name, models or []) for name in names if name in networks.TRAINED]
+            raced += [networks.listed(name, models or []) for name in names if name not in CLAIMED]
+            alone = [LiteRTContest(each.tflite, optimized, choice, folder) for each in raced if not each.onnx]
+            raced = [each for each in raced if each.onnx]
             contests: list[Contest] = [FileContest(each, sources, choice, folder) for each in raced]
             contests += [WorkloadContest(name, choice, folder) for name in names if name in CLAIMED]
             for each in raced if "edgepack" in choice.engines and "int8" in choice.precisions else ():
@@ -238,7 +242,9 @@ def main(
             accuracies = {each.name: accuracy(each, sources, score) for each in raced}
             if any(accuracies.values()):
                 accuracies |= dict.fromkeys(CLAIMED, "random weights")
-            return _race(contests, board or BOARDS, precision, threads, rounds, accuracies)
+            for table in filter(None, (contests, alone)):
+                _race(table, board or BOARDS, precision, threads, rounds, accuracies)
+            return
         names = with_rivals(workload or (CLAIMED if ssh.host else None))
         contests = [WorkloadContest(name, choice, folder) for name in names]
         if ssh.host is not None:

@@ -1,4 +1,4 @@
-"""The contest of a network that comes as an ONNX file, as a LiteRT file, or as both."""
+"""The contest of a network that comes as an ONNX file, perhaps with a LiteRT file of it."""
 
 import math
 from functools import cached_property
@@ -12,12 +12,10 @@ from benchmarks.contest import Choice, Contest
 from benchmarks.convert import Converted, convert_file, relative_error
 from benchmarks.default_int8 import Sources, default_int8, float_model
 from benchmarks.networks import NetworkFiles
-from benchmarks.sysroot import made_once
 from benchmarks.tables import Entrant
 from edgepack.hardware.profile import Profile
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model
-from edgepack.util.digests import digest
 from edgepack.util.errors import EdgepackError
 
 GIVEN = "the given file"
@@ -31,8 +29,6 @@ class FileContest(Contest):
 
     @cached_property
     def _samples(self) -> np.ndarray:
-        if self.files.onnx is None:
-            raise EdgepackError("only LiteRT reads a .tflite file")
         return self.files.samples()
 
     @property
@@ -45,8 +41,6 @@ class FileContest(Contest):
         return convert_file(self.files.onnx, samples)
 
     def make_model(self, precision: str) -> Model:
-        if self.files.onnx is None:
-            raise EdgepackError("it does not read .tflite files")
         if precision == "int8":
             return open_model(default_int8(self.files, self.sources))
         model = float_model(self.files)
@@ -54,7 +48,7 @@ class FileContest(Contest):
 
     @cached_property
     def _given(self) -> peers.Task:
-        """LiteRT on the given file: with the ONNX file's input if there is one, and else with noise."""
+        """LiteRT on the given file, with the ONNX file's input."""
         path = self.files.tflite
         try:
             interpreter = peers.import_peer("ai_edge_litert.interpreter").Interpreter(str(path))
@@ -63,26 +57,19 @@ class FileContest(Contest):
             raise EdgepackError(f"{path} is no LiteRT file of one input: {error}; check the file") from error
         has_bytes = any(each["dtype"] in (np.int8, np.uint8) for each in interpreter.get_tensor_details())
         shape = tuple(source["shape"].tolist())
-        if self.files.onnx is None:
-            noise = np.random.default_rng(1).random(shape, np.float32)
-            file = made_once(f"noise-{digest(shape)}", lambda folder: noise.tofile(folder / "x")) / "x"
-        else:
-            sizes = [math.prod(each["shape"]) for each in interpreter.get_output_details()]
-            shapes = self.inputs[0].shape, layers.channels_last(self.inputs[0]).shape
-            if shape not in shapes or sum(sizes) != self.converted.expected(False).size:
-                raise EdgepackError(
-                    f"{path} and {self.files.onnx} differ in their inputs or outputs, so they are not one "
-                    "network; give one of them another name"
-                )
-            file = self.converted.input(shape != shapes[0])
+        sizes = [math.prod(each["shape"]) for each in interpreter.get_output_details()]
+        shapes = self.inputs[0].shape, layers.channels_last(self.inputs[0]).shape
+        if shape not in shapes or sum(sizes) != self.converted.expected(False).size:
+            raise EdgepackError(
+                f"{path} and {self.files.onnx} differ in their inputs or outputs, so they are not one "
+                "network; give one of them another name"
+            )
+        file = self.converted.input(shape != shapes[0])
         return peers.Task("litert", str(path), None, str(file), shape, 1, "int8" if has_bytes else "fp32")
 
     def peer_entrants(self, profile: Profile) -> list[Entrant]:
-        converted = super().peer_entrants(profile) if self.files.onnx else []
         given = [Entrant("litert", self._given.precision, GIVEN)] if self.files.tflite else []
-        return converted + [
-            each for each in given if each.precision in self.choice.precisions or not converted
-        ]
+        return super().peer_entrants(profile) + [x for x in given if x.precision in self.choice.precisions]
 
     def task(self, entrant: Entrant, profile: Profile) -> peers.Task:
         return self._given if entrant.form == GIVEN else super().task(entrant, profile)

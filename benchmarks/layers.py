@@ -27,6 +27,7 @@ class Value:
     """Of integers: one, or one for each index along `axis`."""
     zero_point: int = 0
     axis: int = 0
+    is_unsigned: bool = False
 
 
 @dataclass

@@ -60,19 +60,32 @@ TRAINED = {
 }
 """The preprocessing of each, by the name of its ONNX file."""
 
+LITERT = [
+    "yolo11n_int8",
+    "ssd_mobilenet_v1_quant",
+    "mobilenet_v2_1.0_224_quant",
+    "tf2_mobilenet_v2_1.0_224_ptq",
+    "movenet_single_pose_lightning_ptq",
+    "deeplabv3_mnv2_dm05_pascal_quant",
+]
+"""These published .tflite files race as they are, in a table of their own."""
+
+
+def _found(file: str, folders: Sequence[Path]) -> Path | None:
+    return next((folder / file for folder in folders if (folder / file).is_file()), None)
+
 
 def listed(name: str, folders: Sequence[Path]) -> NetworkFiles:
     """NAME.onnx, and NAME_int8.tflite if there is one, from the first of the folders that has each."""
-    onnx, tflite = (
-        next((folder / file for folder in folders if (folder / file).is_file()), None)
-        for file in (f"{name}.onnx", f"{name}_int8.tflite")
-    )
-    if onnx is None:
+    file = f"{name}.tflite" if name in LITERT else f"{name}.onnx"
+    if not (path := _found(file, folders)):
         raise EdgepackError(
-            f"no folder of --models has {name}.onnx; docs/performance.md says where "
+            f"no folder of --models has {file}; docs/performance.md says where "
             "to get it, or choose other networks with --workload"
         )
-    return NetworkFiles(name, TRAINED[name], onnx, tflite)
+    if name in LITERT:
+        return NetworkFiles(name, tflite=path)
+    return NetworkFiles(name, TRAINED[name], path, _found(f"{name}_int8.tflite", folders))
 
 
 def named(paths: Sequence[Path]) -> list[NetworkFiles]:

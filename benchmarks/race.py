@@ -10,6 +10,7 @@ from functools import partial
 from benchmarks import counts, peers
 from benchmarks.contest import Contest
 from benchmarks.file_contest import GIVEN
+from benchmarks.litert_contest import LEADING
 from benchmarks.summary import Outcome
 from benchmarks.tables import Entrant
 from edgepack.boards.local import LocalRunner
@@ -31,7 +32,7 @@ def _noting_failure(row: dict[Entrant, Outcome], entrant: Entrant) -> Iterator[N
 def _checked(contest: Contest, entrant: Entrant, profile: Profile, emulated: bool) -> Outcome:
     """Rounding can ruin a network, so the peer's float32 file has to show the conversion right."""
     task, native = contest.task(entrant, profile), None if entrant.engine != "xnnpack" else profile
-    if entrant.form != GIVEN:
+    if entrant.form not in (GIVEN, LEADING):
         exact = contest.task(Entrant(entrant.engine), profile)
         contest.converted.refuse(exact, contest.peer_error(exact, native)[0])
     error, outside_xnnpack = contest.peer_error(task, profile if emulated else native)

@@ -10,8 +10,9 @@ import numpy as np
 from benchmarks.layers import Layer, Network, Value
 from edgepack.util.errors import EdgepackError
 
-_FP32, _QINT8, _QINT32, _QCINT8, _QCINT32 = 1, 3, 5, 6, 7  # enum xnn_datatype
+_FP32, _QINT8, _QUINT8, _QINT32, _QCINT8, _QCINT32 = 1, 3, 4, 5, 6, 7  # enum xnn_datatype
 _EXTERNAL_INPUT, _EXTERNAL_OUTPUT = 1, 2
+_LEGACY_MODE, _ALIGN_CORNERS = 4, 8
 
 
 def _node(layer: Layer) -> list[Any]:
@@ -30,11 +31,19 @@ def _node(layer: Layer) -> list[Any]:
             return ["max_pooling_2d", *window, *clamp]
         case "convert" | "sigmoid" | "hardswish":
             return [layer.kind]
+        case "bilinear" if "AlignCorners" in layer.options:
+            return ["static_resize_bilinear_2d", *layer.output.shape[1:3]]
         case "mean" if layer.indices == [[1, 2]]:
             return ["global_average_pooling_2d", *clamp]
         case "linear" | "add" | "mul":
             return [{"linear": "fully_connected", "add": "add2", "mul": "multiply2"}[layer.kind], *clamp]
     raise EdgepackError(f"Debian's XNNPACK has no {layer.kind} layer")
+
+
+def _flags(layer: Layer) -> int:
+    if layer.kind != "bilinear" or layer.options["HalfPixelCenters"]:
+        return 0
+    return _ALIGN_CORNERS if layer.options["AlignCorners"] else _LEGACY_MODE
 
 
 def _unflattened(network: Network) -> list[Layer]:
@@ -71,7 +80,7 @@ def xnnpack(network: Network) -> tuple[str, bytes]:
         flags = _EXTERNAL_INPUT if index == 0 else _EXTERNAL_OUTPUT * (index < len(externals))
         scales = pointer(value.scales)
         calls.append([*_value(value, scales), value.shape, pointer(value.data), index, flags, [0]])
-    calls += [[*_node(each), *map(ids.get, [*each.inputs, each.output]), 0] for each in layers]
+    calls += [[*_node(each), *map(ids.get, [*each.inputs, each.output]), _flags(each)] for each in layers]
     return json.dumps({"values": len(ids), "externals": externals, "calls": calls}), bytes(constants)
 
 
@@ -81,6 +90,6 @@ def _value(value: Value, scales: dict[str, int] | None) -> list[Any]:
     if value.scales is None:
         return ["tensor_value", _FP32, rank]
     if len(value.scales) == 1:
-        kind = _QINT32 if is_bias else _QINT8
+        kind = _QINT32 if is_bias else _QUINT8 if value.is_unsigned else _QINT8
         return ["quantized_tensor_value", kind, value.zero_point, float(value.scales[0]), rank]
     return ["channelwise_quantized_tensor_value", _QCINT32 if is_bias else _QCINT8, scales, rank, value.axis]

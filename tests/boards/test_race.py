@@ -169,6 +169,7 @@ def test_files_race_in_every_runtime_that_reads_them(capsys):
         return [line.strip("| ").split(" | ") for line in lines if line.startswith(("| net", "| alone"))]
 
     (_, *theirs), alone = rows("peers")
-    assert len(theirs) == 4 and all(float(cell) > 0 for cell in theirs) and float(alone[2]) > 0
+    assert len(theirs) == 4 and all(float(cell) > 0 for cell in theirs) and float(alone[1]) > 0
     (_, ours, *kept, share), alone = rows("edgepack")
-    assert kept == theirs and float(ours) > 0 < float(share.strip("*")) and alone[1] == "cannot"
+    assert kept == theirs and float(ours) > 0 < float(share.strip("*"))
+    assert float(alone[1]) > 0 < float(alone[3].strip("*"))

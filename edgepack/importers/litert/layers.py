@@ -18,7 +18,7 @@ from edgepack.importers.resampling import depth_to_space, resampled, space_to_de
 
 _MAX_SIDE = 1 << 14
 _FUSED = tflite.ActivationFunctionType
-_BOUNDS = {
+FUSED_BOUNDS = {
     _FUSED.NONE: (None, None),
     _FUSED.RELU: (0, None),
     _FUSED.RELU_N1_TO_1: (-1, 1),
@@ -36,15 +36,17 @@ def numbers(given: Content, what: str) -> list[Any]:
 
 def activated(b: LayoutBuilder, op: Operator, x: Value) -> Value:
     kind = op.option("FusedActivationFunction")
-    require(kind in _BOUNDS, "its fused activation is no ReLU")
-    return b.clamp(x, *_BOUNDS[kind])
+    require(kind in FUSED_BOUNDS, "its fused activation is no ReLU")
+    return b.clamp(x, *FUSED_BOUNDS[kind])
 
 
 def _pair(op: Operator, name: str) -> list[int]:
     return [op.option(name.format(side)) for side in "HW"]
 
 
-def _padding(op: Operator, size: Sequence[int], kernel: Sequence[int], dilation: Sequence[int]) -> list[int]:
+def window_padding(
+    op: Operator, size: Sequence[int], kernel: Sequence[int], dilation: Sequence[int]
+) -> list[int]:
     """Return the padding of a window on a map of this size. An odd pixel goes at the end."""
     if op.option("Padding") == tflite.Padding.VALID:
         return [0] * 4
@@ -76,7 +78,7 @@ def _convolution(
         image,
         {"weight": filters, "bias": bias},
         stride=_pair(op, "Stride{}"),
-        padding=_padding(op, image.shape[2:], filters.shape[2:], dilation),
+        padding=window_padding(op, image.shape[2:], filters.shape[2:], dilation),
         dilation=dilation,
         groups=image.shape[1] // filters.shape[1],
         padding_mode="zeros",
@@ -89,7 +91,7 @@ def _transposed(
 ) -> Held:
     image, filters = b.arranged(x, CHANNELS_FIRST), _weights(b, op, weight, 3, 0, 1, 2)
     size, stride = numbers(shape, "sizes")[1:3], _pair(op, "Stride{}")
-    before = _padding(op, size, filters.shape[2:], [1, 1])[:2]
+    before = window_padding(op, size, filters.shape[2:], [1, 1])[:2]
     spans = zip(size, image.shape[2:], filters.shape[2:], stride, before, strict=True)
     missing = [out - ((n - 1) * s + k - 2 * p) for out, n, k, s, p in spans]
     y = b.emit(
@@ -128,7 +130,7 @@ def _batch_matmul(b: LayoutBuilder, op: Operator, x: Content, y: Content) -> Hel
 
 def _pool(kind: str, b: LayoutBuilder, op: Operator, x: Content) -> Held:
     image, kernel = b.arranged(x, CHANNELS_FIRST), [op.option("FilterHeight"), op.option("FilterWidth")]
-    padding = _padding(op, image.shape[2:], kernel, [1, 1])
+    padding = window_padding(op, image.shape[2:], kernel, [1, 1])
     if tuple(kernel) == image.shape[2:] and not any(padding):
         y = b.emit(f"adaptive_{kind}", image, shape=(*image.shape[:2], 1, 1))
     else:
