@@ -7,6 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
+
+from tests.models.test_litert import ssd
 
 ROOT = Path(__file__).parents[1]
 
@@ -29,5 +32,11 @@ def test_the_bare_deploy_works(source, tmp_path):
     assert python("-c", "import edgepack; print(edgepack.__file__)").startswith(str(site))
     record = json.loads(python(site / "bin" / "edgepack", "deploy", "--board", "odroid", "--json"))
     assert (record["model"], record["timing"], record["random_weights"]) == ("resnet20", "estimated", False)
+    (tmp_path / "ssd.tflite").write_bytes(ssd())
+    Image.new("RGB", (200, 100)).save(tmp_path / "photo.jpg")
+    shown = python(
+        site / "bin" / "edgepack", "deploy", "ssd.tflite", "--board", "odroid", "--input", "photo.jpg"
+    )
+    assert "80.0% at (140, 10) to (160, 40)" in shown
     shipped = {path.name: path.read_text() for path in (site / "edgepack/tuning").glob("*.json")}
     assert shipped == {path.name: path.read_text() for path in (ROOT / "tuning").iterdir()}

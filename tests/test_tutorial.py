@@ -18,6 +18,7 @@ import edgepack
 from edgepack import cli
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.models.model import Model
+from tests.models.test_litert import ssd
 
 PAGE = (Path(__file__).parents[1] / "docs" / "tutorial.md").read_text()
 COLOURS = {"bird": (40, 40, 215), "dog": (215, 40, 40), "insect": (40, 215, 40)}
@@ -127,8 +128,18 @@ def test_from_a_yolo_export_to_boxes(tmp_path, monkeypatch, capfd):
     assert Path("street/report.html").exists()
 
 
+def test_from_a_litert_file_to_boxes(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    Path("ssd_mobilenet_v1_quant.tflite").write_bytes(ssd())
+    Path("labels.txt").write_text("???\nperson\nbicycle\ncar\n")
+    save(np.zeros((100, 200, 3)), "photo.jpg")
+    (deployed,) = follow(commands("A .tflite file that you run today"), capfd)
+    assert re.search(r"Boxes +car 80.0% at \(140, 10\) to \(160, 40\) *\n", deployed)
+    assert Path("ssd/report.html").exists()
+
+
 def test_only_commands_that_name_a_board_are_passed_over():
     sections = re.findall(r"^## (.*)", PAGE, re.MULTILINE)
-    assert len([section for section in sections if commands(section)]) == 2
+    assert len([section for section in sections if commands(section)]) == 3
     passed_over = re.findall(r"^.*# needs a board$", PAGE.replace("|\n", "|"), re.MULTILINE)
     assert passed_over and all("me@mypi.local" in line for line in passed_over)

@@ -381,6 +381,21 @@ def test_unsupported_operators_and_dynamic_shapes_are_named_at_once(tmp_path):
         assert expected in str(raised.value)
 
 
+@pytest.mark.parametrize(
+    ("declared", "size", "wanted"),
+    [
+        (["batch", 3, "height", "width"], "[32, 48]", (1, 3, 32, 48)),
+        ([1, "height", "width", 3], "64", (1, 64, 64, 3)),
+        ([1, 3, 8, 8], "[32, 48]", (1, 3, 8, 8)),
+    ],
+)
+def test_dynamic_axes_take_the_size_in_the_metadata(declared, size, wanted, tmp_path):
+    path = write(tmp_path / "m.onnx", [onnx.helper.make_node("Relu", ["x"], ["y"])], {}, declared)
+    onnx.helper.set_model_props(stored := onnx.load(path), {"imgsz": size})
+    onnx.save(stored, path)
+    assert open_model(path).input_shapes == [wanted]
+
+
 def test_external_data_is_read_from_beside_the_model_only(tmp_path):
     (tmp_path / "model").mkdir()
     node = onnx.helper.make_node("Conv", ["x", "w"], ["y"])

@@ -126,6 +126,15 @@ def test_other_formats_are_named_and_none_is_run(name, make, kind, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_an_ultralytics_checkpoint_gets_the_command_that_exports_it(tmp_path):
+    with zipfile.ZipFile(tmp_path / "yolo11n.pt", "w") as archive:
+        archive.writestr(
+            "yolo11n/data.pkl", b"\x80\x02cultralytics.nn.tasks\nDetectionModel\n_forward_pre_hooks"
+        )
+    with pytest.raises(EdgepackError, match="yolo export format=onnx"):
+        open_model(tmp_path / "yolo11n.pt")
+
+
 TIMM = {
     "input_size": [3, 224, 224],
     "mean": [0.5, 0.4, 0.3],

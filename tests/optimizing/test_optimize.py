@@ -4,7 +4,6 @@ import json
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -12,6 +11,7 @@ from torch import nn
 import edgepack
 from edgepack import EdgepackError
 from edgepack.formats.frontier import Frontier
+from edgepack.models.sources import open_model
 from edgepack.optimizing import optimize_with_frontier, path, points
 from edgepack.tasks.classes import Classification
 from tests.optimizing import tasks
@@ -153,10 +153,17 @@ def test_bad_input_is_refused_before_the_search(arguments, message):
     assert not Path("frontier").exists()
 
 
-def test_a_quantised_model_is_refused():
-    np.savez("x.npz", x=toys.pictures(100)[0])
-    with pytest.raises(EdgepackError, match="give the float32 model"):
-        edgepack.optimize(edgepack.compress(toys.trained(), "int8", data="x.npz"), "pi4", data="x.npz")
+def test_a_quantised_model_is_rounded_again_or_else_given_back(monkeypatch):
+    data = toys.write_npz("toy.npz", 600)
+    arrived = open_model(edgepack.compress(toys.trained(), "int8", data=data, plain=True))
+    monkeypatch.setattr(path, "MOVES", [])
+    settings = {"data": data, "threads": 1, "points": 1, "max_drop": 10, "keep_size": True}
+    better = optimize_with_frontier(arrived, "pi4", **settings)
+    assert better.point.stages == ["int8"] and better.point.ms < better.frontier.original.ms
+    monkeypatch.setattr(Classification, "layer_error", 1e-4)  # Every candidate is then mostly float32.
+    same = optimize_with_frontier(better.model, "pi4", **settings | {"max_drop": 0})
+    assert same.point.is_original and same.point.ms == pytest.approx(better.point.ms, rel=0.01)
+    assert torch.equal(*(each.model.module(toys.as_inputs(toys.pictures(4)[0])) for each in (same, better)))
 
 
 def test_a_binary_network_is_the_last_resort_for_a_time():
