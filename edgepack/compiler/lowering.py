@@ -4,6 +4,7 @@ from edgepack.compiler.binary import check_widths, lower_binary
 from edgepack.compiler.convolutions import Convolutions
 from edgepack.compiler.decoding import in_place, lower_decoder
 from edgepack.compiler.formulas import with_decoders
+from edgepack.compiler.gating import lower_gating
 from edgepack.compiler.integers import lower_integer
 from edgepack.compiler.operators import Operators
 from edgepack.compiler.products import Products
@@ -44,7 +45,7 @@ def lower(original: Graph, core: Core, tuning: Tuning) -> Network:
             lower_integer(values, node)
         elif node.op == "matmul" and products.lower(node):
             return
-        elif not (lower_scaling(values, node) or lower_rows(values, node)):
+        elif not (lower_scaling(values, node) or lower_gating(values, node) or lower_rows(values, node)):
             operators.lower(node)
 
     convolutions, operators = Convolutions(values, tuning, lower_node, halved), Operators(values)

@@ -23,6 +23,7 @@ from edgepack.kernels.codegen.activations import Activation, VectorMath
 from edgepack.kernels.codegen.builder import Expr
 from edgepack.kernels.depthwise.window import AveragePool, MaxPool
 from edgepack.kernels.ops import computes
+from edgepack.kernels.ops.mean import FloatMean
 from edgepack.kernels.schedules import single_kernel
 from edgepack.nn.indexing import CHOOSERS
 from edgepack.util.dtype import FLOAT16
@@ -276,8 +277,22 @@ class Operators:
         keeps_channels = node.attrs["keepdim"] or sorted(axes) == [2, 3]
         layout = self._layout(node, axes) if keeps_channels else "plain"
         axes = [_IMAGE_AXES[axis] for axis in axes] if layout == "image" else axes
+        if layout == "image" and sorted(axes) == [1, 2]:
+            self._reduce_pixels(node, node.op)
+            return
         source = self._read(node.inputs[0], layout)
         self._define(node, layout, lambda _, x: computes.reduce(x, node.op, axes, self.block), source)
+
+    def _reduce_pixels(self, node: Node, op: str) -> None:
+        (batch, channels, height, width), image = (
+            self.shapes[node.inputs[0]],
+            self.values.image(node.inputs[0]),
+        )
+        if op == "mean":
+            kernel = FloatMean(self.core, batch, height * width, self.core.padded(channels))
+            self.values.call(Step(kernel, "pool", [node]), [image], node.output)
+        else:
+            self._define(node, "image", lambda _, x: computes.reduce(x, op, [1, 2], self.block), image)
 
     def softmax(self, node: Node) -> None:
         axis, logarithm = node.attrs["axis"], node.op == "log_softmax"
@@ -328,7 +343,7 @@ class Operators:
         if (rows, columns) == (height, width):
             self.values.define(node.output, "image", image)
         elif rows == columns == 1:
-            self._define(node, "image", lambda _, x: computes.reduce(x, op, [1, 2], self.block), image)
+            self._reduce_pixels(node, op)
         elif height % rows or width % columns or kernel[1] > _MAX_POOL_TAPS:
             self._define(node, "image", lambda shape, x: computes.adaptive_pool(x, shape, op), image)
         else:

@@ -13,7 +13,7 @@ from edgepack.graph.folding import with_norms_before_concatenations
 from edgepack.graph.forms import kind_of
 from edgepack.graph.graph import Graph, Node, Shape
 from edgepack.graph.patterns import with_whole_operators
-from edgepack.graph.subpixel import as_subpixel_convolution
+from edgepack.graph.subpixel import as_subpixel_convolution, without_transposed
 from edgepack.graph.vocabulary import Trait, having
 from edgepack.hardware.core import ceil_div
 from edgepack.nn.integer import IntegerLayer, Mean
@@ -74,7 +74,8 @@ def simplify(graph: Graph) -> Graph:
         return [replace(node, inputs=tuple(map(undropped, node.inputs)), attrs=attrs)]
 
     result = _rewritten(replace(graph, outputs=list(map(undropped, graph.outputs))), counted)
-    return reduce(_rewritten, (_as_plain_operators, _sums_across_channels, _stem_by_phases), result)
+    rules = _as_plain_operators, _before_shuffle, _gate_plus_one, _sums_across_channels, _stem_by_phases
+    return reduce(_rewritten, rules, without_transposed(result))
 
 
 def _as_plain_operators(graph: Graph, node: Node) -> list[Node]:
@@ -91,6 +92,44 @@ def _as_plain_operators(graph: Graph, node: Node) -> list[Node]:
         return _with_explicit_padding(graph, node)
     pad = graph.made_by(node.inputs[0], "pad")
     return [_absorbing(pad, node) if pad and _pads_rows_and_columns_with_zeros(pad) else node]
+
+
+def _before_shuffle(graph: Graph, node: Node) -> list[Node]:
+    """Move an activation in front of a pixel shuffle, where the layer before can take it over."""
+    is_activation = node.op in having(Trait.POINTWISE) and not (node.integer or node.qparams)
+    shuffle = graph.made_by(node.inputs[0], "pixel_shuffle") if is_activation else None
+    if not (shuffle and graph.sole_consumer(shuffle.output)):
+        return [node]
+    early = f"{node.output}\0phases"
+    graph.shapes[early] = graph.shapes[shuffle.inputs[0]]
+    return [
+        replace(node, inputs=shuffle.inputs, output=early),
+        replace(shuffle, inputs=(early,), output=node.output),
+    ]
+
+
+def _gate_plus_one(graph: Graph, node: Node) -> list[Node]:
+    """Rewrite `x + x * gate`, with one number for each channel in the gate, as `x * (gate + 1)`."""
+    shape = graph.shapes[node.output]
+    is_sum = node.op == "add" and len(shape) == 4 and not node.integer
+    for x, gated in (node.inputs, node.inputs[::-1]) if is_sum else ():
+        product = graph.made_by(gated, "mul")
+        if not (product and x in product.inputs and graph.sole_consumer(gated)):
+            continue
+        gate = product.inputs[product.inputs[0] == x]
+        if graph.shapes[gate] == (*shape[:2], 1, 1) != shape and not graph.made_by(gate, "constant"):
+            one, more = f"{node.output}\0one", f"{node.output}\0gate"
+            graph.shapes[one], graph.shapes[more], graph.tensors[one] = (
+                (),
+                graph.shapes[gate],
+                torch.tensor(1.0),
+            )
+            return [
+                Node("constant", product.layer, (), one, {"trainable": False}, {"value": one}),
+                Node("add", product.layer, (gate, one), more),
+                replace(product, inputs=(x, more), output=node.output),
+            ]
+    return [node]
 
 
 def _as_depthwise(graph: Graph, node: Node, mean: Mean) -> Node:

@@ -57,7 +57,7 @@ def find_tail(values: Values, name: str, node: Node | None) -> Tail:
         affine = affine_of(graph, node, tail.output) if node.op == "mul" else None
         if affine:
             tail.gains = affine[0] * (1 if tail.gains is None else tail.gains)
-        elif node.op == "mul" and not tail.gate and _is_gate(values, other, shape):
+        elif node.op == "mul" and not tail.gate and is_gate(values, other, shape):
             tail.gate = other
         elif node.op == "quantise" and values.can_write(node, "image"):
             tail.qparams = node.qparams
@@ -68,7 +68,8 @@ def find_tail(values: Values, name: str, node: Node | None) -> Tail:
     return tail
 
 
-def _is_gate(values: Values, name: str, shape: tuple[int, ...]) -> bool:
+def is_gate(values: Values, name: str, shape: tuple[int, ...]) -> bool:
+    """Return whether the value is computed, and has one number for each channel of an image of this shape."""
     fits = shape[0] == 1 and values.graph.shapes[name] == (*shape[:2], 1, 1)
     return fits and prod(shape[2:]) > 1 and values.is_done(name) and name not in values.constants
 

@@ -138,6 +138,10 @@ class Values:
         if not self.graph.sole_consumer(name):
             self.image(name)
 
+    def deferred(self, name: str) -> Prelude | None:
+        """Return the stage that `defer` gave a value, if it has not run yet."""
+        return None if self._layouts[name] else self._deferred.get(name)
+
     def zoom(self, name: str, source: str, factors: Pair) -> None:
         """Define a value as the image `source` with each pixel repeated so often down and across."""
         self._zoomed[name] = source, factors
@@ -302,20 +306,22 @@ class Values:
         if self._layouts[name]:
             return None
         if name not in self._origins:
-            return self._deferred.get(name)
+            deferred = self.deferred(name)
+            return deferred if deferred and deferred.stage.out_dtype == dtype else None
         origins = self._origins[name]
-        names = {self._source(origin[0])[0] for origin in origins if origin}
+        names = {self.unzoomed(origin[0])[0] for origin in origins if origin}
         if dtype == FLOAT16 and not all(self.get(each, "half") is not None for each in names):
             return None
         return self._gathering(self.graph.producers[name], origins, self._shape(name, "image")[:3], dtype)
 
-    def _source(self, name: str) -> tuple[str, Pair]:
+    def unzoomed(self, name: str) -> tuple[str, Pair]:
+        """Return the value whose pixels this one repeats, and how often; or else this one itself."""
         return (name, (1, 1)) if self._layouts[name] else self._zoomed.get(name, (name, (1, 1)))
 
     def _gathering(self, node: Node, origins: list[Origin], size: Shape, dtype: DType) -> Prelude:
         names = list(dict.fromkeys(origin[0] for origin in origins if origin))
         read = self.halves if dtype == FLOAT16 else self.pixels
-        found = [(*read(source), zoom) for source, zoom in map(self._source, names)]
+        found = [(*read(source), zoom) for source, zoom in map(self.unzoomed, names)]
         numbered = [origin and (names.index(origin[0]), origin[1]) for origin in origins]
         padded = (*numbered, *[None] * (-len(origins) % self.core.block(dtype)))
         sources = tuple(Source(pitch, zoom) for _, pitch, zoom in found)

@@ -12,7 +12,7 @@ from tvm import tirx
 from edgepack.graph.window import Window
 from edgepack.hardware.core import Core, Pair, ceil_div
 from edgepack.hardware.timing import LINE_BYTES
-from edgepack.kernels.codegen.builder import Builder, Expr, splat
+from edgepack.kernels.codegen.builder import Builder, Expr, Ptr, splat
 from edgepack.kernels.stages import Pass, Stage, Strip
 from edgepack.util.dtype import FLOAT32, INT8, DType
 
@@ -26,6 +26,15 @@ class Source(NamedTuple):
     pitch: int
     zoom: Pair = (1, 1)
     """Each of its pixels stands for this many rows and columns of the output."""
+
+    def pixel(self, b: Builder, start: Ptr, at: Expr, width: int) -> Ptr:
+        """Return the source's pixel for the pixel `at` of an output of this width, and fetch later ones."""
+        down, across = self.zoom
+        zoomed = at // (down * width) * (width // across) + at % width // across
+        place = start + (at if down == across == 1 else b.let(zoomed)) * self.pitch
+        for line in range(0, self.pitch, LINE_BYTES // start.itemsize) if b.core.is_arm else ():
+            b.prefetch(place + (line + _AHEAD_BYTES // start.itemsize), level=1)
+        return place
 
 
 @dataclass
@@ -79,12 +88,10 @@ class Gather(Stage):
         return result
 
     def _pixel(self, b: Builder, strip: Strip, pixel: Expr) -> None:
-        at, rows, lanes = b.let(strip.first_row + pixel), [], self.lanes
-        for start, (pitch, (down, across)) in zip((strip.source, *strip.more), self.sources, strict=True):
-            zoomed = at // (down * self.width) * (self.width // across) + at % self.width // across
-            rows.append(start + (at if down == across == 1 else b.let(zoomed)) * pitch)
-            for line in range(0, pitch, LINE_BYTES // start.itemsize) if self.core.is_arm else ():
-                b.prefetch(rows[-1] + (line + _AHEAD_BYTES // start.itemsize), level=1)
+        at, starts, lanes = b.let(strip.first_row + pixel), (strip.source, *strip.more), self.lanes
+        rows = [
+            each.pixel(b, start, at, self.width) for each, start in zip(self.sources, starts, strict=True)
+        ]
         for index, (places, step, bases) in b.runs(self._vectors):
             loaded = [b.load(rows[i] + (step * index + base), lanes) for i, base in bases]
             order = [len(loaded) * lanes if place is None else place for place in places]
