@@ -24,6 +24,10 @@ _COCO = Params("keypoints")
 _FILLED = 0.53
 """Where no area is labelled, an object fills this share of its box, as in Ultralytics and xtcocotools."""
 _LEAST_WEIGHT = 0.05
+_LEAST_ERROR = 0.8
+"""No model places a keypoint more exactly than this, in its input's pixels, however small the object."""
+_DOUBTFUL = 0.4
+"""Below this score, a keypoint's error grows as the score falls."""
 
 
 def sigmas_for(count: int) -> np.ndarray:
@@ -74,12 +78,13 @@ def match(found: Boxes, labelled: Mapping[str, Any]) -> Matches:
     return precision.matched_by(coco, found, results, truths)
 
 
-def point_error(scores: Any) -> Any:
-    """Return how far the keypoints of a pose with this score typically are from true, in tolerances.
+def _point_errors(poses: Boxes, tolerance: np.ndarray) -> np.ndarray:
+    """Return how far each keypoint typically is from true, in tolerances, as `[poses, keypoints]`.
 
-    A sure pose then has a similarity near 0.87, as for the most exact models, which have the most to lose.
+    A sure, large pose then has a similarity near 0.9, as for the best models, which have the most to lose.
     """
-    return 0.9 * (1 - scores).clip(0.05, 1) ** (1 / 3)
+    errors = np.hypot(0.75 * (1 - poses.scores[:, None]).clip(0.05, 1) ** (1 / 3), _LEAST_ERROR / tolerance)
+    return errors * _DOUBTFUL / poses.keypoints[..., 2].clip(_LEAST_WEIGHT, _DOUBTFUL)
 
 
 @cache
@@ -93,9 +98,10 @@ def _point_draws(count: int) -> np.ndarray:
 def _likely_similarities(found: Boxes, original: Boxes) -> np.ndarray:
     """Return each pose's similarity to draws of each object's true pose, as `[poses, objects, draws]`."""
     count = original.keypoints.shape[1]
+    tolerance = tolerances(original.corners, sigmas_for(count))
     apart = found.keypoints[:, None, :, :2] - original.keypoints[..., :2]
-    apart = (apart / tolerances(original.corners, sigmas_for(count))[..., None]).astype(np.float32)
-    errors = point_error(original.scores.astype(np.float32))[:, None, None, None] * _point_draws(count)
+    apart = (apart / tolerance[..., None]).astype(np.float32)
+    errors = _point_errors(original, tolerance).astype(np.float32)[:, None, :, None] * _point_draws(count)
     squares = sum((apart[:, :, None, :, axis] - errors[..., axis]) ** 2 for axis in (0, 1))
     return np.einsum("podk,ok->pod", np.exp(-squares / 2), shares(original.keypoints[..., 2]))
 

@@ -11,6 +11,8 @@ from torch.utils.data import TensorDataset
 import edgepack
 from benchmarks import task_promises
 from edgepack.formats.frontier import Frontier
+from edgepack.formats.preprocessing import Preprocessing
+from edgepack.models.model import Model
 from edgepack.models.sources import open_model
 from edgepack.optimizing import optimize_with_frontier
 from edgepack.training.data import read_data
@@ -60,6 +62,39 @@ def test_a_detector_with_or_without_a_top_k_head(rows):
     pictures = TensorDataset(torch.stack([examples[index][0] for index in range(2000, 2300)]))
     result = optimize_with_frontier(original, "pi4", data=pictures, **SETTINGS)
     assert result.frontier.measure == "map" and result.point.ms <= result.frontier.points[0].ms
+    assert_kept(result, original, examples, 1)
+
+
+class WithKeypoints(torch.nn.Module):
+    """Each box's keypoints are its two corners."""
+
+    def __init__(self, rows):
+        super().__init__()
+        self.yolo, self.rows = tasks.AsYolo(rows), rows
+
+    def forward(self, x):
+        y = self.yolo(x)
+        if self.rows:
+            return torch.cat([y, y[..., :4]], 2)
+        return torch.cat([y, y[:, :2] - y[:, 2:4] / 2, y[:, :2] + y[:, 2:4] / 2], 1)
+
+
+class PosedSquares(tasks.Squares):
+    def __getitem__(self, index):
+        picture, target = super().__getitem__(index)
+        points = torch.nn.functional.pad(target["boxes"].view(-1, 2, 2), (0, 1), value=2)
+        return picture, target | {"keypoints": points}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [0, 5])
+def test_a_pose_model(rows):
+    steps = Preprocessing(task="pose", classes=("red", "blue"), keypoint_shape=(2, 2))
+    original = Model(WithKeypoints(rows).eval(), [(1, 3, tasks.SIDE, tasks.SIDE)], preprocessing=steps)
+    examples = PosedSquares()
+    pictures = TensorDataset(torch.stack([examples[index][0] for index in range(2000, 2300)]))
+    result = optimize_with_frontier(original, "pi4", data=pictures, **SETTINGS)
+    assert result.frontier.measure == "keypoint_map" and not result.point.is_original
     assert_kept(result, original, examples, 1)
 
 
