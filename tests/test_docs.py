@@ -87,6 +87,7 @@ def test_options_that_the_manual_names_exist():
     known = {
         name for command in commands for each in command.params for name in each.opts + each.secondary_opts
     }
-    known |= set(re.findall(OPTION, (ROOT / "edgepack/runtime/options.c").read_text()))
+    for program in ("options.c", "edgepack_frigate.py"):
+        known |= set(re.findall(OPTION, (ROOT / "edgepack/runtime" / program).read_text()))
     named = {name for page in MANUAL for name in re.findall(rf"`(?:\w+ )?({OPTION})", prose(page))}
     assert len(named) > 50 and named - known - OTHER_TOOLS_OPTIONS == set()

@@ -17,6 +17,7 @@ from edgepack.formats.head import Field, Head
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.models.model import Model
 from edgepack.tasks.poses import Poses
+from edgepack.tasks.task import Relocation
 from edgepack.training.data import open_data
 from edgepack.util.errors import EdgepackError
 from tests.data.labels import scenes
@@ -235,3 +236,11 @@ def test_a_loss_in_the_boxes_alone_counts_too():
     found, baseline = estimates(shaken(rows, boxes=2.0), rows)
     lost = found.loss_from(baseline, "it", labelled=False)
     assert found.value == pytest.approx(baseline.value) and lost.measure == "map" and lost.drop.low > 1
+
+
+def test_keypoints_move_with_their_boxes_to_another_inputs_pixels():
+    rows = people(1, np.random.default_rng(0))[0]
+    moved = TASK.relocated(Relocation((0, 0, 600, 400), (400, 600), (0, 50, 300, 250), (300, 300)), ())
+    (ours,), (plain,) = moved.answers(rows), TASK.answers(rows)
+    expected = plain.found.keypoints * (0.5, 0.5, 1) + (0, 50, 0)
+    np.testing.assert_allclose(ours.found.keypoints, expected, atol=1e-4)
