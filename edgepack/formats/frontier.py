@@ -97,6 +97,7 @@ class Point(Cost):
         done: dict[str, object] = {f"input {self.view}": self.view}
         done |= {names.get(form, form): True for form in forms}
         precision = "float32" if self.layer_error == 0 else "more precise int8" if self.base else "int8"
+        precision = "unchanged" if self.is_original else precision
         precision = "less precise int8" if self.is_lowered else precision
         done |= {"recovered": self.is_recovered, "trained": self.epochs}
         done |= {precision: True, "packed": self.unpacked_bytes}

@@ -131,7 +131,7 @@ def compress_with_plan(
         if data is not None and not (chosen.packs or original.graph.packed):
             original = with_real_numbers(original)
         _check_order(original, chosen)
-        before = None if original is given else given.module
+        arrived = None if original is given else given
         calibrates = data is not None or not (options.plain or is_untrained(original))
         original, found = accessible(original, exclude, needs_batches=calibrates)
     if original.random_weights:
@@ -145,11 +145,12 @@ def compress_with_plan(
     if budget_for:
         budgets.append(budget_for(original, found))
     context = Context(original, found, budgets, plan, source, recipe, loss, metric, device, method=method)
+    context.arrived = arrived
     context.checkpoint = Path(checkpoint) if checkpoint else None
     outcome: Outcome = resolve_name(chosen.run)(context, options)
 
     scores: Sequence[Score] = ()
-    before = before or original.module
+    before = (arrived or original).module
     held_out = outcome.report_on or (source and source.test)
     held_out = held_out and context.scorable(held_out)
     if held_out and held_out.labelled and process_rank() == 0:

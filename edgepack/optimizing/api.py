@@ -160,11 +160,13 @@ def optimize_with_frontier(
         )
     fitted = Data(fitting, None, source.preprocessing)
     context = Context(original, layers, [], None, fitted, recipe, loss, device=device, task=task)
+    context.arrived = None if arrived is given else replace(arrived, preprocessing=source.preprocessing)
     sizes = Sizes(context, camera, keep_size)
     with said_once("Running the original"):
         steering, held_out = Judge(sizes, split.steering), Judge(sizes, split.held_out)
-    arrived.preprocessing = source.preprocessing
-    tools = Tools(steering, timer, samples, original if arrived is given else arrived)
+    tools = Tools(steering, timer, samples)
+    if context.arrived:
+        steering, held_out = (judge.counted_from(context.arrived) for judge in (steering, held_out))
     key = key_of(tools, metric_key, steering.evaluator, held_out.evaluator)
 
     with ExitStack() as stack:

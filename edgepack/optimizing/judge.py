@@ -6,6 +6,7 @@ original would count each change as a loss. So there the truth is taken from two
 for the picture, and that for the picture moved a little. A network that such a move upsets gets one look.
 """
 
+import copy
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -36,6 +37,12 @@ class Judge:
     def __init__(self, sizes: Sizes, samples: Samples) -> None:
         self.sizes, self.evaluator = sizes, sizes.context.evaluator(samples, sizes.task_at(None))
         self.samples = self.evaluator.samples
+
+    def counted_from(self, model: Model) -> "Judge":
+        """Return a judge whose drops count from this model's answers."""
+        other = copy.copy(self)
+        other.evaluator = self.evaluator.counted_from(model.module)
+        return other
 
     @cached_property
     def _by_two_looks(self) -> Evaluator:

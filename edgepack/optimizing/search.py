@@ -60,6 +60,8 @@ class Search:
             maker.update(padded_ms=self.points[0].ms * padded / own)
         if (search := f"{self.goals} --points {count}") not in maker.frontier.searched:
             self.base = self._precise_enough()
+            if self.tools.context.arrived and not any(point.is_original for point in self.points):
+                self._raised(None)  # It may be the fastest that keeps the goals.
             self._lower()
             if not any(point.step == 0 for point in self._steering()):
                 self._make("plain int8, packed")
@@ -86,10 +88,10 @@ class Search:
 
     def _precise_enough(self) -> int:
         """Find the number of the first uncompressed point that keeps the drop."""
-        goals, base = self.goals, self.points[0]
+        goals, base, arrived = self.goals, self.points[0], self.tools.context.arrived
         for raises in range(_RAISES + 1):
             is_worth_it = base.ms < self.maker.frontier.original.ms
-            if not goals.promise or (goals.promise.is_kept(base.drop) and is_worth_it):
+            if not goals.promise or (goals.promise.is_kept(base.drop) and (is_worth_it or arrived)):
                 break
             if base.is_original or not goals.fits(base):
                 break
@@ -138,6 +140,8 @@ class Search:
 
     def _descend(self, count: int) -> None:
         if self.by == "weights" and self.goals.fits(self.points[0]):
+            return
+        if self.tools.context.arrived and self.points[self.base].is_original:  # Float32 would not beat it.
             return
         candidates, started = self.tools.path(self.by).candidates, time.monotonic()
         clipped = (

@@ -66,11 +66,11 @@ class Design:
 class Tools:
     """The stages of all points share these. The context's data has only examples that may be fitted to."""
 
-    def __init__(self, judge: Judge, timer: CandidateTimer, samples: int, given: Model | None = None) -> None:
+    def __init__(self, judge: Judge, timer: CandidateTimer, samples: int) -> None:
         self.sizes, self.timer, self.samples, self.steering = judge.sizes, timer, samples, judge.samples
         self.context = self.sizes.context
-        self.given = given or self.context.model
-        """This is the model as the user has it. If that is quantised, the context has its float network."""
+        self.given = self.context.arrived or self.context.model
+        """This is the model as the user has it."""
         self.view: View | None = None
         self.path = cache(partial(CompressionPath, judge, samples, timer.costs))
         self.at = cache(self._at)

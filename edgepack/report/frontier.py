@@ -63,7 +63,7 @@ def stages_table(frontier: Frontier, point: Point) -> list[list[str]]:
     if point.base:
         plain = frontier.points[point.base]
         add(f"{plain.stages[-1].capitalize()} instead", plain.ms, plain.macs, plain.bytes, _drop(plain))
-    shaped = [stage for stage in stages if stage not in (*plain.stages, "float32", "packed")]
+    shaped = [stage for stage in stages if stage not in (*plain.stages, "float32", "unchanged", "packed")]
     saved, resized = plain.ms - point.ms, f"input {point.view}"
     if resized in shaped and shaped[1:]:
         add(resized.capitalize(), plain.ms - point.resized_share * saved, point.resized_macs or plain.macs)

@@ -146,6 +146,10 @@ class Evaluator:
         other.baseline = Comparison(other, baseline or self.baseline.answers)
         return other
 
+    def counted_from(self, module: nn.Module) -> "Evaluator":
+        """Return an evaluator that counts losses from this module's answers, with the same truth."""
+        return self.against(self.originals, self(module, "Running the model as it came").answers)
+
     def __call__(self, module: nn.Module, title: str | None = None) -> "Comparison":
         return self.compare(predictions(module, self.samples, self.device, title))
 

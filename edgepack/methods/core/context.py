@@ -40,6 +40,8 @@ class Context:
     method: str = ""
     task: Task = field(default=None, kw_only=True)  # type: ignore[assignment]
     """By default the task is the one that the model and the data show."""
+    arrived: Model | None = field(default=None, kw_only=True)
+    """`model` is the float network of this quantised one, which the user has, and which losses count from."""
     trainings: int = field(default=0, init=False)
     """The method has started this many training runs."""
 
@@ -52,8 +54,9 @@ class Context:
 
     def on(self, model: Model, recipe: Recipe) -> "Context":
         """Make the context of a further step, on a model that came from this one's."""
+        layers, arrived = list_layers(model, excluded_names(self.layers)), self.arrived
         return replace(
-            self, model=model, layers=list_layers(model, excluded_names(self.layers)), recipe=recipe
+            self, model=model, layers=layers, recipe=recipe, arrived=arrived if model is self.model else None
         )
 
     def scorable(self, samples: Samples) -> Samples:

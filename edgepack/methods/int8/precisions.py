@@ -78,7 +78,9 @@ class Precisions:
             )
         # The answers of random weights mean nothing, so such a model gets the fastest form.
         unchecked = inf if options.plain or is_untrained(model) else None
-        self.first_limit = options.layer_error or unchecked or context.task.layer_error
+        # A model that arrived in int8 is known to bear it, so its layers leave int8 only if a check fails.
+        usual = inf if context.arrived else context.task.layer_error
+        self.first_limit = options.layer_error or unchecked or usual
         self._checks = bool(context.data) and not (options.layer_error or unchecked)
         graph = without_transposed(with_real_weights(model.graph), self.obstacles)
         inputs = context.examples.for_ranges(options.samples, options.plain, graph)
@@ -131,7 +133,10 @@ class Precisions:
             model = self.model(precision)
             if not (evaluator and precision.draft.choice.integer):
                 return precision, model
-            lost = from_first_process(evaluator(model.module, "Checking its answers").small_loss)
+            found = evaluator(model.module, "Checking its answers")
+            lost = from_first_process(
+                found.small_loss - (evaluator.baseline.small_loss if self.context.arrived else 0)
+            )
             measure = MEASURES[evaluator.task.measure]
             if lost <= (allowed := _TOLERATED * measure.default_drop):
                 return precision, model
@@ -158,4 +163,4 @@ class Precisions:
         except NothingFound as error:
             note(f"warning: {error}.")
             return None
-        return evaluator
+        return evaluator.counted_from(context.arrived.module) if context.arrived else evaluator
