@@ -115,11 +115,15 @@ def _by_channel(array: np.ndarray) -> Tensor:
 def _activated(x: Tensor, curve: Curve) -> Tensor:
     if not curve.degree:
         return x.maximum(_high_half(x, curve.constants[0], 16))
-    reach, highest, *others = curve.constants
+    reach, first, *others = curve.constants
     u = (reach - x.abs()).clamp_(min=0) << curve.left
-    bump = _high_half(u, highest, 16)
-    for coefficient in others:
-        bump = _high_half(bump.add_(coefficient), u, 16)
+    if curve.is_factored:
+        square, (b, c) = _high_half(u, u, 16), others
+        bump = _high_half(_high_half(square - u + first, u + b, 16).add_(c), square, 16)
+    else:
+        bump = _high_half(u, first, 16)
+        for coefficient in others:
+            bump = _high_half(bump.add_(coefficient), u, 16)
     return x.clamp_(min=0).add_(bump.add_(1 << curve.right >> 1).bitwise_right_shift_(curve.right))
 
 
@@ -182,7 +186,7 @@ class Ending:
     @property
     def _unit(self) -> float:
         """Return the real value that the sums are scaled to."""
-        return 2.0**-self.curve.fraction if self.curve else self.target.scale
+        return self.curve.unit if self.curve else self.target.scale
 
     @property
     def _fraction_after_curve(self) -> int:

@@ -6,12 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from edgepack.kernels.codegen.curve import GAINS, steps
 from edgepack.nn.curves import FRACTIONS, curve_of
 from edgepack.nn.integer import Ending, IntegerConv, QuantParams
 from tests.kernels.harness import BOARDS_AND_SEEDS, Lambda, check, check_int8
 
 ACTIVATIONS = {
-    "silu": ({}, F.silu, 0.006),
+    "silu": ({}, F.silu, 0.005),
     "gelu": ({}, F.gelu, 0.004),
     "hardswish": ({}, F.hardswish, 0.0005),
     "leaky_relu": ({"slope": 0.1}, lambda x: F.leaky_relu(x, 0.1), 0.0),
@@ -44,6 +45,27 @@ def test_a_layer_with_a_curve_rounds_the_real_answer(op):
         assert ((conv(x, other if residual else None) - wanted).abs() <= allowed).all()
         tried += 1
     assert tried >= 9
+
+
+@pytest.mark.parametrize("op", ACTIVATIONS)
+def test_no_step_of_a_curve_leaves_16_bits(op):
+    operations = {
+        "absolute": np.abs,
+        "unsigned_excess": lambda a, b: (a - b).clip(0),
+        "doubled": np.left_shift,
+        "high_half": lambda a, b: a * b + 2**14 >> 15,
+        "floored_half": lambda a, b: a * b >> 15,
+        "wrapping_sum": np.add,
+        "wrapping_difference": np.subtract,
+        "maximum": np.maximum,
+        "shifted_sum": lambda a, b, bits: a + (b + 2 ** (bits - 1) >> bits),
+    }
+    for curve in filter(None, (curve_of(op, ACTIVATIONS[op][0], fraction) for fraction in FRACTIONS)):
+        values = {"x": np.arange(1 - 2**15, 2**15), GAINS: 2**15 - 1}
+        values |= {16 * i: each for i, each in enumerate([0, *curve.constants])}
+        for operation, (target, *operands), bits in steps(curve):
+            values[target] = operations[operation](*map(values.get, operands), *[bits] * bool(bits))
+            assert np.abs(values[target]).max() < 2**15
 
 
 def gained(function, channels):

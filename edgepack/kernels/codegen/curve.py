@@ -1,6 +1,6 @@
 """A `Curve` as steps on vectors of int16, which the tiles' assembly and TensorIR both follow.
 
-The steps turn `x` into its activation times a gain for each channel, with two temporaries, `u` and `p`.
+The steps turn `x` into its activation times a gain for each channel, with the temporaries `u`, `p` and `v`.
 """
 
 from typing import NamedTuple
@@ -16,6 +16,7 @@ GAINS = "gains"
 NEON = {
     "absolute": ("abs v{0.v}.8h, v{1.v}.8h", "vabs.s16 q{0.v}, q{1.v}"),
     "unsigned_excess": ("uqsub v{0.v}.8h, v{1.v}.8h, v{2.v}.8h", "vqsub.u16 q{0.v}, q{1.v}, q{2.v}"),
+    "wrapping_difference": ("sub v{0.v}.8h, v{1.v}.8h, v{2.v}.8h", "vsub.i16 q{0.v}, q{1.v}, q{2.v}"),
     "doubled": ("shl v{0.v}.8h, v{1.v}.8h, #", "vshl.i16 q{0.v}, q{1.v}, #"),
     "high_half": ("sqrdmulh v{0.v}.8h, v{1.v}.8h, v{2.v}.8h", "vqrdmulh.s16 q{0.v}, q{1.v}, q{2.v}"),
     "floored_half": ("sqdmulh v{0.v}.8h, v{1.v}.8h, v{2.v}.8h", "vqdmulh.s16 q{0.v}, q{1.v}, q{2.v}"),
@@ -43,19 +44,44 @@ def constants(curve: Curve) -> np.ndarray:
     return np.pad(vectors, (0, CONSTANT_BYTES - len(vectors)))
 
 
+def _horner(highest: int, *others: int) -> list[CurveStep]:
+    found = [CurveStep("high_half", ("p", "u", highest))]
+    for each in others:
+        found += [CurveStep("wrapping_sum", ("p", "p", each)), CurveStep("high_half", ("p", "p", "u"))]
+    return found
+
+
+def _factored(a: int, b: int, c: int) -> list[CurveStep]:
+    return [
+        CurveStep("high_half", ("v", "u", "u")),
+        CurveStep("wrapping_difference", ("p", "v", "u")),
+        CurveStep("wrapping_sum", ("u", "u", b)),
+        CurveStep("wrapping_sum", ("p", "p", a)),
+        CurveStep("high_half", ("p", "p", "u")),
+        CurveStep("wrapping_sum", ("p", "p", c)),
+        CurveStep("high_half", ("p", "p", "v")),
+    ]
+
+
+def temporaries(curve: Curve) -> str:
+    """Return the names of the variables that the steps use besides `x`."""
+    return "upv" if curve.is_factored else "up"
+
+
 def steps(curve: Curve) -> list[CurveStep]:
-    zero, first, *coefficients = range(0, 2 * _LANES * (curve.degree + 2), 2 * _LANES)
+    zero, first, *coefficients = range(0, 2 * _LANES * (len(curve.constants) + 1), 2 * _LANES)
     scaling = CurveStep("floored_half", ("x", "x", GAINS))
     if not curve.degree:
         return [CurveStep("high_half", ("u", "x", first)), CurveStep("maximum", ("x", "x", "u")), scaling]
     found = [CurveStep("absolute", ("u", "x")), CurveStep("unsigned_excess", ("u", first, "u"))]
     if curve.left:
         found.append(CurveStep("doubled", ("u", "u"), curve.left))
-    found += [CurveStep("high_half", ("p", "u", coefficients[0])), CurveStep("maximum", ("x", "x", zero))]
-    for each in coefficients[1:]:
-        found += [CurveStep("wrapping_sum", ("p", "p", each)), CurveStep("high_half", ("p", "p", "u"))]
+    multiply, *rest = _factored(*coefficients) if curve.is_factored else _horner(*coefficients)
     return [
         *found,
+        multiply,
+        CurveStep("maximum", ("x", "x", zero)),
+        *rest,
         CurveStep("shifted_sum" if curve.right else "wrapping_sum", ("x", "x", "p"), curve.right),
         scaling,
     ]

@@ -91,6 +91,9 @@ class IntegerMath:
     def wrapping_sum(self, a: Expr, b: Expr) -> Expr:
         return a + b
 
+    def wrapping_difference(self, a: Expr, b: Expr) -> Expr:
+        return a - b
+
     def shifted_sum(self, a: Expr, b: Expr, bits: int) -> Expr:
         """Compute SRSRA, of int16."""
         if not self.core.is_arm:

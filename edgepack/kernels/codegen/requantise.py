@@ -5,7 +5,7 @@ An integer layer's constants are one operand, so that layers of one shape share 
     bytes 0, 2      int16: the residual's multiplier, and the offset
     byte 4          int8: the input's zero point, which its borders hold
     from byte 64    the 256 entries of a table, or the constants of a curve, if it has either
-                    with a curve, one of int16 gains too, for its channels and the next vector's
+    then            for each vector of channels: one of int32 biases, one of multipliers, and
                     with a curve, one of int16 gains too, for this vector's channels and the next one's
 
 `Strip.constants` points to the start and `Strip.bias` to the channels, in such steps that adding a channel
@@ -76,8 +76,8 @@ def instructions(core: Core, rounding: Rounding | None, residual: bool) -> float
         return 9
     on_halves = 1 + 4 * residual + rounding.has_offset + (rounding.low > -128) + (rounding.high < 127)
     if rounding.curve:
-        # Most of its steps multiply, which takes most cores twice as long.
-        on_halves += len(curve.steps(rounding.curve)) + rounding.curve.degree
+        # A multiply takes most cores twice as long.
+        on_halves += sum(1 + (step.operation == "high_half") for step in curve.steps(rounding.curve))
     return bool(rounding.shift) + (2 + on_halves / 2 if core.is_arm else 10 + on_halves)
 
 

@@ -189,8 +189,7 @@ class _Writer:
         yield self.step("narrow_high", low, high)
         named: dict[str | int, Operand] = {
             "x": low,
-            "u": Variable(),
-            "p": Variable(),
+            **{name: Variable() for name in (curve.temporaries(rounding.curve) if rounding.curve else "")},
             curve.GAINS: Place(self.bias, 32),
         }
         for step in curve.steps(rounding.curve) if rounding.curve else ():

@@ -98,17 +98,21 @@ def _activate(w: TileWriter, own: Curve) -> None:
     """Take the 16-bit vectors through the curve, as many side by side as there are registers for."""
     halves = [(j, row[j]) for j in range(0, w.tile.vectors, 2) for row in w.sums]
     first, second, *free = sorted({*range(w.core.registers)} - {x for _, x in halves})
-    size = ceil_div(len(halves), ceil_div(len(halves), len(free) // 2))
+    names = curve.temporaries(own)
+    size = ceil_div(len(halves), ceil_div(len(halves), len(free) // len(names)))
     constants = cycle((first, second))
     for start in range(0, len(halves), size):
         for step in curve.steps(own):
             loaded: dict[object, int] = {}
-            for (j, x), u, p in zip(halves[start : start + size], free[::2], free[1::2], strict=False):
+            for number, (j, x) in enumerate(halves[start : start + size]):
                 if curve.GAINS in step.operands and j not in loaded:
                     w.load_constant(loaded.setdefault(j, next(constants)), j, 2)
                 for at in (each for each in step.operands if isinstance(each, int) and not loaded):
                     w.load_vector(loaded.setdefault(None, next(constants)), w.constants, TABLE_AT + at)
-                named: dict[str | int, int] = {"x": x, "u": u, "p": p}
+                named: dict[str | int, int] = {
+                    "x": x,
+                    **dict(zip(names, free[number * len(names) :], strict=False)),
+                }
                 constant = loaded.get(j if curve.GAINS in step.operands else None, 0)
                 numbers = (named.get(each, constant) for each in step.operands)
                 w.code.append(step.text(w.core.isa).format(*(Register(v, 2 * v) for v in numbers)))
