@@ -433,7 +433,7 @@ class Convolutions:
     def _tail(self, chain: Chain, name: str) -> Tail | None:
         """Return what a layer's float32 result can take over on its way to int8. A float network has none."""
         last = chain.convs[-1]
-        if chain.is_bottleneck or last.out_dtype != FLOAT32 or last.dct_nonzeros is not None:
+        if chain.convs[2:] or last.out_dtype != FLOAT32 or last.dct_nonzeros is not None:
             return None
         tail = find_tail(self._values, name, self._values.graph.sole_consumer(name))
         return tail if tail.qparams or (tail.nodes and last.dtype == INT8) else None

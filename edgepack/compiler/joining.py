@@ -6,6 +6,7 @@ from typing import NamedTuple
 from edgepack.compiler.epilogue import Epilogue
 from edgepack.compiler.filters import Filters
 from edgepack.compiler.values import Values
+from edgepack.graph.forms import form_of
 from edgepack.graph.graph import Node
 from edgepack.hardware.core import Core
 from edgepack.kernels.schedules import Chain, default_schedule, schedule_cost
@@ -43,6 +44,13 @@ def _projects(factor: Filters) -> bool:
     return factor.groups == 1 and is_pointwise and not factor.adds_last
 
 
+def _feeds_floats(values: Values, first: Layers, after: Node) -> bool:
+    """Return whether an int8 layer gives float32 to a depthwise one, as a sensitive stem does."""
+    factors, expansion = form_of(values.graph, after).factors, first.factors[0]
+    is_depthwise = len(factors) == 1 and factors[0].groups == factors[0].out_channels > 1
+    return bool(expansion.integer) and not after.integer and expansion.groups == 1 and is_depthwise
+
+
 def fusing_pays(core: Core, fused: Chain, apart: list[Chain]) -> bool:
     """Compare the chains by their default schedules, so that tuning does not change which chains exist."""
 
@@ -64,16 +72,20 @@ def joined(
         if len(last.factors) > 1 or last.epilogue.residual or after is None:
             return None
         # An integer layer's second input is its residual.
-        is_ready = bool(after.integer) == bool(node.integer) and all(map(values.is_done, after.inputs[1:]))
-        found = layer(after) if is_ready and after.inputs[0] == last.epilogue.output else None
-        return found if found and found.factors[0].real == last.factors[0].real else None
+        is_ready = all(map(values.is_done, after.inputs[1:])) and after.inputs[0] == last.epilogue.output
+        is_alike = bool(after.integer) == bool(node.integer)
+        if not (is_ready and (is_alike or (last.nodes[0] is node and _feeds_floats(values, last, after)))):
+            return None
+        found = layer(after)
+        return found if found.factors[0].real == last.factors[0].real else None
 
     first = layer(node)
     second = following(first)
     if second is None or first.factors[0].is_wide or second.factors[0].is_wide:
         return first
-    third = following(second)
-    if _joins(first.factors[0], second.factors[0]):
+    is_mixed = first.factors[0].dtype != second.factors[0].dtype
+    third = None if is_mixed else following(second)
+    if _joins(first.factors[0], second.factors[0]) and not is_mixed:
         # A projection leaves the expansion after it to the next block, which keeps a wider map in cache.
         is_wanted = third and _projects(first.factors[0]) and _expands(second.factors[0], third.factors[0])
         return first if is_wanted else first.then(second)

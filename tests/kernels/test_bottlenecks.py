@@ -3,13 +3,25 @@
 import random
 
 import pytest
+import torch
 from torch import nn
 
 from edgepack.compiler import joining
+from edgepack.compiler.verify import verify
 from edgepack.kernels.bottleneck import kernel as bottleneck
 from edgepack.kernels.bottleneck.kernel import Bottleneck
 from edgepack.kernels.schedules import ranked_schedules
-from tests.kernels.harness import BOARDS, BOARDS_AND_SEEDS, Lambda, batch_norm, check, check_int8
+from tests.kernels import harness
+from tests.kernels.harness import (
+    BOARDS,
+    BOARDS_AND_SEEDS,
+    Branches,
+    Built,
+    Lambda,
+    batch_norm,
+    check,
+    check_int8,
+)
 from tests.kernels.test_convolutions import ACTIVATIONS, CHANNELS, geometry, with_epilogue
 from tests.kernels.test_windows import WITH_DOTS, in_int8
 
@@ -68,3 +80,22 @@ def test_int8(board, seed, always_fused):
     cases.append((block(rng, nn.Conv2d(3, 30, 3, 2, 1), options, 16), (1, 3, 23, 41)))
     kernels = [step.kernel for step in check_int8(board, cases, seed).network.steps]
     assert sum(isinstance(kernel, Bottleneck) for kernel in kernels) == len(cases)
+
+
+@pytest.mark.parametrize(("board", "seed"), WITH_DOTS)
+def test_float32_depthwise_layers_between_int8_ones(board, seed, always_fused):
+    rng, blocks, inputs = random.Random(seed), [], []
+    torch.manual_seed(seed)
+    for first in (nn.Conv2d(3, 18, 3, 2, 1), nn.Conv2d(9, 45, 1), nn.Conv2d(8, 24, 1)):
+        options, size = geometry(rng) if blocks else ({"kernel_size": 3, "padding": 1}, (23, 41))
+        blocks.append(block(rng, first, options, 5))
+        # The input's zero point is far from 0, which the depthwise layer must not take for its padding.
+        inputs.append(torch.rand(rng.choice([1, 2]), first.in_channels, *size) - 0.1)
+    kept = ["branches.0.3", "branches.1.3", "branches.2.0", "branches.2.3"]
+    built = Built(board, harness.in_int8(Branches(blocks), inputs, kept), [x.shape for x in inputs], seed)
+    fused = [step.kernel for step in built.network.steps if isinstance(step.kernel, Bottleneck)]
+    assert [kernel.is_mixed for kernel in fused] == [True, True, False]
+    assert all(kernel.name.endswith("quantise") for kernel in fused)
+    for threads in (1, 3):
+        result = built.run(inputs, threads)
+        verify(built.model, [x.numpy() for x in inputs], result.outputs, result.trace, False)

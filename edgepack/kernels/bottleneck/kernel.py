@@ -1,6 +1,7 @@
 """An inverted residual as one kernel, so that its wide maps never reach memory.
 
 The layers are an expansion, a depthwise convolution and, unless the map is needed whole, a 1x1 projection.
+Without one, an int8 expansion may feed a float32 depthwise layer, and a `Scaling` may round the result.
 A round takes a strip of the output's rows and a chunk of the wide channels, in two steps:
 
 1. Each band of the chunk's channels goes down the strip. It expands row by row into a ring as high as the
@@ -137,7 +138,7 @@ class Bottleneck(BottleneckLayout):
         if not self.together:
             return Launch((ceil_div(self.strips, self.piece),), 1, False, scratch, zeros)
         last = self.depthwise.looking_up(self.rows)
-        last += self.projection.passes(self.rows, True) if self.projection else []
+        last += [each for stage in self.stages[2:] for each in stage.passes(self.rows, True)]
         tasks = (*(each.units for each in self.staging), self.bands, *(each.units for each in last))
         return Launch(tasks, self.strips * self.chunks, True, scratch, zeros)
 
@@ -185,6 +186,9 @@ class Bottleneck(BottleneckLayout):
         table = [(slide, each) for each in self.depthwise.looking_up(rows)]
         yield from enumerate(table, 1)
         for strip in project:
+            if self.tail:
+                yield from enumerate([(strip, each) for each in self.tail.passes(rows, self.together)], 1)
+                return
             assert self.projection
             if self.chunks > 1:
                 bias = b.either(chunk > 0, strip.zeros, strip.bias)
@@ -201,6 +205,8 @@ class Bottleneck(BottleneckLayout):
         extent, channel, at = window.extent(0, 1), index * size, band * size
         slot = index if self.carries else b.begin if self.together else 0
         ring = expand.scratch + (self.staged_bytes + slot * self.ring_bytes) // expand.scratch.itemsize
+        if self.is_mixed:
+            ring = b.pointer(ring.address, self.depthwise.in_dtype.word)
         origin = 0
         if self.expansion.reads_zeros:
             expand, origin = replace(expand, source=expand.scratch), expand.first_row
@@ -212,7 +218,7 @@ class Bottleneck(BottleneckLayout):
             weights=slide.weights + channel * self.depthwise.filter_words,
             bias=slide.bias + channel,
         )
-        if self.depthwise.is_integer:
+        if self.holds_padding:
             slide = replace(slide, zeros=ring + self._held * self._ring_row)
             self._fill_padding(b, slide)
         for part, own in self.expansion.part(b, index, replace(expand, bias=expand.bias + channel)):
@@ -231,7 +237,7 @@ class Bottleneck(BottleneckLayout):
 
     def _fill_padding(self, b: Builder, slide: Strip) -> None:
         """Fill a vector of padding for the sides, or a whole row if the strip's windows leave the image."""
-        window, fill = self.depthwise.window, zero_point(b, slide.constants)
+        window, fill = self.depthwise.window, 0.0 if self.is_mixed else zero_point(b, slide.constants)
         top = window.tap(0, slide.first_row, 0)
         b.copy(None, slide.zeros, 16, fill)
         with b.when(tirx.any(top < 0, top + window.extent(0, self.rows) > window.size[0])):

@@ -10,8 +10,9 @@ from edgepack.kernels.bottleneck.sliced import Expansion, Projection
 from edgepack.kernels.codegen.builder import Expr
 from edgepack.kernels.conv.direct import Direct
 from edgepack.kernels.depthwise.conv import Depthwise
-from edgepack.kernels.stages import Choice, Conv, Pass
+from edgepack.kernels.stages import Choice, Conv, Pass, Stage
 from edgepack.kernels.strips import StripKernel
+from edgepack.util.dtype import INT8
 
 
 class _OnRing(Depthwise):
@@ -51,6 +52,21 @@ class BottleneckLayout(StripKernel):
         return self.stages[-1] if isinstance(self.stages[-1], Projection) else None
 
     @property
+    def tail(self) -> Stage | None:
+        """Return any stage that follows the depthwise layer pixel by pixel, in place of a projection."""
+        return self.stages[2] if self.stages[2:] and not self.projection else None
+
+    @property
+    def is_mixed(self) -> bool:
+        """Return whether an int8 expansion gives float32 to the depthwise layer."""
+        return self.expansion.in_dtype != self.depthwise.in_dtype
+
+    @property
+    def holds_padding(self) -> bool:
+        """Return whether a ring has its own row of padding: the kernel's holds the first zero point."""
+        return self.expansion.in_dtype == INT8
+
+    @property
     def height(self) -> int:
         return self.depthwise.window.out[0]
 
@@ -83,8 +99,8 @@ class BottleneckLayout(StripKernel):
 
     @property
     def ring_bytes(self) -> int:
-        """Return the size of a ring. One of int8 has a row of padding after the others."""
-        rows = self._held + self.depthwise.is_integer
+        """Return the size of a ring. Any row of padding comes after the others."""
+        rows = self._held + self.holds_padding
         return round_up(self.depthwise.in_bytes(rows * self._ring_row + 16), 64)
 
     @property
@@ -101,7 +117,7 @@ class BottleneckLayout(StripKernel):
         return [
             0,
             self.depthwise.out_bytes(
-                self.rows * self.depthwise.window.out[1] * self.chunk * bool(self.projection)
+                self.rows * self.depthwise.window.out[1] * self.chunk * bool(self.stages[2:])
             ),
         ]
 

@@ -98,13 +98,24 @@ class _Accounts:
             self.from_round(True, written)._replace(during=sliding / 2),
             *(Flow("repeated", False, size, since) for size, since in rereads),
         ]
-        if not kernel.projection:
+        if not kernel.stages[2:]:
             flows.append(Flow("passed", True, self.outputs, self.whole + self.weights))
         turns = sum(
             ceil_div(min(kernel.bands, bands - at), kernel.core.count) for at in range(0, bands, kernel.bands)
         )
         threads = depthwise.out_pitch / expansion.size / turns
         return self.phase(counts, max(1, threads), flows)
+
+    def tail(self) -> list[Phase]:
+        kernel, stage = self.kernel, self.kernel.tail
+        if not stage:
+            return []
+        counts, _ = total([(strips, stage.passes(rows, kernel.together)) for strips, rows in kernel.cuts])
+        flows = [
+            self.from_round(False, self.wide, 0.5),
+            Flow("passed", True, self.outputs, self.whole + self.weights),
+        ]
+        return [self.phase(counts, stage.passes(kernel.rows, kernel.together)[0].units, flows)]
 
     def projection(self) -> list[Phase]:
         kernel, stage = self.kernel, self.kernel.projection
@@ -138,4 +149,4 @@ class _Accounts:
 
 def bottleneck_work(kernel: BottleneckLayout) -> Work:
     accounts = _Accounts(kernel)
-    return Work((accounts.bands(), *accounts.projection()))
+    return Work((accounts.bands(), *accounts.projection(), *accounts.tail()))
