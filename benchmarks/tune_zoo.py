@@ -1,10 +1,11 @@
 """Writes the shipped records in tuning/, for the benchmark networks and the zoo, in fp32 and int8.
 
-    python -m benchmarks.tune_zoo [--board pi4] [--precision int8] [--no-zoo] [--minutes 30]
+    python -m benchmarks.tune_zoo [--board pi4] [--precision int8] [--no-zoo] [--minutes 30] [--model FILE]
 
 Shapes are taken in order of their share of their network's time. Only records that beat the default in whole
 networks are shipped. All stay in the cache, from which a run resumes for as long as the kernels and costs are
-the same. `--confirm` tunes nothing, and only tries the shipped records in the networks again.
+the same. `--confirm` tunes nothing, and only tries the shipped records in the networks again. `--model`
+tunes trained networks instead, and adds their records to the shipped ones.
 """
 
 import time
@@ -27,6 +28,7 @@ from edgepack.kernels.schedules import Chain
 from edgepack.measure.confirming import confirmed
 from edgepack.measure.latency import LatencyModel
 from edgepack.measure.tuner import tune_chains
+from edgepack.models.sources import open_model
 from edgepack.models.zoo import ZOO
 from edgepack.util.digests import digest, sources_digest
 from edgepack.util.files import cache_dir, shipped_dir
@@ -69,6 +71,7 @@ def main(
     trials: Annotated[int, typer.Option(min=2)] = 4,
     minutes: Annotated[float, typer.Option(help="Stop after this long, and ship what is done.")] = 1e9,
     confirm: Annotated[bool, typer.Option(help="Only try the shipped records in whole networks.")] = False,
+    model: Annotated[list[Path] | None, typer.Option(help="Repeatable. An .epk, as the race makes.")] = None,
 ) -> None:
     """Tune under QEMU."""
     deadline = time.monotonic() + 60 * minutes
@@ -77,9 +80,12 @@ def main(
     models = [LatencyModel(each, each.cores) for each in (map(load_profile, board) if board else profiles())]
     wanted: list[tuple[float, LatencyModel, Chain]] = []
     precisions = chosen("precision", precision, PRECISIONS)
-    graphs = [model_of(workload, name).graph for workload in workloads(zoo) for name in precisions]
+    seeded = (model_of(workload, name).graph for workload in workloads(zoo) for name in precisions)
+    graphs = [open_model(path).graph for path in model] if model else list(seeded)
+    kept = {costs.core: read_records(shipped_dir("tuning"), costs.core) if model else {} for costs in models}
     for graph in () if confirm else graphs:
         wanted += [(s, costs, c) for costs in models for c, s in shares(costs, graph).items() if s >= share]
+    wanted = [each for each in wanted if each[2].key not in kept[each[1].core]]
     wanted.sort(key=lambda each: -each[0])
     try:
         for index, (_, costs, chain) in enumerate(wanted):
@@ -93,7 +99,11 @@ def main(
     finally:
         for costs in models:
             records = read_records(shipped_dir("tuning") if confirm else folder, costs.core)
+            if model:
+                own = {key for graph in graphs for key in (chain.key for chain in shares(costs, graph))}
+                records = {key: each for key, each in records.items() if key in own}
             records = confirmed(QemuRunner(costs.profile, count=False), costs.core, graphs, records)
+            records = kept[costs.core] | records
             write_records(
                 shipped_dir("tuning"), costs.core, {key: x for key, x in records.items() if x.schedule}
             )
