@@ -431,12 +431,12 @@ class Convolutions:
         return count if size % self._core.block(conv.out_dtype) == 0 and count <= _MAX_PLANES else 1
 
     def _tail(self, chain: Chain, name: str) -> Tail | None:
-        """Return what a layer's float32 result can take over on its way to int8. A float network has none."""
+        """Return what a layer's float32 result can take over: a PReLU, or its way to int8."""
         last = chain.convs[-1]
         if chain.convs[2:] or last.out_dtype != FLOAT32 or last.dct_nonzeros is not None:
             return None
         tail = find_tail(self._values, name, self._values.graph.sole_consumer(name))
-        return tail if tail.qparams or (tail.nodes and last.dtype == INT8) else None
+        return tail if tail.qparams or tail.are_slopes or (tail.nodes and last.dtype == INT8) else None
 
     def _border(self, zero: int, size: int) -> Constant:
         """Return a row of padding. Layers with one zero point share the longest that any needs."""

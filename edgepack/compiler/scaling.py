@@ -1,4 +1,4 @@
-"""What a `Scaling` can take over: products by channel on a float32 image, and the `quantise` after them."""
+"""What a `Scaling` can take over on a float32 image: a PReLU or products by channel, then a `quantise`."""
 
 from dataclasses import dataclass, field
 from math import prod
@@ -22,6 +22,8 @@ class Tail:
     output: str
     nodes: list[Node] = field(default_factory=list)
     gains: np.ndarray | None = None
+    are_slopes: bool = False
+    """If true, the gains are a PReLU's, and apply only below zero."""
     gate: str | None = None
     qparams: QuantParams | None = None
 
@@ -34,17 +36,20 @@ class Tail:
     ) -> Scaling:
         out_pitch = values.core.padded(values.graph.shapes[self.output][1], values.graph.dtype(self.output))
         has_gains = self.gains is not None
-        qparams = QuantParams(1.0, self.qparams.zero) if self.qparams and has_gains else self.qparams
-        return Scaling(
-            values.core, window, pitch, out_pitch, activation, has_gains, self.gate is not None, qparams
-        )
+        qparams = QuantParams(1.0, self.qparams.zero) if self.qparams and self._scales else self.qparams
+        steps = activation, has_gains, self.gate is not None, qparams, self.are_slopes
+        return Scaling(values.core, window, pitch, out_pitch, *steps)
+
+    @property
+    def _scales(self) -> bool:
+        return self.gains is not None and not self.are_slopes
 
     def operands(self, values: Values) -> Operands:
         """Return the gains, which hold the quantisation's scale, and the gate."""
         gate = values.image(self.gate) if self.gate else "zeros"
         if self.gains is None:
             return "zeros", gate
-        gains = self.gains / (self.qparams.scale if self.qparams else 1)
+        gains = self.gains / (self.qparams.scale if self.qparams and self._scales else 1)
         return Constant(lambda: np.pad(gains, (0, -len(gains) % 16)).astype(np.float32)), gate
 
 
@@ -55,7 +60,9 @@ def find_tail(values: Values, name: str, node: Node | None) -> Tail:
     while node and len(shape) == 4 and not tail.qparams:
         other = node.inputs[-1] if node.inputs[0] == tail.output else node.inputs[0]
         affine = affine_of(graph, node, tail.output) if node.op == "mul" else None
-        if affine:
+        if node.op == "prelu" and not tail.nodes:
+            tail.gains, tail.are_slopes = np.resize(values.array(node, "weight"), shape[1]), True
+        elif affine and not tail.are_slopes:
             tail.gains = affine[0] * (1 if tail.gains is None else tail.gains)
         elif node.op == "mul" and not tail.gate and is_gate(values, other, shape):
             tail.gate = other

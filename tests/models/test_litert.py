@@ -19,6 +19,7 @@ from edgepack.graph.integer.form import layer_precisions
 from edgepack.graph.integer.unrounding import unrounded
 from edgepack.graph.ops import run_graph
 from edgepack.graph.overflow import is_within_limit, overflow_groups
+from edgepack.measure.latency import LatencyModel
 from edgepack.models.heads import find_head
 from edgepack.models.inputs import read_inputs
 from edgepack.models.sources import open_model
@@ -258,3 +259,17 @@ def test_with_data_it_is_rounded_again_for_the_fastest_kernels(tmp_path):
     (wanted,) = run(interpreter(path), PIXELS)
     assert (model.module(torch.tensor(PIXELS).float()).numpy() - wanted).std() < 0.1 * wanted.std()
     edgepack.build(model, "host", tmp_path / "out", library=False)
+
+
+@pytest.mark.parametrize("board", ["host", "odroid"])
+def test_a_pictures_padding_and_a_prelu_run_inside_their_layers(board, tmp_path):
+    net = Network([Slot((1, 12, 12, 3))])
+    x = net.add("PAD", net.inputs[0], [[0, 0], [1, 1], [1, 1], [0, 0]])
+    x = net.add("PRELU", convolution(net, x, constant(noise(10, 3, 3, 3)), padding=1), noise(1, 1, 10))
+    y = net.add("ADD", convolution(net, x, constant(noise(10, 1, 1, 10))), x, options="Add")
+    net.add("MEAN", net.add("PRELU", y, noise(1, 1, 10, seed=1)), [1, 2], options="Reducer")
+    path, picture, saved = net.write(tmp_path / "m.tflite"), noise(1, 12, 12, 3), tmp_path / "y.npy"
+    edgepack.deploy(path, board, inputs=picture, save_output=saved, out=tmp_path / "run", runs=1)
+    np.testing.assert_allclose(np.load(saved), run(interpreter(path), picture)[0], rtol=1e-4, atol=1e-4)
+    steps = LatencyModel.load(board, 1).lower(open_model(path).graph).steps
+    assert [step.kernel.name.endswith("+prelu") for step in steps] == [True, True, False]

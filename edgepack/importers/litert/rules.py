@@ -14,12 +14,13 @@ from torch import Tensor
 
 from edgepack.graph import discrete
 from edgepack.graph.builder import Builder
+from edgepack.graph.graph import channels_first
 from edgepack.graph.vocabulary import broadcast, check_shape, require
 from edgepack.graph.writer import Operand, Value
 from edgepack.importers.aten_rules import RULES as ATEN
 from edgepack.importers.litert import layers
 from edgepack.importers.litert.layers import activated, numbers
-from edgepack.importers.litert.layout import Content, Held, LayoutBuilder
+from edgepack.importers.litert.layout import CHANNELS_FIRST, Content, Held, LayoutBuilder
 from edgepack.importers.litert.schema import Operator
 
 Rule = Callable[..., Any]
@@ -177,6 +178,8 @@ def _strided_slice(b: LayoutBuilder, op: Operator, x: Content, *bounds: Content)
 
 def _padded(b: LayoutBuilder, x: Content, widths: Content, mode: str, fill: float = 0) -> Held:
     held, given = b.held(x), numbers(widths, "widths")
+    if channels_first(held.shape) != held.shape:  # A picture, whose first layer can take the padding over.
+        held = Held(b.arranged(held, CHANNELS_FIRST), CHANNELS_FIRST)
     require(min(given) >= 0, "a width is negative")
     return held.like(b.pad(held.value, held.by_axis(given[::2]), held.by_axis(given[1::2]), mode, fill))
 

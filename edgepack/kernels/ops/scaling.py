@@ -5,6 +5,8 @@ After a convolution it is one more stage of the strip, so that the float32 map n
 
 from dataclasses import dataclass
 
+from tvm import tirx
+
 from edgepack.graph.window import Window
 from edgepack.hardware.core import Core, ceil_div, round_up
 from edgepack.kernels.codegen.activations import Activation
@@ -32,13 +34,16 @@ class Scaling(Stage):
     has_gate: bool
     qparams: QuantParams | None
     """Without these it gives float32."""
+    are_slopes: bool = False
+    """If true, the gains multiply only what is below zero, as a PReLU's slopes do."""
 
     def __post_init__(self) -> None:
         self.out_dtype = INT8 if self.qparams else FLOAT32
 
     @property
     def name(self) -> str:
-        parts = self.activation and self.activation.op, (self.has_gains or self.has_gate) and "mul"
+        product = "prelu" if self.are_slopes else (self.has_gains or self.has_gate) and "mul"
+        parts = self.activation and self.activation.op, product
         return "_".join(each for each in (*parts, self.qparams and "quantise") if isinstance(each, str))
 
     def passes(self, rows: int, together: bool) -> list[Pass]:
@@ -57,14 +62,16 @@ class Scaling(Stage):
                         )
                         x = self.activation(b, x) if self.activation else x
                         for each in factors:
-                            x = x * b.load(each + channel, round_up(length, block))
+                            x, factor = b.let(x), b.load(each + channel, round_up(length, block))
+                            is_slope = self.are_slopes and each is factors[0]
+                            x = tirx.Select(x >= 0.0, x, x * factor) if is_slope else x * factor
                         x = quantise(b, x, self.qparams) if self.qparams else x
                         b.store_first(strip.target + ((first + pixel) * self.out_pitch + channel), x, length)
 
         each = (
             2
             + cost
-            + 2 * (self.has_gains + self.has_gate)
+            + 2 * (self.has_gains + self.has_gate + self.are_slopes)
             + conversion_instructions(self.core) * bool(self.qparams)
         )
         vectors = pixels * self.out_pitch / self.core.channel_block
