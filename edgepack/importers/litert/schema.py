@@ -15,7 +15,7 @@ from edgepack.graph.graph import Shape
 from edgepack.graph.vocabulary import MAX_AXES, MAX_ELEMENTS, require
 from edgepack.graph.writer import FAULTS, MAX_NODES
 
-DAMAGE = (*FAULTS, struct.error, MemoryError)
+DAMAGE = (*FAULTS, struct.error, AssertionError, MemoryError)
 """Reading a damaged flatbuffer raises one of these."""
 _NEW_CODE = 10
 _MAX_NAME = 1 << 16

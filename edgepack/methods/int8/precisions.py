@@ -6,7 +6,7 @@ from math import inf, sqrt
 from edgepack.formats.accuracy import MEASURES
 from edgepack.graph.distributions import is_expectation
 from edgepack.graph.graph import Graph
-from edgepack.graph.integer.form import with_real_weights
+from edgepack.graph.integer.form import layer_precisions, with_real_weights
 from edgepack.graph.integer.quantising import can_quantise
 from edgepack.graph.subpixel import can_be_ordinary, without_transposed
 from edgepack.methods.core.context import Context
@@ -21,6 +21,7 @@ from edgepack.tasks.boxes import NothingFound
 from edgepack.tasks.metric import OwnMetric
 from edgepack.training.devices import from_first_process
 from edgepack.training.evaluation import Evaluator
+from edgepack.util.dtype import INT8
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import note, step
 
@@ -78,8 +79,9 @@ class Precisions:
             )
         # The answers of random weights mean nothing, so such a model gets the fastest form.
         unchecked = inf if options.plain or is_untrained(model) else None
-        # A model that arrived in int8 is known to bear it, so its layers leave int8 only if a check fails.
-        usual = inf if context.arrived else context.task.layer_error
+        # A model that arrived all in int8 is known to bear it, so a layer leaves it only if a check fails.
+        bears_it = context.arrived and set(layer_precisions(context.arrived.graph).values()) == {INT8.name}
+        usual = inf if bears_it else context.task.layer_error
         self.first_limit = options.layer_error or unchecked or usual
         self._checks = bool(context.data) and not (options.layer_error or unchecked)
         graph = without_transposed(with_real_weights(model.graph), self.obstacles)
