@@ -19,6 +19,7 @@ from edgepack.methods.factorise import curves
 from edgepack.methods.factorise.pairs import Weighted, balance, decompose
 from edgepack.methods.fitting.batches import Calibration
 from edgepack.methods.fitting.moments import (
+    Moment,
     Moments,
     RunningMoment,
     collect_moments,
@@ -130,6 +131,25 @@ def test_the_output_curve_predicts_the_error_of_a_linear_network():
     # Within the sampling error of the random projections, and the shrinkage.
     assert -curves.output_error_curve(weighted[1].numpy(), 5)[3] == pytest.approx(error(*weighted), rel=0.15)
     assert error(*weighted) < error(*decompose(matrix)) / 3
+
+
+def test_factors_keep_the_channels_that_a_few_pictures_leave_silent():
+    """Each picture has 20 places, and lights 4 of 128 channels. Unseen ones light other channels."""
+    generator = torch.Generator().manual_seed(0)
+
+    def places(pictures):
+        lit = torch.rand(pictures, 1, 128, generator=generator).argsort(2) < 4
+        return (lit * torch.rand(pictures, 20, 128, generator=generator)).view(-1, 1, 128)
+
+    matrix = torch.randn(1, 128, 128, generator=generator) * torch.logspace(0, -1, 128)
+    inputs, unseen = RunningMoment(), places(400)[:, 0]
+    inputs.add(places(30))
+    first, _, second = decompose(matrix, Moments(inputs.result(), Moment(torch.ones(1, 128), 10**6)))
+    ours, plain = (
+        (unseen @ (a[..., :40] @ b[:, :40] - matrix)).square().sum()
+        for a, b in ((first, second), decompose(matrix)[::2])
+    )
+    assert ours < 1.15 * plain
 
 
 def test_a_very_wide_layer_is_weighted_by_the_diagonal():

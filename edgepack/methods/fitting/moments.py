@@ -35,6 +35,17 @@ _MAX_FULL = 4608
 """Past this size a moment keeps only its diagonal: VGG-16's first dense layer would need 2.5 GB."""
 _AT_ONCE = 512
 """So many vectors are gathered for one matrix product."""
+_MOST_SHRINKAGE = 2.0
+
+
+def shrinkage(features: int, count: int) -> float:
+    """Return the share of its mean diagonal that is added to a moment of so many vectors.
+
+    Where there are few vectors a feature, they are the pixels of a few pictures in a late layer. Its channels
+    stand for kinds of things, most of which those pictures lack, so the share grows with the square.
+    """
+    ratio = features / count
+    return min(0.1 * ratio + 25 * ratio**2, _MOST_SHRINKAGE)
 
 
 @dataclass(frozen=True)
@@ -84,7 +95,7 @@ class Moment:
         """
         size = self.matrix.shape[1]
         own = Moment(self.matrix.to(torch.float64 if size <= _MAX_FULL // 4 else torch.float32, copy=True), 0)
-        own.diagonal.add_((1e-4 + 0.1 * size / self.count) * own.diagonal.mean(1, keepdim=True) + 1e-20)
+        own.diagonal.add_((1e-4 + shrinkage(size, self.count)) * own.diagonal.mean(1, keepdim=True) + 1e-20)
         return own.matrix
 
     def root(self, dtype: torch.dtype) -> Root:

@@ -41,7 +41,7 @@ from edgepack.graph.patterns import self_gated
 from edgepack.graph.stored import stored_roles
 from edgepack.graph.vocabulary import Trait, having
 from edgepack.methods.fitting.batches import Calibration, live_values, places_for, random_places
-from edgepack.methods.fitting.moments import Kept
+from edgepack.methods.fitting.moments import Kept, shrinkage
 from edgepack.util.dtype import FLOAT32
 from edgepack.util.memory import budget
 from edgepack.util.progress import track
@@ -123,14 +123,16 @@ class _Ending:
 def _regression(features: Tensor, ours: Tensor, theirs: Tensor, pull: Pull | None) -> tuple[Tensor, Tensor]:
     """Find the weights and the shift to add, so that `ours` comes close to `theirs`, both `[places, n]`.
 
-    `features` is `[places, groups, features]`. The ridge is stronger where there are few places.
+    `features` is `[places, groups, features]`. The ridge is stronger where there are few places, and also
+    holds the weights of features that are seldom active there.
     """
     count, groups, size = features.shape
     mean = features.mean(0)[:, None]
     features = features.transpose(0, 1) - mean
     gram = (features.mT @ features).cpu().double()
     diagonal = gram.diagonal(dim1=1, dim2=2)
-    diagonal += (1e-5 + size / count) * diagonal + 1e-6 * diagonal.mean() + 1e-20
+    floor = shrinkage(size, count) * diagonal.mean(1, keepdim=True) + 1e-6 * diagonal.mean() + 1e-20
+    diagonal += (1e-5 + size / count) * diagonal + floor
     root, now = torch.linalg.cholesky(gram), ours
     for _ in range(_ROUNDS if pull else 1):
         wanted = now + pull(now)[0] if pull else theirs
