@@ -41,6 +41,8 @@ from edgepack.util.memory import release_freed
 from edgepack.util.progress import note, track
 
 _MIRROR_EXAMPLES, _MIRROR_SIDE = 512, 16
+_WEIGHTS_PER_EXAMPLE = 128
+"""A deadline that leaves time for fewer examples than one for so many weights lowers the learning rate."""
 
 
 class Diverged(EdgepackError):
@@ -326,7 +328,7 @@ class _Trainer:
             )
         if self.deadline:
             self.total_steps = self.step + self.deadline.steps_left
-        factor = learning_rate_factor(self.step, self.total_steps)
+        factor = learning_rate_factor(self.step, self.total_steps) * self._share_of_rate()
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = group["peak_lr"] * (factor if group["scheduled"] else 1.0)
@@ -338,6 +340,13 @@ class _Trainer:
         with torch.no_grad():
             self.extension.after_step(self.module, self.step, self.total_steps)
         return float(value)
+
+    def _share_of_rate(self) -> float:
+        """Return how much of the rate a deadline allows. A short run cannot average out its steps' noise."""
+        if not self.deadline:
+            return 1.0
+        weights = sum(parameter.numel() for parameter in self.parameters)
+        return min(self.total_steps * self.batch_size * _WEIGHTS_PER_EXAMPLE / weights, 1) ** 0.5
 
     def _outputs(self, module: nn.Module, inputs: Tensor) -> Any:
         with torch.autocast(self.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():

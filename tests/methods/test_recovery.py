@@ -128,6 +128,13 @@ def test_the_rate_falls_to_nothing_by_the_deadline_and_the_time_left_is_shown(cl
     assert "0.5 min left" in capsys.readouterr().err
 
 
+def test_a_run_with_few_examples_for_its_weights_takes_smaller_steps(clock, monkeypatch):
+    monkeypatch.setattr(loop, "_WEIGHTS_PER_EXAMPLE", 1)
+    case = Case("top1")
+    case.recovered(5), case.recovered(20)
+    assert max(clock.rates[:5]) == pytest.approx(max(clock.rates[5:]) / 2, rel=0.1)
+
+
 def test_an_interrupted_recovery_goes_on_for_the_time_that_is_left(monkeypatch, tmp_path):
     monkeypatch.setitem(loop.fit.__kwdefaults__, "checkpoint_seconds", 0)
     clock, case = Clock(monkeypatch), Case("top1")
