@@ -82,11 +82,15 @@ class Judge:
         """Return how far the answers moved, in a way that compares inputs of different sizes."""
         if not (self.sizes.smaller and self.evaluator.task.has_consensus):
             return found.distance
+        return self.error(view, found)
+
+    def error(self, view: View | None, found: Comparison) -> float:
+        """Return the points that would be lost if no loss saturated. Those of several changes add up."""
         return max(self._fairly(view, found).steady_loss, 0.0)
 
     def loss(self, view: View | None, found: Comparison) -> float:
         """Return about how many points are lost, with less noise than the drop has."""
-        steady = max(self._fairly(view, found).steady_loss, 0.0)
+        steady = self.error(view, found)
         return steady / (1 + steady / _SATURATION) if _counts_answers(found) else steady
 
     def among(self, answers: Sequence[Any], originals: Sequence[Any]) -> Comparison:

@@ -151,10 +151,12 @@ class Sizes:
         is_map = isinstance(self.task, Detection | Segmentation)
         return is_map or all(shapes[name] == graph.shapes[name] for name in graph.outputs)
 
-    def cropped(self, view: View, share: float) -> View:
-        """Return the view of this central share of each side, or of as much as needs no resizing."""
+    def cropped(self, view: View, part: float) -> View:
+        """Return the view in which a central crop does this part of the shrinking, and resizing the rest."""
         sides = zip(self.outer, view.size, strict=True)
-        shown = tuple(max(side - 2 * round(side * (1 - share) / 2), new) for side, new in sides)
+        shown = tuple(
+            max(side - 2 * round(side * (1 - (new / side) ** part) / 2), new) for side, new in sides
+        )
         return view.model_copy(update={"shown": shown})
 
     def _pictures(self, view: View, x: Tensor) -> Tensor:

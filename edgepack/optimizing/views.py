@@ -15,9 +15,9 @@ from edgepack.optimizing.judge import Judge
 from edgepack.util.dtype import INT8
 from edgepack.util.progress import track
 
-_CROPS = {0.86: 1.0, 1.0: 1.2, 0.7: 1.2}
-"""These central shares of a side are tried, and their losses count so many times. The first is about what
-ImageNet models like best (Touvron et al., 2019), and few examples cannot tell small differences."""
+_CROPS = {0.5: 1.0, 0.0: 1.5, 1.0: 1.5}
+"""These parts of the shrinking are tried as a crop, and their losses count so many times. The first is about
+what ImageNet models like best (Touvron et al., 2019), and few examples cannot tell small differences."""
 _CROPS_TRIED_AT = 0.6
 """The crops are compared at the size that has about this share of the pixels."""
 _HOPELESS = 25
@@ -31,6 +31,8 @@ class TriedView:
     """The latency model gives the layers this time in int8."""
     loss: float
     """It loses about so many points."""
+    error: float
+    """This is that loss as `Judge.error` gives it."""
     answers: Sequence[Any]
 
 
@@ -47,9 +49,9 @@ def tried_views(judge: Judge, costs: LatencyModel) -> list[TriedView]:
         if view not in found:
             context = sizes.context_at(view)
             own = judge.run(view, context.model) if view else judge.evaluator.baseline
-            loss = 0.0 if view == sizes.home else judge.loss(view, own)
+            loss, error = (0, 0) if view == sizes.home else (judge.loss(view, own), judge.error(view, own))
             ms = next((x.ms for x in found.values() if x.view and view and x.view.size == view.size), None)
-            found[view] = TriedView(view, ms or int8_ms(context, costs), loss, own.answers)
+            found[view] = TriedView(view, ms or int8_ms(context, costs), loss, error, own.answers)
         return found[view]
 
     unit = MEASURES[judge.evaluator.task.measure].default_drop
@@ -57,8 +59,8 @@ def tried_views(judge: Judge, costs: LatencyModel) -> list[TriedView]:
     if views and sizes.may_crop:
         middle = min(views, key=lambda view: abs(prod(view.size) / prod(sizes.outer) - _CROPS_TRIED_AT))
         crops = {each: tried(sizes.cropped(middle, each)) for each in track(list(_CROPS), "Trying crops")}
-        share = min(crops, key=lambda each: _CROPS[each] * (crops[each].loss + unit))
-        views = [sizes.cropped(view, share) for view in views]
+        part = min(crops, key=lambda each: _CROPS[each] * (crops[each].loss + unit))
+        views = [sizes.cropped(view, part) for view in views]
     for view in track(views, "Trying smaller inputs") if views else ():
         result.append(tried(view))
         if result[-1].loss > _HOPELESS * unit:

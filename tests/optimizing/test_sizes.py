@@ -16,11 +16,13 @@ from edgepack import EdgepackError
 from edgepack.formats.accuracy import Drop
 from edgepack.formats.preprocessing import Preprocessing
 from edgepack.methods.core.context import Context
+from edgepack.methods.search.descent import Candidate
 from edgepack.models.model import Model
 from edgepack.optimizing import optimize_with_frontier, path
 from edgepack.optimizing.goals import Goals
 from edgepack.optimizing.judge import Judge
 from edgepack.optimizing.sizes import Sizes, parse_frames
+from edgepack.optimizing.views import TriedView
 from edgepack.report.frontier import stages_table, verdict
 from edgepack.training.data import read_data
 from edgepack.training.recipe import Recipe
@@ -96,6 +98,27 @@ def test_without_labels_the_loss_of_a_size_that_blurs_the_pattern_shows():
     scores = sizes.finished(view, small).module(x)
     true = 100 * np.mean(scores.argmax(1).numpy() != labels)
     assert true > 50 and judge.drop(view, judge.run(view, small)).value == pytest.approx(true, abs=10)
+
+
+def sizes_of_tints():
+    data = read_data(TensorDataset(tints(16)[0]), model := tint_classifier())
+    return Sizes(Context(model, [], [], None, data, Recipe(epochs=0)), None, keeps_size=False)
+
+
+def test_a_smaller_input_gets_a_tighter_crop():
+    sizes = sizes_of_tints()
+    large, small = (view for view in sizes.smaller if view.size[0] in (28, 16))
+    assert [sizes.cropped(small, part).shown[0] for part in (0, 0.5, 1)] == [32, 22, 16]
+    assert sizes.cropped(large, 0.5).shown == (30, 30)
+
+
+def test_a_size_whose_loss_saturates_is_not_taken_for_cheaper_than_the_layers():
+    """The smallest size loses little more than the middle one, but has twice its error."""
+    made, (middle, smallest) = object.__new__(path.CompressionPath), sizes_of_tints().smaller[-2:]
+    made.views = [TriedView(None, 30, 0, 0, ()), TriedView(middle, 16, 9, 16, ())]
+    made.views.append(TriedView(smallest, 14, 12, 32, ()))
+    made.steps, made._rates = [Candidate({}, 0, 1, 0), Candidate({}, 0.1, 0.85, 1)], (40, 44)
+    assert [each.view for each in made._with_views()] == [None, None, middle, middle, smallest]
 
 
 class BrightCells(nn.Module):
