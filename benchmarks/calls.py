@@ -20,9 +20,11 @@ from benchmarks.tables import markdown
 from benchmarks.workloads import COMPARED, single_conv
 from edgepack.boards.qemu import QemuRunner
 from edgepack.boards.runner import Job
+from edgepack.compiler.sieve import with_sieve
 from edgepack.deployment.bundling import write_bundle
 from edgepack.hardware.timing import Level, price
 from edgepack.measure.latency import LatencyModel
+from edgepack.models.heads import find_head
 from edgepack.models.inputs import read_inputs
 from edgepack.models.model import Model
 from edgepack.models.sources import open_model
@@ -43,7 +45,8 @@ def counted(model: Model, costs: LatencyModel, cold: bool, check: bool) -> np.nd
 
 
 def table(name: str, model: Model, costs: LatencyModel, counts: np.ndarray | None, group: bool) -> str:
-    network = costs.lower(model.graph)
+    # A detector's program runs its heads in the sieve's order.
+    network = with_sieve(costs.lower(model.graph), find_head(model))
     figures = np.column_stack([[step.macs / 1e6 for step in network.steps], costs.network_ms(network)])
     figures = figures if counts is None else np.hstack([figures, counts])
     labels = [
