@@ -12,7 +12,7 @@ Horner's rule would take five multiplies for SiLU's, which has no linear term. I
     P = v * ((v - u + a) * (u + b) + c), with v = u * u
 
 in which every step stays within 1. The leading coefficient must be a power of two, and the unit of the input
-is stretched by a tenth to make it so.
+is stretched by a tenth to make it so. A layer whose result is too fine for that takes Horner's rule.
 """
 
 import math
@@ -76,14 +76,14 @@ def _factored(bump: _Bump, fraction: int) -> Curve:
     return Curve(5, left, bump.fraction + 1 - fraction, fraction, (reach, a, b, c), True, stretch)
 
 
-def curve_of(op: str, attrs: Mapping[str, Any], fraction: int) -> Curve | None:
+def curve_of(op: str, attrs: Mapping[str, Any], fraction: int, may_stretch: bool = True) -> Curve | None:
     """Return the curve of a graph's operator, or None if it has none with so fine an input."""
     if op == "leaky_relu" and abs(slope := round(attrs["slope"] * 2**15)) < 2**15:
         return Curve(0, 0, 0, fraction, (slope,))
     bump = _BUMPS.get(op)
     if not bump or fraction > bump.fraction:
         return None
-    if not bump.coefficients[0]:
+    if may_stretch and not bump.coefficients[0]:
         return _factored(bump, fraction)
     share, bits = math.frexp(bump.reach)
     coefficients = [round(c / share**k * 2**bump.fraction) for k, c in enumerate(bump.coefficients, 1)]

@@ -1,5 +1,7 @@
 """Activations in a layer's ending: the curves against PyTorch, and the kernels against the curves."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -24,8 +26,8 @@ def test_a_layer_with_a_curve_rounds_the_real_answer(op):
     attrs, function, error = ACTIVATIONS[op]
     rng, source, tried = np.random.default_rng(0), QuantParams(1.0, 3), 0
     x = torch.arange(-128.0, 128).view(1, 1, 16, 16)
-    for fraction in FRACTIONS:
-        if not (curve := curve_of(op, attrs, fraction)):
+    for may_stretch, fraction in product((True, False), FRACTIONS):
+        if not (curve := curve_of(op, attrs, fraction, may_stretch)):
             continue
         top = 2.0 ** (15 - fraction)
         scale, bias = top / 300 * 2 ** rng.uniform(-5, 0, 8), rng.uniform(-1, 1, 8)
@@ -44,7 +46,7 @@ def test_a_layer_with_a_curve_rounds_the_real_answer(op):
         allowed += 2.0 ** (1 - conv.requantisation.rounding.fraction) if residual else 0
         assert ((conv(x, other if residual else None) - wanted).abs() <= allowed).all()
         tried += 1
-    assert tried >= 9
+    assert tried >= 18
 
 
 @pytest.mark.parametrize("op", ACTIVATIONS)
@@ -60,7 +62,8 @@ def test_no_step_of_a_curve_leaves_16_bits(op):
         "maximum": np.maximum,
         "shifted_sum": lambda a, b, bits: a + (b + 2 ** (bits - 1) >> bits),
     }
-    for curve in filter(None, (curve_of(op, ACTIVATIONS[op][0], fraction) for fraction in FRACTIONS)):
+    curves = (curve_of(op, ACTIVATIONS[op][0], *each) for each in product(FRACTIONS, (True, False)))
+    for curve in filter(None, curves):
         values = {"x": np.arange(1 - 2**15, 2**15), GAINS: 2**15 - 1}
         values |= {16 * i: each for i, each in enumerate([0, *curve.constants])}
         for operation, (target, *operands), bits in steps(curve):

@@ -23,7 +23,7 @@ from edgepack.graph.integer.layers import integer_layer
 from edgepack.graph.ops import resize_places, run_operator
 from edgepack.graph.vocabulary import Trait, having
 from edgepack.graph.window import Window
-from edgepack.nn.curves import curve_of
+from edgepack.nn.curves import Curve, curve_of
 from edgepack.nn.integer import (
     HIGH,
     LOW,
@@ -116,14 +116,19 @@ def _branches(scope: Scope, node: Node) -> Iterator[tuple[Node, str]]:
 
 
 def _ended(
-    graph: Graph, nodes: tuple[Node, ...], residual: str | None, **activation: Any
+    graph: Graph,
+    nodes: tuple[Node, ...],
+    residual: str | None,
+    curves: Sequence[Curve | None] = (None,),
+    gains: np.ndarray | float = 1.0,
 ) -> Iterator[Fusion]:
-    """Yield the fusion of a layer, which is the first node, with all that its ending does."""
+    """Yield the fusion of a layer, which is the first node, with the first curve that suits."""
     layer = nodes[0]
 
     def build(sources: Sources, target: QuantParams, bounds: Bounds) -> Node | None:
-        ending = Ending(target, bounds, sources[1] if residual else None, **activation)
-        return _computing(layer, integer_layer(graph, layer, sources[0], ending))
+        endings = (Ending(target, bounds, sources[1] if residual else None, each, gains) for each in curves)
+        found = (integer_layer(graph, layer, sources[0], ending) for ending in endings)
+        return _computing(layer, next(filter(None, found), None))
 
     if residual is None:
         yield Fusion(nodes, layer.inputs, build)
@@ -148,12 +153,13 @@ def layer_with_curve(scope: Scope, node: Node) -> Iterator[Fusion]:
         first = activation and activation.inputs and scope.inner(activation.inputs[0])
         if not (activation and first and first.output in scope.layers and "sum_fraction" in first.attrs):
             continue
-        curve = curve_of(activation.op, activation.attrs, first.attrs["sum_fraction"])
+        fraction = first.attrs["sum_fraction"]
+        curves = [curve_of(activation.op, activation.attrs, fraction, each) for each in (True, False)]
         affine = affine_of(graph, last, activation.output, _channel_axis(graph, first))
-        if curve and (affine or last is activation):
+        if all(curves) and (affine or last is activation):
             nodes = {each.output: each for each in (first, activation, last, node)}
             gains = affine[0] if affine else np.ones(1)
-            yield from _ended(graph, tuple(nodes.values()), residual, curve=curve, gains=gains)
+            yield from _ended(graph, tuple(nodes.values()), residual, curves, gains)
 
 
 def lookup(graph: Graph, nodes: Sequence[Node], source: str, layer: str) -> Fusion:
