@@ -26,7 +26,7 @@ SLOW = {
     ("resnet56", "fp16", "pi5"): (0.834, 2.74),
     ("resnet18", "fp32", "pi4"): (58.5, 142.84),
     ("resnet18", "int8", "pi4"): (29.8, 27.64),
-    ("resnet18", "int8", "pi5"): (7.26, 15.38),
+    ("resnet18", "int8", "pi5"): (7.29, 16.1),
     ("resnet18-lowrank", "int8", "pi4"): (20.3, 12.89),
     ("mobilenet_v2", "fp32", "odroid"): (16.2, 28.18),
     ("mobilenet_v2", "int8", "pi4"): (7.44, 8.14),
