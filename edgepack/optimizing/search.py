@@ -91,7 +91,9 @@ class Search:
         goals, base, arrived = self.goals, self.points[0], self.tools.context.arrived
         for raises in range(_RAISES + 1):
             is_worth_it = base.ms < self.maker.frontier.original.ms
-            if not goals.promise or (goals.promise.is_kept(base.drop) and (is_worth_it or arrived)):
+            # Plain int8 may only tie with a model that arrived quantised, and the moves can still beat that.
+            is_start = is_worth_it or (arrived and not base.number)
+            if not goals.promise or (goals.promise.is_kept(base.drop) and is_start):
                 break
             if base.is_original or not goals.fits(base):
                 break
