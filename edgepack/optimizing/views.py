@@ -1,7 +1,7 @@
 """Measure what each smaller input costs in accuracy and saves in time, before any layer is changed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -22,6 +22,8 @@ _CROPS_TRIED_AT = 0.6
 """The crops are compared at the size that has about this share of the pixels."""
 _HOPELESS = 25
 """No smaller input is tried after one that loses so many times what `optimize` may by default."""
+_CHANCE = 0.15
+"""On a hundred pictures, chance moves a classifier's error at one size by about this share."""
 
 
 @dataclass(frozen=True)
@@ -65,4 +67,17 @@ def tried_views(judge: Judge, costs: LatencyModel) -> list[TriedView]:
         result.append(tried(view))
         if result[-1].loss > _HOPELESS * unit:
             break
+    return [result[0], *smoothed(result[1:])] if judge.evaluator.task.has_consensus else result
+
+
+def smoothed(views: Sequence[TriedView]) -> list[TriedView]:
+    """Move each size's error towards its neighbours' mean, as far as chance explains the gap.
+
+    The path compares the step between two sizes with the layers' errors, and would seek out a lucky size.
+    """
+    result = list(views)
+    for index in range(1, len(views) - 1):
+        before, own, after = (each.error for each in views[index - 1 : index + 2])
+        error = min(max((before + own + after) / 3, (1 - _CHANCE) * own), (1 + _CHANCE) * own)
+        result[index] = replace(views[index], error=error)
     return result

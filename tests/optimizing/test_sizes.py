@@ -22,7 +22,7 @@ from edgepack.optimizing import optimize_with_frontier, path
 from edgepack.optimizing.goals import Goals
 from edgepack.optimizing.judge import Judge
 from edgepack.optimizing.sizes import Sizes, parse_frames
-from edgepack.optimizing.views import TriedView
+from edgepack.optimizing.views import TriedView, smoothed
 from edgepack.report.frontier import stages_table, verdict
 from edgepack.training.data import read_data
 from edgepack.training.recipe import Recipe
@@ -119,6 +119,15 @@ def test_a_size_whose_loss_saturates_is_not_taken_for_cheaper_than_the_layers():
     made.views.append(TriedView(smallest, 14, 12, 32, ()))
     made.steps, made._rates = [Candidate({}, 0, 1, 0), Candidate({}, 0.1, 0.85, 1)], (40, 44)
     assert [each.view for each in made._with_views()] == [None, None, middle, middle, smallest]
+
+
+def test_a_lucky_size_is_evened_out_and_one_before_a_cliff_stays_cheap():
+    def errors(*found):
+        return [each.error for each in smoothed([TriedView(None, 1, 0, error, ()) for error in found])]
+
+    assert errors(14, 19, 30) == pytest.approx([14, 21, 30])
+    assert errors(1, 2, 90) == pytest.approx([1, 2.3, 90])
+    assert errors() == [] and errors(3, 1) == [3, 1]
 
 
 class BrightCells(nn.Module):
