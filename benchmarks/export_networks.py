@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from benchmarks.compare import run
 from benchmarks.peers import import_peer
+from edgepack.models.torchvision_import import torchvision_may_import
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import write_atomic
 from edgepack.util.progress import note
@@ -108,11 +109,10 @@ def main(
     for name, source in TIMM.items():
         if not (path := folder / f"{name}.onnx").exists():
             try:
-                timm = import_module("timm")
-            except (ImportError, RuntimeError) as error:
-                raise EdgepackError(
-                    f"{name} needs timm, with the torchvision of your torch: {error}"
-                ) from error
+                with torchvision_may_import():
+                    timm = import_module("timm")
+            except ImportError as error:
+                raise EdgepackError(f"{name} needs timm; run pip install 'edgepack[timm]'") from error
             _export(timm.create_model(source, pretrained=True), 224, path)
 
 
