@@ -20,6 +20,7 @@ from edgepack.graph.integer.unrounding import unrounded
 from edgepack.graph.ops import run_graph
 from edgepack.graph.overflow import is_within_limit, overflow_groups
 from edgepack.measure.latency import LatencyModel
+from edgepack.methods.int8 import precisions
 from edgepack.models.heads import find_head
 from edgepack.models.inputs import read_inputs
 from edgepack.models.sources import open_model
@@ -259,6 +260,17 @@ def test_with_data_it_is_rounded_again_for_the_fastest_kernels(tmp_path):
     (wanted,) = run(interpreter(path), PIXELS)
     assert (model.module(torch.tensor(PIXELS).float()).numpy() - wanted).std() < 0.1 * wanted.std()
     edgepack.build(model, "host", tmp_path / "out", library=False)
+
+
+def test_rounding_again_that_loses_too_much_is_refused_and_never_made_slower(tmp_path, monkeypatch):
+    monkeypatch.setattr(precisions, "_TOLERATED", -1000)
+    path, data = small_uint8(tmp_path), tmp_path / "data.npz"
+    np.savez(data, x=np.random.default_rng(1).integers(0, 256, (64, 19, 17, 3), np.uint8))
+    given = {"data": data, "preprocessing": {"task": "embed"}}
+    with pytest.raises(EdgepackError, match=r"all in int8 already.*use it as it is, or give --layer-error 1"):
+        edgepack.compress(path, "int8", **given)
+    model = open_model(edgepack.compress(path, "int8", layer_error=1, **given))
+    assert set(layer_precisions(model.graph).values()) == {"int8"}
 
 
 @pytest.mark.parametrize("board", ["host", "odroid"])

@@ -79,9 +79,10 @@ class Precisions:
             )
         # The answers of random weights mean nothing, so such a model gets the fastest form.
         unchecked = inf if options.plain or is_untrained(model) else None
-        # A model that arrived all in int8 is known to bear it, so a layer leaves it only if a check fails.
-        bears_it = context.arrived and set(layer_precisions(context.arrived.graph).values()) == {INT8.name}
-        usual = inf if bears_it else context.task.layer_error
+        given = context.arrived
+        self.was_int8 = bool(given and set(layer_precisions(given.graph).values()) == {INT8.name})
+        """If true, the model arrived all in int8. With layers in float32 it would be slower than it was."""
+        usual = inf if self.was_int8 else context.task.layer_error
         self.first_limit = options.layer_error or unchecked or usual
         self._checks = bool(context.data) and not (options.layer_error or unchecked)
         graph = without_transposed(with_real_weights(model.graph), self.obstacles)
@@ -142,7 +143,13 @@ class Precisions:
             measure = MEASURES[evaluator.task.measure]
             if lost <= (allowed := _TOLERATED * measure.default_drop):
                 return precision, model
-            note(f"That would lose about {lost:.2f} {measure.unit} of {measure.title}; raising the precision")
+            loss = f"would lose about {lost:.2f} {measure.unit} of {measure.title}"
+            if self.was_int8:
+                raise EdgepackError(
+                    f"{model.name} is all in int8 already, and rounding it again {loss}; "
+                    "use it as it is, or give --layer-error 1 to accept that"
+                )
+            note(f"That {loss}; raising the precision")
             higher = self.raised(precision, min(max(0.7 * allowed / lost, 0.15), 0.6))
             if not higher.draft.choice.integer:
                 return precision, model
