@@ -60,9 +60,9 @@ class CandidatePicker:
         run, rise = abs(share - self.shares[other.step]), abs(slow.ms - other.ms)
         slope = max((rise + _PRIOR_RUN * whole) / (run + _PRIOR_RUN), _LEAST_SLOPE * whole)
         expected = slow.ms - slope * (share - self.shares)
-        # Each miss aims further below, so that a plateau is soon crossed.
+        # Each miss after the first aims further below, so that a plateau is soon crossed.
         misses = sum(point.step > 0 and point.goal == str(self.goals) for point in points)
-        aim = ms * (_AIM if quick else _AIM ** (1 + misses))
+        aim = ms * (_AIM if quick else _AIM ** max(misses, 1))
         # The sizes leave gaps in the path, so the nearest step may be the one above the aim.
         gaps = np.where(expected <= ms, abs(expected - aim), np.inf)
         step = max(int(gaps.argmin()) if expected[-1] <= ms else len(gaps) - 1, slow.step + 1)

@@ -104,7 +104,8 @@ def test_when_the_steering_examples_mislead_the_search_steps_back():
     frontier = SimpleNamespace(points=(), searched=(), original=point(0, 20, 0))
     path = SimpleNamespace(candidates=candidates, points_per_error=1.0)
     tools = SimpleNamespace(view=None, sizes=SimpleNamespace(home=None), path=lambda by: path)
-    tools.at, tools.context = lambda view: tools, SimpleNamespace(recipe=SimpleNamespace(epochs=0))
+    tools.context = SimpleNamespace(recipe=SimpleNamespace(epochs=0), arrived=None)
+    tools.at = lambda view: tools
 
     def make(design):
         """The held-out examples show six times the loss that the steering ones do."""
