@@ -13,7 +13,9 @@ _LINE = LINE_BYTES // FLOAT32.word_bytes
 _GROUP = 8
 """This many pixels are added up in registers, and then to the sums in memory."""
 _PIECES = ((1 << 20, 64), (1 << 17, 16), (1 << 13, 4), (0, 1))
-"""An image of at least so many values is cut into so many pieces, which also keeps each running sum short."""
+"""An image of at least so many values is cut into so many pieces."""
+_LONGEST = 1024
+"""Pieces are halved down to this many pixels, or to as many as there are pieces: a long sum rounds badly."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,10 @@ class FloatMean(Kernel):
     @property
     def _piece(self) -> int:
         """Return the pixels of a task."""
-        return ceil_div(self.pixels, next(n for least, n in _PIECES if self.pixels * self.pitch >= least))
+        pieces = next(n for least, n in _PIECES if self.pixels * self.pitch >= least)
+        while self.pixels > pieces * max(_LONGEST, pieces):
+            pieces *= 2
+        return ceil_div(self.pixels, pieces)
 
     @property
     def _pieces(self) -> int:
