@@ -164,7 +164,7 @@ def optimize_with_frontier(
     sizes = Sizes(context, camera, keep_size)
     with said_once("Running the original"):
         steering, held_out = Judge(sizes, split.steering), Judge(sizes, split.held_out)
-    tools = Tools(steering, timer, samples, recovers=bool(minutes))
+    tools = Tools(steering, timer, samples)
     if context.arrived:
         steering, held_out = (judge.counted_from(context.arrived) for judge in (steering, held_out))
     key = key_of(tools, metric_key, steering.evaluator, held_out.evaluator)

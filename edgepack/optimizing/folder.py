@@ -38,7 +38,7 @@ def key_of(tools: Tools, metric_key: object, *evaluators: Evaluator) -> str:
             context.model.graph.outputs,
             metric_key,
             excluded_names(context.layers),
-            [tools.sizes.frames, tools.sizes.keeps_size, tools.recovers],
+            [tools.sizes.frames, tools.sizes.keeps_size],
         ],
         (examples if context.recipe.epochs else examples.first(tools.samples)).fingerprint(),
         [(each.samples.fingerprint(), round(each.baseline.score.value, 5)) for each in evaluators],

@@ -6,7 +6,6 @@ than the dense one. `search.moves` estimates the errors, and `search.descent` fi
 A smaller input takes the same share off every layer's time, and its error adds to theirs. So each size that
 `views` has tried is paired with each step of the layers' path, and the pairs that no other beats are kept. To
 add the errors, one step is made and run, which shows what the layers' estimates come to in the task's terms.
-Recovery repairs the layers' error and not the size's, so where it follows, a size counts for more.
 """
 
 from collections import Counter
@@ -47,8 +46,6 @@ _LIKELY = 6
 """Layers are priced and measured at the smallest input that loses at most so many times the default drop."""
 _PROBED_SHARE, _PROBED_ERROR = 0.8, 0.03
 """The step that is made and run has this share of the cost, or if that comes first this error."""
-_REPAIR = 2.0
-"""Recovery is taken to divide the layers' error by this."""
 
 
 def _cuts(context: Context, ms: Cost, block: int) -> Sequence[Move]:
@@ -90,10 +87,8 @@ class SizedCandidate(Candidate):
 class CompressionPath:
     """The layers are fitted to so many `samples`. The judge's examples check the estimates."""
 
-    def __init__(
-        self, judge: Judge, samples: int, costs: LatencyModel, by: By, recovers: bool = False
-    ) -> None:
-        self.judge, self.sizes, self.samples, self.recovers = judge, judge.sizes, samples, recovers
+    def __init__(self, judge: Judge, samples: int, costs: LatencyModel, by: By) -> None:
+        self.judge, self.sizes, self.samples = judge, judge.sizes, samples
         self.views = tried_views(judge, costs) if by == "time" else [TriedView(self.sizes.home, 1, 0, 0, ())]
         limit = _LIKELY * MEASURES[judge.evaluator.task.measure].default_drop
         self.likely = [each for each in self.views if each.loss <= limit][-1]
@@ -138,9 +133,9 @@ class CompressionPath:
         pairs = [SizedCandidate(**vars(each), view=home.view) for each in self.steps]
         if len(self.views) == 1 or not whole:
             return pairs
-        floor, weight = 0.0, _REPAIR if self.recovers else 1.0
+        floor = 0.0
         for tried in self.views[1:]:
-            floor = max(weight * tried.error / (self._rates[1] or 1), floor + 1e-9)
+            floor = max(tried.error / (self._rates[1] or 1), floor + 1e-9)
             share = tried.ms / home.ms
             for each in self.steps if share < 1 else ():
                 error, cost = floor + each.error, share * each.cost

@@ -66,14 +66,13 @@ class Design:
 class Tools:
     """The stages of all points share these. The context's data has only examples that may be fitted to."""
 
-    def __init__(self, judge: Judge, timer: CandidateTimer, samples: int, recovers: bool) -> None:
+    def __init__(self, judge: Judge, timer: CandidateTimer, samples: int) -> None:
         self.sizes, self.timer, self.samples, self.steering = judge.sizes, timer, samples, judge.samples
         self.context = self.sizes.context
         self.given = self.context.arrived or self.context.model
         """This is the model as the user has it."""
         self.view: View | None = None
-        self.recovers = recovers
-        self.path = cache(partial(CompressionPath, judge, samples, timer.costs, recovers=recovers))
+        self.path = cache(partial(CompressionPath, judge, samples, timer.costs))
         self.at = cache(self._at)
 
     def _at(self, view: View | None) -> "Tools":
@@ -169,8 +168,8 @@ def quantise(tools: Tools, draft: Draft) -> None:
         else:
             precision = precisions.at(min(limit, precisions.first_limit))
         draft.model = precisions.model(precision)
-    elif design.layer_error or tools.precisions.was_int8:
-        draft.model = tools.precisions.model(precision := tools.precisions.at(design.layer_error or inf))
+    elif design.layer_error:
+        draft.model = tools.precisions.model(precision := tools.precisions.at(design.layer_error))
     else:
         precision, draft.model = tools.precisions.default()
     draft.forms += Counter(float32=len(precision.spared))

@@ -112,25 +112,13 @@ def test_a_smaller_input_gets_a_tighter_crop():
     assert sizes.cropped(large, 0.5).shown == (30, 30)
 
 
-def views_on_path(views, step, recovers=False):
-    made = object.__new__(path.CompressionPath)
-    made.views, made.recovers = [TriedView(None, 30, 0, 0, ()), *views], recovers
-    made.steps, made._rates = [Candidate({}, 0, 1, 0), step], (40, 44)
-    return [each.view for each in made._with_views()]
-
-
 def test_a_size_whose_loss_saturates_is_not_taken_for_cheaper_than_the_layers():
     """The smallest size loses little more than the middle one, but has twice its error."""
-    middle, smallest = sizes_of_tints().smaller[-2:]
-    views = [TriedView(middle, 16, 9, 16, ()), TriedView(smallest, 14, 12, 32, ())]
-    assert views_on_path(views, Candidate({}, 0.1, 0.85, 1)) == [None, None, middle, middle, smallest]
-
-
-def test_where_recovery_follows_the_layers_go_before_a_size_that_loses_a_little_less():
-    small = sizes_of_tints().smaller[-1]
-    views, step = [TriedView(small, 15, 3, 3, ())], Candidate({}, 0.1, 0.5, 1)
-    assert views_on_path(views, step) == [None, small, small]
-    assert views_on_path(views, step, recovers=True) == [None, None, small]
+    made, (middle, smallest) = object.__new__(path.CompressionPath), sizes_of_tints().smaller[-2:]
+    made.views = [TriedView(None, 30, 0, 0, ()), TriedView(middle, 16, 9, 16, ())]
+    made.views.append(TriedView(smallest, 14, 12, 32, ()))
+    made.steps, made._rates = [Candidate({}, 0, 1, 0), Candidate({}, 0.1, 0.85, 1)], (40, 44)
+    assert [each.view for each in made._with_views()] == [None, None, middle, middle, smallest]
 
 
 def test_a_lucky_size_is_evened_out_and_one_before_a_cliff_stays_cheap():
