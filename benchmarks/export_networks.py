@@ -8,7 +8,6 @@ DeepLabV3 of google-coral/test_data, with its weights widened to float32. It end
 
 import io
 import warnings
-from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,7 +19,7 @@ from torch import Tensor, nn
 
 from benchmarks.compare import run
 from benchmarks.peers import import_peer
-from edgepack.models.torchvision_import import torchvision_may_import
+from edgepack.models.timm_models import import_timm
 from edgepack.util.errors import EdgepackError
 from edgepack.util.files import write_atomic
 from edgepack.util.progress import note
@@ -108,12 +107,7 @@ def main(
         _export(DeepLab(deeplab), 513, folder / "deeplabv3.onnx")
     for name, source in TIMM.items():
         if not (path := folder / f"{name}.onnx").exists():
-            try:
-                with torchvision_may_import():
-                    timm = import_module("timm")
-            except ImportError as error:
-                raise EdgepackError(f"{name} needs timm; run pip install 'edgepack[timm]'") from error
-            _export(timm.create_model(source, pretrained=True), 224, path)
+            _export(import_timm(source).create_model(source, pretrained=True), 224, path)
 
 
 if __name__ == "__main__":

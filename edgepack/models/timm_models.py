@@ -8,6 +8,7 @@ from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 from torch import nn
 
@@ -85,15 +86,20 @@ def _outputs(module: nn.Module) -> int | None:
     return getattr(list(module.children())[-1], "out_features", None)
 
 
-def _by_package(source: str, name: str, pretrained: bool) -> Model:
+def import_timm(name: str) -> ModuleType:
+    """Return the timm package, or raise an error that says how to get it for this model."""
     try:
         with torchvision_may_import():
-            timm = importlib.import_module("timm")
+            return importlib.import_module("timm")
     except Exception as error:  # A torchvision that was built for another torch may raise anything.
         raise EdgepackError(
             f"{PREFIX}{name} needs the timm package, which does not import: {error}\n"
             f"Run pip install 'edgepack[timm]'. Without it there are {', '.join(DEFINED)}."
         ) from error
+
+
+def _by_package(source: str, name: str, pretrained: bool) -> Model:
+    timm = import_timm(name)
     try:
         with redirect_stdout(sys.stderr):
             module = timm.create_model(source, pretrained=pretrained)
