@@ -27,10 +27,8 @@ _SHIFT = 0.022
 """The second look is moved by about this share of the shorter side, and by an odd number of pixels."""
 _UPSET = 10.0
 """A second look that seems to lose this many points against the first is a worse one, and no other view."""
-_SATURATION = 20.0
-"""`Task.small_loss` holds for small errors. A loss of this many points by it is about half as many."""
 _DOUBT, _LEAST_DOUBT = 0.35, 0.1
-"""That estimate is taken to be off by this share of itself, and by so many points more."""
+"""`Task.small_loss` is taken to be off by this share of itself, and by so many points more."""
 
 
 class Judge:
@@ -82,16 +80,11 @@ class Judge:
         """Return how far the answers moved, in a way that compares inputs of different sizes."""
         if not (self.sizes.smaller and self.evaluator.task.has_consensus):
             return found.distance
-        return self.error(view, found)
-
-    def error(self, view: View | None, found: Comparison) -> float:
-        """Return the points that would be lost if no loss saturated. Those of several changes add up."""
-        return max(self._fairly(view, found).steady_loss, 0.0)
+        return self.loss(view, found)
 
     def loss(self, view: View | None, found: Comparison) -> float:
         """Return about how many points are lost, with less noise than the drop has."""
-        steady = self.error(view, found)
-        return steady / (1 + steady / _SATURATION) if _counts_answers(found) else steady
+        return max(self._fairly(view, found).steady_loss, 0.0)
 
     def among(self, answers: Sequence[Any], originals: Sequence[Any]) -> Comparison:
         """Compare answers with other ones in place of the original's."""

@@ -89,7 +89,7 @@ class CompressionPath:
 
     def __init__(self, judge: Judge, samples: int, costs: LatencyModel, by: By) -> None:
         self.judge, self.sizes, self.samples = judge, judge.sizes, samples
-        self.views = tried_views(judge, costs) if by == "time" else [TriedView(self.sizes.home, 1, 0, 0, ())]
+        self.views = tried_views(judge, costs) if by == "time" else [TriedView(self.sizes.home, 1, 0, ())]
         limit = _LIKELY * MEASURES[judge.evaluator.task.measure].default_drop
         self.likely = [each for each in self.views if each.loss <= limit][-1]
         self.context = context = self.sizes.context_at(self.likely.view)
@@ -109,23 +109,18 @@ class CompressionPath:
         return context.examples.first(self.samples)
 
     @cached_property
-    def _rates(self) -> tuple[float, float]:
-        """Find the judge's loss and the judge's error for each unit of a step's error, or 0 if not known."""
+    def points_per_error(self) -> float:
+        """Find about how many points a candidate loses for each unit of its error, or 0 if not known."""
         first, *steps = self.steps
         steps = [each for each in steps if each.error > 0]
         if not (steps and self.likely.answers):
-            return 0.0, 0.0
+            return 0.0
         far = (s for s in steps if s.cost <= _PROBED_SHARE * first.cost or s.error >= _PROBED_ERROR)
         probed, view = next(far, steps[-1]), self.likely.view
         with step("Trying one step"):
             answers = self.judge.run(view, self.model(SizedCandidate(**vars(probed), view=view))).answers
         found = self.judge.among(answers, self.likely.answers)
-        return self.judge.loss(None, found) / probed.error, self.judge.error(None, found) / probed.error
-
-    @property
-    def points_per_error(self) -> float:
-        """Return about how many points a candidate loses for each unit of its error, or 0 if not known."""
-        return self._rates[0]
+        return self.judge.loss(None, found) / probed.error
 
     def _with_views(self) -> list[SizedCandidate]:
         """Pair the sizes with the steps, and keep each pair that is faster than all with less error."""
@@ -135,7 +130,7 @@ class CompressionPath:
             return pairs
         floor = 0.0
         for tried in self.views[1:]:
-            floor = max(tried.error / (self._rates[1] or 1), floor + 1e-9)
+            floor = max(tried.loss / (self.points_per_error or 1), floor + 1e-9)
             share = tried.ms / home.ms
             for each in self.steps if share < 1 else ():
                 error, cost = floor + each.error, share * each.cost

@@ -23,7 +23,7 @@ _CROPS_TRIED_AT = 0.6
 _HOPELESS = 25
 """No smaller input is tried after one that loses so many times what `optimize` may by default."""
 _CHANCE = 0.15
-"""On a hundred pictures, chance moves a classifier's error at one size by about this share."""
+"""On a hundred pictures, chance moves a classifier's loss at one size by about this share."""
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,6 @@ class TriedView:
     """The latency model gives the layers this time in int8."""
     loss: float
     """It loses about so many points."""
-    error: float
-    """This is that loss as `Judge.error` gives it."""
     answers: Sequence[Any]
 
 
@@ -51,9 +49,9 @@ def tried_views(judge: Judge, costs: LatencyModel) -> list[TriedView]:
         if view not in found:
             context = sizes.context_at(view)
             own = judge.run(view, context.model) if view else judge.evaluator.baseline
-            loss, error = (0, 0) if view == sizes.home else (judge.loss(view, own), judge.error(view, own))
+            loss = 0 if view == sizes.home else judge.loss(view, own)
             ms = next((x.ms for x in found.values() if x.view and view and x.view.size == view.size), None)
-            found[view] = TriedView(view, ms or int8_ms(context, costs), loss, error, own.answers)
+            found[view] = TriedView(view, ms or int8_ms(context, costs), loss, own.answers)
         return found[view]
 
     unit = MEASURES[judge.evaluator.task.measure].default_drop
@@ -71,13 +69,13 @@ def tried_views(judge: Judge, costs: LatencyModel) -> list[TriedView]:
 
 
 def smoothed(views: Sequence[TriedView]) -> list[TriedView]:
-    """Move each size's error towards its neighbours' mean, as far as chance explains the gap.
+    """Move each size's loss towards its neighbours' mean, as far as chance explains the gap.
 
     The path compares the step between two sizes with the layers' errors, and would seek out a lucky size.
     """
     result = list(views)
     for index in range(1, len(views) - 1):
-        before, own, after = (each.error for each in views[index - 1 : index + 2])
-        error = min(max((before + own + after) / 3, (1 - _CHANCE) * own), (1 + _CHANCE) * own)
-        result[index] = replace(views[index], error=error)
+        before, own, after = (each.loss for each in views[index - 1 : index + 2])
+        loss = min(max((before + own + after) / 3, (1 - _CHANCE) * own), (1 + _CHANCE) * own)
+        result[index] = replace(views[index], loss=loss)
     return result

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from scipy.optimize import brentq
+from scipy.optimize import brentq, minimize_scalar
 from torch import Tensor
 
 from edgepack.tasks.scores import Score, terms_of_sums
@@ -16,6 +16,8 @@ from edgepack.util.errors import EdgepackError
 _LEADING = 10
 _SURE, _CLOSE_CALL = 0.8, 0.5
 _CLASSIFIER_ERROR = 0.05
+_GAINS = (0.25, 2.0)
+"""A model's logits may be multiplied by so much, to be as sure as its original's."""
 
 
 def is_class_scores(output: Tensor) -> bool:
@@ -133,11 +135,18 @@ class Classification(Task):
         Where margins have a density f near 0, noise of variance v costs f v / 4. At a temperature t, the mean
         divergence of the two models' probabilities is f v / 2t. Real margins grow denser away from 0, which
         on ImageNet adds half as much again.
+
+        A common factor on the logits changes no answer, so it is taken out. A smaller input makes them up to
+        half as large again, which would otherwise double its loss.
         """
         ours, theirs = (as_logits(torch.stack(list(side)).double()) for side in (answers, originals))
         factor = sharpness(theirs)
-        divergence = softened_divergence(ours * factor, theirs * factor, _CLOSE_CALL)
-        return float((divergence / _CLOSE_CALL / 3).clamp(max=1).mean())
+
+        def lost(gain: float) -> float:
+            divergence = softened_divergence(ours * (gain * factor), theirs * factor, _CLOSE_CALL)
+            return float((divergence / _CLOSE_CALL / 3).clamp(max=1).mean())
+
+        return min(lost(1.0), float(minimize_scalar(lost, bounds=_GAINS, options={"xatol": 0.005}).fun))
 
     def _parts_of(self, ours: Tensor, theirs: Tensor) -> list[Pair]:
         """Pair the outputs, taking from class scores the mean that they share."""

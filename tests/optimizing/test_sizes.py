@@ -24,6 +24,7 @@ from edgepack.optimizing.judge import Judge
 from edgepack.optimizing.sizes import Sizes, parse_frames
 from edgepack.optimizing.views import TriedView, smoothed
 from edgepack.report.frontier import stages_table, verdict
+from edgepack.tasks.classes import Classification
 from edgepack.training.data import read_data
 from edgepack.training.recipe import Recipe
 from tests.compiler.detectors import cells
@@ -112,22 +113,20 @@ def test_a_smaller_input_gets_a_tighter_crop():
     assert sizes.cropped(large, 0.5).shown == (30, 30)
 
 
-def test_a_size_whose_loss_saturates_is_not_taken_for_cheaper_than_the_layers():
-    """The smallest size loses little more than the middle one, but has twice its error."""
+def test_the_path_changes_layers_until_a_smaller_size_loses_less():
     made, (middle, smallest) = object.__new__(path.CompressionPath), sizes_of_tints().smaller[-2:]
-    made.views = [TriedView(None, 30, 0, 0, ()), TriedView(middle, 16, 9, 16, ())]
-    made.views.append(TriedView(smallest, 14, 12, 32, ()))
-    made.steps, made._rates = [Candidate({}, 0, 1, 0), Candidate({}, 0.1, 0.85, 1)], (40, 44)
-    assert [each.view for each in made._with_views()] == [None, None, middle, middle, smallest]
+    made.views = [TriedView(None, 30, 0, ()), TriedView(middle, 16, 16, ()), TriedView(smallest, 13, 32, ())]
+    made.steps, made.points_per_error = [Candidate({}, 0, 1, 0), Candidate({}, 0.1, 0.85, 1)], 44
+    assert [each.view for each in made._with_views()] == [None, None, middle, middle, smallest, smallest]
 
 
 def test_a_lucky_size_is_evened_out_and_one_before_a_cliff_stays_cheap():
-    def errors(*found):
-        return [each.error for each in smoothed([TriedView(None, 1, 0, error, ()) for error in found])]
+    def losses(*found):
+        return [each.loss for each in smoothed([TriedView(None, 1, loss, ()) for loss in found])]
 
-    assert errors(14, 19, 30) == pytest.approx([14, 21, 30])
-    assert errors(1, 2, 90) == pytest.approx([1, 2.3, 90])
-    assert errors() == [] and errors(3, 1) == [3, 1]
+    assert losses(14, 19, 30) == pytest.approx([14, 21, 30])
+    assert losses(1, 2, 90) == pytest.approx([1, 2.3, 90])
+    assert losses() == [] and losses(3, 1) == [3, 1]
 
 
 class BrightCells(nn.Module):
@@ -169,3 +168,14 @@ def test_bad_frames_are_refused(frames):
     assert parse_frames(" 1280 X 720") == parse_frames((1280, 720)) == (720, 1280)
     with pytest.raises(EdgepackError, match="as in 1280x720"):
         parse_frames(frames)
+
+
+def test_surer_scores_lose_nothing_and_do_not_change_what_noise_loses():
+    """The labels are drawn from the original's own probabilities, so the true loss is known."""
+    torch.manual_seed(0)
+    task, logits = Classification(), 7 * torch.randn(20_000, 10)
+    noisy = logits + 0.5 * torch.randn_like(logits)
+    true = float((logits.softmax(1).amax(1) - logits.softmax(1).gather(1, noisy.argmax(1)[:, None]).T).mean())
+    assert task.small_loss(1.5 * logits, logits) < 1e-4
+    assert task.small_loss(noisy, logits) == pytest.approx(true, rel=0.35)
+    assert task.small_loss(1.5 * noisy, logits) == pytest.approx(task.small_loss(noisy, logits), rel=0.01)
