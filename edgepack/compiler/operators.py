@@ -16,7 +16,7 @@ from edgepack.compiler.steps import Step
 from edgepack.compiler.values import Origin, Values, nchw
 from edgepack.graph.affine import affine_of
 from edgepack.graph.graph import Node, Shape
-from edgepack.graph.ops import resize_places
+from edgepack.graph.ops import resize_taps
 from edgepack.graph.vocabulary import Trait, having
 from edgepack.graph.window import Window
 from edgepack.kernels.codegen.activations import Activation, VectorMath
@@ -247,28 +247,24 @@ class Operators:
 
     def resize(self, node: Node) -> None:
         places = [self._resize_table(node, axis) for axis in (0, 1)]
-        bilinear = node.attrs["mode"] == "bilinear"
         down, across = (
             len(each) / size for each, size in zip(places, self.shapes[node.inputs[0]][2:], strict=True)
         )
-        if not bilinear and all(
-            zoom.is_integer() and np.array_equal(each[:, 0], np.arange(len(each)) // zoom)
+        if all(
+            zoom.is_integer() and np.array_equal(each, np.arange(len(each))[:, None] // zoom)
             for each, zoom in zip(places, (down, across), strict=True)
         ):
             self.values.zoom(node.output, node.inputs[0], (int(down), int(across)))
             return
         tables = list(map(self.values.function.constant, places))
         image = self.values.image(node.inputs[0])
-        self._define(
-            node, "image", lambda shape, x, *at: computes.resize(x, shape, at, bilinear), image, *tables
-        )
+        self._define(node, "image", lambda shape, x, *at: computes.resize(x, shape, at), image, *tables)
 
     def _resize_table(self, node: Node, axis: int) -> np.ndarray:
-        """Return `[outputs, 2]` along an axis: the input that each samples, and how far past it."""
+        """Return a row for each output along an axis: its first input, and the weights of several."""
         size, resized = (self.shapes[name][2 + axis] for name in (node.inputs[0], node.output))
-        places = resize_places(node.attrs, axis, size, resized).numpy()
-        index = np.floor(places).clip(0, size - 1)
-        return np.stack([index, places - index], axis=1)
+        first, weights = (each.float().numpy() for each in resize_taps(node.attrs, axis, size, resized))
+        return np.column_stack([first, weights] if weights.shape[1] > 1 else [first])
 
     # Reductions
 

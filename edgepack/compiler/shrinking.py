@@ -5,7 +5,7 @@ import numpy as np
 from edgepack.compiler.steps import Constant, Step
 from edgepack.compiler.values import Values
 from edgepack.graph.graph import channels_first
-from edgepack.graph.ops import resize_places
+from edgepack.graph.ops import resize_taps
 from edgepack.graph.shrinking import Shrinking
 from edgepack.kernels.ops.shrinking import Shrink
 
@@ -16,10 +16,9 @@ def lower_shrinking(values: Values, shrinking: Shrinking) -> None:
     rows, columns = graph.shapes[resize.output][2:]
     starts, weights = [], []
     for axis, (size, count, pitch) in enumerate([(window[2], rows, 1), (window[3], columns, channels)]):
-        places = resize_places(resize.attrs, axis, size, count).numpy()
-        first = np.floor(places).clip(0, size - 2)  # The next is read too, and may not lie outside.
-        starts.append(first.astype(np.int32) * pitch)
-        weights.append(places - first)
+        first, taps = resize_taps(resize.attrs, axis, size, count)
+        starts.append(first.int().numpy() * pitch)
+        weights.append(taps.numpy())
     tables = [Constant(np.concatenate(each).copy) for each in (starts, weights)]
 
     nodes, layout = [resize, *(node for node in shrinking.nodes if node is not resize)], "plain"
@@ -29,7 +28,7 @@ def lower_shrinking(values: Values, shrinking: Shrinking) -> None:
         rounding = rounding if rounding and values.can_write(rounding, layout) else None
     if rounding:
         nodes, output = [*nodes, rounding], rounding.output
-    sizes = (height, width), shrinking.is_planar, window, (rows, columns)
+    sizes = (height, width), shrinking.is_planar, window, (rows, columns), taps.shape[1]
     kernel = Shrink(values.core, batch, channels, *sizes, rounding.qparams if rounding else None)
     step = Step(kernel, "layout", nodes, trace=-1 if rounding else None)
     values.fuse(nodes)

@@ -11,7 +11,7 @@ from torch import Tensor
 from edgepack.graph.forms import kind_of
 from edgepack.graph.graph import Graph, Node, Shape
 from edgepack.graph.stored import described, real_options
-from edgepack.graph.vocabulary import UNARY, Trait, having
+from edgepack.graph.vocabulary import RESIZE_TAPS, UNARY, Trait, having
 from edgepack.nn import functional
 from edgepack.nn.indexing import CHOOSERS
 from edgepack.nn.integer import QuantParams
@@ -108,16 +108,33 @@ def _avg_pool2d(
 
 
 def _resize(x: Tensor, shape: Shape, mode: str, align_corners: bool, scales: list[float] | None) -> Tensor:
-    corners = align_corners if mode == "bilinear" else None
+    corners = align_corners if RESIZE_TAPS[mode] > 1 else None
     return F.interpolate(x, None if scales else shape[2:], scales, mode, corners)
 
 
 def resize_places(attrs: Mapping[str, Any], axis: int, size: int, resized: int) -> Tensor:
     """Return the input position that each output row (axis 0) or column samples. PyTorch resizes a ramp for
     this, since its rounding rules differ by mode, and by whether a size or a scale was given."""
-    ramp = torch.arange(size, dtype=torch.float32).view(1, 1, size, 1)
+    return _resized_lines(torch.arange(size)[None], attrs, axis, resized)[0]
+
+
+def resize_taps(attrs: Mapping[str, Any], axis: int, size: int, resized: int) -> tuple[Tensor, Tensor]:
+    """Return the first input that each output row (axis 0) or column reads, and the weights from there on.
+
+    All of them lie inside the input. Of neighbours in a row, each of as many combs picks out one's weight.
+    """
+    count = min(RESIZE_TAPS[attrs["mode"]], size)
+    first = (resize_places(attrs, axis, size, resized).floor().long() - (count - 1) // 2).clamp(
+        0, size - count
+    )
+    weights = _resized_lines(F.one_hot(torch.arange(size) % count).T, attrs, axis, resized).T
+    return first, weights.gather(1, (first[:, None] + torch.arange(count)) % count)
+
+
+def _resized_lines(lines: Tensor, attrs: Mapping[str, Any], axis: int, resized: int) -> Tensor:
     scales = attrs["scales"] and [attrs["scales"][axis], 1.0]
-    return _resize(ramp, (1, 1, resized, 1), attrs["mode"], attrs["align_corners"], scales).flatten()
+    columns, shape = lines.float()[None, ..., None], (1, len(lines), resized, 1)
+    return _resize(columns, shape, attrs["mode"], attrs["align_corners"], scales)[0, ..., 0]
 
 
 def _pad(x: Tensor, before: list[int], after: list[int], mode: str, value: float) -> Tensor:

@@ -4,9 +4,12 @@ from dataclasses import dataclass, replace
 
 from edgepack.graph.graph import Graph, Node, Shape, channels_first
 from edgepack.graph.names import Names
+from edgepack.graph.vocabulary import RESIZE_TAPS
 
 _TO_PLANES, _TO_PIXELS = [0, 3, 1, 2], [0, 2, 3, 1]
 _BILINEAR = {"mode": "bilinear", "align_corners": False, "scales": None}
+INPUT_MODE = "bicubic"
+"""An input is shrunk in this mode. Bilinear would blur it, at a cost of up to a point of top-1."""
 _LAYER = "input.resize"
 
 
@@ -28,7 +31,7 @@ class Shrinking:
 
 
 def shrinking_of(graph: Graph) -> Shrinking | None:
-    """Find any slices of the first input's rows and columns, and the bilinear resize that follows them."""
+    """Find any slices of the first input's rows and columns, and the interpolation that follows them."""
     nodes, name = list[Node](), graph.inputs[0]
     shape = channels_first(graph.shapes[name])
     if len(shape) != 4 or shape[1] > 3:
@@ -46,11 +49,13 @@ def shrinking_of(graph: Graph) -> Shrinking | None:
     starts = {2: 0, 3: 0}
     while takes("slice", axis=2, step=1) or takes("slice", axis=3, step=1):
         starts[nodes[-1].attrs["axis"]] += nodes[-1].attrs["start"]
-    if not takes("resize", mode="bilinear"):
+    if not (takes("resize", mode="bilinear") or takes("resize", mode="bicubic")):
         return None
     resize = nodes[-1]
     height, width = graph.shapes[resize.inputs[0]][2:]
-    if min(height, width) < 2 or not (is_planar or takes("permute", axes=_TO_PIXELS)):
+    if min(height, width) < RESIZE_TAPS[resize.attrs["mode"]] or not (
+        is_planar or takes("permute", axes=_TO_PIXELS)
+    ):
         return None
     return Shrinking(nodes, resize, (starts[2], starts[3], height, width))
 
@@ -75,7 +80,7 @@ def with_shrinking(graph: Graph, size: Shape, shown: Shape) -> Graph:
             add(
                 "slice", names.new("cropped"), tuple(shape), axis=axis, start=start, stop=start + kept, step=1
             )
-    add("resize", inner if is_planar else names.new("planes"), small, **_BILINEAR)
+    add("resize", inner if is_planar else names.new("planes"), small, **_BILINEAR | {"mode": INPUT_MODE})
     if not is_planar:
         add("permute", inner, graph.shapes[given], axes=_TO_PIXELS)
     return replace(result, nodes=[*nodes, *(node.renamed(given, inner) for node in graph.nodes)])

@@ -149,6 +149,10 @@ def _pool(use: Use) -> Shape:
     return (*use.image[:2], *_windows(use, Window.of(use.attrs, use.image[2:], use.attrs["kernel"])))
 
 
+RESIZE_TAPS = {"nearest": 1, "nearest-exact": 1, "bilinear": 2, "bicubic": 4}
+"""Each mode of `resize` weighs so many neighbours along an axis."""
+
+
 def _resized(use: Use) -> Shape:
     batch, channels, *sizes = use.image
     if use.attrs.get("scales"):
@@ -431,7 +435,7 @@ _OPTIONS: dict[str, _Check] = {
     "approximate": ("none", "tanh").__contains__,
     "padding_mode": ("zeros", "reflect", "replicate", "circular").__contains__,
     "pad.mode": ("constant", "reflect", "replicate", "circular").__contains__,
-    "resize.mode": ("nearest", "nearest-exact", "bilinear").__contains__,
+    "resize.mode": RESIZE_TAPS.__contains__,
 }
 
 

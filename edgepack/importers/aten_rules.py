@@ -16,7 +16,7 @@ from torch import Tensor
 from edgepack.graph import discrete
 from edgepack.graph.builder import Builder
 from edgepack.graph.stored import Stored, described
-from edgepack.graph.vocabulary import OPERATORS, UNARY, Trait, having, require
+from edgepack.graph.vocabulary import OPERATORS, RESIZE_TAPS, UNARY, Trait, having, require
 from edgepack.graph.writer import Operand, Value
 from edgepack.importers import aten_discrete, aten_recurrent
 from edgepack.nn.functional import EXPORTED, binary_scale
@@ -195,7 +195,7 @@ def _adaptive(op: str, axes: int, b: Builder, x: Value, size: Ints) -> Value:
 
 
 def _resize(mode: str, b: Builder, x: Value, size: Ints | None, *rest: Any) -> Value:
-    corners, *factors = rest if mode == "bilinear" else (False, *rest)
+    corners, *factors = rest if RESIZE_TAPS[mode] > 1 else (False, *rest)
     factors = list(factors[0]) if isinstance(factors[0], list | tuple) else factors
     axes = x.ndim - 2
     require(len({factor is None for factor in factors}) == 1, "it has a scale for only one axis")
@@ -392,6 +392,7 @@ RULES = VIEWS | _table(
         "upsample_nearest1d upsample_nearest2d": partial(_resize, "nearest"),
         "_upsample_nearest_exact1d _upsample_nearest_exact2d": partial(_resize, "nearest-exact"),
         "upsample_linear1d upsample_bilinear2d": partial(_resize, "bilinear"),
+        "upsample_bicubic2d": partial(_resize, "bicubic"),
         "pixel_shuffle": lambda b, x, factor: b.emit("pixel_shuffle", x, factor=factor),
         "pixel_unshuffle": lambda b, x, factor: b.emit("pixel_unshuffle", x, factor=factor),
         "channel_shuffle native_channel_shuffle": _channel_shuffle,

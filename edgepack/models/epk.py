@@ -58,7 +58,7 @@ VERSION = 3
 """Version 2 added `quantise` and weights in fewer bits, and 3 wide weights, `losses`, `shrinks`,
 `_NEW_IN_NODES` and `_NEW_TASKS`. A model is written as the earliest version that holds it."""
 _NEW_TASKS = ("pose", "regress", "embed", "image", "yolox")
-_NEW_IN_NODES = {"layer_norm", "sum_fraction", "as_rows"}
+_NEW_IN_NODES = {"layer_norm", "sum_fraction", "as_rows", "bicubic"}
 MAGIC = b"\x89EPK\r\n\x1a\n"
 HEADER = struct.Struct("<8sIIQ32s")
 """The header holds the magic, the version, the bytes of manifest and payload, and the SHA-256 of both."""
@@ -215,7 +215,9 @@ def serialise(model: Model, graph: Graph, path: StrPath, coded: Mapping[str, Cod
     digest.update(payload)
     steps = model.preprocessing
     is_new = model.losses or (steps and (steps.shrinks or steps.task in _NEW_TASKS))
-    is_new = is_new or any(_NEW_IN_NODES & {node.op, *node.attrs} for node in graph.nodes)
+    is_new = is_new or any(
+        _NEW_IN_NODES & {node.op, node.attrs.get("mode"), *node.attrs} for node in graph.nodes
+    )
     is_new = is_new or any(tensor.dtype == torch.int16 for tensor in graph.tensors.values())
     version = VERSION if is_new else 2 if is_quantised(graph) else 1
     return [HEADER.pack(MAGIC, version, len(packed), len(payload), digest.digest()), packed, payload]

@@ -24,7 +24,7 @@ from edgepack.formats.frontier import View
 from edgepack.formats.preprocessing import LETTERBOX_GREY, Preprocessing
 from edgepack.graph.graph import Shape
 from edgepack.graph.resizing import resized
-from edgepack.graph.shrinking import with_enlarged_output, with_shrinking
+from edgepack.graph.shrinking import INPUT_MODE, with_enlarged_output, with_shrinking
 from edgepack.graph.vocabulary import Unsupported
 from edgepack.methods.core.context import Context
 from edgepack.methods.layers import excluded_names, list_layers
@@ -163,7 +163,9 @@ class Sizes:
         (top, left), (height, width) = _corner(self.outer, view.shown), view.shown
         x = x[..., top : top + height, left : left + width]
         # A frame is resized with antialiasing, and a model's own input without.
-        x = F.interpolate(x, view.inner, mode="bilinear", antialias=bool(self.frames))
+        x = F.interpolate(
+            x, view.inner, mode="bilinear" if self.frames else INPUT_MODE, antialias=bool(self.frames)
+        )
         if view.inner == view.size:
             return x
         grey = np.full((1, 1, x.shape[1]), LETTERBOX_GREY)

@@ -107,6 +107,8 @@ def test_moving_data(board):
         on_image(lambda x: F.interpolate(x, (11, 4), mode="nearest-exact")),
         on_image(lambda x: F.interpolate(x, scale_factor=2.3, mode="bilinear")),
         on_image(lambda x: F.interpolate(x, (3, 15), mode="bilinear", align_corners=True)),
+        on_image(lambda x: F.interpolate(x, scale_factor=1.7, mode="bicubic")),
+        on_image(lambda x: F.interpolate(x, (3, 15), mode="bicubic", align_corners=True)),
         on_image(lambda x, mix: mix(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2), nn.Linear(6, 16)),
         (nn.Conv2d(4, 5, 3, padding=(1, 2), padding_mode="reflect"), (1, 4, 6, 7)),
         (nn.Linear(7, 5), (2, 3, 7)),

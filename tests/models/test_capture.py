@@ -139,7 +139,7 @@ def test_grad_and_autocast_blocks_and_hook_based_reparametrisations():
 
 def test_everything_unsupported_is_named_at_once():
     module = nn.Sequential(
-        nn.Upsample(scale_factor=2, mode="bicubic"),
+        Net(lambda _, x: F.interpolate(x, scale_factor=2, mode="bicubic", antialias=True)),
         Net(lambda _, x: x.cumsum(1)),
         Net(lambda _, x: F.conv2d(x, x[:, :, :1, :1])),
         Net(lambda _, x: F.max_pool2d(x, 2, return_indices=True)[1].float()),
@@ -148,7 +148,7 @@ def test_everything_unsupported_is_named_at_once():
     with pytest.raises(EdgepackError) as raised:
         capture(module, [SHAPE])
     for expected in (
-        "upsample_bicubic2d.vec: in 0",
+        "_upsample_bicubic2d_aa.vec: in 0",
         "cumsum: in 1",
         "(its weight is computed from the input): in 2",
         "(only its first result is supported): in 3",

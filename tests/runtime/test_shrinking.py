@@ -53,7 +53,7 @@ def shrinking(small, shown=SHOWN):
 def test_the_crop_and_resize_are_one_call_that_gives_pytorchs_pixels(board, options, tmp_path):
     model = shrinking(small := small_model(**options))
     x, is_planar = torch.rand(model.input_shapes[0]), options.get("is_planar", True)
-    planes = F.interpolate((x if is_planar else x.movedim(3, 1))[..., 4:28, 3:37], SIZE, mode="bilinear")
+    planes = F.interpolate((x if is_planar else x.movedim(3, 1))[..., 4:28, 3:37], SIZE, mode="bicubic")
     torch.testing.assert_close(model.module(x), small.module(planes if is_planar else planes.movedim(1, 3)))
     bundle = edgepack.build(model, board, tmp_path / "out", library=False)  # This checks it against PyTorch.
     first, second, *_ = (call.kernel for call in bundle.manifest.kernels)
@@ -80,3 +80,14 @@ def test_a_deployment_checks_the_frame_by_the_way_that_it_took(steps, shown, tmp
     model = shrinking(small_model(**steps), shown)
     record = edgepack.deploy(model, "host", inputs=[tmp_path / "frame.png"], out=tmp_path / "run", runs=1)
     assert (record.frame.width, record.frame.height) == (200, 131)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_a_resize_of_the_users_own_is_the_same_call_and_inside_an_int8_network_stays_right(mode, tmp_path):
+    torch.manual_seed(0)
+    layers = [nn.Upsample(scale_factor=1.6, mode=mode), nn.Conv2d(3, 8, 3), nn.ReLU()]
+    module = nn.Sequential(*layers, nn.Upsample((9, 31), mode=mode), nn.Conv2d(8, 8, 3)).eval()
+    rounded = in_int8(module, [x := torch.rand(1, 3, 11, 13)])
+    torch.testing.assert_close(rounded(x), module(x), atol=0.02, rtol=0)
+    bundle = edgepack.build(Model(rounded, [tuple(x.shape)]), "host", tmp_path / "out", library=False)
+    assert bundle.max_abs_error is not None and bundle.manifest.kernels[0].kernel.startswith("crop_resize")

@@ -21,7 +21,7 @@ from edgepack.graph.forms import form_of
 from edgepack.graph.graph import Graph, Node, Shape
 from edgepack.graph.integer.layers import integer_layer
 from edgepack.graph.ops import resize_places, run_operator
-from edgepack.graph.vocabulary import Trait, having
+from edgepack.graph.vocabulary import RESIZE_TAPS, Trait, having
 from edgepack.graph.window import Window
 from edgepack.nn.curves import Curve, curve_of
 from edgepack.nn.integer import (
@@ -82,7 +82,8 @@ class Fusion:
 
 def only_moves(node: Node) -> bool:
     """Return whether each output element is an input element or zero, by a rule that scaling keeps."""
-    return node.op in _MOVES and node.attrs.get("mode") != "bilinear" and not node.attrs.get("value")
+    blends = node.op == "resize" and RESIZE_TAPS[node.attrs["mode"]] > 1
+    return node.op in _MOVES and not blends and not node.attrs.get("value")
 
 
 def is_class_map(graph: Graph, node: Node) -> bool:
@@ -235,7 +236,7 @@ def bilinear(scope: Scope, node: Node) -> Iterator[Fusion]:
         places = partial(_places, node.attrs, scope.graph.shapes[node.output][2:])
         return _computing(node, Bilinear.of(places, sources[0], target, bounds))
 
-    if node.op == "resize" and not only_moves(node):
+    if node.op == "resize" and node.attrs["mode"] == "bilinear":
         yield Fusion((node,), node.inputs, build)
 
 

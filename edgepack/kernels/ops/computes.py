@@ -205,20 +205,18 @@ def adaptive_pool(image: Tensor, shape: Shape, op: str) -> Tensor:
     return _compute(shape, mean, "divide")
 
 
-def resize(image: Tensor, shape: Shape, tables: Sequence[Tensor], bilinear: bool) -> Tensor:
-    """Resize by tables that give, for an output row or column, its input and the weight of the next."""
-    sizes = _sizes(image)
+def resize(image: Tensor, shape: Shape, tables: Sequence[Tensor]) -> Tensor:
+    """Resize by tables that give, for an output row or column, its first input and any weights."""
 
     def sample(i: Index, axis: int, chosen: dict[int, Expr]) -> Expr:
         if axis == 3:
             return image[_put(i, chosen)]
         table = tables[axis - 1]
         place = table[i[axis], 0].astype("int32")
-        near = sample(i, axis + 1, chosen | {axis: place})
-        if not bilinear:
-            return near
-        far = sample(i, axis + 1, chosen | {axis: tirx.min(place + 1, sizes[axis] - 1)})
-        return far * table[i[axis], 1] + near * (1.0 - table[i[axis], 1])
+        if not (taps := _sizes(table)[1] - 1):
+            return sample(i, axis + 1, chosen | {axis: place})
+        terms = (sample(i, axis + 1, chosen | {axis: place + k}) * table[i[axis], 1 + k] for k in range(taps))
+        return sum(terms, next(terms))
 
     return _compute(shape, lambda i: sample(i, 1, {}), "resize")
 

@@ -1,16 +1,17 @@
 """The kernel that crops and resizes a model's input, on its way to the layout and type that a stem reads.
 
-A task makes one row. It blends two rows of the input in whole vectors, and lays their pixels side by side.
-A pixel's channels are then one vector, so each pixel of the result is a blend of two loads.
+A task makes one row. It blends a few rows of the input in whole vectors, and lays their pixels side by side.
+A pixel's channels are then one vector, so each pixel of the result is a blend of as many loads.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
 
 from edgepack.hardware.core import Core, Pair, round_up
 from edgepack.hardware.cost import Work
-from edgepack.kernels.codegen.builder import Builder, Expr, Ptr, lanes_of, splat
+from edgepack.kernels.codegen.builder import Builder, Expr, Ptr, splat
 from edgepack.kernels.codegen.kernel import Kernel, Launch
 from edgepack.kernels.ops.quantised import conversion_instructions, quantise
 from edgepack.nn.integer import QuantParams
@@ -19,8 +20,10 @@ from edgepack.util.dtype import FLOAT32, INT8, DType
 _LANES, _PIXEL, _UNROLLED = 16, 4, 4
 
 
-def _blend(b: Builder, first: Expr, second: Expr, weight: Expr) -> Expr:
-    return b.let(first + (second - first) * splat(weight, lanes_of(first)))
+def _blend(b: Builder, places: Sequence[Ptr], weights: Expr, lanes: int) -> Expr:
+    """Sum the vectors at these places, each times its lane of the weights."""
+    terms = (b.load(at, lanes) * splat(tirx.Shuffle([weights], [i]), lanes) for i, at in enumerate(places))
+    return b.let(sum(terms, next(terms)))
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Shrink(Kernel):
     """Its arguments are the picture, two tables, and the result `[batch, height, width, channels]`.
 
     The tables have an entry for each row of the result, then for each column. The first says where in the
-    window it starts, in rows or in a row's values, and the second is the weight of the next row or pixel.
+    window it starts, in rows or in a row's values, and the second has the weights of its `taps`.
     """
 
     core: Core
@@ -39,6 +42,7 @@ class Shrink(Kernel):
     window: tuple[int, int, int, int]
     """This top, left, height and width are read."""
     size: Pair
+    taps: int
     qparams: QuantParams | None = None
 
     @property
@@ -67,7 +71,9 @@ class Shrink(Kernel):
         rows, vector = self.launch.tasks[0], self.core.channel_block
         read, made = self.window[3] * self.channels, self.size[1] * self.channels
         converting = 2 + (conversion_instructions(self.core) if self.qparams else 0)
-        instructions = rows * ((6 * read + converting * made) / vector + 8 * self.size[1])
+        instructions = rows * (
+            ((2 + 2 * self.taps) * read + converting * made) / vector + (4 + 2 * self.taps) * self.size[1]
+        )
         sizes = FLOAT32.nbytes(self.batch * self.window[2] * read), self.dtype.nbytes(rows * made)
         return Work.streaming("copy", instructions, rows, *sizes)
 
@@ -79,13 +85,14 @@ class Shrink(Kernel):
         with b.loop(b.end, b.begin) as task:
             item, y = (task // height, task % height) if self.batch > 1 else (0, task)
             row = b.let(b.load(starts + y, 1).astype(index_type) + self.window[0])
-            self._down(b, picture + item * item_values, row, b.load(weights + y, 1), wide)
+            self._down(b, picture + item * item_values, row, b.load(weights + y * self.taps, self.taps), wide)
             for first, count in b.tiles(width, _UNROLLED):
                 pixels = []
                 for x in range(count):
                     left = wide + b.load(starts + first + (height + x), 1).astype(index_type)
-                    near, far = (b.load(each, _PIXEL) for each in (left, left + self.channels))
-                    pixels.append(_blend(b, near, far, b.load(weights + first + (height + x), 1)))
+                    own = b.load(weights + first * self.taps + (height + x) * self.taps, self.taps)
+                    places = [left + tap * self.channels for tap in range(self.taps)]
+                    pixels.append(_blend(b, places, own, _PIXEL))
                 for x, pixel in enumerate(pixels):  # Each overwrites the spare lanes of the one before.
                     b.store(narrow + first * self.channels + x * self.channels, pixel)
             for first, count in b.tiles(width * self.channels, _LANES):
@@ -93,8 +100,8 @@ class Shrink(Kernel):
                 values = quantise(b, values, self.qparams) if self.qparams else values
                 b.store_first(target + task * (width * self.channels) + first, values, count)
 
-    def _down(self, b: Builder, picture: Ptr, row: Expr, weight: Expr, line: Ptr) -> None:
-        """Blend the window's part of a row with that of the next, into a line of pixels."""
+    def _down(self, b: Builder, picture: Ptr, row: Expr, weights: Expr, line: Ptr) -> None:
+        """Blend the window's part of a row with those of the next, into a line of pixels."""
         planes, pitch = (self.channels, 1) if self.is_planar else (1, self.channels)
         stride, (_, left, _, width) = self.source[1] * pitch, self.window
         order = [plane * _LANES + lane for lane in range(_LANES) for plane in range(planes)]
@@ -104,6 +111,6 @@ class Shrink(Kernel):
             for plane in range(planes):
                 at = upper + tile * _LANES + plane * self.source[0] * stride
                 if self.core.is_arm:  # The picture outgrows most caches, and no layer just wrote it.
-                    b.prefetch(at + 2 * stride, 1)
-                blends.append(_blend(b, b.load(at, _LANES), b.load(at + stride, _LANES), weight))
+                    b.prefetch(at + self.taps * stride, 1)
+                blends.append(_blend(b, [at + tap * stride for tap in range(self.taps)], weights, _LANES))
             b.store(line + tile * (_LANES * planes), tirx.Shuffle(blends, order) if planes > 1 else blends[0])
