@@ -13,7 +13,7 @@ import typer
 
 from benchmarks import compare
 from benchmarks.sysroot import call
-from benchmarks.workloads import COMPARED
+from benchmarks.workloads import workload_named
 from edgepack.formats.bundle import MANIFEST
 from edgepack.util.errors import EdgepackError
 from edgepack.util.progress import note
@@ -40,9 +40,9 @@ def main(
             each for each in board or compare.BOARDS if not (folder / each / name / MANIFEST).exists()
         ]:
             note(f"Building {name} for {', '.join(boards)}")
-            example = torch.from_numpy(COMPARED[name].example_input())
+            example = torch.from_numpy(workload_named(name).example_input())
             with tempfile.NamedTemporaryFile(suffix=".pt2") as model:
-                torch.export.save(torch.export.export(COMPARED[name].create(), (example,)), model.name)
+                torch.export.save(torch.export.export(workload_named(name).create(), (example,)), model.name)
                 # Python looks for edgepack in its working folder first.
                 call(sys.executable, "-c", _BUILD, model.name, folder.absolute(), name, *boards, cwd=checkout)
 

@@ -2,7 +2,7 @@
 
     python -m benchmarks.compare FILE...
     python -m benchmarks.compare --models FOLDER --calibration FOLDER --coco FOLDER [--imagenet FOLDER]
-    python -m benchmarks.compare [--board pi4] [--workload resnet56] [--bundles FOLDER]
+    python -m benchmarks.compare [--board pi4] [--workload resnet18@160] [--bundles FOLDER]
     python -m benchmarks.compare --host me@mypi.local
 
 The first races ONNX and LiteRT files, and the second the standing list of `networks.py`, each into one table
@@ -35,7 +35,7 @@ from benchmarks.file_contest import FileContest
 from benchmarks.litert_contest import LiteRTContest
 from benchmarks.summary import summary
 from benchmarks.tables import PEER_NAMES, PRECISIONS, Entrant, Figures
-from benchmarks.workloads import COMPARED
+from benchmarks.workloads import COMPARED, workload_named
 from edgepack.boards.local import LocalRunner
 from edgepack.boards.select import find_target
 from edgepack.cli.groups import with_groups
@@ -155,8 +155,8 @@ def chosen(kind: str, given: list[str] | None, known: Sequence[str]) -> list[str
 
 
 def with_rivals(workloads: list[str] | None) -> list[str]:
-    names = chosen("workload", workloads, list(COMPARED))
-    return [name for name in COMPARED if any(name in (each, COMPARED[each].rival) for each in names)]
+    pairs = ((workload_named(name).rival, name) for name in workloads or COMPARED)
+    return list(dict.fromkeys(name for pair in pairs for name in pair if name))
 
 
 ENGINES = ["edgepack", *PEER_NAMES]

@@ -14,7 +14,7 @@ from benchmarks.convert import Converted, convert
 from benchmarks.ours import model_of
 from benchmarks.sysroot import remembered
 from benchmarks.tables import PEER_NAMES, Entrant
-from benchmarks.workloads import COMPARED
+from benchmarks.workloads import workload_named
 from edgepack.boards.qemu import QemuRunner
 from edgepack.boards.runner import Job, Result, Runner
 from edgepack.compiler.verify import verify
@@ -142,7 +142,7 @@ class Contest(ABC):
 class WorkloadContest(Contest):
     def __init__(self, name: str, choice: Choice, folder: Path) -> None:
         super().__init__(name, choice, folder)
-        self.workload = COMPARED[name]
+        self.workload = workload_named(name)
         self.inputs, self.has_peers = [self.workload.example_input()], self.workload.peers
 
     @cached_property

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from benchmarks.workloads import COMPARED
+from benchmarks.workloads import workload_named
 
 PEER_NAMES = {
     "ncnn": "ncnn",
@@ -78,7 +78,7 @@ def ratios(title: str, figures: Figures) -> str:
     ]
     rows = []
     for name, row in figures.items():
-        dense = figures.get(COMPARED[name].rival or "", {})
+        dense = figures.get(workload_named(name).rival or "", {})
         others = [[row[each]] if each in row else [] for each in releases]
         others += [
             *(_peers(row, each) for each in PRECISIONS),

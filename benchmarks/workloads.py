@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -201,6 +201,21 @@ HELD_OUT = {
 """Nothing is tuned on these, so they show whether a gain is general."""
 
 COMPARED = WORKLOADS | HELD_OUT
+
+
+def workload_named(text: str) -> Workload:
+    """From `NAME`, or `NAME@SIDE` for another size of input, as a peer's user could export it."""
+    found = re.fullmatch(r"([^@]+)(?:@([1-9]\d{1,2}))?", text)
+    if not found or found[1] not in COMPARED:
+        raise EdgepackError(
+            f"unknown workload {text!r}; choose among {', '.join(COMPARED)}, or a size too: resnet18@160"
+        )
+    workload, side = COMPARED[found[1]], found[2]
+    if not side:
+        return workload
+    rival = workload.rival and f"{workload.rival}@{side}"
+    return replace(workload, shape=(*workload.shape[:2], int(side), int(side)), rival=rival)
+
 
 MOBILENET_V1 = Workload(_mobilenet_v1, _IMAGENET)
 """XNNPACK has published times for it."""
