@@ -94,6 +94,9 @@ class CandidatePicker:
         loads = [load for load in _LOADS if load * limit > 1.1 * reached]
         for load in (*sorted(loads[:left]), *loads[left:], *_SPARE_LOADS):
             yield self._at_error(self._error_for(points, load * limit))
+        # Where the estimates rise steeply, all the aims may lie near a point that leaves much of the drop.
+        if len(points) > 1 and points[-1].steering.high < min(_LOADS) * limit:
+            yield self._at_share(self.shares[points[-1].step] - 1.01 * _NEAR)
 
     def _for_size(self, points: Sequence[Point]) -> Iterator[int]:
         """Fewer weights leave more bits for each. That helps for as long as the outputs come closer."""

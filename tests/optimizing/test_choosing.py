@@ -155,6 +155,14 @@ def test_steering_finds_the_edge_of_a_goal_in_a_few_points(goals):
     assert goals.choose(points).ms == pytest.approx(best.ms, rel=0.05)
 
 
+def test_a_drop_that_is_left_unused_is_spent_though_the_estimates_rise_steeply():
+    shares = np.linspace(1, 0.5, 101)
+    picker = CandidatePicker([Candidate({}, (1 - x) ** 6, x, 0) for x in shares], Goals(2, None, None), 1.0)
+    plain = point(0, 10, 0.3, 0.1)
+    assert picker.untrained([plain, point(1, 9.4, 0.4, 0.2, step=12)], 3) == 18
+    assert picker.untrained([plain, point(1, 9.4, 1.9, 0.2, step=12)], 3) is None
+
+
 class Jittered(torch.utils.data.Dataset):
     def __len__(self):
         return 100
