@@ -14,7 +14,7 @@ from edgepack.tasks.task import IGNORED, Pair, Task, mismatch_error, tensors_of
 from edgepack.util.errors import EdgepackError
 
 _LEADING = 10
-_SURE, _CLOSE_CALL = 0.8, 0.5
+_SURE, _CLOSE_CALL, _FEWEST_CLOSE_CALLS = 0.8, 0.5, 4
 _CLASSIFIER_ERROR = 0.05
 _GAINS = (0.25, 2.0)
 """A model's logits may be multiplied by so much, to be as sure as its original's."""
@@ -44,16 +44,30 @@ def against_zero(scores: Tensor, is_probability: bool) -> Tensor:
     return torch.stack([torch.zeros_like(logits), logits], 1)
 
 
+def _factor_for(logits: Tensor, sure: float, low: float, high: float) -> float:
+    """Return the factor between these powers of two that gives this mean top probability, or else 1."""
+
+    def doubt(power: float) -> float:
+        return sure - float((logits * 2**power).softmax(1).amax(1).mean())
+
+    return 2 ** brentq(doubt, low, high, xtol=1e-3) if doubt(low) > 0 > doubt(high) else 1.0
+
+
 def sharpness(logits: Tensor) -> float:
     """Return the factor, at least 1, that raises the mean top probability of these logits to `_SURE`.
 
     For a model that is seldom sure, every change of answer would look harmless.
     """
+    return _factor_for(logits, _SURE, 0, 60)
 
-    def doubt(power: float) -> float:
-        return _SURE - float((logits * 2**power).softmax(1).amax(1).mean())
 
-    return 2 ** brentq(doubt, 0, 60, xtol=1e-3) if doubt(0) > 0 > doubt(60) else 1.0
+def _close_call(logits: Tensor) -> float:
+    """Return the temperature at which enough answers are in doubt.
+
+    A few easy examples have no close call, and would show no loss until their answers changed.
+    """
+    doubt = min(_FEWEST_CLOSE_CALLS / logits[:, 0].numel(), (1 - _SURE) / 2)
+    return _CLOSE_CALL / _factor_for(logits / _CLOSE_CALL, 1 - doubt, -20, 0)
 
 
 def check_labels(targets: Tensor, classes: int) -> None:
@@ -141,10 +155,11 @@ class Classification(Task):
         """
         ours, theirs = (as_logits(torch.stack(list(side)).double()) for side in (answers, originals))
         factor = sharpness(theirs)
+        temperature = _close_call(theirs * factor)
 
         def lost(gain: float) -> float:
-            divergence = softened_divergence(ours * (gain * factor), theirs * factor, _CLOSE_CALL)
-            return float((divergence / _CLOSE_CALL / 3).clamp(max=1).mean())
+            divergence = softened_divergence(ours * (gain * factor), theirs * factor, temperature)
+            return float((divergence / temperature / 3).clamp(max=1).mean())
 
         return min(lost(1.0), float(minimize_scalar(lost, bounds=_GAINS, options={"xatol": 0.005}).fun))
 

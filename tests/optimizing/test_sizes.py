@@ -179,3 +179,12 @@ def test_surer_scores_lose_nothing_and_do_not_change_what_noise_loses():
     assert task.small_loss(1.5 * logits, logits) < 1e-4
     assert task.small_loss(noisy, logits) == pytest.approx(true, rel=0.35)
     assert task.small_loss(1.5 * noisy, logits) == pytest.approx(task.small_loss(noisy, logits), rel=0.01)
+
+
+def test_a_few_easy_examples_show_a_loss_before_any_of_their_answers_changes():
+    torch.manual_seed(0)
+    logits, task = 12.0 * F.one_hot(torch.arange(60) % 6) + torch.randn(60, 6), Classification()
+    noise = torch.randn_like(logits)
+    assert torch.equal((logits + 2 * noise).argmax(1), logits.argmax(1))
+    little, much = (task.small_loss(logits + size * noise, logits) for size in (1, 2))
+    assert 0.001 < little < much / 2 and much < 0.05
