@@ -33,6 +33,11 @@ _PRIOR_RUN = 0.1
 """Time is taken to be in proportion to cost, as firmly as if points this far apart had shown it."""
 
 
+def _room(plain: Point, drop: float) -> float:
+    """Return how much of a drop the uncompressed point leaves for the moves."""
+    return max(drop - plain.steering.high, _LEAST_ROOM * drop)
+
+
 class CandidatePicker:
     def __init__(self, candidates: Sequence[Candidate], goals: Goals, points_per_error: float = 0) -> None:
         self.points_per_error = points_per_error
@@ -76,7 +81,7 @@ class CandidatePicker:
         Each point's drop is noisy and its closeness is not. So one slope from all points turns the drop into
         a closeness, and that is found between the points, or in proportion beyond them.
         """
-        room = max(drop - points[0].steering.high, _LEAST_ROOM * drop)
+        room = _room(points[0], drop)
         if len(points) == 1 and self.points_per_error:
             return _OWN_SHARE * room / self.points_per_error
         errors = self.errors[[point.step for point in points]]
@@ -94,8 +99,9 @@ class CandidatePicker:
         loads = [load for load in _LOADS if load * limit > 1.1 * reached]
         for load in (*sorted(loads[:left]), *loads[left:], *_SPARE_LOADS):
             yield self._at_error(self._error_for(points, load * limit))
-        # Where the estimates rise steeply, all the aims may lie near a point that leaves much of the drop.
-        if len(points) > 1 and points[-1].steering.high < min(_LOADS) * limit:
+        # Where the estimates rise steeply, all the aims may lie near a point that leaves much of the room.
+        used = points[-1].steering.high - points[0].steering.high
+        if len(points) > 1 and used < min(_LOADS) * _room(points[0], limit):
             yield self._at_share(self.shares[points[-1].step] - 1.01 * _NEAR)
 
     def _for_size(self, points: Sequence[Point]) -> Iterator[int]:
